@@ -1,0 +1,1 @@
+from designs import *  # noqa: F403

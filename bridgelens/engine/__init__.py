@@ -1,0 +1,1 @@
+"""The machinery under `Context`. Nothing here is public."""

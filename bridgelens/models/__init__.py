@@ -1,0 +1,1 @@
+"""Loading models, and driving them a pass at a time. Nothing here is public."""

@@ -1,0 +1,1 @@
+"""Protocol files, run folders, reports and the command line."""
