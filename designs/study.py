@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ConfigDict
 
+from bridgelens import BridgelensError
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
@@ -67,6 +69,29 @@ class Report:
     sections: Sequence[Section] = ()
 
 
+@dataclass(frozen=True)
+class Sheet:
+    """Generated texts, shuffled and blinded, for someone outside to label."""
+
+    texts: DataFrame
+    """The columns `id` and `text`. The same trials always give the same ids."""
+    codebook: Mapping[str, str]
+    """Each label's name, and when a text deserves it."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What a pilot chose for the confirmatory run."""
+
+    settings: Mapping[str, Any]
+    """Settings that replace those of the protocol that was piloted. Plain data, without None."""
+    n: int
+    proceed: bool
+    """Whether the pilot met its own conditions for going on."""
+    reason: str
+    """What was chosen and why, in a few sentences."""
+
+
 class Study(BaseModel, ABC):
     """A study. The fields of a subclass are the settings that a protocol file may give."""
 
@@ -87,3 +112,27 @@ class Study(BaseModel, ABC):
     @abstractmethod
     def report(self, trials: Mapping[str, DataFrame], estimates: DataFrame) -> Report:
         """The finding, gates, figures and samples, without the model."""
+
+    # A study that has open text to label overrides the next two methods.
+
+    def blinded(self, trials: Mapping[str, DataFrame]) -> Sheet:
+        """The run's open text, with everything that would give away its condition taken out."""
+        raise BridgelensError(f"The study {type(self).__name__} has no open text to label.")
+
+    def unblinded(self, trials: Mapping[str, DataFrame], labels: DataFrame) -> DataFrame:
+        """Estimates from outside labels, and their agreement with the study's own coding.
+
+        `labels` has the column `id` and one for each label used, with cells as the file had them.
+        The result has the columns of `estimates`.
+        """
+        raise BridgelensError(f"The study {type(self).__name__} has no open text to label.")
+
+    # A study that can choose its own settings on a new model overrides the next two.
+
+    def pilot(self) -> tuple[Study, int]:
+        """This study with the settings that make it its own pilot, and that run's default `n`."""
+        raise BridgelensError(f"The study {type(self).__name__} has no pilot.")
+
+    def choice(self, trials: Mapping[str, DataFrame]) -> Choice:
+        """What a finished pilot chose. Call it on the study that `pilot` returned."""
+        raise BridgelensError(f"The study {type(self).__name__} has no pilot.")
