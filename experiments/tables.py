@@ -11,11 +11,12 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
-
-import pandas as pd
+from typing import TYPE_CHECKING, Any
 
 from bridgelens import BridgelensError
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 MAX_BYTES = 200 * 2**20
 MAX_TITLE_LINES = 50
@@ -44,8 +45,10 @@ def read_table(
     `columns` must be there, in any letter case, and filled in every row unless listed in
     `may_be_empty`. They come back first, named as asked; the file's other columns follow, named
     by `column_name`. Cells are stripped text, so "NA" and "007" stay as they are, and an empty
-    cell is "". A JSON list stays a list.
+    cell is "". No-break spaces become plain ones. A JSON list stays a list.
     """
+    import pandas as pd
+
     path = Path(path)
     text = read_text(path)
     suffix = path.suffix.lower()
@@ -158,7 +161,7 @@ def _delimited_records(path: Path, text: str, columns: Sequence[str]) -> _Record
                 f"for each, and put quotes around a cell that holds {separator!r}.",
             )
     return [
-        (line, {name: cell for name, cell in zip(names, cells, strict=False) if name})
+        (line, {name: _cell(cell) for name, cell in zip(names, cells, strict=False) if name})
         for line, cells in rows
     ]
 
@@ -252,5 +255,5 @@ def _cell(value: Any) -> Any:
     if isinstance(value, list):
         return [_cell(item) for item in value]
     if isinstance(value, str):  # encoding it finds a lone surrogate
-        return unicodedata.normalize("NFC", value.encode().decode()).strip()
+        return unicodedata.normalize("NFC", value.encode().decode()).replace("\xa0", " ").strip()
     return "" if value is None else json.dumps(value)

@@ -31,6 +31,7 @@ SAVED = {
         for encoding in ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
     },
     "decomposed accents": unicodedata.normalize("NFD", CLEAN),
+    "no-break spaces": CLEAN.replace(" ", "\xa0"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "semicolons": "text;label\nThe café, at last;NA\nIt’s 007;007",
