@@ -1,1 +1,20 @@
 """Protocol files, run folders, reports and the command line."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .comparison import compare
+    from .results import Run
+    from .runner import run
+
+__all__ = ["Run", "compare", "run"]
+
+_HOMES = {"Run": ".results", "compare": ".comparison", "run": ".runner"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that the command line starts at once."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)

@@ -1,0 +1,71 @@
+"""Writing files: whole or not at all, and with text that stays text."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from bridgelens import BridgelensError
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+UNFINISHED = ".*.unfinished"
+"""What a killed writer leaves behind. Parquet readers skip names that begin with a dot."""
+
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+
+
+def write(path: Path, content: str | bytes) -> None:
+    """Replace a file in one step, so that no crash leaves half of it."""
+    draft = path.parent / UNFINISHED.replace("*", f"{path.name}.{os.getpid()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise cannot_write(path, error) from None
+
+
+def write_new(contents: dict[Path, str], fix: str) -> None:
+    """Write files that a user may go on to edit. If one is there with other text, write none."""
+    for path, text in contents.items():
+        if path.exists() and not (path.is_file() and path.read_bytes() == text.encode()):
+            raise BridgelensError(f"{path} is already there, with other content. {fix}")
+    for path, text in contents.items():
+        write(path, text)
+
+
+def cannot_write(path: Path, error: OSError) -> BridgelensError:
+    return BridgelensError(
+        f"Cannot write {path}: {error.strerror}. Check the path, its permissions and the free "
+        "space, then give the same command again."
+    )
+
+
+def csv_text(table: DataFrame) -> str:
+    """CSV in which text that a spreadsheet would run as a formula follows an apostrophe."""
+    safe = table.rename(columns=_inert)
+    for i, (_, column) in enumerate(table.items()):
+        if column.dtype.kind not in "biuf":
+            safe.isetitem(i, column.astype(object).map(_inert))
+    return safe.to_csv(index=False, lineterminator="\r\n")
+
+
+def slug(text: str) -> str:
+    """The last part of a name or path, as part of a file name."""
+    return re.sub(r"[^\w.]+", "-", Path(text).name).strip("-.")[:60] or "unnamed"
+
+
+def _inert(cell: Any) -> Any:
+    risky = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
+    return f"'{cell}" if risky else cell

@@ -1,0 +1,202 @@
+"""A run folder on disk: its lock, its shards of trial rows and its artifacts.
+
+A shard's name holds its stage, its range of items and a checksum. The checksum covers the file
+and all that its rows depend on, so one test finds shards that are damaged, that come from another
+run, or that were made with an artifact which has since been fitted again.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+from filelock import FileLock, Timeout
+
+from bridgelens import BridgelensError
+from bridgelens.designs import Artifact
+
+from . import files
+from .identity import digest
+from .manifest import STAGE_NAME, Manifest, Outline
+
+MANIFEST = "manifest.json"
+LOCK = ".lock"
+_CLUTTER = (LOCK, files.UNFINISHED, ".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep")
+_SHARD = re.compile(rf"({STAGE_NAME})\.(\d+)-(\d+)\.[0-9a-f]{{16}}\.parquet")
+
+
+def stored_manifest(path: Path) -> Manifest | None:
+    """The manifest of the run in a folder, or None if a new run may have the folder."""
+    if (path / MANIFEST).is_file():
+        return Manifest.read(path / MANIFEST)
+    if path.exists() and not path.is_dir():
+        raise BridgelensError(f"{path} is a file. Give --out a new or empty folder.")
+    foreign = sorted(p.name for p in path.glob("*") if not any(map(p.match, _CLUTTER)))
+    if foreign:
+        raise BridgelensError(
+            f"{path} is not a run folder and holds other files, such as {foreign[0]}. "
+            "Give --out a new or empty folder."
+        )
+    return None
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Be a folder's only writer. A new run that fails before its first rows leaves no trace."""
+    made = [folder for folder in (path, *path.parents) if not folder.exists()]
+    lock = FileLock(path / LOCK, blocking=False)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise BridgelensError(
+            f"Another bridgelens is writing to {path}. Wait for it, or use another folder."
+        ) from None
+    except OSError as error:
+        raise files.cannot_write(path, error) from None
+    was_new = not (path / MANIFEST).exists()
+    try:
+        for draft in path.rglob(files.UNFINISHED):
+            draft.unlink()
+        yield
+    except BaseException:
+        if was_new and not any(path.glob("trials/*")) and not any(path.glob("artifacts/*")):
+            (path / MANIFEST).unlink(missing_ok=True)
+            for remove in ((path / "trials").rmdir, (path / LOCK).unlink, *(f.rmdir for f in made)):
+                with suppress(OSError):
+                    remove()
+        raise
+    finally:
+        lock.release()
+
+
+class Folder:
+    """The files of one run. Only the holder of the lock calls the methods that write."""
+
+    def __init__(self, path: Path, manifest: Manifest) -> None:
+        self.path = path
+        self.manifest = manifest
+
+    def write_manifest(self) -> None:
+        files.write(self.path / MANIFEST, self.manifest.text())
+
+    def shards(self, stage: Outline) -> tuple[dict[range, Path], list[Path]]:
+        """A stage's sound shards in order, no two with an item in common; then the others."""
+        named = ((_SHARD.fullmatch(file.name), file) for file in self.path.glob("trials/*"))
+        found = sorted((int(m[2]), int(m[3]), f) for m, f in named if m and m[1] == stage.name)
+        sound, unsound, reached = {}, [], 0
+        for start, stop, file in found:
+            span = range(start, stop)
+            if start >= reached and file == self._shard_path(stage, span, file.read_bytes()):
+                sound[span], reached = file, stop
+            else:
+                unsound.append(file)
+        return sound, unsound
+
+    def missing(self, stage: Outline) -> list[range]:
+        """The stretches of a stage's items that have no sound shard."""
+        spans = self.shards(stage)[0]
+        starts = [0, *(span.stop for span in spans)]
+        stops = [*(span.start for span in spans), stage.items]
+        return [gap for gap in map(range, starts, stops) if gap]
+
+    def discard_unsound(self, stage: Outline) -> list[Path]:
+        """Move bad shards aside, so that trials/ holds each row once for any reader."""
+        unsound = self.shards(stage)[1]
+        for file in unsound:
+            (self.path / "discarded").mkdir(exist_ok=True)
+            shutil.move(file, self.path / "discarded" / f"{file.name}.bad")
+        return unsound
+
+    def write_rows(self, stage: Outline, span: range, rows: Sequence[Mapping[str, Any]]) -> None:
+        if not (isinstance(rows, Sequence) and all(isinstance(row, Mapping) for row in rows)):
+            raise BridgelensError(f"Stage {stage.name!r} must return its rows as a list of dicts.")
+        columns = {}
+        for name in dict.fromkeys(name for row in rows for name in row):
+            try:
+                columns[str(name)] = pa.array([row.get(name) for row in rows])
+            except (pa.ArrowException, TypeError, OverflowError) as error:
+                raise _mixed(stage, f"in {name!r}: {error}") from None
+        sink = pa.BufferOutputStream()
+        pq.write_table(pa.table(columns), sink, compression="zstd")
+        content = sink.getvalue().to_pybytes()
+        files.write(self._shard_path(stage, span, content), content)
+
+    def rows(self, stage: Outline) -> pd.DataFrame:
+        """A stage's rows in the order of its items, as `DataFrame(rows)` would have them."""
+        tables = [pq.ParquetFile(file).read() for file in self.shards(stage)[0].values()]
+        if not tables:
+            return pd.DataFrame()
+        try:
+            table = pa.concat_tables(tables, promote_options="permissive")
+        except pa.ArrowException as error:
+            raise _mixed(stage, str(error)) from None
+        frame = table.to_pandas()
+        for field in table.schema:
+            if pa.types.is_nested(field.type):  # pyarrow would make arrays of lists
+                frame[field.name] = pd.Series(table[field.name].to_pylist(), dtype=object)
+        return frame
+
+    def has_artifact(self, stage: Outline) -> bool:
+        paths = self._artifact_paths(stage)
+        contents = [path.read_bytes() for path in paths if path.is_file()]
+        return len(contents) == len(paths) and digest(None, *contents) == stage.artifact_hash
+
+    def write_artifact(self, stage: Outline, artifact: Artifact) -> None:
+        from safetensors.torch import save
+
+        try:
+            # Cloning parts tensors that share storage, which safetensors refuses.
+            tensors = {
+                k: v.detach().cpu().contiguous().clone() for k, v in artifact.tensors.items()
+            }
+            data = json.dumps(dict(artifact.data), indent=2, default=lambda value: value.tolist())
+        except (AttributeError, TypeError) as error:
+            raise BridgelensError(
+                f"Cannot store what stage {stage.name!r} fitted: {error}. Return an Artifact "
+                "whose `tensors` are torch tensors and whose `data` JSON can hold."
+            ) from None
+        contents = save(tensors), f"{data}\n".encode()
+        for path, content in zip(self._artifact_paths(stage), contents, strict=True):
+            files.write(path, content)
+        if (fitted := digest(None, *contents)) != stage.artifact_hash:
+            for later in self.manifest.stages[self.manifest.stages.index(stage) + 1 :]:
+                later.artifact_hash = None
+            stage.artifact_hash = fitted
+            self.write_manifest()
+
+    def artifact(self, stage: Outline) -> Artifact:
+        from safetensors.torch import load
+
+        if not self.has_artifact(stage):
+            raise BridgelensError(
+                f"The artifact of stage {stage.name!r} in {self.path} is missing or damaged. "
+                "Give the run's command again to fit it anew."
+            )
+        tensors, data = (path.read_bytes() for path in self._artifact_paths(stage))
+        return Artifact(load(tensors), json.loads(data))
+
+    def _artifact_paths(self, stage: Outline) -> list[Path]:
+        return [self.path / "artifacts" / f"{stage.name}.{end}" for end in ("safetensors", "json")]
+
+    def _shard_path(self, stage: Outline, span: range, content: bytes) -> Path:
+        run = self.manifest
+        earlier = [other.artifact_hash for other in run.stages[: run.stages.index(stage)]]
+        name = f"{stage.name}.{span.start:07}-{span.stop:07}"
+        key = [run.protocol_hash, run.fingerprint, run.dtype, stage.items_hash, earlier, name]
+        return self.path / "trials" / f"{name}.{digest(key, content)[:16]}.parquet"
+
+
+def _mixed(stage: Outline, detail: str) -> BridgelensError:
+    return BridgelensError(
+        f"Cannot store the rows of stage {stage.name!r} ({detail}). Give each column one kind of "
+        "value: numbers, strings or lists of these, with None for what is missing."
+    )

@@ -1,0 +1,139 @@
+"""The JSON records: what a run folder holds, and what was frozen before it ran."""
+
+from __future__ import annotations
+
+import json
+import platform
+import re
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from bridgelens import BridgelensError
+from bridgelens.designs import Stage
+
+from . import studies
+from .identity import digest
+from .protocol import Protocol
+
+FORMAT = 1
+STAGE_NAME = r"[A-Za-z0-9][A-Za-z0-9_-]*"
+LIBRARIES = (
+    *("bridgelens", "torch", "transformers", "transformer-lens", "nnsight"),
+    *("numpy", "scipy", "scikit-learn", "pandas", "pyarrow"),
+)
+
+
+def now() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
+
+
+class Outline(BaseModel):
+    """A stage, as far as a reader of its rows needs to know it."""
+
+    name: str = Field(pattern=f"^{STAGE_NAME}$")
+    items: int = Field(ge=0)
+    items_hash: str
+    fits: bool
+    artifact_hash: str | None = None
+
+
+def outlines(stages: Sequence[Stage]) -> list[Outline]:
+    names = [stage.name for stage in stages]
+    distinct = len({name.lower() for name in names}) == len(names)
+    if not (names and distinct and all(re.fullmatch(STAGE_NAME, name) for name in names)):
+        raise BridgelensError(
+            f"The study's stages are called {names}. It needs at least one, and each needs a name "
+            "of its own, made of letters, digits, - and _."
+        )
+    if any(stage.batch_size < 1 for stage in stages):
+        raise BridgelensError("A stage has a batch_size below 1. Give it at least 1.")
+    return [
+        Outline(name=s.name, items=len(s.items), items_hash=digest(s.items), fits=s.fit is not None)
+        for s in stages
+    ]
+
+
+def changed_items(old: Sequence[Outline], new: Sequence[Outline]) -> list[str]:
+    """Equal protocols give other items when a data file or the study's materials have changed."""
+    before, after = (
+        {s.name: (i, s.items_hash, s.fits) for i, s in enumerate(x)} for x in (old, new)
+    )
+    changed = [name for name in before | after if before.get(name) != after.get(name)]
+    return [f"the items of stage {name!r} (a data file or the study's code)" for name in changed]
+
+
+class Record(BaseModel):
+    """A JSON file about a protocol. Keys that a later version adds are kept."""
+
+    model_config = ConfigDict(extra="allow")
+
+    format: Literal[1] = 1
+    protocol: Protocol
+    protocol_hash: str
+    stages: list[Outline]
+    code_hash: str | None
+
+    @model_validator(mode="after")
+    def _is_unedited(self) -> Self:
+        if self.protocol.hash() != self.protocol_hash:
+            raise ValueError("its protocol does not match its hash. Undo the edit.")
+        return self
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            data = json.loads(path.read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise BridgelensError(f"{path} is damaged: {error}. Restore it from a copy.") from None
+        if not (isinstance(data, dict) and "protocol_hash" in data):
+            raise BridgelensError(f"{path} was not written by bridgelens. Use another folder.")
+        if data.get("format") != FORMAT:
+            raise BridgelensError(
+                f"{path} has format {data.get('format')!r}, and this bridgelens reads format "
+                f"{FORMAT}. Upgrade bridgelens."
+            )
+        return studies.validate(cls, data, str(path))
+
+    def text(self) -> str:
+        return json.dumps(self.model_dump(), indent=2, ensure_ascii=False) + "\n"
+
+
+class Frozen(Record):
+    """A protocol, its items and its study's code, as they stood before any run."""
+
+    frozen: str = Field(default_factory=now)
+
+
+class Sitting(BaseModel):
+    """A time when rows were made, and with what."""
+
+    started: str = Field(default_factory=now)
+    device: str
+    versions: dict[str, str] = Field(
+        default_factory=lambda: (
+            {name: version(name) for name in LIBRARIES} | {"python": platform.python_version()}
+        )
+    )
+    code_hash: str | None
+
+
+class Manifest(Sitting, Record):
+    """A run. `revision` and `dtype` are those that were loaded, whatever the protocol left open."""
+
+    name: str
+    model: str
+    revision: str | None
+    dtype: str
+    fingerprint: str
+    seed: int
+    frozen: Frozen | None = None
+    resumed: list[Sitting] = []
+
+    @property
+    def sittings(self) -> list[Sitting]:
+        return [self, *self.resumed]

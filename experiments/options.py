@@ -1,0 +1,37 @@
+"""The arguments and flags that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Protocol = Annotated[
+    str, Argument(metavar="PROTOCOL", help="A name from `bridgelens list`, or a TOML file.")
+]
+RunFolder = Annotated[Path, Argument(metavar="DIR", help="The folder of a finished run.")]
+
+Model = Annotated[str | None, Option("--model", help="A hub name or a folder.")]
+Revision = Annotated[str | None, Option("--revision", help="The model's commit, branch or tag.")]
+Dtype = Annotated[str | None, Option("--dtype", help="float32, bfloat16, float16 or auto.")]
+Device = Annotated[str | None, Option("--device", help="Such as cpu or cuda:1. Default: the best.")]
+N = Annotated[int | None, Option("--n", help="The number of episodes.")]
+Seed = Annotated[int | None, Option("--seed", help="The seed that the episodes come from.")]
+BatchSize = Annotated[
+    int | None, Option("--batch-size", help="Items a batch. It may change on resuming.")
+]
+Set = Annotated[
+    list[str] | None,
+    Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Override a setting: a dotted key and a TOML value. Repeat it for more.",
+    ),
+]
+Out = Annotated[
+    Path | None,
+    Option("--out", metavar="DIR", help="The run folder. Default: this run's own, under runs/."),
+]
+OwnStudy = Annotated[
+    str | None,
+    Option("--study", metavar="MODULE:CLASS", help="Import this, for a run of your own study."),
+]

@@ -1,0 +1,43 @@
+"""Self-contained HTML pages. Every piece of text in them is escaped."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from . import display, figures
+
+if TYPE_CHECKING:
+    from .results import Run
+
+_TEMPLATES = Environment(
+    loader=FileSystemLoader(Path(__file__).with_name("templates")),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters.update(
+    grid=display.grid,
+    data_url=figures.data_url,
+    paragraphs=lambda text: [part for part in re.split(r"\n\s*\n", text) if part.strip()],
+)
+
+
+def page(template: str, **values: Any) -> str:
+    return _TEMPLATES.get_template(template).render(values)
+
+
+def report_page(run: Run) -> str:
+    return page(
+        "report.html",
+        run=run,
+        gate_verdict=display.gate_verdict(run),
+        freeze_verdict=display.freeze_verdict(run),
+        failed=display.gates(run, passed=False),
+        passed=display.gates(run, passed=True),
+        summary=display.summary(run),
+    )

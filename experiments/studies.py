@@ -1,0 +1,123 @@
+"""From a study's name to its class and settings, and back."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+import inspect
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from bridgelens import BridgelensError, designs
+from bridgelens.designs import Study
+
+from .identity import bullets, digest, plain
+
+Checked = TypeVar("Checked", bound=BaseModel)
+
+
+def is_own(name: str) -> bool:
+    """Whether a name is `module:Class`, so that finding it runs the user's code."""
+    return ":" in name
+
+
+def find(name: str, near: Sequence[Path] = ()) -> type[Study]:
+    """A shipped study, or the user's own, whose module may also lie in `near` or the cwd."""
+    if not is_own(name):
+        if name not in designs.STUDIES:
+            raise BridgelensError(
+                f"There is no study called {name!r}.{suggestion(name, designs.STUDIES)} The "
+                f"shipped ones are {', '.join(designs.STUDIES)}; write your own as module:Class."
+            )
+        return designs.STUDIES[name]
+
+    module_name, _, class_name = name.partition(":")
+    parts = module_name.split(".")
+    # Importing these starts programs, and no study lives in them.
+    barred = parts[0] in sys.stdlib_module_names or "__main__" in parts[1:]
+    if barred or not all(part.isidentifier() for part in [*parts, class_name]):
+        raise BridgelensError(
+            f"{name!r} cannot be a study. For the class MyStudy in my_study.py, write "
+            "my_study:MyStudy, and give the file a name that Python's own modules do not have."
+        )
+    # Last on the path, so that a file beside a protocol never stands in for a library.
+    folders = [str(folder.resolve()) for folder in (*near, Path.cwd())]
+    sys.path.extend(folder for folder in dict.fromkeys(folders) if folder not in sys.path)
+    importlib.invalidate_caches()
+    try:
+        module = importlib.import_module(module_name)
+    except (ImportError, SyntaxError) as error:
+        raise BridgelensError(
+            f"Cannot import the study {name}: {error}. Its module must be installed, or lie "
+            "beside the protocol or in the current folder."
+        ) from None
+    found = getattr(module, class_name, None)
+    if not (isinstance(found, type) and issubclass(found, Study)):
+        raise BridgelensError(
+            f"{module!r} has no subclass of bridgelens.designs.Study called {class_name}. "
+            "Check the name."
+        )
+    if inspect.isabstract(found):
+        missing = ", ".join(sorted(found.__abstractmethods__))
+        raise BridgelensError(f"The study {name} is incomplete. Give it the methods {missing}.")
+    return found
+
+
+def name_of(kind: type[Study]) -> str:
+    shipped = (name for name, known in designs.STUDIES.items() if known is kind)
+    return next(shipped, f"{kind.__module__}:{kind.__name__}")
+
+
+def settings_of(study: Study) -> dict[str, Any]:
+    """Every setting, defaults included, as JSON data."""
+    return plain(study.model_dump(by_alias=True, round_trip=True))
+
+
+def code_digest(kind: type[Study]) -> str | None:
+    """A hash of the files that define a study and its parents, with the rest of their packages.
+
+    It is None for a class typed into a notebook or a prompt, which has no file.
+    """
+    sources: set[Path] = set()
+    for parent in kind.__mro__:
+        if issubclass(parent, Study) and parent is not Study:
+            file = Path(getattr(sys.modules.get(parent.__module__), "__file__", None) or "")
+            if not file.is_file():
+                return None
+            in_package = file.with_name("__init__.py").is_file()
+            sources.update(file.parent.glob("*.py") if in_package else [file])
+    return digest(sorted(digest(None, *file.read_bytes().splitlines()) for file in sources))
+
+
+def validate(kind: type[Checked], data: Any, where: str, prefix: str = "") -> Checked:
+    """Pydantic's checks, with its findings as one plain message."""
+    try:
+        return kind.model_validate(data)
+    except ValidationError as error:
+        problems = [_problem(kind, prefix, found) for found in error.errors()]
+        raise BridgelensError(f"{where} is not valid:{bullets(problems)}") from None
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word.lower(), list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def _problem(kind: type[BaseModel], prefix: str, found: Mapping[str, Any]) -> str:
+    # A place inside a union or a validator is named like `tuple[int, ...]`, which is no key.
+    steps = [str(step) for step in found["loc"] if not re.search(r"\[.*\]$", str(step))]
+    key = ".".join(filter(None, [prefix, *steps]))
+    if found["type"] == "extra_forbidden":
+        known = [field.alias or name for name, field in kind.model_fields.items()]
+        hint = suggestion(steps[0], known) or f" The keys are {', '.join(known)}."
+        return f"{key}: there is no such key.{hint if len(steps) == 1 else ''}"
+    if found["type"] == "missing":
+        return f"{key}: it is missing. Add it."
+    message = found["msg"].removeprefix("Value error, ")
+    given = "" if found["type"] == "value_error" else f", not {found['input']!r:.80}"
+    return f"{key}: {message}{given}" if key else f"{message}{given}"

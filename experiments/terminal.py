@@ -1,0 +1,139 @@
+"""What the command line prints. Text from users and models is never read as markup or codes."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.cells import cell_len
+from rich.console import Console
+from rich.padding import Padding
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+if TYPE_CHECKING:
+    from .display import Cell, Grid
+    from .results import Run
+
+SECONDS_BETWEEN_LOG_LINES = 20
+_TONES = {"good": "green", "bad": "bold red", "": ""}
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def literal(words: str, style: str = "") -> Text:
+    return Text(_CONTROL.sub(lambda found: repr(found[0])[1:-1], words), style)
+
+
+def say(words: str = "", style: str = "", *, stderr: bool = False) -> None:
+    """Lines are left whole, so that a path or a command can be copied."""
+    Console(stderr=stderr).print(literal(words, style), soft_wrap=True)
+
+
+def indented(words: str, style: str = "") -> None:
+    Console().print(Padding(literal(words, style), (0, 0, 0, 2), expand=False))
+
+
+def show(grid: Grid) -> None:
+    """Print a table, in several parts if its numbers would not fit side by side."""
+    console = Console()
+    widths = [
+        2 + max(map(cell_len, [name, *(part for row in grid.rows for part in row[i][:2])]))
+        for i, name in enumerate(grid.header)
+    ]
+    keys = list(range(grid.numeric.index(True) if any(grid.numeric) else len(widths)))
+    parts: list[list[int]] = [[]]
+    for i in range(len(keys), len(widths)):
+        too_wide = sum(widths[j] for j in (*keys, *parts[-1], i)) > console.width
+        if too_wide and parts[-1] and all(grid.numeric[len(keys) :]):
+            parts.append([])
+        parts[-1].append(i)
+    for part in parts:
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+        for i in (*keys, *part):
+            table.add_column(
+                literal(grid.header[i]),
+                justify="right" if grid.numeric[i] else "left",
+                no_wrap=grid.numeric[i],
+                overflow="fold",
+            )
+        for row in grid.rows:
+            table.add_row(*(_cell(row[i]) for i in (*keys, *part)))
+        console.print(table, "")
+
+
+def show_run(run: Run) -> None:
+    from . import display
+
+    manifest = run.manifest
+    say(f"\n{manifest.name} on {manifest.model}, n = {manifest.protocol.n}\n", "dim")
+    show(display.summary(run))
+    gates, frozen = display.gate_verdict(run), display.freeze_verdict(run)
+    say(f"{gates.text}.", _TONES[gates.tone])
+    if (failed := display.gates(run, passed=False)).rows:
+        show(failed)
+    say(f"{frozen.text}. {frozen.detail}", _TONES[frozen.tone] or "dim")
+    for caution in run.cautions:
+        say(caution, "yellow")
+    say(f"\n{run.report.finding}\n", "bold")
+    say(f"Report: {run.folder / 'report.html'}")
+
+
+class Voice:
+    """News of a run under way, on standard error. A quiet voice gives only warnings."""
+
+    def __init__(self, quiet: bool) -> None:
+        self.quiet = quiet
+
+    def say(self, words: str) -> None:
+        if not self.quiet:
+            say(words, stderr=True)
+
+    def warn(self, words: str) -> None:
+        say(words, "yellow", stderr=True)
+
+    @contextmanager
+    def progress(self, name: str, total: int, left: int) -> Iterator[Callable[[int], None]]:
+        """A bar with the time left; in a log file, a line now and then."""
+        console = Console(stderr=True)
+        drawn = console.is_interactive or console.is_jupyter
+        bar = Progress(
+            *(TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()),
+            TimeRemainingColumn(elapsed_when_finished=True),
+            TextColumn("{task.fields[suffix]}"),
+            console=console,
+            refresh_per_second=2,
+            speed_estimate_period=float("inf"),  # one batch can outlast any window
+        )
+        task = bar.add_task(name, total=total, completed=total - left, suffix="left")
+        bar.advance(task, 0)  # the speed is measured from the first sample on
+        logged = float("-inf")
+
+        def advance(items: int) -> None:
+            nonlocal logged
+            bar.advance(task, items)
+            state = bar.tasks[0]
+            bar.update(task, suffix="taken" if state.finished else "left")
+            if not drawn and (
+                state.finished or time.monotonic() > logged + SECONDS_BETWEEN_LOG_LINES
+            ):
+                logged = time.monotonic()
+                seconds = round((state.elapsed if state.finished else state.time_remaining) or 0)
+                clock = f"{timedelta(seconds=seconds)} {state.fields['suffix']}"
+                self.say(f"{name}: {state.completed:.0f}/{total}, {clock}")
+
+        if drawn and left and not self.quiet:
+            with bar:
+                yield advance
+        else:
+            yield advance
+
+
+def _cell(cell: Cell) -> Text:
+    detail = [literal(f"\n{cell.detail}", "dim")] if cell.detail else []
+    return Text.assemble(literal(cell.text, _TONES[cell.tone]), *detail)
