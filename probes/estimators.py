@@ -1,0 +1,237 @@
+"""The probes: scikit-learn classifiers whose weights are in the model's own coordinates."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any, Self
+
+import numpy as np
+import scipy.linalg
+import scipy.special
+import torch
+from jaxtyping import Float, Int
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.linear_model import Ridge
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+from torch import Tensor
+
+from bridgelens import BridgelensError
+
+from . import solvers
+from .inputs import DataError, as_array
+
+# A feature that varies by less than this, beside the size of a typical one, holds only float32
+# rounding. Rounding depends on a row's batch and length, so scaling it up would leak both.
+ROUNDING = 1e-5
+
+Features = Float[np.ndarray, "example width"]
+Codes = Int[np.ndarray, " example"]
+
+
+class Probe(ClassifierMixin, BaseEstimator, ABC):
+    """A classifier of activations. Tensors of any dtype and device serve as arrays.
+
+    A fitted probe ends in the linear map `coef_`, `intercept_`, with one row for each of
+    `classes_`, or a single row that favours the second of two.
+    """
+
+    coef_: Float[np.ndarray, "score width"]
+    intercept_: Float[np.ndarray, " score"]
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Fit on activations `[example, width]` and their labels."""
+        try:
+            x, y = validate_data(self, as_array(X), as_array(y), dtype=[np.float32, np.float64])
+            check_classification_targets(y)
+        except ValueError as error:
+            raise DataError(str(error)) from None
+        self.classes_, codes = np.unique(y, return_inverse=True)
+        if len(self.classes_) < 2:
+            raise DataError("There is only one class. A probe needs examples of two or more.")
+        self._fit(x, codes)
+        if len(self.classes_) == 2:
+            self.coef_ = np.diff(self.coef_, axis=0)
+            self.intercept_ = np.diff(self.intercept_)
+        return self
+
+    def decision_function(self, X: Any) -> Float[np.ndarray, "example ..."]:
+        """Each class's score, or with two classes the second's lead."""
+        check_is_fitted(self)
+        try:
+            x = validate_data(self, as_array(X), reset=False, dtype=np.float64)
+        except ValueError as error:
+            raise DataError(str(error)) from None
+        scores = self._features(x) @ self.coef_.T + self.intercept_
+        return scores[:, 0] if len(self.classes_) == 2 else scores
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The label of each example."""
+        best = self._class_scores(X).argmax(axis=1)
+        return self.classes_[best]
+
+    def _class_scores(self, X: Any) -> Float[np.ndarray, "example label"]:
+        scores = self.decision_function(X)
+        return scores if scores.ndim == 2 else np.column_stack([-scores / 2, scores / 2])
+
+    def _features(self, x: Features) -> Features:
+        return x
+
+    def _require_positive(self, *names: str) -> None:
+        for name in names:
+            if not 0 < (value := getattr(self, name)) < math.inf:
+                raise DataError(f"{name} is {value}. Give a finite number above 0.")
+
+    @abstractmethod
+    def _fit(self, x: Features, codes: Codes) -> None:
+        """Set `coef_` and `intercept_`, with a row for every class."""
+
+
+class SoftmaxProbe(Probe):
+    """A probe whose scores are logits."""
+
+    def predict_proba(self, X: Any) -> Float[np.ndarray, "example label"]:
+        """The probability of each of `classes_`."""
+        return scipy.special.softmax(self._class_scores(X), axis=1)
+
+
+class LinearProbe(Probe):
+    """A probe that reads a subspace of the activations."""
+
+    @property
+    def subspace(self) -> Float[Tensor, "rank width"]:
+        """Orthonormal rows that span all that the probe reads, for `Patch(subspace=...)`.
+
+        With two classes it is one row, which points toward the second.
+        """
+        weights = self._contrasts()
+        # The rows sum to zero, so one is redundant.
+        basis = scipy.linalg.orth(weights[1:].T, rcond=1e-6).T
+        basis *= np.where(basis @ weights[-1] < 0, -1, 1)[:, None]
+        return torch.tensor(basis, dtype=torch.float32).contiguous()
+
+    def direction(self, label: Any) -> Float[Tensor, " width"]:
+        """The unit vector that most raises `label` above the classes' average, for `Steer`."""
+        weights, classes = self._contrasts(), self.classes_.tolist()
+        if label not in classes:
+            raise BridgelensError(f"The probe has no class {label!r}. Choose from {classes}.")
+        vector = torch.tensor(weights[classes.index(label)])
+        return torch.nn.functional.normalize(vector, dim=0).float()
+
+    def _contrasts(self) -> Float[np.ndarray, "label width"]:
+        """Weights less their mean over the classes, which no prediction depends on."""
+        check_is_fitted(self)
+        weights = self.coef_ if len(self.coef_) > 1 else np.vstack([-self.coef_, self.coef_])
+        if not weights.any():
+            raise BridgelensError(
+                "The probe has no direction, since the classes' activations do not differ. "
+                "Probe a later layer or position."
+            )
+        return weights - weights.mean(axis=0)
+
+
+class LogisticProbe(LinearProbe, SoftmaxProbe):
+    """Multinomial logistic regression on standardised activations. `C` is scikit-learn's."""
+
+    def __init__(self, C: float = 0.03) -> None:
+        self.C = C
+
+    def _fit(self, x: Features, codes: Codes) -> None:
+        self._require_positive("C")
+        scaler = _Scaler(x)
+        # Two softmax rows of ±w/2 bear half the penalty of scikit-learn's one row w.
+        penalty = (2 if len(self.classes_) == 2 else 1) / self.C
+        self.coef_, self.intercept_ = scaler.undo(*solvers.logistic(scaler(x), codes, penalty))
+
+
+class RidgeProbe(LinearProbe):
+    """Ridge regression from standardised activations to targets of ±1: fast, in closed form."""
+
+    def __init__(self, alpha: float = 100.0) -> None:
+        self.alpha = alpha
+
+    def _fit(self, x: Features, codes: Codes) -> None:
+        self._require_positive("alpha")
+        scaler = _Scaler(x)
+        targets = 2 * np.eye(len(self.classes_))[codes] - 1
+        if len(self.classes_) == 2:
+            targets /= 2  # the two rows' difference is what is kept
+        ridge = Ridge(self.alpha).fit(scaler(x).astype(np.float64), targets)
+        self.coef_, self.intercept_ = scaler.undo(ridge.coef_, ridge.intercept_)
+
+
+class MeanDifferenceProbe(LinearProbe):
+    """The nearest class mean, unscaled. With two classes `coef_` is the means' difference."""
+
+    def _fit(self, x: Features, codes: Codes) -> None:
+        scaler = _Scaler(x)
+        means = [x[codes == code].mean(axis=0, dtype=np.float64) for code in np.unique(codes)]
+        self.coef_ = (np.stack(means) - scaler.mean) * (scaler.gain > 0)
+        self.intercept_ = -self.coef_ @ scaler.mean - np.square(self.coef_).sum(axis=1) / 2
+
+
+class MLPProbe(SoftmaxProbe):
+    """One hidden ReLU layer on standardised activations, trained by AdamW.
+
+    By default it trains for 10 epochs, or as many as make 500 steps. It never stops early, so
+    that a control task gets the same training as the real one.
+    """
+
+    def __init__(
+        self,
+        hidden: int = 256,
+        *,
+        epochs: int | None = None,
+        learning_rate: float = 3e-3,
+        weight_decay: float = 0.0,
+        random_state: int = 0,
+    ) -> None:
+        self.hidden = hidden
+        self.epochs = epochs
+        self.learning_rate = learning_rate
+        self.weight_decay = weight_decay
+        self.random_state = random_state
+
+    def _fit(self, x: Features, codes: Codes) -> None:
+        self._require_positive("hidden", "learning_rate")
+        if self.epochs is not None:
+            self._require_positive("epochs")
+        if self.weight_decay != 0:
+            self._require_positive("weight_decay")
+        scaler = _Scaler(x)
+        weight, bias, self.coef_, self.intercept_ = solvers.mlp(
+            scaler(x), codes, **self.get_params()
+        )
+        self.hidden_coef_, self.hidden_intercept_ = scaler.undo(weight, bias)
+
+    def _features(self, x: Features) -> Features:
+        return np.maximum(x @ self.hidden_coef_.T + self.hidden_intercept_, 0)
+
+
+class _Scaler:
+    """Standardises activations, and takes weights fitted on the result back to the model's."""
+
+    def __init__(self, x: Features) -> None:
+        self.mean = x.mean(axis=0, dtype=np.float64)
+        centred = x - self.mean.astype(x.dtype)
+        variance = np.square(centred, out=centred).mean(axis=0, dtype=np.float64)
+        varies = variance > ROUNDING**2 * np.median(variance + self.mean**2)
+        self.gain = np.divide(1, np.sqrt(variance), out=np.zeros_like(variance), where=varies)
+
+    def __call__(self, x: Features) -> Features:
+        centred = x - self.mean.astype(x.dtype)
+        centred *= self.gain.astype(x.dtype)
+        return centred.astype(np.float32, copy=False)
+
+    def undo(self, weight: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        weight = weight * self.gain
+        return weight, bias - weight @ self.mean
+
+
+PROBES: dict[str, type[Probe]] = {
+    "logistic": LogisticProbe,
+    "ridge": RidgeProbe,
+    "mean-difference": MeanDifferenceProbe,
+    "mlp": MLPProbe,
+}

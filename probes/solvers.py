@@ -1,0 +1,89 @@
+"""Fitting in torch. A sweep makes hundreds of fits, and scikit-learn's solvers take too long."""
+
+from __future__ import annotations
+
+import math
+import warnings
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from sklearn.exceptions import ConvergenceWarning
+from torch import Tensor, nn
+
+MAX_EVALUATIONS = 2000
+BATCH_SIZE = 256
+
+
+def logistic(
+    features: Float[np.ndarray, "example width"], codes: Int[np.ndarray, " example"], penalty: float
+) -> tuple[Float[np.ndarray, "label width"], Float[np.ndarray, " label"]]:
+    """The weights and biases that minimise summed cross-entropy + penalty * |weights|² / 2."""
+    x = nn.functional.pad(torch.from_numpy(features), (0, 1), value=1.0)
+    targets = nn.functional.one_hot(torch.from_numpy(codes)).T.float().contiguous()
+    penalties = x.new_full(x.shape[1:], penalty / len(x))
+    penalties[-1] = 0
+
+    # Activations are strongly correlated, which slows L-BFGS. So it works in coordinates where a
+    # guess at the Hessian is the identity. The guess changes the speed, never the minimum.
+    sample = x[:: max(1, len(x) // 4096)].double()
+    curvature = 0.2 / len(targets) * sample.T @ sample / len(sample)
+    root = torch.linalg.cholesky(curvature + torch.diag(penalties))
+    basis = torch.linalg.solve_triangular(root, torch.eye(len(root)).to(root), upper=False).float()
+    point = x.new_zeros(len(targets), x.shape[1])
+
+    def loss() -> Tensor:
+        weights = point @ basis
+        log_probs = (weights @ x.T).log_softmax(dim=0)
+        point.grad = ((log_probs.exp() - targets) @ x / len(x) + penalties * weights) @ basis.T
+        cross_entropy = -(log_probs * targets).sum(dtype=torch.float64) / len(x)
+        return cross_entropy + (penalties * weights.square()).sum(dtype=torch.float64) / 2
+
+    optimiser = torch.optim.LBFGS(
+        [point],
+        max_iter=MAX_EVALUATIONS,
+        max_eval=MAX_EVALUATIONS,
+        tolerance_change=3e-7,
+        history_size=10,
+        line_search_fn="strong_wolfe",
+    )
+    optimiser.step(loss)
+    if optimiser.state[point]["func_evals"] >= MAX_EVALUATIONS:
+        warnings.warn("The logistic probe did not converge. Lower C.", ConvergenceWarning, 2)
+    weights = (point @ basis).double().numpy()
+    return weights[:, :-1], weights[:, -1]
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def mlp(
+    features: Float[np.ndarray, "example width"],
+    codes: Int[np.ndarray, " example"],
+    *,
+    hidden: int,
+    epochs: int | None,
+    learning_rate: float,
+    weight_decay: float,
+    random_state: int,
+) -> list[np.ndarray]:
+    """The weights and biases of the hidden layer, then those of the output layer."""
+    x, y = torch.from_numpy(features), torch.from_numpy(codes)
+    generator = torch.Generator().manual_seed(random_state)
+    parameters = []
+    for fan_out, fan_in in [(hidden, x.shape[1]), (int(y.max()) + 1, hidden)]:
+        weight = x.new_empty(fan_out, fan_in).uniform_(-1, 1, generator=generator) / fan_in**0.5
+        parameters += [weight.requires_grad_(), x.new_zeros(fan_out, requires_grad=True)]
+
+    batches = math.ceil(len(x) / BATCH_SIZE)
+    epochs = epochs or max(10, math.ceil(500 / batches))
+    optimiser = torch.optim.AdamW(parameters, learning_rate, weight_decay=weight_decay, fused=True)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.0, epochs * batches)
+    for _ in range(epochs):
+        for batch in torch.randperm(len(x), generator=generator).tensor_split(batches):
+            states = nn.functional.linear(x.index_select(0, batch), *parameters[:2]).relu()
+            logits = nn.functional.linear(states, *parameters[2:])
+            optimiser.zero_grad()
+            nn.functional.cross_entropy(logits, y[batch]).backward()
+            optimiser.step()
+            schedule.step()
+    return [parameter.detach().double().numpy() for parameter in parameters]

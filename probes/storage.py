@@ -1,0 +1,73 @@
+"""A fitted probe as one safetensors file. Nothing is pickled."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from uuid import uuid4
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from bridgelens import BridgelensError
+
+from .estimators import PROBES, Probe
+
+VERSION = 1
+_KEY = "bridgelens.probe"
+_WEIGHTS = ("coef_", "intercept_", "hidden_coef_", "hidden_intercept_")
+
+
+def save(probe: Probe, path: str | Path) -> None:
+    """Write a fitted probe. A file that is already there is replaced only by a whole one."""
+    kind = next((name for name, cls in PROBES.items() if type(probe) is cls), None)
+    if kind is None or not hasattr(probe, "coef_"):
+        names = ", ".join(cls.__name__ for cls in PROBES.values())
+        raise BridgelensError(f"Only a fitted {names} can be saved, such as result.probe.")
+    about = {
+        "version": VERSION,
+        "kind": kind,
+        "settings": probe.get_params(),
+        "classes": probe.classes_.tolist(),
+    }
+    weights = {k: np.ascontiguousarray(v) for k, v in vars(probe).items() if k in _WEIGHTS}
+    data = safetensors.numpy.save(weights, {_KEY: json.dumps(about, default=np.generic.item)})
+    partial = Path(f"{path}.{uuid4().hex}.partial")
+    try:
+        partial.write_bytes(data)
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise BridgelensError(f"Cannot write {path}: {error.strerror}. Check the path.") from None
+
+
+def load(path: str | Path) -> Probe:
+    """Read a probe that `save` wrote."""
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            about = json.loads(file.metadata()[_KEY])
+            if about["version"] != VERSION:
+                raise BridgelensError(
+                    f"{path} has format version {about['version']!r}, and this bridgelens reads "
+                    f"version {VERSION}. Upgrade bridgelens."
+                )
+            probe = PROBES[about["kind"]](**about["settings"])
+            names = _WEIGHTS if about["kind"] == "mlp" else _WEIGHTS[:2]
+            weights = {name: file.get_tensor(name) for name in names}
+        vars(probe).update(
+            weights,
+            classes_=np.array(about["classes"]),
+            n_features_in_=weights.get("hidden_coef_", weights["coef_"]).shape[1],
+        )
+        # One prediction shows whether the parts fit together.
+        scores = probe._class_scores(np.zeros((1, probe.n_features_in_)))
+        if scores.shape[1:] != probe.classes_.shape or not np.isfinite(scores).all():
+            raise ValueError
+    except OSError:
+        raise BridgelensError(f"Cannot read {path}. Check the path.") from None
+    except (safetensors.SafetensorError, LookupError, TypeError, ValueError, RecursionError):
+        raise BridgelensError(
+            f"{path} is damaged, or is not a probe. Give a file that probes.save wrote."
+        ) from None
+    return probe

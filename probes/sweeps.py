@@ -1,0 +1,126 @@
+"""The same probes and control tasks at every layer, and the plot of them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from .inputs import DataError, as_features
+from .scores import MEASURES
+from .training import ProbeSpec, Result, Task, candidates
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True, eq=False)
+class Sweep:
+    """The results of several probes at several sites, on one split and one set of controls."""
+
+    results: Mapping[str, Mapping[Any, Result]] = field(repr=False)
+    """By probe, then by site."""
+
+    def best(self, probe: str | None = None) -> tuple[Any, Result]:
+        """The site where a probe, by default the first, did best on the validation split."""
+        probe = next(iter(self.results)) if probe is None else probe
+        if probe not in self.results:
+            raise DataError(f"The sweep has no probe {probe!r}. Choose from {list(self.results)}.")
+        return max(self.results[probe].items(), key=lambda item: item[1].validation_accuracy)
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """The columns `probe, site, measure, estimate, low, high, n, note`."""
+        tables = [
+            result.estimates.reset_index().assign(probe=probe, site=site)
+            for probe, sites in self.results.items()
+            for site, result in sites.items()
+        ]
+        return pd.concat(tables).set_index(["probe", "site"]).reset_index()
+
+    def plot(self) -> Figure:
+        """Accuracy, control accuracy and selectivity by layer."""
+        return plot(self.table)
+
+
+def sweep(
+    activations: Mapping[Any, Any],
+    y: Any,
+    *,
+    types: Any = None,
+    groups: Any = None,
+    seed: int = 0,
+    probes: str | Sequence[str] | Mapping[str, ProbeSpec] = "logistic",
+    controls: int = 5,
+    split: Any = None,
+) -> Sweep:
+    """`train` at every site of `activations`, with one site in memory at a time.
+
+    `activations` is what `collect` returns, a cache of one position, or any mapping to arrays.
+    `probes` holds names, or maps names of your own to what `train` takes as `probe`.
+    """
+    if not isinstance(probes, Mapping):
+        names = probes if isinstance(probes, list | tuple) else [probes]
+        if not all(isinstance(name, str) for name in names):
+            raise DataError('Give your own probes names, as in probes={"mine": classifier}.')
+        probes = {name: name for name in names}
+    choices = {name: candidates(probe, seed) for name, probe in probes.items()}
+    if not (choices and hasattr(activations, "keys") and len(activations)):
+        raise DataError("A sweep needs a probe, and a mapping from sites to their activations.")
+
+    task = None
+    results: dict[str, dict[Any, Result]] = {name: {} for name in choices}
+    for site, values in activations.items():
+        try:
+            x = as_features(values)
+        except DataError as error:
+            raise DataError(f"At {site}: {error}") from None
+        task = task or Task(y, len(x), types, groups, seed, controls, split)
+        if len(x) != len(task.y):
+            raise DataError(
+                f"{site} has {len(x)} examples, not {len(task.y)}. Give one for each label."
+            )
+        for name, choice in choices.items():
+            results[name][site] = task.fit(x, choice)
+    return Sweep(results)
+
+
+def plot(table: pd.DataFrame) -> Figure:
+    """Plot a table with the columns of `Sweep.table`. The bands are its intervals."""
+    from matplotlib.figure import Figure
+
+    if missing := {"probe", "site", "measure", "estimate", "low", "high"} - set(table):
+        raise DataError(f"The table has no column {min(missing)!r}. Give a sweep's table.")
+    sites = {site: place for place, site in enumerate(table["site"].unique())}
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    left, right = figure.subplots(1, 2, sharex=True)
+    lines = zip(MEASURES, (left, left, right), ("o-", "s--", "o-"), strict=True)
+    for measure, axes, style in lines:
+        curves = table[table["measure"] == measure].groupby("probe", sort=False)
+        for index, (probe, rows) in enumerate(curves):
+            x, colour = rows["site"].map(sites), f"C{index}"
+            label = f"{probe}, control" if measure == "control_accuracy" else probe
+            axes.plot(x, rows["estimate"], style, color=colour, markersize=3.5, label=label)
+            axes.fill_between(x, rows["low"], rows["high"], color=colour, alpha=0.15, linewidth=0)
+
+    right.axhline(0, color="grey", linewidth=0.8)
+    ticks = _layers(list(sites))
+    names, step = ticks or [str(site) for site in sites], 1 + len(sites) // 17
+    for axes, title in [(left, "Test accuracy"), (right, "Selectivity")]:
+        axes.set(title=title, xlabel="layer" if ticks else "site")
+        axes.set_xticks(range(0, len(sites), step), names[::step], rotation=0 if ticks else 90)
+    handles = left.get_legend_handles_labels()
+    figure.legend(*handles, loc="outside lower center", ncols=4, frameon=False)
+    return figure
+
+
+def _layers(sites: Sequence[Any]) -> list[str] | None:
+    """Sites by their layers alone, if that tells them apart."""
+    short = [re.sub(r"^blocks\.(\d+)\..*", r"\1", str(site)) for site in sites]
+    short = ["emb" if name == "hook_embed" else name for name in short]
+    plain = all(name.isdigit() or name == "emb" for name in short)
+    return short if plain and len(set(short)) == len(short) else None
