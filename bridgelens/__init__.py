@@ -1,11 +1,77 @@
-"""Hook graphs over linked copies of a language model."""
+"""Hook graphs over linked copies of a language model.
 
+Names are imported on first use, so that `import bridgelens` and the command line start at once.
+"""
+
+from importlib import import_module as _import_module
 from pathlib import Path as _Path
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from .errors import BridgelensError
+
+if _TYPE_CHECKING:
+    from .checks import check
+    from .context import Context, Generation
+    from .edges import Hook, Inject, Mask, Patch, Record, Rewrite, Splice, Steer
+    from .graph import Graph
+    from .loading import load
+    from .models.model import Model
+    from .positions import Span
+    from .steering import steering_vector
+    from .sweeps import heat_map, sweep
+    from .transforms import Linear, Normaliser
+
+__all__ = [
+    "BridgelensError",
+    "Context",
+    "Generation",
+    "Graph",
+    "Hook",
+    "Inject",
+    "Linear",
+    "Mask",
+    "Model",
+    "Normaliser",
+    "Patch",
+    "Record",
+    "Rewrite",
+    "Span",
+    "Splice",
+    "Steer",
+    "check",
+    "heat_map",
+    "load",
+    "steering_vector",
+    "sweep",
+]
+
+_HOMES = {
+    "checks": ("check",),
+    "context": ("Context", "Generation"),
+    "edges": ("Hook", "Inject", "Mask", "Patch", "Record", "Rewrite", "Splice", "Steer"),
+    "graph": ("Graph",),
+    "loading": ("load",),
+    "models.model": ("Model",),
+    "positions": ("Span",),
+    "steering": ("steering_vector",),
+    "sweeps": ("heat_map", "sweep"),
+    "transforms": ("Linear", "Normaliser"),
+}
 
 # In a checkout, probes/, designs/ and experiments/ lie beside this package, not inside it.
 if (_Path(__file__).parents[1] / "pyproject.toml").is_file():
     __path__.append(str(_Path(__file__).parents[1]))
 
-__all__ = ["BridgelensError"]
+if not _TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in ("designs", "experiments", "probes", "stats"):
+            return _import_module(f"{__name__}.{name}")
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(_import_module(f"{__name__}.{home}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

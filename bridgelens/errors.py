@@ -1,5 +1,39 @@
-"""The one exception that bad input raises."""
+"""The one exception that bad input raises, and the checks that many callers share."""
+
+import math
+from collections.abc import Iterable
+from difflib import get_close_matches
+from numbers import Integral, Real
 
 
 class BridgelensError(Exception):
     """A fault in what the user gave. The message names the cause and the fix."""
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def integer(name: str, value: object, least: int | None = None) -> int:
+    """`value` as an int, if it is a whole number of at least `least`."""
+    if not isinstance(value, Integral) or isinstance(value, bool):
+        raise BridgelensError(f"{name} must be a whole number, not {value!r}.")
+    if least is not None and int(value) < least:
+        raise BridgelensError(f"{name} must be at least {least}, not {value!r}.")
+    return int(value)
+
+
+def number(name: str, value: object, least: float = -math.inf) -> float:
+    """`value` as a float, if it is a finite number of at least `least`."""
+    if getattr(value, "shape", None) == ():
+        value = value.item()  # type: ignore[attr-defined]
+    if not isinstance(value, Real) or not math.isfinite(value) or float(value) < least:
+        bound = f" of at least {least:g}" if math.isfinite(least) else ""
+        raise BridgelensError(f"{name} must be a finite number{bound}, not {value!r}.")
+    return float(value)
+
+
+def suggestion(word: object, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or nothing."""
+    close = get_close_matches(str(word), list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""

@@ -1,0 +1,315 @@
+"""The context: several agents on one model, and the graph that runs between them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal, overload
+
+from jaxtyping import Float
+from torch import Tensor
+
+from .engine import audit, decoding, feeding, inputs, scoring
+from .engine.memory import History, ids_of
+from .engine.observers import Observers
+from .engine.rewriting import rewrite
+from .engine.schedule import upstream
+from .engine.state import State
+from .errors import BridgelensError, integer, is_integer, number
+from .graph import Graph
+from .models.model import Model
+from .models.text import Text
+from .positions import KINDS
+from .values import as_list
+
+Scores = Float[Tensor, "rows choices"]
+Questions = Iterable[tuple[Any, Any]]
+Agents = str | Sequence[str]
+
+
+@dataclass(frozen=True)
+class Generation:
+    """What one agent generated, row by row."""
+
+    tokens: list[list[int]]
+    _text: Text = field(repr=False, compare=False)
+
+    @property
+    def text(self) -> list[str]:
+        return [self._text.decode(row) for row in self.tokens]
+
+
+class Context:
+    """Named agents that share a model's weights, each with a memory of its own.
+
+    A call that fails or is interrupted leaves the context as it was.
+    """
+
+    def __init__(self, model: Model, graph: Graph | None = None) -> None:
+        if not isinstance(model, Model):
+            raise BridgelensError(
+                f"Context needs a loaded model, not a {type(model).__name__}. "
+                "Write bl.Context(bl.load(model))."
+            )
+        self._state = State(model, Observers(model._driver.sites))
+        self._enter(Graph() if graph is None else graph)
+
+    def __repr__(self) -> str:
+        return (
+            f"<Context: agents {list(self._state.agents)}, {self._state.rows} rows, {self.graph}>"
+        )
+
+    @property
+    def model(self) -> Model:
+        return self._state.model
+
+    @property
+    def graph(self) -> Graph:
+        return Graph(*(bound.edge for bound in self._state.edges))
+
+    def fork(self, graph: Graph | None = None) -> Context:
+        """An independent branch that copies no memory, under `graph` or else the same graph."""
+        fork = object.__new__(type(self))
+        fork._state = self._state.copy()
+        fork._state.observers = self._state.observers.fork()
+        if graph is not None:
+            fork._enter(graph)
+        return fork
+
+    def feed(
+        self, inputs: Mapping[str, Any], *, label: str | None = None, alongside: Agents = ()
+    ) -> None:
+        """Appends an input to each named agent's memory, and creates agents that are new.
+
+        An input is text, chat messages, token ids or embeddings, or a list of these, one per row.
+        Agents in `alongside` generate a token for each one that is read.
+        """
+        named = isinstance(inputs, Mapping) and all(isinstance(n, str) and n for n in inputs)
+        if not (named and inputs):
+            raise BridgelensError(
+                "feed takes inputs by agent name, as in ctx.feed({'A': 'Hello'})."
+            )
+        with self._call() as state:
+            rows = {name: _rows(state, name, given) for name, given in inputs.items()}
+            feeding.feed(state, rows, _label(label), _partners(state, alongside, inputs))
+            rewrite(state)
+        self._state = state
+
+    def logits(self, agent: str) -> Float[Tensor, "rows vocab"]:
+        """The agent's next-token logits, in float32."""
+        held = self._state.agent(agent)
+        self._check_result(self._state, agent, held.histories)
+        assert held.logits is not None
+        return held.logits.clone()
+
+    def tokens(self, agent: str) -> list[list[int]]:
+        """The ids in each row of the agent's memory. An embedding counts as -1."""
+        return [ids_of(history) for history in self._state.agent(agent).histories]
+
+    def generate(
+        self,
+        *agents: str,
+        max_tokens: int,
+        stop: bool | Sequence[int] = True,
+        temperature: float = 0.0,
+        seed: int | Sequence[int] = 0,
+        label: str | None = None,
+    ) -> dict[str, Generation]:
+        """Decodes the agents in lockstep, starting from the logits that they hold.
+
+        A stop token ends its row and is neither returned nor stored. `stop` may list ids, and
+        False masks the model's own. With one `seed` per row, batching does not affect sampling.
+        """
+        if not agents:
+            raise BridgelensError("Name who generates, as in ctx.generate('A', max_tokens=20).")
+        with self._call() as state:
+            names = _partners(state, agents, ())
+            seeds = _seeds(state, seed)
+            own = state.model._stop_ids
+            decoder = decoding.Decoder(
+                banned=own if stop is False else (),
+                stops=own if stop is True else () if stop is False else _stops(state, stop),
+                temperature=number("temperature", temperature, least=0),
+                seeds=seeds,
+            )
+            state.start_clock()
+            self._check_hooks(state, names[0])
+            count = integer("max_tokens", max_tokens, least=0)
+            decoding.generate(state, names, count, decoder, _label(label))
+        self._state = state
+        return {
+            name: Generation(
+                [list(h[-1].ids) for h in state.agents[name].histories], self.model._text
+            )
+            for name in names
+        }
+
+    @overload
+    def score(
+        self,
+        agent: str,
+        prompt: Any,
+        choices: Any,
+        *,
+        alongside: Agents = ...,
+        cache: Literal[False] = ...,
+    ) -> Scores: ...
+    @overload
+    def score(
+        self,
+        agent: str,
+        prompt: Any,
+        choices: Any,
+        *,
+        alongside: Agents = ...,
+        cache: Literal[True],
+    ) -> tuple[Scores, Any]: ...
+    def score(
+        self, agent: str, prompt: Any, choices: Any, *, alongside: Agents = (), cache: bool = False
+    ) -> Any:
+        """The summed log-probability of each choice after the prompt. The context is unchanged.
+
+        A choice is text or a list of ids. With `cache`, it also returns what `Record` edges kept
+        over the prompt.
+        """
+        return self.score_many(agent, [(prompt, choices)], alongside=alongside, cache=cache)[0]
+
+    def score_many(
+        self, agent: str, questions: Questions, *, alongside: Agents = (), cache: bool = False
+    ) -> list[Any]:
+        """`score` for many pairs of prompt and choices at once. None sees another."""
+        pairs = list(questions)
+        if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+            raise BridgelensError("score_many takes a list of (prompt, choices) pairs.")
+        with self._call() as state:
+            state.agent(agent)
+            prompts = [_rows(state, "A prompt", prompt) for prompt, _ in pairs]
+            options = [inputs.encode_choices(state.model, choices) for _, choices in pairs]
+            state.spread(map(len, options), "A list of choices")
+            partners = _partners(state, alongside, [agent])
+            state.start_clock()
+            asked = []
+            for prompt, choices in zip(prompts, options, strict=True):
+                pieces = feeding.encode_rows(state, agent, prompt, None)
+                histories = state.agents[agent].with_pieces(pieces).histories
+                audit.check_input(state, agent, histories)
+                longest = max(len(choice) for row in choices for choice in row)
+                self._check_result(state, agent, histories, ahead=longest - 1)
+                asked.append(scoring.Question(histories, choices * (state.rows // len(choices))))
+            answers = scoring.score(state, agent, asked, partners, cache) if asked else []
+        if not cache:
+            return [scores for scores, _ in answers]
+        return [
+            (scores, _cache(state, agent, question.histories, recorded))
+            for (scores, recorded), question in zip(answers, asked, strict=True)
+        ]
+
+    def cache(self, agent: str) -> Any:
+        """What the graph's `Record` edges kept, as a TransformerLens `ActivationCache`.
+
+        Rows are padded with zeros on the right. `cache.positions[site]` says which token each
+        entry is, with -1 for padding.
+        """
+        state = self._state
+        return _cache(state, agent, state.agent(agent).histories, scoring.recorded(state, agent))
+
+    def hooks(self, agent: str) -> Any:
+        """The agent's sites as a TransformerLens `HookedRootModule`, for `add_hook` and the like.
+
+        Hooks run after the edges at their site. A fork starts with the hooks that are here now.
+        """
+        return self._state.observers.root(agent)
+
+    def trace(self, call: Callable[..., object], /, *args: Any, **kwargs: Any) -> Any:
+        """An nnsight trace around `call(*args, **kwargs)`, such as `ctx.feed` or `ctx.generate`.
+
+        In the `with` block, `tracer["A"]` holds the sites of agent A, and `tracer.result` is what
+        the call returned.
+        """
+        from .engine.tracing import Trace
+
+        if not callable(call):
+            raise BridgelensError(
+                "trace takes the call to run, as in ctx.trace(ctx.generate, 'A', max_tokens=8)."
+            )
+        self._state.observers.trace = trace = Trace(self.model)
+        return trace.around(partial(call, *args, **kwargs))
+
+    def _enter(self, graph: Graph) -> None:
+        if not isinstance(graph, Graph):
+            raise BridgelensError(f"Expected a graph, not {graph!r:.80}. Write bl.Graph(*edges).")
+        self._state.enter(graph)
+        rewrite(self._state)
+
+    @contextmanager
+    def _call(self) -> Iterator[State]:
+        with self.model._driver.attached():
+            yield self._state.copy()
+
+    def _check_result(
+        self, state: State, agent: str, histories: Sequence[History], ahead: int = 0
+    ) -> None:
+        self._check_hooks(state, agent)
+        audit.check_result(state, agent, histories, ahead)
+
+    @staticmethod
+    def _check_hooks(state: State, agent: str) -> None:
+        for name in state.observers.hooked():
+            if agent not in upstream(state, name):
+                state.agent(name)
+
+
+def _rows(state: State, name: str, given: Any) -> list[Any]:
+    rows = inputs.split_rows(given)
+    if not rows:
+        raise BridgelensError("An input is empty. Give it at least one row.")
+    state.spread([len(rows)], name if name == "A prompt" else f"The input for {name!r}")
+    return rows
+
+
+def _label(label: object) -> str | None:
+    if label is None or (isinstance(label, str) and label and label not in KINDS):
+        return label
+    raise BridgelensError(f"A label is any text but 'fed' and 'generated', not {label!r}.")
+
+
+def _partners(state: State, agents: Agents, readers: Iterable[str]) -> list[str]:
+    names = [agents] if isinstance(agents, str) else list(agents)
+    for place, name in enumerate(names):
+        state.agent(name)
+        if name in (*readers, *names[:place]):
+            raise BridgelensError(f"Agent {name!r} is named twice in one call. Name it once.")
+    return names
+
+
+def _seeds(state: State, seed: Any) -> list[tuple[int, int]]:
+    listed = as_list(seed)
+    if not isinstance(listed, list) or not listed:
+        return [(integer("seed", listed, least=0), row) for row in range(state.rows)]
+    state.spread([len(listed)], "seed")
+    if len(listed) != state.rows:
+        raise BridgelensError(f"Give one seed for each of the {state.rows} rows, or a single int.")
+    return [(integer("Each seed", each, least=0), 0) for each in listed]
+
+
+def _stops(state: State, stop: Any) -> list[int]:
+    ids = as_list(stop)
+    if not isinstance(ids, list) or not all(map(is_integer, ids)):
+        raise BridgelensError(f"stop must be True, False or a list of token ids, not {stop!r}.")
+    return inputs.token_ids(state.model, ids)
+
+
+def _cache(
+    state: State, agent: str, histories: Sequence[History], recorded: scoring.Recorded
+) -> Any:
+    from .engine.cache import Cache
+
+    if not recorded:
+        raise BridgelensError(
+            f"Nothing was recorded for {agent!r}. Put bl.Record({agent!r}, site) in the graph before "
+            "the tokens are processed, with positions that they include."
+        )
+    audit.check_recorded(state, agent, histories)
+    return Cache(state.model, state.rows, recorded)

@@ -1,0 +1,104 @@
+"""Makes sure that no edge is a silent no-op.
+
+What can never match is refused when an input is fed. What a later call could still match is
+refused when a result is read while it has matched nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..edges import Record, Rewrite, Splice
+from ..errors import BridgelensError
+from ..positions import Span
+from .binding import Bound
+from .memory import History, length
+from .schedule import upstream
+from .state import State
+
+
+def check_input(state: State, agent: str, histories: Sequence[History]) -> None:
+    """Before `agent` processes the last piece of these histories."""
+    first = len(histories[0]) == 1
+    for bound in state.edges:
+        if bound.source == agent and not isinstance(bound.edge, Splice):
+            _require_match(state, bound, histories, of_source=True, spans_only=True)
+        if bound.target != agent:
+            continue
+        _require_match(state, bound, histories, of_source=False, spans_only=True)
+        # A first input may come before its source's, as in a two-way link, unless it continues it.
+        placed = getattr(bound.edge, "place", "overlay") != "overlay"
+        if bound.source and not isinstance(bound.edge, Rewrite) and (placed or not first):
+            _require_agent(state, bound, bound.source)
+        if isinstance(bound.edge, Splice) and bound.source in state.agents:
+            source = state.agents[bound.edge.source].histories
+            live = bool(bound.edge.live_weight)
+            _require_match(state, bound, source, of_source=True, spans_only=live)
+
+
+def check_result(state: State, agent: str, histories: Sequence[History], ahead: int = 0) -> None:
+    """Before a result of `agent` is returned. `ahead` more tokens may be generated first."""
+    for bound in state.edges:
+        if isinstance(bound.edge, Record):
+            continue
+        if bound.target not in state.agents and agent not in upstream(state, bound.target):
+            _require_agent(state, bound, bound.target)
+        if bound.target != agent:
+            continue
+        if bound.source:
+            _require_agent(state, bound, bound.source)
+        if len(histories[0]) > bound.since[agent]:
+            _require_match(state, bound, histories, of_source=False, ahead=ahead)
+            if isinstance(bound.edge, Splice):
+                source = state.agents[bound.edge.source].histories
+                _require_match(state, bound, source, of_source=True, ahead=ahead)
+
+
+def check_recorded(state: State, agent: str, histories: Sequence[History]) -> None:
+    for bound in state.edges:
+        if isinstance(bound.edge, Record) and bound.target == agent:
+            _require_match(state, bound, histories, of_source=False)
+
+
+def _require_agent(state: State, bound: Bound, name: str) -> None:
+    try:
+        state.agent(name)
+    except BridgelensError as error:
+        raise BridgelensError(f"{bound.edge}: {error}") from None
+
+
+def _require_match(
+    state: State,
+    bound: Bound,
+    histories: Sequence[History],
+    *,
+    of_source: bool,
+    spans_only: bool = False,
+    ahead: int = 0,
+) -> None:
+    positions = bound.positions(of_source)
+    fixed = isinstance(bound.edge, Splice) and not bound.edge.live_weight
+    if positions is None or (positions == "generated" and not fixed):
+        return
+    if isinstance(positions, Span) and positions.missing == "skip":
+        return
+    for row, history in enumerate(histories):
+        chosen = bound.select(state.model, history, row, of_source)
+        if spans_only and not isinstance(positions, Span):
+            continue
+        known = bound.held(history) if fixed else length(history) + ahead
+        if any(token < known for token in chosen) or (isinstance(positions, tuple) and not chosen):
+            continue
+        if ahead and not fixed and positions == history[-1].label:
+            continue
+        agent = bound.source if of_source else bound.target
+        if isinstance(positions, Span):
+            fix = "Check its spelling and spaces, or pass missing='skip'."
+        elif isinstance(positions, str):
+            fix = "Use 'fed', 'generated' or the label of a call."
+        else:
+            fix = f"It has {known} tokens."
+        raise BridgelensError(
+            f"{bound.edge} selects no token in row {row} of {agent!r}. {fix} If the edge is meant "
+            "for a later call, add it then, with fork."
+        )

@@ -1,0 +1,193 @@
+"""What edges and users' hooks do to one lane's activations, and what is kept of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from einops import rearrange
+from jaxtyping import Float
+from torch import Tensor
+
+from ..edges import Hook, Inject, Patch, Steer
+from ..errors import BridgelensError
+from ..models.driver import Scoring
+from ..models.sites import kind_of, site_name
+from . import kernel
+from .binding import Bound
+from .lane import Cells, Lane
+from .memory import Kept, look_up
+from .patching import patch
+from .state import State
+from .view import View
+
+Activations = Float[Tensor, "rows column ..."]
+
+
+class Effects:
+    def __init__(self, state: State, lane: Lane) -> None:
+        self._state, self.lane = state, lane
+        self.view = View(state, lane)
+        self.keepers = lane.keepers()
+        self.kept: list[tuple[int, Bound, str, Kept]] = []
+        self.editors: dict[str, list[Callable[[Activations], Activations]]] = {}
+        for bound in lane.editors:
+            if (lane.marks[bound] >= 0).any():
+                for site in bound.sites:
+                    act = partial(_ACTIONS[type(bound.edge)], self, bound, site)
+                    self.editors.setdefault(site, []).append(act)
+        for site, point in state.observers.points(lane.name):
+            self.editors.setdefault(site, []).append(partial(self._call, point, point))
+
+    def edit(self, site: str, x: Activations) -> Activations:
+        for act in self.editors[site]:
+            x = act(x)
+        return x
+
+    def keep(self, site: str, take: Callable[[Cells], Tensor], layer: int | None = None) -> None:
+        """Keeps what edges want of a site. For a pattern, give its `layer`."""
+        for group, bound, cells in self.keepers.get(site, ()):
+            values, spliced = take(cells), np.zeros_like(cells[0])
+            if layer is not None:
+                listed = self.view.listed(layer)[cells]
+                values = _compact(values, listed)
+                spliced = listed[:, : self.view.reading.spliced].sum(axis=-1)
+            kept = Kept(cells[0], self.lane.index[cells], values, spliced)
+            self.kept.append((group, bound, site, kept))
+
+    def attend(self, layer: int, q: kernel.Queries, scoring: Scoring) -> kernel.Queries:
+        reading = self.view.reading
+        if not (self.editors or self.keepers):
+            return kernel.attend(q, reading, scoring)[0]
+        pattern, beta = site_name("pattern", layer), site_name("beta", layer)
+        if pattern in self.editors or beta in self.editors:
+            weights = self.edit_pattern(layer, kernel.weights(q, reading, scoring))
+            self.keep_pattern(layer, weights)
+            return kernel.mix(weights, reading)
+        z, share = kernel.attend(q, reading, scoring, with_share=beta in self.keepers)
+        if share is not None:
+            self.keep(beta, share.__getitem__)
+        self.keep(pattern, partial(_weights_at, q, reading, scoring), layer)
+        return z
+
+    def keep_pattern(self, layer: int, weights: kernel.Weights) -> None:
+        self.keep(site_name("pattern", layer), weights.transpose(1, 2).__getitem__, layer)
+        self.keep(
+            site_name("beta", layer), lambda cells: kernel.share(weights, self.view.reading)[cells]
+        )
+
+    def edit_pattern(self, layer: int, weights: kernel.Weights) -> kernel.Weights:
+        pattern, beta = site_name("pattern", layer), site_name("beta", layer)
+        if pattern in self.editors:
+            listed = self.view.listed(layer)
+            edited = self.edit(pattern, _compact(weights.transpose(1, 2), listed))
+            weights = _spread(edited, listed).transpose(1, 2)
+        if beta in self.editors:
+            old = kernel.share(weights, self.view.reading)
+            weights = self._reweigh(beta, weights, old, self.edit(beta, old))
+        return weights
+
+    def _reweigh(self, site: str, weights: Tensor, old: Tensor, new: Tensor) -> kernel.Weights:
+        """Gives the spliced keys the share `new`, and the agent's own the rest (Eq. 1)."""
+        changed = (new != old) & self._valid(old)
+        if not changed.any():
+            return weights
+        if (changed & ((old == 0) | (old == 1))).any():
+            raise BridgelensError(
+                f"{site} was changed for a head that reads only its own keys or only spliced ones, "
+                "so there is no attention to move. Edit it only where a Splice acts."
+            )
+        spliced, own = (
+            rearrange(factor.where(changed, 1), "rows query head -> rows head query 1")
+            for factor in (new / old, (1 - new) / (1 - old))
+        )
+        count = self.view.reading.spliced
+        return torch.cat([weights[..., :count] * spliced, weights[..., count:] * own], dim=-1)
+
+    def _valid(self, x: Activations, cells: np.ndarray | None = None) -> Tensor:
+        """A grid of booleans, shaped to broadcast against `x`."""
+        grid = torch.from_numpy(self.lane.valid if cells is None else cells).to(x.device)
+        return grid.view(*grid.shape, *[1] * (x.ndim - 2))
+
+    def _steer(self, bound: Bound, site: str, x: Activations) -> Activations:
+        vector = bound.edge.gain * bound.edge.vector
+        vector = vector[:, None] if vector.ndim == x.ndim - 1 else vector
+        return (x + vector.to(x)).where(self._valid(x, self.lane.marks[bound] >= 0), x)
+
+    def _patch(self, bound: Bound, site: str, x: Activations) -> Activations:
+        return patch(bound, site, x, self.lane.marks[bound])
+
+    def _inject(self, bound: Bound, site: str, x: Activations) -> Activations:
+        state, edge = self._state, bound.edge
+        if not state.ready(edge.source):
+            return x
+        clock = state.starts[edge.source][:, None] + self.lane.tick
+        index = np.minimum(clock, state.agents[edge.source].lengths[:, None]) - 1
+        rows = np.arange(state.rows).repeat(index.shape[1])
+        found = look_up(bound.kept[bound.sites[site]], rows, index.ravel())
+        assert found is not None
+        message = found.unflatten(0, index.shape)
+        steps = edge.transform if isinstance(edge.transform, tuple) else [edge.transform]
+        for transform in filter(lambda step: step is not None, steps):
+            message = transform(message)
+        _require_shape(f"The message of {edge}", message, x)
+        return x + (edge.gain * message).to(x)
+
+    def _hook(self, bound: Bound, site: str, x: Activations) -> Activations:
+        point, call = self._state.observers.for_edge(self.lane.name, site, bound.edge.fn)
+        return self._call(point, call, x)
+
+    def _call(self, point: object, call: Callable[[Tensor], object], x: Activations) -> Activations:
+        """Hands user code a private copy in TransformerLens's layout, which it may edit in place."""
+        name, context = point.name, point.ctx  # type: ignore[attr-defined]
+        turned = kind_of(name) == "pattern"
+        given = (x.transpose(1, 2) if turned else x).clone()
+        context["positions"] = torch.tensor(self.lane.index, device=x.device)
+        result = call(given)
+        result = _require_shape(
+            f"What a hook at {name} returned", given if result is None else result, given
+        )
+        return (result.transpose(1, 2) if turned else result).to(x).where(self._valid(x), x)
+
+
+_ACTIONS = {
+    Steer: Effects._steer,
+    Patch: Effects._patch,
+    Inject: Effects._inject,
+    Hook: Effects._hook,
+}
+
+
+def _require_shape(what: str, given: object, like: Tensor) -> Tensor:
+    if not isinstance(given, Tensor) or given.shape != like.shape:
+        found = list(given.shape) if isinstance(given, Tensor) else f"a {type(given).__name__}"
+        raise BridgelensError(f"{what} must be a tensor of shape {list(like.shape)}, not {found}.")
+    return given
+
+
+def _weights_at(
+    q: kernel.Queries, reading: kernel.Reading, scoring: Scoring, cells: Cells
+) -> Float[Tensor, "cell head key"]:
+    """The patterns of a few tokens, without computing the rest."""
+    rows, columns = cells
+    slots = np.arange(len(rows)) - np.searchsorted(rows, rows)
+    picked = np.zeros((len(q), slots.max() + 1), dtype=np.int64)
+    picked[rows, slots] = columns
+    at = torch.from_numpy(picked).to(q.device)[:, None, :, None]
+    some = kernel.Reading(reading.keys, reading.values, reading.bias.take_along_dim(at, dim=2))
+    return kernel.weights(q.take_along_dim(at, dim=2), some, scoring)[rows, :, slots]
+
+
+def _compact(weights: Float[Tensor, "... head key"], listed: np.ndarray) -> Tensor:
+    """Moves each token's listed keys to the front: padding and other branches leave no gaps."""
+    order = np.argsort(~listed, axis=-1, stable=True)[..., None, : listed.sum(axis=-1).max()]
+    return weights.take_along_dim(torch.from_numpy(order).to(weights.device), dim=-1)
+
+
+def _spread(weights: Float[Tensor, "... head key"], listed: np.ndarray) -> Tensor:
+    """Undoes `_compact`. Weight that an edit put on padding or on later tokens is dropped."""
+    place = torch.from_numpy((listed.cumsum(axis=-1) - 1).clip(min=0)).to(weights.device)
+    spread = weights.take_along_dim(place.unsqueeze(-2), dim=-1)
+    return spread.where(torch.from_numpy(listed).to(weights.device).unsqueeze(-2), 0)

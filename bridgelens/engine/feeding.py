@@ -1,0 +1,76 @@
+"""Reading inputs, while other agents go on generating."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..edges import Splice
+from . import decoding
+from .audit import check_input
+from .inputs import encode
+from .memory import Agent, History, PerRow, Piece
+from .schedule import advance, in_feed, loops, waves
+from .state import State
+
+
+def encode_rows(state: State, name: str, rows: Sequence[Any], label: str | None) -> list[Piece]:
+    """An input's pieces, one for each row of the context."""
+    before: Sequence[History] = state.agents[name].histories
+    if not before[0]:
+        # An empty target continues the text that is placed in front of it.
+        for side in ("before", "after"):
+            for bound in state.edges:
+                placed = isinstance(bound.edge, Splice) and bound.edge.place == side
+                if placed and bound.target == name and bound.source in state.agents:
+                    histories = state.agents[bound.edge.source].histories
+                    before = [h[: max(bound.since[bound.edge.source], 1)] for h in histories]
+    encoded: dict[tuple[int, object], Piece] = {}
+    pieces = []
+    for row, past in zip(list(rows) * (state.rows // len(rows)), before, strict=True):
+        case = (id(row), tuple(piece.turn for piece in past))
+        if case not in encoded:
+            encoded[case] = encode(state.model, row, past, label)
+        pieces.append(encoded[case])
+    return pieces
+
+
+def feed(
+    state: State, inputs: Mapping[str, Sequence[Any]], label: str | None, alongside: Sequence[str]
+) -> None:
+    for name in inputs:
+        state.agents.setdefault(name, Agent.empty(state.rows))
+    state.start_clock()
+    for wave in waves(state, inputs, in_feed(state)):
+        for name in wave:
+            pieces = encode_rows(state, name, inputs[name], label)
+            state.agents[name] = state.agents[name].with_pieces(pieces)
+    for name in inputs:
+        check_input(state, name, state.agents[name].histories)
+    for name in alongside:
+        decoding.begin(state, name)
+    read(state, list(inputs), alongside)
+
+
+def read(
+    state: State, readers: Sequence[str], alongside: Sequence[str], ticks: PerRow | None = None
+) -> None:
+    """Processes what `readers` have not yet, while `alongside` generate a token for each tick."""
+    if ticks is None:
+        ticks = np.max([state.agents[n].ends - state.agents[n].lengths for n in readers], axis=0)
+    movers = [*readers, *alongside]
+    decoder = decoding.endless(state)
+    for wave in list(waves(state, movers, in_feed(state))):
+        ticking = [name for name in wave if name in alongside or loops(state, name, movers)]
+        advance(state, {name: state.agents[name].ends for name in wave if name not in ticking})
+        for tick in range(int(ticks.max()) if ticking else 0):
+            for name in ticking:
+                if name in alongside:
+                    decoder.write(state, name, tick < ticks)
+            agents = {name: state.agents[name] for name in ticking}
+            advance(state, {n: np.minimum(a.lengths + 1, a.ends) for n, a in agents.items()})
+        for name in wave:
+            if not state.ready(name):
+                state.catch_up(name)

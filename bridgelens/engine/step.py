@@ -1,0 +1,230 @@
+"""One pass through the model, for any number of lanes.
+
+The model sees one flat sequence without padding, in which a token that several rows or agents
+share stands once. Each lane's grid is an index into it. Only when users' code watches the model
+does it get a plain padded batch instead, an agent at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ..models.driver import Scoring, Tap, Tokens
+from ..models.sites import EMBED
+from . import kernel
+from .binding import Bound
+from .effects import Effects
+from .lane import Grid, Lane, Thread
+from .memory import LINEAGES, Agent, Kept
+from .state import State
+
+
+@dataclass
+class Outcome:
+    """What a pass gave for one lane."""
+
+    logits: Float[Tensor, "read vocab"]
+    reads: list[np.ndarray]
+    """For each thread, the rows of `logits` that it asked for."""
+    kept: list[tuple[int, Bound, str, Kept]]
+    agent: Agent | None
+
+
+@dataclass
+class _Part:
+    """A lane within a pass."""
+
+    effects: Effects
+    flat: Grid
+    """Where each cell's token lies in the flat sequence."""
+    lineage: Grid
+    gather: Tensor | None = None
+    """`flat` as a tensor, or None if the grid is the whole sequence."""
+    ending: Tensor | None = None
+    """Each row's last token, where the pass ends the input of some row."""
+    last: dict[str, Tensor] | None = None
+
+    def grid(self, x: Tokens) -> Float[Tensor, "rows column ..."]:
+        picked = x if self.gather is None else x.index_select(0, self.gather.to(x.device))
+        return picked.unflatten(0, self.flat.shape)
+
+
+def is_plain(state: State) -> bool:
+    """Whether users' code runs in this context's passes, and so must see ordinary tensors."""
+    return state.model._driver.plain or state.observers.active(state.edges)
+
+
+def run(state: State, work: Mapping[str, Sequence[Thread]], store: bool) -> dict[str, Outcome]:
+    """Processes each agent's threads. All read the state as it is now; none is changed yet."""
+    lanes = [Lane(state, name, threads) for name, threads in work.items()]
+    plain = is_plain(state)
+    outcomes: dict[str, Outcome] = {}
+    for together in [[lane] for lane in lanes] if plain else [lanes]:
+        outcomes |= Step(state, together, plain, store).run()
+    return outcomes
+
+
+class Step(Tap):
+    def __init__(self, state: State, lanes: Sequence[Lane], plain: bool, store: bool) -> None:
+        self._state, self._store = state, store
+        self._phases: tuple[str, ...] = ("edit", "keep")
+        tokens: dict[object, tuple[int, int]] = {}
+        self._parts = parts = [_share(Effects(state, lane), tokens, plain) for lane in lanes]
+        self.view = parts[0].effects.view
+        self._watched = {site for p in parts for site in (*p.effects.editors, *p.effects.keepers)}
+
+        def tensor(array: np.ndarray) -> Tensor:
+            return torch.from_numpy(array).to(state.model.device)
+
+        # The first cell that holds a token stands for it. In a plain batch padding has tokens too.
+        cells = np.concatenate([part.flat.ravel() for part in parts])
+        real = np.flatnonzero(cells >= 0)
+        first = real[np.unique(cells[real], return_index=True)[1]]
+        self._first = None if len(first) == len(cells) else tensor(first)
+        shape = lanes[0].shape if plain else (1, -1)
+        self.ids, self.positions = (
+            tensor(np.concatenate([grid.ravel() for grid in grids])[first].clip(min=0)).view(shape)
+            for grids in ([lane.ids for lane in lanes], [lane.position for lane in lanes])
+        )
+        reads = [
+            [
+                part.flat[t.row, path[len(path) - t.reads :]]
+                for t, path in zip(lane.threads, lane.paths, strict=True)
+            ]
+            for part, lane in zip(parts, lanes, strict=True)
+        ]
+        unembedded = np.unique(np.concatenate([read for lane in reads for read in lane]))
+        self.reads = tensor(unembedded)
+        self._reads = [[np.searchsorted(unembedded, read) for read in lane] for lane in reads]
+        for part, lane in zip(parts, lanes, strict=True):
+            if len(parts) > 1 or self._first is not None:
+                part.gather = tensor(part.flat.clip(min=0).ravel())
+            if store and any(thread.reads for thread in lane.threads):
+                part.ending, part.last = tensor(_at_end(part.flat, lane).clip(min=0)), {}
+
+    def run(self) -> dict[str, Outcome]:
+        logits = self._state.model._driver.run(self)
+        return {
+            part.effects.lane.name: Outcome(
+                logits,
+                reads,
+                part.effects.kept,
+                _advanced(part, logits, reads) if self._store else None,
+            )
+            for part, reads in zip(self._parts, self._reads, strict=True)
+        }
+
+    @contextmanager
+    def only(self, phase: str) -> Iterator[None]:
+        """Splits a site's work in two, for a driver that runs users' hooks in between."""
+        self._phases, both = (phase,), self._phases
+        yield
+        self._phases = both
+
+    def site(self, name: str, x: Tokens) -> Tokens:
+        if "edit" in self._phases:
+            x = self._embed(x) if name == EMBED else x
+            x = self._edit(name, x) if name in self._watched else x
+        if "keep" in self._phases:
+            for part in self._parts:
+                if name in self._watched:
+                    part.effects.keep(name, lambda cells, flat=part.flat: x[flat[cells]])  # type: ignore[misc]
+                if part.last is not None and part.ending is not None:
+                    part.last[name] = x.index_select(0, part.ending.to(x.device))
+        return x
+
+    def _embed(self, x: Tokens) -> Tokens:
+        given = {
+            int(part.flat[cell]): vector
+            for part in self._parts
+            for cell, vector in part.effects.lane.vectors.items()
+        }
+        if given:
+            x = x.clone()
+            x[list(given)] = torch.stack(list(given.values())).to(x)
+        return x
+
+    def _edit(self, name: str, x: Tokens) -> Tokens:
+        for part in self._parts:
+            if name in part.effects.editors:
+                edited = part.effects.edit(name, part.grid(x))
+                cells = np.nonzero(part.effects.lane.valid)
+                x = x.index_put((torch.from_numpy(part.flat[cells]),), edited[cells])
+        return x
+
+    def pattern(self, layer: int, weights: kernel.Weights) -> kernel.Weights:
+        """The pattern and beta sites, for a driver that computes attention itself."""
+        effects = self._parts[0].effects
+        if "edit" in self._phases:
+            weights = effects.edit_pattern(layer, weights)
+        if "keep" in self._phases:
+            effects.keep_pattern(layer, weights)
+        return weights
+
+    def attend(
+        self, layer: int, q: Tokens, k: Tokens, v: Tokens, scoring: Scoring, window: int | None
+    ) -> Tokens:
+        outputs = []
+        for part in self._parts:
+            queries, keys, values = (part.grid(x).transpose(1, 2) for x in (q, k, v))
+            part.effects.view.read(layer, keys, values, window, self._store)
+            outputs.append(
+                part.effects.attend(layer, queries, scoring).transpose(1, 2).flatten(0, 1)
+            )
+        z = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        return z if self._first is None else z.index_select(0, self._first.to(z.device))
+
+
+def _share(effects: Effects, tokens: dict[object, tuple[int, int]], plain: bool) -> _Part:
+    """Gives each cell its place in the flat sequence, beside the `tokens` that are there already."""
+    lane = effects.lane
+    private = np.full(lane.shape, plain or bool(effects.view.links))
+    for marks in lane.marks.values():
+        private |= marks >= 0
+    flat, lineage = np.full(lane.shape, -1), np.zeros(lane.shape, dtype=np.int64)
+    cells = np.stack([lane.parent, private, lane.ids, lane.identity, lane.position], axis=-1)
+    for row, count in enumerate(lane.valid.sum(axis=1)):
+        found: list[tuple[int, int]] = []
+        for parent, alone, *token in cells[row, : None if plain else count].tolist():
+            past = found[parent][1] if parent >= 0 else lane.agent.lineage[row]
+            key = len(tokens) if alone else (past, *token)
+            found.append(tokens.setdefault(key, (len(tokens), next(LINEAGES))))
+        if found:
+            flat[row, : len(found)], lineage[row, : len(found)] = zip(*found, strict=True)
+    return _Part(effects, flat, lineage)
+
+
+def _at_end(grid: Grid, lane: Lane) -> np.ndarray:
+    """Each row's entry for its last new token, in a lane with at most one thread a row."""
+    return grid[np.arange(len(grid)), lane.valid.sum(axis=1) - 1]
+
+
+def _advanced(part: _Part, logits: Tensor, reads: Sequence[np.ndarray]) -> Agent:
+    lane = part.effects.lane
+    agent, added = lane.agent, lane.valid.sum(axis=1)
+    agent = replace(
+        agent,
+        segments=part.effects.view.segments(),
+        lengths=agent.lengths + added,
+        next_position=agent.next_position + added,
+        lineage=np.where(added > 0, _at_end(part.lineage, lane), agent.lineage),
+    )
+    if part.last is None:
+        return agent
+    read = np.full(len(added), -1)
+    for thread, rows in zip(lane.threads, reads, strict=True):
+        read[thread.row] = rows[0] if thread.reads else -1
+    stale = torch.from_numpy(np.flatnonzero(read < 0))
+
+    def merged(new: Tensor, old: Tensor | None) -> Tensor:
+        return new if old is None or not len(stale) else new.index_put((stale,), old[stale])
+
+    last = {site: merged(new, agent.last.get(site)) for site, new in part.last.items()}
+    return replace(agent, logits=merged(logits[read], agent.logits), last=last)

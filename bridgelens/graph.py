@@ -1,0 +1,67 @@
+"""The hook graph: an immutable list of edges."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from . import storage
+from .diagram import diagram
+from .edges import Edge
+from .errors import BridgelensError
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+    from .context import Context
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Graph:
+    """Edges that act at one site apply in the order given. `+` joins graphs, or adds an edge."""
+
+    edges: tuple[Edge, ...]
+
+    def __init__(self, *edges: Edge) -> None:
+        for edge in edges:
+            if not isinstance(edge, Edge):
+                raise BridgelensError(
+                    f"A graph is made of edges such as bl.Splice, not {edge!r:.80}. Unpack a list "
+                    "with bl.Graph(*edges), and join graphs with +."
+                )
+        object.__setattr__(self, "edges", edges)
+
+    def __add__(self, other: Graph | Edge) -> Graph:
+        return Graph(*self, *(other if isinstance(other, Graph) else [other]))
+
+    def __iter__(self) -> Iterator[Edge]:
+        return iter(self.edges)
+
+    def __len__(self) -> int:
+        return len(self.edges)
+
+    def __repr__(self) -> str:
+        return f"Graph({', '.join(map(repr, self))})"
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Writes one safetensors file. Functions are refused, as they are code and not data."""
+        storage.save(self.edges, Path(path))
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> Graph:
+        return cls(*storage.load(Path(path)))
+
+    def describe(self, ctx: Context) -> DataFrame:
+        """The tokens that each edge reads and writes in `ctx`, a line for each edge and row."""
+        from .engine.description import describe
+
+        return describe(ctx._state, self)
+
+    def diagram(self) -> str:
+        """The agents and edges as an SVG image. Notebooks show it for the graph."""
+        return diagram(self.edges)
+
+    _repr_svg_ = diagram

@@ -1,0 +1,127 @@
+"""Finds the modules behind each site by watching one forward pass, not by the model's family."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import BridgelensError
+from .sites import Sites
+
+
+@dataclass(frozen=True)
+class Block:
+    """One layer. `attn_out` and `mlp_out` give what is added to the residual, after any norm."""
+
+    module: nn.Module
+    attention: nn.Module
+    attn_out: nn.Module
+    mlp_out: nn.Module
+    projections: dict[str, nn.Module]
+    """The modules for "q", "k" and "v", or one for "qkv"."""
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    sites: Sites
+    pos_embed: nn.Module | None
+    blocks: list[Block]
+    by_head: bool
+    """Whether a fused projection puts out q, k and v of one head, then those of the next."""
+
+
+@dataclass(frozen=True)
+class _Call:
+    module: nn.Module
+    input: Tensor | None
+    output: Tensor | None
+
+
+_SEPARATE = {"q": "q_proj", "k": "k_proj", "v": "v_proj"}
+_FUSED = {"c_attn": False, "qkv_proj": False, "query_key_value": True}
+
+
+def dissect(model: Any, ids: Tensor) -> Anatomy:
+    config = model.config.get_text_config()
+    decoder = model.get_decoder()
+    stacks = [
+        module
+        for module in decoder.modules()
+        if isinstance(module, nn.ModuleList) and len(module) == config.num_hidden_layers
+    ]
+    if not stacks:
+        raise BridgelensError("it has no single stack of layers")
+    layers = stacks[0]
+    calls = _watch(model, ids, [child for layer in layers for child in layer.children()])
+    blocks = [_block(layer, calls) for layer in layers]
+
+    heads = config.num_attention_heads
+    embed = model.get_input_embeddings()
+    tables = [m for m in decoder.children() if isinstance(m, nn.Embedding) and m is not embed]
+    sites = Sites(
+        layers=len(blocks),
+        width=config.hidden_size,
+        heads=heads,
+        key_heads=getattr(config, "num_key_value_heads", None) or heads,
+        head_width=getattr(config, "head_dim", None) or config.hidden_size // heads,
+        has_mid=_is_sequential(blocks[0], calls),
+        has_pos_embed=bool(tables),
+    )
+    by_head = any(hasattr(blocks[0].attention, name) and _FUSED[name] for name in _FUSED)
+    return Anatomy(sites, tables[0] if tables else None, blocks, by_head)
+
+
+def _watch(model: nn.Module, ids: Tensor, modules: list[nn.Module]) -> list[_Call]:
+    calls = []
+
+    def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        given = args[0] if args else kwargs.get("hidden_states")
+        calls.append(_Call(module, given, output[0] if isinstance(output, tuple) else output))
+
+    with ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(module.register_forward_hook(note, with_kwargs=True))
+        model(input_ids=ids, use_cache=False)
+    return calls
+
+
+def _calls_in(layer: nn.Module, calls: list[_Call]) -> list[_Call]:
+    children = set(layer.children())
+    return [call for call in calls if call.module in children]
+
+
+def _block(layer: nn.Module, calls: list[_Call]) -> Block:
+    inside = _calls_in(layer, calls)
+    for call in inside:
+        if projections := _projections(call.module):
+            last = call
+            for later in inside:
+                if later.input is last.output:
+                    last = later
+            return Block(layer, call.module, last.module, inside[-1].module, projections)
+    raise BridgelensError(
+        f"a {type(layer).__name__} has no attention with query, key and value projections"
+    )
+
+
+def _projections(module: nn.Module) -> dict[str, nn.Module]:
+    children = dict(module.named_children())
+    if all(name in children for name in _SEPARATE.values()):
+        return {kind: children[name] for kind, name in _SEPARATE.items()}
+    return next(({"qkv": children[name]} for name in _FUSED if name in children), {})
+
+
+def _is_sequential(block: Block, calls: list[_Call]) -> bool:
+    """Whether the MLP's side of the block reads the residual after attention was added to it."""
+    inside = _calls_in(block.module, calls)
+    before = inside[0].input
+    added = next(call.output for call in inside if call.module is block.attn_out)
+    if before is None or added is None:
+        return False
+    return any(
+        call.input is not None and torch.equal(call.input, before + added) for call in inside
+    )

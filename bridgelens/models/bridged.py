@@ -1,0 +1,133 @@
+"""TransformerLens bridges: driving one that the user holds, and building one on shared weights."""
+
+from __future__ import annotations
+
+import copy
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from ..errors import BridgelensError
+from .driver import Driver, Running, Tap, sliding_windows, user_hooks
+from .sites import POS_EMBED, UNEMBED, Sites, kind_of, site_name
+
+
+class BridgeDriver(Driver):
+    """A bridge computes attention itself, so that the user's hooks act on the real thing.
+
+    It gets our keys from a stand-in cache, and our mask and link weights at `hook_attn_scores`.
+    The tap must be the engine's `Step`, with one agent in it.
+    """
+
+    def __init__(self, bridge: Any) -> None:
+        super().__init__()
+        self.bridge = bridge
+        self.module = bridge.original_model
+        self._points = points = bridge.hook_dict
+        cfg = bridge.cfg
+        self.sites = Sites(
+            layers=cfg.n_layers,
+            width=cfg.d_model,
+            heads=cfg.n_heads,
+            key_heads=cfg.n_key_value_heads or cfg.n_heads,
+            head_width=cfg.d_head,
+            has_mid=site_name("resid_mid", 0) in points,
+            has_pos_embed=POS_EMBED in points,
+        )
+        self.windows = sliding_windows(bridge.original_model.config.get_text_config())
+        if absent := [n for n in self.sites.names if n not in points and kind_of(n) != "beta"]:
+            raise BridgelensError(f"its bridge has no {absent[0]}")
+
+    def reference(
+        self, ids: Int[Tensor, "rows position"], **inputs: Tensor
+    ) -> Float[Tensor, "rows position vocab"]:
+        return self.module(input_ids=ids, use_cache=False, **inputs).logits.float()
+
+    def _arguments(self, tap: Tap) -> dict[str, Any]:
+        # A 4D mask passes through transformers untouched, and the bridge crops it to the keys.
+        rows, length = tap.ids.shape
+        mask = torch.zeros((), device=tap.ids.device).expand(rows, 1, length, 2**24)
+        return {"past_key_values": _Memory(self), "use_cache": True, "attention_mask": mask}
+
+    def _install(self, stack: ExitStack) -> None:
+        def around(point: str, port: Any) -> None:
+            """Edges act before the user's hooks, and recording follows them."""
+            self._on_output(stack, self._points[point], partial(_phase, "edit", port), prepend=True)
+            self._on_output(stack, self._points[point], partial(_phase, "keep", port))
+
+        for name in self.sites.names:
+            kind = kind_of(name)
+            layer = int(name.split(".")[1]) if name.startswith("blocks") else 0
+            if kind == "resid_pre":
+                around(name, self._resid_pre_port(layer))
+            elif kind == "resid_mid":
+                point = self._points[site_name("attn_out", layer)]
+                self._on_output(stack, point, self._resid_mid_port(layer))
+            elif kind == "pattern":
+                scores = self._points[name.replace("pattern", "attn_scores")]
+                self._on_output(stack, scores, partial(_add_bias, layer), prepend=True)
+                around(name, partial(_pattern, layer))
+            elif name == UNEMBED:
+                self._on_output(stack, self._points[name], self._unembed_port())
+            elif kind != "beta":
+                around(name, self._port(name))
+
+
+class _Memory:
+    """Stands in for a transformers cache."""
+
+    def __init__(self, driver: BridgeDriver) -> None:
+        self._update = driver._hook(partial(_all_keys, driver))
+
+    def update(self, keys: Tensor, values: Tensor, layer: int, *_: object) -> tuple[Tensor, Tensor]:
+        return self._update(None, keys, values, layer)
+
+
+def _all_keys(
+    driver: BridgeDriver, running: Running, keys: Tensor, values: Tensor, layer: int
+) -> tuple[Tensor, Tensor]:
+    running.attended += 1
+    reading = running.tap.view.read(layer, keys, values, driver.windows[layer])
+    return torch.cat(reading.keys, dim=2), torch.cat(reading.values, dim=2)
+
+
+def _add_bias(layer: int, running: Running, scores: Tensor) -> Tensor:
+    return scores + running.tap.view.reading.bias.to(scores)
+
+
+def _pattern(layer: int, running: Running, pattern: Tensor) -> Tensor:
+    return running.tap.pattern(layer, pattern)
+
+
+def _phase(phase: str, port: Any, running: Running, x: Tensor) -> Tensor:
+    with running.tap.only(phase):
+        return port(running, x)
+
+
+def build_bridge(module: Any, tokenizer: Any, name: str) -> Any:
+    """A bridge rewrites its model, so it gets a copy of the modules that shares their storage."""
+    from transformer_lens.model_bridge.sources import build_bridge_from_module
+
+    shared: dict[int, Any] = {
+        id(weight): nn.Parameter(weight.data, weight.requires_grad)
+        for weight in module.parameters()
+    }
+    shared |= {id(hooks): type(hooks)() for hooks, _ in user_hooks(module)}
+    wrapped = [vars(part) for part in module.modules() if "__nnsight__" in vars(part)]
+    shared |= {id(state[key]): None for state in wrapped for key in ("__nnsight__", "forward")}
+    twin = copy.deepcopy(module, shared).eval()
+    for state in map(vars, twin.modules()):
+        if "__nnsight__" in state:
+            del state["__nnsight__"], state["forward"]
+    twin.config._attn_implementation = "eager"
+    return build_bridge_from_module(
+        twin,
+        type(module).__name__,
+        hf_config=twin.config,
+        tokenizer=copy.deepcopy(tokenizer),
+        model_name=name,
+    )

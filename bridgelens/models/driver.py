@@ -1,0 +1,237 @@
+"""Runs a model's own forward pass while a tap edits its sites and does its attention."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from ..errors import BridgelensError
+from .sites import UNEMBED, Sites, site_name
+
+Tokens = Float[Tensor, "token ..."]
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How a layer turns queries and keys into attention weights."""
+
+    scale: float
+    softcap: float | None = None
+    sinks: Float[Tensor, " head"] | None = None
+
+
+class Tap(ABC):
+    """One forward pass as the engine sees it. Every tensor has its tokens along the first axis."""
+
+    ids: Int[Tensor, "batch length"]
+    positions: Int[Tensor, "batch length"]
+    reads: Int[Tensor, " read"]
+    """The tokens to unembed."""
+
+    @abstractmethod
+    def site(self, name: str, x: Tokens) -> Tokens:
+        """The activation to go on with: `x` itself if nothing changes it."""
+
+    @abstractmethod
+    def attend(
+        self, layer: int, q: Tokens, k: Tokens, v: Tokens, scoring: Scoring, window: int | None
+    ) -> Tokens:
+        """Each head's output, from rotated queries and keys, and values."""
+
+    def regroup(self, layer: int) -> tuple[Int[Tensor, " token"], Int[Tensor, " token"]] | None:
+        """New tokens for this layer on: which current token and which of `ids` each one copies."""
+        return None
+
+
+@dataclass
+class Running:
+    """What the hooks share during one pass."""
+
+    driver: Driver
+    tap: Any
+    resid_pre: Tensor | None = None
+    origins: Tensor | None = None
+    attended: int = 0
+
+
+RUNNING: ContextVar[Running | None] = ContextVar("bridgelens", default=None)
+_LOCK = threading.RLock()  # Drivers hook models that they may share, so calls take turns.
+
+
+class Driver(ABC):
+    """Hooks a model for the length of a call, and leaves it as it was found."""
+
+    module: nn.Module
+    """The transformers model."""
+    sites: Sites
+    windows: list[int | None]
+    plain: bool = True
+    """Whether code that is not ours watches the model, and so needs a plain batch of rows."""
+
+    def __init__(self) -> None:
+        self._attached = False
+
+    @abstractmethod
+    def _install(self, stack: ExitStack) -> None:
+        """Adds the hooks, and their removal to `stack`."""
+
+    @abstractmethod
+    def reference(
+        self, ids: Int[Tensor, "rows position"], **inputs: Tensor
+    ) -> Float[Tensor, "rows position vocab"]:
+        """Logits by the model's own attention."""
+
+    def _arguments(self, tap: Tap) -> dict[str, Any]:
+        return {"use_cache": False}
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        with _LOCK, ExitStack() as stack:
+            if not self._attached:
+                stack.enter_context(evaluating(self.module))
+                stack.enter_context(setting(self, "_attached", True))
+                self._install(stack)
+            yield
+
+    def run(self, tap: Tap) -> Float[Tensor, "read vocab"]:
+        running = Running(self, tap)
+        with self.attached():
+            token = RUNNING.set(running)
+            try:
+                output = self.module(
+                    input_ids=tap.ids, position_ids=tap.positions, **self._arguments(tap)
+                )
+            finally:
+                RUNNING.reset(token)
+        if running.attended != self.sites.layers:
+            raise BridgelensError(
+                f"only {running.attended} of its {self.sites.layers} layers use transformers' "
+                "attention interface, so their memory cannot be linked"
+            )
+        return output.logits[0].float()
+
+    def _hook(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`fn(running, ...)` as a torch hook that acts in this driver's passes only."""
+
+        def hook(module: nn.Module, *arguments: Any) -> Any:
+            running = RUNNING.get()
+            return fn(running, *arguments) if running and running.driver is self else None
+
+        return hook
+
+    def _on_output(
+        self,
+        stack: ExitStack,
+        module: nn.Module,
+        fn: Callable[[Running, Tensor], Tensor],
+        prepend: bool = False,
+    ) -> None:
+        def replace(running: Running, args: object, output: Any) -> Any:
+            if isinstance(output, tuple):
+                return (fn(running, output[0]), *output[1:])
+            return fn(running, output)
+
+        stack.enter_context(module.register_forward_hook(self._hook(replace), prepend=prepend))
+
+    def _port(self, name: str) -> Callable[[Running, Tensor], Tensor]:
+        """Passes a `[batch, length, ...]` tensor through the tap as the site `name`."""
+        shape = self.sites.shape(name)
+
+        def port(running: Running, x: Tensor) -> Tensor:
+            flat = x.reshape(-1, *shape)
+            edited = running.tap.site(name, flat)
+            return x if edited is flat else edited.reshape(x.shape)
+
+        return port
+
+    def _resid_pre_port(self, layer: int) -> Callable[[Running, Tensor], Tensor]:
+        port = self._port(site_name("resid_pre", layer))
+
+        def resid_pre(running: Running, x: Tensor) -> Tensor:
+            running.resid_pre = port(running, x)
+            return running.resid_pre
+
+        return resid_pre
+
+    def _resid_mid_port(self, layer: int) -> Callable[[Running, Tensor], Tensor]:
+        """No module puts out the middle residual, so its edits are made in attention's output."""
+        port = self._port(site_name("resid_mid", layer))
+
+        def resid_mid(running: Running, attn_out: Tensor) -> Tensor:
+            assert running.resid_pre is not None
+            before = running.resid_pre.to(attn_out.device)
+            mid = before + attn_out
+            edited = port(running, mid)
+            return attn_out if edited is mid else attn_out.where(edited == mid, edited - before)
+
+        return resid_mid
+
+    def _unembed_port(self) -> Callable[[Running, Tensor], Tensor]:
+        port = self._port(UNEMBED)
+
+        def unembed(running: Running, x: Tensor) -> Tensor:
+            return port(running, x).flatten(0, 1)[None, running.tap.reads.to(x.device)]
+
+        return unembed
+
+
+@contextmanager
+def setting(owner: object, name: str, value: object) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """No gradients and no dropout."""
+    with torch.no_grad(), ExitStack() as stack:
+        for module in model.modules():
+            if module.training:
+                stack.enter_context(setting(module, "training", False))
+        yield
+
+
+def user_hooks(model: nn.Module) -> list[tuple[dict[int, Any], int]]:
+    """Where each forward hook lies that no model library put there."""
+    libraries = ("transformers.", "transformer_lens.model_bridge.")
+    return [
+        (hooks, key)
+        for module in model.modules()
+        for hooks in (module._forward_hooks, module._forward_pre_hooks)
+        for key, hook in hooks.items()
+        if not (getattr(hook, "__module__", None) or "").startswith(libraries)
+    ]
+
+
+@contextmanager
+def without_user_hooks(model: nn.Module) -> Iterator[None]:
+    """Silences the user's hooks, which should neither see nor upset a self-check."""
+    silenced = [(hooks, key, hooks[key]) for hooks, key in user_hooks(model)]
+    try:
+        for hooks, key, _ in silenced:
+            hooks[key] = lambda *arguments: None
+        yield
+    finally:
+        for hooks, key, hook in silenced:
+            hooks[key] = hook
+
+
+def sliding_windows(config: Any) -> list[int | None]:
+    """Each layer's window, as the model's own masks would apply it."""
+    window = getattr(config, "sliding_window", None)
+    if kinds := getattr(config, "layer_types", None):
+        return [window if kind == "sliding_attention" else None for kind in kinds]
+    return [window if hasattr(type(config), "sliding_window") else None] * config.num_hidden_layers

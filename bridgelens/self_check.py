@@ -1,0 +1,71 @@
+"""The quick check that every model passes when it is loaded."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from .engine import feeding
+from .engine.memory import Agent
+from .engine.observers import Observers
+from .engine.state import State
+from .errors import BridgelensError
+from .models.model import Model
+from .models.rotation import Rotation
+from .models.sites import EMBED, POS_EMBED, site_name
+
+_OFFSET = 7
+
+
+def sample_ids(module: Any, count: int = 6, seed: int = 0) -> Int[Tensor, "1 position"]:
+    """Common tokens, since rare ones may be untrained and behave wildly in low precision."""
+    vocabulary = min(module.config.get_text_config().vocab_size, 2000)
+    ids = np.random.default_rng(seed).integers(vocabulary // 4, vocabulary, (1, count))
+    return torch.from_numpy(ids).to(module.device)
+
+
+def tolerance(model: Model) -> float:
+    """The relative error that rounding alone may cause."""
+    return 1e-3 if model.dtype.itemsize >= 4 else 0.1
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    found, expected = found.float().cpu(), expected.float().cpu()
+    return float((found - expected).norm() / expected.norm().clamp(min=1e-12))
+
+
+def self_check(model: Model, ids: Int[Tensor, "1 position"]) -> None:
+    """Compares cached logits with the model's own, and the sites with their names.
+
+    A second row reads the same tokens at later positions, to learn how keys move.
+    """
+    expected = model._driver.reference(ids)[0, -1]
+    state = State(model, Observers(model._driver.sites), rows=2)
+    state.agents["A"] = replace(Agent.empty(2), next_position=np.array([0, _OFFSET]))
+    with model._driver.attached():
+        for part in (ids[0, :-1], ids[0, -1:]):
+            feeding.feed(state, {"A": [part]}, None, ())
+    agent = state.agents["A"]
+    assert agent.logits is not None
+
+    def require(found: Tensor, wanted: Tensor, fault: str) -> None:
+        if not (error := relative_error(found, wanted)) <= tolerance(model):
+            raise BridgelensError(f"{fault} (relative error {error:.2g})")
+
+    mean = expected.mean()
+    require(agent.logits[0] - mean, expected - mean, "its logits differ under our attention")
+    stream = agent.last[EMBED] + agent.last.get(POS_EMBED, 0)
+    for layer in range(model.n_layers):
+        pre, attn, mlp, post = (
+            agent.last[site_name(kind, layer)]
+            for kind in ("resid_pre", "attn_out", "mlp_out", "resid_post")
+        )
+        require(stream, pre, f"the input of layer {layer} is not the output of what precedes it")
+        require(pre + attn + mlp, post, f"layer {layer} does not just add attention and an MLP")
+        stream = post
+    model._rotation = Rotation(model._module, agent.segments[0].keys, _OFFSET, tolerance(model))

@@ -1,0 +1,96 @@
+"""Graphs on disk: a safetensors file whose metadata holds the edges as JSON."""
+
+from __future__ import annotations
+
+import json
+import uuid
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save as serialise
+from torch import Tensor
+
+from .edges import Edge, Inject, Mask, Patch, Record, Splice, Steer, Stored
+from .errors import BridgelensError
+from .positions import Span
+from .transforms import Linear, Normaliser
+
+FORMAT = 1
+_KEY = "bridgelens.graph"
+_TYPES: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (Splice, Steer, Inject, Patch, Mask, Record, Stored, Span, Normaliser, Linear)
+}
+
+
+def save(edges: Sequence[Edge], path: Path) -> None:
+    tensors: dict[str, Tensor] = {}
+
+    def encode(value: Any, edge: Edge) -> Any:
+        if isinstance(value, Tensor):
+            name = str(len(tensors))
+            tensors[name] = value.cpu().contiguous().clone()
+            return {"tensor": name}
+        if isinstance(value, tuple):
+            return [encode(item, edge) for item in value]
+        if type(value) in _TYPES.values():
+            parts = {
+                field.name: encode(getattr(value, field.name), edge) for field in fields(value)
+            }
+            return {"type": type(value).__name__, **parts}
+        if value is None or isinstance(value, str | int | float):
+            return value
+        raise BridgelensError(
+            f"{edge} holds a function, and graphs are saved as data only. Use bl.Normaliser or "
+            "bl.Linear as the transform, or save the other edges and add this one in code."
+        )
+
+    document = {"format": FORMAT, "edges": [encode(edge, edge) for edge in edges]}
+    content = serialise(tensors, {_KEY: json.dumps(document)})
+    scratch = path.parent / f".{uuid.uuid4().hex}.tmp"
+    try:
+        try:
+            scratch.write_bytes(content)
+            scratch.replace(path)
+        finally:
+            scratch.unlink(missing_ok=True)
+    except OSError as error:
+        raise BridgelensError(
+            f"Cannot write {path}: {error.strerror}. Choose another path."
+        ) from None
+
+
+def load(path: Path) -> list[Edge]:
+    if not path.is_file():
+        raise BridgelensError(f"There is no file {path}. Give the path that Graph.save was given.")
+    try:
+        with safe_open(path, "pt") as file:
+            document = json.loads(file.metadata()[_KEY])
+            if document["format"] != FORMAT:
+                raise BridgelensError(
+                    f"{path} is a graph of format {document['format']!r}, and this bridgelens reads "
+                    f"format {FORMAT}. Upgrade bridgelens."
+                )
+            return [_decode(edge, file) for edge in document["edges"]]
+    except (OSError, SafetensorError, LookupError, TypeError, ValueError, RecursionError) as error:
+        raise BridgelensError(
+            f"{path} is damaged or is not a saved graph ({type(error).__name__}: {error}). "
+            "Write it again with Graph.save."
+        ) from None
+
+
+def _decode(value: Any, file: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(_decode(item, file) for item in value)
+    if not isinstance(value, dict):
+        return value
+    if "tensor" in value:
+        return file.get_tensor(value["tensor"]).clone()
+    parts = {name: _decode(part, file) for name, part in value.items()}
+    kind = _TYPES[parts.pop("type")]
+    if kind is Record:
+        return Record(parts.pop("agent"), *parts.pop("sites"), **parts)
+    return kind(**parts)

@@ -1,0 +1,216 @@
+"""Activation patching at every layer and position, or every layer and head."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from pandas import DataFrame, RangeIndex
+from torch import Tensor
+
+from .context import Context
+from .edges import Patch, Record
+from .engine.branching import Branch, Branching
+from .engine.inputs import encode, split_rows, token_ids
+from .errors import BridgelensError, is_integer
+from .graph import Graph
+from .models.model import Model
+from .models.sites import site_name
+from .values import as_list
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Logits = Float[Tensor, "rows vocab"]
+Metric = Callable[[Logits], Float[Tensor, " rows"]]
+Pairs = list[tuple[tuple[int, ...], tuple[int, ...]]]
+
+_KINDS = ("resid_pre", "resid_post", "attn_out", "mlp_out", "z", "q", "k", "v")
+_TOKENS, _LOGITS = 8192, 2**27
+"""The most that one pass holds."""
+
+
+def sweep(
+    model: Model,
+    clean: Any,
+    corrupted: Any,
+    site: str,
+    *,
+    answers: Any = None,
+    metric: Metric | None = None,
+    by: Literal["position", "head"] = "position",
+) -> DataFrame:
+    """Patches the clean run into the corrupted one, a layer and a position or head at a time.
+
+    `answers` is a (right, wrong) pair of tokens per row, for their logit difference; or `metric`
+    maps the last logits to a number per row. Each cell is (patched - corrupted) / (clean -
+    corrupted) on the mean metric. `.attrs` has the two means.
+    """
+    start = Context(model)
+    if site not in _KINDS:
+        raise BridgelensError(f"site must be one of {', '.join(_KINDS)}, not {site!r}.")
+    heads = model._driver.sites.head_count(site_name(site, 0))
+    if by not in ("position", "head") or (by == "head" and not heads):
+        raise BridgelensError("by must be 'position', or 'head' with the site z, q, k or v.")
+    pairs = _pairs(model, clean, corrupted)
+    measure = _metric(model, answers, metric, len(pairs))
+    width = heads if by == "head" else max(len(ids) for ids, _ in pairs)
+    # Patching before the first token that differs changes nothing.
+    first = 0 if by == "head" else min(map(_shared, pairs))
+    cells = [(layer, column) for layer in range(model.n_layers) for column in range(first, width)]
+
+    values = np.zeros((model.n_layers, width))
+    with model._driver.attached():
+        runs = _in_turn if model._driver.plain else _packed
+        found = runs(start, pairs, site, by == "head", cells)
+        for batch, (low, high, *patched) in (
+            (b, list(map(measure, logits))) for b, logits in found
+        ):
+            if not abs(high - low) > 1e-6 * max(abs(high), abs(low)):
+                raise BridgelensError(
+                    f"The metric is {high:.4g} on the clean prompts and {low:.4g} on the corrupted "
+                    "ones, so there is no difference to restore. Check the prompts and answers."
+                )
+            values[*zip(*batch, strict=True)] = (np.array(patched) - low) / (high - low)
+    grid = DataFrame(values, RangeIndex(model.n_layers, name="layer"), RangeIndex(width, name=by))
+    grid.attrs = {"site": site, "clean": high, "corrupted": low}
+    return grid
+
+
+def heat_map(grid: DataFrame, *, labels: Sequence[str] | None = None) -> Figure:
+    """A matplotlib figure of a sweep, with zero as white. `labels` name its columns."""
+    from matplotlib.figure import Figure
+
+    layers, columns = grid.shape
+    if labels is not None and len(labels) != columns:
+        raise BridgelensError(f"Give one label for each of the {columns} columns.")
+    figure = Figure((min(3 + 0.35 * columns, 16), 2 + 0.22 * layers), layout="constrained")
+    axes = figure.subplots()
+    limit = float(np.nanmax(np.abs(grid.to_numpy()))) or 1.0
+    image = axes.imshow(grid, cmap="RdBu", vmin=-limit, vmax=limit, aspect="auto")
+    figure.colorbar(image, label="share of the clean result restored")
+    step = 1 + columns // 60
+    names = [str(name) for name in (grid.columns if labels is None else labels)]
+    turn = 0 if labels is None and columns < 30 else 90
+    axes.set_xticks(range(0, columns, step), names[::step], rotation=turn, parse_math=False)
+    axes.set_yticks(range(layers), map(str, grid.index))
+    axes.set(xlabel=grid.columns.name, ylabel=grid.index.name, title=grid.attrs.get("site"))
+    return figure
+
+
+def _pairs(model: Model, clean: Any, corrupted: Any) -> Pairs:
+    sides = [[encode(model, row, (), None) for row in split_rows(x)] for x in (clean, corrupted)]
+    rows = max(map(len, sides))
+    if {*map(len, sides)} - {1, rows} or not rows:
+        raise BridgelensError("Give as many corrupted prompts as clean ones, or one for all.")
+    if any(piece.vectors for side in sides for piece in side):
+        raise BridgelensError("A sweep takes text, chat messages or ids, not embeddings.")
+    pairs = [(a.ids, b.ids) for a, b in zip(*(s * (rows // len(s)) for s in sides), strict=True)]
+    for row, (a, b) in enumerate(pairs):
+        if len(a) != len(b):
+            raise BridgelensError(
+                f"In row {row} the clean prompt has {len(a)} tokens and the corrupted one {len(b)}. "
+                "Make paired prompts equally long."
+            )
+        if len(a) > model._limit:
+            raise BridgelensError(
+                f"Row {row} is past the model's context of {model._limit} tokens."
+            )
+        if a == b:
+            raise BridgelensError(f"In row {row} both prompts are the same. Corrupt one of them.")
+    return pairs
+
+
+def _shared(pair: tuple[Sequence[int], Sequence[int]]) -> int:
+    return int(np.not_equal(*pair).argmax())
+
+
+def _metric(
+    model: Model, answers: Any, metric: Metric | None, rows: int
+) -> Callable[[Logits], float]:
+    if (answers is None) == (metric is None):
+        raise BridgelensError("Give either answers, a (right, wrong) pair per row, or a metric.")
+    tokens = None if metric else _answer_ids(model, answers, rows)
+
+    def mean(logits: Logits) -> float:
+        if tokens is not None:
+            right, wrong = logits.gather(1, tokens.to(logits.device)).T
+            return float((right - wrong).double().mean())
+        assert metric is not None
+        result = torch.as_tensor(metric(logits))
+        if result.shape != (rows,):
+            raise BridgelensError(f"metric must return [{rows}] numbers, not {list(result.shape)}.")
+        return float(result.cpu().double().mean())
+
+    return mean
+
+
+def _answer_ids(model: Model, answers: Any, rows: int) -> Tensor:
+    def token(answer: Any) -> int:
+        ids = model.encode(answer) if isinstance(answer, str) else token_ids(model, [answer])
+        if len(ids) != 1:
+            raise BridgelensError(
+                f"The answer {answer!r} is {len(ids)} tokens. Choose single tokens."
+            )
+        return ids[0]
+
+    pairs = as_list(answers)
+    if isinstance(pairs, list) and pairs and (isinstance(pairs[0], str) or is_integer(pairs[0])):
+        pairs = [pairs]
+    pairs = list(map(as_list, pairs)) if isinstance(pairs, list) else []
+    if len(pairs) not in (1, rows) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
+        raise BridgelensError(f"answers must be a (right, wrong) pair for each of the {rows} rows.")
+    return torch.tensor([list(map(token, pair)) for pair in pairs]).expand(rows, 2)
+
+
+Cells = list[tuple[int, int]]
+Batches = Iterator[tuple[Cells, Sequence[Logits]]]
+"""Batches of cells, each with the logits of the corrupted run, the clean run and its patches."""
+
+
+def _packed(start: Context, pairs: Pairs, kind: str, by_head: bool, cells: Cells) -> Batches:
+    model, rows = start.model, len(pairs)
+    groups: dict[tuple[int, int], list[int]] = {}
+    for row, pair in enumerate(pairs):
+        groups.setdefault((len(pair[0]), _shared(pair)), []).append(row)
+    tail = max(length - shared for length, shared in groups)
+    step = max(
+        4,
+        min(
+            _TOKENS // (rows * (tail if by_head else tail // 2 + 1)),
+            _LOGITS // (rows * model._vocabulary),
+        ),
+    )
+    for batch in (cells[first : first + step] for first in range(0, len(cells), step)):
+        logits = torch.empty(2 + len(batch), rows, model._vocabulary, device=model.device)
+        for (length, shared), members in groups.items():
+            acting = [n for n, (_, at) in enumerate(batch) if by_head or shared <= at < length]
+            branches = [
+                Branch(layer, shared, at) if by_head else Branch(layer, at)
+                for layer, at in (batch[n] for n in acting)
+            ]
+            clean, corrupted = np.array([pairs[row] for row in members]).swapaxes(0, 1)
+            found = model._driver.run(Branching(model, clean, corrupted, kind, branches))
+            source = np.zeros(len(logits), dtype=np.int64)
+            source[[1, *(2 + n for n in acting)]] = np.arange(1, 2 + len(acting))
+            runs = found.unflatten(0, (len(members), -1)).transpose(0, 1)
+            logits[:, members] = runs[source].to(logits.device)
+        yield batch, logits.unbind()
+
+
+def _in_turn(start: Context, pairs: Pairs, kind: str, by_head: bool, cells: Cells) -> Batches:
+    """A `Patch` for each cell, for a model whose own hooks must see plain batches."""
+    clean, corrupted = ([list(ids) for ids in side] for side in zip(*pairs, strict=True))
+    base = start.fork(Graph(Record("clean", site_name(kind, "*"))))
+    base.feed({"clean": clean, "corrupted": corrupted})
+    cache = base.cache("clean")
+    for layer, at in cells:
+        where: Any = (
+            {"heads": at} if by_head else {"positions": [[at] * (at < len(r)) for r in clean]}
+        )
+        ctx = start.fork(Graph(Patch(cache, "patched", site_name(kind, layer), **where)))
+        ctx.feed({"patched": corrupted})
+        yield [(layer, at)], [base.logits("corrupted"), base.logits("clean"), ctx.logits("patched")]

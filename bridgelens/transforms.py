@@ -1,0 +1,74 @@
+"""Transforms for `Inject` that are data, so that graphs which use them can be saved."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from jaxtyping import Float
+from torch import Tensor
+
+from .errors import BridgelensError, number
+from .values import Value, frozen_tensor
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Normaliser(Value):
+    """The message normaliser of "Mine or Yours?" (arXiv 2610.33020, Eq. 3).
+
+    Centres a state on `mean`, clips each coordinate at five times its `scale`, and rescales the
+    result to the root mean square `rms`.
+    """
+
+    mean: Float[Tensor, " width"]
+    scale: Float[Tensor, " width"]
+    rms: float
+
+    def __post_init__(self) -> None:
+        mean, scale = frozen_tensor("mean", self.mean, 1), frozen_tensor("scale", self.scale, 1)
+        self._set(mean=mean, scale=scale, rms=number("rms", self.rms))
+        if mean.shape != scale.shape or scale.min() <= 0 or self.rms <= 0:
+            raise BridgelensError(
+                "A Normaliser needs a positive scale for each coordinate of mean, and a positive "
+                "rms. Normaliser.fit computes all three."
+            )
+
+    @classmethod
+    def fit(cls, outputs: Float[Tensor, "n width"], inputs: Float[Tensor, "m width"]) -> Normaliser:
+        """Calibrates on unlinked states at the site that is read, and at the one written."""
+        outputs, inputs = frozen_tensor("outputs", outputs, 2), frozen_tensor("inputs", inputs, 2)
+        if len(outputs) < 2:
+            raise BridgelensError("A Normaliser needs at least two states to fit a scale.")
+        rms = float(_rms(inputs).quantile(0.5))
+        return cls(outputs.mean(0), outputs.std(0).clamp(min=1e-6), rms)
+
+    def __call__(self, state: Float[Tensor, "... width"]) -> Float[Tensor, "... width"]:
+        _require_width(self, state, len(self.mean))
+        limit = 5 * self.scale.to(state.device)
+        centred = (state.float() - self.mean.to(state.device)).clamp(-limit, limit)
+        return self.rms * centred / _rms(centred).clamp(min=1e-3 * self.rms)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Linear(Value):
+    """Multiplies a state by `matrix`: a rotation, a projection or a trained map."""
+
+    matrix: Float[Tensor, "read write"]
+
+    def __post_init__(self) -> None:
+        self._set(matrix=frozen_tensor("matrix", self.matrix, 2))
+
+    def __call__(self, state: Float[Tensor, "... read"]) -> Float[Tensor, "... write"]:
+        _require_width(self, state, len(self.matrix))
+        return state.float() @ self.matrix.to(state.device)
+
+
+def _rms(x: Float[Tensor, "... width"]) -> Float[Tensor, "... 1"]:
+    return x.square().mean(-1, keepdim=True).sqrt()
+
+
+def _require_width(transform: Value, state: Tensor, width: int) -> None:
+    if state.shape[-1] != width:
+        raise BridgelensError(
+            f"{transform} takes states of width {width}, not {state.shape[-1]}. "
+            "Fit it at the site that it reads."
+        )

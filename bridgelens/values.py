@@ -1,0 +1,78 @@
+"""Frozen data that may hold tensors: what edges and transforms are made of."""
+
+from __future__ import annotations
+
+from dataclasses import MISSING, dataclass, fields
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .errors import BridgelensError
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Value:
+    """Compares by content, and prints the shapes of tensors in place of their numbers."""
+
+    def _set(self, **values: object) -> None:
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            type(other) is type(self)
+            and all(_same(getattr(self, f.name), getattr(other, f.name)) for f in fields(self))
+        )
+
+    def __hash__(self) -> int:
+        return hash((type(self), *(v for v in vars(self).values() if isinstance(v, str))))
+
+    def __repr__(self) -> str:
+        shown = []
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.default is MISSING or not _same(value, field.default):
+                shown.append(f"{field.name}={_show(value)}" if field.kw_only else _show(value))
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def _same(a: object, b: object) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return a is b or torch.equal(a.cpu(), b.cpu())
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and all(map(_same, a, b))
+    return type(a) is type(b) and a == b
+
+
+def _show(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"<{' x '.join(map(str, value.shape))}>"
+    return getattr(value, "__name__", None) or repr(value)
+
+
+def frozen_tensor(name: str, value: Any, *ranks: int) -> Tensor:
+    """A private float32 copy of `value`, so that the user's later edits cannot reach it."""
+    try:
+        if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
+            value = torch.stack(list(value))
+        elif not isinstance(value, Tensor):
+            value = torch.from_numpy(np.array(value, dtype=np.float32))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise BridgelensError(f"{name} must be a tensor or an array of numbers: {error}") from None
+    if value.ndim not in ranks or not value.numel():
+        wanted = " or ".join(map(str, ranks))
+        raise BridgelensError(
+            f"{name} must have {wanted} dimensions, none empty; its shape is {list(value.shape)}."
+        )
+    if not value.isfinite().all():
+        raise BridgelensError(f"{name} holds NaN or infinity. Give finite numbers.")
+    return value.detach().to(torch.float32, copy=True)
+
+
+def as_list(value: Any) -> Any:
+    """Arrays, ranges and tuples as lists; anything else as it is."""
+    if isinstance(value, Tensor | np.ndarray):
+        return value.tolist()
+    return list(value) if isinstance(value, range | tuple) else value
