@@ -36,7 +36,7 @@ def main(args: Sequence[str] | None = None) -> None:
         sys.exit(1)
     except SystemExit as stop:
         if stop.code == INTERRUPTED:
-            say("Stopped. Finished batches are kept, and the same command resumes.", stderr=True)
+            say("Stopped. A run keeps its finished batches: the same command resumes.", stderr=True)
         raise
 
 

@@ -33,9 +33,10 @@ _STYLE: dict[Any, Any] = {
 @contextmanager
 def style() -> Iterator[None]:
     import matplotlib
+    from matplotlib.rcsetup import cycler
 
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        matplotlib.rcParams["axes.prop_cycle"] = matplotlib.rcsetup.cycler(color=COLOURS)
+        matplotlib.rcParams["axes.prop_cycle"] = cycler(color=COLOURS)
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         yield
 

@@ -202,10 +202,10 @@ def _parse(path: Path) -> dict[str, Any]:
         data = _toml(read_text(path))
     except ValueError as error:
         raise BridgelensError(f"{path} is not a TOML protocol: {error}. Correct it.") from None
-    if data.get("format", FORMAT) != FORMAT:
+    if isinstance(data.get("format"), int) and data["format"] > FORMAT:
         raise BridgelensError(
             f"{path} has format {data['format']!r}, and this bridgelens reads format {FORMAT}. "
-            "Upgrade bridgelens, or correct the number."
+            "Upgrade bridgelens."
         )
     return data
 

@@ -112,6 +112,8 @@ def _fill(
     voice: terminal.Voice,
 ) -> None:
     """Rows and artifacts are always read back from disk, so a resumed run sees the same ones."""
+    from torch import OutOfMemoryError
+
     artifacts: dict[str, Artifact] = {}
     for stage, outline in zip(stages, folder.manifest.stages, strict=True):
         folder.discard_unsound(outline)  # those made with an artifact that was just fitted anew
@@ -119,7 +121,13 @@ def _fill(
         spans = [gap[i : i + size] for gap in gaps for i in range(0, len(gap), size)]
         with voice.progress(stage.name, outline.items, sum(map(len, gaps))) as advance:
             for span in spans:
-                rows = stage.rows(model, stage.items[span.start : span.stop], dict(artifacts))
+                try:
+                    rows = stage.rows(model, stage.items[span.start : span.stop], dict(artifacts))
+                except (MemoryError, OutOfMemoryError):
+                    raise bl.BridgelensError(
+                        f"Memory ran out in stage {stage.name!r}, on a batch of {len(span)}. Give "
+                        "the command again with a lower --batch-size: finished batches are kept."
+                    ) from None
                 folder.write_rows(outline, span, rows)
                 advance(len(span))
         if stage.fit is not None:

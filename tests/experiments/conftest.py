@@ -1,0 +1,84 @@
+import shutil
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from bridgelens import designs
+from bridgelens.experiments.cli import main
+
+SAMPLES = Path(__file__).with_name("samples")
+sys.path.append(str(SAMPLES))
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    import tiny
+
+    folder = tmp_path_factory.mktemp("model")
+    tiny.save(folder)
+    return folder
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """A current folder that holds the sample protocol, toy.toml, and the sample run, run-v1."""
+    shutil.copy(SAMPLES / "toy.toml", tmp_path)
+    shutil.copytree(SAMPLES / "run-v1", tmp_path / "run-v1")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    return tmp_path
+
+
+@pytest.fixture
+def toy(here, model_folder):
+    """The sample study, with the model that its protocol names in the current folder."""
+    from toy_study import Toy
+
+    shutil.copytree(model_folder, here / "tiny-model")
+    return Toy
+
+
+@pytest.fixture
+def batches(toy, monkeypatch):
+    """The batches that the main stage is given. Set `stop_after` to press Ctrl-C."""
+    seen, measure = SimpleNamespace(items=[], stop_after=None), toy.measure
+
+    def watched(self, model, batch, artifacts):
+        if len(seen.items) == seen.stop_after:
+            seen.stop_after = None
+            raise KeyboardInterrupt
+        seen.items.append(list(batch))
+        return measure(self, model, batch, artifacts)
+
+    monkeypatch.setattr(toy, "measure", watched)
+    return seen
+
+
+@pytest.fixture
+def shipped_toy(toy, here, monkeypatch):
+    """The sample study as though bridgelens shipped it, under the name `toy`."""
+    monkeypatch.setitem(designs.STUDIES, "toy", toy)
+    (here / "toy.toml").write_text((here / "toy.toml").read_text().replace("toy_study:Toy", "toy"))
+
+
+@pytest.fixture
+def command(capsys):
+    """Give a command, check its exit status, and get all that it printed."""
+
+    def give(*args, status=0):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(arg) for arg in args])
+        out, err = capsys.readouterr()
+        assert stop.value.code == status, out + err
+        return out + err
+
+    return give
+
+
+@pytest.fixture
+def snapshot(here):
+    """Every file and folder under the current one, with its content."""
+    return lambda: {path: path.is_file() and path.read_bytes() for path in here.rglob("*")}

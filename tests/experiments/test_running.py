@@ -1,0 +1,240 @@
+import errno
+import json
+import os
+import shutil
+
+import pandas as pd
+import pytest
+import torch
+from filelock import FileLock
+
+import bridgelens as bl
+from bridgelens import experiments
+from bridgelens.designs import Artifact, Stage
+from bridgelens.experiments import Run, studies
+
+RUN = ("run", "toy.toml", "--out", "out")
+
+
+def assert_same_rows_as_an_unbroken_run(here):
+    unbroken = experiments.run("toy.toml", out="unbroken").trials["main"]
+    on_disk = pd.concat(map(pd.read_parquet, sorted(here.glob("out/trials/main*"))))
+    for rows in (Run("out").trials["main"], on_disk.reset_index(drop=True)):
+        pd.testing.assert_frame_equal(rows, unbroken, atol=1e-4)
+
+
+def test_a_run_writes_what_the_study_computes_by_itself(toy, here, command):
+    printed = command(*RUN)
+    study, model = toy(), bl.load("tiny-model", dtype="float32")
+    calibration, main = study.stages(6, 3)
+    artifact = study.fit(pd.DataFrame(study.calibrate(model, calibration.items, {})), {})
+    rows = pd.DataFrame(study.measure(model, main.items, {"calibration": artifact}))
+
+    run = Run("out")
+    pd.testing.assert_frame_equal(run.trials["main"], rows, atol=1e-4)
+    assert run.artifacts["calibration"].data == {"rows": 3}
+    estimates = pd.read_csv("out/estimates.csv")
+    assert list(estimates)[:7] == ["condition", "measure", "estimate", "low", "high", "n", "note"]
+    expected = [rows["score"][i::2].mean() for i in range(2)]
+    assert estimates["estimate"].tolist() == pytest.approx(expected, abs=1e-4)
+    assert f"{estimates['estimate'][0]:.3f}" in printed
+    assert "main: 6/6" in printed
+    manifest = json.loads((here / "out/manifest.json").read_text())
+    assert [manifest[key] for key in ("format", "model", "dtype", "seed")] == [
+        1,
+        "tiny-model",
+        "float32",
+        3,
+    ]
+    assert {"bridgelens", "torch", "transformers"} <= set(manifest["versions"])
+
+
+def test_the_default_folder_is_the_same_for_the_same_run_and_no_other(batches, here, command):
+    command("run", "toy.toml")
+    assert "already holds every row" in command("run", "toy.toml", "--batch-size", 1)
+    assert len(batches.items) == 3
+    command("run", "toy.toml", "--seed", 4)
+    assert len(list(here.glob("runs/toy-tiny-model-*"))) == 2
+
+
+def test_after_ctrl_c_another_batch_size_computes_only_what_is_left(batches, here, command):
+    batches.stop_after = 1
+    assert "the same command resumes" in command(*RUN, status=130)
+    assert "main: 2 of 6 items" in command("report", "out", status=1)
+    assert not (here / "out/report.html").exists()
+    command(*RUN, "--batch-size", 3)
+    assert list(map(len, batches.items)) == [2, 3, 1]
+    assert_same_rows_as_an_unbroken_run(here)
+
+
+@pytest.mark.parametrize("harm", ["emptied", "cut", "flipped", "deleted", "swapped"])
+def test_a_damaged_shard_is_noticed_and_it_alone_is_recomputed(harm, batches, here, command):
+    command(*RUN)
+    first, shard, _ = sorted(here.glob("out/trials/main*"))
+    data = shard.read_bytes()
+    flipped = data[:40] + bytes([data[40] ^ 1]) + data[41:]
+    harmed = {"emptied": b"", "cut": data[:-9], "flipped": flipped, "swapped": first.read_bytes()}
+    shard.unlink() if harm == "deleted" else shard.write_bytes(harmed[harm])
+    assert "main: 4 of 6 items" in command("report", "out", status=1)
+    assert (shard.name in command(*RUN)) == (harm != "deleted")
+    assert batches.items[3:] == [batches.items[1]]
+    assert_same_rows_as_an_unbroken_run(here)
+
+
+def test_shards_copied_in_from_elsewhere_double_no_rows(toy, here, command):
+    command(*RUN)
+    command("run", "toy.toml", "--out", "other-seed", "--seed", 4)
+    command("run", "toy.toml", "--out", "other-batches", "--batch-size", 3)
+    for shard in here.glob("other-*/trials/main*"):
+        shutil.copy(shard, here / "out/trials")
+    command(*RUN)
+    assert_same_rows_as_an_unbroken_run(here)
+
+
+def test_a_damaged_artifact_is_fitted_again_and_rows_follow_it(batches, toy, here, monkeypatch):
+    experiments.run("toy.toml", out="out")
+    (here / "out/artifacts/calibration.json").write_text("{")
+    before = experiments.run("toy.toml", out="out").trials["main"]["score"]
+    assert len(batches.items) == 3  # the same artifact came out, so the rows stand
+
+    fit = toy.fit
+    monkeypatch.setattr(toy, "fit", lambda *a: Artifact({"mean": fit(*a).tensors["mean"] + 1}))
+    (here / "out/artifacts/calibration.safetensors").unlink()
+    after = experiments.run("toy.toml", out="out").trials["main"]["score"]
+    assert after.tolist() == pytest.approx((before - 1).tolist(), abs=1e-4)
+
+
+def test_a_full_disk_gets_a_message_and_loses_nothing(toy, here, command, monkeypatch):
+    def fsync(descriptor):
+        if any(here.glob("out/trials/main*")):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fsync)
+        assert "No space left on device" in command(*RUN, status=1)
+    (here / "out/trials/.main.parquet.1.unfinished").write_bytes(b"PAR1")  # as kill -9 leaves it
+    command(*RUN)
+    assert not list(here.glob("out/trials/.*"))
+    assert_same_rows_as_an_unbroken_run(here)
+
+
+def test_running_out_of_memory_names_the_fix(toy, command, monkeypatch):
+    def measure(*args):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(toy, "measure", measure)
+    assert "lower --batch-size" in command(*RUN, status=1)
+    assert "calibration: 3 of 3 items" in command("report", "out", status=1)
+
+
+@pytest.mark.parametrize(
+    ("args", "difference"),
+    [
+        (["--seed", 4], "seed: 3 -> 4"),
+        (["--n", 7], "n: 6 -> 7"),
+        (["--model", "other"], 'model: "tiny-model" -> "other"'),
+        (["--dtype", "bfloat16"], 'dtype: "float32" -> "bfloat16"'),
+        (["--set", "gates.spread=2"], "settings.gates.spread: 0.0 -> 2.0"),
+    ],
+)
+def test_a_folder_that_holds_another_run_is_left_alone(args, difference, here, command, snapshot):
+    before = snapshot()
+    assert difference in command("run", "toy.toml", "--out", "run-v1", *args, status=1)
+    assert snapshot() == before
+
+
+def test_other_weights_under_the_same_name_are_refused(toy, here, command):
+    from safetensors.torch import load, save_file
+
+    command(*RUN)
+    file = here / "tiny-model/model.safetensors"
+    weights = {k: v * (2 if "mlp" in k else 1) for k, v in load(file.read_bytes()).items()}
+    file.unlink()
+    save_file(weights, file, {"format": "pt"})
+    assert "weights: " in command(*RUN, status=1)
+
+
+def test_other_items_under_the_same_protocol_are_refused(toy, command, monkeypatch):
+    command(*RUN)
+    stages = toy.stages
+    monkeypatch.setattr(toy, "stages", lambda self, n, seed: stages(self, n, seed + 1))
+    assert "the items of stage 'main'" in command(*RUN, status=1)
+
+
+def test_rows_made_by_two_versions_of_a_study_say_so(batches, here, command, monkeypatch):
+    batches.stop_after = 1
+    command(*RUN, status=130)
+    assert "code" not in command("run", "toy.toml", "--out", "unbroken")
+    monkeypatch.setattr(studies, "code_digest", lambda kind: "edited")
+    assert "code changed while these rows" in command(*RUN)
+    assert "code changed while these rows" in (here / "out/report.html").read_text("utf-8")
+    assert "code has changed since" in command("run", "toy.toml", "--out", "unbroken")
+
+
+def test_a_finished_run_of_a_hub_model_needs_no_model(here, command):
+    assert "already holds every row" in command("run", "toy.toml", "--out", "run-v1")
+
+
+@pytest.mark.parametrize(
+    ("file", "out", "message"),
+    [
+        ("out/thesis.tex", "out", "such as thesis.tex"),
+        ("out/manifest.json", "out", "not written by bridgelens"),
+        ("out", "out", "is a file"),
+        ("out", "out/deeper", "Cannot write"),
+    ],
+)
+def test_other_files_are_left_alone(file, out, message, here, command, snapshot):
+    (here / file).parent.mkdir(exist_ok=True)
+    (here / file).write_text("{}")
+    before = snapshot()
+    assert message in command("run", "toy.toml", "--out", out, status=1)
+    assert snapshot() == before
+
+
+def test_two_runs_cannot_write_one_folder(toy, here, command):
+    (here / "out").mkdir()
+    with FileLock(here / "out/.lock"):
+        assert "Another bridgelens is writing" in command(*RUN, status=1)
+    command(*RUN)
+
+
+def test_a_run_that_fails_before_its_first_rows_leaves_nothing(toy, command, snapshot, monkeypatch):
+    before = snapshot()
+    assert "no-such-model" in command("run", "toy.toml", "--model", "./no-such-model", status=1)
+    monkeypatch.setattr(toy, "calibrate", lambda *args: [{"x": 1}, {"x": "one"}])
+    assert "one kind of value" in command("run", "toy.toml", status=1)
+    assert snapshot() == before
+
+
+def test_rows_come_back_as_they_went_in_whatever_the_batches(toy, monkeypatch):
+    rows = [
+        {"int": 1, "text": None, "list": [], "mixed": 1},
+        {"int": 2, "text": "=1+1\r\n", "list": [0.5], "mixed": 0.5, "late": 2.0},
+        {"int": 3, "text": "NA", "list": None, "mixed": None},
+    ]
+    odd = Stage("odd", [[], *([row] for row in rows)], lambda _, b, __: [r for x in b for r in x])
+    stages = toy.stages
+    monkeypatch.setattr(toy, "stages", lambda *args: [*stages(*args), odd])
+    for size in (1, 4):
+        run = experiments.run("toy.toml", batch_size=size, out=f"out{size}")
+        pd.testing.assert_frame_equal(run.trials["odd"], pd.DataFrame(rows))
+
+
+def test_python_runs_a_study_object_on_a_loaded_model(toy, capsys):
+    model = bl.load("tiny-model", dtype="float32")
+    capsys.readouterr()
+    run = experiments.run(toy(gain=2), model=model, n=6, seed=3, progress=False)
+    assert capsys.readouterr() == ("", "")
+    single = experiments.run("toy.toml").estimates["estimate"]
+    assert run.estimates["estimate"].tolist() == pytest.approx((2 * single).tolist(), abs=1e-4)
+    pd.testing.assert_frame_equal(Run(run.folder, toy).estimates, run.estimates)
+    with pytest.raises(bl.BridgelensError, match=r"gain: 2\.0 -> 1\.0"):
+        Run(run.folder, toy()).estimates  # noqa: B018
+
+
+def test_check_exits_with_an_error_only_when_a_check_fails(toy, command, monkeypatch):
+    assert "exact" in command("check", "tiny-model")
+    failed = pd.DataFrame([{"check": "link", "status": "failed", "error": 0.3, "reason": "Off."}])
+    monkeypatch.setattr(bl, "check", lambda model: failed)
+    assert "1 of 1 checks failed" in command("check", "tiny-model", status=1)
