@@ -1,5 +1,7 @@
 """Probes with control tasks."""
 
+from .activations import Activations
+from .collection import collect
 from .estimators import LogisticProbe, MeanDifferenceProbe, MLPProbe, RidgeProbe
 from .scores import estimates
 from .storage import load, save
@@ -8,12 +10,14 @@ from .tasks import control_task, grouped_split
 from .training import Result, train
 
 __all__ = [
+    "Activations",
     "LogisticProbe",
     "MLPProbe",
     "MeanDifferenceProbe",
     "Result",
     "RidgeProbe",
     "Sweep",
+    "collect",
     "control_task",
     "estimates",
     "grouped_split",

@@ -134,7 +134,7 @@ class LinearProbe(Probe):
 class LogisticProbe(LinearProbe, SoftmaxProbe):
     """Multinomial logistic regression on standardised activations. `C` is scikit-learn's."""
 
-    def __init__(self, C: float = 0.03) -> None:
+    def __init__(self, C: float = 0.1) -> None:
         self.C = C
 
     def _fit(self, x: Features, codes: Codes) -> None:

@@ -56,7 +56,12 @@ def as_labels(y: Any, n: int | None = None) -> np.ndarray:
         raise DataError("Each example's label must be one string, integer or boolean.")
     if labels.dtype.kind == "f" and not (np.isfinite(labels) & (labels == labels.round())).all():
         raise DataError("The labels are continuous, and probes classify. Bin them into classes.")
-    if len(np.unique(labels)) < 2:
+    if (classes := len(np.unique(labels))) > max(20, len(labels) / 2):
+        raise DataError(
+            f"There are {classes} classes among {len(labels)} examples, so most have one example. "
+            "Check that these are the labels, and bin numbers into classes."
+        )
+    if classes < 2:
         raise DataError(
             f"There is only one class, {labels[0].item()!r}. A probe needs examples of two or more."
         )

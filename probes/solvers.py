@@ -27,7 +27,7 @@ def logistic(
     # Activations are strongly correlated, which slows L-BFGS. So it works in coordinates where a
     # guess at the Hessian is the identity. The guess changes the speed, never the minimum.
     sample = x[:: max(1, len(x) // 4096)].double()
-    curvature = 0.2 / len(targets) * sample.T @ sample / len(sample)
+    curvature = 0.03 / len(targets) * sample.T @ sample / len(sample)
     root = torch.linalg.cholesky(curvature + torch.diag(penalties))
     basis = torch.linalg.solve_triangular(root, torch.eye(len(root)).to(root), upper=False).float()
     point = x.new_zeros(len(targets), x.shape[1])
@@ -44,7 +44,7 @@ def logistic(
         max_iter=MAX_EVALUATIONS,
         max_eval=MAX_EVALUATIONS,
         tolerance_change=3e-7,
-        history_size=10,
+        history_size=20,
         line_search_fn="strong_wolfe",
     )
     optimiser.step(loss)

@@ -17,14 +17,16 @@ _DEAL = np.array(["train", "test", "validation", "train", "train"])
 def grouped_split(y: Any, groups: Any = None, *, seed: int = 0) -> np.ndarray:
     """Each example's part: "train", "validation" or "test", for 60, 20 and 20% of the groups.
 
-    A group stays whole. Groups are shuffled, sorted by their commonest label and dealt out in
-    turn, so that the parts have much the same mix of labels.
+    A group stays whole. Groups are shuffled, sorted by their rarest label and dealt out in turn,
+    so that the parts have much the same mix of labels.
     """
     y = as_labels(y)
     groups = as_codes(groups, "groups", len(y))
-    commonest = pd.crosstab(groups, y).to_numpy().argmax(axis=1)
-    order = generator(seed, 0).permutation(len(commonest))
-    order = order[np.argsort(commonest[order], kind="stable")]
+    labels = as_codes(y, "labels", len(y))
+    ranks = np.bincount(labels).argsort(kind="stable").argsort()
+    rarest = pd.Series(ranks[labels]).groupby(groups).min().to_numpy()
+    order = generator(seed, 0).permutation(len(rarest))
+    order = order[np.argsort(rarest[order], kind="stable")]
     split = _DEAL[np.argsort(order) % len(_DEAL)][groups]
     for part in PARTS:
         if len(np.unique(y[split == part])) < 2:

@@ -91,7 +91,7 @@ def candidates(probe: ProbeSpec, seed: int) -> Sequence[BaseEstimator]:
     The least regularised go first: they memorise best, so a tie never flatters selectivity.
     """
     named: dict[str, Sequence[BaseEstimator]] = {
-        "logistic": [LogisticProbe(C) for C in (0.3, 0.03, 0.003)],
+        "logistic": [LogisticProbe(C) for C in (0.1, 0.01, 0.001)],
         "ridge": [RidgeProbe(alpha) for alpha in (1.0, 10.0, 100.0, 1e3, 1e4)],
         "mean-difference": [MeanDifferenceProbe()],
         "mlp": [MLPProbe(random_state=seed)],

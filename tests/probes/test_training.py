@@ -121,12 +121,12 @@ def test_a_control_task_gives_each_type_one_label_in_the_real_proportions():
 
 def test_a_split_keeps_groups_whole_and_shares_out_a_rare_class():
     groups = np.repeat(np.arange(100), 3)
-    y = groups < 5
+    y = (groups < 5) & (np.arange(300) % 3 == 0)
     for seed in range(5):
         split = probes.grouped_split(y, groups, seed=seed)
         assert (pd.Series(split).groupby(groups).nunique() == 1).all()
         counts = pd.crosstab(split, y).loc[["train", "validation", "test"]]
-        assert counts.to_numpy().tolist() == [[171, 9], [57, 3], [57, 3]]
+        assert counts.to_numpy().tolist() == [[177, 3], [59, 1], [59, 1]]
 
 
 def test_intervals_resample_groups_as_scipy_does():
@@ -164,6 +164,7 @@ def test_a_probe_that_is_always_right_still_has_an_interval():
         ({"y": ["a"] * 100}, "only one class, 'a'"),
         ({"y": np.linspace(0, 1, 100)}, "continuous"),
         ({"y": ["a", "b", None, "a"] * 25}, "labels have no value for example 2"),
+        ({"y": np.arange(100)}, "100 classes among 100 examples"),
         ({"y": [0, 1]}, "100 examples but 2 labels"),
         ({"y": np.eye(100)}, "one string, integer or boolean"),
         ({"types": "word"}, "types must be a list"),

@@ -1,0 +1,97 @@
+"""A data set of activations, held in memory up to a budget and on disk past it."""
+
+from __future__ import annotations
+
+import tempfile
+import weakref
+from collections.abc import Iterator, Mapping
+from threading import Lock
+from typing import IO
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from bridgelens import BridgelensError
+
+Block = Float[np.ndarray, "example width"]
+
+
+class Store:
+    """Blocks of activations by site, in the order in which they came."""
+
+    def __init__(self, max_bytes: float) -> None:
+        self.blocks: dict[str, list[Block | int]] = {}
+        """Each block, or where it starts in the file."""
+        self._room = max_bytes
+        self._file: IO[bytes] | None = None
+        self._reading = Lock()
+
+    def add(self, site: str, block: Block) -> None:
+        self._room -= block.nbytes
+        self.blocks.setdefault(site, []).append(block if self._room >= 0 else self._spill(block))
+
+    def read(self, site: str) -> Iterator[Block]:
+        for block in self.blocks[site]:
+            if isinstance(block, int):
+                assert self._file is not None
+                with self._reading:
+                    self._file.seek(block)
+                    block = np.load(self._file)
+            yield block
+
+    def _spill(self, block: Block) -> int:
+        try:
+            if self._file is None:
+                # The file has no name, so it goes with the process however that ends.
+                self._file = tempfile.TemporaryFile()  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
+            start = self._file.tell()
+            np.save(self._file, block)
+        except OSError as error:
+            raise BridgelensError(
+                f"Cannot spill activations to the temporary folder ({error}). Set TMPDIR to a "
+                "folder with more room, or collect fewer sites."
+            ) from None
+        return start
+
+
+class Activations(Mapping[str, Block]):
+    """What `collect` returns: for each site, a float32 array with one row for each example.
+
+    `examples` describes the rows: the `input` that each came from, the `position` of its last
+    token, and its `text`. Each look-up builds a new array.
+    """
+
+    def __init__(self, store: Store, examples: pd.DataFrame, places: np.ndarray) -> None:
+        self.examples = examples
+        self._store = store
+        self._places = places
+
+    def __getitem__(self, site: str) -> Block:
+        if site not in self:
+            raise _NoSuchSite(f"{site!r} was not collected. The sites are {', '.join(self)}.")
+        values, start = None, 0
+        for block in self._store.read(site):
+            if values is None:
+                values = np.empty((len(self._places), block.shape[1]), np.float32)
+            values[self._places[start : start + len(block)]] = block
+            start += len(block)
+        assert values is not None
+        return values
+
+    def __contains__(self, site: object) -> bool:
+        return site in self._store.blocks
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._store.blocks)
+
+    def __len__(self) -> int:
+        return len(self._store.blocks)
+
+    def __repr__(self) -> str:
+        return f"<Activations of {len(self._places)} examples at {len(self)} sites>"
+
+
+class _NoSuchSite(BridgelensError, KeyError):
+    """A mapping must raise KeyError."""
