@@ -11,7 +11,7 @@ from typer import Argument, Exit, Option, Typer
 
 import bridgelens as bl
 
-from . import files, options, studies, terminal
+from . import files, options, probing, studies, terminal
 from . import protocol as protocols
 from .terminal import say
 
@@ -20,6 +20,7 @@ INTERRUPTED = 130
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 labels_app = Typer(no_args_is_help=True, help="Have open reports labelled blind by someone else.")
 app.add_typer(labels_app, name="labels")
+app.command()(probing.probe)
 
 
 def main(args: Sequence[str] | None = None) -> None:
@@ -143,7 +144,9 @@ def compare(
 
     comparison = Comparison([Run(folder, study) for folder in folders], measure or ())
     comparison.write(out)
-    terminal.show(comparison.table())
+    for name, table in comparison.tables().items():
+        say(name, "bold")
+        terminal.show(table)
     terminal.show(comparison.overview())
     say(f"Page: {out}")
 
@@ -259,10 +262,10 @@ def import_labels(
 ) -> None:
     """Unblind outside labels: their rates, and Cohen's kappa against the study's own coding."""
     from . import display, labels
-    from .results import Run
+    from .results import COLUMNS, Run
 
     estimates = labels.admit(Run(folder, study), file, name or file.stem)
-    terminal.show(display.crossed(estimates, ["condition"], "measure", estimates["measure"]))
+    terminal.show(display.grid(estimates[list(COLUMNS)]))
     say(f"Estimates: {folder / 'label-estimates.csv'}\nReport: {folder / 'report.html'}")
 
 

@@ -53,8 +53,10 @@ class Comparison:
         order = dict.fromkeys(self._asked or summarised)
         return pd.concat(self.estimates[self.estimates["measure"] == name] for name in order)
 
-    def table(self) -> Grid:
-        return display.crossed(self.shown(), ["measure", "condition"], "run", list(self.runs))
+    def tables(self) -> dict[str, Grid]:
+        """For each measure, its conditions down and the runs across."""
+        by_measure = self.shown().groupby("measure", sort=False)
+        return {name: display.crossed(rows, "run", list(self.runs)) for name, rows in by_measure}
 
     def overview(self) -> Grid:
         rows = [
@@ -114,7 +116,7 @@ class Comparison:
             "comparison.html",
             runs=self.runs,
             overview=self.overview(),
-            estimates=self.table(),
+            tables=self.tables(),
             figure=figure,
             failed={label: display.gates(run, passed=False) for label, run in runs},
             changes={k: differences(first, run.manifest.protocol.essence()) for k, run in runs},

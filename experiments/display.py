@@ -53,17 +53,17 @@ def grid(table: pd.DataFrame) -> Grid:
     return Grid(header, rows, [dtype.kind in "iuf" for dtype in table.dtypes])
 
 
-def crossed(estimates: pd.DataFrame, down: list[str], across: str, order: Sequence[str]) -> Grid:
-    """Estimates with their intervals, a column for each value of `across` that `order` names."""
+def crossed(estimates: pd.DataFrame, across: str, order: Sequence[str]) -> Grid:
+    """Estimates with their intervals: conditions down, and across the values that `order` names."""
     shown = estimates[estimates[across].isin(order)]
-    if shown.duplicated([*down, across]).any():  # only further columns tell these rows apart
+    if shown.duplicated(["condition", across]).any():  # only further columns tell these rows apart
         return grid(shown.reset_index(drop=True))
     columns = [name for name in dict.fromkeys(order) if (shown[across] == name).any()]
     rows = []
-    for key, group in shown.groupby(down, sort=False, dropna=False):
+    for condition, group in shown.groupby("condition", sort=False, dropna=False):
         cells = {row[across]: _estimate(row) for row in group.to_dict("records")}
-        rows.append([*map(_cell, key), *(cells.get(name, Cell("")) for name in columns)])
-    return Grid([*down, *columns], rows, [False] * len(down) + [True] * len(columns))
+        rows.append([_cell(condition), *(cells.get(name, Cell("")) for name in columns)])
+    return Grid(["condition", *columns], rows, [False] + [True] * len(columns))
 
 
 def measures(run: Run) -> list[str]:
@@ -71,7 +71,7 @@ def measures(run: Run) -> list[str]:
 
 
 def summary(run: Run) -> Grid:
-    return crossed(run.estimates, ["condition"], "measure", measures(run))
+    return crossed(run.estimates, "measure", measures(run))
 
 
 def gates(run: Run, *, passed: bool) -> Grid:

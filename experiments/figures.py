@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import base64
 import io
-import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
+
+from .files import printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -56,5 +57,5 @@ def data_url(figure: Figure) -> str:
                 for label in axis.get_ticklabels(which="both"):
                     label.set_parse_math(True)
         figure.savefig(drawing, format="svg", bbox_inches="tight", metadata={"Date": None})
-    svg = re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f]", "\ufffd", drawing.getvalue())  # not legal in XML
+    svg = printable(drawing.getvalue())
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"

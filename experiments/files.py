@@ -61,6 +61,11 @@ def csv_text(table: DataFrame) -> str:
     return safe.to_csv(index=False, lineterminator="\r\n")
 
 
+def printable(text: str) -> str:
+    """Text without the control characters that XML forbids and spreadsheets choke on."""
+    return re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f]", "\ufffd", text)
+
+
 def slug(text: str) -> str:
     """The last part of a name or path, as part of a file name."""
     return re.sub(r"[^\w.]+", "-", Path(text).name).strip("-.")[:60] or "unnamed"

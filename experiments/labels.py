@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from pathlib import Path
 
 import pandas as pd
@@ -18,7 +19,8 @@ from .tables import column_name, line_error, read_table
 def export(run: Run, path: Path) -> Path:
     """Write a sheet with an empty column for each label, and its codebook. Returns the latter."""
     sheet = run.study.blinded(run.trials)
-    table = sheet.texts[["id", "text"]].assign(**dict.fromkeys(sheet.codebook, ""))
+    texts = sheet.texts["text"].map(files.printable)
+    table = sheet.texts[["id"]].assign(text=texts, **dict.fromkeys(sheet.codebook, ""))
     codebook = path.with_name(f"{path.stem}.codebook.txt")
     entries = "".join(f"\n{name}\n    {meaning}\n" for name, meaning in sheet.codebook.items())
     guide = (
@@ -51,9 +53,9 @@ def admit(run: Run, path: Path, name: str) -> pd.DataFrame:
         seen[id_] = line
 
     used = {column_name(label): label for label in sheet.codebook if column_name(label) in table}
-    if not used:
+    if not (table[list(used)] != "").any(axis=None):
         raise BridgelensError(
-            f"{path} has no column of labels. Give it any of {', '.join(sheet.codebook)}."
+            f"{path} holds no labels. Put 1 or 0 under any of {', '.join(sheet.codebook)}."
         )
     labels = table[["id", *used]].rename(columns=used)
     run.study.unblinded(run.trials, labels)  # a fault in a label raises before anything is kept
@@ -67,4 +69,4 @@ def admit(run: Run, path: Path, name: str) -> pd.DataFrame:
 
 def _gist(text: object) -> str:
     """What is left of a text after a spreadsheet has changed its spaces, quotes and encoding."""
-    return re.sub(r"[^A-Za-z]", "", str(text))
+    return re.sub(r"[^A-Za-z]", "", unicodedata.normalize("NFC", str(text)))

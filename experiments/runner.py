@@ -46,7 +46,8 @@ def run(
                 "Give `model` a name, a folder or the result of bl.load. A loaded model keeps its "
                 "dtype, device and revision, so leave those out."
             )
-        held, model, dtype = model, model.name or "unnamed", _dtype(model)
+        held, dtype = model, _dtype(model)
+        model = held.name or "unnamed"
     options = {"n": n, "seed": seed, "dtype": dtype, "revision": revision, "batch_size": batch_size}
     return execute(plan(protocol, settings, model=model, **options), out, device, held, progress)
 

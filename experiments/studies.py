@@ -119,5 +119,6 @@ def _problem(kind: type[BaseModel], prefix: str, found: Mapping[str, Any]) -> st
     if found["type"] == "missing":
         return f"{key}: it is missing. Add it."
     message = found["msg"].removeprefix("Value error, ")
+    message = re.sub("a valid (tuple|list)$", 'a list, such as ["a", "b"]', message)
     given = "" if found["type"] == "value_error" else f", not {found['input']!r:.80}"
     return f"{key}: {message}{given}" if key else f"{message}{given}"

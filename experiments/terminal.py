@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import textwrap
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +13,6 @@ from typing import TYPE_CHECKING
 from rich import box
 from rich.cells import cell_len
 from rich.console import Console
-from rich.padding import Padding
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
@@ -36,7 +36,7 @@ def say(words: str = "", style: str = "", *, stderr: bool = False) -> None:
 
 
 def indented(words: str, style: str = "") -> None:
-    Console().print(Padding(literal(words, style), (0, 0, 0, 2), expand=False))
+    say(textwrap.indent(textwrap.fill(words, max(20, Console().width - 2)), "  "), style)
 
 
 def show(grid: Grid) -> None:

@@ -120,6 +120,7 @@ def test_a_faulty_sheet_is_refused_whole(column, value, message, sheet, command,
 
 def test_labels_are_locked_once_they_are_unblinded(sheet, command):
     importing = ("labels", "import", "run-v1", "blinded.csv", *OWN)
+    assert "holds no labels" in command(*importing, status=1)
     sheet.to_csv("blinded.csv", index=False)
     command(*importing)
     command(*importing)

@@ -72,7 +72,7 @@ class Toy(Study):
         )
 
     def blinded(self, trials):
-        texts = [f"A number as long as {'x' * (n % 50)}" for n in trials["main"]["number"]]
+        texts = [f"As long\0as {'x' * (n % 50)}" for n in trials["main"]["number"]]
         ids = [f"R{i}" for i in range(len(texts))]
         return Sheet(pd.DataFrame({"id": ids, "text": texts}), {"is_long": "It is long."})
 
