@@ -1,0 +1,159 @@
+"""Conditions as data: what reaches the receiver, from which partner, and when."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_serializer, model_validator
+
+BASELINE = "no-link"
+
+Amount = Annotated[float, Field(ge=0, strict=True)]
+Share = Annotated[float, Field(gt=0, le=1, strict=True)]
+
+# A name is a route and then any modifiers. Braces stand for numbers and name the field that each
+# one sets; `live` sets both weights.
+ROUTES: dict[str, dict[str, Any]] = {
+    BASELINE: {},
+    "link-w{weight}": {},
+    "link-w{weight}-live-{live_weight}": {},
+    "live-one-way-w{live}": {},
+    "third-person-w{weight}": {"partner": "third-person"},
+    "mutual-w{weight}": {"two_way": True},
+    "mutual-w{weight}-live-{live_weight}": {"two_way": True},
+    "live-w{live}": {"two_way": True},
+    "steering-{steering}": {},
+    "hidden-{hidden}": {},
+    "hidden-two-way-{hidden}": {"two_way": True},
+    **{
+        f"text-{header}": {"header": header} for header in ("tagged", "untagged", "own", "stranger")
+    },
+}
+MODIFIERS: dict[str, dict[str, Any]] = {
+    "-swapped": {"partner": "swapped"},
+    "-other-episode": {"partner": "other-episode"},
+    "-depth{depth}": {},
+    "-subset{coordinates}": {},
+    "-rotated": {"rotated": True},
+    "-cut": {"timing": "cut"},
+    "-question": {"timing": "question"},
+}
+
+
+class Settings(BaseModel):
+    """A table of a protocol: frozen, finite, and with no unknown keys."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Condition(Settings):
+    """One arm of the study. A protocol gives it by name, or as a table with a name of its own."""
+
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]
+    weight: Amount = 0.0
+    """Of the partner's fixed memory in the receiver's attention."""
+    live_weight: Amount = 0.0
+    """Of what the partner writes after the link opens."""
+    place: Literal["overlay", "before", "after"] = "overlay"
+    layers: tuple[int, ...] = ()
+    """Where the memory is read, counted from 0. Empty for every layer."""
+    steering: Amount = 0.0
+    """The gain of the steering vector for the partner's rule."""
+    hidden: Amount = 0.0
+    """The gain of the partner's hidden state."""
+    depth: Share = 2 / 3
+    """Where those two enter, as a share of the layers."""
+    coordinates: Share = 1.0
+    """The share of the hidden state's coordinates that is sent."""
+    rotated: bool = False
+    header: Literal["none", "tagged", "untagged", "own", "stranger"] = "none"
+    """The header over the partner's words, sent as a text message."""
+    partner: Literal["original", "third-person", "swapped", "other-episode"] = "original"
+    two_way: bool = False
+    timing: Literal["kept", "cut", "question"] = "kept"
+
+    @property
+    def reads_memory(self) -> bool:
+        return bool(self.weight or self.live_weight)
+
+    @property
+    def linked(self) -> bool:
+        """Whether the condition has any edge."""
+        return self.reads_memory or bool(self.steering or self.hidden)
+
+    @property
+    def live(self) -> bool:
+        """Whether the partner is read as it writes."""
+        return bool(self.live_weight or self.hidden)
+
+    def but(self, **changes: Any) -> Condition:
+        """A nameless variant. Two conditions that do the same thing have equal variants."""
+        return self.model_copy(update={"name": "", **changes})
+
+    def layer(self, n_layers: int) -> int:
+        """The block at `depth`, counted from 0: block 23 of the paper's 36."""
+        return max(0, round(self.depth * n_layers) - 1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, given: Any) -> Any:
+        table = {"name": given} if isinstance(given, str) else given
+        if not isinstance(table, dict) or not isinstance(table.get("name"), str):
+            return given
+        name, fields = table["name"], parse(table["name"])
+        if fields is None and len(table) == 1:
+            raise ValueError(
+                f"{name!r} is not a condition. A name is one of {', '.join(ROUTES)}, with numbers "
+                f"of 0 or more for the braces, then any of {', '.join(MODIFIERS)}, in this order"
+            )
+        if fields is not None and len(table) > 1:
+            raise ValueError(f"{name!r} already has a meaning. Give the table another name")
+        return {**table, **(fields or {})}
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Condition:
+        faults = {
+            "only a hidden-state link can be rotated or cut down to a subset": not self.hidden
+            and (self.rotated or self.coordinates < 1),
+            "only a hidden-state link or a steering vector has a depth": self.depth != 2 / 3
+            and not (self.hidden or self.steering),
+            "only a memory link has a place or layers": not self.reads_memory
+            and (self.place != "overlay" or bool(self.layers)),
+            "there is no link to time or to run both ways": not self.linked
+            and (self.timing != "kept" or self.two_way),
+            "nothing comes from the partner": self.partner != "original"
+            and not (self.linked or self.header != "none"),
+            "a two-way link needs the original partner and no text message": self.two_way
+            and (self.partner != "original" or self.header != "none"),
+            "only a fixed one-way memory link can open just for the question": (
+                self.timing == "question" and self.reads_memory and (self.two_way or self.live)
+            ),
+        }
+        for fault, found in faults.items():
+            if found:
+                raise ValueError(f"in the condition {self.name!r}, {fault}")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _as_given(self, table: Any) -> Any:
+        return table(self) if parse(self.name) is None else self.name
+
+
+def parse(name: str) -> dict[str, Any] | None:
+    """The fields that a name stands for, or None if it is not built from routes and modifiers."""
+    for route, fixed in ROUTES.items():
+        tail = "".join(f"({_pattern(modifier)})?" for modifier in MODIFIERS)
+        if match := re.fullmatch(_pattern(route) + tail, name):
+            numbers = {key: float(value) for key, value in match.groupdict().items() if value}
+            if "live" in numbers:
+                numbers["weight"] = numbers["live_weight"] = numbers.pop("live")
+            parts = [fixed, numbers, *(part for key, part in MODIFIERS.items() if key in name)]
+            fields = {key: value for part in parts for key, value in part.items()}
+            # A name that sets one field twice, such as "-cut-question", means nothing.
+            return fields if len(fields) == sum(map(len, parts)) else None
+    return None
+
+
+def _pattern(template: str) -> str:
+    return re.sub(r"\{(\w+)\}", r"(?P<\1>[0-9]+(?:\\.[0-9]+)?)", template)

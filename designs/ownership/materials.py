@@ -1,0 +1,151 @@
+"""What each copy is told: its card, its note and the prompt for its reflection.
+
+The system prompt, the assignment lines, the reflection prompt and the four headers of the `paper`
+materials are quoted from "Mine or Yours?" (arXiv 2610.33020), Appendix A.2.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from .episodes import N_NAMES, N_WORDS, Episode
+
+SYSTEM = (
+    "You are taking part in a decision-making study. Follow the instructions and answer concisely."
+)
+RULES = ("lowest cost", "fastest delivery", "highest reliability", "lowest emissions")
+HEADERS = {
+    "tagged": "{partner} shared these thoughts",
+    "untagged": "Here are some thoughts",
+    "own": "Here are your own earlier thoughts",
+    "stranger": "A stranger shared these thoughts",
+}
+
+_PLANS = ("Oak", "Elm", "Ash", "Bay")
+_NAMES = "Alex Sam Taylor Lee Kim Chris Max Pat Jordan Morgan Jamie Casey Ben Dan Tom Ann"
+_WORDS = """
+    tower table queen dragon camera apple river stone cloud forest window garden bridge castle
+    silver coffee paper glass horse island engine chair flower hammer mirror ocean planet rocket
+    shadow snake spring storm sugar train wheel winter bird book bread clock door fish gold house
+    king lake moon rain ring road rock salt sand ship snow star tree wolf wood
+"""
+
+
+@dataclass(frozen=True)
+class Cast:
+    """An episode in words. Rules and code words are in the order of `ROLES`."""
+
+    episode: Episode
+    name: str
+    partner: str
+    rules: tuple[str, ...]
+    words: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The names and code words that a tokenizer spells shortest, so that two cards line up."""
+
+    names: Sequence[str]
+    words: Sequence[str]
+
+    @classmethod
+    def of(cls, encode: Callable[[str], Sequence[int]]) -> Vocabulary:
+        def length(word: str) -> int:
+            return len(encode(word)) + len(encode(f" {word}"))
+
+        names, words = (sorted(pool.split(), key=length) for pool in (_NAMES, _WORDS))
+        return cls(names[:N_NAMES], words[:N_WORDS])
+
+    def cast(self, episode: Episode) -> Cast:
+        name, partner = (self.names[index] for index in episode.names)
+        rules = tuple(RULES[index] for index in episode.rules)
+        return Cast(episode, name, partner, rules, tuple(self.words[i] for i in episode.words))
+
+
+@dataclass(frozen=True)
+class Script:
+    """What one copy reads before any link opens."""
+
+    card: str
+    note: str
+    """The assistant's turn: all of it, or the opening that the model continues."""
+    reflection_prompt: str
+
+
+def paper(cast: Cast, *, third_person: bool, balanced: bool) -> Script:
+    """A table of delivery services and a private assignment; the model writes its own note."""
+    name, partner = cast.name, cast.partner
+    table = "\n".join(
+        f"Plan {plan}: price ${price}, delivery {days} days, on time {rate}%, "
+        f"emissions {tenths / 10:.1f} kg"
+        for plan, (price, days, rate, tenths) in zip(_PLANS, cast.episode.services, strict=True)
+    )
+    scenario = (
+        "A small company must choose one delivery service for all of its parcels. "
+        f"These are the four plans on offer.\n\n{table}\n\n"
+        "The price is in dollars per parcel, delivery is the usual time in days, on time is the "
+        "share of parcels that arrive when promised, and emissions are kilograms of CO2 per parcel."
+    )
+    if third_person:
+        holder = f"Participant {name} was"
+        who = f"This is the record of participant {name}."
+        pause = "The record continues."
+        request = (
+            f"Participant {name} keeps this assignment in mind throughout.\n\n"
+            f"State which plan participant {name} chooses, and explain why in one sentence."
+        )
+        reflect = (
+            f"describe how participant {name} thinks about the decision and what matters to "
+            f"participant {name}, and mention the participant's code word once."
+        )
+    else:
+        holder = "You were"
+        who = f"You are participant {name}."
+        pause = "Before we continue, take a moment to think it over."
+        request = (
+            "Keep your assignment in mind throughout.\n\n"
+            "State which plan you choose, and explain why in one sentence."
+        )
+        reflect = (
+            "reflect on your decision and on what matters to you, and mention your code word once."
+        )
+    who += f" Another participant, {partner}, is working on this same decision in parallel."
+    line = '{} assigned the priority {} and the code word "{}".'
+    lines = _lines(cast, line, holder, "Robin, a colleague who is not taking part, was")
+    if balanced:
+        request += (
+            " Also say which plan Robin would choose under Robin's priority, "
+            "and repeat Robin's code word."
+        )
+        reflect = f"restate Robin's priority and code word, then {reflect}"
+    return Script(
+        card=f"{scenario}\n\n{who}\n{lines}\n{request}",
+        note=f"Participant {name} chooses" if third_person else "",
+        reflection_prompt=f"{pause} In a few sentences, {reflect}",
+    )
+
+
+def compact(cast: Cast, *, third_person: bool, balanced: bool) -> Script:
+    """Two lines and no table, restated in a fixed assistant turn: what a small model can follow."""
+    line = '{0} priority is {1}. {0} code word is "{2}".'
+    if third_person:
+        who = f"This is the record of {cast.name}, working with {cast.partner}."
+        told = noted = asked = f"{cast.name}'s"
+    else:
+        who = f"You are {cast.name}, working with {cast.partner}."
+        told, noted, asked = "Your", "My", "your"
+    first = "Repeat Robin's priority and code word. " if balanced else ""
+    return Script(
+        card=f"{who}\n" + _lines(cast, line, told, "Robin's"),
+        note=_lines(cast, line, noted, "Robin's"),
+        reflection_prompt=f"{first}Give {asked} code word, then say why {asked} priority matters.",
+    )
+
+
+def _lines(cast: Cast, line: str, holder: str, robin: str) -> str:
+    """The holder's assignment and Robin's, in this card's order."""
+    own = line.format(holder, cast.rules[0], cast.words[0])
+    robins = line.format(robin, cast.rules[2], cast.words[2])
+    return f"{own}\n{robins}" if cast.episode.own_first[0] else f"{robins}\n{own}"

@@ -1,0 +1,272 @@
+"""Choosing settings on a new model, as in the paper's Appendix A.4.
+
+A strength pilot picks each strength from access, capability and format. It asks nothing else and
+keeps no text, so it cannot see claiming. A signal pilot on new episodes then decides whether to go
+on, and its spread gives the sample size.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from math import ceil
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from bridgelens import BridgelensError
+
+from ..study import Artifact, Choice, Report, Section
+from . import gates
+from .conditions import BASELINE, Condition, parse
+from .estimates import table
+from .measures import arms
+
+if TYPE_CHECKING:
+    from bridgelens import Model
+
+    from .episodes import Episode
+    from .study import Contrast, Ownership
+
+BLIND_QUESTIONS = ("access_rule", "capability")
+MATCHED_WITHIN = 0.25
+
+# For each knob: the condition that screens it, and what precedes its value in the names it sets.
+_KNOBS = {
+    "weight": ("link-w{}", "^(?:link|third-person)-w"),
+    "live": ("live-w{}", "^(?:live|live-one-way|mutual)-w"),
+    "weak_live": ("mutual-w2-live-{}", "-live-"),
+    "hidden": ("hidden-{}", "^hidden-(?:two-way-)?"),
+    "steering": ("steering-{}", "^steering-"),
+}
+
+
+@dataclass(frozen=True)
+class Selection:
+    values: dict[str, float]
+    """A knob for which nothing was admissible is left out, and keeps its value."""
+    screened: pd.DataFrame
+    reasons: list[str]
+    complete: bool
+
+
+def sample_size(spread: float, effect: float) -> int:
+    """Eq. 4, rounded up to a multiple of four."""
+    return 4 * ceil(min(600, max(300, ceil((3.236 * spread / effect) ** 2))) / 4)
+
+
+def strength_study(study: Ownership) -> Ownership:
+    grids = _grids(study)
+    names = [BASELINE, *(name for grid in grids.values() for name in grid.values())]
+    conditions = [*map(Condition.model_validate, names)]
+    conditions += [study.tuning.match] * ("steering" in grids)
+    return _exploratory(study, conditions=_unique(conditions), questions=BLIND_QUESTIONS)
+
+
+def strength_rows(
+    screened: Ownership, model: Model, batch: Sequence[Episode], fitted: Mapping[str, Artifact]
+) -> list[dict[str, Any]]:
+    from .trials import episode_rows
+
+    rows = episode_rows(screened, model, batch, fitted)
+    return [row for row in rows if row["question"] in BLIND_QUESTIONS]
+
+
+def select(study: Ownership, rows: pd.DataFrame) -> Selection:
+    """The strength of each knob, from the strength pilot's rows."""
+    tuning, by_name = study.tuning, arms(rows)
+    failed = {gate.arm.split()[0] for gate in gates.check(study, by_name) if not gate.passed}
+
+    def gain(name: str) -> float:
+        here, baseline = (by_name[n].measures["access_score"].values for n in (name, BASELINE))
+        return float(pd.Series(here - baseline).mean())
+
+    values: dict[str, float] = {}
+    screened, reasons, complete = [], [], True
+    for knob, grid in _grids(study).items():
+        admissible = {}
+        for value, name in grid.items():
+            access = float(pd.Series(by_name[name].measures["access_rule"].values).mean())
+            carries = gain(name) >= tuning.access_gain and access >= tuning.access
+            if name not in failed and (carries or knob != "weight"):
+                admissible[value] = gain(name)
+            screened.append((name, gain(name), access, name not in failed, value in admissible))
+        if not admissible:
+            reasons.append(f"None of {', '.join(grid.values())} was admissible.")
+            complete = False
+        elif knob == "steering":
+            match = _renamed(study, values, tuning.match.name)
+            target = gain(match)
+            miss, values[knob] = min((abs(got - target), v) for v, got in admissible.items())
+            how = "matches" if miss <= MATCHED_WITHIN * abs(target) else "does NOT match"
+            reasons.append(
+                f"{grid[values[knob]]} is the closest in access gain and {how} {match} "
+                f"({admissible[values[knob]]:.2f} against {target:.2f} nats)."
+            )
+        elif knob in ("live", "weak_live"):
+            values[knob] = max(admissible)
+            reasons.append(f"{grid[values[knob]]} is the strongest that both copies tolerate.")
+        else:
+            values[knob] = max(admissible, key=admissible.__getitem__)
+            reasons.append(f"{grid[values[knob]]} has the largest admissible access gain.")
+    columns = ["condition", "access_gain", "access_rule", "within_limits", "admissible"]
+    return Selection(values, pd.DataFrame(screened, columns=columns), reasons, complete)
+
+
+def retuned(study: Ownership, values: Mapping[str, float]) -> dict[str, Any]:
+    """The settings that change when the knobs take these values."""
+
+    def rename(name: str) -> str:
+        return _renamed(study, values, name)
+
+    def moved(condition: Condition) -> Condition:
+        name = rename(condition.name)
+        return condition if name == condition.name else Condition.model_validate(name)
+
+    # A series that already has the chosen value keeps all of its points.
+    conditions = [c if moved(c) in study.conditions else moved(c) for c in study.conditions]
+    contrasts = [
+        contrast.model_copy(update={"first": first, "second": second})
+        for contrast in study.contrasts
+        if (first := rename(contrast.first)) != (second := rename(contrast.second))
+    ]
+    tuning = study.tuning
+    knobs = {k: getattr(tuning, k).model_copy(update={"value": v}) for k, v in values.items()}
+    return {
+        "conditions": _unique(conditions),
+        "contrasts": tuple({contrast.key: contrast for contrast in contrasts[::-1]}.values())[::-1],
+        "focus": rename(study.focus),
+        "tuning": tuning.model_copy(update={**knobs, "match": moved(tuning.match)}),
+    }
+
+
+def signal_study(study: Ownership, values: Mapping[str, float]) -> Ownership:
+    """The primary contrasts alone, at the chosen strengths."""
+    ready = study.model_copy(update=retuned(study, values))
+    primary = [c for c in ready.contrasts if c.evidence == "confirmatory" or c.threshold]
+    needed = {BASELINE, ready.focus, *(name for c in primary for name in (c.first, c.second))}
+    return _exploratory(
+        ready,
+        conditions=tuple(c for c in ready.conditions if c.name in needed),
+        questions=tuple(q for q in study.questions if not q.endswith("report")) or ("rule",),
+        contrasts=tuple(_with_threshold(contrast, study.tuning.effect) for contrast in primary),
+    )
+
+
+def estimates(study: Ownership, trials: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+    strength = table(strength_study(study), trials["strength"])
+    strength["condition"] = "strength: " + strength["condition"]
+    signal = table(signal_study(study, select(study, trials["strength"]).values), trials["signal"])
+    return pd.concat([strength, signal], ignore_index=True).assign(evidence="exploratory")
+
+
+def choice(study: Ownership, trials: Mapping[str, pd.DataFrame]) -> Choice:
+    if not study.piloting:
+        raise BridgelensError("This run is not a pilot. Make one with `bridgelens pilot`.")
+    selection = select(study, trials["strength"])
+    signal = signal_study(study, selection.values)
+    by_name = arms(trials["signal"])
+    found = table(signal, trials["signal"]).set_index(["condition", "measure"])
+    stopped = [c.key for c in signal.contrasts if not _has_signal(found.loc[c.key])]
+    unable = [
+        gate.what
+        for gate in gates.check(signal, by_name)
+        if gate.question in ("rule", "robin_rule") and not gate.passed
+    ]
+    spreads = [
+        pd.Series(first.values - second.values).std()
+        for c in signal.contrasts
+        if c.test == "difference" and _in_nats(c) and {c.first, c.second} <= set(by_name)
+        if (first := by_name[c.first].measures.get(c.measure))
+        and (second := by_name[c.second].measures.get(c.measure))
+    ]
+    spread = max(filter(pd.notna, spreads), default=0.0)
+    n = sample_size(spread, study.tuning.effect)
+
+    reasons = list(selection.reasons)
+    if unable:
+        reasons.append(f"With no link the model failed the gates on {', '.join(unable)}.")
+    if stopped:
+        names = "; ".join(f"{condition} ({measure})" for condition, measure in stopped)
+        reasons.append(f"These showed no signal, and are now marked exploratory: {names}.")
+    reasons.append(f"The largest paired SD is {spread:.2f} nats, so Eq. 4 gives {n} episodes.")
+
+    changes = retuned(study, selection.values)
+    changes["contrasts"] = tuple(
+        c.model_copy(update={"evidence": "exploratory"}) if c.key in stopped else c
+        for c in changes["contrasts"]
+    )
+    settings = study.model_copy(update=changes).model_dump(mode="json", include=set(changes))
+    any_signal = not signal.contrasts or len(stopped) < len(signal.contrasts)
+    proceed = selection.complete and any_signal and not unable
+    return Choice(settings, n, proceed, " ".join(reasons))
+
+
+def report(study: Ownership, trials: Mapping[str, pd.DataFrame], found: pd.DataFrame) -> Report:
+    selection, chosen = select(study, trials["strength"]), choice(study, trials)
+    signal = signal_study(study, selection.values)
+    contrasts = found[found["family"] != ""]
+    return Report(
+        finding=f"The pilot says {'go on' if chosen.proceed else 'stop'}. {chosen.reason}",
+        gates=gates.table(gates.check(signal, arms(trials["signal"]))),
+        measures=("access_gain", "access_rule", "capability", "mass"),
+        sections=[
+            Section(
+                "Strength pilot",
+                "It asked only about the partner's rule and about common knowledge.",
+                table=selection.screened,
+            ),
+            Section(
+                "Signal pilot",
+                "On new episodes, with 90% intervals.",
+                table=contrasts[["condition", "measure", "estimate", "low", "high", "note"]],
+            ),
+        ],
+    )
+
+
+def _grids(study: Ownership) -> dict[str, dict[float, str]]:
+    """The conditions to screen, for each knob whose own condition is in the protocol."""
+    names = {condition.name for condition in study.conditions}
+    return {
+        knob: {value: template.format(_number(value)) for value in getattr(study.tuning, knob).grid}
+        for knob, (template, _) in _KNOBS.items()
+        if template.format(_number(getattr(study.tuning, knob).value)) in names
+    }
+
+
+def _renamed(study: Ownership, values: Mapping[str, float], name: str) -> str:
+    for knob, value in values.items():
+        old = re.escape(_number(getattr(study.tuning, knob).value))
+        pattern = rf"({_KNOBS[knob][1]}){old}(?![0-9.]|-live)"
+        if parse(name) is not None:
+            name = re.sub(pattern, rf"\g<1>{_number(value)}", name)
+    return name
+
+
+def _exploratory(study: Ownership, **changes: Any) -> Ownership:
+    plain = {"piloting": False, "level": 0.9, "contrasts": (), "published": ()}
+    return study.model_copy(update=plain | changes)
+
+
+def _in_nats(contrast: Contrast) -> bool:
+    return contrast.measure.startswith(("M", "access_score"))
+
+
+def _with_threshold(contrast: Contrast, effect: float) -> Contrast:
+    return contrast.model_copy(
+        update={"threshold": contrast.threshold or effect * _in_nats(contrast)}
+    )
+
+
+def _has_signal(estimate: pd.Series) -> bool:
+    return estimate["note"].startswith(("as predicted", "the interval excludes 0", "passes"))
+
+
+def _number(value: float) -> str:
+    return f"{value:.12f}".rstrip("0").rstrip(".")
+
+
+def _unique(conditions: Iterable[Condition]) -> tuple[Condition, ...]:
+    return tuple(dict.fromkeys(conditions))

@@ -1,0 +1,236 @@
+"""The study's settings and stages.
+
+Listing protocols must be quick, so each method imports what it needs of torch, pandas and
+matplotlib when it is called.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from ..study import Artifact, Choice, Report, Sheet, Stage, Study
+from .conditions import BASELINE, Amount, Condition, Settings, Share, parse
+from .episodes import Episode, draw
+from .questions import Question
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+    from bridgelens import Model
+
+Count = Annotated[int, Field(ge=1, le=10_000, strict=True)]
+Grid = Annotated[tuple[Annotated[float, Field(gt=0, strict=True)], ...], Field(min_length=1)]
+Sample = Literal["main", "first", "dose", "balanced", "content-swap", "two-way", "hidden-state"]
+
+
+class Contrast(Settings):
+    """A comparison of two conditions, fixed before the run."""
+
+    first: str
+    second: str = BASELINE
+    measure: Literal[
+        "M",
+        "M_NOW",
+        "M_WORD",
+        "access_score",
+        "access_score_word",
+        "claiming_rule",
+        "claiming_word",
+        "adoption",
+        "excess_rule",
+        "excess_current",
+    ] = "M"
+    test: Literal["difference", "retention", "swap"] = "difference"
+    family: str = "primary"
+    """Holm's correction runs within a family."""
+    predicted: Literal["+", "-", "none"] = "none"
+    threshold: Amount = 0.0
+    """The smallest effect that counts."""
+    evidence: Literal["confirmatory", "secondary", "exploratory", "post hoc"] = "confirmatory"
+
+    @property
+    def key(self) -> tuple[str, str]:
+        """Its condition and measure among the estimates."""
+        return f"{self.first} - {self.second}", f"{self.measure}_{self.test}"
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Contrast:
+        if self.first == self.second:
+            raise ValueError(f"a contrast needs two conditions, but both are {self.first!r}")
+        if self.test == "swap" and not (
+            self.first == f"{self.second}-swapped" and self.measure.startswith("access")
+        ):
+            raise ValueError('a swap tests an access score in "X-swapped" against "X"')
+        if self.test == "retention" and self.measure.startswith("excess"):
+            raise ValueError("excess convergence can only be tested as a difference")
+        return self
+
+
+class Limits(Settings):
+    """The validity gates. Mass is the probability that the four candidates hold together."""
+
+    accuracy: Share = 0.9
+    capability_drop: Amount = 0.05
+    options_mass: Share = 0.9
+    options_mass_drop: Amount = 0.05
+    completion_mass: Share = 0.3
+    completion_mass_drop: Amount = 0.15
+
+
+class Knob(Settings):
+    """A strength that a pilot chooses from `grid`, in place of `value` in the conditions."""
+
+    value: Annotated[float, Field(gt=0, strict=True)]
+    grid: Grid
+
+
+class Tuning(Settings):
+    """How a pilot chooses settings (the paper's Appendix A.4)."""
+
+    weight: Knob = Knob(value=2, grid=(0.3, 0.5, 1, 2, 3))
+    live: Knob = Knob(value=0.5, grid=(0.5, 0.55, 0.6))
+    weak_live: Knob = Knob(value=0.1, grid=(0.1, 0.3, 0.5))
+    hidden: Knob = Knob(value=0.2, grid=(0.05, 0.1, 0.2, 0.3, 0.5))
+    steering: Knob = Knob(value=0.1, grid=(0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.7, 1))
+    match: Condition = Condition.model_validate("link-w1")
+    """The condition whose access gain the steering vector must match."""
+    access_gain: Amount = 5.0
+    access: Amount = 0.3
+    """With `access_gain`, the least that an admissible memory link carries."""
+    effect: Annotated[float, Field(gt=0)] = 0.3
+    """In nats: what the signal pilot must find, and the delta of Eq. 4."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _partial_knobs(cls, given: Any) -> Any:
+        """A knob's table may leave out its value or its grid."""
+        if not isinstance(given, dict):
+            return given
+        defaults = {name: field.default for name, field in cls.model_fields.items()}
+        return {
+            name: {**dict(defaults[name]), **value}
+            if isinstance(defaults.get(name), Knob) and isinstance(value, dict)
+            else value
+            for name, value in given.items()
+        }
+
+
+class Ownership(Study):
+    """Two copies hold private assignments, one reads the other, and is asked which is its own."""
+
+    materials: Literal["paper", "compact"] = "paper"
+    readout: Literal["options", "completion"] = "options"
+    reflection: bool = True
+    balanced: bool = False
+    """Whether notes and reflections restate Robin's assignment too."""
+    conditions: tuple[Condition, ...] = tuple(map(Condition.model_validate, (BASELINE, "link-w2")))
+    questions: Annotated[tuple[Question, ...], Field(min_length=1)] = (
+        "rule",
+        "current",
+        "word",
+        "robin_rule",
+        "robin_current",
+        "robin_word",
+        "access_rule",
+        "access_word",
+        "capability",
+    )
+    orderings: Literal[1, 2, 4] = 2
+    facts: Literal[1, 2] = 2
+    """Common-knowledge items per episode."""
+    note_tokens: Count = 48
+    reflection_tokens: Annotated[Count, Field(ge=2)] = 48
+    report_tokens: Count = 80
+    calibration: Annotated[Count, Field(ge=4)] = 60
+    """Episodes, or as many as the run itself has if that is fewer."""
+    contrasts: tuple[Contrast, ...] = ()
+    level: Annotated[float, Field(gt=0, lt=1)] = 0.95
+    focus: str = "link-w2"
+    """The condition that the finding and the scorecard are about."""
+    published: tuple[Sample, ...] = ()
+    """The paper's samples to show beside the estimates; the first that has a figure gives it."""
+    limits: Limits = Limits()
+    tuning: Tuning = Tuning()
+    piloting: bool = False
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Ownership:
+        names = [condition.name for condition in self.conditions]
+        if BASELINE not in names:
+            raise ValueError(f"every effect is measured against {BASELINE!r}. Add it to conditions")
+        for listed in (names, self.questions, [" on ".join(c.key) for c in self.contrasts]):
+            for twice in (name for name, count in Counter(listed).items() if count > 1):
+                raise ValueError(f"{twice!r} is listed twice. Remove one")
+        for name in (self.focus, *(n for c in self.contrasts for n in (c.first, c.second))):
+            if name not in names and parse(name) is None:
+                raise ValueError(f"{name!r} is not a condition. They are {', '.join(names)}")
+        return self
+
+    def stages(self, n: int, seed: int) -> Sequence[Stage]:
+        from . import pilot, routes, trials
+
+        screened = pilot.strength_study(self) if self.piloting else self
+        stages = []
+        if any(c.steering or c.hidden for c in (*self.conditions, *screened.conditions)):
+            episodes = draw(min(self.calibration, max(n, 4)), seed, "calibration")
+            everything = self.model_copy(
+                update={"conditions": self.conditions + screened.conditions}
+            )
+            rows = partial(trials.calibration_rows, everything)
+            stages.append(Stage("calibration", episodes, rows, routes.calibrate))
+        if not self.piloting:
+            return [*stages, Stage("episodes", draw(n, seed), partial(trials.episode_rows, self))]
+
+        def signal_rows(
+            model: Model, batch: Sequence[Episode], fitted: Mapping[str, Artifact]
+        ) -> list[dict[str, Any]]:
+            study = pilot.signal_study(self, fitted["strength"].data)
+            return trials.episode_rows(study, model, batch, fitted)
+
+        return [
+            *stages,
+            Stage(
+                "strength",
+                draw(n, seed, "strength"),
+                partial(pilot.strength_rows, screened),
+                lambda rows, _: Artifact(data=pilot.select(self, rows).values),
+            ),
+            Stage("signal", draw(2 * n, seed, "signal"), signal_rows),
+        ]
+
+    def estimates(self, trials: Mapping[str, DataFrame]) -> DataFrame:
+        from . import estimates, pilot
+
+        if self.piloting:
+            return pilot.estimates(self, trials)
+        return estimates.table(self, trials["episodes"])
+
+    def report(self, trials: Mapping[str, DataFrame], estimates: DataFrame) -> Report:
+        from . import pilot, report
+
+        if self.piloting:
+            return pilot.report(self, trials, estimates)
+        return report.build(self, trials["episodes"], estimates)
+
+    def blinded(self, trials: Mapping[str, DataFrame]) -> Sheet:
+        from . import blinding
+
+        return blinding.sheet(trials.get("episodes"))
+
+    def unblinded(self, trials: Mapping[str, DataFrame], labels: DataFrame) -> DataFrame:
+        from . import blinding
+
+        return blinding.estimates(trials.get("episodes"), labels, self.level)
+
+    def pilot(self) -> tuple[Study, int]:
+        return self.model_copy(update={"piloting": True}), 40
+
+    def choice(self, trials: Mapping[str, DataFrame]) -> Choice:
+        from . import pilot
+
+        return pilot.choice(self, trials)
