@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from numbers import Integral
 from typing import Any, Literal
 
@@ -185,19 +186,16 @@ def _record(
     model: bl.Model, batch: Sequence[_Row], sites: Sequence[str], at: Any, pool: str
 ) -> tuple[list[tuple[int, int, str]], dict[str, Block]]:
     """A batch's examples, and their activations at each site."""
-    positions = at if isinstance(at, Integral) else None
+    positions: Any = at if isinstance(at, Integral) else None
     if isinstance(at, bl.Span):
-        text, within = (
-            [part[row.index] for row in batch] if isinstance(part, tuple) else part
-            for part in (at.text, at.within)
-        )
-        positions = bl.Span(text, within=within)
+        positions = bl.Span(_for(batch, at.text), within=_for(batch, at.within))
     ctx = bl.Context(model, bl.Graph(bl.Record(_AGENT, *sites, positions=positions)))
     ctx.feed({_AGENT: [row.fed for row in batch]})
     cache = ctx.cache(_AGENT)
     recorded = next(iter(cache.positions.values())).tolist()
 
-    examples, picks = [], []
+    examples: list[tuple[int, int, str]] = []
+    picks = []
     for place, (row, ids, held) in enumerate(zip(batch, ctx.tokens(_AGENT), recorded, strict=True)):
         columns = [column for column, position in enumerate(held) if position >= 0]
         parts = [[column] for column in columns] if at == "tokens" else [columns]
@@ -212,10 +210,17 @@ def _record(
     sizes = torch.bincount(example)[:, None]
     blocks = {}
     for site, values in cache.items():
+        if not any(fnmatchcase(site, asked) for asked in sites):
+            continue  # recording hook_embed brings hook_pos_embed with it
         picked = values[place, column].flatten(1).float().cpu()
         sums = picked.new_zeros(len(examples), picked.shape[1]).index_add_(0, example, picked)
         blocks[site] = (sums / sizes).numpy()
     return examples, blocks
+
+
+def _for(batch: Sequence[_Row], value: Any) -> Any:
+    """A batch's share of what a Span gives per input."""
+    return [value[row.index] for row in batch] if isinstance(value, tuple) else value
 
 
 def _text(model: bl.Model, ids: list[int]) -> str:

@@ -55,7 +55,7 @@ def load(path: str | Path) -> Probe:
             probe = PROBES[about["kind"]](**about["settings"])
             names = _WEIGHTS if about["kind"] == "mlp" else _WEIGHTS[:2]
             weights = {name: file.get_tensor(name) for name in names}
-        vars(probe).update(
+        probe.__dict__.update(
             weights,
             classes_=np.array(about["classes"]),
             n_features_in_=weights.get("hidden_coef_", weights["coef_"]).shape[1],

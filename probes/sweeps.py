@@ -67,7 +67,7 @@ def sweep(
         names = probes if isinstance(probes, list | tuple) else [probes]
         if not all(isinstance(name, str) for name in names):
             raise DataError('Give your own probes names, as in probes={"mine": classifier}.')
-        probes = {name: name for name in names}
+        probes = {str(name): name for name in names}
     choices = {name: candidates(probe, seed) for name, probe in probes.items()}
     if not (choices and hasattr(activations, "keys") and len(activations)):
         raise DataError("A sweep needs a probe, and a mapping from sites to their activations.")
@@ -96,7 +96,8 @@ def plot(table: pd.DataFrame) -> Figure:
     if missing := {"probe", "site", "measure", "estimate", "low", "high"} - set(table):
         raise DataError(f"The table has no column {min(missing)!r}. Give a sweep's table.")
     sites = {site: place for place, site in enumerate(table["site"].unique())}
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    ticks = _layers(list(sites))
+    figure = Figure(figsize=(9, 3.6 if ticks else 4.6), layout="constrained")
     left, right = figure.subplots(1, 2, sharex=True)
     lines = zip(MEASURES, (left, left, right), ("o-", "s--", "o-"), strict=True)
     for measure, axes, style in lines:
@@ -108,8 +109,8 @@ def plot(table: pd.DataFrame) -> Figure:
             axes.fill_between(x, rows["low"], rows["high"], color=colour, alpha=0.15, linewidth=0)
 
     right.axhline(0, color="grey", linewidth=0.8)
-    ticks = _layers(list(sites))
-    names, step = ticks or [str(site) for site in sites], 1 + len(sites) // 17
+    names = ticks or [re.sub(r"^blocks\.|hook_", "", str(site)) for site in sites]
+    step = 1 + len(sites) // 17
     for axes, title in [(left, "Test accuracy"), (right, "Selectivity")]:
         axes.set(title=title, xlabel="layer" if ticks else "site")
         axes.set_xticks(range(0, len(sites), step), names[::step], rotation=0 if ticks else 90)

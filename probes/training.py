@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ from .estimators import LinearProbe, LogisticProbe, MeanDifferenceProbe, MLPProb
 from .inputs import DataError, as_codes, as_features, as_labels
 from .tasks import PARTS, checked_split, control_task, generator, grouped_split
 
-ProbeSpec = str | BaseEstimator | Sequence[BaseEstimator]
+ProbeSpec: TypeAlias = str | BaseEstimator | Sequence[BaseEstimator]
 """A probe's name, a scikit-learn classifier, or several to choose among."""
 
 

@@ -115,11 +115,11 @@ def test_every_layer_is_recorded_in_one_pass():
     model = bl.load(hf, tokenizer=tiny.tokenizer())
     probes.collect(model, ["apple"])  # the model checks itself on first use
     hf.transformer.h[0].mlp.register_forward_hook(lambda *_: passes.append(1))
-    found = probes.collect(model, TEXTS, ["blocks.*.hook_resid_post", "blocks.0.attn.hook_z"])
+    found = probes.collect(model, TEXTS, ["hook_embed", "blocks.*.attn.hook_z"])
     assert len(passes) == 1
     assert [values.shape for values in found.values()] == [(4, 32)] * 4
-    with pytest.raises(bl.BridgelensError, match="'hook_embed' was not collected"):
-        found["hook_embed"]
+    with pytest.raises(bl.BridgelensError, match="'hook_pos_embed' was not collected"):
+        found["hook_pos_embed"]
 
 
 def test_what_is_past_the_budget_goes_to_disk_and_reads_back_the_same(model, monkeypatch, tmp_path):
