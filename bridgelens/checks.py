@@ -28,7 +28,7 @@ def check(model: Model) -> DataFrame:
     The status is "exact" if the relative error is within rounding (1e-3 in float32, 0.1 in 16
     bits), "refused" if bridgelens declines that use of the model, and otherwise "failed".
     """
-    lines = []
+    lines: list[tuple[str, str, float | None, str]] = []
     checks = _Checks(model)
     with evaluating(model._module), without_user_hooks(model._module):
         for name, against, compare in checks.all():
@@ -79,12 +79,17 @@ class _Checks:
         return _centred(ctx.logits("A")[0])
 
     def stock(self, ids: list[int], positions: Any = None, mask: Tensor | None = None) -> Tensor:
-        extra = {}
+        extra: dict[str, Any] = {}
         if mask is not None:
-            if (window := min(filter(None, self.model._driver.windows), default=99)) < len(ids):
-                raise BridgelensError(f"not checked: a 4D mask would lift the window of {window}")
-            extra["attention_mask"] = mask[None, None].to(self.model.device, self.model.dtype)
-            extra["position_ids"] = self.tensor(positions)
+            # A 4D mask replaces the model's own, so it has to carry any sliding window.
+            at = extra["position_ids"] = self.tensor(positions)
+            masks = {
+                "sliding_attention" if window else "full_attention": mask.to(at.device)
+                .masked_fill(at.T - at >= (window or 2**31), -torch.inf)[None, None]
+                .to(self.model.dtype)
+                for window in set(self.model._driver.windows)
+            }
+            extra["attention_mask"] = masks if len(masks) > 1 else masks.popitem()[1]
         return _centred(self.model._driver.reference(self.tensor(ids), **extra)[0, -1])
 
     def tensor(self, ids: list[int]) -> Tensor:

@@ -308,8 +308,8 @@ def _cache(
 
     if not recorded:
         raise BridgelensError(
-            f"Nothing was recorded for {agent!r}. Put bl.Record({agent!r}, site) in the graph before "
-            "the tokens are processed, with positions that they include."
+            f"Nothing was recorded for {agent!r}. Put bl.Record({agent!r}, site) in the graph "
+            "before the tokens are processed, with positions that they include."
         )
     audit.check_recorded(state, agent, histories)
     return Cache(state.model, state.rows, recorded)

@@ -92,8 +92,8 @@ def _held(source: Any, tokenizer: Any) -> Model:
         or module.get_output_embeddings() is None
     ):
         raise BridgelensError(
-            f"Cannot load a {type(source).__name__}. Give a hub name, a folder, or a causal language "
-            "model from transformers (AutoModelForCausalLM), nnsight or TransformerLens."
+            f"Cannot load a {type(source).__name__}. Give a hub name, a folder, or a causal "
+            "language model from transformers (AutoModelForCausalLM), nnsight or TransformerLens."
         )
     tokenizer = getattr(source, "tokenizer", None) if tokenizer is None else tokenizer
     return _checked(module, tokenizer, module.name_or_path or type(module).__name__, bridge, envoy)
@@ -122,8 +122,8 @@ def _checked(
     ) as error:
         reason = error if isinstance(error, BridgelensError) else f"its self-check raised {error!r}"
         raise BridgelensError(
-            f"bridgelens cannot run {name} exactly: {reason}. Use a supported family, such as Llama, "
-            "Qwen, Mistral, Gemma, Phi-3, GPT-2, GPT-NeoX, OLMo 2 or gpt-oss."
+            f"bridgelens cannot run {name} exactly: {reason}. Use a supported family, such as "
+            "Llama, Qwen, Mistral, Gemma, Phi-3, GPT-2, GPT-NeoX, OLMo 2 or gpt-oss."
         ) from error
     return model
 

@@ -71,8 +71,8 @@ def load(path: Path) -> list[Edge]:
             document = json.loads(file.metadata()[_KEY])
             if document["format"] != FORMAT:
                 raise BridgelensError(
-                    f"{path} is a graph of format {document['format']!r}, and this bridgelens reads "
-                    f"format {FORMAT}. Upgrade bridgelens."
+                    f"{path} is a graph of format {document['format']!r}, and this bridgelens "
+                    f"reads format {FORMAT}. Upgrade bridgelens."
                 )
             return [_decode(edge, file) for edge in document["edges"]]
     except (OSError, SafetensorError, LookupError, TypeError, ValueError, RecursionError) as error:

@@ -119,8 +119,6 @@ def _pairs(model: Model, clean: Any, corrupted: Any) -> Pairs:
             raise BridgelensError(
                 f"Row {row} is past the model's context of {model._limit} tokens."
             )
-        if a == b:
-            raise BridgelensError(f"In row {row} both prompts are the same. Corrupt one of them.")
     return pairs
 
 

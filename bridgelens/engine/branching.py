@@ -36,6 +36,8 @@ class Branching(Tap):
     first branch is the clean prompt, from the first position at which the prompts differ.
     """
 
+    reads_only = True
+
     def __init__(
         self,
         model: Model,
@@ -57,8 +59,8 @@ class Branching(Tap):
         self._width = self._base = int(self._ends[1])
         self._biases: dict[object, Tensor] = {}
 
-        self.ids = self._tensor(np.concatenate([corrupted, clean[:, shared:]], axis=1)).view(1, -1)
-        self.positions = self._tensor(np.tile(self._position[: self._base], rows)).view(1, -1)
+        self.ids = self._tensor(np.concatenate([corrupted, clean[:, shared:]], axis=1)).view(-1, 1)
+        self.positions = self._tensor(np.tile(self._position[: self._base], rows)).view(-1, 1)
         self.reads = self._flat(self._ends - 1, int(self._ends[-1]))
 
     def _tensor(self, array: np.ndarray) -> Tensor:
@@ -98,21 +100,20 @@ class Branching(Tap):
         # A few branches at a time, so that none scores the keys of all the others.
         for end in self._ends[self._ends <= self._width].tolist():
             if end - first >= 48 or end == self._width:
-                held = slice(self._length if first else 0)
                 own = slice(first, end)
-                keys, values = ([x[:, :, held], x[:, :, own]] for x in (k, v))
-                reading = kernel.Reading(keys, values, self._bias(held, own, window).to(q.device))
+                seen = [slice(self._length), own] if first else [own]
+                keys, values = ([x[:, :, block] for block in seen] for x in (k, v))
+                reading = kernel.Reading(keys, values, self._bias(seen, window).to(q.device))
                 outputs.append(kernel.attend(q[:, :, own], reading, scoring)[0])
                 first = end
         return torch.cat(outputs, dim=2).transpose(1, 2).flatten(0, 1)
 
-    def _bias(
-        self, held: slice, own: slice, window: int | None
-    ) -> Float[Tensor, "rows 1 query key"]:
+    def _bias(self, seen: list[slice], window: int | None) -> Float[Tensor, "rows 1 query key"]:
         """A branch sees the corrupted prompt before its start, and then itself."""
+        own = seen[-1]
         if (own.start, window) not in self._biases:
             owner, position = self._owner[own, None], self._position[own, None]
-            keys = np.r_[held, own]
+            keys = np.r_[*seen]
             earlier = (self._owner[keys] == 0) & (self._position[keys] < self._starts[owner])
             distance = position - self._position[keys]
             sees = (earlier | (self._owner[keys] == owner)) & (distance >= 0)

@@ -32,8 +32,8 @@ class Decoder:
         logits = agent.logits.cpu()
         if logits[active].isnan().any():
             raise BridgelensError(
-                f"The logits of {name!r} are NaN, so it has no next token. Lower the gain or weight "
-                "of the edges, or load the model in float32."
+                f"The logits of {name!r} are NaN, so it has no next token. Lower the gain or "
+                "weight of the edges, or load the model in float32."
             )
         if self.banned:
             logits = logits.index_fill(1, torch.tensor(self.banned), -torch.inf)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,18 +33,18 @@ class Effects:
         self.view = View(state, lane)
         self.keepers = lane.keepers()
         self.kept: list[tuple[int, Bound, str, Kept]] = []
-        self.editors: dict[str, list[Callable[[Activations], Activations]]] = {}
+        # Not bound methods: a cycle would keep dropped forks alive until the collector runs.
+        self.editors: dict[str, list[tuple[Callable[..., Activations], object]]] = {}
         for bound in lane.editors:
             if (lane.marks[bound] >= 0).any():
                 for site in bound.sites:
-                    act = partial(_ACTIONS[type(bound.edge)], self, bound, site)
-                    self.editors.setdefault(site, []).append(act)
+                    self.editors.setdefault(site, []).append((_ACTIONS[type(bound.edge)], bound))
         for site, point in state.observers.points(lane.name):
-            self.editors.setdefault(site, []).append(partial(self._call, point, point))
+            self.editors.setdefault(site, []).append((Effects._observe, point))
 
     def edit(self, site: str, x: Activations) -> Activations:
-        for act in self.editors[site]:
-            x = act(x)
+        for act, actor in self.editors[site]:
+            x = act(self, actor, site, x)
         return x
 
     def keep(self, site: str, take: Callable[[Cells], Tensor], layer: int | None = None) -> None:
@@ -139,9 +140,12 @@ class Effects:
         point, call = self._state.observers.for_edge(self.lane.name, site, bound.edge.fn)
         return self._call(point, call, x)
 
-    def _call(self, point: object, call: Callable[[Tensor], object], x: Activations) -> Activations:
-        """Hands user code a private copy in TransformerLens's layout, which it may edit in place."""
-        name, context = point.name, point.ctx  # type: ignore[attr-defined]
+    def _observe(self, point: Any, site: str, x: Activations) -> Activations:
+        return self._call(point, point, x)
+
+    def _call(self, point: Any, call: Callable[[Tensor], object], x: Activations) -> Activations:
+        """Hands user code a copy in TransformerLens's layout, which it may edit in place."""
+        name, context = point.name, point.ctx
         turned = kind_of(name) == "pattern"
         given = (x.transpose(1, 2) if turned else x).clone()
         context["positions"] = torch.tensor(self.lane.index, device=x.device)
@@ -152,7 +156,7 @@ class Effects:
         return (result.transpose(1, 2) if turned else result).to(x).where(self._valid(x), x)
 
 
-_ACTIONS = {
+_ACTIONS: dict[type, Callable[..., Activations]] = {
     Steer: Effects._steer,
     Patch: Effects._patch,
     Inject: Effects._inject,

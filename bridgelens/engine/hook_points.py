@@ -29,8 +29,8 @@ class HookPoints(HookedRootModule):
 
     def forward(self, *args: object, **kwargs: object) -> None:
         raise BridgelensError(
-            "An agent runs through its context. Add hooks here, with add_hook or `with hooks(...)`, "
-            "then call ctx.feed, ctx.generate or ctx.score."
+            "An agent runs through its context. Add hooks here, with add_hook or `with "
+            "hooks(...)`, then call ctx.feed, ctx.generate or ctx.score."
         )
 
     def add_hook(self, name: Any, *args: Any, **kwargs: Any) -> None:

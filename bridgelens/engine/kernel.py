@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from einops import rearrange
@@ -14,24 +14,32 @@ from ..models.driver import Scoring
 
 Queries = Float[Tensor, "rows head query d"]
 Weights = Float[Tensor, "rows head query key"]
+Share = Float[Tensor, "rows query head"]
+Bias = Float[Tensor, "rows heads_or_1 query key"]
+Tile = tuple[slice, slice, Bias]
+"""Some queries, the keys that they can see, and the bias between them."""
 
+_FLOOR = -1e30
 _FUSE_FROM = 8
-"""From this many queries on, joining the blocks for the fused kernel pays for the copy."""
+"""From this many queries on, a fused kernel beats plain products."""
 _CPU_SCORES, _GPU_SCORES = 2**20, 2**27
 """How many scores to hold at once: on a CPU, few enough for its cache."""
-_FUSED_QUERIES = 192
+_CPU_FLASH = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu", None)
+"""Unlike the public function, this returns the log-sum-exp, by which blocks can be merged."""
 
 
 @dataclass(frozen=True)
 class Reading:
-    """All that one layer's queries attend to. The last `query` keys are their own."""
+    """All that one layer's queries attend to."""
 
     keys: Sequence[Float[Tensor, "rows key_head key d"]]
     values: Sequence[Float[Tensor, "rows key_head key d"]]
-    bias: Float[Tensor, "rows #head query key"]
+    bias: Bias
     """Added to the scores: a link's log weight, 0, or minus infinity on what is hidden."""
     spliced: int = 0
     """How many keys, from the first, belong to other agents."""
+    tiles: list[list[Tile]] = field(default_factory=list)
+    """A memo of each block's tiles, which layers with the same bias can share."""
 
     def of_rows(self, rows: slice) -> Reading:
         keys, values = ([block[rows] for block in blocks] for blocks in (self.keys, self.values))
@@ -41,7 +49,7 @@ class Reading:
 def weights(q: Queries, reading: Reading, scoring: Scoring) -> Weights:
     # Grouped heads are folded into the queries, so keys are never repeated.
     folded = (q * scoring.scale).reshape(len(q), reading.keys[0].shape[1], -1, q.shape[-1])
-    scores = torch.cat([folded @ block.mT for block in reading.keys], dim=-1)
+    scores = _joined([folded @ block.mT for block in reading.keys], -1)
     scores = scores.view(*q.shape[:-1], -1).float()
     if scoring.softcap:
         scores = scores.div_(scoring.softcap).tanh_().mul_(scoring.softcap)
@@ -55,62 +63,91 @@ def weights(q: Queries, reading: Reading, scoring: Scoring) -> Weights:
 def mix(pattern: Weights, reading: Reading) -> Queries:
     first = reading.values[0]
     folded = pattern.to(first.dtype).reshape(*first.shape[:2], -1, pattern.shape[-1])
-    shares = folded.split([block.shape[2] for block in reading.values], dim=-1)
+    shares = folded.split_with_sizes([block.shape[2] for block in reading.values], dim=-1)
     z = shares[0] @ first
     for share, block in zip(shares[1:], reading.values[1:], strict=True):
         z += share @ block
     return z.view(*pattern.shape[:-1], -1)
 
 
-def share(pattern: Weights, reading: Reading) -> Float[Tensor, "rows query head"]:
+def share(pattern: Weights, reading: Reading) -> Share:
     """The share of attention on spliced keys: beta of Eq. 1 in "Mine or Yours?"."""
-    return rearrange(
-        pattern[..., : reading.spliced].sum(dim=-1), "rows head query -> rows query head"
-    )
+    spliced = pattern[..., : reading.spliced].sum(dim=-1)
+    return rearrange(spliced, "rows head query -> rows query head")
 
 
 def attend(
     q: Queries, reading: Reading, scoring: Scoring, with_share: bool = False
-) -> tuple[Queries, Float[Tensor, "rows query head"] | None]:
+) -> tuple[Queries, Share | None]:
     """Each head's output and, if asked for, its `share`."""
     rows, heads, queries, _ = q.shape
-    needs_weights = scoring.softcap or scoring.sinks is not None or (with_share and reading.spliced)
-    if queries >= _FUSE_FROM and not needs_weights:
-        zeros = torch.zeros(rows, queries, heads, device=q.device) if with_share else None
-        return _fused(q, reading, scoring.scale), zeros
+    if queries >= _FUSE_FROM and not scoring.softcap and scoring.sinks is None:
+        if q.is_cpu and _CPU_FLASH is not None:
+            return _block_by_block(q, reading, scoring.scale, with_share)
+        if not with_share:
+            keys, values = _joined(reading.keys, 2), _joined(reading.values, 2)
+            fused = torch.nn.functional.scaled_dot_product_attention
+            bias = reading.bias.to(q.dtype)
+            return fused(q, keys, values, bias, scale=scoring.scale, enable_gqa=True), None
 
     budget = _CPU_SCORES if q.is_cpu else _GPU_SCORES
     step = max(1, budget // (heads * queries * reading.bias.shape[-1]))
     outputs, shares = [], []
     for start in range(0, rows, step):
         part = slice(start, start + step)
-        some = reading.of_rows(part) if step < rows else reading
-        pattern = weights(q[part], some, scoring)
+        some, asking = (reading.of_rows(part), q[part]) if step < rows else (reading, q)
+        pattern = weights(asking, some, scoring)
         outputs.append(mix(pattern, some))
         if with_share:
             shares.append(share(pattern, some))
     return _joined(outputs, 0), _joined(shares, 0) if with_share else None
 
 
-def _fused(q: Queries, reading: Reading, scale: float) -> Queries:
-    keys, values = _joined(reading.keys, 2), _joined(reading.values, 2)
-    queries = q.shape[2]
-    step = _FUSED_QUERIES if q.is_cpu else queries
-    outputs = []
-    for start in range(0, queries, step):
-        # No query sees a key that comes after it, so those are not even scored.
-        part, seen = slice(start, start + step), keys.shape[2] - queries + start + step
-        outputs.append(
-            torch.nn.functional.scaled_dot_product_attention(
-                q[:, :, part],
-                keys[:, :, :seen],
-                values[:, :, :seen],
-                attn_mask=reading.bias[:, :, part, :seen].to(q.dtype),
-                scale=scale,
-                enable_gqa=True,
-            )
-        )
-    return _joined(outputs, 2)
+def _block_by_block(
+    q: Queries, reading: Reading, scale: float, with_share: bool
+) -> tuple[Queries, Share | None]:
+    """Attends to each block where it lies, and mixes the outputs by the blocks' masses."""
+    widths = [block.shape[2] for block in reading.keys]
+    if not reading.tiles:
+        # A finite floor gives a wholly hidden block no mass; minus infinity would give it some.
+        biases = reading.bias.clamp(min=_FLOOR).split_with_sizes(widths, dim=-1)
+        reading.tiles.extend(map(_tiles, biases))
+    q = q.contiguous()
+    outputs, masses = [], []
+    for k, v, tiles in zip(reading.keys, reading.values, reading.tiles, strict=True):
+        done = [
+            _flash(q[:, :, queries], k[:, :, keys], v[:, :, keys], bias, scale)
+            for queries, keys, bias in tiles
+        ]
+        outputs.append(_joined([output for output, _ in done], 2))
+        masses.append(_joined([mass for _, mass in done], 2))
+    parts = torch.stack(masses).softmax(dim=0)
+    z = outputs[0] * parts[0, ..., None]
+    for output, part in zip(outputs[1:], parts[1:], strict=True):
+        z.addcmul_(output, part[..., None])
+    spliced = sum(sum(widths[:block]) < reading.spliced for block in range(len(widths)))
+    return z.to(q.dtype), parts[:spliced].sum(dim=0).mT if with_share else None
+
+
+def _tiles(bias: Bias) -> list[Tile]:
+    """Covers a block's visible scores, leaving out later keys and those of other branches."""
+    if bias.shape[1] == 1 and (bias == bias[:, :, :1]).all():
+        return [(slice(None), slice(None), bias[:, :, :1].contiguous())]
+    tiles, step = [], max(32, bias.shape[2] // 6)
+    for queries in (slice(start, start + step) for start in range(0, bias.shape[2], step)):
+        seen = (bias[:, :, queries] > _FLOOR).flatten(0, 2).any(dim=0).nonzero()
+        keys = slice(int(seen[0]), int(seen[-1]) + 1) if len(seen) else slice(1)
+        tiles.append((queries, keys, bias[:, :, queries, keys].contiguous()))
+    return tiles
+
+
+def _flash(q: Queries, k: Tensor, v: Tensor, bias: Bias, scale: float) -> tuple[Queries, Tensor]:
+    """One block's output, and the log of its mass. The block must not be empty."""
+    assert _CPU_FLASH is not None
+    folded = q.reshape(len(q), k.shape[1], -1, q.shape[-1]) if bias.shape[1:3] == (1, 1) else q
+    bias = bias.double() if q.dtype == torch.float64 else bias
+    z, mass = _CPU_FLASH(folded, k, v, attn_mask=bias, scale=scale)
+    return z.reshape(q.shape), mass.reshape(q.shape[:-1])
 
 
 def _joined(parts: Sequence[Tensor], dim: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""What an agent holds. All of it is immutable, so forks share it and a failed call loses nothing."""
+"""What an agent holds. It is immutable, so forks share it and a failed call loses nothing."""
 
 from __future__ import annotations
 

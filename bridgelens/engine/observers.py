@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Observers:
-    """One context's hook points. They are made on first use, as TransformerLens is slow to import."""
+    """One context's hook points. Made on first use, as TransformerLens is slow to import."""
 
     def __init__(self, sites: Sites) -> None:
         self._sites = sites

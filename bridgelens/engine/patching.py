@@ -45,8 +45,8 @@ def donors(
     if len(offered) <= np.flatnonzero(due)[-1] or (closed and len(offered) != len(chosen)):
         _refuse(
             bound,
-            f"in row {row} it selects {len(chosen)} target tokens but {len(offered)} source tokens. "
-            "Make positions and source_positions pair up.",
+            f"in row {row} it selects {len(chosen)} target tokens but {len(offered)} source "
+            "tokens. Make positions and source_positions pair up.",
         )
     if min(offered) < 0:
         _refuse(bound, "a source position lies before the cache's first token.")

@@ -36,8 +36,8 @@ class State:
         if not isinstance(name, str) or name not in self.agents:
             fed = ", ".join(map(repr, self.agents)) or "none"
             raise BridgelensError(
-                f"There is no agent {name!r}.{suggestion(name, self.agents)} Feeding a name creates "
-                f"the agent; fed so far: {fed}."
+                f"There is no agent {name!r}.{suggestion(name, self.agents)} Feeding a name "
+                f"creates the agent; fed so far: {fed}."
             )
         return self.agents[name]
 
@@ -60,7 +60,7 @@ class State:
             self.edges = [bound.broadcast(count) for bound in self.edges]
 
     def enter(self, graph: Graph) -> None:
-        """Changes the graph. An edge or link that is in both the old and the new keeps its state."""
+        """Changes the graph. An edge or link that is in both graphs keeps its state."""
         sites = self.model._driver.sites
         pieces = {name: len(agent.histories[0]) for name, agent in self.agents.items()}
         old, self.edges = self.edges, []

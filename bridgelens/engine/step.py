@@ -17,7 +17,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..models.driver import Scoring, Tap, Tokens
-from ..models.sites import EMBED
+from ..models.sites import EMBED, UNEMBED, site_name
 from . import kernel
 from .binding import Bound
 from .effects import Effects
@@ -48,8 +48,9 @@ class _Part:
     gather: Tensor | None = None
     """`flat` as a tensor, or None if the grid is the whole sequence."""
     ending: Tensor | None = None
-    """Each row's last token, where the pass ends the input of some row."""
+    """Each row's last token, or None if those are the whole sequence."""
     last: dict[str, Tensor] | None = None
+    """Their activations, if the pass ends the input of some row."""
 
     def grid(self, x: Tokens) -> Float[Tensor, "rows column ..."]:
         picked = x if self.gather is None else x.index_select(0, self.gather.to(x.device))
@@ -80,6 +81,10 @@ class Step(Tap):
         self.view = parts[0].effects.view
         self._watched = {site for p in parts for site in (*p.effects.editors, *p.effects.keepers)}
 
+        last = state.model.n_layers - 1
+        outputs = {site_name("mlp_out", last), site_name("resid_post", last), UNEMBED}
+        self.reads_only = not plain and not outputs & self._watched
+
         def tensor(array: np.ndarray) -> Tensor:
             return torch.from_numpy(array).to(state.model.device)
 
@@ -107,7 +112,9 @@ class Step(Tap):
             if len(parts) > 1 or self._first is not None:
                 part.gather = tensor(part.flat.clip(min=0).ravel())
             if store and any(thread.reads for thread in lane.threads):
-                part.ending, part.last = tensor(_at_end(part.flat, lane).clip(min=0)), {}
+                part.last = {}
+                if plain or part.gather is not None or lane.shape[1] > 1:
+                    part.ending = tensor(_at_end(part.flat, lane).clip(min=0))
 
     def run(self) -> dict[str, Outcome]:
         logits = self._state.model._driver.run(self)
@@ -136,8 +143,8 @@ class Step(Tap):
             for part in self._parts:
                 if name in self._watched:
                     part.effects.keep(name, lambda cells, flat=part.flat: x[flat[cells]])  # type: ignore[misc]
-                if part.last is not None and part.ending is not None:
-                    part.last[name] = x.index_select(0, part.ending.to(x.device))
+                if part.last is not None:
+                    part.last[name] = x if part.ending is None else x[part.ending.to(x.device)]
         return x
 
     def _embed(self, x: Tokens) -> Tokens:
@@ -183,7 +190,7 @@ class Step(Tap):
 
 
 def _share(effects: Effects, tokens: dict[object, tuple[int, int]], plain: bool) -> _Part:
-    """Gives each cell its place in the flat sequence, beside the `tokens` that are there already."""
+    """Gives each cell its place in the flat sequence, beside the `tokens` already there."""
     lane = effects.lane
     private = np.full(lane.shape, plain or bool(effects.view.links))
     for marks in lane.marks.values():

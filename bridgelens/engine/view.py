@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..edges import Mask, Splice
 from .binding import Bound
-from .kernel import Reading
+from .kernel import Reading, Tile
 from .lane import Lane
 from .memory import Segment, columns
 from .placing import as_placed
@@ -57,7 +57,7 @@ class View:
             self._held, self._tail = held[:-1], held[-1]
         self._keys: list[Tensor] = []
         self._values: list[Tensor] = []
-        self._biases: dict[object, Tensor] = {}
+        self._biases: dict[object, tuple[Tensor, list[list[Tile]]]] = {}
 
     def read(
         self,
@@ -79,13 +79,16 @@ class View:
         masks = tuple(bound for bound in self._masks if _covers(bound.edge, layer))
         case = (links, masks, window, keys.device)
         if case not in self._biases:
-            self._biases[case] = torch.from_numpy(self._bias(links, masks, window)).to(keys.device)
+            bias = torch.from_numpy(self._bias(links, masks, window))
+            self._biases[case] = bias.to(keys.device), []
+        bias, tiles = self._biases[case]
         segments = [*(segment for link in links for segment in link.segments), *self._held]
         self.reading = Reading(
             [*(segment.keys[layer] for segment in segments), keys],
             [*(segment.values[layer] for segment in segments), values],
-            self._biases[case],
+            bias,
             sum(link.listed.shape[-1] for link in links),
+            tiles,
         )
         return self.reading
 
@@ -140,7 +143,7 @@ class View:
 
     def _bias(
         self, links: Sequence[_Link], masks: Sequence[Bound], window: int | None
-    ) -> Float[np.ndarray, "rows #head query key"]:
+    ) -> Float[np.ndarray, "rows heads_or_1 query key"]:
         lane = self._lane
         by_head = any(part.edge.heads for part in (*links, *masks))  # type: ignore[attr-defined]
         heads = np.arange(self._state.model.n_heads if by_head else 1)

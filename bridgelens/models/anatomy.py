@@ -23,6 +23,8 @@ class Block:
     mlp_out: nn.Module
     projections: dict[str, nn.Module]
     """The modules for "q", "k" and "v", or one for "qkv"."""
+    mlp: nn.Module | None
+    """The MLP, if it is a plain function of one tensor."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class _Call:
     module: nn.Module
     input: Tensor | None
     output: Tensor | None
+    simple: bool
+    """Whether it took one tensor and gave one."""
 
 
 _SEPARATE = {"q": "q_proj", "k": "k_proj", "v": "v_proj"}
@@ -80,7 +84,9 @@ def _watch(model: nn.Module, ids: Tensor, modules: list[nn.Module]) -> list[_Cal
 
     def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         given = args[0] if args else kwargs.get("hidden_states")
-        calls.append(_Call(module, given, output[0] if isinstance(output, tuple) else output))
+        simple = len(args) == 1 and not kwargs and isinstance(output, Tensor)
+        output = output[0] if isinstance(output, tuple) else output
+        calls.append(_Call(module, given, output, simple))
 
     with ExitStack() as stack:
         for module in modules:
@@ -96,13 +102,15 @@ def _calls_in(layer: nn.Module, calls: list[_Call]) -> list[_Call]:
 
 def _block(layer: nn.Module, calls: list[_Call]) -> Block:
     inside = _calls_in(layer, calls)
+    mlps = (c.module for c in inside if c.simple and c.module is getattr(layer, "mlp", None))
+    mlp = next(mlps, None)
     for call in inside:
         if projections := _projections(call.module):
             last = call
             for later in inside:
                 if later.input is last.output:
                     last = later
-            return Block(layer, call.module, last.module, inside[-1].module, projections)
+            return Block(layer, call.module, last.module, inside[-1].module, projections, mlp)
     raise BridgelensError(
         f"a {type(layer).__name__} has no attention with query, key and value projections"
     )

@@ -36,6 +36,8 @@ class Tap(ABC):
     positions: Int[Tensor, "batch length"]
     reads: Int[Tensor, " read"]
     """The tokens to unembed."""
+    reads_only: bool = False
+    """Whether the last layer's output matters at no other token."""
 
     @abstractmethod
     def site(self, name: str, x: Tokens) -> Tokens:
@@ -48,7 +50,10 @@ class Tap(ABC):
         """Each head's output, from rotated queries and keys, and values."""
 
     def regroup(self, layer: int) -> tuple[Int[Tensor, " token"], Int[Tensor, " token"]] | None:
-        """New tokens for this layer on: which current token and which of `ids` each one copies."""
+        """New tokens from this layer on: which current token, and which of `ids`, each one copies.
+
+        A tap that regroups gives its `ids` as a batch of single tokens.
+        """
         return None
 
 

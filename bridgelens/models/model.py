@@ -36,7 +36,8 @@ class Model:
         self._envoy = envoy
         self._text = Text(tokenizer, name)
         self._vocabulary = len(self._table)
-        self._limit = _context_limit(self._module.config.get_text_config())
+        config: Any = self._module.config
+        self._limit = _context_limit(config.get_text_config())
 
     def __repr__(self) -> str:
         return f"<Model {self.name}: {self.n_layers} layers, {self.dtype}, on {self.device}>"

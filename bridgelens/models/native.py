@@ -15,6 +15,7 @@ from transformers import AttentionInterface
 from ..errors import BridgelensError
 from .anatomy import Block, dissect
 from .driver import RUNNING, Driver, Running, Scoring, setting, sliding_windows, user_hooks
+from .shortcuts import lean_mlp, replaced, sliced_products
 from .sites import EMBED, POS_EMBED, site_name
 
 Port = Callable[[Running, Tensor], Tensor]
@@ -29,6 +30,12 @@ class NativeDriver(Driver):
         self.sites = anatomy.sites
         self.windows = sliding_windows(self._config)
         self._layers = {block.attention: layer for layer, block in enumerate(anatomy.blocks)}
+        self._linears = [part for part in module.modules() if type(part) is nn.Linear]
+        self._mlps = {
+            block.mlp: lean_mlp(block.mlp, last=block is anatomy.blocks[-1])
+            for block in anatomy.blocks
+            if block.mlp is not None
+        }
         self._z = [site_name("z", layer) for layer in range(self.sites.layers)]
 
         self._outputs: list[tuple[nn.Module, Port]] = [
@@ -53,6 +60,8 @@ class NativeDriver(Driver):
     def _install(self, stack: ExitStack) -> None:
         self.plain = bool(user_hooks(self.module))
         stack.enter_context(setting(self._config, "_attn_implementation_internal", "bridgelens"))
+        if not self.plain:
+            stack.enter_context(replaced(self._mlps | sliced_products(self._linears)))
         for module, port in self._outputs:
             self._on_output(stack, module, port)
         for module, enter in self._inputs:
@@ -99,12 +108,12 @@ class NativeDriver(Driver):
         if (origins := running.origins) is not None:
             kwargs = dict(kwargs)
             if isinstance(rotation := kwargs.get("position_embeddings"), tuple):
-                kwargs["position_embeddings"] = tuple(x[:, origins.to(x.device)] for x in rotation)
+                kwargs["position_embeddings"] = tuple(x[origins.to(x.device)] for x in rotation)
             if (positions := kwargs.get("position_ids")) is not None:
-                kwargs["position_ids"] = positions[:, origins.to(positions.device)]
+                kwargs["position_ids"] = positions[origins.to(positions.device)]
 
         def start(running: Running, x: Tensor) -> Tensor:
-            return port(running, x if picked is None else x[:, picked.to(x.device)])
+            return port(running, x if picked is None else x[picked.to(x.device)])
 
         return _first(start, running, args, kwargs)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -79,7 +78,8 @@ class Text:
 
         def finished(token: int) -> int:
             # A token may end inside a character, which then decodes as a placeholder.
-            return len(os.path.commonprefix([self.decode(ids[: token + 1]), whole]))
+            prefix = self.decode(ids[: token + 1])
+            return len(prefix if whole.startswith(prefix) else prefix.rstrip("\ufffd"))
 
         found: set[int] = set()
         for region in regions:

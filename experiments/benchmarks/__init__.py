@@ -1,0 +1,1 @@
+"""Speed against other ways of getting the same numbers: `python -m` this package."""

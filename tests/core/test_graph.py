@@ -1,0 +1,127 @@
+"""Graphs as data: composing, saving, describing and drawing them."""
+
+import json
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from oracle import close, differ
+from safetensors.torch import save_file
+
+import bridgelens as bl
+
+SITE = "blocks.1.hook_resid_pre"
+RAMP = torch.arange(32.0) / 32
+EVERY_KIND = bl.Graph(
+    bl.Splice("B", "A", weight=2, live_weight=0.5, offset=1, layers=[0, 2], heads=1, span=[0, -1]),
+    bl.Steer("A", SITE, RAMP, gain=-1.5, positions=bl.Span("is", within="card", missing="skip")),
+    bl.Inject(
+        "B",
+        "A",
+        read=SITE,
+        write=SITE,
+        transform=(bl.Normaliser(RAMP, RAMP + 1, 2.0), bl.Linear(torch.eye(32).flip(0))),
+    ),
+    bl.Patch("B", "A", SITE, positions=[[1], [2]], source_positions=0, subspace=RAMP),
+    bl.Mask("A", "card"),
+    bl.Record("A", SITE, "hook_embed", positions="generated"),
+)
+
+
+def test_graphs_are_immutable_and_compose():
+    vector = RAMP.clone()
+    steer = bl.Steer("A", SITE, vector)
+    vector += 1
+    graph = bl.Graph(steer)
+    assert graph + bl.Mask("A", 0) == graph + bl.Graph(bl.Mask("A", [0])) != graph
+    assert (
+        graph
+        == bl.Graph(bl.Steer("A", SITE, RAMP.numpy()))
+        != bl.Graph(bl.Steer("A", SITE, vector))
+    )
+    with pytest.raises(AttributeError):
+        steer.gain = 2
+
+
+def test_a_saved_graph_has_the_same_effect(llama, tmp_path):
+    source = bl.Context(llama[1], bl.Graph(bl.Record("C", SITE, positions=-1)))
+    source.feed({"C": ["Your queen", "Which is the tower"]})
+    graph = EVERY_KIND + bl.Patch(source.cache("C"), "A", SITE, positions=-1)
+    graph.save(tmp_path / "graph")
+    loaded = bl.Graph.load(tmp_path / "graph")
+    assert loaded == graph
+
+    def logits(graph):
+        ctx = bl.Context(llama[1], graph)
+        ctx.feed({"A": ["My word is tower"] * 2, "B": "Your queen is"}, label="card")
+        return ctx.logits("A")
+
+    close(logits(loaded), logits(graph), atol=0)
+    differ(logits(loaded), logits(EVERY_KIND))
+
+
+def test_a_graph_of_format_1_still_opens():
+    assert bl.Graph.load(Path(__file__).with_name("graph_format_1.safetensors")) == EVERY_KIND
+
+
+@pytest.mark.parametrize(
+    "edge",
+    [
+        bl.Hook("A", SITE, print),
+        bl.Rewrite("B", "A", print),
+        bl.Inject("B", "A", read=SITE, write=SITE, transform=torch.tanh),
+    ],
+)
+def test_a_function_is_refused_and_the_old_file_kept(tmp_path, edge):
+    path = tmp_path / "graph"
+    EVERY_KIND.save(path)
+    with pytest.raises(bl.BridgelensError, match="holds a function"):
+        bl.Graph(edge).save(path)
+    assert bl.Graph.load(path) == EVERY_KIND
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    ("document", "message"),
+    [
+        ({"format": 2, "edges": []}, "Upgrade"),
+        ({"format": 1, "edges": [{"type": "Hook"}]}, "not a saved graph"),
+        ({"format": 1, "edges": [{"type": "Splice", "source": "B"}]}, "not a saved graph"),
+        ({"format": 1, "edges": [{"tensor": "absent"}]}, "not a saved graph"),
+        ([], "not a saved graph"),
+    ],
+)
+def test_other_files_are_refused(tmp_path, document, message):
+    save_file({}, tmp_path / "graph", {"bridgelens.graph": json.dumps(document)})
+    with pytest.raises(bl.BridgelensError, match=message):
+        bl.Graph.load(tmp_path / "graph")
+
+
+def test_a_cut_off_file_is_refused(tmp_path):
+    EVERY_KIND.save(tmp_path / "graph")
+    (tmp_path / "graph").write_bytes((tmp_path / "graph").read_bytes()[:-9])
+    with pytest.raises(bl.BridgelensError, match="damaged"):
+        bl.Graph.load(tmp_path / "graph")
+
+
+def test_describe_shows_the_tokens_that_edges_read_and_write(llama):
+    ctx = bl.Context(llama[1])
+    ctx.feed({"A": "My word is tower", "B": "Your queen is"})
+    graph = bl.Graph(
+        bl.Splice("B", "A", span=bl.Span("queen is")),
+        bl.Patch("B", "A", SITE, positions=-1, source_positions=1),
+        bl.Record("A", SITE, positions=[0, 2]),
+    )
+    assert graph.describe(ctx)[["reads", "writes"]].values.tolist() == [
+        ["B: 1-2 ' queen is'", "A: every later token"],
+        ["B: 1 ' queen'", "A: 3 ' tower'"],
+        ["A: 0 'My', 2 ' is'", ""],
+    ]
+    assert not ctx.graph
+
+
+def test_a_diagram_names_agents_and_edges_as_text():
+    graph = bl.Graph(bl.Splice("<script>", "A&", weight=2), bl.Record("A&", SITE))
+    texts = [node.text for node in ElementTree.fromstring(graph._repr_svg_()).iter() if node.text]
+    assert texts == ["<script>", "A&", "Splice('<script>', 'A&', weight=2.0)", repr(graph.edges[1])]

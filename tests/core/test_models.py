@@ -1,0 +1,210 @@
+"""Loading and checking models, and the three kinds of object that users hold."""
+
+import subprocess
+import sys
+
+import pytest
+import tiny
+import torch
+from nnsight import NNsight, TransformersModel
+from oracle import Copy, close, differ
+from transformer_lens.model_bridge.sources import build_bridge_from_module
+
+import bridgelens as bl
+from bridgelens.engine import kernel
+from bridgelens.models import shortcuts
+
+SITE = "blocks.1.hook_resid_pre"
+INPUTS = {"A": [[11, 12, 13, 14, 15, 16, 17], [21, 22]], "B": [[31, 32, 33], [41, 42, 43, 44]]}
+VECTOR = torch.linspace(-1, 1, 32)
+
+
+def everything(model):
+    """Numbers from a graph with every kind of edge."""
+    recorded = ["blocks.*.attn.hook_beta", "blocks.1.attn.hook_pattern", "blocks.1.attn.hook_k"]
+    graph = bl.Graph(
+        bl.Splice("B", "A", weight=2, live_weight=1, heads=[0, 2]),
+        bl.Inject("A", "B", read="blocks.2.hook_mlp_out", write=SITE),
+        bl.Steer("A", "blocks.0.hook_attn_out", VECTOR, positions=-1),
+        bl.Patch("B", "A", "blocks.1.attn.hook_q", positions=-2, source_positions=-1, heads=1),
+        bl.Mask("A", 1, layers=2),
+        bl.Hook("A", "blocks.1.attn.hook_pattern", lambda x, hook: x * 0.9),
+        bl.Rewrite("A", "B", lambda own, other, layer: (own.keys, own.values * 2)),
+        bl.Record("A", *recorded),
+    )
+    ctx = bl.Context(model)
+    ctx.feed(INPUTS)
+    ctx = ctx.fork(graph)
+    ctx.feed({"B": [5]})
+    ctx.feed({"A": model.embeddings[[6, 7]]})
+    ctx.generate("A", "B", max_tokens=2, stop=False)
+    scores = ctx.score("A", [8, 9], [[3], [4, 5]], alongside=["B"])
+    return torch.cat([x.flatten() for x in (scores, ctx.logits("B"), *ctx.cache("A").values())])
+
+
+def bridged(stock):
+    return build_bridge_from_module(stock, type(stock).__name__, hf_config=stock.config)
+
+
+@pytest.mark.parametrize("name", tiny.FAMILIES)
+def test_the_three_kinds_of_model_give_the_same_numbers(name):
+    expected = everything(bl.load(tiny.hf(name)))
+    close(everything(bl.load(NNsight(tiny.hf(name)))), expected)
+    close(everything(bl.load(bridged(tiny.hf(name)))), expected)
+
+
+def test_a_folder_and_a_lazy_nnsight_model_load_with_their_tokenizer(tmp_path):
+    tiny.save(tmp_path, "llama")
+    expected = everything(tiny.chat_model("llama"))
+    lazy = TransformersModel(str(tmp_path), task="text-generation", tokenizer=tiny.tokenizer())
+    for model in (bl.load(tmp_path, dtype="float32", device="cpu"), bl.load(lazy)):
+        close(everything(model), expected)
+        assert model.encode("tower") == tiny.chat_model("llama").encode("tower")
+    assert bl.load(tmp_path, dtype="float32").fingerprint == tiny.chat_model("llama").fingerprint
+    assert bl.load(tiny.hf("llama", seed=1)).fingerprint != bl.load(tiny.hf("llama")).fingerprint
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_sixteen_bits_stay_near_float32_and_give_float32(tmp_path, llama, dtype):
+    results = []
+    for model in (bl.load(tiny.save(tmp_path, "llama"), dtype=dtype), llama[1]):
+        ctx = bl.Context(
+            model, bl.Graph(bl.Splice("B", "A", offset=2), bl.Steer("A", SITE, VECTOR))
+        )
+        ctx.feed(INPUTS)
+        results.append(ctx.score("A", list(range(5, 20)), [[3], [4, 5]]))
+    close(*results, atol=0.15)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cuda_gives_the_cpus_numbers(llama):
+    model = bl.load(tiny.hf("llama").cuda())
+    close(everything_on_cpu(model), everything_on_cpu(llama[1]))
+
+
+def everything_on_cpu(model):
+    ctx = bl.Context(model, bl.Graph(bl.Splice("B", "A", offset=2), bl.Steer("A", SITE, VECTOR)))
+    ctx.feed(INPUTS)
+    ctx.generate("A", max_tokens=3, stop=False)
+    return ctx.score("A", list(range(5, 20)), [[3], [4, 5]]).cpu()
+
+
+def test_the_fused_kernel_of_other_devices_agrees_with_the_cpus(llama, monkeypatch):
+    expected = everything_on_cpu(llama[1])
+    monkeypatch.setattr(kernel, "_CPU_FLASH", None)
+    close(everything_on_cpu(llama[1]), expected)
+
+
+def test_sliced_products_equal_plain_ones_and_are_taken_off_again(monkeypatch):
+    monkeypatch.setattr(shortcuts, "_mkl_on_amd", lambda: True)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    layer, x = torch.nn.Linear(300, 256), torch.randn(2, 3, 300)
+    with shortcuts.replaced(shortcuts.sliced_products([layer])):
+        assert "forward" in vars(layer)
+        found = layer(x)
+    assert "forward" not in vars(layer)
+    close(found, layer(x), atol=1e-5)
+
+
+def test_a_held_model_is_left_as_it_was_found():
+    stock = tiny.hf("gpt2").train()
+    stock.set_attn_implementation("sdpa")
+    before = str(stock), {name: weight.clone() for name, weight in stock.state_dict().items()}
+    model = bl.load(stock)
+    close(everything(model), everything(bl.load(tiny.hf("gpt2"))))
+    assert all(module.training for module in stock.modules())
+    assert stock.config._attn_implementation == "sdpa" and str(stock) == before[0]
+    close(stock.state_dict(), before[1], atol=0)
+
+
+def test_a_bridge_shares_the_weights_but_not_the_users_hooks():
+    stock = tiny.hf("llama")
+    expected = Copy(stock, [5, 6, 7]).logits
+    NNsight(stock)
+    stock.model.norm.register_forward_hook(lambda module, args, output: output * 0)
+    bridge = bl.load(stock).bridge()
+    close(bridge(torch.tensor([[5, 6, 7]]))[0, -1].detach(), expected)
+    assert bridge.W_E.data_ptr() == stock.model.embed_tokens.weight.data_ptr()
+
+
+def test_a_users_own_hooks_keep_working_on_plain_batches(llama):
+    stock, bridge, shapes = tiny.hf("llama"), bridged(tiny.hf("llama")), []
+
+    def add(x):
+        shapes.append(tuple(x.shape))
+        return x + VECTOR * torch.tensor([1.0, -1.0])[:, None, None]
+
+    stock.model.layers[1].register_forward_pre_hook(lambda module, args: (add(args[0]),))
+    bridge.add_hook(SITE, lambda x, hook: add(x))
+
+    def scores(model, *edges):
+        ctx = bl.Context(model, bl.Graph(bl.Splice("B", "A"), *edges))
+        ctx.feed(INPUTS)
+        return ctx.score("A", [8, 9], [[3], [4, 5]])
+
+    steering = [bl.Steer(name, SITE, torch.stack([VECTOR, -VECTOR])) for name in "AB"]
+    for held in (stock, bridge):
+        shapes.clear()
+        close(scores(bl.load(held)), scores(llama[1], *steering))
+        assert shapes == [(2, 4, 32), (2, 7, 32), (2, 2, 32), (2, 1, 32)]
+    differ(scores(llama[1]), scores(llama[1], *steering))
+
+
+def test_the_full_check_finds_every_site_and_edge_exact(family):
+    stock, model = family
+    table = bl.check(model).set_index("check")
+    refused = ["Splice offset"] * (stock.config.model_type == "gpt2")
+    assert list(table.index[table.status != "exact"]) == refused
+    assert len(table) > 20
+
+
+def test_the_checks_notice_a_wrong_attention(llama, monkeypatch):
+    mix = kernel.mix
+    monkeypatch.setattr(kernel, "mix", lambda *arguments: mix(*arguments) * 0.9)
+    assert (bl.check(llama[1]).status == "failed").sum() > 15
+    with pytest.raises(bl.BridgelensError, match="logits differ"):
+        bl.load(llama[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "reason"),
+    [
+        ("gptj", {"rotary_dim": 4}, "attention interface"),
+        ("bloom", {}, "cannot run"),
+        ("falcon", {}, "cannot run"),
+        ("granite", {"residual_multiplier": 0.5}, "does not just add"),
+        ("mamba", {}, "no attention"),
+    ],
+)
+def test_a_model_that_would_not_be_exact_is_refused(name, changes, reason):
+    with pytest.raises(bl.BridgelensError, match=reason):
+        bl.load(tiny.hf(name, **changes))
+
+
+def test_positions_where_long_rope_would_change_stored_keys_are_refused():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    stock = tiny.hf("phi3", rope_parameters=rope, original_max_position_embeddings=16)
+    ctx = bl.Context(bl.load(stock))
+    ctx.feed({"A": list(range(3, 19))})
+    close(ctx.logits("A")[0], Copy(stock, range(3, 19)).logits)
+    with pytest.raises(bl.BridgelensError, match="context of 16"):
+        ctx.feed({"A": [5]})
+
+
+PROGRAM = """
+import sys
+import bridgelens as bl
+ctx = bl.Context(bl.load({folder!r}, dtype="float32"))
+ctx.feed({{"A": "tower"}})
+assert not {{"nnsight", "matplotlib", "transformer_lens"}} & set(sys.modules)
+print(int(ctx.logits("A").argmax()))
+"""
+
+
+@pytest.mark.parametrize("stdin", [False, True])
+def test_it_works_without_a_script_and_imports_nothing_it_does_not_need(tmp_path, llama, stdin):
+    program = PROGRAM.format(folder=str(tiny.save(tmp_path, "llama")))
+    command = [sys.executable, *(["-"] if stdin else ["-c", program])]
+    done = subprocess.run(command, input=program, capture_output=True, text=True, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert int(done.stdout) == Copy(llama[0], llama[1].encode("tower")).logits.argmax()
