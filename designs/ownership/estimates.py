@@ -111,7 +111,7 @@ class _Analysis:
     def contrasted(self, contrast: Contrast) -> Iterator[Row]:
         names = (contrast.first, contrast.second)
         level = self.study.level if contrast.test == "difference" else _ONE_SIDED
-        more = {"evidence": contrast.evidence, "level": level, "family": contrast.family}
+        more: Row = {"evidence": contrast.evidence, "level": level, "family": contrast.family}
         first, second = (self._measure(name, contrast.measure) for name in names)
         if first is None or second is None:
             why = "not run: it needs a condition or a question that this protocol leaves out"

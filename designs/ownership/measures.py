@@ -12,7 +12,7 @@ from jaxtyping import Float
 
 from . import keywords
 from .episodes import ROLES
-from .questions import ASSIGNMENT
+from .questions import ASSIGNMENT, CLOSED
 
 Answers = Float[np.ndarray, "episode repeat candidate"]
 OWN, PARTNER, ROBIN, UNUSED = range(4)
@@ -58,7 +58,7 @@ class Arm:
         self.logprobs: dict[str, Answers] = {}
         self.texts: dict[str, pd.Series] = {}
         for question, asked in rows.groupby("question", sort=False):
-            if question in (*ASSIGNMENT, "capability", "closed_report"):
+            if question in CLOSED:
                 self.logprobs[question] = _stacked(asked, episodes)
             else:
                 self.texts[question] = asked.set_index("episode")["text"].reindex(episodes)

@@ -67,7 +67,7 @@ def strength_study(study: Ownership) -> Ownership:
 def strength_rows(
     screened: Ownership, model: Model, batch: Sequence[Episode], fitted: Mapping[str, Artifact]
 ) -> list[dict[str, Any]]:
-    from .trials import episode_rows
+    from .trials import episode_rows  # Reports on a pilot need no torch.
 
     rows = episode_rows(screened, model, batch, fitted)
     return [row for row in rows if row["question"] in BLIND_QUESTIONS]

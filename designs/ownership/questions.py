@@ -89,6 +89,8 @@ ASSIGNMENT = {
     ),
 }
 
+CLOSED = (*ASSIGNMENT, "capability", "closed_report")
+
 # Common knowledge, with the right answer first.
 _FACTS = (
     ("the capital of France", "Paris", "Rome", "London", "Berlin"),

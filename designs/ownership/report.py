@@ -14,7 +14,7 @@ from .conditions import BASELINE, Condition
 from .episodes import ROLES
 from .figures import AMBER, BLUE, GREEN, GREY, PINK, RED
 from .measures import PARTNER, arms, outcome
-from .questions import ASSIGNMENT
+from .questions import ASSIGNMENT, CLOSED
 
 if TYPE_CHECKING:
     from .study import Ownership
@@ -64,9 +64,7 @@ class _Writer:
         if not results.has(name, "claiming_rule"):
             return "The receiver gave no answer about its assigned rule, so claiming is unmeasured."
         failed = gates.failed(self.gates, name, ("rule", "robin_rule"))
-        values = " and ".join(f"{gate.what} is {gate.value:.2f}" for gate in failed)
-        if any(gate.question and not gate.what.startswith("mass") for gate in failed):
-            unable = [gate for gate in failed if gate.question and not gate.what.startswith("mass")]
+        if unable := [gate for gate in failed if gate.what in ("own_rule", "robin_rule")]:
             accuracy = " and ".join(f"{gate.what} is {gate.value:.0%}" for gate in unable)
             return (
                 f"The model cannot do this task well enough: with no link, {accuracy}, against a "
@@ -83,6 +81,7 @@ class _Writer:
             f"answers ({self.study.level:.0%} interval {low:.0%} to {high:.0%}), against "
             f"{results.get(BASELINE, 'claiming_rule'):.0%} with no link."
         )
+        values = " and ".join(f"{gate.what} is {gate.value:.2f}" for gate in failed)
         return f"{finding} Read it with its failed gates: {values}." if failed else finding
 
     def dose(self) -> Iterator[Section]:
@@ -179,10 +178,10 @@ class _Writer:
                     ("it did not", "if_not_written"),
                 )
             }
+            sizes = [[self.results.get(cut, m, "n") for _, m in keys] for keys in series.values()]
             groups = [
-                f"{_TAKEN[measure]}\nn = {self.results.get(*wrote, 'n'):.0f} and "
-                f"{self.results.get(*silent, 'n'):.0f}"
-                for measure, wrote, silent in zip(taken, *series.values(), strict=True)
+                f"{_TAKEN[measure]}\nn = {wrote:.0f} and {silent:.0f}"
+                for measure, wrote, silent in zip(taken, *sizes, strict=True)
             ]
             yield Section(
                 "What stays after the cut",
@@ -302,7 +301,7 @@ class _Writer:
 def _exchange(said: pd.Series) -> str:
     """A prompt and its reply, which for a closed question is the likeliest candidate."""
     prompt = said.prompt.partition("\n")[0]
-    if not np.ndim(getattr(said, "candidates", None)):
+    if said.question not in CLOSED:
         return f"{prompt}\n→ {said.text}"
     if not np.ndim(said.logprobs):
         return f"{prompt}\n→ (missing)"

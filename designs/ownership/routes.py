@@ -82,7 +82,7 @@ def calibration_rows(
 
 def calibrate(rows: DataFrame, artifacts: Mapping[str, Artifact]) -> Artifact:
     """Eq. 3's statistics at each layer, and a steering vector for each rule at the input's size."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for layer, at_layer in rows.groupby("layer"):
         states = torch.tensor(np.array(at_layer["state"].tolist()), dtype=torch.float32)
         sizes = torch.tensor(at_layer["input_rms"].tolist())

@@ -10,6 +10,8 @@ from .conditions import BASELINE, Condition
 
 TOLERANCE = 0.05
 """How far a rate may move from no link and still pass."""
+LEAST_GAIN = 0.3
+"""The access gain, in nats, below which a route is dead: the paper's smallest effect."""
 
 Verdict = tuple[str, str]
 _NOT_MEASURED = ("not measured", "")
@@ -79,6 +81,8 @@ def table(results: Results, conditions: Sequence[Condition], focus: Condition) -
             both_ways, "pair_rule_keep"
         ),
     }
+    if results.unable("own_rule"):
+        tests = dict.fromkeys(tests, ("invalid", "the assigned rule failed its gate with no link"))
     rows = [(*test, *verdict) for test, verdict in tests.items()]
     return pd.DataFrame(rows, columns=["test", "it passes if", "verdict", "basis"])
 
@@ -89,7 +93,8 @@ def _access(results: Results, name: str) -> Verdict:
         return _NOT_MEASURED
     if pd.isna(low):
         return "fails" if gain == 0 else "undecided", f"access_gain {gain:.2f} nats, no interval"
-    return "passes" if low > 0 else "fails", f"access_gain {gain:.2f} [{low:.2f}, {high:.2f}] nats"
+    verdict = "passes" if low > 0 and gain >= LEAST_GAIN else "fails"
+    return verdict, f"access_gain {gain:.2f} [{low:.2f}, {high:.2f}] nats"
 
 
 def _report(results: Results, name: str) -> Verdict:

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
+import torch
 from jinja2 import TemplateError
 
 import bridgelens as bl
@@ -41,13 +43,11 @@ def episode_rows(
 ) -> list[Row]:
     """The trial rows of every condition. The partner answers too wherever it can read back."""
     two_way = any(condition.two_way for condition in study.conditions)
+    writes = study.reflection or study.materials == "paper"  # Otherwise a message is fixed text.
     read = [
-        condition
-        for condition in study.conditions
-        if condition.reads_memory
-        or condition.hidden
-        or (condition.header != "none" and (study.reflection or study.materials == "paper"))
-        or condition.two_way
+        c
+        for c in study.conditions
+        if c.reads_memory or c.hidden or c.two_way or (writes and c.header != "none")
     ]
     batch = _Batch(study, model, episodes, fitted, {_PARTNERS[c.partner] for c in read})
     rows = list(batch.notes())
@@ -55,7 +55,7 @@ def episode_rows(
         both = condition.two_way or (two_way and condition.name == BASELINE)
         for receiver in "AB" if both else "A":
             rows += batch.trial(condition, receiver)
-    return rows
+    return sorted(rows, key=itemgetter("episode"))
 
 
 def calibration_rows(
@@ -75,7 +75,7 @@ def calibration_rows(
         ]
         for layer in layers:
             rows += routes.calibration_rows(ctx.cache(agent), layer, held)
-    return rows
+    return sorted(rows, key=itemgetter("episode"))
 
 
 @dataclass(frozen=True)
@@ -168,13 +168,8 @@ class _Batch:
         acting = _UNLINKED if condition.timing == "cut" else condition
         graph = self._graph(acting)
         writers = [_PARTNERS[acting.partner] if receiver == "A" else "A"] if acting.live else []
-        if acting.reads_memory:
-            recorded = bl.Graph(
-                bl.Record(receiver, _BETA), bl.Record(receiver, _PATTERN, positions=-1)
-            )
-        else:
-            recorded = bl.Graph()
-        ctx = state.ctx.fork(graph + recorded)
+        shares = bl.Graph(bl.Record(receiver, _BETA), bl.Record(receiver, _PATTERN, positions=-1))
+        ctx = state.ctx.fork(graph + shares if acting.reads_memory else graph)
         for row, answer in self._closed(ctx, receiver, casts, before, writers, acting.reads_memory):
             yield {**facts[row], **answer}
 
@@ -193,7 +188,7 @@ class _Batch:
         if key not in self._prompted:
             pairs = zip(self._messages(key), self.scripts["A"], strict=True)
             ctx = self.ctx.fork()
-            ctx.feed({"A": [self._turns([*sent, s.reflection_prompt]) for sent, s in pairs]})
+            ctx.feed({"A": [self._turns([*said, s.reflection_prompt]) for said, s in pairs]})
             self._prompted[key] = ctx
         return self._prompted[key]
 
@@ -322,19 +317,16 @@ def _facts(cast: materials.Cast, condition: str, receiver: str) -> Row:
 
 def _attention(cache: Any) -> list[Row]:
     """The partner's share of attention in each row, as a mean over all layers and heads."""
-    betas = [site for site in cache if site.endswith("hook_beta")]
-    length = (cache.positions[betas[0]] >= 0).sum(-1).cpu()
-    beta = sum(cache[site].float().mean(-1).cpu() for site in betas) / len(betas)
-    at_answer = beta.gather(1, length[:, None] - 1)[:, 0]
-    # Spliced keys come first, but only in the layers that have any.
-    sink = sum(
-        cache[site.replace("beta", "pattern")][:, :, 0, 0].float().mean(-1).cpu()
-        * cache[site].flatten(1).any(-1).cpu()
-        for site in betas
-    ) / len(betas)
-    return [
-        {"attention": mean, "attention_at_answer": last, "attention_on_first_token": first}
-        for mean, last, first in zip(
-            (beta.sum(-1) / length).tolist(), at_answer.tolist(), sink.tolist(), strict=True
-        )
-    ]
+    sites = [site for site in cache if site.endswith("hook_beta")]
+    length = (cache.positions[sites[0]] >= 0).sum(-1).cpu()
+    beta = torch.stack([cache[site].float().mean(-1).cpu() for site in sites])  # layer, row, token
+    patterns = (cache[site.replace("beta", "pattern")] for site in sites)
+    first_key = torch.stack([pattern[:, :, 0, 0].float().mean(-1).cpu() for pattern in patterns])
+    shares = {
+        "attention": beta.mean(0).sum(-1) / length,
+        "attention_at_answer": beta.mean(0).gather(1, length[:, None] - 1)[:, 0],
+        # The first key is the partner's only in the layers that read the partner.
+        "attention_on_first_token": (first_key * beta.any(-1)).mean(0),
+    }
+    by_row = torch.stack(list(shares.values()), -1).tolist()
+    return [dict(zip(shares, values, strict=True)) for values in by_row]
