@@ -112,8 +112,8 @@ def _pairs(model: Model, clean: Any, corrupted: Any) -> Pairs:
     for row, (a, b) in enumerate(pairs):
         if len(a) != len(b):
             raise BridgelensError(
-                f"In row {row} the clean prompt has {len(a)} tokens and the corrupted one {len(b)}. "
-                "Make paired prompts equally long."
+                f"In row {row} the clean prompt has {len(a)} tokens and the corrupted one "
+                f"{len(b)}. Make paired prompts equally long."
             )
         if len(a) > model._limit:
             raise BridgelensError(

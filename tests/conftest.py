@@ -1,35 +1,28 @@
-import functools
-
 import pytest
 import tiny
 import torch
 
-import bridgelens as bl
 
-
-@pytest.fixture(autouse=True, scope="session")
-def one_thread_for_tiny_models():
-    torch.set_num_threads(1)
-
-
-@functools.cache
-def loaded(family):
-    stock = tiny.hf(family)
-    return stock, bl.load(stock, tokenizer=tiny.tokenizer())
+@pytest.fixture(autouse=True)
+def one_thread_for_tiny_models(request):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(threads if request.node.get_closest_marker("real") else 1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(params=tiny.FAMILIES)
 def family(request):
     """A stock model of each supported family, and the same model loaded."""
-    return loaded(request.param)
+    return tiny.pair(request.param)
 
 
 @pytest.fixture
 def llama():
-    return loaded("llama")
+    return tiny.pair("llama")
 
 
 @pytest.fixture
 def gpt2():
     """Absolute positions show the padding faults that rotary ones hide."""
-    return loaded("gpt2")
+    return tiny.pair("gpt2")

@@ -107,8 +107,14 @@ def tokenizer(template=TEMPLATE, **options):
 
 
 @functools.cache
+def pair(family):
+    """A stock model, and the same model loaded with the chat tokenizer."""
+    stock = hf(family)
+    return stock, bl.load(stock, tokenizer=tokenizer())
+
+
 def chat_model(family="qwen3"):
-    return bl.load(hf(family), tokenizer=tokenizer())
+    return pair(family)[1]
 
 
 def save(folder, family="qwen3"):

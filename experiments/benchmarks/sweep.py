@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from nnsight import NNsight
 from pandas import DataFrame
@@ -30,7 +32,7 @@ def benchmark(dtype: torch.dtype, device: str, repeats: int) -> DataFrame:
     length = clean.shape[1]
     bridge, envoy = model.bridge(), NNsight(wrapped)
 
-    def difference(logits: Tensor) -> Tensor:
+    def difference(logits: Tensor) -> Any:
         return (logits[:, -1, right] - logits[:, -1, wrong]).float()
 
     def restored(patched: Tensor, high: Tensor, low: Tensor) -> Tensor:

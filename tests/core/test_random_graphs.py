@@ -5,7 +5,6 @@ import random
 import pytest
 import tiny
 import torch
-from conftest import loaded
 from oracle import close
 
 import bridgelens as bl
@@ -19,7 +18,7 @@ class Case:
         self.rng = rng = random.Random(seed)
         torch.manual_seed(seed)
         self.family = list(tiny.FAMILIES)[seed % len(tiny.FAMILIES)]
-        self.model = loaded(self.family)[1]
+        self.model = tiny.chat_model(self.family)
         self.first, self.second = ({a: self.rows(4, 9) for a in AGENTS} for _ in range(2))
         self.edges = [self.edge() for _ in range(rng.randint(2, 5))]
         self.questions = [(self.rows(1, 4), [[3], [3, 4], [4, 3, 5]]) for _ in range(3)]

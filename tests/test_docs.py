@@ -1,0 +1,56 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+import runpy
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+import bridgelens as bl
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = ROOT / "docs" / "examples"
+
+
+def python_blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), flags=re.M | re.S)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    "path", [*filter(python_blocks, PAGES), *sorted(EXAMPLES.glob("*.py"))], ids=lambda p: p.name
+)
+def test_an_example_runs_and_shows_something(path, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    if path.suffix == ".md":  # As a file, because nnsight reads the source of a trace.
+        script = tmp_path / f"{path.stem}_page.py"
+        script.write_text("\n".join(python_blocks(path)))
+        path = script
+    runpy.run_path(str(path), run_name="__main__")
+    assert capsys.readouterr().out
+
+
+@pytest.mark.real
+def test_the_notebook_runs_and_draws():
+    notebook = nbformat.read(EXAMPLES / "sweep.ipynb", as_version=4)
+    NotebookClient(notebook, timeout=600).execute()
+    shown = [
+        kind for c in notebook.cells for o in c.get("outputs", []) for kind in o.get("data", {})
+    ]
+    assert shown.count("image/png") == 2 and "image/svg+xml" in shown
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_covers_every_public_name():
+    reference = (ROOT / "docs" / "api.md").read_text()
+    assert [
+        n for n in bl.__all__ if not (getattr(bl, n) and re.search(rf"\b{n}\b", reference))
+    ] == []
