@@ -14,6 +14,10 @@ from .inputs import encode
 from .memory import Agent, History, PerRow, Piece
 from .schedule import advance, in_feed, loops, waves
 from .state import State
+from .step import is_plain
+
+_COLUMNS = 1024
+"""Tokens a row in one pass: the attention bias grows with this times the memory's length."""
 
 
 def encode_rows(state: State, name: str, rows: Sequence[Any], label: str | None) -> list[Piece]:
@@ -64,13 +68,22 @@ def read(
     decoder = decoding.endless(state)
     for wave in list(waves(state, movers, in_feed(state))):
         ticking = [name for name in wave if name in alongside or loops(state, name, movers)]
-        advance(state, {name: state.agents[name].ends for name in wave if name not in ticking})
+        whole = [name for name in wave if name not in ticking]
+        # Users' hooks see a whole input at once.
+        while _advance(state, whole, state.model._limit if is_plain(state) else _COLUMNS):
+            pass
         for tick in range(int(ticks.max()) if ticking else 0):
             for name in ticking:
                 if name in alongside:
                     decoder.write(state, name, tick < ticks)
-            agents = {name: state.agents[name] for name in ticking}
-            advance(state, {n: np.minimum(a.lengths + 1, a.ends) for n, a in agents.items()})
+            _advance(state, ticking, 1)
         for name in wave:
             if not state.ready(name):
                 state.catch_up(name)
+
+
+def _advance(state: State, names: Sequence[str], most: int) -> bool:
+    """Processes at most that many more tokens in each row. Returns whether any are left."""
+    agents = {name: state.agents[name] for name in names}
+    advance(state, {name: np.minimum(a.lengths + most, a.ends) for name, a in agents.items()})
+    return any((agent.lengths + most < agent.ends).any() for agent in agents.values())

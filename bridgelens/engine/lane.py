@@ -47,6 +47,13 @@ class Lane:
             for bound in state.edges
             if bound.target == name and isinstance(bound.edge, Steer | Inject | Patch | Hook | Mask)
         ]
+        offset = self.agent.next_position - self.agent.lengths
+        needed = max(length(thread.history) + offset[thread.row] for thread in threads)
+        if needed > state.model._limit:
+            raise BridgelensError(
+                f"Agent {name!r} would reach {needed} tokens, past the model's context of "
+                f"{state.model._limit}. Shorten the text."
+            )
         thread_marks = [[self._mark(bound, t) for bound in self.editors] for t in threads]
         self._pack(thread_marks)
         self.row_marks = {
@@ -56,14 +63,8 @@ class Lane:
         """Each editor's marks on all of a row's tokens, the held ones too."""
 
         self.valid: Bool[np.ndarray, "rows column"] = self.index >= 0
-        offset = (self.agent.next_position - self.agent.lengths)[:, None]
-        self.position: Grid = np.where(self.valid, self.index + offset, 0)
+        self.position: Grid = np.where(self.valid, self.index + offset[:, None], 0)
         self.tick: Grid = np.where(self.valid, self.index - state.starts[name][:, None], 0)
-        if (needed := self.position.max() + 1) > state.model._limit:
-            raise BridgelensError(
-                f"Agent {name!r} would reach {needed} tokens, past the model's context of "
-                f"{state.model._limit}. Shorten the text."
-            )
 
     def _mark(self, bound: Bound, thread: Thread) -> Int[np.ndarray, " token"]:
         """For each token, -1 if the edge leaves it alone, or what the edge needs to know about it.

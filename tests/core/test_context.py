@@ -42,7 +42,7 @@ def test_a_short_row_beside_a_long_one_equals_that_row_alone(gpt2):
 
 def test_long_inputs_and_long_generations_cross_the_kernels_block_sizes(llama):
     stock, model = llama
-    ctx = fed(model, {"A": [list(range(3, 450)), [5, 6]]})
+    ctx = fed(model, {"A": [list(range(3, 600)) * 2, [5, 6]]})
     ctx.generate("A", max_tokens=140, stop=False, temperature=1.0)
     for row, ids in enumerate(ctx.tokens("A")):
         close(ctx.logits("A")[row], Copy(stock, ids).logits)
