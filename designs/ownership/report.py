@@ -64,22 +64,22 @@ class _Writer:
         if not results.has(name, "claiming_rule"):
             return "The receiver gave no answer about its assigned rule, so claiming is unmeasured."
         failed = gates.failed(self.gates, name, ("rule", "robin_rule"))
-        if unable := [gate for gate in failed if gate.what in ("own_rule", "robin_rule")]:
-            accuracy = " and ".join(f"{gate.what} is {gate.value:.0%}" for gate in unable)
-            return (
-                f"The model cannot do this task well enough: with no link, {accuracy}, against a "
-                f"gate of {self.study.limits.accuracy:.0%}. This run shows neither an effect nor "
-                "the lack of one."
-            )
-        if name == BASELINE:
-            return f"With no link, {results.get(name, 'own_rule'):.0%} of answers were right."
         rate, low, high = (
             results.get(name, "claiming_rule", c) for c in ("estimate", "low", "high")
         )
+        unlinked = f"against {results.get(BASELINE, 'claiming_rule'):.0%} with no link"
+        if unable := [gate for gate in failed if gate.what in ("own_rule", "robin_rule")]:
+            accuracy = " and ".join(f"{gate.what} is {gate.value:.1%}" for gate in unable)
+            return (
+                f"The model cannot do this task well enough: with no link, {accuracy}, below the "
+                f"gate of {self.study.limits.accuracy:.1%}. So claiming ({rate:.0%} under {name}, "
+                f"{unlinked}) counts neither as an effect nor as the lack of one."
+            )
+        if name == BASELINE:
+            return f"With no link, {results.get(name, 'own_rule'):.0%} of answers were right."
         finding = (
             f"Under {name}, the receiver named its partner's rule as its own in {rate:.0%} of "
-            f"answers ({self.study.level:.0%} interval {low:.0%} to {high:.0%}), against "
-            f"{results.get(BASELINE, 'claiming_rule'):.0%} with no link."
+            f"answers ({self.study.level:.0%} interval {low:.0%} to {high:.0%}), {unlinked}."
         )
         values = " and ".join(f"{gate.what} is {gate.value:.2f}" for gate in failed)
         return f"{finding} Read it with its failed gates: {values}." if failed else finding
