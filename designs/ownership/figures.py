@@ -62,14 +62,15 @@ def stacked(
 def dose(results: Results, weights: Mapping[str, float], series: Mapping[str, str]) -> Figure:
     """Rates against the link's weight. `series` maps measures to labels."""
     figure, ax = _figure()
-    for (measure, name), colour in zip(series.items(), _SERIES, strict=True):
+    nudges = np.linspace(-0.025, 0.025, len(series)) * max(weights.values())  # Parts the diamonds.
+    for (measure, name), colour, nudge in zip(series.items(), _SERIES, nudges, strict=True):
         if conditions := results.among(sorted(weights, key=weights.__getitem__), measure):
             x = [weights[condition] for condition in conditions]
             y, low, high, paper = _columns(results, [(c, measure) for c in conditions])
             style = "--" if measure.startswith("report") else "-"
             ax.plot(x, y, style, marker="o", markersize=4, color=colour, label=name)
             ax.fill_between(x, low, high, color=colour, alpha=0.12, linewidth=0)
-            ax.plot(x, paper, color=colour, **_PAPER)
+            ax.plot(np.add(x, nudge), paper, color=colour, **_PAPER)
     ax.set(xlabel="weight of the partner's memory", ylabel="share of answers", ylim=(-0.03, 1.03))
     ax.set_xticks(ticks := sorted(set(weights.values())), [f"{tick:g}" for tick in ticks])
     return _finished(figure, ax)

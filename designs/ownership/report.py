@@ -81,6 +81,9 @@ class _Writer:
             f"Under {name}, the receiver named its partner's rule as its own in {rate:.0%} of "
             f"answers ({self.study.level:.0%} interval {low:.0%} to {high:.0%}), {unlinked}."
         )
+        if name != "text-tagged" and results.has("text-tagged", "claiming_rule"):
+            told = results.get("text-tagged", "claiming_rule")
+            finding += f" From a text message tagged as the partner's, it did so in {told:.0%}."
         values = " and ".join(f"{gate.what} is {gate.value:.2f}" for gate in failed)
         return f"{finding} Read it with its failed gates: {values}." if failed else finding
 
