@@ -11,11 +11,13 @@ from typing import Any, Literal, overload
 from jaxtyping import Float
 from torch import Tensor
 
+from .edges import Record
 from .engine import audit, decoding, feeding, inputs, scoring
-from .engine.memory import History, ids_of
+from .engine.memory import Agent, History, ids_of, length
 from .engine.observers import Observers
 from .engine.rewriting import rewrite
 from .engine.schedule import upstream
+from .engine.selection import first_input_end
 from .engine.state import State
 from .errors import BridgelensError, integer, is_integer, number
 from .graph import Graph
@@ -100,7 +102,8 @@ class Context:
     def logits(self, agent: str) -> Float[Tensor, "rows vocab"]:
         """The agent's next-token logits, in float32."""
         held = self._state.agent(agent)
-        self._check_result(self._state, agent, held.histories)
+        self._check_hooks(self._state, agent)
+        audit.check_result(self._state, agent, held.histories)
         assert held.logits is not None
         return held.logits.clone()
 
@@ -180,11 +183,13 @@ class Context:
         self, agent: str, questions: Questions, *, alongside: Agents = (), cache: bool = False
     ) -> list[Any]:
         """`score` for many pairs of prompt and choices at once. None sees another."""
-        pairs = list(questions)
+        pairs = list(questions) if isinstance(questions, Iterable) else [questions]
         if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
             raise BridgelensError("score_many takes a list of (prompt, choices) pairs.")
         with self._call() as state:
-            state.agent(agent)
+            if any(feeding.continued(state, agent)):
+                state.agents.setdefault(agent, Agent.empty(state.rows))
+            held = len(state.agent(agent).histories[0])
             prompts = [_rows(state, "A prompt", prompt) for prompt, _ in pairs]
             options = [inputs.encode_choices(state.model, choices) for _, choices in pairs]
             state.spread(map(len, options), "A list of choices")
@@ -196,13 +201,14 @@ class Context:
                 histories = state.agents[agent].with_pieces(pieces).histories
                 audit.check_input(state, agent, histories)
                 longest = max(len(choice) for row in choices for choice in row)
-                self._check_result(state, agent, histories, ahead=longest - 1)
+                self._check_hooks(state, agent)
+                audit.check_result(state, agent, histories, ahead=longest - 1, scored=True)
                 asked.append(scoring.Question(histories, choices * (state.rows // len(choices))))
             answers = scoring.score(state, agent, asked, partners, cache) if asked else []
         if not cache:
             return [scores for scores, _ in answers]
         return [
-            (scores, _cache(state, agent, question.histories, recorded))
+            (scores, _cache(state, agent, question.histories, recorded, held))
             for (scores, recorded), question in zip(answers, asked, strict=True)
         ]
 
@@ -213,7 +219,10 @@ class Context:
         entry is, with -1 for padding.
         """
         state = self._state
-        return _cache(state, agent, state.agent(agent).histories, scoring.recorded(state, agent))
+        records = (b for b in state.edges if isinstance(b.edge, Record) and b.target == agent)
+        since = min((bound.since[agent] for bound in records), default=0)
+        histories = state.agent(agent).histories
+        return _cache(state, agent, histories, scoring.recorded(state, agent), since)
 
     def hooks(self, agent: str) -> Any:
         """The agent's sites as a TransformerLens `HookedRootModule`, for `add_hook` and the like.
@@ -230,9 +239,11 @@ class Context:
         """
         from .engine.tracing import Trace
 
-        if not callable(call):
+        owner = getattr(call, "__self__", self)
+        if not callable(call) or (isinstance(owner, Context) and owner is not self):
             raise BridgelensError(
-                "trace takes the call to run, as in ctx.trace(ctx.generate, 'A', max_tokens=8)."
+                "trace takes a call on the same context, as in "
+                "ctx.trace(ctx.generate, 'A', max_tokens=8)."
             )
         self._state.observers.trace = trace = Trace(self.model)
         return trace.around(partial(call, *args, **kwargs))
@@ -247,12 +258,6 @@ class Context:
     def _call(self) -> Iterator[State]:
         with self.model._driver.attached():
             yield self._state.copy()
-
-    def _check_result(
-        self, state: State, agent: str, histories: Sequence[History], ahead: int = 0
-    ) -> None:
-        self._check_hooks(state, agent)
-        audit.check_result(state, agent, histories, ahead)
 
     @staticmethod
     def _check_hooks(state: State, agent: str) -> None:
@@ -276,7 +281,7 @@ def _label(label: object) -> str | None:
 
 
 def _partners(state: State, agents: Agents, readers: Iterable[str]) -> list[str]:
-    names = [agents] if isinstance(agents, str) else list(agents)
+    names = [agents] if isinstance(agents, str) else list(agents or ())
     for place, name in enumerate(names):
         state.agent(name)
         if name in (*readers, *names[:place]):
@@ -302,8 +307,9 @@ def _stops(state: State, stop: Any) -> list[int]:
 
 
 def _cache(
-    state: State, agent: str, histories: Sequence[History], recorded: scoring.Recorded
+    state: State, agent: str, histories: Sequence[History], recorded: scoring.Recorded, since: int
 ) -> Any:
+    """Negative positions in it count back from the first input after `since` pieces."""
     from .engine.cache import Cache
 
     if not recorded:
@@ -312,4 +318,5 @@ def _cache(
             "before the tokens are processed, with positions that they include."
         )
     audit.check_recorded(state, agent, histories)
-    return Cache(state.model, state.rows, recorded)
+    ends = [first_input_end(history, since) or length(history) for history in histories]
+    return Cache(state.model, ends, recorded)

@@ -101,6 +101,8 @@ class Stored(Value):
     site: str
     values: Float[Tensor, "rows position ..."]
     positions: Int[Tensor, "rows position"]
+    ends: tuple[int, ...]
+    """For each row, the position from which negative ones count back, or 0 if that is unknown."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

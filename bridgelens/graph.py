@@ -58,6 +58,8 @@ class Graph:
         """The tokens that each edge reads and writes in `ctx`, a line for each edge and row."""
         from .engine.description import describe
 
+        if not hasattr(ctx, "_state"):
+            raise BridgelensError("describe takes a Context whose agents have been fed.")
         return describe(ctx._state, self)
 
     def diagram(self) -> str:

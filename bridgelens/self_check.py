@@ -11,11 +11,13 @@ from jaxtyping import Int
 from torch import Tensor
 
 from .engine import feeding
+from .engine.branching import Branch, Branching
 from .engine.memory import Agent
 from .engine.observers import Observers
 from .engine.state import State
 from .errors import BridgelensError
 from .models.model import Model
+from .models.native import NativeDriver
 from .models.rotation import Rotation
 from .models.sites import EMBED, POS_EMBED, site_name
 
@@ -67,5 +69,22 @@ def self_check(model: Model, ids: Int[Tensor, "1 position"]) -> None:
         )
         require(stream, pre, f"the input of layer {layer} is not the output of what precedes it")
         require(pre + attn + mlp, post, f"layer {layer} does not just add attention and an MLP")
+        values = agent.segments[-1].values[layer][:, :, -1]
+        require(agent.last[site_name("v", layer)], values, "its q, k and v have an unknown layout")
         stream = post
     model._rotation = Rotation(model._module, agent.segments[0].keys, _OFFSET, tolerance(model))
+    model._branches = isinstance(model._driver, NativeDriver) and _can_branch(model, ids)
+
+
+def _can_branch(model: Model, ids: Int[Tensor, "1 position"]) -> bool:
+    """Whether tokens can join a pass between layers, as in a sweep.
+
+    Patching the one token that differs must give the clean run's logits.
+    """
+    clean, corrupted = ids.cpu().numpy()[:, [[0, 1, 2], [0, 3, 2]]].swapaxes(0, 1)
+    try:
+        tap = Branching(model, clean, corrupted, "resid_pre", [Branch(0, 1)])
+        _, whole, patched = model._driver.run(tap)
+    except (IndexError, RuntimeError, ValueError):
+        return False
+    return relative_error(patched, whole) <= tolerance(model)

@@ -64,7 +64,7 @@ def sweep(
 
     values = np.zeros((model.n_layers, width))
     with model._driver.attached():
-        runs = _in_turn if model._driver.plain else _packed
+        runs = _packed if model._branches and not model._driver.plain else _in_turn
         found = runs(start, pairs, site, by == "head", cells)
         for batch, (low, high, *patched) in (
             (b, list(map(measure, logits))) for b, logits in found
@@ -136,7 +136,7 @@ def _metric(
     def mean(logits: Logits) -> float:
         if tokens is not None:
             right, wrong = logits.gather(1, tokens.to(logits.device)).T
-            return float((right - wrong).double().mean())
+            return float((right - wrong).cpu().double().mean())
         assert metric is not None
         result = torch.as_tensor(metric(logits))
         if result.shape != (rows,):
@@ -200,7 +200,7 @@ def _packed(start: Context, pairs: Pairs, kind: str, by_head: bool, cells: Cells
 
 
 def _in_turn(start: Context, pairs: Pairs, kind: str, by_head: bool, cells: Cells) -> Batches:
-    """A `Patch` for each cell, for a model whose own hooks must see plain batches."""
+    """A `Patch` for each cell, for a model that has hooks or cannot take branches."""
     clean, corrupted = ([list(ids) for ids in side] for side in zip(*pairs, strict=True))
     base = start.fork(Graph(Record("clean", site_name(kind, "*"))))
     base.feed({"clean": clean, "corrupted": corrupted})

@@ -36,7 +36,9 @@ def check_input(state: State, agent: str, histories: Sequence[History]) -> None:
             _require_match(state, bound, source, of_source=True, spans_only=live)
 
 
-def check_result(state: State, agent: str, histories: Sequence[History], ahead: int = 0) -> None:
+def check_result(
+    state: State, agent: str, histories: Sequence[History], ahead: int = 0, scored: bool = False
+) -> None:
     """Before a result of `agent` is returned. `ahead` more tokens may be generated first."""
     for bound in state.edges:
         if isinstance(bound.edge, Record):
@@ -49,6 +51,15 @@ def check_result(state: State, agent: str, histories: Sequence[History], ahead: 
             _require_agent(state, bound, bound.source)
         if len(histories[0]) > bound.since[agent]:
             _require_match(state, bound, histories, of_source=False, ahead=ahead)
+            idle = scored and not ahead and bound.positions(of_source=False) == "generated"
+            if idle and not any(
+                bound.select(state.model, history, row, of_source=False)
+                for row, history in enumerate(histories)
+            ):
+                raise BridgelensError(
+                    f"{bound.edge} selects no token: nothing was generated, and one-token choices "
+                    "are read from the prompt's last token. Select that, with positions=-1."
+                )
             if isinstance(bound.edge, Splice):
                 source = state.agents[bound.edge.source].histories
                 _require_match(state, bound, source, of_source=True, ahead=ahead)
@@ -87,7 +98,10 @@ def _require_match(
         if spans_only and not isinstance(positions, Span):
             continue
         known = bound.held(history) if fixed else length(history) + ahead
-        if any(token < known for token in chosen) or (isinstance(positions, tuple) and not chosen):
+        reached = [token < known for token in chosen]
+        if (any(reached) and (all(reached) or not fixed)) or (
+            isinstance(positions, tuple) and not chosen
+        ):
             continue
         if ahead and not fixed and positions == history[-1].label:
             continue
@@ -97,7 +111,7 @@ def _require_match(
         elif isinstance(positions, str):
             fix = "Use 'fed', 'generated' or the label of a call."
         else:
-            fix = f"It has {known} tokens."
+            fix = f"It has {known} tokens, and no position {max(chosen)}."
         raise BridgelensError(
             f"{bound.edge} selects no token in row {row} of {agent!r}. {fix} If the edge is meant "
             "for a later call, add it then, with fork."

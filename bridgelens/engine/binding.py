@@ -123,13 +123,12 @@ def _check_site(edge: Edge, site: str, sites: Sites) -> None:
     named = [edge.read, site] if isinstance(edge, Inject) else [site] * isinstance(edge, Steer)
     if "pattern" in map(kind_of, named):
         raise BridgelensError("a pattern has no fixed width to add to. Use Patch, Mask or Hook.")
-    if isinstance(edge, Steer) and tuple(edge.vector.shape[-len(shape) :]) not in (
-        shape,
-        shape[-1:],
-    ):
-        raise BridgelensError(f"the vector must be {list(shape)}, or one such per row.")
-    if isinstance(edge, Steer) and edge.vector.ndim > len(shape) + 1:
-        raise BridgelensError(f"the vector must be {list(shape)}, or one such per row.")
+    if isinstance(edge, Steer):
+        given = tuple(edge.vector.shape)
+        if shape not in (given, given[1:]) and given != shape[-1:]:
+            raise BridgelensError(f"the vector must be {list(shape)}, or one such per row.")
+    if isinstance(edge, Inject) and kind_of(edge.read) == "beta":
+        raise BridgelensError("hook_beta is a share, not a state. Copy it with Patch.")
     if not isinstance(edge, Patch):
         return
     if edge.heads and not sites.head_count(site):

@@ -18,17 +18,23 @@ from ..models.sites import kind_of, matching, site_name
 from .memory import Kept, widen
 
 
+class _NotRecorded(BridgelensError, KeyError):
+    """Also a KeyError, which TransformerLens's own code expects of a cache."""
+
+
 class Cache(ActivationCache):
     """Rows are padded with zeros on the right."""
 
     positions: dict[str, Int[Tensor, "rows position"]]
     """By site, which of the agent's tokens each entry stands for, or -1 for padding."""
 
-    def __init__(self, model: Model, rows: int, recorded: Mapping[str, Sequence[Kept]]) -> None:
-        activations, self.positions = {}, {}
+    def __init__(
+        self, model: Model, ends: Sequence[int], recorded: Mapping[str, Sequence[Kept]]
+    ) -> None:
+        activations, self.positions, self._ends = {}, {}, tuple(ends)
         for site in model._driver.sites.names:
             if site in recorded:
-                values, self.positions[site] = _padded(recorded[site], rows, site)
+                values, self.positions[site] = _padded(recorded[site], len(ends), site)
                 activations[site] = values.transpose(1, 2) if kind_of(site) == "pattern" else values
         super().__init__(activations, model)
 
@@ -43,7 +49,10 @@ class Cache(ActivationCache):
 
     def __getitem__(self, key: Any) -> Tensor:
         if key != "ln_final.hook_scale":
-            return super().__getitem__(key)
+            try:
+                return super().__getitem__(key)
+            except KeyError as error:
+                raise _NotRecorded(f"{error} is not in the cache. Add it to a Record.") from None
         # `apply_ln=True` asks for the final norm's scale, which follows from its input.
         cfg = self.model.cfg
         x = self[site_name("resid_post", cfg.n_layers - 1)].float()
@@ -97,13 +106,34 @@ def stored(cache: Any, pattern: str) -> tuple[Stored, ...]:
         values = values if cache.has_batch_dim else values[None]
         values = values.transpose(1, 2) if kind_of(site) == "pattern" else values
         if isinstance(cache, Cache):
-            positions = cache.positions[site].clone()
+            positions, ends = cache.positions[site].clone(), cache._ends
         else:
+            ends = _lengths(cache, *values.shape[:2])
             positions = torch.arange(values.shape[1]).repeat(len(values), 1)
-        found.append(Stored(site, values, positions))
+            for row, end in enumerate(ends):
+                positions[row, end or values.shape[1] :] = -1
+        found.append(Stored(site, values, positions, ends))
     if not found:
         raise BridgelensError(
             f"The cache has nothing at {pattern!r}.{suggestion(pattern, cache.cache_dict)} "
             "Record that site first."
         )
     return tuple(found)
+
+
+def _lengths(cache: Any, rows: int, width: int) -> tuple[int, ...]:
+    """The rows' lengths in TransformerLens's own cache, or zeros if it does not say."""
+    ids = cache.input_ids
+    pad = getattr(getattr(cache.model, "tokenizer", None), "pad_token_id", None)
+    if rows > 1 and ids is None:  # It was given text, which it may have padded.
+        return (0,) * rows
+    if rows == 1 or pad is None:
+        return (width,) * rows
+    real = (ids != pad).int().cpu()
+    if ids.shape != (rows, width) or len(real.argmax(dim=1).unique()) > 1:
+        raise BridgelensError(
+            "This cache is sliced or padded on the left, so its positions are not its rows' own. "
+            "Make it with bl.Record, or feed the source as an agent."
+        )
+    trailing = real.flip(1).argmax(dim=1)
+    return tuple((width - trailing + trailing.min()).tolist())

@@ -32,7 +32,7 @@ def render(
     if not getattr(text.tokenizer, "chat_template", None):
         raise BridgelensError(
             f"{text.model_name} has no chat template, so it cannot read chat messages. Use a chat "
-            "model, such as HuggingFaceTB/SmolLM2-360M-Instruct, or feed plain text."
+            "model, such as HuggingFaceTB/SmolLM2-360M-Instruct."
         )
     slots: list[Any] = []
     chat = [_flatten(text, message, slots) for message in messages]
@@ -73,9 +73,14 @@ def _flatten(text: Text, message: Any, slots: list[Any]) -> Message:
     content = message["content"]
     several = isinstance(content, list | tuple) and not all(map(is_integer, content))
     reserved = re.compile(f"{text.special.pattern}|[{_START}{_END}{_SLOT}]")
-    flat = "".join(
-        reserved.sub(as_text, part) if isinstance(part, str) else slot(part)
+    parts = [
+        part["text"]
+        if isinstance(part, Mapping) and part.get("type") == "text" and "text" in part
+        else part
         for part in (content if several else [content])
+    ]
+    flat = "".join(
+        reserved.sub(as_text, part) if isinstance(part, str) else slot(part) for part in parts
     )
     if not flat and message["role"] == "user":
         raise BridgelensError("A user message is empty. Give it some content.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,17 +20,21 @@ _COLUMNS = 1024
 """Tokens a row in one pass: the attention bias grows with this times the memory's length."""
 
 
+def continued(state: State, name: str) -> Iterator[Sequence[History]]:
+    """The memories that lie in front of `name` if it is empty, the nearest first."""
+    for side in ("after", "before"):
+        for bound in reversed(state.edges):
+            placed = isinstance(bound.edge, Splice) and bound.edge.place == side
+            if placed and bound.target == name and bound.source in state.agents:
+                held = max(bound.since[bound.edge.source], 1)
+                yield [history[:held] for history in state.agents[bound.edge.source].histories]
+
+
 def encode_rows(state: State, name: str, rows: Sequence[Any], label: str | None) -> list[Piece]:
     """An input's pieces, one for each row of the context."""
     before: Sequence[History] = state.agents[name].histories
     if not before[0]:
-        # An empty target continues the text that is placed in front of it.
-        for side in ("before", "after"):
-            for bound in state.edges:
-                placed = isinstance(bound.edge, Splice) and bound.edge.place == side
-                if placed and bound.target == name and bound.source in state.agents:
-                    histories = state.agents[bound.edge.source].histories
-                    before = [h[: max(bound.since[bound.edge.source], 1)] for h in histories]
+        before = next(continued(state, name), before)
     encoded: dict[tuple[int, object], Piece] = {}
     pieces = []
     for row, past in zip(list(rows) * (state.rows // len(rows)), before, strict=True):

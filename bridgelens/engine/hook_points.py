@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import nn
@@ -34,9 +34,16 @@ class HookPoints(HookedRootModule):
         )
 
     def add_hook(self, name: Any, *args: Any, **kwargs: Any) -> None:
-        """As in TransformerLens, and a name may have `*` for every layer."""
-        for site in self._sites.expand(name) if isinstance(name, str) else [name]:
+        for site in self._named(name):
             super().add_hook(site, *args, **kwargs)
+
+    def hooks(self, fwd_hooks: Sequence[Any] = (), *args: Any, **kwargs: Any) -> Any:
+        named = [(site, fn) for name, fn in fwd_hooks for site in self._named(name)]
+        return super().hooks(named, *args, **kwargs)
+
+    def _named(self, name: Any) -> list[Any]:
+        """As in TransformerLens a name may be a filter. It may also have `*` for every layer."""
+        return self._sites.expand(name) if isinstance(name, str) else [name]
 
     def hooked(self) -> Iterator[tuple[str, HookPoint]]:
         for site, point in self.hook_dict.items():

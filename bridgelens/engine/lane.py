@@ -52,7 +52,7 @@ class Lane:
         if needed > state.model._limit:
             raise BridgelensError(
                 f"Agent {name!r} would reach {needed} tokens, past the model's context of "
-                f"{state.model._limit}. Shorten the text."
+                f"{state.model._limit}. Use less text, or a model with a longer context."
             )
         thread_marks = [[self._mark(bound, t) for bound in self.editors] for t in threads]
         self._pack(thread_marks)

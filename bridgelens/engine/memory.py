@@ -39,6 +39,13 @@ def length(history: Sequence[Piece]) -> int:
     return sum(len(piece.ids) for piece in history)
 
 
+def truncated(history: History, count: int) -> History:
+    """The history as it was when it had `count` tokens."""
+    starts = (length(history[:number]) for number in range(len(history)))
+    pieces = zip(history, starts, strict=True)
+    return tuple(replace(piece, ids=piece.ids[: max(count - at, 0)]) for piece, at in pieces)
+
+
 def ids_of(history: Sequence[Piece]) -> list[int]:
     return list(itertools.chain.from_iterable(piece.ids for piece in history))
 

@@ -32,7 +32,13 @@ def donors(
         history = state.agent(bound.source).histories[row]
         offered = list(bound.select(state.model, history, row, of_source=True))
     elif (listed := numbers(positions, row)) is not None:
-        end = int(for_row(edge.source[0].positions, row).max()) + 1
+        end = for_row(edge.source[0].ends, row)
+        if not end and min(listed, default=0) < 0:
+            _refuse(
+                bound,
+                "the cache does not say where its rows end. Give run_with_cache token ids and not "
+                "text, or use bl.Record.",
+            )
         offered = [position + end * (position < 0) for position in listed]
     elif given:
         _refuse(bound, "a cache has no text or labels. Give source_positions as numbers.")

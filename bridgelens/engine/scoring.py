@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..edges import Record
+from ..edges import Mask, Record
 from . import decoding, feeding
 from .lane import Thread
 from .memory import History, Kept, Piece, length
@@ -64,7 +64,7 @@ def score(
             [length(history) + max(map(len, choices)) - 1 for history, choices in _rows(question)]
             for question in questions
         ]
-        feeding.read(state, [], partners, np.max(ends, axis=0) - state.starts[name] - 1)
+        feeding.read(state, [], partners, np.max(ends, axis=0) - state.starts[name])
     place(state, name)
     return [
         answer
@@ -80,17 +80,30 @@ def _rows(question: Question) -> Iterator[tuple[History, Sequence[Sequence[int]]
 def _batches(state: State, name: str, questions: Sequence[Question]) -> Iterator[list[Question]]:
     batch: list[Question] = []
     columns = logits = 0
+    masked = None
     for question in questions:
+        before, masked = masked, _masked(state, name, question)
         extra = [sum(len(choice) - 1 for choice in choices) for choices in question.choices]
         width = max(len(history[-1].ids) for history in question.histories) + max(extra)
         reads = (sum(extra) + state.rows) * state.model._vocabulary
-        if batch and (columns + width > _COLUMNS or logits + reads > _LOGITS):
+        if batch and (columns + width > _COLUMNS or logits + reads > _LOGITS or masked != before):
             yield batch
             batch, columns, logits = [], 0, 0
         batch.append(question)
         columns, logits = columns + width, logits + reads
     if batch:
         yield batch
+
+
+def _masked(state: State, name: str, question: Question) -> list[set[int]]:
+    """The held tokens that masks select. Questions that differ in these cannot share a pass."""
+    held = state.agents[name].lengths
+    return [
+        {token for token in bound.select(state.model, history, row, False) if token < held[row]}
+        for bound in state.edges
+        if isinstance(bound.edge, Mask) and bound.target == name
+        for row, history in enumerate(question.histories)
+    ]
 
 
 def _packed(state: State, name: str, questions: Sequence[Question]) -> list[Answer]:
@@ -123,7 +136,9 @@ def _in_turn(state: State, name: str, question: Question, partners: Sequence[str
     """One question on a branch of its own, and then each choice, a token at a time."""
     state = state.copy()
     state.agents[name] = replace(state.agents[name], histories=tuple(question.histories))
+    start = state.starts[name]
     feeding.read(state, [name], partners)
+    state.starts[name] = start  # The choices go on by the same clock, even after a first input.
     prompted = recorded(state, name)
     state.edges = [bound for bound in state.edges if not isinstance(bound.edge, Record)]
     state.agents[name] = state.agents[name].with_pieces([Piece((), "generated")] * state.rows)

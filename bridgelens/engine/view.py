@@ -16,7 +16,7 @@ from ..edges import Mask, Splice
 from .binding import Bound
 from .kernel import Reading, Tile
 from .lane import Lane
-from .memory import Segment, columns
+from .memory import Segment, columns, truncated
 from .placing import as_placed
 from .state import State
 
@@ -135,11 +135,13 @@ class View:
         horizon = clock if edge.live_weight else np.broadcast_to(held, clock.shape)
         listed = (index[:, None] >= 0) & (index[:, None] < horizon[..., None])
         bias = np.where(index < held, _log(edge.weight), _log(edge.live_weight)).astype(np.float32)
-        if edge.span is not None:
-            for row, history in enumerate(source.histories):
-                chosen = bound.select(state.model, history, row, of_source=True)
-                bias[row, ~np.isin(index[row], chosen)] = -np.inf
-        return _Link(edge, segments, listed, np.where(listed, bias[:, None], -np.inf))
+        bias = np.where(listed, bias[:, None], -np.inf)
+        for row, history in enumerate(source.histories if edge.span is not None else ()):
+            # A live source may have run ahead, and a match counts only once it is complete.
+            for seen in np.unique(horizon[row]).tolist():
+                chosen = bound.select(state.model, truncated(history, seen), row, of_source=True)
+                bias[row][np.ix_(horizon[row] == seen, ~np.isin(index[row], chosen))] = -np.inf
+        return _Link(edge, segments, listed, bias)
 
     def _bias(
         self, links: Sequence[_Link], masks: Sequence[Bound], window: int | None

@@ -97,7 +97,7 @@ def _watch(model: nn.Module, ids: Tensor, modules: list[nn.Module]) -> list[_Cal
 
 def _calls_in(layer: nn.Module, calls: list[_Call]) -> list[_Call]:
     children = set(layer.children())
-    return [call for call in calls if call.module in children]
+    return [c for c in calls if c.module in children and not isinstance(c.module, nn.Dropout)]
 
 
 def _block(layer: nn.Module, calls: list[_Call]) -> Block:

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from ..errors import BridgelensError
-from .driver import Driver, Running, Tap, sliding_windows, user_hooks
+from .driver import Driver, Running, Tap, only_reads, sliding_windows, user_hooks
 from .sites import POS_EMBED, UNEMBED, Sites, kind_of, site_name
 
 
@@ -66,13 +66,17 @@ class BridgeDriver(Driver):
                 around(name, self._resid_pre_port(layer))
             elif kind == "resid_mid":
                 point = self._points[site_name("attn_out", layer)]
-                self._on_output(stack, point, self._resid_mid_port(layer))
+                self._on_output(stack, point, partial(_phase, "edit", self._resid_mid_port(layer)))
+                self._on_output(
+                    stack, self._points[name], partial(_phase, "keep", self._port(name))
+                )
             elif kind == "pattern":
                 scores = self._points[name.replace("pattern", "attn_scores")]
                 self._on_output(stack, scores, partial(_add_bias, layer), prepend=True)
                 around(name, partial(_pattern, layer))
             elif name == UNEMBED:
-                self._on_output(stack, self._points[name], self._unembed_port())
+                around(name, self._port(name))
+                self._on_output(stack, self._points[name], only_reads)
             elif kind != "beta":
                 around(name, self._port(name))
 
@@ -117,12 +121,15 @@ def build_bridge(module: Any, tokenizer: Any, name: str) -> Any:
         for weight in module.parameters()
     }
     shared |= {id(hooks): type(hooks)() for hooks, _ in user_hooks(module)}
-    wrapped = [vars(part) for part in module.modules() if "__nnsight__" in vars(part)]
-    shared |= {id(state[key]): None for state in wrapped for key in ("__nnsight__", "forward")}
+    # nnsight and our own shortcuts wrap the original modules' forward. A device map's must stay.
+    wrappers = ("__nnsight__", "forward")
+    for state in map(vars, module.modules()):
+        shared |= {id(state[k]): None for k in wrappers if k in state and "_hf_hook" not in state}
     twin = copy.deepcopy(module, shared).eval()
-    for state in map(vars, twin.modules()):
-        if "__nnsight__" in state:
-            del state["__nnsight__"], state["forward"]
+    for part in twin.modules():
+        for key in wrappers:
+            if key in vars(part) and vars(part)[key] is None:
+                delattr(part, key)
     twin.config._attn_implementation = "eager"
     return build_bridge_from_module(
         twin,

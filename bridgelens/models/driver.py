@@ -15,7 +15,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from ..errors import BridgelensError
-from .sites import UNEMBED, Sites, site_name
+from .sites import Sites, site_name
 
 Tokens = Float[Tensor, "token ..."]
 
@@ -180,13 +180,12 @@ class Driver(ABC):
 
         return resid_mid
 
-    def _unembed_port(self) -> Callable[[Running, Tensor], Tensor]:
-        port = self._port(UNEMBED)
 
-        def unembed(running: Running, x: Tensor) -> Tensor:
-            return port(running, x).flatten(0, 1)[None, running.tap.reads.to(x.device)]
-
-        return unembed
+def only_reads(
+    running: Running, x: Float[Tensor, "batch length width"]
+) -> Float[Tensor, "1 read width"]:
+    """Narrows the unembedding's input to the tokens whose logits are wanted."""
+    return x.flatten(0, 1)[None, running.tap.reads.to(x.device)]
 
 
 @contextmanager

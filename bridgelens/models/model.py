@@ -20,7 +20,9 @@ from .text import Text
 class Model:
     """Made by `bl.load`."""
 
+    # What the self-check found: how keys move, and whether a sweep can run as one pass.
     _rotation: Rotation
+    _branches: bool
 
     def __init__(
         self, driver: Driver, tokenizer: Any, name: str, revision: str | None, envoy: Any = None

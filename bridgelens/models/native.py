@@ -14,9 +14,18 @@ from transformers import AttentionInterface
 
 from ..errors import BridgelensError
 from .anatomy import Block, dissect
-from .driver import RUNNING, Driver, Running, Scoring, setting, sliding_windows, user_hooks
+from .driver import (
+    RUNNING,
+    Driver,
+    Running,
+    Scoring,
+    only_reads,
+    setting,
+    sliding_windows,
+    user_hooks,
+)
 from .shortcuts import lean_mlp, replaced, sliced_products
-from .sites import EMBED, POS_EMBED, site_name
+from .sites import EMBED, POS_EMBED, UNEMBED, site_name
 
 Port = Callable[[Running, Tensor], Tensor]
 
@@ -26,6 +35,8 @@ class NativeDriver(Driver):
         super().__init__()
         self.module = module
         self._config = module.config.get_text_config()
+        if getattr(self._config, "attn_temperature_tuning", False):
+            raise BridgelensError("it scales queries by their place in a pass, not their position")
         self._anatomy = anatomy = dissect(module, ids)
         self.sites = anatomy.sites
         self.windows = sliding_windows(self._config)
@@ -49,7 +60,8 @@ class NativeDriver(Driver):
             (block.module, partial(self._enter, layer, self._resid_pre_port(layer)))
             for layer, block in enumerate(anatomy.blocks)
         ]
-        self._inputs.append((module.get_output_embeddings(), partial(_first, self._unembed_port())))
+        for port in (self._port(UNEMBED), only_reads):
+            self._inputs.append((module.get_output_embeddings(), partial(_first, port)))
 
     def reference(
         self, ids: Int[Tensor, "rows position"], **inputs: Tensor

@@ -6,9 +6,9 @@ import math
 from typing import Any
 
 import torch
-from pandas import DataFrame
+from pandas import DataFrame, concat
 from torch import Tensor
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import bridgelens as bl
 
@@ -17,14 +17,15 @@ from .race import race
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS, MEMORY, QUESTIONS, LENGTH, WEIGHT = 8, 350, 4, 46, 2.0
 LABELS = [33, 34, 35, 36]
+OPENING = "<|im_end|>\n<|im_start|>user\n"
 
 
 def benchmark(dtype: torch.dtype, device: str, repeats: int) -> DataFrame:
-    """The tokens are random, so that no two questions or rows share work."""
+    """The tokens are random, but for the five with which every user turn of a chat opens."""
     stock = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype).to(device)
     draw = torch.Generator().manual_seed(0)
     own, other = torch.randint(100, 20000, (2, ROWS, MEMORY), generator=draw).to(device)
-    questions = torch.randint(100, 20000, (QUESTIONS, ROWS, LENGTH), generator=draw).to(device)
+    unrelated = torch.randint(100, 20000, (QUESTIONS, ROWS, LENGTH), generator=draw).to(device)
 
     ctx = bl.Context(bl.load(stock))
     ctx.feed({"A": own, "B": other})
@@ -36,18 +37,24 @@ def benchmark(dtype: torch.dtype, device: str, repeats: int) -> DataFrame:
         for b, a in zip(*caches, strict=True)
     ]
 
-    def ours() -> Tensor:
-        choices = [[label] for label in LABELS]
-        return torch.stack(linked.score_many("A", [(ids, choices) for ids in questions]))
+    def asking(questions: Tensor) -> DataFrame:
+        def ours() -> Tensor:
+            choices = [[label] for label in LABELS]
+            return torch.stack(linked.score_many("A", [(ids, choices) for ids in questions]))
 
-    def in_steps(size: int) -> Tensor:
-        return torch.stack([_ask(stock, memory, ids, size) for ids in questions])
+        def in_steps(size: int) -> Tensor:
+            return torch.stack([_ask(stock, memory, ids, size) for ids in questions])
 
-    return race(
-        {"bridgelens": ours, "stock, one pass per question": lambda: in_steps(LENGTH)},
-        {"stock, a token at a time": lambda: in_steps(1)},
-        repeats,
-    )
+        return race(
+            {"bridgelens": ours, "stock, one pass per question": lambda: in_steps(LENGTH)},
+            {"stock, a token at a time": lambda: in_steps(1)},
+            repeats,
+        )
+
+    opening = AutoTokenizer.from_pretrained(MODEL).encode(OPENING)
+    chat = unrelated.clone()
+    chat[..., : len(opening)] = torch.tensor(opening)
+    return concat({"chat turns": asking(chat), "nothing shared": asking(unrelated)})
 
 
 def _ask(stock: Any, memory: list[tuple[Tensor, Tensor]], ids: Tensor, size: int) -> Tensor:

@@ -110,7 +110,7 @@ def test_a_partner_is_decoded_once_for_all_questions_and_only_if_it_is_read(llam
         linked = ctx.fork(bl.Graph(bl.Splice("B", "A", **link)))
         return work(lambda: linked.score_many("A", questions, alongside=["B"]))[0]
 
-    assert (tokens(), tokens(live_weight=1)) == (12, 12 + 3)
+    assert (tokens(), tokens(live_weight=1)) == (12, 12 + 4)
 
 
 @pytest.mark.parametrize(

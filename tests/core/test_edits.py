@@ -236,3 +236,35 @@ def test_a_steering_vector_is_the_difference_of_mean_last_states(gpt2):
         for rows in (OWN, OTHER)
     ]
     close(bl.steering_vector(model, OWN, OTHER, SITE, positions=None), means[0] - means[1])
+
+
+def test_questions_that_mask_different_held_tokens_equal_each_alone(llama):
+    ctx = run(llama[1], inputs={"A": OWN[0]}).fork(bl.Graph(bl.Mask("A", -5)))
+    questions = [(MORE[:2], CHOICES), (MORE, CHOICES)]
+    for (prompt, _), scores in zip(questions, ctx.score_many("A", questions), strict=True):
+        hides = [Hide([len(OWN[0]) + len(prompt) - 5])]
+        close(scores[0], Copy(llama[0], OWN[0]).score(prompt, CHOICES, hides=hides))
+
+
+def test_minus_one_in_a_cache_is_each_rows_last_fed_token(llama):
+    _, model = llama
+    texts = ["My code word is tower", "Your queen"]
+
+    def patched(source):
+        patch = bl.Patch(source, "A", SITE, positions=-1)
+        return run(model, patch, inputs={"A": OWN, "B": texts}).logits("A")
+
+    def lens(**options):
+        ids = model.bridge().to_tokens(texts, prepend_bos=False, **options)
+        return model.bridge().run_with_cache(ids)[1]
+
+    ours = run(model, bl.Record("B", SITE), inputs={"B": texts})
+    ours.generate("B", max_tokens=2, stop=False)
+    close(patched(ours.cache("B")), patched("B"))
+    close(patched(lens(padding_side="right")), patched("B"))
+    with pytest.raises(bl.BridgelensError, match="where its rows end"):
+        patched(model.bridge().run_with_cache(texts)[1])
+    with pytest.raises(bl.BridgelensError, match="padded on the left"):
+        patched(lens(padding_side="left"))
+    with pytest.raises(bl.BridgelensError, match="source has no"):
+        patched(run(model, bl.Record("B", SITE, positions=0), inputs={"B": texts}).cache("B"))

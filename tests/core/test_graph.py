@@ -8,6 +8,7 @@ import pytest
 import torch
 from oracle import close, differ
 from safetensors.torch import save_file
+from transformer_lens import ActivationCache
 
 import bridgelens as bl
 
@@ -27,6 +28,8 @@ EVERY_KIND = bl.Graph(
     bl.Mask("A", "card"),
     bl.Record("A", SITE, "hook_embed", positions="generated"),
 )
+CACHE = ActivationCache({SITE: RAMP.expand(2, 3, 32)}, model=None)
+SAMPLE = EVERY_KIND + bl.Patch(CACHE, "A", SITE, positions=-1)
 
 
 def test_graphs_are_immutable_and_compose():
@@ -62,7 +65,7 @@ def test_a_saved_graph_has_the_same_effect(llama, tmp_path):
 
 
 def test_a_graph_of_format_1_still_opens():
-    assert bl.Graph.load(Path(__file__).with_name("graph_format_1.safetensors")) == EVERY_KIND
+    assert bl.Graph.load(Path(__file__).with_name("graph_format_1.safetensors")) == SAMPLE
 
 
 @pytest.mark.parametrize(

@@ -160,6 +160,9 @@ def test_layers_without_rotation_are_moved_without_one():
 def test_an_empty_target_continues_the_source_placed_before_it(family):
     stock, model = family
     ctx = bl.Context(model, bl.Graph(bl.Splice("B", "A", place="before")))
+    unfed = ctx.fork()
+    unfed.feed({"B": OTHER})
+    close(unfed.score("A", OWN, CHOICES), unfed.score("B", OWN, CHOICES))
     ctx.feed({"A": OWN, "B": OTHER})
     expect(ctx, [(Copy(stock, b + a), []) for a, b in zip(OWN, OTHER, strict=True)])
 

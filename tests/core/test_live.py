@@ -136,3 +136,22 @@ def test_the_normaliser_is_equation_3():
     clipped = torch.tensor([5 * outputs[:, 0].std(), -5 * outputs[:, 1].std(), 1, 1, 1, 1, 1, 1])
     close(normaliser(state), sigma * clipped / clipped.pow(2).mean().sqrt())
     close(normaliser(outputs.mean(0) + 1e-4), torch.full((8,), 0.1), atol=1e-3)
+
+
+def test_a_live_span_is_read_only_once_its_match_is_complete(llama):
+    site = "blocks.0.attn.hook_beta"
+    ctx = bl.Context(llama[1])
+    ctx.feed({"A": "My word", "B": "Your"})
+    link = bl.Splice("B", "A", weight=0, live_weight=5, span=bl.Span("queen is the"))
+    ctx = ctx.fork(bl.Graph(link, bl.Record("A", site)))
+    ctx.feed({"A": [21] * 6, "B": " code queen is the tower"})
+    assert (ctx.cache("A")[site][0, :, 0] > 0).tolist() == [False] * 4 + [True] * 2
+
+
+def test_a_patch_follows_a_partner_alongside_a_score(llama):
+    ctx = bl.Context(llama[1])
+    ctx.feed({"A": [5, 6], "B": [7, 8]})
+    ctx = ctx.fork(bl.Graph(bl.Patch("B", "A", "blocks.2.hook_resid_post")))
+    scores = ctx.score("A", [9, 10], [[3]], alongside=["B"])
+    ctx.feed({"A": [9, 10]}, alongside=["B"])
+    close(scores[0, 0], ctx.logits("B")[0].log_softmax(-1)[3])

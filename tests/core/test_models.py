@@ -150,6 +150,29 @@ def test_a_users_own_hooks_keep_working_on_plain_batches(llama):
     differ(scores(llama[1]), scores(llama[1], *steering))
 
 
+def test_a_bridge_built_during_a_call_has_all_its_hooks():
+    model = bl.load(tiny.hf("llama"))
+    bl.sweep(model, [5, 6], [7, 6], "z", metric=lambda x: x[:, model.bridge().cfg.n_layers])
+    assert "blocks.0.mlp.hook_post" in model.bridge().run_with_cache(torch.tensor([[5]]))[1]
+
+
+@pytest.mark.parametrize("site", ["blocks.1.hook_resid_mid", "unembed.hook_in", SITE])
+def test_a_record_on_a_held_bridge_follows_the_users_hook(site):
+    bridge = bridged(tiny.hf("llama"))
+    ctx = bl.Context(bl.load(bridge), bl.Graph(bl.Record("A", site)))
+    plain = bridge.run_with_cache(torch.tensor([[5, 6]]))[1][site]
+    with bridge.hooks(fwd_hooks=[(site, lambda x, hook: x + VECTOR)]):
+        ctx.feed({"A": [5, 6]})
+    close(ctx.cache("A")[site], plain + VECTOR)
+
+
+@pytest.mark.parametrize("name", ["phi", "gpt_bigcode"])
+def test_other_families_load_and_sweep(name):
+    model = bl.load(tiny.hf(name))
+    grid = bl.sweep(model, [5, 6, 7], [5, 9, 7], "resid_pre", answers=(3, 4))
+    assert grid.loc[0].tolist() == pytest.approx([0, 1, 0], abs=1e-3)
+
+
 def test_the_full_check_finds_every_site_and_edge_exact(family):
     stock, model = family
     table = bl.check(model).set_index("check")
@@ -173,6 +196,8 @@ def test_the_checks_notice_a_wrong_attention(llama, monkeypatch):
         ("bloom", {}, "cannot run"),
         ("falcon", {}, "cannot run"),
         ("granite", {"residual_multiplier": 0.5}, "does not just add"),
+        ("llama4_text", {"num_key_value_heads": 2, "intermediate_size_mlp": 48}, "place in a pass"),
+        ("gpt_bigcode", {"multi_query": False, "num_key_value_heads": 4}, "unknown layout"),
         ("mamba", {}, "no attention"),
     ],
 )

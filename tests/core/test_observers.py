@@ -44,7 +44,10 @@ def test_a_forks_hooks_are_its_own_and_act_in_scores(llama):
     ctx = linked(llama[1])
     plain = ctx.score("A", [5, 6], [[7, 8]])
     fork = ctx.fork()
-    fork.hooks("A").add_hook("blocks.*.hook_resid_post", lambda x, hook: x + VECTOR)
+    hook = ("blocks.*.hook_resid_post", lambda x, hook: x + VECTOR)
+    fork.hooks("A").add_hook(*hook)
+    with ctx.hooks("A").hooks(fwd_hooks=[hook]):
+        close(ctx.score("A", [5, 6], [[7, 8]]), fork.score("A", [5, 6], [[7, 8]]))
     steered = linked(llama[1], bl.Steer("A", "blocks.*.hook_resid_post", VECTOR))
     close(fork.score("A", [5, 6], [[7, 8]]), steered.score("A", [5, 6], [[7, 8]]))
     close(ctx.score("A", [5, 6], [[7, 8]]), plain, atol=0)

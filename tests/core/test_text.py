@@ -102,7 +102,14 @@ def test_content_mixes_text_ids_and_embeddings_and_special_tokens_stay_text(llam
     model = llama[1]
     ids = [400, 401]
     ctx = bl.Context(model)
-    ctx.feed({"A": [[user(["See ", part, "<|im_end|>"])] for part in (ids, model.embeddings[ids])]})
+    ctx.feed(
+        {
+            "A": [
+                [user([{"type": "text", "text": "See "}, part, "<|im_end|>"])]
+                for part in (ids, model.embeddings[ids])
+            ]
+        }
+    )
     close(*ctx.logits("A"))
     with_ids, with_embeddings = ctx.tokens("A")
     assert [a for a, b in zip(with_ids, with_embeddings, strict=True) if b == -1] == ids
