@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..edges import Mask, Record
+from ..edges import Mask, Patch, Record
 from . import decoding, feeding
 from .lane import Thread
 from .memory import History, Kept, Piece, length
@@ -57,6 +58,8 @@ def score(
         decoding.begin(state, partner)
     replies = name in upstream(state, name, follows, [name, *partners])
     if is_plain(state) or (replies and (partners or loops(state, name, [name]))):
+        if not is_plain(state) and loops(state, name, [name, *partners]):
+            _read_opening(state, name, questions, partners)
         return [_in_turn(state, name, question, partners) for question in questions]
 
     if partners:  # They do not read back, so one continuation serves every question.
@@ -130,6 +133,26 @@ def _packed(state: State, name: str, questions: Sequence[Question]) -> list[Answ
         if isinstance(bound.edge, Record):
             answers[number][1].setdefault(site, []).append(kept)
     return answers
+
+
+def _read_opening(
+    state: State, name: str, questions: Sequence[Question], partners: Sequence[str]
+) -> None:
+    """Ticks once through the tokens that all prompts begin with, and on which edges act alike."""
+    sides = [(b, False) for b in state.edges if b.target == name]
+    sides += [(b, True) for b in state.edges if b.source == name and isinstance(b.edge, Patch)]
+    opening = state.model._limit
+    for row, (first, *others) in enumerate(zip(*(q.histories for q in questions), strict=True)):
+        held = int(state.agents[name].lengths[row])
+        opening = min(opening, len(first[-1].ids) - 1, *first[-1].vectors)
+        for other in others:
+            tokens = zip(first[-1].ids, other[-1].ids[:-1], strict=False)
+            opening = min(opening, len(list(takewhile(lambda pair: pair[0] == pair[1], tokens))))
+            for bound, of_source in sides:
+                one, two = ({*bound.select(state.model, h, row, of_source)} for h in (first, other))
+                opening = min([opening, *(token - held for token in one ^ two)])
+    state.agents[name] = replace(state.agents[name], histories=tuple(questions[0].histories))
+    feeding.read(state, [name], partners, np.full(state.rows, max(opening, 0)))
 
 
 def _in_turn(state: State, name: str, question: Question, partners: Sequence[str]) -> Answer:

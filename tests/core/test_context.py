@@ -113,6 +113,13 @@ def test_a_partner_is_decoded_once_for_all_questions_and_only_if_it_is_read(llam
     assert (tokens(), tokens(live_weight=1)) == (12, 12 + 4)
 
 
+def test_a_live_loop_ticks_through_a_shared_opening_once(llama):
+    loop = bl.Graph(bl.Splice("B", "A", live_weight=1), bl.Splice("A", "B", live_weight=1))
+    ctx = fed(llama[1], {"A": LONG, "B": [3, 4]}).fork(loop)
+    questions = [([8, 9, 10, last], [[1]]) for last in (5, 6, 7)]
+    assert work(lambda: ctx.score_many("A", questions, alongside=["B"]))[0] == 2 * (3 + 3)
+
+
 @pytest.mark.parametrize(
     "edge",
     [

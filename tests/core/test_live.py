@@ -155,3 +155,17 @@ def test_a_patch_follows_a_partner_alongside_a_score(llama):
     scores = ctx.score("A", [9, 10], [[3]], alongside=["B"])
     ctx.feed({"A": [9, 10]}, alongside=["B"])
     close(scores[0, 0], ctx.logits("B")[0].log_softmax(-1)[3])
+
+
+@pytest.mark.parametrize("positions", [None, -3, -2])
+def test_questions_that_share_an_opening_in_a_live_loop_equal_each_alone(llama, positions):
+    ctx = linked(llama[1], "live", ["BA", "AB"])
+    edges = bl.Steer("A", WRITE, torch.ones(32), positions=positions), bl.Record("A", READ)
+    ctx = ctx.fork(ctx.graph + bl.Graph(*edges))
+    questions = [(prompt, CHOICES) for prompt in ([7, 8, 9, 10], [7, 8, 9], [7, 8, 9, 11, 12])]
+    options = {"alongside": ["B"], "cache": True}
+    together = ctx.score_many("A", questions, **options)
+    for question, (scores, cache) in zip(questions, together, strict=True):
+        alone, its_cache = ctx.score("A", *question, **options)
+        close(scores, alone)
+        close(cache[READ], its_cache[READ])
