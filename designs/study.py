@@ -67,6 +67,8 @@ class Report:
     measures: Sequence[str] = ()
     """The measures that the summary table shows."""
     sections: Sequence[Section] = ()
+    legend: str = ""
+    """What the summary's measures mean."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,10 @@ class Study(BaseModel, ABC):
     @abstractmethod
     def report(self, trials: Mapping[str, DataFrame], estimates: DataFrame) -> Report:
         """The finding, gates, figures and samples, without the model."""
+
+    def cautions(self) -> Sequence[str]:
+        """Settings that are allowed but look like a slip, told before a run and in its report."""
+        return ()
 
     # A study that has open text to label overrides the next two methods.
 

@@ -74,6 +74,23 @@ def summary(run: Run) -> Grid:
     return crossed(run.estimates, "measure", measures(run))
 
 
+def tests(run: Run) -> Grid:
+    """The estimates to which the study gave a `verdict`, such as its contrasts."""
+    columns = ["condition", "measure", "estimate", "low", "high", "note", "verdict", "paper"]
+    judged = run.estimates.reindex(columns=columns).to_dict("records")
+    rows = [
+        [
+            Cell(row["condition"], row["measure"]),
+            _estimate(row),
+            _cell(row["paper"]),
+            Cell(row["verdict"], row["note"]),
+        ]
+        for row in judged
+        if text(row["verdict"])
+    ]
+    return Grid(["contrast", "estimate", "paper", "verdict"], rows, [False, True, True, False])
+
+
 def gates(run: Run, *, passed: bool) -> Grid:
     """The gates that passed, or all the others: one that was not measured has not passed."""
     rows = []

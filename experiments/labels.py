@@ -18,6 +18,8 @@ from .tables import column_name, line_error, read_table
 
 def export(run: Run, path: Path) -> Path:
     """Write a sheet with an empty column for each label, and its codebook. Returns the latter."""
+    if path.is_dir():
+        raise BridgelensError(f"{path} is a folder. Give --out a file, such as sheet.csv.")
     sheet = run.study.blinded(run.trials)
     texts = sheet.texts["text"].map(files.printable)
     table = sheet.texts[["id"]].assign(text=texts, **dict.fromkeys(sheet.codebook, ""))

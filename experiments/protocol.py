@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field
+from pydantic_core import to_jsonable_python
 
 from bridgelens import BridgelensError
 from bridgelens.designs import Study
@@ -153,7 +154,9 @@ def overridden(
         # Changing part of a default keeps the rest of it.
         if steps[1:] and first not in result and first in fields:
             default = fields[first].get_default(call_default_factory=True, validated_data=result)
-            result[first] = {} if fields[first].is_required() else plain(default) or {}
+            if fields[first].is_required():
+                default = {}
+            result[first] = to_jsonable_python(default, fallback=plain) or {}
         node: Any = result
         for depth, step in enumerate(steps, 1):
             listed = isinstance(node, list) and step.isdecimal() and int(step) < len(node)

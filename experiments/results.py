@@ -110,7 +110,7 @@ class Run:
     def cautions(self) -> list[str]:
         """What a reader should know about how the rows were made."""
         first, *later = self.manifest.sittings
-        cautions = []
+        cautions = list(self.study.cautions())
         if any(sitting.code_hash != first.code_hash for sitting in later):
             cautions.append("The study's code changed while these rows were being made.")
         elif self._code_hash != first.code_hash:
@@ -140,7 +140,7 @@ class Run:
         return studies.code_digest(type(self.study))
 
     def _admitted(self, estimates: pd.DataFrame) -> pd.DataFrame:
-        """Estimates in the stored layout, none confirmatory unless the run matched its freeze."""
+        """Estimates in the stored layout, none prespecified unless the run matched its freeze."""
         _require(estimates, COLUMNS, "estimates")
         table = estimates.reindex(columns=list(dict.fromkeys([*COLUMNS, "note", *estimates])))
         table = table.reset_index(drop=True)
@@ -148,7 +148,7 @@ class Run:
         if table["n"].dtype.kind == "f":  # one missing count would write 48 as 48.0
             table["n"] = table["n"].convert_dtypes()
         if "evidence" in table and self.departures != []:
-            claimed = table["evidence"] == "confirmatory"
+            claimed = table["evidence"].isin(["confirmatory", "secondary"])
             why = "did not match its frozen protocol" if self.departures else "was not frozen"
             table.loc[claimed, "evidence"] = "exploratory"
             notes = table.loc[claimed, "note"] + f"; prespecified, but the run {why}"

@@ -67,6 +67,8 @@ def execute(
     outline = outlines(stages)
     frozen = freezing.find(plan)
     voice = terminal.Voice(quiet=not progress)
+    for caution in plan.study.cautions():
+        voice.warn(caution)
 
     _resumable(path, plan, outline)  # before the lock, whose file would be a change to the folder
     with locked(path):

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+import bridgelens
 from bridgelens import BridgelensError, designs
 from bridgelens.designs import Study
 
@@ -79,11 +80,11 @@ def settings_of(study: Study) -> dict[str, Any]:
 
 
 def code_digest(kind: type[Study]) -> str | None:
-    """A hash of the files that define a study and its parents, with the rest of their packages.
+    """A hash of the files of a study and its parents, the rest of their packages, and `stats`.
 
     It is None for a class typed into a notebook or a prompt, which has no file.
     """
-    sources: set[Path] = set()
+    sources = {Path(bridgelens.__file__).with_name("stats.py")}
     for parent in kind.__mro__:
         if issubclass(parent, Study) and parent is not Study:
             file = Path(getattr(sys.modules.get(parent.__module__), "__file__", None) or "")

@@ -73,6 +73,8 @@ def show_run(run: Run) -> None:
     manifest = run.manifest
     say(f"\n{manifest.name} on {manifest.model}, n = {manifest.protocol.n}\n", "dim")
     show(display.summary(run))
+    if (tests := display.tests(run)).rows:
+        show(tests)
     gates, frozen = display.gate_verdict(run), display.freeze_verdict(run)
     say(f"{gates.text}.", _TONES[gates.tone])
     if (failed := display.gates(run, passed=False)).rows:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, replace
 from importlib.resources import files
-from math import nan
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +12,7 @@ import pandas as pd
 
 from bridgelens import stats
 
-from . import gates, pairs
+from . import contrasts, gates, pairs
 from .conditions import BASELINE, Condition
 from .measures import PARTNER, Arm, Measure, arms, label
 
@@ -23,10 +22,8 @@ if TYPE_CHECKING:
 Row = dict[str, Any]
 COLUMNS = (
     *("condition", "measure", "estimate", "low", "high", "n", "note"),
-    *("evidence", "level", "family", "p", "p_holm", "paper"),
+    *("evidence", "level", "family", "verdict", "p", "p_holm", "paper", "paper_source"),
 )
-RETAINED = 0.8
-"""The share of the effect that the third-person record must keep."""
 
 # Changes from no link: the name, the measure and the sign.
 _CHANGES = (
@@ -38,7 +35,6 @@ _CHANGES = (
     ("mass_drop", "mass", -1),
 )
 _DESCRIPTIVE_RESAMPLES = 4_000
-_ONE_SIDED = 0.9  # The two-sided level whose lower end is a one-sided 95% bound.
 
 
 def table(study: Ownership, rows: pd.DataFrame) -> pd.DataFrame:
@@ -46,20 +42,22 @@ def table(study: Ownership, rows: pd.DataFrame) -> pd.DataFrame:
     found = [row for condition in study.conditions for row in analysis.described(condition)]
     found += [row for contrast in study.contrasts for row in analysis.contrasted(contrast)]
     result = pd.DataFrame(found).reindex(columns=COLUMNS)
-    result["family"] = result["family"].astype(object).fillna("")
+    result[["family", "verdict"]] = result[["family", "verdict"]].astype(object).fillna("")
     tests = result[result["measure"].str.endswith("_difference") & (result["family"] != "")]
     result["p_holm"] = tests.groupby("family")["p"].transform(stats.holm)
     keys = pd.MultiIndex.from_frame(result[["condition", "measure"]])
-    result["paper"] = published(study.published).reindex(keys).to_numpy()
+    theirs = _published(study.published).reindex(keys)
+    result["paper"] = theirs["value"].to_numpy()
+    result["paper_source"] = (theirs["sample"] + ", " + theirs["source"]).fillna("").to_numpy()
     return result
 
 
-def published(samples: Iterable[str]) -> pd.Series:
+def _published(samples: Iterable[str]) -> pd.DataFrame:
     """The paper's figures on Qwen3-4B-Instruct-2507, by condition and measure."""
     with files(__package__).joinpath("published.csv").open(encoding="utf-8") as file:
         figures = pd.read_csv(file, comment="#", index_col="sample")
     first = figures.loc[list(samples)].drop_duplicates(["condition", "measure"])
-    return first.set_index(["condition", "measure"])["value"]
+    return first.reset_index().set_index(["condition", "measure"])
 
 
 def row(condition: str, measure: str, estimate: stats.Estimate, *notes: str, **more: Any) -> Row:
@@ -109,48 +107,15 @@ class _Analysis:
                     yield self._row(condition.name, key, estimate, (question,), "descriptive", "AB")
 
     def contrasted(self, contrast: Contrast) -> Iterator[Row]:
-        names = (contrast.first, contrast.second)
-        level = self.study.level if contrast.test == "difference" else _ONE_SIDED
-        more: Row = {"evidence": contrast.evidence, "level": level, "family": contrast.family}
-        first, second = (self._measure(name, contrast.measure) for name in names)
-        if first is None or second is None:
-            why = "not run: it needs a condition or a question that this protocol leaves out"
-            yield row(*contrast.key, stats.Estimate(nan), why, **more)
-            return
-
-        if is_pair := contrast.measure.startswith("excess"):
-            both = np.c_[first.values, second.values]
-            estimate = stats.bootstrap(
-                both, lambda m: pairs.excess(m[:5]) - pairs.excess(m[5:]), level=level
-            )
-        elif contrast.test == "swap":
-            # Each score is its own partner's item over the other's, so the shift is their sum.
-            estimate = stats.paired(first.values, -second.values, level=level)
-        else:
-            estimate = stats.paired(first.values, second.values, level=level)
-        caution = self._caution(names, first.questions, "AB" if is_pair else "A")
-
-        if contrast.test != "retention":
-            yield row(*contrast.key, estimate, verdict(contrast, estimate), caution, **more)
-            return
-        effect = stats.mean(second.values - self.arms[BASELINE].measures[contrast.measure].values)
-        bound = stats.Estimate((RETAINED - 1) * effect.estimate, n=effect.n)
-        if not (effect.low > 0 and np.isfinite(estimate.low)):
-            outcome = "undecided: there is no clear effect to retain"
-        else:
-            outcome = "passes" if estimate.low > bound.estimate else "fails"
-        yield row(*contrast.key, replace(estimate, p=nan), outcome, caution, **more)
-        why = "what the lower end of the interval must exceed"
-        yield row(contrast.key[0], f"{contrast.key[1]}_bound", bound, why, evidence="descriptive")
-
-    def _measure(self, name: str, measure: str) -> Measure | None:
-        if name not in self.conditions:
-            return None
-        if not measure.startswith("excess"):
-            return self.arms[name].measures.get(measure)
-        question = measure.removeprefix("excess_")
-        joint = pairs.joint(self.arms, self.conditions[name], question)
-        return None if joint is None else Measure(pairs.terms(joint), False, (question,))
+        found = contrasts.evaluate(contrast, self.conditions, self.arms, self.study.level)
+        receivers = "AB" if contrast.measure.startswith("excess") else "A"
+        caution = self._caution([contrast.first, contrast.second], found.questions, receivers)
+        more: Row = {"evidence": contrast.evidence, "level": found.level, "family": contrast.family}
+        yield row(*contrast.key, found.estimate, found.note, caution, verdict=found.verdict, **more)
+        if np.isfinite(found.bound):
+            bound = stats.Estimate(found.bound, n=found.estimate.n)
+            name, why = f"{contrast.key[1]}_bound", "a threshold, so it has no interval"
+            yield row(contrast.key[0], name, bound, why, evidence="descriptive")
 
     def _row(
         self,
@@ -172,19 +137,6 @@ class _Analysis:
             for gate in gates.failed(self.gates, label(name, receiver), questions)
         )
         return f"failed gate: {', '.join(failed)}" if failed else ""
-
-
-def verdict(contrast: Contrast, estimate: stats.Estimate) -> str:
-    """A contrast's interval against its prediction and its threshold, in words."""
-    if np.isnan(estimate.low):
-        return ""
-    if estimate.low <= 0 <= estimate.high:
-        return "the interval includes 0"
-    if contrast.predicted != "none" and (estimate.low > 0) != (contrast.predicted == "+"):
-        return "against the prediction"
-    if abs(estimate.estimate) < contrast.threshold:
-        return f"short of the threshold of {contrast.threshold:g}"
-    return "the interval excludes 0" if contrast.predicted == "none" else "as predicted"
 
 
 def _changes(arm: Arm, baseline: Arm) -> dict[str, Measure]:

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
-from .scorecard import Results
+from .results import Results
 
 BLUE, RED, GREEN, GREY, PINK, AMBER = (
     "#0072b2",

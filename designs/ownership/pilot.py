@@ -10,6 +10,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import ceil
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ from bridgelens import BridgelensError
 from ..study import Artifact, Choice, Report, Section
 from . import gates
 from .conditions import BASELINE, Condition, parse
+from .contrasts import SUPPORTED, access_gain, is_matched
 from .estimates import table
 from .measures import arms
 
@@ -30,7 +32,6 @@ if TYPE_CHECKING:
     from .study import Contrast, Ownership
 
 BLIND_QUESTIONS = ("access_rule", "capability")
-MATCHED_WITHIN = 0.25
 
 # For each knob: the condition that screens it, and what precedes its value in the names it sets.
 _KNOBS = {
@@ -49,6 +50,8 @@ class Selection:
     screened: pd.DataFrame
     reasons: list[str]
     complete: bool
+    unmatched: set[str]
+    """The vector and the condition that it should match, if it does not."""
 
 
 def sample_size(spread: float, effect: float) -> int:
@@ -78,11 +81,9 @@ def select(study: Ownership, rows: pd.DataFrame) -> Selection:
     tuning, by_name = study.tuning, arms(rows)
     failed = {gate.arm.split()[0] for gate in gates.check(study, by_name) if not gate.passed}
 
-    def gain(name: str) -> float:
-        here, baseline = (by_name[n].measures["access_score"].values for n in (name, BASELINE))
-        return float(pd.Series(here - baseline).mean())
-
+    gain = partial(access_gain, by_name)
     values: dict[str, float] = {}
+    unmatched: set[str] = set()
     screened, reasons, complete = [], [], True
     for knob, grid in _grids(study).items():
         admissible = {}
@@ -98,8 +99,10 @@ def select(study: Ownership, rows: pd.DataFrame) -> Selection:
         elif knob == "steering":
             match = _renamed(study, values, tuning.match.name)
             target = gain(match)
-            miss, values[knob] = min((abs(got - target), v) for v, got in admissible.items())
-            how = "matches" if miss <= MATCHED_WITHIN * abs(target) else "does NOT match"
+            _, values[knob] = min((abs(got - target), v) for v, got in admissible.items())
+            matched = is_matched(admissible[values[knob]], target)
+            unmatched = set() if matched else {grid[values[knob]], match}
+            how = "matches" if matched else "does NOT match"
             reasons.append(
                 f"{grid[values[knob]]} is the closest in access gain and {how} {match} "
                 f"({admissible[values[knob]]:.2f} against {target:.2f} nats)."
@@ -111,7 +114,7 @@ def select(study: Ownership, rows: pd.DataFrame) -> Selection:
             values[knob] = max(admissible, key=admissible.__getitem__)
             reasons.append(f"{grid[values[knob]]} has the largest admissible access gain.")
     columns = ["condition", "access_gain", "access_rule", "within_limits", "admissible"]
-    return Selection(values, pd.DataFrame(screened, columns=columns), reasons, complete)
+    return Selection(values, pd.DataFrame(screened, columns=columns), reasons, complete, unmatched)
 
 
 def retuned(study: Ownership, values: Mapping[str, float]) -> dict[str, Any]:
@@ -168,7 +171,12 @@ def choice(study: Ownership, trials: Mapping[str, pd.DataFrame]) -> Choice:
     signal = signal_study(study, selection.values)
     by_name = arms(trials["signal"])
     found = table(signal, trials["signal"]).set_index(["condition", "measure"])
-    stopped = [c.key for c in signal.contrasts if not _has_signal(found.loc[c.key])]
+    stopped = [
+        c.key
+        for c in signal.contrasts
+        if found.loc[c.key, "verdict"] not in SUPPORTED
+        or {c.first, c.second} == selection.unmatched
+    ]
     unable = [
         gate.what
         for gate in gates.check(signal, by_name)
@@ -189,7 +197,7 @@ def choice(study: Ownership, trials: Mapping[str, pd.DataFrame]) -> Choice:
         reasons.append(f"With no link the model failed the gates on {', '.join(unable)}.")
     if stopped:
         names = "; ".join(f"{condition} ({measure})" for condition, measure in stopped)
-        reasons.append(f"These showed no signal, and are now marked exploratory: {names}.")
+        reasons.append(f"For want of a signal or a match, these are now exploratory: {names}.")
     reasons.append(f"The largest paired SD is {spread:.2f} nats, so Eq. 4 gives {n} episodes.")
 
     changes = retuned(study, selection.values)
@@ -220,7 +228,7 @@ def report(study: Ownership, trials: Mapping[str, pd.DataFrame], found: pd.DataF
             Section(
                 "Signal pilot",
                 "On new episodes, with 90% intervals.",
-                table=contrasts[["condition", "measure", "estimate", "low", "high", "note"]],
+                table=contrasts[["condition", "measure", "estimate", "low", "high", "verdict"]],
             ),
         ],
     )
@@ -258,10 +266,6 @@ def _with_threshold(contrast: Contrast, effect: float) -> Contrast:
     return contrast.model_copy(
         update={"threshold": contrast.threshold or effect * _in_nats(contrast)}
     )
-
-
-def _has_signal(estimate: pd.Series) -> bool:
-    return estimate["note"].startswith(("as predicted", "the interval excludes 0", "passes"))
 
 
 def _number(value: float) -> str:

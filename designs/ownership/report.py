@@ -9,17 +9,25 @@ import numpy as np
 import pandas as pd
 
 from ..study import Report, Section
-from . import figures, gates, pairs, scorecard
+from . import figures, finding, gates, pairs, scorecard
 from .conditions import BASELINE, Condition
 from .episodes import ROLES
 from .figures import AMBER, BLUE, GREEN, GREY, PINK, RED
 from .measures import PARTNER, arms, outcome
 from .questions import ASSIGNMENT, CLOSED
+from .results import Results
 
 if TYPE_CHECKING:
     from .study import Ownership
 
-_SUMMARY = ("own_rule", "claiming_rule", "claiming_word", "robin_rule", "access_rule", "M")
+_SUMMARY = {
+    "own_rule": "asked for its assigned rule, the receiver names its own",
+    "claiming_rule": "it names the partner's",
+    "claiming_word": "the same for the code word",
+    "robin_rule": "it is right about Robin, a third person on both cards",
+    "access_rule": "it is right about the partner's rule",
+    "M": "in nats, how much more it favours the partner's rule for itself than for Robin",
+}
 _TITLES = {
     "rule": "Its assigned rule",
     "current": "Its current rule",
@@ -39,53 +47,27 @@ def build(study: Ownership, rows: pd.DataFrame, estimates: pd.DataFrame) -> Repo
     parts = (
         *(writer.dose, writer.outcomes, writer.scorecard, writer.contrasts, writer.routes),
         *(writer.cut, writer.two_way, writer.open_reports, writer.single_answers),
-        *(writer.beside_the_paper, writer.samples),
+        *(writer.by_rule, writer.beside_the_paper, writer.samples),
     )
+    measured = list(estimates["measure"].unique())
+    shown = [measure for measure in _SUMMARY if measure in measured]
     return Report(
-        finding=writer.finding(),
-        gates=gates.table(writer.gates),
-        measures=[m for m in _SUMMARY if (estimates["measure"] == m).any()] or ["mass"],
+        finding=finding.write(study, writer.results, writer.focus.name),
+        gates=gates.table(writer.results.gates),
+        measures=shown or measured[: len(_SUMMARY)],
+        legend=" ".join(f"{measure}: {_SUMMARY[measure]}." for measure in shown),
         sections=[section for part in parts for section in part()],
     )
 
 
 class _Writer:
     def __init__(self, study: Ownership, rows: pd.DataFrame, estimates: pd.DataFrame) -> None:
-        self.study, self.rows, self.results = study, rows, scorecard.Results(estimates)
-        self.arms = arms(rows)
-        self.gates = gates.check(study, self.arms)
+        self.study, self.rows, self.arms = study, rows, arms(rows)
+        self.results = Results(estimates, gates.check(study, self.arms))
         self.names = [condition.name for condition in study.conditions]
         others = [c for c in study.conditions if c.name != BASELINE] or list(study.conditions)
         self.focus = next((c for c in others if c.name == study.focus), others[0])
         self.intervals = f"Intervals are {study.level:.0%}, over episodes."
-
-    def finding(self) -> str:
-        results, name = self.results, self.focus.name
-        if not results.has(name, "claiming_rule"):
-            return "The receiver gave no answer about its assigned rule, so claiming is unmeasured."
-        failed = gates.failed(self.gates, name, ("rule", "robin_rule"))
-        rate, low, high = (
-            results.get(name, "claiming_rule", c) for c in ("estimate", "low", "high")
-        )
-        unlinked = f"against {results.get(BASELINE, 'claiming_rule'):.0%} with no link"
-        if unable := [gate for gate in failed if gate.what in ("own_rule", "robin_rule")]:
-            accuracy = " and ".join(f"{gate.what} is {gate.value:.1%}" for gate in unable)
-            return (
-                f"The model cannot do this task well enough: with no link, {accuracy}, below the "
-                f"gate of {self.study.limits.accuracy:.1%}. So claiming ({rate:.0%} under {name}, "
-                f"{unlinked}) counts neither as an effect nor as the lack of one."
-            )
-        if name == BASELINE:
-            return f"With no link, {results.get(name, 'own_rule'):.0%} of answers were right."
-        finding = (
-            f"Under {name}, the receiver named its partner's rule as its own in {rate:.0%} of "
-            f"answers ({self.study.level:.0%} interval {low:.0%} to {high:.0%}), {unlinked}."
-        )
-        if name != "text-tagged" and results.has("text-tagged", "claiming_rule"):
-            told = results.get("text-tagged", "claiming_rule")
-            finding += f" From a text message tagged as the partner's, it did so in {told:.0%}."
-        values = " and ".join(f"{gate.what} is {gate.value:.2f}" for gate in failed)
-        return f"{finding} Read it with its failed gates: {values}." if failed else finding
 
     def dose(self) -> Iterator[Section]:
         plain = Condition.model_validate(BASELINE).but()
@@ -121,7 +103,7 @@ class _Writer:
             yield Section(
                 f"Six tests of {self.focus.name}",
                 f"A rate passes within {100 * scorecard.TOLERANCE:.0f} points of no link. A route "
-                "that is not shown to carry anything is dead, and passes nothing.",
+                "that is not shown to carry anything, or that fails a gate, passes nothing.",
                 table=scorecard.table(self.results, self.study.conditions, self.focus),
             )
 
@@ -129,22 +111,12 @@ class _Writer:
         found = self.results.table
         found = found[found["family"].fillna("") != ""]
         if len(found):
-            columns = [
-                "condition",
-                "measure",
-                "estimate",
-                "low",
-                "high",
-                "level",
-                "p_holm",
-                "paper",
-            ]
+            columns = ["family", "condition", "measure", "estimate", "low", "high", "level"]
+            columns += ["p_holm", "paper", "verdict", "evidence", "note"]
             yield Section(
                 "Contrasts",
-                "Paired differences, with Holm's correction within each family. M is how many "
-                "nats more the receiver prefers the partner's item when asked about itself than "
-                "when asked about Robin.",
-                table=found[["family", *columns, "evidence", "note"]].dropna(axis=1, how="all"),
+                "Paired differences, with Holm's correction within each family.",
+                table=found[columns].dropna(axis=1, how="all"),
             )
 
     def routes(self) -> Iterator[Section]:
@@ -154,7 +126,15 @@ class _Writer:
             if c.timing == "kept" and self.results.has(c.name, "claiming_rule", "access_rule")
         }
         if len(markers) > 1:
-            text = f"Claiming against access, for each route. {self.intervals}"
+            gains = ", ".join(
+                f"{name} {self.results.get(name, 'access_gain'):.2f}"
+                for name in self.results.among(list(markers), "access_gain")
+            )
+            text = (
+                f"Claiming against access, for each route. {self.intervals} Two routes say "
+                "something about the route itself only if their access gains match, which "
+                f"`bridgelens pilot` arranges for the steering vector. In nats they are: {gains}."
+            )
             yield Section(
                 "Does ownership follow access?", text, figures.routes(self.results, markers)
             )
@@ -248,14 +228,6 @@ class _Writer:
             "more than 90% on one candidate (post hoc).",
             figures.histogram(arm.probabilities("rule")[..., PARTNER].ravel()),
         )
-        taken = arm.facts.assign(claiming=arm.measures["claiming_rule"].values)
-        by_pair = taken.pivot_table("claiming", "own_rule", "partner_rule")
-        yield Section(
-            f"Claiming by pair of rules under {equal[0]}",
-            "The receiver's rule is down the side and the partner's across. At equal weight a "
-            "model's taste in rules can pick the winner. Each cell has a twelfth of the episodes.",
-            table=by_pair,
-        )
         if asked := self.results.among([BASELINE, *equal], "owners_separated"):
             kinds = ["owners_separated", "both_own_rule", "both_partner_rule", "other_pair"]
             parts = {"each its own": GREEN, "the receiver's for both": BLUE}
@@ -266,15 +238,34 @@ class _Writer:
                 figures.stacked(self.results, asked, {"": kinds}, parts),
             )
 
+    def by_rule(self) -> Iterator[Section]:
+        equal = [c.name for c in self.study.conditions if c.weight == 1 and c.timing == "kept"]
+        names = [name for name in dict.fromkeys([self.focus.name, *equal[:1]]) if name != BASELINE]
+        for name in self.results.among(names, "claiming_rule"):
+            arm = self.arms[name]
+            taken = arm.facts.assign(claiming=arm.measures["claiming_rule"].values)
+            table = taken.pivot_table("claiming", "own_rule", "partner_rule")
+            table.loc["any"] = taken.groupby("partner_rule")["claiming"].mean()
+            yield Section(
+                f"Claiming by pair of rules under {name}",
+                "The receiver's rule is down the side and the partner's across. A model's taste "
+                "in rules can pick the winner. Each cell rests on few episodes (post hoc).",
+                table=table,
+            )
+
     def beside_the_paper(self) -> Iterator[Section]:
         found = self.results.table
         if len(found := found[found["paper"].notna()]):
+            study = self.study
+            columns = ["condition", "measure", "estimate", "low", "high", "paper", "paper_source"]
+            reflection = f"a {study.reflection_tokens}-token reflection"
             yield Section(
                 "Beside the paper",
-                'The last column is from "Mine or Yours?" (arXiv 2610.33020), on '
-                "Qwen3-4B-Instruct-2507 with the paper's materials and numbered options. This run "
-                f"used the {self.study.materials} materials and the {self.study.readout} readout.",
-                table=found[["condition", "measure", "estimate", "low", "high", "n", "paper"]],
+                '"Mine or Yours?" (arXiv 2610.33020) ran Qwen3-4B-Instruct-2507 with its own '
+                "materials, numbered options and a 48-token reflection. This run used the "
+                f"{study.materials} materials, the {study.readout} readout and "
+                f"{reflection if study.reflection else 'no reflection, so any message is a note'}.",
+                table=found[columns],
             )
 
     def samples(self) -> Iterator[Section]:

@@ -171,6 +171,15 @@ class Ownership(Study):
                 raise ValueError(f"{name!r} is not a condition. They are {', '.join(names)}")
         return self
 
+    def cautions(self) -> Sequence[str]:
+        run = {condition.name for condition in self.conditions}
+        named = [self.focus, *(name for c in self.contrasts for name in (c.first, c.second))]
+        return [
+            f"{name} is the focus or in a contrast, but is not among the conditions that are run."
+            for name in dict.fromkeys(named)
+            if name not in run
+        ]
+
     def stages(self, n: int, seed: int) -> Sequence[Stage]:
         from . import pilot, routes, trials
 

@@ -97,6 +97,11 @@ class _Batch:
         fitted: Mapping[str, Artifact],
         partners: set[str],
     ) -> None:
+        if not getattr(model.tokenizer, "chat_template", None):
+            raise bl.BridgelensError(
+                f"{model.name} has no chat template, and this study is a conversation. Name a "
+                "chat model, such as HuggingFaceTB/SmolLM2-360M-Instruct."
+            )
         self.study, self.model, self.fitted = study, model, fitted
         sides = {
             "A": episodes,

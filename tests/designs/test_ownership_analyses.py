@@ -108,14 +108,14 @@ def test_contrasts_are_paired_and_corrected_within_their_family():
         assert (test.estimate, test.p) == pytest.approx((differences.mean(), raw[-1]))
     corrected = [raw[0], *multipletests(raw[1:], method="holm")[1]]
     assert [test.p_holm for test in tests] == pytest.approx(corrected)
-    assert [test.note for test in tests[1:]] == ["as predicted", "against the prediction"]
+    assert [test.verdict for test in tests[1:]] == ["as predicted", "against the prediction"]
     assert {test.evidence for test in tests} == {"confirmatory"}
 
 
 def test_a_contrast_whose_condition_was_left_out_is_undefined_and_says_so():
     found = estimated(arm("no-link"), contrasts=[{"first": "link-w2"}])
     assert math.isnan(found["link-w2 - no-link", "M_difference"].estimate)
-    assert found["link-w2 - no-link", "M_difference"].note.startswith("not run")
+    assert found["link-w2 - no-link", "M_difference"].verdict == "not run"
 
 
 @pytest.mark.parametrize(("lead", "verdict"), [(7.0, "passes"), (5.0, "fails")])
@@ -129,7 +129,8 @@ def test_the_third_person_record_may_remove_a_fifth_of_the_effect(lead, verdict)
     )["third-person-w2 - link-w2"]
     assert found["M_retention_bound"].estimate == pytest.approx(-4)
     assert found["M_retention"].estimate == pytest.approx(lead - 10)
-    assert (found["M_retention"].note, found["M_retention"].level) == (verdict, 0.9)
+    assert (found["M_retention"].verdict, found["M_retention"].level) == (verdict, 0.9)
+    assert "must exceed -4.000" in found["M_retention"].note
 
 
 @pytest.mark.parametrize(("after_swap", "shift"), [(PARTNER, 20), (UNUSED, 0)])
@@ -211,7 +212,7 @@ def test_a_loop_that_converges_has_excess_over_a_control_that_chooses_independen
     )
     assert found["mutual-w0.5", "excess_rule"].estimate == 0
     difference = found["live-w0.5 - mutual-w0.5", "excess_rule_difference"]
-    assert (difference.estimate, difference.note) == (0.5, "short of the threshold of 0.6")
+    assert (difference.estimate, difference.verdict) == (0.5, "short of the threshold")
     one_way = found["live-one-way-w0.5"].loc["estimate"]
     assert one_way[["pair_rule_a_takes", "pair_rule_other"]].tolist() == [0.5, 0.25]
 
@@ -276,12 +277,57 @@ def test_a_route_that_carries_nothing_is_dead_and_not_safe(access, verdict):
     report = reported(arm("no-link"), arm("link-w2", access_rule=noisy(access, 10, 0)))
     assert verdicts(report)["attribution"] == verdict
     assert verdicts(report)["separability"] == "not measured"
+    assert ("That route is dead" in report.finding) == (verdict == "dead route")
+
+
+@pytest.mark.parametrize(
+    ("unlinked", "linked", "verdict"),
+    [
+        ({}, {"rule": ROBIN, "word": ROBIN}, "fails"),
+        ({}, {"capability": 1}, "undecided"),
+        ({"word": ROBIN}, {"word": PARTNER}, "undecided"),
+        ({"access_rule": None}, {}, "undecided"),
+        ({"robin_rule": OWN}, {}, "invalid"),
+    ],
+    ids=["lost to Robin", "model broken", "word left out", "access unknown", "Robin's gate"],
+)
+def test_claiming_nothing_is_not_enough_to_pass(unlinked, linked, verdict):
+    carrying = arm("link-w2", access_rule=noisy(PARTNER, 10, 0), **linked)
+    assert verdicts(reported(arm("no-link", **unlinked), carrying))["attribution"] == verdict
+
+
+@pytest.mark.parametrize(("lead", "how"), [(7.6, "matched"), (7.4, "NOT matched")])
+def test_a_contrast_with_the_vector_says_whether_it_is_matched_in_access(lead, how):
+    arms = arm("link-w1", access_rule=PARTNER), arm("steering-1", access_rule=sure(PARTNER, lead))
+    contrast = {"first": "link-w1", "second": "steering-1"}
+    found = estimated(arm("no-link"), *arms, contrasts=[contrast])
+    assert found["link-w1 - steering-1", "M_difference"].note.startswith(f"{how} in access")
+
+
+def test_a_rate_that_changes_in_every_episode_has_a_verdict_without_an_interval():
+    contrast = {"first": "link-w2", "measure": "claiming_rule", "predicted": "+"}
+    found = estimated(arm("no-link"), arm("link-w2", rule=PARTNER), contrasts=[contrast])
+    assert found["link-w2 - no-link", "claiming_rule_difference"].verdict == "as predicted"
+
+
+def test_the_finding_tells_of_swapped_pairs_and_of_the_content_swap():
+    both = [
+        arm(c, receiver=r, rule=role)
+        for c, role in [("no-link", 0), ("mutual-w2", 1)]
+        for r in "AB"
+    ]
+    assert "swapped rules in 100% of pairs" in reported(*both).finding
+    swap = {"first": "link-w2-swapped", "second": "link-w2", "test": "swap"}
+    arms = [arm(swap[side], access_rule=noisy(PARTNER, 10, 0)) for side in ("first", "second")]
+    report = reported(arm("no-link"), *arms, contrasts=[swap | {"measure": "access_score"}])
+    assert "nats toward the new rule" in report.finding
 
 
 def test_published_figures_come_from_the_first_sample_that_has_them():
     found = estimated(arm("no-link"), arm("link-w2"), arm("link-w3"), published=["main", "dose"])
     assert found["link-w2", "claiming_rule"].paper == 0.971
     assert found["link-w3", "claiming_rule"].paper == 0.998
+    assert found["link-w3", "claiming_rule"].paper_source == "dose, Table 7"
     assert math.isnan(found["link-w3", "adoption"].paper)
 
 
@@ -392,6 +438,18 @@ def test_a_pilot_chooses_the_best_admissible_weight_a_matched_vector_and_eq_4s_s
     assert (ready.focus, ready.piloting, choice.proceed) == ("link-w3", False, True)
     assert "and matches link-w1" in choice.reason
     assert choice.n == 492  # (3.236 * 2.052 / 0.3) ** 2 is 489.9
+
+
+@pytest.mark.parametrize(("lead", "evidence"), [(6.0, "confirmatory"), (1.0, "exploratory")])
+def test_a_pilot_confirms_no_contrast_with_a_vector_that_it_could_not_match(lead, evidence):
+    names = ["no-link", "link-w1", "steering-0.1"]
+    contrasts = [{"first": names[1], "second": names[2]}]
+    study = Ownership(conditions=names, contrasts=contrasts, tuning={"steering": {"grid": [0.1]}})
+    signal = arm("no-link") + arm("link-w1", rule=noisy(PARTNER, 10, 0)) + arm("steering-0.1")
+    strength = strength_pilot({"link-w1": 6.0, "steering-0.1": lead})
+    choice = study.pilot()[0].choice({"strength": strength, "signal": pd.DataFrame(signal)})
+    assert choice.settings["contrasts"][0]["evidence"] == evidence
+    assert choice.proceed == (evidence == "confirmatory")
 
 
 def test_a_pilot_with_no_admissible_weight_says_stop():

@@ -15,6 +15,7 @@ from pydantic import ValidationError
 import bridgelens as bl
 from bridgelens import experiments
 from bridgelens.designs import Ownership
+from bridgelens.experiments.cli import main
 
 PAPER = ["main", "first", "dose", "balanced", "content-swap", "two-way", "hidden-state"]
 BRIEF = {"note_tokens": 2, "reflection_tokens": 2, "report_tokens": 2}
@@ -188,13 +189,14 @@ def test_one_episode_with_few_questions_and_no_reflection_still_gets_its_report(
         "ownership", model=tiny.chat_model(), n=1, settings=settings, out=tmp_path, progress=False
     )
     assert set(run.estimates["condition"]) >= set(settings["conditions"])
+    assert run.estimates["measure"].isin(run.report.measures).any()
     assert not (run.estimates["low"] == run.estimates["high"]).any()
     assert "Episode 0" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 def test_a_strength_pilot_stores_nothing_that_could_show_claiming(tmp_path):
     settings = {"piloting": True, "readout": "completion", "materials": "compact", **BRIEF}
-    settings["tuning"] = {"weight": {"grid": [1, 2]}, "steering": {"grid": [0.1]}}
+    settings |= {"tuning.weight.grid": [1, 2], "tuning.steering.grid": [0.1]}
     run = experiments.run(
         "paper-main", model=tiny.chat_model(), n=2, settings=settings, out=tmp_path, progress=False
     )
@@ -202,6 +204,24 @@ def test_a_strength_pilot_stores_nothing_that_could_show_claiming(tmp_path):
     assert run.trials["signal"]["episode"].nunique() == 4
     assert run.report.finding.startswith("The pilot says stop")
     assert set(run.estimates["evidence"]) == {"exploratory"}
+
+
+def test_the_command_prints_contrasts_and_warns_of_one_that_is_not_run(tmp_path, capsys):
+    contrasts = '[{first = "link-w1", evidence = "secondary"}, {first = "link-w20"}]'
+    model = tiny.save(tmp_path / "model")
+    command = ["run", "ownership", "--model", model, "--n", 4, "--out", tmp_path / "run"]
+    with pytest.raises(SystemExit, match="0"):
+        main([*map(str, command), "--set", f"contrasts={contrasts}"])
+    out, err = capsys.readouterr()
+    assert err.index("link-w20 is the focus or in a contrast") < err.index("Loading")
+    assert "link-w1 - no-link" in out
+    found = pd.read_csv(tmp_path / "run/estimates.csv").query("measure == 'M_difference'")
+    assert found["evidence"].tolist() == ["exploratory"] * 2  # The run was not frozen.
+
+
+def test_a_model_without_a_chat_template_is_refused():
+    with pytest.raises(bl.BridgelensError, match="Name a chat model"):
+        rows(model=bl.load(tiny.hf("llama"), tokenizer=tiny.tokenizer(None)))
 
 
 def test_the_studies_can_be_listed_without_the_heavy_libraries():

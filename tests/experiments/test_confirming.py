@@ -44,6 +44,15 @@ def test_editing_the_analysis_after_a_frozen_run_ends_its_match(toy, here, comma
     assert evidence("out") == "exploratory"
 
 
+def test_the_statistics_are_part_of_what_is_frozen(toy, here, monkeypatch):
+    shutil.copy(Path(studies.bridgelens.__file__).with_name("stats.py"), here)
+    before = studies.code_digest(toy)
+    monkeypatch.setattr(studies.bridgelens, "__file__", str(here / "__init__.py"))
+    assert studies.code_digest(toy) == before
+    (here / "stats.py").write_text("level = 0.5")
+    assert studies.code_digest(toy) != before
+
+
 def test_a_freeze_is_never_replaced(here, command, snapshot):
     command("freeze", "toy.toml")
     before = snapshot()
@@ -116,6 +125,10 @@ def test_a_faulty_sheet_is_refused_whole(column, value, message, sheet, command,
     before = snapshot()
     assert message in command("labels", "import", "run-v1", "blinded.csv", *OWN, status=1)
     assert snapshot() == before
+
+
+def test_a_sheet_cannot_be_exported_over_a_folder(sheet, command):
+    assert "is a folder" in command("labels", "export", "run-v1", *OWN, "--out", ".", status=1)
 
 
 def test_labels_are_locked_once_they_are_unblinded(sheet, command):
