@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from transformers.utils import cached_file
 
 from .errors import BridgelensError
 from .models.bridged import BridgeDriver
@@ -36,7 +37,7 @@ def load(
     over all devices. A model that bridgelens cannot run exactly is refused.
     """
     if isinstance(tokenizer, str | os.PathLike):
-        tokenizer = _fetch(transformers.AutoTokenizer, os.fspath(tokenizer))
+        tokenizer = _fetch(transformers.AutoTokenizer.from_pretrained, os.fspath(tokenizer))
     if not isinstance(source, str | os.PathLike):
         if (dtype, device, revision) != (None, None, None):
             raise BridgelensError(
@@ -48,13 +49,17 @@ def load(
     name = os.fspath(source)
     where = _device(device)
     kind = _dtype(dtype, where)
-    config = _fetch(transformers.AutoConfig, name, revision=revision)
+    if not Path(name).is_dir():
+        revision = _fetch(_commit, name, revision=revision)
+    elif revision is not None:
+        raise BridgelensError(f"{name} is a folder, which has no revisions. Leave revision out.")
+    config = _fetch(transformers.AutoConfig.from_pretrained, name, revision=revision)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise BridgelensError(
             f"{name} is a {config.model_type} model. Use a causal language model."
         )
     module, found = _fetch(
-        transformers.AutoModelForCausalLM,
+        transformers.AutoModelForCausalLM.from_pretrained,
         name,
         revision=revision,
         dtype=kind,
@@ -68,8 +73,8 @@ def load(
             "random. Use a whole checkpoint of a causal language model."
         )
     if tokenizer is None and _may_have_tokenizer(name):
-        tokenizer = _fetch(transformers.AutoTokenizer, name, revision=revision)
-    return _checked(module, tokenizer, name)
+        tokenizer = _fetch(transformers.AutoTokenizer.from_pretrained, name, revision=revision)
+    return _checked(module, tokenizer, name, revision)
 
 
 def _held(source: Any, tokenizer: Any) -> Model:
@@ -96,18 +101,24 @@ def _held(source: Any, tokenizer: Any) -> Model:
             "language model from transformers (AutoModelForCausalLM), nnsight or TransformerLens."
         )
     tokenizer = getattr(source, "tokenizer", None) if tokenizer is None else tokenizer
-    return _checked(module, tokenizer, module.name_or_path or type(module).__name__, bridge, envoy)
+    return _checked(
+        module, tokenizer, module.name_or_path or type(module).__name__, None, bridge, envoy
+    )
 
 
 def _checked(
-    module: Any, tokenizer: Any, name: str, bridge: Any = None, envoy: Any = None
+    module: Any,
+    tokenizer: Any,
+    name: str,
+    revision: str | None,
+    bridge: Any = None,
+    envoy: Any = None,
 ) -> Model:
     root: nn.Module = module if bridge is None else bridge
     try:
         with evaluating(root), without_user_hooks(root):
             ids = sample_ids(module)
             driver: Driver = NativeDriver(module, ids) if bridge is None else BridgeDriver(bridge)
-            revision = getattr(module.config, "_commit_hash", None)
             model = Model(driver, tokenizer, name, revision, envoy)
             self_check(model, ids)
     except torch.OutOfMemoryError:
@@ -134,7 +145,7 @@ def _fetch(loader: Any, name: str, **options: Any) -> Any:
     if quiet:
         logging.disable_progress_bar()
     try:
-        return loader.from_pretrained(name, trust_remote_code=False, **options)
+        return loader(name, trust_remote_code=False, **options)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # The hub, JSON, safetensors and tokenizers each raise their own.
@@ -147,6 +158,11 @@ def _fetch(loader: Any, name: str, **options: Any) -> Any:
     finally:
         if quiet:
             logging.enable_progress_bar()
+
+
+def _commit(name: str, revision: str | None, **_: object) -> str:
+    """The commit that a hub model's revision stands for, so that all its files come from one."""
+    return Path(cached_file(name, "config.json", revision=revision)).parent.name
 
 
 def _may_have_tokenizer(name: str) -> bool:

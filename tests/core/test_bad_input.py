@@ -103,6 +103,7 @@ FAULTS = [
     ("keeps its dtype", lambda c: bl.load(tiny.hf(), dtype="float16")),
     ("Cannot load a Linear", lambda c: bl.load(torch.nn.Linear(1, 1))),
     ("Cannot load", lambda c: bl.load("not a model/at/all")),
+    ("no revisions", lambda c: bl.load(".", revision="main")),
     ("device", lambda c: bl.load("any", device="abacus")),
     ("dtype must be", lambda c: bl.load("any", dtype="int3")),
     ("without a tokenizer", lambda c: bl.Context(bl.load(tiny.hf())).feed({"A": "is"})),
