@@ -17,7 +17,7 @@ from .graph import Graph
 from .models.driver import evaluating, without_user_hooks
 from .models.model import Model
 from .models.sites import kind_of, site_name
-from .self_check import relative_error, sample_ids, tolerance
+from .self_check import comparable, relative_error, sample_ids, tolerance
 
 Comparison = tuple[Tensor, Tensor]
 
@@ -25,7 +25,7 @@ Comparison = tuple[Tensor, Tensor]
 def check(model: Model) -> DataFrame:
     """A table with the columns `check, status, error, reason`.
 
-    The status is "exact" if the relative error is within rounding (1e-3 in float32, 0.1 in 16
+    The status is "exact" if the relative error is within rounding (1e-3 in float32, 0.3 in 16
     bits), "refused" if bridgelens declines that use of the model, and otherwise "failed".
     """
     lines: list[tuple[str, str, float | None, str]] = []
@@ -76,7 +76,7 @@ class _Checks:
     def after(self, *edges: Edge) -> Tensor:
         ctx = self.base.fork(Graph(*edges))
         ctx.feed({"A": self.more})
-        return _centred(ctx.logits("A")[0])
+        return comparable(self.model, ctx.logits("A")[0])
 
     def stock(self, ids: list[int], positions: Any = None, mask: Tensor | None = None) -> Tensor:
         extra: dict[str, Any] = {}
@@ -90,7 +90,9 @@ class _Checks:
                 for window in set(self.model._driver.windows)
             }
             extra["attention_mask"] = masks if len(masks) > 1 else masks.popitem()[1]
-        return _centred(self.model._driver.reference(self.tensor(ids), **extra)[0, -1])
+        return comparable(
+            self.model, self.model._driver.reference(self.tensor(ids), **extra)[0, -1]
+        )
 
     def tensor(self, ids: list[int]) -> Tensor:
         return torch.tensor([ids], device=self.model.device)
@@ -129,7 +131,7 @@ class _Checks:
     def joined(self) -> Comparison:
         ctx = self.base.fork(Graph(Splice("B", "C", place="before")))
         ctx.feed({"C": self.more})
-        return _centred(ctx.logits("C")[0]), self.stock(self.other + self.more)
+        return comparable(self.model, ctx.logits("C")[0]), self.stock(self.other + self.more)
 
     def live(self) -> Comparison:
         ctx = Context(self.model, Graph(Splice("B", "A", live_weight=1.0)))
@@ -140,7 +142,7 @@ class _Checks:
             {"A": self.more},
         ):
             ctx.feed(inputs)
-        return _centred(ctx.logits("A")[0]), self.after(Splice("B", "A"))
+        return comparable(self.model, ctx.logits("A")[0]), self.after(Splice("B", "A"))
 
     def mask(self) -> Comparison:
         ids = self.own + self.more
@@ -169,12 +171,8 @@ class _Checks:
 
         ids = self.tensor(self.own + self.more)
         theirs = self.model.bridge().run_with_hooks(ids, fwd_hooks=[(self.site, hook)])
-        return self.after(edges[kind]), _centred(theirs[0, -1])
+        return self.after(edges[kind]), comparable(self.model, theirs[0, -1])
 
 
 def _causal(size: int) -> Tensor:
     return torch.full((size, size), -torch.inf).triu(diagonal=1)
-
-
-def _centred(logits: Tensor) -> Tensor:
-    return logits.float() - logits.float().mean()

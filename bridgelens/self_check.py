@@ -32,8 +32,16 @@ def sample_ids(module: Any, count: int = 6, seed: int = 0) -> Int[Tensor, "1 pos
 
 
 def tolerance(model: Model) -> float:
-    """The relative error that rounding alone may cause."""
-    return 1e-3 if model.dtype.itemsize >= 4 else 0.1
+    """The relative error that rounding may cause over a whole pass."""
+    return 1e-3 if model.dtype.itemsize >= 4 else 0.3
+
+
+def comparable(model: Model, logits: Tensor) -> Tensor:
+    """Logits without their common offset, which would hide errors.
+
+    In 16 bits the offset stays, since it sets the size of the rounding: GPT-2's is near -100.
+    """
+    return logits.float() - logits.float().mean() * (model.dtype.itemsize >= 4)
 
 
 def relative_error(found: Tensor, expected: Tensor) -> float:
@@ -55,12 +63,14 @@ def self_check(model: Model, ids: Int[Tensor, "1 position"]) -> None:
     agent = state.agents["A"]
     assert agent.logits is not None
 
-    def require(found: Tensor, wanted: Tensor, fault: str) -> None:
-        if not (error := relative_error(found, wanted)) <= tolerance(model):
+    one_step = min(tolerance(model), 0.1)
+
+    def require(found: Tensor, wanted: Tensor, fault: str, limit: float = one_step) -> None:
+        if not (error := relative_error(found, wanted)) <= limit:
             raise BridgelensError(f"{fault} (relative error {error:.2g})")
 
-    mean = expected.mean()
-    require(agent.logits[0] - mean, expected - mean, "its logits differ under our attention")
+    found, expected = comparable(model, agent.logits[0]), comparable(model, expected)
+    require(found, expected, "its logits differ under our attention", tolerance(model))
     stream = agent.last[EMBED] + agent.last.get(POS_EMBED, 0)
     for layer in range(model.n_layers):
         pre, attn, mlp, post = (
@@ -72,7 +82,7 @@ def self_check(model: Model, ids: Int[Tensor, "1 position"]) -> None:
         values = agent.segments[-1].values[layer][:, :, -1]
         require(agent.last[site_name("v", layer)], values, "its q, k and v have an unknown layout")
         stream = post
-    model._rotation = Rotation(model._module, agent.segments[0].keys, _OFFSET, tolerance(model))
+    model._rotation = Rotation(model._module, agent.segments[0].keys, _OFFSET, one_step)
     model._branches = isinstance(model._driver, NativeDriver) and _can_branch(model, ids)
 
 

@@ -233,3 +233,9 @@ def test_it_works_without_a_script_and_imports_nothing_it_does_not_need(tmp_path
     done = subprocess.run(command, input=program, capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert int(done.stdout) == Copy(llama[0], llama[1].encode("tower")).logits.argmax()
+
+
+@pytest.mark.real
+def test_rounding_in_bfloat16_does_not_get_gpt2_refused():
+    """Its logits lie near -100, where bfloat16 steps by 0.5."""
+    assert bl.load("openai-community/gpt2", dtype="bfloat16").dtype == torch.bfloat16
