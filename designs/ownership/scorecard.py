@@ -75,13 +75,12 @@ def _unmoved(
         for gate in failed
         if gate not in results.unable([gate.what])
     ]
-    carries = results.carries(route)
-    if carries is None:
-        doubts.append("the route is not shown to carry anything")
     moved = [any(_moved(results, condition, m) for m in measures) for measures in watched]
     if any(moved):
         verdict = "fails" if all(moved) else "partly"
     else:
+        if (carries := results.carries(route)) is None:
+            doubts.append("the route is not shown to carry anything")
         verdict = "dead route" if carries is False else "undecided" if doubts else "passes"
     rates = _against_baseline(results, condition, [m for measures in watched for m in measures])
     return verdict, "; ".join([rates, *doubts])
