@@ -1,15 +1,31 @@
 """The studies: materials, conditions, trial rows and estimands. No files and no printing."""
 
-from .ownership import Ownership
-from .probing import Example, Probing
-from .study import Artifact, Choice, Report, Section, Sheet, Stage, Study
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-STUDIES: dict[str, type[Study]] = {"ownership": Ownership, "probe": Probing}
-"""The studies that a protocol can name."""
+from .study import Artifact, Cell, Choice, Report, Section, Sheet, Stage, Study
+
+if TYPE_CHECKING:
+    from .ownership import Ownership
+    from .probing import Example, Probing
+
+STUDIES = {
+    "ownership": "Ownership",
+    "channels": "Audit",
+    "repair": "Repair",
+    "predictions": "Predictions",
+    "localize": "Localize",
+    "probe": "Probing",
+    "cue-mediation": "CueMediation",
+    "conflict-patching": "ConflictPatching",
+    "rusi": "Rusi",
+}
+"""The studies that a protocol can name, each with the name of its class here."""
 
 __all__ = [
     "STUDIES",
     "Artifact",
+    "Cell",
     "Choice",
     "Example",
     "Ownership",
@@ -20,3 +36,23 @@ __all__ = [
     "Stage",
     "Study",
 ]
+
+_HOMES = {
+    "Ownership": ".ownership",
+    "Audit": ".channels",
+    "Repair": ".channels",
+    "Predictions": ".predictions",
+    "Localize": ".localize",
+    "Example": ".probing",
+    "Probing": ".probing",
+    "CueMediation": ".mediation",
+    "ConflictPatching": ".conflict",
+    "Rusi": ".rusi",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that a run loads only its own study."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)

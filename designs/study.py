@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -57,6 +57,17 @@ class Section:
 
 
 @dataclass(frozen=True)
+class Cell:
+    """An entry of a report's matrix."""
+
+    text: str
+    detail: str = ""
+    section: str = ""
+    """The title of the section that it leads to."""
+    tone: Literal["good", "bad", "open", "none"] = "none"
+
+
+@dataclass(frozen=True)
 class Report:
     """What a run found, ready for a page or a terminal."""
 
@@ -69,6 +80,12 @@ class Report:
     sections: Sequence[Section] = ()
     legend: str = ""
     """What the summary's measures mean."""
+    matrix: DataFrame | None = None
+    """Cells that open the report, under the frame's own row and column labels."""
+    tables: Mapping[str, DataFrame] = field(default_factory=dict)
+    """Further results, each written to the run folder as `NAME.csv`."""
+    breaches: Sequence[str] = ()
+    """The protocol's own thresholds that the run missed. Any makes the command fail."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +135,13 @@ class Study(BaseModel, ABC):
     def cautions(self) -> Sequence[str]:
         """Settings that are allowed but look like a slip, told before a run and in its report."""
         return ()
+
+    # A study that takes the user's own items has a setting `items` and overrides the next method.
+
+    @classmethod
+    def items_from(cls, table: DataFrame) -> list[dict[str, Any]]:
+        """The setting `items`, from a table of text cells whose index is each row's line."""
+        raise BridgelensError(f"The study {cls.__name__} takes no file of items.")
 
     # A study that has open text to label overrides the next two methods.
 

@@ -158,6 +158,8 @@ class Run:
     def _write(self) -> None:
         """Write all that derives from the rows. The caller holds the lock."""
         files.write(self.folder / "estimates.csv", files.csv_text(self.estimates))
+        for name, table in self.report.tables.items():
+            files.write(self.folder / f"{files.slug(name)}.csv", files.csv_text(table))
         if self.labelled:
             tables = [table.assign(labels=name) for name, table in self.labelled.items()]
             files.write(self.folder / "label-estimates.csv", files.csv_text(pd.concat(tables)))

@@ -35,7 +35,7 @@ def find(name: str, near: Sequence[Path] = ()) -> type[Study]:
                 f"There is no study called {name!r}.{suggestion(name, designs.STUDIES)} The "
                 f"shipped ones are {', '.join(designs.STUDIES)}; write your own as module:Class."
             )
-        return designs.STUDIES[name]
+        return getattr(designs, designs.STUDIES[name])
 
     module_name, _, class_name = name.partition(":")
     parts = module_name.split(".")
@@ -70,7 +70,11 @@ def find(name: str, near: Sequence[Path] = ()) -> type[Study]:
 
 
 def name_of(kind: type[Study]) -> str:
-    shipped = (name for name, known in designs.STUDIES.items() if known is kind)
+    shipped = (
+        name
+        for name, known in designs.STUDIES.items()
+        if known == kind.__name__ and getattr(designs, known) is kind
+    )
     return next(shipped, f"{kind.__module__}:{kind.__name__}")
 
 

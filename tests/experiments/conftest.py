@@ -59,7 +59,8 @@ def batches(toy, monkeypatch):
 @pytest.fixture
 def shipped_toy(toy, here, monkeypatch):
     """The sample study as though bridgelens shipped it, under the name `toy`."""
-    monkeypatch.setitem(designs.STUDIES, "toy", toy)
+    monkeypatch.setitem(designs.STUDIES, "toy", toy.__name__)
+    monkeypatch.setattr(designs, toy.__name__, toy, raising=False)
     (here / "toy.toml").write_text((here / "toy.toml").read_text().replace("toy_study:Toy", "toy"))
 
 
