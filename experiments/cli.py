@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version as installed_version
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Exit, Option, Typer
 
@@ -13,8 +13,10 @@ import bridgelens as bl
 
 from . import files, options, probing, studies, terminal
 from . import protocol as protocols
+from .overrides import Overrides
 from .terminal import say
 
+BREACHED = 3
 INTERRUPTED = 130
 
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -68,11 +70,13 @@ def run(
     revision: options.Revision = None,
     batch_size: options.BatchSize = None,
     set_: options.Set = None,
+    no_gates: options.NoGates = False,
+    features: options.Features = None,
+    items: options.Items = None,
 ) -> None:
     """Run a protocol and write its report. The same command again resumes."""
-    plan = _plan(
+    plan = Overrides(set_, no_gates, features, items).plan(
         protocol,
-        set_,
         model=model,
         n=n,
         seed=seed,
@@ -82,7 +86,10 @@ def run(
     )
     from .runner import execute
 
-    terminal.show_run(execute(plan, out, device))
+    result = execute(plan, out, device)
+    terminal.show_run(result)
+    if result.report.breaches:
+        raise Exit(BREACHED)
 
 
 @app.command("list")
@@ -104,16 +111,20 @@ def show(
     dtype: options.Dtype = None,
     revision: options.Revision = None,
     set_: options.Set = None,
+    no_gates: options.NoGates = False,
+    features: options.Features = None,
+    items: options.Items = None,
 ) -> None:
     """Print a protocol with every setting, as TOML that you can save, edit and run."""
     changes = {"model": model, "n": n, "seed": seed, "dtype": dtype, "revision": revision}
+    overrides = Overrides(set_, no_gates, features, items)
     shown, _ = protocols.read(protocol, **changes)
     if studies.is_own(shown.study):
-        settings = protocols.overridden(shown.settings, protocols.assignments(set_ or ()), None)
+        settings = protocols.overridden(shown.settings, overrides.settings(), None)
         shown = shown.model_copy(update={"settings": settings})
         say(f"Running this imports {shown.study}. Its settings are not checked here.", stderr=True)
     else:
-        shown = _plan(protocol, set_, **changes).protocol
+        shown = overrides.plan(protocol, **changes).protocol
     say(shown.toml().rstrip())
 
 
@@ -181,11 +192,15 @@ def freeze(
     dtype: options.Dtype = None,
     revision: options.Revision = None,
     set_: options.Set = None,
+    no_gates: options.NoGates = False,
+    features: options.Features = None,
+    items: options.Items = None,
 ) -> None:
     """Hash a protocol before it runs, so that its report can say whether the run matched."""
     from . import freezing
 
-    plan = _plan(protocol, set_, model=model, n=n, seed=seed, dtype=dtype, revision=revision)
+    overrides = Overrides(set_, no_gates, features, items)
+    plan = overrides.plan(protocol, model=model, n=n, seed=seed, dtype=dtype, revision=revision)
     frozen = freezing.freeze(plan)
     say(f"{plan.name} was frozen on {frozen.frozen}, in {freezing.frozen_path(plan)}")
     say(f"SHA-256: {frozen.protocol_hash}", "bold")
@@ -208,11 +223,13 @@ def pilot(
     revision: options.Revision = None,
     batch_size: options.BatchSize = None,
     set_: options.Set = None,
+    no_gates: options.NoGates = False,
+    features: options.Features = None,
+    items: options.Items = None,
 ) -> None:
     """Choose a protocol's settings and sample size for a model, and write a ready protocol."""
-    plan = _plan(
+    plan = Overrides(set_, no_gates, features, items).plan(
         protocol,
-        set_,
         model=model,
         seed=seed,
         dtype=dtype,
@@ -267,7 +284,3 @@ def import_labels(
     estimates = labels.admit(Run(folder, study), file, name or file.stem)
     terminal.show(display.grid(estimates[list(COLUMNS)]))
     say(f"Estimates: {folder / 'label-estimates.csv'}\nReport: {folder / 'report.html'}")
-
-
-def _plan(protocol: str, assignments: list[str] | None, **changes: Any) -> protocols.Plan:
-    return protocols.plan(protocol, protocols.assignments(assignments or ()), **changes)

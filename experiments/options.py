@@ -27,6 +27,14 @@ Set = Annotated[
         help="Override a setting: a dotted key and a TOML value. Repeat it for more.",
     ),
 ]
+NoGates = Annotated[bool, Option("--no-gates", help="Short for --set gates=false.")]
+Features = Annotated[
+    list[str] | None,
+    Option("--feature", metavar="NAME", help="An entry of the setting `features`. Repeat it."),
+]
+Items = Annotated[
+    Path | None, Option("--items", metavar="FILE", help="Your own items: --set items=FILE.")
+]
 Out = Annotated[
     Path | None,
     Option("--out", metavar="DIR", help="The run folder. Default: this run's own, under runs/."),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -158,12 +159,27 @@ class Run:
     def _write(self) -> None:
         """Write all that derives from the rows. The caller holds the lock."""
         files.write(self.folder / "estimates.csv", files.csv_text(self.estimates))
-        for name, table in self.report.tables.items():
-            files.write(self.folder / f"{files.slug(name)}.csv", files.csv_text(table))
+        for name, table in _by_file(self.report.tables).items():
+            files.write(self.folder / name, files.csv_text(table))
         if self.labelled:
             tables = [table.assign(labels=name) for name, table in self.labelled.items()]
             files.write(self.folder / "label-estimates.csv", files.csv_text(pd.concat(tables)))
         files.write(self.folder / "report.html", pages.report_page(self))
+
+
+def _by_file(tables: Mapping[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
+    """A report's tables under their file names, which some file systems compare without case."""
+    taken, named = {"estimates.csv", "label-estimates.csv"}, {}
+    for name, table in tables.items():
+        file = f"{files.slug(name)}.csv"
+        if file.casefold() in taken:
+            raise BridgelensError(
+                f"The study's table {name!r} would overwrite {file}. Give it another name in "
+                "`Report.tables`. The trial rows are kept."
+            )
+        taken.add(file.casefold())
+        named[file] = table
+    return named
 
 
 def _require(table: pd.DataFrame, columns: tuple[str, ...], what: str) -> None:

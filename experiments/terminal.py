@@ -17,12 +17,14 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
+from bridgelens import designs
+
 if TYPE_CHECKING:
     from .display import Cell, Grid
     from .results import Run
 
 SECONDS_BETWEEN_LOG_LINES = 20
-_TONES = {"good": "green", "bad": "bold red", "": ""}
+_TONES = {"good": "green", "bad": "bold red", "open": "yellow", "none": "dim", "": ""}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -72,6 +74,8 @@ def show_run(run: Run) -> None:
 
     manifest = run.manifest
     say(f"\n{manifest.name} on {manifest.model}, n = {manifest.protocol.n}\n", "dim")
+    if run.report.matrix is not None:
+        show(display.grid(run.report.matrix.map(_entry)))
     show(display.summary(run))
     if (tests := display.tests(run)).rows:
         show(tests)
@@ -83,6 +87,8 @@ def show_run(run: Run) -> None:
     for caution in run.cautions:
         say(caution, "yellow")
     say(f"\n{run.report.finding}\n", "bold")
+    for breach in run.report.breaches:
+        say(f"Threshold missed: {breach}", _TONES["bad"])
     say(f"Report: {run.folder / 'report.html'}")
 
 
@@ -134,6 +140,12 @@ class Voice:
                 yield advance
         else:
             yield advance
+
+
+def _entry(value: object) -> object:
+    from .display import Cell
+
+    return Cell(value.text, value.detail, value.tone) if isinstance(value, designs.Cell) else value
 
 
 def _cell(cell: Cell) -> Text:
