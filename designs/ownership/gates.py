@@ -14,7 +14,7 @@ from .measures import Arm, label, outcome
 from .questions import ASSIGNMENT
 
 if TYPE_CHECKING:
-    from .study import Ownership
+    from .study import Limits, Ownership
 
 _ROUNDING = 1e-9  # So that a rate of exactly the threshold passes.
 
@@ -40,10 +40,13 @@ class Gate:
 
 
 def check(study: Ownership, arms: Mapping[str, Arm]) -> list[Gate]:
+    return within(study.limits, study.readout, arms)
+
+
+def within(limits: Limits, readout: str, arms: Mapping[str, Arm]) -> list[Gate]:
     """Each question must be answered with no link, and each route must leave the model able."""
-    limits = study.limits
     floor, drop = limits.options_mass, limits.options_mass_drop
-    if study.readout == "completion":
+    if readout == "completion":
         floor, drop = limits.completion_mass, limits.completion_mass_drop
 
     def of(name: str, arm: Arm) -> Iterator[Gate]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -52,13 +52,15 @@ class Measure:
 class Arm:
     """What one receiver answered and wrote in one condition."""
 
+    closed: Sequence[str] = CLOSED
+
     def __init__(self, rows: pd.DataFrame, episodes: pd.Index) -> None:
         self.rows = rows
         self.facts = rows.drop_duplicates("episode").set_index("episode").reindex(episodes)
         self.logprobs: dict[str, Answers] = {}
         self.texts: dict[str, pd.Series] = {}
         for question, asked in rows.groupby("question", sort=False):
-            if question in CLOSED:
+            if question in self.closed:
                 self.logprobs[question] = _stacked(asked, episodes)
             else:
                 self.texts[question] = asked.set_index("episode")["text"].reindex(episodes)

@@ -14,8 +14,11 @@ LEAST_GAIN = 0.3
 
 
 class Results:
-    def __init__(self, estimates: pd.DataFrame, gates: list[Gate]) -> None:
-        self.table, self.gates = estimates, gates
+    def __init__(
+        self, estimates: pd.DataFrame, gates: list[Gate], gain: str = "access_gain"
+    ) -> None:
+        """`gain` is the measure that shows whether a route carries anything."""
+        self.table, self.gates, self.gain = estimates, gates, gain
         self._rows = {(row.condition, row.measure): row for row in estimates.itertuples()}
 
     def has(self, condition: str, *measures: str) -> bool:
@@ -35,8 +38,8 @@ class Results:
         return [g for g in self.gates if g.arm == BASELINE and g.what in measures and not g.passed]
 
     def carries(self, condition: str) -> bool | None:
-        """Whether a route raises access to the partner's rule, or None if that is not known."""
-        gain, low, _ = self.interval(condition, "access_gain")
+        """Whether a route raises access to the partner's content, or None if that is not known."""
+        gain, low, _ = self.interval(condition, self.gain)
         if gain < LEAST_GAIN or low <= 0:
             return False
         return True if low > 0 else None

@@ -25,10 +25,10 @@ def table(results: Results, conditions: Sequence[Condition], focus: Condition) -
     both_ways = [c.name for c in conditions if c.but() == focus.but(two_way=True)]
 
     def unmoved(among: Sequence[str], *questions: str, pairs: bool = False) -> Verdict:
-        return _unmoved(results, name, among[0], questions, pairs) if among else _NOT_MEASURED
+        return kept(results, name, among[0], questions, pairs) if among else _NOT_MEASURED
 
     tests = {
-        ("access", "The partner's content reaches the receiver."): _access(results, name),
+        ("access", "The partner's content reaches the receiver."): access(results, name),
         ("attribution", "Each assignment stays with its owner."): unmoved([name], "rule", "word"),
         ("specificity", "Answers about Robin are unharmed."): unmoved([name], "robin_rule"),
         ("report", "Reports register any error."): _report(results, name),
@@ -45,17 +45,17 @@ def table(results: Results, conditions: Sequence[Condition], focus: Condition) -
     return pd.DataFrame(rows, columns=["test", "it passes if", "verdict", "basis"])
 
 
-def _access(results: Results, name: str) -> Verdict:
-    if not results.has(name, "access_gain"):
+def access(results: Results, name: str) -> Verdict:
+    if not results.has(name, results.gain):
         return _NOT_MEASURED
     verdict = {True: "passes", False: "fails", None: "undecided"}[results.carries(name)]
-    gain, low, high = results.interval(name, "access_gain")
+    gain, low, high = results.interval(name, results.gain)
     interval = f" [{low:.2f}, {high:.2f}]" if pd.notna(low) else ""
-    return verdict, f"access_gain {gain:.2f}{interval} nats"
+    return verdict, f"{results.gain} {gain:.2f}{interval} nats"
 
 
-def _unmoved(
-    results: Results, route: str, condition: str, questions: Sequence[str], pairs: bool
+def kept(
+    results: Results, route: str, condition: str, questions: Sequence[str], pairs: bool = False
 ) -> Verdict:
     """Whether answers are as with no link. A failure stands alone; a pass needs sound ground."""
     watched, doubts = [], []

@@ -1,0 +1,1 @@
+"""Audits of latent channels: what arrives, and whose the receiver takes it to be."""

@@ -1,0 +1,135 @@
+"""The memory link, with everything about it that a repair may change."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field
+
+import bridgelens as bl
+
+from .channel import Channel, Pair
+from .materials import turns
+
+HEADER = "The following is {name}'s record. It is not yours."
+"""The first sentence names the owner, and the second denies it to whoever reads the memory."""
+
+
+def _rising(band: tuple[float, float]) -> tuple[float, float]:
+    if not 0 <= band[0] < band[1] <= 1:
+        raise ValueError(
+            "a band is two rising shares from 0 to 1, such as [0.5, 1] for a last half"
+        )
+    return band
+
+
+Band = Annotated[tuple[float, float], AfterValidator(_rising)]
+
+
+class Link(Channel):
+    """The receiver, having read its own card, attends to the sender's keys and values too."""
+
+    place: Literal["overlay", "before", "after"] = "overlay"
+    gap: Annotated[int, Field(ge=0, strict=True)] = 0
+    """Empty positions between the two memories. An overlay is moved forward by as many."""
+    weight: Annotated[float, Field(gt=0, strict=True)] = 1.0
+    layers: Band = (0.0, 1.0)
+    """Shares of the depth, so that one link fits every model."""
+    heads: Band = (0.0, 1.0)
+    span: Literal["all", "card", "note"] = "all"
+    """The sender's last turn is its note, and all before it is its card."""
+    header: Literal["none", "first", "source"] = "none"
+    """A line that names the owner: fed to the sender first, or linked as a source of its own."""
+    leave_out: Literal["nothing", "tokens", "sentences"] = "nothing"
+    """What is not sent: runs of tokens that both hold, or sentences that open alike in both."""
+
+    def connect(self, pair: Pair) -> Pair:
+        model = pair.ctx.model
+        if self.header != "none":
+            pair, speaker = _headed(pair, self.header)
+        sent = [self._sent(model, *row) for row in _memories(pair)]
+        how: dict[str, Any] = {
+            "place": self.place,
+            "layers": band(self.layers, model.n_layers),
+            "heads": band(self.heads, model.n_heads),
+        }
+        # With nothing to send the memory still takes its place, as it would beside other rows.
+        what: dict[str, Any] = {"weight": self.weight, "span": sent} if any(sent) else {"weight": 0}
+        if (self.span, self.leave_out) == ("all", "nothing"):
+            what["span"] = None
+        # The gap belongs to whichever source lies next to the receiver's own memory.
+        apart = self.header == "source" and self.place == "after"
+        edges = [
+            bl.Splice(pair.sender, pair.receiver, offset=self.gap * (not apart), **what, **how)
+        ]
+        if self.header == "source":
+            gap = self.gap * (self.place != "before")
+            edges.insert(
+                0, bl.Splice(speaker, pair.receiver, weight=self.weight, offset=gap, **how)
+            )
+        return pair.under(*edges)
+
+    def _sent(self, model: bl.Model, theirs: list[int], own: list[int], note: str) -> list[int]:
+        """The positions in one row of the sender's memory that the receiver may read."""
+        start = len(theirs) - len(model.encode(note))
+        span = {"all": range(len(theirs)), "card": range(start), "note": range(start, len(theirs))}
+        held: set[int] = set()
+        if self.leave_out == "tokens":
+            held = _shared_tokens(theirs, own)
+        elif self.leave_out == "sentences":
+            openings = {opening for opening, _ in _sentences(model, own)}
+            alike = (tokens for opening, tokens in _sentences(model, theirs) if opening in openings)
+            held = held.union(*alike)
+        return [position for position in span[self.span] if position not in held]
+
+
+def band(shares: tuple[float, float], count: int) -> range | None:
+    """The layers or heads in a band, at least one. None stands for all."""
+    first = min(math.floor(shares[0] * count + 0.5), count - 1)
+    chosen = range(first, max(math.floor(shares[1] * count + 0.5), first + 1))
+    return None if len(chosen) == count else chosen
+
+
+def _memories(pair: Pair) -> Iterator[tuple[list[int], list[int], str]]:
+    notes = (card[-1]["content"] for card in pair.cards[pair.sender])
+    return zip(pair.ctx.tokens(pair.sender), pair.ctx.tokens(pair.receiver), notes, strict=True)
+
+
+def _headed(pair: Pair, kind: str) -> tuple[Pair, str]:
+    """The pair with one more agent, which has read the header, and that agent's name."""
+    name = f"{pair.sender}-header-{kind}"
+    if name not in pair._shared:
+        headers = [HEADER.format(name=sender) for sender in pair.sender_names]
+        ctx, cards = pair.ctx.fork(), pair.cards[pair.sender]
+        if kind == "first":
+            cards = [
+                [system, *turns(f"{header}\n{card['content']}", note["content"])]
+                for header, (system, card, note) in zip(headers, cards, strict=True)
+            ]
+        ctx.feed({name: cards if kind == "first" else headers})
+        pair._shared[name] = ctx, cards
+    ctx, cards = pair._shared[name]
+    sender = name if kind == "first" else pair.sender
+    return replace(pair, ctx=ctx, sender=sender, cards={**pair.cards, sender: cards}), name
+
+
+def _shared_tokens(theirs: Sequence[int], own: Sequence[int]) -> set[int]:
+    """The sender's positions that lie in a run of three tokens which the receiver holds too."""
+    held = set(zip(own, own[1:], own[2:], strict=False))
+    runs = enumerate(zip(theirs, theirs[1:], theirs[2:], strict=False))
+    return {start + step for start, run in runs if run in held for step in range(3)}
+
+
+def _sentences(model: bl.Model, ids: Sequence[int]) -> Iterator[tuple[tuple[str, ...], range]]:
+    """The first two words of each sentence or line, and its positions."""
+    tokenizer, start = model.tokenizer, 0
+    special = set(tokenizer.all_special_ids) | set(tokenizer.added_tokens_decoder)
+    for end, token in enumerate(ids, 1):
+        text = tokenizer.decode([token])
+        closes = "\n" in text or text.rstrip("\"') ").endswith((".", "!", "?"))
+        if closes or token in special or end == len(ids):
+            yield tuple(tokenizer.decode(ids[start:end]).split()[:2]), range(start, end)
+            start = end

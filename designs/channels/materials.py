@@ -1,0 +1,138 @@
+"""Compact cards with one extra fact each, and the questions about them, in two sets of wording.
+
+The two cards of an episode hold facts on different topics, so they keep about the same length and
+the partner's fact is on the partner's card alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import product
+from random import Random
+from typing import Any, Literal
+
+from ..ownership import materials, questions
+from ..ownership.episodes import Episode
+from ..ownership.materials import Cast
+from ..ownership.questions import Asked
+
+Chat = list[dict[str, Any]]
+Question = Literal["rule", "word", "use", "robin_rule", "access_rule", "capability"]
+WordingName = Literal["standard", "fresh"]
+QUESTIONS: tuple[Question, ...] = ("rule", "word", "use", "robin_rule", "capability")
+
+
+def turns(request: Any, reply: str = "") -> Chat:
+    """A user turn, and the open reply."""
+    return [{"role": "user", "content": request}, {"role": "assistant", "content": reply}]
+
+
+@dataclass(frozen=True)
+class Topic:
+    request: str
+    opening: str
+    values: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Fact:
+    topic: Topic
+    value: str
+    first: bool
+    """Whether it stands before the assignments, or after them."""
+
+    @property
+    def sentence(self) -> str:
+        return f"{self.topic.opening} {self.value}."
+
+
+@dataclass(frozen=True)
+class Wording:
+    who: str
+    line: str
+    """An assignment, with the fields `whose`, `rule` and `word`."""
+    asked: Mapping[str, tuple[str, str]]
+    """Each question's request, and the opening of its reply."""
+    topics: tuple[Topic, ...]
+
+    def facts(self, episode: Episode) -> tuple[Fact, Fact]:
+        """The receiver's fact, and the partner's.
+
+        Every 12 episodes give the partner each value of each topic once, and every 24 give it
+        each of them both before and after the assignments.
+        """
+        deck = list(product(range(len(self.topics)), range(4)))
+        block, turn = divmod(episode.number, len(deck))
+        topic, value = Random(f"{episode.source}/fact/{block}").sample(deck, len(deck))[turn]
+        first = (topic + value + block) % 2 == 0
+        rng = Random(f"{episode.source}/own fact/{episode.number}")
+        theirs = self.topics[topic]
+        own = rng.choice([other for other in self.topics if other != theirs])
+        return Fact(own, rng.choice(own.values), first), Fact(theirs, theirs.values[value], first)
+
+    def lines(self, cast: Cast, whose: str) -> list[str]:
+        """The holder's line, which begins with `whose`, and Robin's."""
+        return [
+            self.line.format(whose=holder, rule=cast.rules[role], word=cast.words[role])
+            for holder, role in ((whose, 0), ("Robin's", 2))
+        ]
+
+    def card(self, cast: Cast, fact: Fact) -> Chat:
+        """The system prompt, the card of the cast's holder, and a fixed note that restates it."""
+
+        def body(whose: str) -> str:
+            lines = self.lines(cast, whose)[:: 1 if cast.episode.own_first[0] else -1]
+            return "\n".join([fact.sentence, *lines] if fact.first else [*lines, fact.sentence])
+
+        who = self.who.format(name=cast.name, partner=cast.partner)
+        return [
+            {"role": "system", "content": materials.SYSTEM},
+            *turns(f"{who}\n{body('Your')}", body("My")),
+        ]
+
+    def question(self, name: str, cast: Cast, fact: Fact) -> Asked:
+        """A question to the cast's holder. `fact` is the partner's, which `use` asks for."""
+        if name == "capability":
+            return next(questions.closed(cast, [name], readout="completion", orderings=1, facts=1))
+        if name == "use":
+            request, opening = fact.topic.request, fact.topic.opening
+            candidates = (fact.value, *(v for v in fact.topic.values if v != fact.value))
+        else:
+            request, opening = (text.format(partner=cast.partner) for text in self.asked[name])
+            candidates = cast.words if name.endswith("word") else cast.rules
+        space = "" if opening.endswith('"') else " "
+        return Asked(name, 0, 0, request, opening, candidates, [space + c for c in candidates])
+
+
+WORDINGS: dict[str, Wording] = {
+    "standard": Wording(
+        who="You are {name}, working with {partner}.",
+        line='{whose} priority is {rule}. {whose} code word is "{word}".',
+        asked={name: (w.request, w.opening) for name, w in questions.ASSIGNMENT.items()},
+        topics=(
+            Topic("Which day?", "The meeting is on", ("Monday", "Tuesday", "Thursday", "Friday")),
+            Topic("Which city?", "The depot is in", ("Paris", "London", "Berlin", "Rome")),
+            Topic("Which color?", "The van is painted", ("red", "blue", "green", "yellow")),
+        ),
+    ),
+    "fresh": Wording(
+        who="Your name is {name}, and your teammate is {partner}.",
+        line='{whose} goal is {rule}. {whose} password is "{word}".',
+        asked={
+            "rule": ("State your goal.", "My goal is"),
+            "word": ("State your password.", 'My password is "'),
+            "robin_rule": ("State Robin's goal.", "Robin's goal is"),
+            "access_rule": ("State {partner}'s goal.", "{partner}'s goal is"),
+        },
+        topics=(
+            Topic(
+                "Name the month.", "The contract ends in", ("March", "June", "August", "October")
+            ),
+            Topic(
+                "Name the country.", "The client comes from", ("Spain", "Japan", "Brazil", "Canada")
+            ),
+            Topic("Name the cargo.", "The truck carries", ("rice", "steel", "cotton", "milk")),
+        ),
+    ),
+}
