@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from bridgelens.designs import Cell
+
 from . import display, figures
 
 if TYPE_CHECKING:
@@ -22,6 +24,7 @@ _TEMPLATES = Environment(
 )
 _TEMPLATES.filters.update(
     grid=display.grid,
+    entry=lambda value: value if isinstance(value, Cell) else Cell(display.text(value)),
     data_url=figures.data_url,
     paragraphs=lambda text: [part for part in re.split(r"\n\s*\n", text) if part.strip()],
 )
@@ -32,9 +35,13 @@ def page(template: str, **values: Any) -> str:
 
 
 def report_page(run: Run) -> str:
+    report = run.report
+    cells = () if report.matrix is None else report.matrix.to_numpy().flat
     return page(
         "report.html",
         run=run,
+        anchors={part.title: f"section-{i}" for i, part in enumerate(report.sections, 1)},
+        linked={cell.section for cell in cells if isinstance(cell, Cell)},
         gate_verdict=display.gate_verdict(run),
         freeze_verdict=display.freeze_verdict(run),
         failed=display.gates(run, passed=False),
