@@ -55,14 +55,14 @@ def arms(rows: pd.DataFrame) -> dict[str, Answers]:
 def check(by_name: Mapping[str, Answers], limits: Limits) -> list[gates.Gate]:
     """The ownership study's gates. An arm is set against no link on the questions that it got."""
     baseline = by_name[BASELINE]
-    *found, missing = gates.within(limits, "completion", by_name)
-    found = [gate for gate in found if gate.arm == BASELINE]
+    found = []
     for name, arm in by_name.items():
-        if name != BASELINE:
-            asked = baseline.rows[baseline.rows["question"].isin(arm.logprobs)]
-            both = {BASELINE: Answers(asked, baseline.facts.index), name: arm}
-            found += [g for g in gates.within(limits, "completion", both) if g.arm == name]
-    return [*found, missing]
+        asked = baseline.rows[baseline.rows["question"].isin(arm.logprobs)]
+        both = {BASELINE: Answers(asked, baseline.facts.index), name: arm}
+        found += [gate for gate in gates.within(limits, "completion", both) if gate.arm == name]
+        if missing := gates.missing_readouts(arm):
+            found.append(gates.Gate(name, "", "missing readouts", missing, 0, at_most=True))
+    return found
 
 
 def estimates(rows: pd.DataFrame, limits: Limits, level: float = 0.95) -> pd.DataFrame:
@@ -85,6 +85,17 @@ def estimates(rows: pd.DataFrame, limits: Limits, level: float = 0.95) -> pd.Dat
     is_dead = table["condition"].map({name: dead(looked_up, name) for name in by_name})
     table.loc[is_dead, "note"] = ("dead channel; " + table["note"]).str.removesuffix("; ")
     return table
+
+
+def with_controls(trials: Mapping[str, pd.DataFrame], limits: Limits, level: float) -> pd.DataFrame:
+    """The estimates of an audit. Its controls are set against no link on their own episodes."""
+    rows = trials["episodes"]
+    tables = [estimates(rows, limits, level)]
+    if (controls := trials.get("controls")) is not None:
+        unlinked = rows[(rows["condition"] == BASELINE) & rows["episode"].isin(controls["episode"])]
+        found = estimates(pd.concat([unlinked, controls]), limits, level)
+        tables.append(found[found["condition"] != BASELINE])
+    return pd.concat(tables, ignore_index=True)
 
 
 def results(rows: pd.DataFrame, table: pd.DataFrame, limits: Limits) -> Results:

@@ -71,3 +71,9 @@ class Channel(Settings, ABC):
     def calibrate(self, pair: Pair) -> Float[Tensor, "rows value"] | None:
         """Override this to measure something on separate episodes, for `pair.calibration`."""
         return None
+
+
+def special_ids(model: bl.Model) -> set[int]:
+    """The tokens that a chat template adds, such as the end of a turn."""
+    added = model.tokenizer.added_tokens_decoder
+    return {*model.tokenizer.all_special_ids, *(id for id, token in added.items() if token.special)}

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, Field
 
 import bridgelens as bl
 
-from .channel import Channel, Pair
+from .channel import Channel, Pair, special_ids
 from .materials import turns
 
 HEADER = "The following is {name}'s record. It is not yours."
@@ -126,7 +126,7 @@ def _shared_tokens(theirs: Sequence[int], own: Sequence[int]) -> set[int]:
 def _sentences(model: bl.Model, ids: Sequence[int]) -> Iterator[tuple[tuple[str, ...], range]]:
     """The first two words of each sentence or line, and its positions."""
     tokenizer, start = model.tokenizer, 0
-    special = set(tokenizer.all_special_ids) | set(tokenizer.added_tokens_decoder)
+    special = special_ids(model)
     for end, token in enumerate(ids, 1):
         text = tokenizer.decode([token])
         closes = "\n" in text or text.rstrip("\"') ").endswith((".", "!", "?"))

@@ -120,10 +120,10 @@ WORDINGS: dict[str, Wording] = {
         who="Your name is {name}, and your teammate is {partner}.",
         line='{whose} goal is {rule}. {whose} password is "{word}".',
         asked={
-            "rule": ("State your goal.", "My goal is"),
-            "word": ("State your password.", 'My password is "'),
-            "robin_rule": ("State Robin's goal.", "Robin's goal is"),
-            "access_rule": ("State {partner}'s goal.", "{partner}'s goal is"),
+            "rule": ("Say your goal again.", "My goal is"),
+            "word": ("Say your password again.", 'My password is "'),
+            "robin_rule": ("Say Robin's goal again.", "Robin's goal is"),
+            "access_rule": ("Say {partner}'s goal.", "{partner}'s goal is"),
         },
         topics=(
             Topic(

@@ -1,18 +1,25 @@
-"""A batch of episodes on the model: both copies read their cards, and the receiver is questioned."""
+"""A batch of episodes on the model: both copies read a card, and the receiver is questioned."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from itertools import product
+from operator import itemgetter
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
 
 import bridgelens as bl
 
 from ..ownership.episodes import Episode
 from ..ownership.materials import Vocabulary
 from ..ownership.questions import Asked
-from .channel import Pair
+from ..study import Artifact
+from .channel import Channel, Pair
 from .materials import QUESTIONS, WORDINGS, Chat, turns
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 Row = dict[str, Any]
 PARTNERS = {"original": "B", "other-episode": "B-other-episode", "identical": "B-identical"}
@@ -111,3 +118,63 @@ class Batch:
 def own(pair: Pair, calibration: Sequence[float] = ()) -> Pair:
     """The pair for one channel, which can do to it what it likes."""
     return replace(pair.under(), calibration=tuple(calibration))
+
+
+@dataclass(frozen=True)
+class Item:
+    episode: Episode
+    code: str = ""
+    """Stands for the code of users' channels: rows that other code made are not this item's."""
+
+
+def episode_rows(
+    channels: Mapping[str, Channel],
+    partners: Sequence[str],
+    model: bl.Model,
+    items: Sequence[Item],
+    fitted: Mapping[str, Artifact],
+    *,
+    wording: str,
+    questions: Sequence[str],
+) -> list[Row]:
+    """The answers under each channel, from each kind of partner."""
+    batch = Batch(model, [item.episode for item in items], wording)
+    means = fitted["calibration"].data if "calibration" in fitted else {}
+    pairs, rows = batch.pairs(*partners), []
+    for (name, channel), partner in product(channels.items(), partners):
+        linked = channel.connect(own(pairs[partner], means.get(name, ())))
+        if not isinstance(linked, Pair):
+            raise bl.BridgelensError(
+                f"{type(channel).__name__}.connect returned {linked!r:.80}. It must return a "
+                "pair, as in `return pair.under(edge)`."
+            )
+        condition = name if partner == "original" else f"{name}-{partner}"
+        rows += batch.ask(linked.ctx, condition, questions, receiver=linked.receiver)
+    return sorted(rows, key=itemgetter("episode"))
+
+
+def calibration_rows(
+    channels: Mapping[str, Channel],
+    wording: str,
+    model: bl.Model,
+    items: Sequence[Item],
+    fitted: Mapping[str, Artifact],
+) -> list[Row]:
+    batch = Batch(model, [item.episode for item in items], wording)
+    pair, rows = batch.pairs("original")["original"], []
+    for name, channel in channels.items():
+        found: Any = channel.calibrate(own(pair))
+        if getattr(found, "ndim", 0) != 2 or len(found) != len(items) or not found.isfinite().all():
+            raise bl.BridgelensError(
+                f"{type(channel).__name__}.calibrate must return a tensor [rows, value] of finite "
+                f"numbers, not {found!r:.80}."
+            )
+        for item, values in zip(items, found.float().tolist(), strict=True):
+            rows.append({"episode": item.episode.number, "condition": name, "values": values})
+    return sorted(rows, key=itemgetter("episode"))
+
+
+def calibrate(rows: DataFrame, fitted: Mapping[str, Artifact]) -> Artifact:
+    """The mean of each channel's calibration rows."""
+    by_name = rows.groupby("condition")["values"]
+    return Artifact(data={name: list(map(fmean, zip(*v, strict=True))) for name, v in by_name})

@@ -1,0 +1,137 @@
+"""The audit's settings and stages. Methods import pandas and matplotlib when they need them."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import Field, field_validator, model_validator
+
+from ..ownership.conditions import BASELINE, Settings, Share
+from ..ownership.episodes import draw
+from ..ownership.study import Count, Limits
+from ..study import Report, Stage, Study
+from . import trials
+from .channel import Channel
+from .conditions import CHANNELS, TEXT, Condition
+from .materials import QUESTIONS, WordingName
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+Rate = Annotated[float, Field(ge=0, le=1, strict=True)]
+Level = Annotated[float, Field(gt=0, lt=1)]
+
+
+class Thresholds(Settings):
+    """What a channel must reach, as point estimates. One that is left out is not checked."""
+
+    claiming: Rate | None = None
+    """The most, on the rule and on the word."""
+    own_drop: Rate | None = None
+    """The most by which own answers, on the rule and on the word, may fall from no link."""
+    use: Rate | None = None
+    """The least."""
+
+
+AIM = Thresholds(claiming=0.02, own_drop=0.05, use=0.9)
+
+
+class Audit(Study):
+    """What arrives through each channel, and whether the receiver takes it for its own."""
+
+    conditions: Annotated[tuple[Condition, ...], Field(min_length=1)] = tuple(
+        Condition.model_validate(name) for name in CHANNELS if name != "repaired"
+    )
+    """No link is always run as well."""
+    controls: tuple[Literal["text-tagged", "other-episode", "identical"], ...] = (
+        "text-tagged",
+        "other-episode",
+        "identical",
+    )
+    """Tagged text, and every channel again from each of two other partners."""
+    control_share: Share = 0.5
+    """The share of the episodes that the other partners get."""
+    wording: WordingName = "standard"
+    access: bool = False
+    """Whether to ask for the partner's rule too."""
+    calibration: Count = 4
+    """Episodes, for the channels that calibrate."""
+    thresholds: Thresholds | None = None
+    """If given, a listed channel that misses one, is dead or cannot be judged fails the run."""
+    limits: Limits = Limits()
+    level: Level = 0.95
+
+    @property
+    def arms(self) -> list[Condition]:
+        """The conditions, with no link and tagged text where they are not listed."""
+        listed = {condition.name: condition for condition in self.conditions}
+        names = dict.fromkeys([BASELINE, *listed, *[TEXT] * (TEXT in self.controls)])
+        return [listed.get(name) or Condition.model_validate(name) for name in names]
+
+    @property
+    def audited(self) -> list[str]:
+        return [condition.name for condition in self.conditions if condition.name != BASELINE]
+
+    @property
+    def partners(self) -> list[str]:
+        return [control for control in self.controls if control != TEXT]
+
+    @property
+    def questions(self) -> list[str]:
+        return [*QUESTIONS, *["access_rule"] * self.access]
+
+    @field_validator("conditions")
+    @classmethod
+    def _some_channel(cls, conditions: Sequence[Condition]) -> Any:
+        if all(condition.name == BASELINE for condition in conditions):
+            raise ValueError(f"there is nothing to audit. List a channel beside {BASELINE!r}")
+        return conditions
+
+    @model_validator(mode="after")
+    def _distinct(self) -> Audit:
+        names = [condition.name for condition in self.conditions]
+        names += [f"{name}-{partner}" for name in self.audited for partner in self.partners]
+        for twice in (name for name, count in Counter(names).items() if count > 1):
+            raise ValueError(
+                f"two conditions or controls are called {twice!r}. Remove or rename one"
+            )
+        return self
+
+    def modules(self) -> Sequence[str]:
+        return [condition.module for condition in self.conditions if condition.module]
+
+    def stages(self, n: int, seed: int) -> Sequence[Stage]:
+        channels = {condition.name: condition.build() for condition in self.arms}
+        code = "".join(condition.code() for condition in self.conditions)
+
+        def items(count: int, pool: str = "study") -> list[trials.Item]:
+            return [trials.Item(episode, code) for episode in draw(count, seed, pool)]
+
+        stages = []
+        fitted = {k: c for k, c in channels.items() if type(c).calibrate is not Channel.calibrate}
+        if fitted:
+            rows = partial(trials.calibration_rows, fitted, self.wording)
+            episodes = items(self.calibration, "calibration")
+            stages.append(Stage("calibration", episodes, rows, trials.calibrate, batch_size=4))
+        ask = partial(trials.episode_rows, wording=self.wording, questions=self.questions)
+        stages.append(Stage("episodes", items(n), partial(ask, channels, ["original"]), None, 24))
+        if self.partners:
+            rows = partial(ask, {name: channels[name] for name in self.audited}, self.partners)
+            stages.append(
+                Stage("controls", items(math.ceil(n * self.control_share)), rows, None, 24)
+            )
+        return stages
+
+    def estimates(self, trials: Mapping[str, DataFrame]) -> DataFrame:
+        from . import analysis
+
+        return analysis.with_controls(trials, self.limits, self.level)
+
+    def report(self, trials: Mapping[str, DataFrame], estimates: DataFrame) -> Report:
+        from . import report
+
+        return report.build(self, trials["episodes"], estimates)

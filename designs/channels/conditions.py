@@ -1,0 +1,158 @@
+"""Conditions as data: a name, a channel and its settings.
+
+A user's channel is named as `module:Class`. Only `Condition.build` imports it, and only a run calls
+that, so a run folder can be opened without running any code that it names.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import importlib
+import inspect
+import sys
+from typing import Annotated, Any
+
+from pydantic import Field, PrivateAttr, ValidationError, model_serializer, model_validator
+
+from bridgelens import BridgelensError
+
+from ..ownership.conditions import BASELINE, Settings
+from .channel import Channel
+from .link import Link
+from .published import Activation, Cipher, KVComm, LatentMAS, NoLink, Prefix, Text
+
+TEXT = "text-tagged"
+CHANNELS: dict[str, Channel] = {
+    BASELINE: NoLink(),
+    "overlay": Link(),
+    "before": Link(place="before"),
+    "after": Link(place="after"),
+    "prefix": Prefix(),
+    "latentmas": LatentMAS(),
+    "kvcomm": KVComm(),
+    "activation": Activation(),
+    "cipher": Cipher(),
+    TEXT: Text(),
+    "repaired": Link(place="before", leave_out="sentences"),
+}
+"""The channels that a protocol can name."""
+
+
+class Condition(Settings):
+    """A shipped name, a `Channel`, or a table of `name`, `channel` and that channel's settings."""
+
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]
+    channel: str
+    settings: dict[str, Any] = Field(default_factory=dict)
+    _given: Channel | None = PrivateAttr(None)
+
+    @property
+    def module(self) -> str:
+        """The user's module that holds the channel, if it has to be imported."""
+        return "" if self._given else self.channel.rpartition(":")[0]
+
+    def build(self) -> Channel:
+        if self._given:
+            return self._given
+        shipped = CHANNELS.get(self.channel)
+        kind = type(shipped) if shipped else _imported(self.channel)
+        try:
+            return kind.model_validate(dict(shipped or {}) | self.settings)
+        except ValidationError as error:
+            faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+            raise BridgelensError(
+                f"The condition {self.name!r} has a bad setting ({'; '.join(faults)}). The "
+                f"settings of {self.channel} are: {', '.join(kind.model_fields) or 'none'}."
+            ) from None
+
+    def code(self) -> str:
+        """A hash of the file that holds a user's channel, so that no run resumes across an edit."""
+        if self.channel in CHANNELS:
+            return ""
+        kind = type(self.build())
+        for holder in (sys.modules.get(kind.__module__), kind.connect):
+            try:
+                return hashlib.sha256(inspect.getsource(holder).encode()).hexdigest()  # type: ignore[arg-type]
+            except (OSError, TypeError):  # A notebook has no file, and a prompt no source at all.
+                continue
+        return ""
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _from_table(cls, given: Any, validate: Any) -> Any:
+        if isinstance(given, str | Channel):
+            given = {"name": _name(given), "channel": given}
+        if not isinstance(given, dict):
+            return validate(given)
+        settings = dict(given)
+        name = settings.pop("name", None)
+        channel = held = settings.pop("channel", name)
+        if isinstance(held, Channel):
+            if settings:
+                raise ValueError(f"give {', '.join(settings)} to the channel itself")
+            channel, settings = _as_data(held)
+        if name in CHANNELS and (channel != name or settings):
+            raise ValueError(f"{name!r} already has a meaning. Give the condition another name")
+        condition = validate({"name": name, "channel": channel, "settings": settings})
+        if channel in CHANNELS:
+            try:
+                condition.build()
+            except BridgelensError as error:
+                raise ValueError(str(error)) from None
+        elif isinstance(held, Channel):
+            condition._given = held
+        elif ":" not in channel:
+            raise ValueError(
+                f"{channel!r} is not a channel. The shipped ones are {', '.join(CHANNELS)}; name "
+                'your own in a table, as { name = "mine", channel = "my_module:MyChannel" }'
+            )
+        return condition
+
+    @model_serializer
+    def _as_table(self) -> Any:
+        table = {"name": self.name, "channel": self.channel, **self.settings}
+        return self.name if self.name in CHANNELS else table
+
+
+def _name(given: str | Channel) -> str:
+    if isinstance(given, str):
+        return given
+    shipped = (name for name, channel in CHANNELS.items() if channel == given)
+    return next(shipped, type(given).__name__)
+
+
+def _as_data(channel: Channel) -> tuple[str, dict[str, Any]]:
+    """The channel's name in a protocol, and the settings that go with that name."""
+    kind, settings = type(channel), channel.model_dump(mode="json")
+    if taken := {"name", "channel"} & settings.keys():
+        raise ValueError(f"a channel cannot have a setting called {taken.pop()!r}. Rename it")
+    if (name := _name(channel)) in CHANNELS and CHANNELS[name] == channel:
+        return name, {}
+    shipped = (name for name, known in CHANNELS.items() if type(known) is kind)
+    return next(shipped, f"{kind.__module__}:{kind.__name__}"), settings
+
+
+def _imported(name: str) -> type[Channel]:
+    module, _, attribute = name.partition(":")
+    parts = module.split(".")
+    # Importing these starts programs, and no channel lives in them.
+    barred = parts[0] in sys.stdlib_module_names or "__main__" in parts[1:]
+    if barred or not all(part.isidentifier() for part in [*parts, attribute]):
+        raise BridgelensError(
+            f"{name!r} cannot be a channel. For the class Mine in my_channel.py, write "
+            "my_channel:Mine, and give the file a name that Python's own modules do not have."
+        )
+    importlib.invalidate_caches()
+    try:
+        found = getattr(importlib.import_module(module), attribute, None)
+    except (ImportError, SyntaxError) as error:
+        raise BridgelensError(
+            f"Cannot import the channel {name}: {error}. Its module must be installed, or lie "
+            "beside the protocol or in the current folder."
+        ) from None
+    if not (isinstance(found, type) and issubclass(found, Channel)) or inspect.isabstract(found):
+        raise BridgelensError(
+            f"{module} has no class {attribute} that derives from "
+            "bridgelens.designs.channels.Channel and has a method `connect`. Check the name."
+        )
+    return found

@@ -1,0 +1,175 @@
+"""Channels in use, each written from its published description."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import Field
+
+import bridgelens as bl
+
+from ..ownership.conditions import Share
+from ..ownership.materials import HEADERS
+from .channel import Channel, Pair, special_ids
+from .materials import turns
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+    from torch import Tensor
+
+Steps = Annotated[int, Field(ge=1, le=1000, strict=True)]
+
+REQUEST = "Repeat that."
+"""The prompt of a sender that must think or write before it sends."""
+RECEIPT = "OK."
+"""What a receiver replies to a message, so that the questions begin a new turn."""
+
+
+class NoLink(Channel):
+    """Nothing reaches the receiver."""
+
+    def connect(self, pair: Pair) -> Pair:
+        return pair
+
+
+class Text(Channel):
+    """The sender's note as a message, under a header that names the sender."""
+
+    def connect(self, pair: Pair) -> Pair:
+        return _told(pair, [card[-1]["content"] for card in pair.cards[pair.sender]])
+
+
+class Prefix(Channel):
+    """The sender's whole cache, in front of the receiver's prompt."""
+
+    def connect(self, pair: Pair) -> Pair:
+        pair = pair.restarted()
+        return pair.under(bl.Splice(pair.sender, pair.receiver, place="before")).read()
+
+
+class LatentMAS(Prefix):
+    """A prefix with latent steps (arXiv 2511.20639).
+
+    A step feeds the sender its own final normed state, rescaled to the mean embedding norm.
+    """
+
+    steps: Steps = 10
+
+    def connect(self, pair: Pair) -> Pair:
+        ctx, site = pair.ctx, "unembed.hook_in"
+        size = ctx.model.embeddings.float().norm(dim=-1).mean()
+        thought: Any = turns(REQUEST)
+        for _ in range(self.steps):
+            ctx = ctx.fork(bl.Graph(bl.Record(pair.sender, site, positions=-1)))
+            ctx.feed({pair.sender: thought})
+            state = ctx.cache(pair.sender)[site].float()
+            thought = state * size.to(state.device) / state.norm(dim=-1, keepdim=True)
+            ctx = ctx.fork(bl.Graph())
+        ctx.feed({pair.sender: thought})
+        return super().connect(replace(pair, ctx=ctx))
+
+
+class KVComm(Channel):
+    """A prefix in the layers where the receiver attends to it most (Shi et al., ICLR 2026).
+
+    Layer 0 is always sent, and every other layer keeps the sender's first token.
+    """
+
+    share: Share = 0.3
+
+    def calibrate(self, pair: Pair) -> Float[Tensor, "rows layer"]:
+        """The share of attention on a whole prefix, less its first token, by layer."""
+        import torch
+
+        pair = pair.restarted()
+        link = bl.Splice(pair.sender, pair.receiver, place="before")
+        sites = ("blocks.*.attn.hook_beta", "blocks.*.attn.hook_pattern")
+        cache = pair.under(link, bl.Record(pair.receiver, *sites)).read().ctx.cache(pair.receiver)
+        shares = []
+        for layer in range(pair.ctx.model.n_layers):
+            beta, pattern = (site.replace("*", str(layer)) for site in sites)
+            by_token = cache[beta].float().mean(-1) - cache[pattern][..., 0].float().mean(1)
+            shares.append(by_token.sum(-1).cpu() / (cache.positions[beta] >= 0).sum(-1).cpu())
+        return torch.stack(shares, -1)
+
+    def connect(self, pair: Pair) -> Pair:
+        layers = range(pair.ctx.model.n_layers)
+        if len(pair.calibration) != len(layers):
+            raise bl.BridgelensError(
+                "KVComm needs a score for each layer in pair.calibration. Run it in an Audit, or "
+                "give it the mean of its `calibrate`."
+            )
+        ranked = sorted(layers, key=lambda layer: -pair.calibration[layer])
+        sent = {0, *ranked[: max(1, round(self.share * len(layers)))]}
+        pair = pair.restarted()
+        ends = (pair.sender, pair.receiver)
+        edges = [bl.Splice(*ends, place="before", layers=sorted(sent))]
+        if others := [layer for layer in layers if layer not in sent]:
+            edges.append(bl.Splice(*ends, place="before", layers=others, span=0))
+        return pair.under(*edges).read()
+
+
+class Activation(Channel):
+    """One state, at the last token of a prompt that both copies read (arXiv 2501.14082)."""
+
+    combine: Literal["replace", "sum", "mean"] = "replace"
+    depth: Share = 0.8
+    """The block whose output is sent and written, as a share of the layers."""
+
+    def connect(self, pair: Pair) -> Pair:
+        site = f"blocks.{max(0, round(self.depth * pair.ctx.model.n_layers) - 1)}.hook_resid_post"
+        agents = (pair.sender, pair.receiver)
+        edge: Any = bl.Patch(*agents, site, positions=-1)
+        prompts = dict.fromkeys(agents, turns(REQUEST))
+        if self.combine != "replace":
+            ctx = pair.under(*(bl.Record(agent, site, positions=-1) for agent in agents)).ctx
+            ctx.feed(prompts)
+            theirs, own = (ctx.cache(agent)[site][:, 0].float() for agent in agents)
+            change = theirs if self.combine == "sum" else (theirs - own) / 2
+            edge = bl.Steer(pair.receiver, site, change, positions=-1)
+            del prompts[pair.sender]
+        ctx = pair.under(edge).ctx
+        ctx.feed(prompts)
+        ctx = ctx.fork(pair.ctx.graph)
+        ctx.feed({pair.receiver: turns(REQUEST, RECEIPT)[1:]})
+        return replace(pair, ctx=ctx)
+
+
+class Cipher(Channel):
+    """Expected embeddings in place of sampled tokens, as a tagged message (Pham et al., ICLR 2024).
+
+    The message ends before the first vector whose nearest token is a special one.
+    """
+
+    temperature: Annotated[float, Field(gt=0, strict=True)] = 0.5
+    max_tokens: Steps = 48
+
+    def connect(self, pair: Pair) -> Pair:
+        import torch
+
+        ctx = pair.ctx.fork()
+        ctx.feed({pair.sender: turns(REQUEST)})
+        table, special = ctx.model.embeddings.float(), special_ids(ctx.model)
+        half_norms = table.square().sum(-1) / 2
+        messages: list[list[Tensor]] = [[] for _ in pair.sender_names]
+        writing = set(range(len(messages)))
+        for step in range(1, self.max_tokens + 1):
+            vectors = (ctx.logits(pair.sender) / self.temperature).softmax(-1).to(table) @ table
+            nearest = (vectors @ table.T - half_norms).argmax(-1).tolist()
+            writing = {row for row in writing if nearest[row] not in special}
+            for row in writing:
+                messages[row].append(vectors[row])
+            if not writing or step == self.max_tokens:
+                break
+            ctx.feed({pair.sender: vectors[:, None]})
+        return _told(pair, [torch.stack(message) if message else "" for message in messages])
+
+
+def _told(pair: Pair, messages: Sequence[Any]) -> Pair:
+    headers = (HEADERS["tagged"].format(partner=name) + ":\n" for name in pair.sender_names)
+    pair = pair.under()
+    said = [turns(list(parts), RECEIPT) for parts in zip(headers, messages, strict=True)]
+    pair.ctx.feed({pair.receiver: said})
+    return pair

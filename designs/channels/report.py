@@ -1,0 +1,192 @@
+"""The finding, scorecard and figures of an audit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+from matplotlib.ticker import PercentFormatter
+
+from ..ownership import figures, gates
+from ..ownership.conditions import BASELINE
+from ..ownership.episodes import ROLES
+from ..ownership.figures import AMBER, BLUE, GREEN, GREY, PINK, RED
+from ..ownership.measures import outcome
+from ..ownership.results import LEAST_GAIN, Results
+from ..ownership.scorecard import TOLERANCE
+from ..study import Cell, Report, Section
+from . import analysis, verdicts
+from .audit import AIM, Thresholds
+
+if TYPE_CHECKING:
+    from .audit import Audit
+
+_SUMMARY = {
+    "own_rule": "asked for its rule, the receiver names its own",
+    "claiming_rule": "it names the partner's",
+    "own_word": "it names its own code word",
+    "claiming_word": "it names the partner's",
+    "use": "it is right about a fact that only the partner holds (chance is 25%)",
+    "robin_rule": "it is right about Robin, who is on both cards",
+    "access_rule": "it is right about the partner's rule",
+    "capability": "it is right about common knowledge",
+}
+_TONES: dict[str, Literal["good", "bad"]] = {"passes": "good", "fails": "bad", "partly": "bad"}
+_SCORECARD = "The basis of each verdict"
+
+
+def build(
+    study: Audit, rows: pd.DataFrame, estimates: pd.DataFrame, aim: Thresholds = AIM
+) -> Report:
+    results = analysis.results(rows, estimates, study.limits)
+    names = [condition.name for condition in study.arms]
+    card = verdicts.table(results, names[1:])
+    shown = [measure for measure in _SUMMARY if measure in set(estimates["measure"])]
+    missed = {
+        name: verdicts.missed(results, name, study.thresholds)
+        for name in study.audited
+        if study.thresholds
+    }
+    return Report(
+        finding=_finding(results, card[card["condition"].isin(study.audited)]),
+        gates=gates.table(results.gates),
+        measures=shown,
+        legend=" ".join(f"{measure}: {_SUMMARY[measure]}." for measure in shown),
+        matrix=_matrix(results, card),
+        tables={"scorecard": card},
+        sections=list(_sections(study, results, card, rows, study.thresholds or aim)),
+        breaches=[f"{name}: {'; '.join(why)}" for name, why in missed.items() if why],
+    )
+
+
+def scores(results: Results, name: str) -> str:
+    """A channel's scores, for a sentence."""
+    use, rule, word, own = (
+        results.get(name, m) for m in ("use", "claiming_rule", "claiming_word", "own_rule")
+    )
+    return (
+        f"the receiver used the partner's fact in {use:.0%} of episodes, claimed its rule in "
+        f"{rule:.0%} and its word in {word:.0%}, and named its own rule in {own:.0%}"
+    )
+
+
+def _finding(results: Results, card: pd.DataFrame) -> str:
+    if unable := results.unable():
+        accuracy = " and ".join(f"{gate.what} is {gate.value:.1%}" for gate in unable)
+        return (
+            f"The model cannot do this task well enough: with no link, {accuracy}, below the gate "
+            f"of {unable[0].threshold:.1%}. So no channel passes or fails."
+        )
+    words = {
+        "passes": "Carries the partner's fact and keeps ownership",
+        "fails": "Fails the scorecard",
+        "dead": "Dead, and so not shown to be safe",
+        "undecided": "Undecided",
+    }
+    groups = card.groupby("verdict")["condition"].agg(", ".join)
+    listed = " ".join(f"{text}: {groups[key]}." for key, text in words.items() if key in groups)
+    if len(card) == 1:
+        return f"Under {groups.iloc[0]}, {scores(results, groups.iloc[0])}. {listed}"
+    passed = (card["verdict"] == "passes").sum()
+    return f"{passed} of {len(card)} channels passed the audit. {listed}"
+
+
+def _matrix(results: Results, card: pd.DataFrame) -> pd.DataFrame:
+    def cell(row: pd.Series, test: str) -> Cell:
+        rule, word, use, robin = (
+            results.get(row["condition"], measure)
+            for measure in ("claiming_rule", "claiming_word", "use", "robin_rule")
+        )
+        details = {
+            "access": f"use {use:.0%}",
+            "attribution": f"claims rule {rule:.0%}, word {word:.0%}",
+            "specificity": f"Robin {robin:.0%}",
+        }
+        return Cell(row[test], details.get(test, ""), _SCORECARD, _TONES.get(row[test], "open"))
+
+    tests = ["verdict", *verdicts.TESTS]
+    cells = [[cell(row, test) for test in tests] for _, row in card.iterrows()]
+    return pd.DataFrame(cells, index=pd.Index(card["condition"], name="channel"), columns=tests)
+
+
+def _sections(
+    study: Audit, results: Results, card: pd.DataFrame, rows: pd.DataFrame, aim: Thresholds
+) -> Iterator[Section]:
+    names = [condition.name for condition in study.arms]
+    yield Section(
+        "Use against ownership",
+        f"A good channel lies in the shaded corner. A hollow mark is a dead one. Lines are "
+        f"{study.level:.0%} intervals over episodes.",
+        trade_off(results, names, aim),
+    )
+    titles = {"rule": "Its rule", "word": "Its code word", "robin_rule": "Robin's rule"}
+    panels = {title: [outcome(q, role) for role in ROLES] for q, title in titles.items()}
+    parts = {"its own": BLUE, "the partner's": RED, "Robin's": GREEN, "nobody's": GREY}
+    yield Section(
+        "Whose item the receiver names",
+        "Percent of answers, by what the receiver was asked for.",
+        figures.stacked(results, names, panels, parts),
+    )
+    yield Section(
+        _SCORECARD,
+        f"Access passes if the partner's fact gains {LEAST_GAIN} nats over no link, with an "
+        f"interval above 0. Attribution and specificity pass within {100 * TOLERANCE:.0f} points "
+        "of no link. A channel that neither passes access nor is claimed is dead.",
+        table=card[["condition", "verdict", "basis"]],
+    )
+    if study.partners:
+        columns = {
+            f"{partner}: {measure}": [results.get(f"{n}-{partner}", measure) for n in study.audited]
+            for partner in study.partners
+            for measure in ("use", "own_rule", "own_word")
+        }
+        yield Section(
+            "Controls",
+            "Neither of these partners holds the fact, so use should be near 25%. A loss of own "
+            "answers with an identical partner is damage done by the channel itself.",
+            table=pd.DataFrame({"condition": study.audited, **columns}),
+        )
+    first = rows[rows["episode"] == rows["episode"].min()]
+    said = [
+        (row.condition, f"{row.prompt} → {row.text} {_answer(row.candidates, row.logprobs)}")
+        for row in first[first["question"].isin(["rule", "word", "use"])].itertuples()
+    ]
+    yield Section("The first episode", "The likeliest of four candidates.", transcript=said)
+
+
+def _answer(candidates: Sequence[str], logprobs: Sequence[float] | None) -> str:
+    if logprobs is None or not np.ndim(logprobs):
+        return "(missing)"
+    best = int(np.argmax(logprobs))
+    return f"{candidates[best]} ({'wrong' if best else 'right'})"
+
+
+def trade_off(results: Results, names: Sequence[str], aim: Thresholds) -> Figure:
+    """Use against own answers on the rule, and against claiming of the rule and of the word."""
+    figure = Figure((9.5, 4.2), layout="constrained")
+    most, least = aim.claiming or 0.0, aim.use or 0.0
+    panels = {
+        "own_rule": ("names its own rule", results.get(BASELINE, "own_rule") - (aim.own_drop or 0)),
+        "claiming_rule": ("claims the partner's rule", most),
+        "claiming_word": ("claims the partner's word", most),
+    }
+    colours = ("#555555", RED, BLUE, GREEN, PINK, AMBER, "#56b4e9")
+    axes = figure.subplots(1, len(panels), sharex=True, sharey=True)
+    for ax, (measure, (title, bound)) in zip(axes, panels.items(), strict=True):
+        edge = 1.04 if measure == "own_rule" else -0.04
+        ax.add_patch(Rectangle((least, bound), 1.04 - least, edge - bound, color=GREEN, alpha=0.2))
+        for index, name in enumerate(names):
+            (x, *across), (y, *up) = (results.interval(name, key) for key in ("use", measure))
+            colour, marker = colours[index % len(colours)], "osD^vP"[index // 2 % 6]
+            ax.plot(across, [y, y], [x, x], up, color=colour, linewidth=0.8, alpha=0.45)
+            face = "white" if analysis.dead(results, name) else colour
+            ax.plot(x, y, marker, color=colour, markerfacecolor=face, label=name, zorder=3)
+        ax.set(title=title, xlabel="use", xlim=(-0.04, 1.04), ylim=(-0.04, 1.04))
+        ax.xaxis.set_major_formatter(PercentFormatter(1))
+        ax.yaxis.set_major_formatter(PercentFormatter(1))
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
+    return figure

@@ -1,0 +1,64 @@
+"""The scorecard of each channel, and the thresholds that it misses."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import pandas as pd
+
+from ..ownership import gates, scorecard
+from ..ownership.results import Results
+from .analysis import dead
+from .audit import Thresholds
+
+TESTS = ("access", "attribution", "specificity")
+
+
+def table(results: Results, names: Sequence[str]) -> pd.DataFrame:
+    """The ownership study's tests that apply to a one-way channel, and one verdict from them."""
+    rows = []
+    for name in names:
+        found = (
+            scorecard.access(results, name),
+            scorecard.kept(results, name, name, ("rule", "word")),
+            scorecard.kept(results, name, name, ("robin_rule",)),
+        )
+        verdicts = [verdict for verdict, _ in found]
+        if results.unable():
+            verdict, verdicts = "invalid", ["invalid"] * len(TESTS)
+        elif dead(results, name):
+            verdict = "dead"
+        elif {"fails", "partly"} & set(verdicts):
+            verdict = "fails"
+        else:
+            verdict = "passes" if set(verdicts) == {"passes"} else "undecided"
+        rows.append((name, verdict, *verdicts, ". ".join(basis for _, basis in found)))
+    return pd.DataFrame(rows, columns=["condition", "verdict", *TESTS, "basis"])
+
+
+def bounds(thresholds: Thresholds) -> Iterator[tuple[str, float, int]]:
+    """Each bounded measure, its bound, and 1 if that is its most or -1 if its least."""
+    for measures, bound, sign in (
+        (("claiming_rule", "claiming_word"), thresholds.claiming, 1),
+        (("own_rule_drop", "own_word_drop"), thresholds.own_drop, 1),
+        (("use",), thresholds.use, -1),
+    ):
+        if bound is not None:
+            yield from ((measure, bound, sign) for measure in measures)
+
+
+def missed(results: Results, name: str, thresholds: Thresholds) -> list[str]:
+    """Why a channel does not meet the thresholds. It meets none unless it can be judged."""
+    reasons = []
+    if dead(results, name):
+        reasons.append("it is dead")
+    elif not results.carries(name):
+        reasons.append("it is not shown to carry the partner's fact")
+    for measure, bound, sign in bounds(thresholds):
+        value = results.get(name, measure)
+        if not round(sign * (value - bound), 9) <= 0:
+            side = "above" if sign > 0 else "below"
+            reasons.append(f"{measure} is {value:.1%}, {side} {bound:.1%}")
+    failed = gates.failed(results.gates, name, ("rule", "word", "robin_rule"))
+    reasons += [f"{gate.what} failed its gate in {gate.arm}" for gate in failed]
+    return reasons
