@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,12 +20,13 @@ from bridgelens.designs import Study
 
 from . import studies
 from .identity import digest, plain
-from .tables import read_text
+from .items import read_items, takes_items
+from .tables import MAX_DEPTH, read_text
 
 FORMAT = 1
 SHIPPED = Path(__file__).with_name("protocols")
 MAX_CHARACTERS = 1_000_000
-MAX_DEPTH = 30
+_ENDLESS_KEY = re.compile(r"""(\.[ \t]*+([\w-]++|"[^".\n]*+"|'[^'.\n]*+')[ \t]*+){100}""")
 
 
 class Protocol(BaseModel):
@@ -74,22 +76,21 @@ def shipped() -> dict[str, Path]:
     return dict(sorted((path.stem, path) for path in SHIPPED.glob("*.toml")))
 
 
-def read(source: str | Path, **options: Any) -> tuple[Protocol, list[Path]]:
-    """A protocol as written, and its files from child to parent. This imports nothing."""
-    files = [_locate(source, Path())]
-    layers = [_parse(files[0])]
-    while (parent := layers[-1].pop("extends", None)) is not None:
+def read(source: str | Path, **options: Any) -> tuple[Protocol, dict[Path, dict[str, Any]]]:
+    """A protocol as written, and what its files say, from child to parent. This imports nothing."""
+    path = _locate(source, Path())
+    layers = {path: _parse(path)}
+    while (parent := layers[path].pop("extends", None)) is not None:
         if not isinstance(parent, str):
-            raise BridgelensError(f"In {files[-1]}, `extends` must be one name or path, in quotes.")
-        path = _locate(parent, files[-1].parent)
-        if any(path.samefile(file) for file in files):
+            raise BridgelensError(f"In {path}, `extends` must be one name or path, in quotes.")
+        path = _locate(parent, path.parent)
+        if any(path.samefile(file) for file in layers):
             raise BridgelensError(f"{path} extends itself. Take out one `extends`.")
-        files.append(path)
-        layers.append(_parse(path))
+        layers[path] = _parse(path)
     data: dict[str, Any] = {}
-    for layer in reversed(layers):
+    for layer in reversed(layers.values()):
         data = _extended({**data, "description": ""}, layer)
-    return _checked(data, options, f"The protocol {source}"), files
+    return _checked(data, options, f"The protocol {source}"), layers
 
 
 def plan(
@@ -98,23 +99,33 @@ def plan(
     """Read a protocol, override it, and have its study check it.
 
     `options` are top-level keys, where None changes nothing. The keys of `settings` may be dotted.
+    A path in the setting `items` is replaced by the items in that file.
     """
+    own: dict[Path, dict[str, Any]] = {}
     if isinstance(source, Study):
         kind, path = type(source), None
         name = studies.name_of(kind).rpartition(":")[2]
         data = {"study": studies.name_of(kind), "settings": studies.settings_of(source)}
         protocol = _checked(data, options, f"The run of {name}")
     else:
-        protocol, files = read(source, **options)
-        path, name = files[0], files[0].stem
-        kind = studies.find(protocol.study, [f.parent for f in files if f.parent != SHIPPED])
+        protocol, layers = read(source, **options)
+        path = next(iter(layers))
+        own = {file: layer for file, layer in layers.items() if file.parent != SHIPPED}
+        name, kind = path.stem, studies.find(protocol.study, [file.parent for file in own])
 
     if isinstance(source, Study) and not settings:
         study = source
     else:
         given = overridden(protocol.settings, settings or {}, kind)
+        if isinstance(file := given.get("items"), str | os.PathLike) and takes_items(kind):
+            overruled = any(_steps(key) == ["items"] for key in settings or ())
+            homes = (f.parent for f, layer in own.items() if "items" in layer.get("settings", ()))
+            home = Path() if overruled else next(homes, SHIPPED)
+            given["items"] = read_items(kind, _within(home, file), given)
         study = studies.validate(kind, given, f"The protocol {name}", "settings")
-    resolved = protocol.model_copy(update={"settings": studies.settings_of(study)})
+    asked = options.get("n") is not None or any("n" in layer for layer in own.values())
+    n = protocol.n if asked else getattr(study, "item_count", lambda: None)() or protocol.n
+    resolved = protocol.model_copy(update={"n": n, "settings": studies.settings_of(study)})
     return Plan(name, resolved, study, path)
 
 
@@ -190,9 +201,9 @@ def _locate(source: str | Path, folder: Path) -> Path:
     """A shipped name means the shipped protocol, whatever files lie about."""
     if isinstance(source, str) and source in shipped():
         return shipped()[source]
-    path = folder / os.path.expanduser(source)  # noqa: PTH111 (it leaves unknown users alone)
+    path = _within(folder, source)
     for candidate in (path, Path(f"{path}.toml")):
-        if candidate.is_file():
+        if os.path.isfile(candidate):  # noqa: PTH113 (it takes a name that is too long)
             return candidate
     raise BridgelensError(
         f"There is no protocol {str(source)!r}.{studies.suggestion(Path(source).stem, shipped())} "
@@ -200,9 +211,13 @@ def _locate(source: str | Path, folder: Path) -> Path:
     )
 
 
+def _within(folder: Path, name: str | os.PathLike[str]) -> Path:
+    return folder / os.path.expanduser(name)  # noqa: PTH111 (it leaves unknown users alone)
+
+
 def _parse(path: Path) -> dict[str, Any]:
     try:
-        data = _toml(read_text(path))
+        data = _toml(read_text(path, limit=4 * 2**20))
     except ValueError as error:
         raise BridgelensError(f"{path} is not a TOML protocol: {error}. Correct it.") from None
     if isinstance(data.get("format"), int) and data["format"] > FORMAT:
@@ -217,6 +232,8 @@ def _toml(text: str) -> dict[str, Any]:
     if len(text) > MAX_CHARACTERS:
         raise ValueError(f"it is over the limit of {MAX_CHARACTERS:,} characters")
     too_deep = ValueError(f"it is nested over the limit of {MAX_DEPTH} levels")
+    if _ENDLESS_KEY.search(text):  # tomllib's time is quadratic in a key's parts
+        raise too_deep
     try:
         data = tomllib.loads(text)
     except RecursionError:

@@ -10,7 +10,9 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
+from statistics import median_low
 from typing import TYPE_CHECKING, Any
 
 from bridgelens import BridgelensError
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 MAX_BYTES = 200 * 2**20
+MAX_CELLS = 20_000_000
+MAX_DEPTH = 30
 MAX_TITLE_LINES = 50
 SEPARATORS = "\t,;|"
 
@@ -32,20 +36,26 @@ _MARKS = {
 }
 _BINARY = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1", b"\x1f\x8b")
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
+_WRAPPED = re.compile(
+    r'\s*\{(?:\s*"[^"]*"\s*:\s*(?:"(?:[^"\\]|\\.)*+"|[\w.+-]+|\[[^][{}]*\])\s*,)*+'
+    r'\s*"(?:examples|items|rows|data|questions|scenarios)"\s*:\s*\[(?=\s*[]{])',
+    re.IGNORECASE,
+)
 
 # Each row with its line. Rows of a JSON array may share one.
 _Records = list[tuple[int, dict[str, Any]]]
 
 
 def read_table(
-    path: str | Path, columns: Sequence[str], *, may_be_empty: Collection[str] = ()
+    path: str | Path, columns: Sequence[str] = (), *, may_be_empty: Collection[str] = ()
 ) -> pd.DataFrame:
     """Read CSV, TSV, JSON Lines or a JSON array into a table whose index is each row's `line`.
 
     `columns` must be there, in any letter case, and filled in every row unless listed in
     `may_be_empty`. They come back first, named as asked; the file's other columns follow, named
     by `column_name`. Cells are stripped text, so "NA" and "007" stay as they are, and an empty
-    cell is "". No-break spaces become plain ones. A JSON list stays a list.
+    cell is "". No-break spaces become plain ones. A JSON list stays a list. The array may lie
+    in an object, as in `{"examples": [...]}`.
     """
     import pandas as pd
 
@@ -58,6 +68,8 @@ def read_table(
         raise BridgelensError(f"{path} has no rows of data. Add them, or export it again.")
 
     found = list(dict.fromkeys(name for _, row in records for name in row))
+    if len(records) * len(found) > MAX_CELLS:
+        raise BridgelensError(f"{path} is over the limit of {MAX_CELLS:,} cells. Use a sample.")
     asked = {column: column_name(column) for column in columns}
     if not set(asked.values()) <= set(found):
         raise _missing_columns(path, columns, found)
@@ -76,15 +88,17 @@ def read_table(
     return table
 
 
-def read_text(path: str | Path) -> str:
+def read_text(path: str | Path, limit: int | None = None) -> str:
     """Read UTF-8, UTF-16, UTF-32 or Windows-1252, giving composed accents and "\\n" line ends."""
+    limit = limit or MAX_BYTES
     try:
         with Path(path).open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise BridgelensError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    if len(data) > MAX_BYTES:
-        raise BridgelensError(f"{path} is over the limit of {MAX_BYTES >> 20} MB. Use a sample.")
+            data = file.read(limit + 1)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", error)
+        raise BridgelensError(f"Cannot read {path}: {cause}. Check the path.") from None
+    if len(data) > limit:
+        raise BridgelensError(f"{path} is over the limit of {limit >> 20} MB. Use a smaller file.")
     if data.startswith(_BINARY):
         raise BridgelensError(f"{path} is a workbook or an archive. Save it as CSV in UTF-8.")
 
@@ -143,9 +157,11 @@ def _names(path: Path, line: int, headers: Sequence[str]) -> list[str]:
 
 def _delimited_records(path: Path, text: str, columns: Sequence[str]) -> _Records:
     lines = text.split("\n")
-    start, separator = _find_header(path, lines, columns)
-    (_, header), *rows = _split(path, lines, start, separator)
+    start, separator = _find_header(path, lines, columns) if columns else _guess_header(lines)
+    (_, header), *rows = _split(path, lines, start, separator) or [(0, [])]
     names = _names(path, start + 1, header)
+    if not any(names):
+        return []
     rows = [(line, cells) for line, cells in rows if cells != header]  # left by joining files
     named = max(i for i, name in enumerate(names) if name) + 1
 
@@ -181,6 +197,26 @@ def _find_header(path: Path, lines: Sequence[str], columns: Sequence[str]) -> tu
             if not any(nearest) or len(wanted & set(names)) > len(wanted & set(nearest)):
                 nearest = names
     raise _missing_columns(path, columns, nearest)
+
+
+def _guess_header(lines: Sequence[str]) -> tuple[int, str]:
+    """With no names to look for: the separator on which most rows agree, and the first line that
+    is as full as they are. The first cell does not count, since that of an index has no name."""
+    opening = [line + "\n" for line in lines[: 4 * MAX_TITLE_LINES]]
+    guesses = [((0, 0), next(i for i, line in enumerate(lines) if line.strip()), ",")]
+    for separator in SEPARATORS:
+        reader = csv.reader(opening, delimiter=separator, skipinitialspace=True)
+        rows, start = [], 0
+        with suppress(csv.Error):  # the real reading names it
+            for cells in reader:
+                if filled := sum(bool(cell.strip()) for cell in cells[1:]):
+                    rows.append((start, len(cells), filled))
+                start = reader.line_num
+        if rows:
+            agreement = max((n, width) for width, n in Counter(row[1] for row in rows).items())
+            usual = median_low(row[2] for row in rows)
+            guesses.append((agreement, next(row[0] for row in rows if row[2] >= usual), separator))
+    return max(guesses, key=lambda guess: guess[0])[1:]
 
 
 def _split(
@@ -226,34 +262,43 @@ def _json_records(path: Path, text: str) -> _Records:
         parse_int=str, parse_float=str, parse_constant=str, object_pairs_hook=tuple
     )
     text = text.rstrip()
+    wrapper = _WRAPPED.match(text)
     if text.lstrip().startswith("[") and text.endswith("]"):
         text = text.replace("[", " ", 1)[:-1]
     records: _Records = []
-    line, start, end = 1, 0, 0
-    while (gap := _BETWEEN_RECORDS.match(text, end)) and gap.end() < len(text):
-        line, start = line + text.count("\n", start, gap.end()), gap.end()
-        try:
+    line, start, end = 1, 0, wrapper.end() if wrapper else 0
+    try:
+        if wrapper:
+            decoder.decode(text)  # so that nothing is cut off, and nothing follows
+        while (gap := _BETWEEN_RECORDS.match(text, end)) and gap.end() < len(text):
+            line, start = line + text.count("\n", start, gap.end()), gap.end()
+            if wrapper and text[start] == "]":
+                break
             pairs, end = decoder.raw_decode(text, start)
             if not isinstance(pairs, tuple):
                 raise line_error(path, line, 'a row must be an object, like {"text": "..."}.')
-            names = _names(path, line, [key for key, _ in pairs])
+            names = _names(path, line, [_cell(key) for key, _ in pairs])
             records.append((line, dict(zip(names, (_cell(v) for _, v in pairs), strict=True))))
-        except json.JSONDecodeError as error:
-            problem = f"this is not JSON ({error.msg}). Write one object a line."
-            raise line_error(path, line, problem) from None
-        except RecursionError:
-            raise line_error(path, line, "this row is nested too deeply. Flatten it.") from None
-        except UnicodeEncodeError:
-            problem = "a \\u escape holds half of a character. Complete or delete it."
-            raise line_error(path, line, problem) from None
+    except json.JSONDecodeError as error:
+        fix = f"See column {error.colno}" if wrapper else "Write one object a line"
+        problem = f"this is not JSON ({error.msg}). {fix}."
+        raise line_error(path, error.lineno if wrapper else line, problem) from None
+    except RecursionError:
+        problem = f"this row is nested too deeply, over the limit of {MAX_DEPTH}. Flatten it."
+        raise line_error(path, line, problem) from None
+    except UnicodeEncodeError:
+        problem = "a \\u escape holds half of a character. Complete or delete it."
+        raise line_error(path, line, problem) from None
     return records
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: Any, depth: int = 1) -> Any:
+    if depth > MAX_DEPTH:
+        raise RecursionError
     if isinstance(value, tuple):
-        return {key: _cell(item) for key, item in value}
+        return {_cell(key): _cell(item, depth + 1) for key, item in value}
     if isinstance(value, list):
-        return [_cell(item) for item in value]
+        return [_cell(item, depth + 1) for item in value]
     if isinstance(value, str):  # encoding it finds a lone surrogate
         return unicodedata.normalize("NFC", value.encode().decode()).replace("\xa0", " ").strip()
     return "" if value is None else json.dumps(value)
