@@ -15,7 +15,7 @@ from transformers.utils import cached_file
 from .errors import BridgelensError
 from .models.bridged import BridgeDriver
 from .models.driver import Driver, evaluating, without_user_hooks
-from .models.model import Model
+from .models.model import Model, Usage
 from .models.native import NativeDriver
 from .self_check import sample_ids, self_check
 
@@ -121,6 +121,7 @@ def _checked(
             driver: Driver = NativeDriver(module, ids) if bridge is None else BridgeDriver(bridge)
             model = Model(driver, tokenizer, name, revision, envoy)
             self_check(model, ids)
+            model.usage = Usage()
     except torch.OutOfMemoryError:
         raise
     except (

@@ -118,6 +118,10 @@ class Step(Tap):
 
     def run(self) -> dict[str, Outcome]:
         logits = self._state.model._driver.run(self)
+        usage = self._state.model.usage
+        usage.tokens += self.ids.numel()
+        usage.passes += 1
+        usage.stored_bytes += sum(part.effects.view.stored_bytes for part in self._parts)
         return {
             part.effects.lane.name: Outcome(
                 logits,

@@ -92,6 +92,12 @@ class View:
         )
         return self.reading
 
+    @property
+    def stored_bytes(self) -> int:
+        """The size of the new keys and values, without the tail that they joined."""
+        new = self._lane.shape[1]
+        return sum(x.nbytes // x.shape[2] * new for x in (*self._keys, *self._values))
+
     def segments(self) -> tuple[Segment, ...]:
         """The agent's memory after the pass."""
         parts = [self._tail, self._new] if self._tail else [self._new]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +16,17 @@ from .bridged import BridgeDriver, build_bridge
 from .driver import Driver
 from .rotation import Rotation
 from .text import Text
+
+
+@dataclass
+class Usage:
+    """Running totals of the work that a model has done since it was loaded."""
+
+    tokens: int = 0
+    """Computed in the first layer. One that rows or agents share counts once."""
+    passes: int = 0
+    stored_bytes: int = 0
+    """Of keys and values written to memories, whether or not they are still held."""
 
 
 class Model:
@@ -33,6 +45,7 @@ class Model:
         self.n_layers = driver.sites.layers
         self.n_heads = driver.sites.heads
         self.width = driver.sites.width
+        self.usage = Usage()
         self._driver = driver
         self._module: Any = driver.module
         self._envoy = envoy
