@@ -136,12 +136,20 @@ class Study(BaseModel, ABC):
         """Settings that are allowed but look like a slip, told before a run and in its report."""
         return ()
 
-    # A study that takes the user's own items has a setting `items` and overrides the next method.
+    def modules(self) -> Sequence[str]:
+        """The user's own modules that `stages` imports. They may lie beside the protocol."""
+        return ()
+
+    # A study that takes the user's own items has a setting `items` and overrides the next two.
 
     @classmethod
     def items_from(cls, table: DataFrame) -> list[dict[str, Any]]:
         """The setting `items`, from a table of text cells whose index is each row's line."""
         raise BridgelensError(f"The study {cls.__name__} takes no file of items.")
+
+    def item_count(self) -> int | None:
+        """The `n` of a run on the user's items if none is asked for. None keeps the protocol's."""
+        return None
 
     # A study that has open text to label overrides the next two methods.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -86,6 +87,20 @@ class Model:
     def encode(self, text: str) -> list[int]:
         """The ids of `text` where it continues other text: no special tokens are added."""
         return self._text.continuing(text)
+
+    def tokenize(self, *inputs: Any) -> list[int]:
+        """The ids that one row of an agent holds once it is fed these inputs in turn."""
+        from ..engine.inputs import encode
+        from ..engine.memory import History, ids_of
+
+        history: History = ()
+        for given in inputs:
+            history += (encode(self, given, history, None),)
+        return ids_of(history)
+
+    def find(self, ids: Sequence[int], text: str, *, within: str | None = None) -> list[int]:
+        """The positions of the `ids` that overlap a match of `text`, as for `bl.Span`."""
+        return self._text.find(ids, text, within)
 
     def bridge(self) -> Any:
         """A TransformerLens `TransformerBridge` on the same weights."""
