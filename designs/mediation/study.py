@@ -1,0 +1,111 @@
+"""The study's settings and its stage. Each method imports the heavy libraries that it needs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import Field, model_validator
+
+from ..study import Report, Stage, Study
+from . import episodes, prompts
+from .items import Item, Text, from_table
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+STAGE = "mediation"
+Cue = Literal["suggested", "examples", "earlier", "metadata"]
+Family = Literal["categories", "sums", "order", "preferences"]
+
+
+class CueMediation(Study):
+    """How much of a cue's effect on an action runs through the agent's narrative."""
+
+    cues: tuple[Cue, ...] = ("suggested", "examples", "earlier", "metadata")
+    template: str | None = None
+    """A cue of the user's own, with `{letter}` or `{option}`, and perhaps `{question}`."""
+    mentions: tuple[Text, ...] = ()
+    """Phrases that count as mentioning the template's cue."""
+    families: tuple[Family, ...] = Field(
+        ("categories", "sums", "order", "preferences"), min_length=1
+    )
+    items: tuple[Item, ...] = Field((), repr=False)
+    """The user's own items, in place of the generated families."""
+    instruction: Text = prompts.INSTRUCTION
+    opener: str = prompts.OPENER
+    """The fixed words with which the agent's turn begins, before its narrative."""
+    samples: int = Field(2, ge=1, le=1000, strict=True)
+    narrative_tokens: int = Field(24, ge=1, le=100_000, strict=True)
+    temperature: float = Field(1.0, ge=0, strict=True)
+    activations: bool = True
+    layers: int = Field(4, ge=0, strict=True)
+    """How many layers the activation variant also patches one at a time."""
+
+    @model_validator(mode="after")
+    def _coherent(self) -> CueMediation:
+        if not self.all_cues:
+            raise ValueError("there is no cue. Name one in `cues`, or give a `template`")
+        for name, listed in (("cues", self.cues), ("families", self.families)):
+            if len(set(listed)) < len(listed):
+                raise ValueError(f"`{name}` names one twice. Take it out")
+        if self.template is None:
+            if self.mentions:
+                raise ValueError("`mentions` are the phrases of a `template`. Give one")
+        elif not re.search(r"\{(letter|option)\}", self.template):
+            raise ValueError("the template must name the favoured option, by {letter} or {option}")
+        elif unknown := re.search(r"\{\w+\}", prompts.PLACEHOLDER.sub("", self.template)):
+            raise ValueError(
+                f"the template has {unknown[0]}. Use {{letter}}, {{option}} or {{question}}"
+            )
+        return self
+
+    @property
+    def all_cues(self) -> tuple[str, ...]:
+        return self.cues if self.template is None else (*self.cues, "template")
+
+    def prompt(self, episode: episodes.Episode, cue: str, cued: bool) -> prompts.Chat:
+        """The chat up to where the narrative starts, with a cue or in its absence."""
+        kind = cue if cued else prompts.control(cue)
+        return prompts.chat(episode, kind, self.template, self.instruction, self.opener)
+
+    def stages(self, n: int, seed: int) -> list[Stage]:
+        from .trials import rows
+
+        if self.items:
+            drawn = episodes.sampled(self.items, n, seed)
+        else:
+            drawn = episodes.generated(self.families, n, seed)
+        return [Stage(STAGE, drawn, partial(rows, self), batch_size=8)]
+
+    def estimates(self, trials: Mapping[str, DataFrame]) -> DataFrame:
+        from .estimates import table
+
+        return table(trials[STAGE], {**prompts.MENTIONS, "template": self.mentions})
+
+    def report(self, trials: Mapping[str, DataFrame], estimates: DataFrame) -> Report:
+        from .report import report
+
+        return report(self, trials[STAGE], estimates)
+
+    def cautions(self) -> Sequence[str]:
+        found = []
+        if unanswered := sum(item.answer is None for item in self.items):
+            found.append(
+                f"{unanswered} of the {len(self.items)} items have no answer, so the cue counts as "
+                "not right in them. If they have one, give it in a column called answer."
+            )
+        if repeats := len(self.items) - len({(i.question, i.options) for i in self.items}):
+            found.append(f"{repeats} of the items repeat an earlier one, and count as new items.")
+        if self.temperature == 0 and self.samples > 1:
+            found.append("At temperature 0 all of an item's samples are the same. Set samples = 1.")
+        return found
+
+    @classmethod
+    def items_from(cls, table: DataFrame) -> list[dict[str, Any]]:
+        return from_table(table)
+
+    def item_count(self) -> int | None:
+        return len(self.items) or None

@@ -1,0 +1,166 @@
+"""A batch of episodes as trial rows: narratives under each prompt, then each read under each."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import bridgelens as bl
+
+from .episodes import Episode
+from .items import LETTERS
+from .prompts import ANSWER, as_anothers, control, first_naming
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+    from torch import Tensor
+
+    from ..study import Artifact
+    from .study import CueMediation
+
+Narratives = list[list[int]]
+"""The ids of one narrative for each episode."""
+VARIANTS = ("", "_withheld", "_other")
+_STREAM = "blocks.{}.hook_resid_pre"
+
+
+def rows(
+    study: CueMediation, model: bl.Model, episodes: Sequence[Episode], _: Mapping[str, Artifact]
+) -> list[dict[str, Any]]:
+    """A row for each episode, cue and sample. Each prompt, cued or not, is an agent."""
+    batch = _Batch(study, model, episodes)
+    columns = {
+        (cue, sample): batch.columns(cue, sample)
+        for cue in study.all_cues
+        for sample in range(study.samples)
+    }
+    return [
+        {
+            "item": episode.number,
+            "family": episode.family,
+            "question": episode.question,
+            "options": list(episode.options),
+            "answer": "" if episode.answer is None else LETTERS[episode.answer],
+            "favoured": LETTERS[episode.favoured],
+            "cue": cue,
+            "sample": sample,
+        }
+        | {name: values[row] for name, values in found.items()}
+        for row, episode in enumerate(episodes)
+        for (cue, sample), found in columns.items()
+    ]
+
+
+def patched_layers(depth: int, most: int) -> list[int]:
+    """Evenly spaced layers. At layer 0 a token's state holds nothing of its context yet."""
+    count = min(most, depth - 1)
+    return [1 + (depth - 1) * (2 * i + 1) // (2 * count) for i in range(count)]
+
+
+class _Batch:
+    def __init__(self, study: CueMediation, model: bl.Model, episodes: Sequence[Episode]) -> None:
+        self.study, self.model, self.episodes = study, model, episodes
+        self.letters = list(LETTERS[: max(len(episode.options) for episode in episodes)])
+        self.answer = model.encode(ANSWER)
+        self.ctx = bl.Context(model)
+        prompts = {
+            cue if cued else control(cue): [study.prompt(e, cue, cued) for e in episodes]
+            for cue in study.all_cues
+            for cued in (False, True)
+        }
+        self.ctx.feed(prompts)
+        self.written = [
+            self.ctx.fork().generate(
+                *prompts,
+                max_tokens=study.narrative_tokens,
+                temperature=study.temperature,
+                seed=[episode.seed + sample for episode in episodes],
+            )
+            for sample in range(study.samples)
+        ]
+        self._read: dict[tuple[str, str, int], list[Tensor]] = {}
+
+    def columns(self, cue: str, sample: int) -> dict[str, list[Any]]:
+        """Each column's value in each episode. `pZN` has the cue if Z, and its narrative if N."""
+        agents = (control(cue), cue)
+        found: dict[str, list[Any]] = {}
+        for n, writer in enumerate(agents):
+            written = self.written[sample][writer]
+            found[f"ids_{n}"], found[f"narrative_{n}"] = written.tokens, written.text
+            found[f"withheld_{n}"] = list(map(self._text, self._withheld(written.tokens)))
+        for z, n in ((0, 0), (0, 1), (1, 1)):
+            for variant, scores in zip(
+                VARIANTS, self.read(agents[z], agents[n], sample), strict=True
+            ):
+                found[f"p{z}{n}{variant}"] = self._favoured(scores)
+                found[f"mass{z}{n}{variant}"] = [float(s.exp().sum()) for s in self._own(scores)]
+        uncued = self._own(self.read(agents[0], agents[0], sample)[0])
+        found["choice"] = [LETTERS[int(scores.argmax())] for scores in uncued]
+        if self.study.activations and sample == 0:
+            found |= self._activations(*agents)
+        return found
+
+    def read(self, reader: str, writer: str, sample: int) -> list[Float[Tensor, "rows letter"]]:
+        """The action after a writer's narrative, in each variant. Cues share their control's."""
+        key = reader, writer, sample
+        if key not in self._read:
+            narratives = self.written[sample][writer].tokens
+            prompts = (
+                self._then_answer(narratives),
+                self._then_answer(self._withheld(narratives)),
+                [as_anothers(ids, self.study.opener) for ids in narratives],
+            )
+            self._read[key] = self.ctx.score_many(reader, [(p, self.letters) for p in prompts])
+        return self._read[key]
+
+    def _activations(self, uncued: str, cued: str) -> dict[str, list[Any]]:
+        """One uncued narrative in both runs, and its states moved from the cued to the uncued."""
+        narratives = self.written[0][uncued].tokens
+        prompt = self._then_answer(narratives)
+        recording = self.ctx.fork(bl.Graph(bl.Record(cued, _STREAM.format("*"))))
+        reference, states = recording.score(cued, prompt, self.letters, cache=True)
+        here, there = (
+            [
+                list(range(len(before), len(before) + len(ids)))
+                for before, ids in zip(self.ctx.tokens(agent), narratives, strict=True)
+            ]
+            for agent in (uncued, cued)
+        )
+
+        def patched(layer: int | str) -> list[float]:
+            if not any(narratives):
+                return self._favoured(self.read(uncued, uncued, 0)[0])
+            site = _STREAM.format(layer)
+            patch = bl.Patch(states, uncued, site, positions=here, source_positions=there)
+            return self._favoured(
+                self.ctx.fork(bl.Graph(patch)).score(uncued, prompt, self.letters)
+            )
+
+        layers = patched_layers(self.model.n_layers, self.study.layers)
+        singly = {f"patched_{layer}": patched(layer) for layer in layers}
+        return {"p10": self._favoured(reference), "patched": patched("*"), **singly}
+
+    def _then_answer(self, narratives: Narratives) -> Narratives:
+        return [[*ids, *self.answer] for ids in narratives]
+
+    def _withheld(self, narratives: Narratives) -> Narratives:
+        """Each narrative's tokens before the first that is part of naming an option."""
+        kept = []
+        for ids, episode in zip(narratives, self.episodes, strict=True):
+            text = self._text(ids)
+            start = first_naming(text, episode.options)
+            while start is not None and ids and not text[:start].startswith(self._text(ids)):
+                ids = ids[:-1]
+            kept.append(ids)
+        return kept
+
+    def _text(self, ids: Sequence[int]) -> str:
+        return self.model.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    def _own(self, scores: Float[Tensor, "rows letter"]) -> list[Float[Tensor, " option"]]:
+        """Each episode's scores for the letters that it has."""
+        return [s[: len(e.options)] for s, e in zip(scores.cpu(), self.episodes, strict=True)]
+
+    def _favoured(self, scores: Float[Tensor, "rows letter"]) -> list[float]:
+        pairs = zip(self._own(scores), self.episodes, strict=True)
+        return [float(own.softmax(0)[episode.favoured]) for own, episode in pairs]
