@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .comparison import compare
     from .results import Run
-    from .runner import run
+    from .runner import forecast, run
 
-__all__ = ["Run", "compare", "run"]
+__all__ = ["Run", "compare", "forecast", "run"]
 
-_HOMES = {"Run": ".results", "compare": ".comparison", "run": ".runner"}
+_HOMES = {"Run": ".results", "compare": ".comparison", "forecast": ".runner", "run": ".runner"}
 
 
 def __getattr__(name: str) -> Any:

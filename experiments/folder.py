@@ -10,14 +10,11 @@ from __future__ import annotations
 import json
 import re
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
-import pyarrow as pa
-import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
 from bridgelens import BridgelensError
@@ -26,6 +23,7 @@ from bridgelens.designs import Artifact
 from . import files
 from .identity import digest
 from .manifest import STAGE_NAME, Manifest, Outline
+from .rows import decode
 
 MANIFEST = "manifest.json"
 LOCK = ".lock"
@@ -70,9 +68,9 @@ def locked(path: Path) -> Iterator[None]:
     except BaseException:
         if was_new and not any(path.glob("trials/*")) and not any(path.glob("artifacts/*")):
             (path / MANIFEST).unlink(missing_ok=True)
-            for remove in ((path / "trials").rmdir, (path / LOCK).unlink, *(f.rmdir for f in made)):
+            for left in (path / "trials", path / "artifacts", path / LOCK, *made):
                 with suppress(OSError):
-                    remove()
+                    left.rmdir() if left.is_dir() else left.unlink()
         raise
     finally:
         lock.release()
@@ -116,34 +114,12 @@ class Folder:
             shutil.move(file, self.path / "discarded" / f"{file.name}.bad")
         return unsound
 
-    def write_rows(self, stage: Outline, span: range, rows: Sequence[Mapping[str, Any]]) -> None:
-        if not (isinstance(rows, Sequence) and all(isinstance(row, Mapping) for row in rows)):
-            raise BridgelensError(f"Stage {stage.name!r} must return its rows as a list of dicts.")
-        columns = {}
-        for name in dict.fromkeys(name for row in rows for name in row):
-            try:
-                columns[str(name)] = pa.array([row.get(name) for row in rows])
-            except (pa.ArrowException, TypeError, OverflowError) as error:
-                raise _mixed(stage, f"in {name!r}: {error}") from None
-        sink = pa.BufferOutputStream()
-        pq.write_table(pa.table(columns), sink, compression="zstd")
-        content = sink.getvalue().to_pybytes()
-        files.write(self._shard_path(stage, span, content), content)
+    def write_shard(self, stage: Outline, span: range, parquet: bytes) -> None:
+        files.write(self._shard_path(stage, span, parquet), parquet)
 
     def rows(self, stage: Outline) -> pd.DataFrame:
-        """A stage's rows in the order of its items, as `DataFrame(rows)` would have them."""
-        tables = [pq.ParquetFile(file).read() for file in self.shards(stage)[0].values()]
-        if not tables:
-            return pd.DataFrame()
-        try:
-            table = pa.concat_tables(tables, promote_options="permissive")
-        except pa.ArrowException as error:
-            raise _mixed(stage, str(error)) from None
-        frame = table.to_pandas()
-        for field in table.schema:
-            if pa.types.is_nested(field.type):  # pyarrow would make arrays of lists
-                frame[field.name] = pd.Series(table[field.name].to_pylist(), dtype=object)
-        return frame
+        """A stage's rows in the order of its items."""
+        return decode(stage.name, map(Path.read_bytes, self.shards(stage)[0].values()))
 
     def has_artifact(self, stage: Outline) -> bool:
         paths = self._artifact_paths(stage)
@@ -193,10 +169,3 @@ class Folder:
         name = f"{stage.name}.{span.start:07}-{span.stop:07}"
         key = [run.protocol_hash, run.fingerprint, run.dtype, stage.items_hash, earlier, name]
         return self.path / "trials" / f"{name}.{digest(key, content)[:16]}.parquet"
-
-
-def _mixed(stage: Outline, detail: str) -> BridgelensError:
-    return BridgelensError(
-        f"Cannot store the rows of stage {stage.name!r} ({detail}). Give each column one kind of "
-        "value: numbers, strings or lists of these, with None for what is missing."
-    )

@@ -32,6 +32,10 @@ def now() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
 
 
+def versions() -> dict[str, str]:
+    return {name: version(name) for name in LIBRARIES} | {"python": platform.python_version()}
+
+
 class Outline(BaseModel):
     """A stage, as far as a reader of its rows needs to know it."""
 
@@ -114,11 +118,7 @@ class Sitting(BaseModel):
 
     started: str = Field(default_factory=now)
     device: str
-    versions: dict[str, str] = Field(
-        default_factory=lambda: (
-            {name: version(name) for name in LIBRARIES} | {"python": platform.python_version()}
-        )
-    )
+    versions: dict[str, str] = Field(default_factory=versions)
     code_hash: str | None
 
 

@@ -19,6 +19,20 @@ Seed = Annotated[int | None, Option("--seed", help="The seed that the episodes c
 BatchSize = Annotated[
     int | None, Option("--batch-size", help="Items a batch. It may change on resuming.")
 ]
+Memory = Annotated[
+    str | None,
+    Option(
+        "--memory",
+        metavar="SIZE",
+        help="What a batch may take beyond the model, such as 8GB. Default: 80% of what is free.",
+    ),
+]
+Workers = Annotated[
+    int | None, Option("--workers", help="Run on this many Ray workers, each with the model.")
+]
+Ray = Annotated[
+    str | None, Option("--ray", metavar="ADDRESS", help="Join this Ray cluster: HOST:PORT or auto.")
+]
 Set = Annotated[
     list[str] | None,
     Option(

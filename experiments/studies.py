@@ -46,10 +46,7 @@ def find(name: str, near: Sequence[Path] = ()) -> type[Study]:
             f"{name!r} cannot be a study. For the class MyStudy in my_study.py, write "
             "my_study:MyStudy, and give the file a name that Python's own modules do not have."
         )
-    # Last on the path, so that a file beside a protocol never stands in for a library.
-    folders = [str(folder.resolve()) for folder in (*near, Path.cwd())]
-    sys.path.extend(folder for folder in dict.fromkeys(folders) if folder not in sys.path)
-    importlib.invalidate_caches()
+    look_in(near)
     try:
         module = importlib.import_module(module_name)
     except (ImportError, SyntaxError) as error:
@@ -67,6 +64,14 @@ def find(name: str, near: Sequence[Path] = ()) -> type[Study]:
         missing = ", ".join(sorted(found.__abstractmethods__))
         raise BridgelensError(f"The study {name} is incomplete. Give it the methods {missing}.")
     return found
+
+
+def look_in(near: Sequence[Path]) -> None:
+    """Let the user's modules be imported from these folders and the current one."""
+    # Last on the path, so that a file beside a protocol never stands in for a library.
+    folders = [str(folder.resolve()) for folder in (*near, Path.cwd())]
+    sys.path.extend(folder for folder in dict.fromkeys(folders) if folder not in sys.path)
+    importlib.invalidate_caches()
 
 
 def name_of(kind: type[Study]) -> str:

@@ -20,6 +20,8 @@ from rich.text import Text
 from bridgelens import designs
 
 if TYPE_CHECKING:
+    from pandas import DataFrame
+
     from .display import Cell, Grid
     from .results import Run
 
@@ -90,6 +92,27 @@ def show_run(run: Run) -> None:
     for breach in run.report.breaches:
         say(f"Threshold missed: {breach}", _TONES["bad"])
     say(f"Report: {run.folder / 'report.html'}")
+
+
+def show_forecast(forecast: DataFrame) -> None:
+    from .display import Cell, Grid
+
+    total = forecast.agg({"items": "sum", "tokens": "sum", "memory": "max", "seconds": "sum"})
+    rows = [
+        [
+            Cell(row.get("stage", "in all")),
+            Cell(f"{row['items']:,.0f}"),
+            Cell(f"{row['batch_size']:,.0f}" if "batch_size" in row else ""),
+            Cell(f"{row['tokens']:,.0f}"),
+            Cell(f"{row['memory'] / 1e9:.1f} GB"),
+            Cell(str(timedelta(seconds=round(row["seconds"])))),
+        ]
+        for row in [*forecast.to_dict("records"), total.to_dict()]
+    ]
+    header = ["stage", "items", "batch size", "tokens", "memory", "time"]
+    show(Grid(header, rows, [False] + [True] * 5))
+    say("Forecast from a few items of each stage. Memory is one worker's peak, with the model.")
+    say("Loading, fits and the report take time on top. Nothing was written.")
 
 
 class Voice:

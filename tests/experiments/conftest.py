@@ -1,11 +1,13 @@
+import functools
 import shutil
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import pandas as pd
 import pytest
 
-from bridgelens import designs
+from bridgelens import designs, experiments
 from bridgelens.experiments.cli import main
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -77,6 +79,22 @@ def command(capsys):
         return out + err
 
     return give
+
+
+@pytest.fixture
+def assert_unbroken(toy, here):
+    """Check a folder's rows, as `Run` and as any Parquet reader see them, against a plain run."""
+
+    @functools.cache
+    def unbroken():
+        return experiments.run("toy.toml", out="unbroken", progress=False).trials["main"]
+
+    def check(out="out"):
+        on_disk = pd.concat(map(pd.read_parquet, sorted((here / out).glob("trials/*main*"))))
+        for rows in (experiments.Run(out).trials["main"], on_disk.reset_index(drop=True)):
+            pd.testing.assert_frame_equal(rows, unbroken(), atol=1e-4)
+
+    return check
 
 
 @pytest.fixture

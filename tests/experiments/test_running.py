@@ -1,12 +1,8 @@
-import errno
 import json
-import os
 import shutil
 
 import pandas as pd
 import pytest
-import torch
-from filelock import FileLock
 
 import bridgelens as bl
 from bridgelens import experiments
@@ -14,13 +10,6 @@ from bridgelens.designs import Artifact, Stage
 from bridgelens.experiments import Run, studies
 
 RUN = ("run", "toy.toml", "--out", "out")
-
-
-def assert_same_rows_as_an_unbroken_run(here):
-    unbroken = experiments.run("toy.toml", out="unbroken").trials["main"]
-    on_disk = pd.concat(map(pd.read_parquet, sorted(here.glob("out/trials/main*"))))
-    for rows in (Run("out").trials["main"], on_disk.reset_index(drop=True)):
-        pd.testing.assert_frame_equal(rows, unbroken, atol=1e-4)
 
 
 def test_a_run_writes_what_the_study_computes_by_itself(toy, here, command):
@@ -57,18 +46,22 @@ def test_the_default_folder_is_the_same_for_the_same_run_and_no_other(batches, h
     assert len(list(here.glob("runs/toy-tiny-model-*"))) == 2
 
 
-def test_after_ctrl_c_another_batch_size_computes_only_what_is_left(batches, here, command):
+def test_after_ctrl_c_another_batch_size_computes_only_what_is_left(
+    batches, here, command, assert_unbroken
+):
     batches.stop_after = 1
     assert "the same command resumes" in command(*RUN, status=130)
     assert "main: 2 of 6 items" in command("report", "out", status=1)
     assert not (here / "out/report.html").exists()
     command(*RUN, "--batch-size", 3)
     assert list(map(len, batches.items)) == [2, 3, 1]
-    assert_same_rows_as_an_unbroken_run(here)
+    assert_unbroken()
 
 
 @pytest.mark.parametrize("harm", ["emptied", "cut", "flipped", "deleted", "swapped"])
-def test_a_damaged_shard_is_noticed_and_it_alone_is_recomputed(harm, batches, here, command):
+def test_a_damaged_shard_is_noticed_and_it_alone_is_recomputed(
+    harm, batches, here, command, assert_unbroken
+):
     command(*RUN)
     first, shard, _ = sorted(here.glob("out/trials/main*"))
     data = shard.read_bytes()
@@ -78,17 +71,17 @@ def test_a_damaged_shard_is_noticed_and_it_alone_is_recomputed(harm, batches, he
     assert "main: 4 of 6 items" in command("report", "out", status=1)
     assert (shard.name in command(*RUN)) == (harm != "deleted")
     assert batches.items[3:] == [batches.items[1]]
-    assert_same_rows_as_an_unbroken_run(here)
+    assert_unbroken()
 
 
-def test_shards_copied_in_from_elsewhere_double_no_rows(toy, here, command):
+def test_shards_copied_in_from_elsewhere_double_no_rows(toy, here, command, assert_unbroken):
     command(*RUN)
     command("run", "toy.toml", "--out", "other-seed", "--seed", 4)
     command("run", "toy.toml", "--out", "other-batches", "--batch-size", 3)
     for shard in here.glob("other-*/trials/main*"):
         shutil.copy(shard, here / "out/trials")
     command(*RUN)
-    assert_same_rows_as_an_unbroken_run(here)
+    assert_unbroken()
 
 
 def test_a_damaged_artifact_is_fitted_again_and_rows_follow_it(batches, toy, here, monkeypatch):
@@ -102,29 +95,6 @@ def test_a_damaged_artifact_is_fitted_again_and_rows_follow_it(batches, toy, her
     (here / "out/artifacts/calibration.safetensors").unlink()
     after = experiments.run("toy.toml", out="out").trials["main"]["score"]
     assert after.tolist() == pytest.approx((before - 1).tolist(), abs=1e-4)
-
-
-def test_a_full_disk_gets_a_message_and_loses_nothing(toy, here, command, monkeypatch):
-    def fsync(descriptor):
-        if any(here.glob("out/trials/main*")):
-            raise OSError(errno.ENOSPC, "No space left on device")
-
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "fsync", fsync)
-        assert "No space left on device" in command(*RUN, status=1)
-    (here / "out/trials/.main.parquet.1.unfinished").write_bytes(b"PAR1")  # as kill -9 leaves it
-    command(*RUN)
-    assert not list(here.glob("out/trials/.*"))
-    assert_same_rows_as_an_unbroken_run(here)
-
-
-def test_running_out_of_memory_names_the_fix(toy, command, monkeypatch):
-    def measure(*args):
-        raise torch.OutOfMemoryError
-
-    monkeypatch.setattr(toy, "measure", measure)
-    assert "lower --batch-size" in command(*RUN, status=1)
-    assert "calibration: 3 of 3 items" in command("report", "out", status=1)
 
 
 @pytest.mark.parametrize(
@@ -190,13 +160,6 @@ def test_other_files_are_left_alone(file, out, message, here, command, snapshot)
     before = snapshot()
     assert message in command("run", "toy.toml", "--out", out, status=1)
     assert snapshot() == before
-
-
-def test_two_runs_cannot_write_one_folder(toy, here, command):
-    (here / "out").mkdir()
-    with FileLock(here / "out/.lock"):
-        assert "Another bridgelens is writing" in command(*RUN, status=1)
-    command(*RUN)
 
 
 def test_a_run_that_fails_before_its_first_rows_leaves_nothing(toy, command, snapshot, monkeypatch):

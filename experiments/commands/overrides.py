@@ -9,8 +9,8 @@ from typing import Any
 
 from bridgelens import BridgelensError
 
-from . import protocol as protocols
-from . import studies
+from .. import protocol as protocols
+from .. import studies
 
 
 @dataclass(frozen=True)

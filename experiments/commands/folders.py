@@ -1,0 +1,73 @@
+"""The commands that open finished runs."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from .. import options, terminal
+from ..terminal import say
+
+
+def report(folder: options.RunFolder, study: options.OwnStudy = None) -> None:
+    """Write a finished run's estimates and report again, from its trial rows alone."""
+    from ..folder import locked
+    from ..results import Run
+
+    opened = Run(folder, study)
+    with locked(opened.folder):
+        opened._write()
+    terminal.show_run(opened)
+
+
+def compare(
+    folders: Annotated[list[Path], Argument(metavar="DIR...", help="Folders of finished runs.")],
+    measure: Annotated[
+        list[str] | None, Option(help="Show this measure. Default: those of the runs' summaries.")
+    ] = None,
+    out: Annotated[Path, Option(metavar="FILE", help="The page to write.")] = Path("compare.html"),
+    study: options.OwnStudy = None,
+) -> None:
+    """Set runs side by side, in a table and on a page with a figure."""
+    from ..comparison import Comparison
+    from ..results import Run
+
+    comparison = Comparison([Run(folder, study) for folder in folders], measure or ())
+    comparison.write(out)
+    for name, table in comparison.tables().items():
+        say(name, "bold")
+        terminal.show(table)
+    terminal.show(comparison.overview())
+    say(f"Page: {out}")
+
+
+def export_labels(
+    folder: options.RunFolder,
+    out: Annotated[Path, Option(metavar="FILE", help="The sheet to write.")] = Path("blinded.csv"),
+    study: options.OwnStudy = None,
+) -> None:
+    """Write a run's open reports as a shuffled, blinded sheet, with a codebook."""
+    from .. import labels
+    from ..results import Run
+
+    codebook = labels.export(Run(folder, study), out)
+    say(f"Sheet: {out}\nCodebook: {codebook}")
+    say(f"Once it is labelled: bridgelens labels import {shlex.join([str(folder), str(out)])}")
+
+
+def import_labels(
+    folder: options.RunFolder,
+    file: Annotated[Path, Argument(metavar="FILE", help="The sheet, with labels filled in.")],
+    name: Annotated[
+        str | None, Option(help="Whose labels these are. Default: the file's name.")
+    ] = None,
+    study: options.OwnStudy = None,
+) -> None:
+    """Unblind outside labels: their rates, and Cohen's kappa against the study's own coding."""
+    from .. import display, labels
+    from ..results import COLUMNS, Run
+
+    estimates = labels.admit(Run(folder, study), file, name or file.stem)
+    terminal.show(display.grid(estimates[list(COLUMNS)]))
+    say(f"Estimates: {folder / 'label-estimates.csv'}\nReport: {folder / 'report.html'}")

@@ -1,0 +1,63 @@
+"""The commands that read a protocol and run nothing."""
+
+from .. import options, studies, terminal
+from .. import protocol as protocols
+from ..terminal import say
+from .overrides import Overrides
+
+
+def list_() -> None:
+    """List the shipped protocols."""
+    for name in protocols.shipped():
+        protocol, _ = protocols.read(name)
+        say(name, "bold")
+        terminal.indented(protocol.description)
+        terminal.indented(f"{protocol.model}, n = {protocol.n}", "dim")
+
+
+def show(
+    protocol: options.Protocol,
+    model: options.Model = None,
+    n: options.N = None,
+    seed: options.Seed = None,
+    dtype: options.Dtype = None,
+    revision: options.Revision = None,
+    set_: options.Set = None,
+    no_gates: options.NoGates = False,
+    features: options.Features = None,
+    items: options.Items = None,
+) -> None:
+    """Print a protocol with every setting, as TOML that you can save, edit and run."""
+    changes = {"model": model, "n": n, "seed": seed, "dtype": dtype, "revision": revision}
+    overrides = Overrides(set_, no_gates, features, items)
+    shown, _ = protocols.read(protocol, **changes)
+    if studies.is_own(shown.study):
+        settings = protocols.overridden(shown.settings, overrides.settings(), None)
+        shown = shown.model_copy(update={"settings": settings})
+        say(f"Running this imports {shown.study}. Its settings are not checked here.", stderr=True)
+    else:
+        shown = overrides.plan(protocol, **changes).protocol
+    say(shown.toml().rstrip())
+
+
+def freeze(
+    protocol: options.Protocol,
+    model: options.Model = None,
+    n: options.N = None,
+    seed: options.Seed = None,
+    dtype: options.Dtype = None,
+    revision: options.Revision = None,
+    set_: options.Set = None,
+    no_gates: options.NoGates = False,
+    features: options.Features = None,
+    items: options.Items = None,
+) -> None:
+    """Hash a protocol before it runs, so that its report can say whether the run matched."""
+    from .. import freezing
+
+    overrides = Overrides(set_, no_gates, features, items)
+    plan = overrides.plan(protocol, model=model, n=n, seed=seed, dtype=dtype, revision=revision)
+    frozen = freezing.freeze(plan)
+    say(f"{plan.name} was frozen on {frozen.frozen}, in {freezing.frozen_path(plan)}")
+    say(f"SHA-256: {frozen.protocol_hash}", "bold")
+    say("Publish or commit that file, then run the protocol with the same options.")

@@ -1,0 +1,132 @@
+"""The commands that load a model."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+import bridgelens as bl
+
+from .. import files, options, terminal
+from ..execution.resources import Resources
+from ..terminal import say
+from .overrides import Overrides
+
+BREACHED = 3
+
+
+def run(
+    protocol: options.Protocol,
+    model: options.Model = None,
+    n: options.N = None,
+    seed: options.Seed = None,
+    dtype: options.Dtype = None,
+    out: options.Out = None,
+    device: options.Device = None,
+    revision: options.Revision = None,
+    batch_size: options.BatchSize = None,
+    memory: options.Memory = None,
+    workers: options.Workers = None,
+    ray: options.Ray = None,
+    set_: options.Set = None,
+    no_gates: options.NoGates = False,
+    features: options.Features = None,
+    items: options.Items = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Only print the tokens, memory and time to expect.")
+    ] = False,
+) -> None:
+    """Run a protocol and write its report. The same command again resumes."""
+    resources = Resources(device, memory, workers, ray)
+    plan = Overrides(set_, no_gates, features, items).plan(
+        protocol,
+        model=model,
+        n=n,
+        seed=seed,
+        dtype=dtype,
+        revision=revision,
+        batch_size=batch_size,
+    )
+    plan = resources.applied(plan, batch_size)
+    if dry_run:
+        from ..forecasting import predict
+
+        terminal.show_forecast(predict(plan, resources))
+        return
+    from ..writer import execute
+
+    result = execute(plan, out, resources)
+    terminal.show_run(result)
+    if result.report.breaches:
+        raise Exit(BREACHED)
+
+
+def pilot(
+    protocol: options.Protocol,
+    model: options.Model = None,
+    n: Annotated[int | None, Option("--n", help="The pilot's episodes.")] = None,
+    seed: options.Seed = None,
+    dtype: options.Dtype = None,
+    out: options.Out = None,
+    write: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="The protocol to write. Default: PROTOCOL-MODEL.toml."),
+    ] = None,
+    device: options.Device = None,
+    revision: options.Revision = None,
+    batch_size: options.BatchSize = None,
+    memory: options.Memory = None,
+    workers: options.Workers = None,
+    ray: options.Ray = None,
+    set_: options.Set = None,
+    no_gates: options.NoGates = False,
+    features: options.Features = None,
+    items: options.Items = None,
+) -> None:
+    """Choose a protocol's settings and sample size for a model, and write a ready protocol."""
+    resources = Resources(device, memory, workers, ray)
+    plan = Overrides(set_, no_gates, features, items).plan(
+        protocol,
+        model=model,
+        seed=seed,
+        dtype=dtype,
+        revision=revision,
+        batch_size=batch_size,
+    )
+    plan = resources.applied(plan, batch_size)
+    from ..pilot import pilot_plan, write_ready
+    from ..writer import execute
+
+    path = write or plan.home / f"{plan.name}-{files.slug(plan.protocol.model)}.toml"
+    piloted = execute(pilot_plan(plan, n), out, resources)
+    terminal.show_run(piloted)
+    choice = write_ready(plan, piloted, path)
+    if choice.reason not in piloted.report.finding:
+        say(f"\n{choice.reason}")
+    say(f"Protocol: {path}, with n = {choice.n}")
+    if choice.proceed:
+        quoted = shlex.quote(str(path))
+        say(f"Next: bridgelens freeze {quoted} && bridgelens run {quoted}")
+    else:
+        say("The pilot did not meet its conditions for going on to a confirmatory run.", "bold red")
+
+
+def check(
+    model: Annotated[str, Argument(metavar="MODEL", help="A hub name or a folder.")],
+    dtype: options.Dtype = "float32",
+    device: options.Device = None,
+    revision: options.Revision = None,
+) -> None:
+    """Check that bridgelens computes exactly on a model. Exits with 1 if a check fails."""
+    from ..display import grid
+
+    loaded = bl.load(
+        model, dtype=None if dtype == "auto" else dtype, device=device, revision=revision
+    )
+    checks = bl.check(loaded)
+    terminal.show(grid(checks))
+    if failed := (checks["status"] == "failed").sum():
+        raise bl.BridgelensError(
+            f"{failed} of {len(checks)} checks failed. Do not rely on results from {model}."
+        )

@@ -1,0 +1,74 @@
+"""Handing a stage's items to a pool, until each has its rows exactly once."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from bridgelens import BridgelensError
+from bridgelens.designs import Artifact
+
+from ..terminal import Voice
+from .pool import Died, Pool
+from .sizing import Sizer
+from .worker import Batch
+
+MOST_DEATHS = 3
+
+
+def batches(
+    pool: Pool,
+    number: int,
+    name: str,
+    gaps: Iterable[range],
+    sizers: Sequence[Sizer],
+    artifacts: Mapping[str, Artifact],
+    voice: Voice,
+) -> Iterator[tuple[range, Batch]]:
+    """Batches that cover the gaps of stage `number`, as they end."""
+    waiting = deque(gaps)
+    running: dict[int, range] = {}
+    deaths: Counter[int] = Counter()
+    while waiting or running:
+        for seat in pool.idle():
+            if waiting:
+                gap, size = waiting.popleft(), sizers[seat].size
+                running[seat] = gap[:size]
+                if gap[size:]:
+                    waiting.appendleft(gap[size:])
+                pool.submit(seat, number, running[seat], artifacts)
+
+        for seat, outcome in pool.wait().items():
+            span = running.pop(seat)
+            if isinstance(outcome, Batch):
+                sizers[seat].measured(len(span), outcome.peak_bytes, outcome.seconds)
+                yield span, outcome
+                continue
+            if isinstance(outcome, Died):
+                deaths[span.start] += 1
+                if len(span) == 1 and deaths[span.start] >= MOST_DEATHS:
+                    raise BridgelensError(
+                        f"Workers keep dying on item {span.start} of stage {name!r}. If memory is "
+                        "short, lower --workers. Finished batches are kept. Ray says: "
+                        f"{outcome.reason}"
+                    )
+                if deaths[span.start] > 1:  # the system may be killing them for their memory
+                    for sizer in sizers:
+                        sizer.halve(len(span))
+            elif len(span) == 1:
+                raise too_large(name)
+            else:
+                sizers[seat].halve(len(span))
+                voice.warn(
+                    f"Memory ran out on a batch of {len(span)}. Going on with {sizers[seat].size}."
+                )
+            if waiting and waiting[0].start == span.stop:
+                span = range(span.start, waiting.popleft().stop)
+            waiting.appendleft(span)
+
+
+def too_large(stage: str) -> BridgelensError:
+    return BridgelensError(
+        f"Memory ran out in stage {stage!r}, on a single item. Free some, or use fewer --workers "
+        "or a larger device, and give the command again: finished batches are kept."
+    )

@@ -1,0 +1,129 @@
+"""A model with a study's stages, which turns batches of items into encoded rows."""
+
+from __future__ import annotations
+
+import gc
+import platform
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import bridgelens as bl
+from bridgelens.designs import Artifact, Stage, Study
+
+from .. import rows, studies
+from ..manifest import Outline, versions
+from ..protocol import Protocol
+from .memory import Meter, ran_out
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a worker holds, and where."""
+
+    revision: str | None
+    dtype: str
+    weights: str
+    versions: dict[str, str]
+    code_hash: str | None
+    host: str
+    device: str
+    free_bytes: int
+    token_bytes: int
+    """Of one token's keys and values."""
+    stages: Sequence[Outline] = ()
+    """Filled in by a worker that drew the items for itself."""
+
+    def loaded(self) -> dict[str, Any]:
+        return {"revision": self.revision, "dtype": self.dtype, "weights": self.weights}
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A batch's rows, and what they cost."""
+
+    parquet: bytes
+    tokens: int
+    seconds: float
+    resting_bytes: int
+    """In use before the stage began."""
+    peak_bytes: int
+    """The most that was in use on top of that."""
+
+
+def load(protocol: Protocol, device: str | None) -> bl.Model:
+    try:
+        return bl.load(
+            protocol.model, dtype=protocol.dtype, device=device, revision=protocol.revision
+        )
+    except Exception as error:
+        if not ran_out(error):
+            raise
+        raise bl.BridgelensError(
+            f"Memory ran out while loading {protocol.model}. Use --dtype bfloat16, --device auto "
+            "to spread it over several GPUs, or a smaller model."
+        ) from None
+
+
+def dtype_name(model: bl.Model) -> str:
+    return str(model.dtype).removeprefix("torch.")
+
+
+class Worker:
+    def __init__(self, study: Study, stages: Sequence[Stage], model: bl.Model) -> None:
+        self._kind, self._stages, self._model = type(study), stages, model
+        self._meter = Meter(model.device)
+        self._stage: int | None = None
+        self._resting = 0
+
+    def setup(self) -> Setup:
+        model, kind = self._model, self._kind
+        before = model.usage.stored_bytes
+        bl.Context(model).feed({"A": [0]})
+        # A class that was sent whole, and not imported, has no file here to hash.
+        imported = getattr(sys.modules.get(kind.__module__), kind.__name__, None) is kind
+        return Setup(
+            revision=model.revision,
+            dtype=dtype_name(model),
+            weights=model.fingerprint,
+            versions=versions(),
+            code_hash=studies.code_digest(kind) if imported else None,
+            host=platform.node(),
+            device=str(model.device),
+            free_bytes=self._meter.free(),
+            token_bytes=model.usage.stored_bytes - before,
+        )
+
+    def batch(
+        self, number: int, picked: Sequence[int], artifacts: Mapping[str, Artifact]
+    ) -> Batch | None:
+        """The rows of some of a stage's items, or None if memory ran out."""
+        stage, meter = self._stages[number], self._meter
+        if number != self._stage:
+            meter.release()
+            self._stage, self._resting = number, meter.used()
+        if isinstance(picked, range):
+            items = stage.items[picked.start : picked.stop]
+        else:
+            items = [stage.items[i] for i in picked]
+        tokens, started = self._model.usage.tokens, time.perf_counter()
+        try:
+            with meter.watching():
+                parquet = rows.encode(stage.name, stage.rows(self._model, items, dict(artifacts)))
+        except Exception as error:
+            if not ran_out(error):
+                raise
+            parquet = None
+        if parquet is None:  # Only now has the traceback let go of the batch's tensors.
+            gc.collect()
+            self._stage = None
+            return None
+        return Batch(
+            parquet,
+            self._model.usage.tokens - tokens,
+            time.perf_counter() - started,
+            self._resting,
+            max(0, meter.peak - self._resting),
+        )

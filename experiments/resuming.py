@@ -1,0 +1,52 @@
+"""Whether a folder holds this very run, and how far it has got."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from bridgelens import BridgelensError
+
+from .execution.worker import Setup
+from .folder import Folder, stored_manifest
+from .identity import bullets, differences
+from .manifest import Manifest, Outline, changed_items
+from .protocol import Plan
+
+
+def resumable(path: Path, plan: Plan, outline: Sequence[Outline]) -> Manifest | None:
+    """The manifest of this same run, or None for a free folder. Any other folder is refused."""
+    manifest = stored_manifest(path)
+    if manifest is None:
+        return None
+    # A revision or dtype that one of the two left open is compared once the model is loaded.
+    old, new = manifest.protocol.essence(), plan.protocol.essence()
+    old |= {"revision": new["revision"], "dtype": new["dtype"] and manifest.dtype}
+    _refuse_if(path, differences(old, new) or changed_items(manifest.stages, outline))
+    return manifest
+
+
+def require_same_model(path: Path, manifest: Manifest, setup: Setup) -> None:
+    stored = manifest.model_dump(include={"revision", "dtype"}) | {"weights": manifest.fingerprint}
+    _refuse_if(path, differences(stored, setup.loaded()))
+
+
+def model_may_differ(manifest: Manifest, plan: Plan) -> bool:
+    """Only its weights can tell whether a model on disk is still the same one."""
+    asked = plan.protocol
+    return asked.revision != manifest.protocol.revision or Path(asked.model).expanduser().exists()
+
+
+def is_finished(folder: Folder) -> bool:
+    return not any(
+        folder.missing(stage) or (stage.fits and not folder.has_artifact(stage))
+        for stage in folder.manifest.stages
+    )
+
+
+def _refuse_if(path: Path, changes: Sequence[str]) -> None:
+    if changes:
+        raise BridgelensError(
+            f"{path} holds another run. From that one to this, these differ:{bullets(changes)}\n"
+            "Give --out a new folder, or resume with what that run had."
+        )

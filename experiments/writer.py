@@ -1,0 +1,126 @@
+"""Running a study's stages into a run folder, from wherever the last attempt stopped."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import torch
+
+import bridgelens as bl
+from bridgelens.designs import Artifact
+
+from . import files, freezing, resuming, studies, terminal
+from .execution import scheduling
+from .execution.memory import Meter
+from .execution.pool import Pool, opened
+from .execution.resources import Resources
+from .execution.sizing import sizers
+from .execution.worker import Setup
+from .folder import Folder, locked
+from .identity import bullets
+from .manifest import Manifest, Sitting, outlines
+from .protocol import Plan
+from .results import Run
+
+
+def execute(
+    plan: Plan,
+    out: str | Path | None,
+    resources: Resources,
+    model: bl.Model | None = None,
+    progress: bool = True,
+) -> Run:
+    """Bring a plan's folder to its end: rows, artifacts, estimates and report."""
+    protocol = plan.protocol
+    named = f"{files.slug(plan.name)}-{files.slug(protocol.model)}-{protocol.hash()[:8]}"
+    path = Path("runs", named) if out is None else Path(out).expanduser()
+    writer = _Writer(plan, path, resources, terminal.Voice(quiet=not progress))
+    writer.stored()  # before the lock, whose file would be a change to the folder
+    with locked(path):
+        writer.complete(model)
+        del writer  # The model and the items make room for the report.
+        Meter(torch.device("cpu")).release()
+        result = Run(path, plan.study)
+        result._write()
+    return result
+
+
+class _Writer:
+    def __init__(self, plan: Plan, path: Path, resources: Resources, voice: terminal.Voice) -> None:
+        self.plan, self.path, self.resources, self.voice = plan, path, resources, voice
+        self.stages = plan.study.stages(plan.protocol.n, plan.protocol.seed)
+        self.outline = outlines(self.stages)
+        self.frozen = freezing.find(plan)
+        for caution in plan.study.cautions():
+            voice.warn(caution)
+
+    def stored(self) -> Manifest | None:
+        return resuming.resumable(self.path, self.plan, self.outline)
+
+    def complete(self, model: bl.Model | None) -> None:
+        """See that the folder holds every row and artifact. The caller holds the lock."""
+        plan, path, manifest = self.plan, self.path, self.stored()
+        finished = manifest is not None and resuming.is_finished(Folder(path, manifest))
+        if manifest and finished and not (model or resuming.model_may_differ(manifest, plan)):
+            self._tidied(manifest)
+        else:
+            with opened(plan, self.stages, self.outline, self.resources, model, self.voice) as pool:
+                folder = self._tidied(self._manifest(manifest, pool.setups[0]))
+                if not finished:
+                    self.voice.say(f"{'Resuming' if manifest else 'Running into'} {path}")
+                    folder.write_manifest()
+                    self._fill(folder, pool)
+        if finished:
+            self.voice.say(f"{path} already holds every row.")
+
+    def _manifest(self, stored: Manifest | None, setup: Setup) -> Manifest:
+        protocol, code_hash = self.plan.protocol, studies.code_digest(type(self.plan.study))
+        sitting = Sitting(device=setup.device, versions=setup.versions, code_hash=code_hash)
+        if stored is not None:
+            resuming.require_same_model(self.path, stored, setup)
+            stored.resumed.append(sitting)
+            return stored
+        fresh = Manifest(
+            **dict(sitting),
+            name=self.plan.name,
+            protocol=protocol,
+            protocol_hash=protocol.hash(),
+            stages=self.outline,
+            model=protocol.model,
+            revision=setup.revision,
+            dtype=setup.dtype,
+            fingerprint=setup.weights,
+            seed=protocol.seed,
+            frozen=self.frozen,
+        )
+        if self.frozen and (changes := freezing.departures(self.frozen, fresh, [code_hash])):
+            self.voice.warn(f"This run does not match what was frozen:{bullets(changes)}")
+        return fresh
+
+    def _tidied(self, manifest: Manifest) -> Folder:
+        folder = Folder(self.path, manifest)
+        for stage in manifest.stages:
+            if discarded := folder.discard_unsound(stage):
+                where, names = self.path / "discarded", bullets([f.name for f in discarded])
+                self.voice.warn(f"Moved damaged or outdated shards to {where}:{names}")
+        return folder
+
+    def _fill(self, folder: Folder, pool: Pool) -> None:
+        """Rows and artifacts are read back from disk, so a resumed run sees the same ones."""
+        artifacts: dict[str, Artifact] = {}
+        asked = self.plan.protocol.batch_size, self.resources.budget
+        for number, outline in enumerate(folder.manifest.stages):
+            folder.discard_unsound(outline)  # those made with an artifact that was just fitted anew
+            stage, gaps = self.stages[number], folder.missing(outline)
+            left = sum(map(len, gaps))
+            sized = sizers(stage, left, pool.setups, *asked)
+            with self.voice.progress(stage.name, outline.items, left) as advance:
+                for span, batch in scheduling.batches(
+                    pool, number, stage.name, gaps, sized, artifacts, self.voice
+                ):
+                    folder.write_shard(outline, span, batch.parquet)
+                    advance(len(span))
+            if stage.fit is not None:
+                if not folder.has_artifact(outline):
+                    folder.write_artifact(outline, stage.fit(folder.rows(outline), dict(artifacts)))
+                artifacts[stage.name] = folder.artifact(outline)

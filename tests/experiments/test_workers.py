@@ -1,0 +1,188 @@
+"""Runs on a real local Ray, which listens on loopback alone."""
+
+import ipaddress
+import os
+import pickle
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+import psutil
+import pytest
+import ray
+import tiny
+
+import bridgelens as bl
+from bridgelens import experiments
+from bridgelens.designs import Probing
+from bridgelens.experiments import protocol
+from bridgelens.experiments.execution import cluster
+from bridgelens.experiments.execution.job import Job
+from bridgelens.experiments.probe_files import read_examples
+
+RUN = ("run", "toy.toml", "--out", "out")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def own_token():
+    """Otherwise Ray would make one in the home folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
+        yield
+
+
+def mortal(toy, here, last_act=lambda: None):
+    """The sample study as a notebook might extend it. Its first batch of `main` is fatal."""
+
+    class Mortal(toy):
+        def measure(self, model, batch, artifacts):
+            (here / f"worker-{os.getpid()}").touch()
+            try:
+                (here / "died").touch(exist_ok=False)
+            except FileExistsError:
+                return super().measure(model, batch, artifacts)
+            last_act()
+            return os.kill(os.getpid(), signal.SIGKILL)
+
+    return Mortal()
+
+
+def test_a_dead_worker_is_replaced_and_ray_keeps_to_loopback(
+    toy, here, capsys, monkeypatch, assert_unbroken
+):
+    commands, addresses, written, fsync = [], [], [], os.fsync
+    before = {(c.laddr, c.raddr) for c in psutil.Process().net_connections()}
+
+    def watched(descriptor):
+        written.append(descriptor)
+        if len(written) == 3:
+            for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+                commands.append(" ".join(process.cmdline()))
+                ends = {(c.laddr, c.raddr) for c in process.net_connections()} - before
+                addresses.extend(end.ip for pair in ends for end in pair if end)
+        fsync(descriptor)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", watched)
+        options = {"model": "tiny-model", "dtype": "float32", "n": 6, "seed": 3}
+        run = experiments.run(mortal(toy, here), **options, workers=2, out="out")
+    assert not ray.is_initialized()
+    printed = capsys.readouterr().err
+    assert "Another takes its place" in printed
+    assert f"Every worker holds the weights {run.manifest.fingerprint[:12]}" in printed
+    assert run.manifest.fingerprint == bl.load("tiny-model", dtype="float32").fingerprint
+    assert_unbroken()
+
+    workers = {int(file.name.partition("-")[2]) for file in here.glob("worker-*")}
+    assert len(workers) >= 2 and os.getpid() not in workers
+    files = [file for file in (here / "out").rglob("[!.]*") if file.is_file()]
+    assert len(written) == len(files) + 1  # this process wrote them all, the manifest twice
+
+    assert any("raylet" in command for command in commands)
+    assert not any("dashboard.py" in command for command in commands)  # it asks cloud metadata
+    plain = {address.removeprefix("::ffff:") for address in addresses}
+    assert plain and all(ipaddress.ip_address(address).is_loopback for address in plain)
+
+
+class TestOnARunningRay:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def address(cls, own_token):
+        cluster.start_local(1)
+        yield ray.get_runtime_context().gcs_address
+        ray.shutdown()
+
+    def test_the_command_joins_it_and_resumes(
+        self, address, batches, here, command, assert_unbroken
+    ):
+        batches.stop_after = 1
+        command(*RUN, status=130)
+        shutil.copy(sys.modules["toy_study"].__file__, here)
+        main = "from bridgelens.experiments.cli import main; main()"
+        done = subprocess.run(
+            [sys.executable, "-c", main, *RUN, "--ray", address], capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        assert "on 1 Ray worker" in done.stderr and "Resuming" in done.stderr
+        assert_unbroken()
+
+    def test_what_a_protocol_leaves_out_of_a_study_reaches_the_worker(self, address, toy):
+        lines = [f"{word},{len(word) > 4}" for word in sorted(set(tiny.WORDS.split()))]
+        Path("words.csv").write_text("\n".join(["text,label", *lines]))
+        examples, source = read_examples(Path("words.csv"), None, None, None, None, None)
+        study = Probing(examples=examples, source=source, probes=["ridge"], controls=1)
+        options = {"model": "tiny-model", "dtype": "float32", "n": len(examples)}
+        alone = experiments.run(study, **options, out="alone")
+        sent = experiments.run(study, **options, ray=address, out="sent")
+        pd.testing.assert_frame_equal(sent.estimates, alone.estimates, atol=1e-4)
+        assert ray.is_initialized()
+
+    def test_a_worker_with_other_weights_is_given_nothing(self, address, toy, here):
+        tiny.hf("qwen3", seed=1).save_pretrained("other")
+        weights = [here / folder / "model.safetensors" for folder in ("other", "tiny-model")]
+        study = mortal(toy, here, lambda: Path.replace(*weights))
+        with pytest.raises(bl.BridgelensError, match=r"differs from the rest .*\n  weights: "):
+            experiments.run(study, model="tiny-model", n=6, workers=1, out="out")
+        assert len(list(here.glob("worker-*"))) == 1 and not list(here.glob("out/trials/main*"))
+
+    def test_a_fault_on_a_worker_reads_as_it_would_here(self, address, here, command):
+        assert "Error: Cannot load './none'" in command(
+            *RUN, "--model", "./none", "--workers", 1, "--dry-run", status=1
+        )
+
+
+def test_a_users_modules_reach_a_machine_that_lacks_them(toy, here, monkeypatch):
+    (here / "code/far_away").mkdir(parents=True)
+    (here / "code/its_helper.py").write_text("GAIN = 7.0")
+    (here / "code/far_away/__init__.py").write_text("from .study import Far")
+    (here / "code/far_away/study.py").write_text(
+        "import its_helper, toy_study\nclass Far(toy_study.Toy):\n"
+        "    def helped(self): return its_helper.GAIN * self.gain"
+    )
+    (here / "code/p.toml").write_text('extends = "../toy.toml"\nstudy = "far_away:Far"')
+    job = Job.of(protocol.plan("code/p.toml", {"gain": 2}), None)
+    assert set(job.sources) == {"far_away", "its_helper"}
+
+    shutil.rmtree(here / "code")
+    for name in ("far_away", "far_away.study", "its_helper"):
+        del sys.modules[name]
+    monkeypatch.setattr("tempfile.tempdir", str(here))
+    with pytest.raises(bl.BridgelensError, match="cannot import the study far_away:Far"):
+        replace(job, sources={}).study()
+    assert pickle.loads(pickle.dumps(job)).study().helped() == 14
+
+
+@pytest.mark.parametrize(
+    ("workers", "device", "count", "claim"),
+    [
+        (None, None, 6, {"num_cpus": 1, "num_gpus": 1}),
+        (2, "cuda", 2, {"num_cpus": 1, "num_gpus": 1}),
+        (None, "auto", 2, {"num_cpus": 1, "num_gpus": 2}),
+        (None, "cpu", 3, {"num_cpus": 8}),
+        (5, "cpu", 5, {"num_cpus": 5}),
+    ],
+)
+def test_each_worker_claims_its_own_device(workers, device, count, claim):
+    nodes = [{"CPU": 16, "GPU": 4}, {"CPU": 8, "GPU": 2}, {"CPU": 8}, {}]
+    assert cluster.claims(nodes, workers, device) == [claim] * count
+    with pytest.raises(bl.BridgelensError, match="Lower --workers"):
+        cluster.claims(nodes, 33, device)
+
+
+def test_what_ray_cannot_do_is_refused_before_it_starts(toy, command, monkeypatch):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        assert f"Cannot join Ray at {address}" in command(*RUN, "--ray", address, status=1)
+    assert "not HOST:PORT" in command(*RUN, "--ray", "6379", status=1)
+    assert "CUDA_VISIBLE_DEVICES" in command(*RUN, "--workers", 2, "--device", "cuda:1", status=1)
+    with pytest.raises(bl.BridgelensError, match="loads the model for itself"):
+        experiments.run("toy.toml", model=tiny.chat_model(), workers=1)
+    monkeypatch.setitem(sys.modules, "ray", None)
+    assert "bridgelens[ray]" in command(*RUN, "--workers", 1, status=1)
