@@ -49,6 +49,9 @@ def probe(
     out: options.Out = None,
     device: options.Device = None,
     revision: options.Revision = None,
+    memory: options.Memory = None,
+    workers: options.Workers = None,
+    ray: options.Ray = None,
 ) -> None:
     """Probe every layer for the labels in your file, beside control tasks."""
     from .probe_files import read_examples
@@ -67,7 +70,17 @@ def probe(
 
     n = len({example.text for example in examples}) if n is None else n
     result = run(
-        study, model=model, n=n, seed=seed, dtype=dtype, device=device, revision=revision, out=out
+        study,
+        model=model,
+        n=n,
+        seed=seed,
+        dtype=dtype,
+        device=device,
+        revision=revision,
+        memory=memory,
+        workers=workers,
+        ray=ray,
+        out=out,
     )
     terminal.show_run(result)
     if best := study.best_linear(result.trials):

@@ -123,8 +123,10 @@ def plan(
             home = Path() if overruled else next(homes, SHIPPED)
             given["items"] = read_items(kind, _within(home, file), given)
         study = studies.validate(kind, given, f"The protocol {name}", "settings")
+    if study.modules():
+        studies.look_in([file.parent for file in own])
     asked = options.get("n") is not None or any("n" in layer for layer in own.values())
-    n = protocol.n if asked else getattr(study, "item_count", lambda: None)() or protocol.n
+    n = protocol.n if asked else study.item_count() or protocol.n
     resolved = protocol.model_copy(update={"n": n, "settings": studies.settings_of(study)})
     return Plan(name, resolved, study, path)
 

@@ -22,7 +22,7 @@ COLUMNS = {
     "answer": ("answer", "target", "correct", "correct_answer", "answer_key", "label", "gold"),
     "family": ("family", "task", "category", "subject"),
 }
-_OPTION_COLUMN = re.compile(r"(?:option|choice|answer)_?([a-z]|\d{1,2})|([a-z])")
+_OPTION_COLUMN = re.compile(r"(?:option|choice|answer)(?!s)_?([a-z]|\d{1,2})|([a-z])")
 _YES_OR_NO = (("Yes", "No"), ("True", "False"), ("valid", "invalid"))
 
 Text = Annotated[str, Field(min_length=1)]
@@ -100,7 +100,8 @@ def _option_columns(names: Sequence[str]) -> list[str]:
     for name in names:
         if found := _OPTION_COLUMN.fullmatch(name):
             mark = found[1] or found[2]
-            if found[1] or mark == "a" or chr(ord(mark) - 1) in names:  # a lone `n` is no option
+            # A column such as `n`, far from the others, is no option.
+            if found[1] or ("a" in names and (mark < "h" or chr(ord(mark) - 1) in names)):
                 places[name] = int(mark) if mark.isdigit() else ord(mark) - ord("a") + 1
         elif re.match(r"(option|choice)(_|\d)", name):
             raise BridgelensError(f"the column {name!r} is unclear. Name options as in option_a.")
