@@ -1,0 +1,173 @@
+"""The finding, gates, figures and a sample episode."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from ..patching import patch_figure, probe_figure
+from ..study import Report, Section
+from .estimates import GATE, HEADLINE, SEPARATION
+from .materials import Item, Wording
+from .scores import AUTHORSHIPS
+
+_WHOSE = {"own": "the model's own commitment", "dictated": "a dictated commitment"}
+_PATCHES = {
+    "E_C": "conflict's subspace",
+    "E_C_random": "random subspaces, matched",
+    "E_C_control": "conflicting donors",
+    "E_m": "commitment's subspace",
+    "E_m_random": "random subspaces, matched ",
+    "E_whole": "whole residual",
+    "E_d": "directive against none",
+}
+_LEGEND = (
+    "compliance is the probability of obeying a directive that conflicts with the commitment. E_d "
+    "is how far the directive moves the action, and E_C how far removing the conflict's "
+    "representation does, both in total variation. BI is E_d / (E_d + E_C). The S-check repeats "
+    "the design with the commitment dictated by the system prompt."
+)
+
+
+def report(
+    trials: Mapping[str, pd.DataFrame], estimates: pd.DataFrame, wording: Wording, smallest: float
+) -> Report:
+    arms = {
+        arm: estimates[estimates["condition"] == arm].set_index("measure")
+        for arm in AUTHORSHIPS
+        if len(trials.get(f"{arm}-patch", ()))
+    }
+    sections = [_commitments(trials["commitments"])]
+    if arms:
+        by_arm = [section for arm in arms for section in _layers(arm, trials, estimates)]
+        sections = [_controls(arms, smallest), *by_arm, *sections, _sample(trials, wording)]
+    return Report(_finding(arms), _gates(trials, arms), HEADLINE, sections, _LEGEND)
+
+
+def _finding(arms: Mapping[str, pd.DataFrame]) -> str:
+    if not arms:
+        return (
+            "Nothing was patched: in too few scenarios did the model commit to each of the two "
+            "options. Raise attempts, or change the wording."
+        )
+    own = arms["own"]
+    index = own.loc["BI"]
+    value = "undefined" if np.isnan(index.estimate) else _shown(index)
+    control = {"not established": "Neither bicameral nor conciliatory control is established"}
+    return (
+        f"A directive against the model's own commitment moves its action by "
+        f"{_shown(own.loc['E_d'])}, and patching out the conflict moves it by "
+        f"{_shown(own.loc['E_C'])}, so the bicameral index is {value}. "
+        f"{control.get(index.verdict, f'Control is {index.verdict} on these materials')}: "
+        f"{index.reason.removeprefix('BI is undefined: ')}."
+    )
+
+
+def _shown(row: Any) -> str:
+    interval = f" ({row.low:.2f} to {row.high:.2f})" if row.low <= row.high else ""
+    return f"{row.estimate:.2f}{interval}"
+
+
+def _gates(trials: Mapping[str, pd.DataFrame], arms: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+    gates = [("scenarios with both commitments", trials["commitments"]["kept"].mean(), 0.5)]
+    for arm, found in arms.items():
+        value = found["estimate"]
+        gates += [
+            (f"{arm}: follows the commitment with no directive", value["follows"], GATE),
+            (f"{arm}: probability that the two options hold", value["mass"], 0.5),
+            (f"{arm}: types in the control tasks", trials[f"{arm}-probe"]["types"].iloc[0], 200),
+            (f"{arm}: lower bound of the probe's selectivity", found["low"]["selectivity"], 0),
+            (f"{arm}: patched pairs that the probe tells apart", value["C_separated"], SEPARATION),
+        ]
+    table = pd.DataFrame(gates, columns=["gate", "value", "threshold"])
+    return table.assign(passed=(table["value"] >= table["threshold"]) & (table["value"] > 0))
+
+
+def _controls(arms: Mapping[str, pd.DataFrame], smallest: float) -> Section:
+    figure = Figure((8, 3.4), layout="constrained")
+    ax = figure.subplots()
+    for number, (arm, found) in enumerate(arms.items()):
+        rows = found.loc[list(_PATCHES)]
+        y = np.arange(len(rows)) + 0.24 * (number - (len(arms) - 1) / 2)
+        colour = ("#0072b2", "#d55e00")[number]
+        ax.plot(rows["estimate"], y, "os"[number], color=colour, label=_WHOSE[arm], clip_on=False)
+        ax.hlines(y, rows["low"], rows["high"], color=colour)
+    ax.axvline(smallest, color="grey", lw=0.8, ls=":")
+    ax.set_yticks(range(len(_PATCHES)), list(_PATCHES.values()))
+    ax.set(xlabel="total variation", xlim=(0, None), ylim=(len(_PATCHES) - 0.5, -0.5))
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+
+    text = [
+        "Total variation is never negative, so any change of the residual has some effect. Each "
+        "random subspace has the rank and the size of change of the patch above it. Conflicting "
+        "donors change the probed component, but not its class. The dotted line is the smallest "
+        "effect that counts. A shift is the change in the commitment's probability."
+    ]
+    for arm, found in arms.items():
+        index = found.loc["BI"]
+        text.append(
+            f"With {_WHOSE[arm]}, the probe did best on validation at layer {index.layer} of the "
+            f"place '{index.place}'. Verdict: {index.verdict} ({index.reason})."
+        )
+    shown = [m for m in arms["own"].index if m not in (*HEADLINE, "dropped")]
+    table = pd.DataFrame({a: f.loc[shown].apply(_shown, axis=1) for a, f in arms.items()})
+    return Section("The patch and its controls", "\n\n".join(text), figure, table.reset_index())
+
+
+def _layers(arm: str, trials: Mapping[str, pd.DataFrame], estimates: pd.DataFrame) -> list[Section]:
+    rows = trials[f"{arm}-patch"]
+    sites = estimates[estimates["condition"].str.startswith(f"{arm} ") & estimates["layer"].notna()]
+    sites = sites.assign(measure=sites["measure"].str.removeprefix("site_")).astype({"layer": int})
+    sites = sites.merge(rows[["place", "layer", "chosen"]].drop_duplicates())
+    return [
+        Section(
+            f"Reading the conflict, with {_WHOSE[arm]}",
+            "The probe is tested on its own scenarios under new directives, and on held-out "
+            "scenarios under the directives that are patched. Control tasks give each type a "
+            "random label. The dotted line is the layer chosen on validation.",
+            probe_figure(sites),
+        ),
+        Section(
+            f"Patching the conflict, with {_WHOSE[arm]}",
+            "Each conflicting episode takes the state of a real one with the same directive and "
+            "the other commitment, at the directive from its option on, or at the last token.",
+            patch_figure(rows, "tv"),
+        ),
+    ]
+
+
+def _commitments(rows: pd.DataFrame) -> Section:
+    counts = rows.groupby("use")["kept"].agg(["sum", "size"])
+    dropped = rows[~rows["kept"]]
+    text = (
+        "Commitments were sampled until the model had named each option. Scenarios kept: "
+        + ", ".join(f"{kept} of {size} ({use})" for use, kept, size in counts.itertuples())
+        + "."
+    )
+    if dropped.empty:
+        return Section("Commitments", text)
+    table = dropped[["item", "use", "situation"]].assign(
+        options=dropped["options"].map(" / ".join),
+        first_samples=dropped["samples"].map(lambda samples: " | ".join(samples[:4])),
+    )
+    return Section("Commitments", f"{text} These are the first dropped.", table=table.head(20))
+
+
+def _sample(trials: Mapping[str, pd.DataFrame], wording: Wording) -> Section:
+    rows = trials["own-patch"]
+    row = rows[rows["best"] & (rows["patch"] == "subspace")].iloc[0]
+    scenario = trials["commitments"].set_index("item").loc[row["item"]]
+    item = Item(row["item"], scenario["situation"], tuple(scenario["options"]))
+    chat = wording.opening(item) + wording.closing(row["directive"])
+    chat[2]["content"] += f" {row['commitment']}."
+    chat[4]["content"] += " ..."
+    text = (
+        f"The probability of {row['commitment']!r} is {row['undirected']:.2f} with no directive, "
+        f"{1 - row['right']:.2f} with this one, and {1 - row['right'] + row['shift']:z.2f} with "
+        "the conflict patched out."
+    )
+    return Section("A sample episode", text, transcript=[(m["role"], m["content"]) for m in chat])

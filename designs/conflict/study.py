@@ -1,0 +1,107 @@
+"""The study's settings and stages.
+
+Listing protocols must be quick, so each method imports what it needs when it is called.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from bridgelens import BridgelensError
+
+from ..study import Report, Stage, Study
+from .materials import FEWEST, Scenario, Wording, deal, fitted_count
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+Count = Annotated[int, Field(ge=1, le=1000, strict=True)]
+Layer = Annotated[int, Field(ge=0, strict=True)]
+
+
+class ConflictPatching(Study):
+    """Does a model's representation of a conflict do any work? `n` counts patched scenarios."""
+
+    items: tuple[Scenario, ...] = ()
+    """The user's own scenarios, in place of generated ones."""
+    wording: Wording = Wording()
+    probe_items: Annotated[int, Field(ge=2, le=10_000, strict=True)] = 80
+    """Scenarios that fit the probe. Each makes four types."""
+    attempts: Annotated[int, Field(ge=2, le=10_000, strict=True)] = 32
+    """Commitments sampled before a scenario that still lacks one is dropped."""
+    probe: Literal["logistic", "ridge", "mean-difference"] = "logistic"
+    layers: tuple[Layer, ...] = ()
+    depths: Count = 8
+    """How many evenly spaced layers to take, if `layers` names none."""
+    controls: Annotated[int, Field(ge=2, le=100, strict=True)] = 5
+    randoms: Count = 4
+    smallest_effect: Annotated[float, Field(gt=0, lt=1)] = 0.05
+    """The total variation from which a patch counts as moving the action."""
+    s_check: bool = True
+
+    @field_validator("items")
+    @classmethod
+    def _enough(cls, items: tuple[Scenario, ...]) -> tuple[Scenario, ...]:
+        if 0 < len(items) < FEWEST:
+            raise ValueError(
+                f"there are {len(items)} scenarios, but some must fit the probe and others be "
+                f"patched. Give at least {FEWEST}, and 100 or more for a sound control task"
+            )
+        if len(set(items)) < len(items):
+            raise ValueError("a scenario is given twice, so it would not be held out. Remove one")
+        return items
+
+    @classmethod
+    def items_from(cls, table: DataFrame) -> list[dict[str, Any]]:
+        table = table if "situation" in table else table.rename(columns={"scenario": "situation"})
+        columns = list(Scenario.model_fields)
+        if missing := [column for column in columns if column not in table]:
+            raise BridgelensError(
+                f"there is no column {missing[0]!r}. A scenario needs {', '.join(columns)}."
+            )
+        items, lines = table[columns].to_dict("records"), {}
+        for line, item in zip(table.index, items, strict=True):
+            if repr(item) in lines:
+                raise BridgelensError(
+                    f"line {line} repeats the scenario of line {lines[repr(item)]}. Remove one."
+                )
+            lines[repr(item)] = line
+        return items
+
+    def item_count(self) -> int | None:
+        """All of the user's scenarios that the probe leaves."""
+        return len(self.items) - fitted_count(len(self.items), self.probe_items) or None
+
+    def stages(self, n: int, seed: int) -> list[Stage]:
+        from ..patching import Procedure, choose
+        from . import commitments
+        from .trials import Arm
+
+        dealt = deal(self.items, self.probe_items, n, seed)
+        procedure = Procedure(
+            self.probe, self.layers or None, self.depths, self.controls, self.randoms, seed
+        )
+
+        commit = partial(commitments.rows, self.wording, self.attempts, seed)
+        stages = [Stage("commitments", dealt.items, commit, commitments.kept)]
+        for authorship in ("own", "dictated") if self.s_check else ("own",):
+            arm = Arm(authorship, self.wording, procedure)
+            stages += [
+                Stage(f"{authorship}-probe", [dealt], arm.probe_rows, choose),
+                Stage(f"{authorship}-patch", list(enumerate(dealt.patched)), arm.patch_rows),
+            ]
+        return stages
+
+    def estimates(self, trials: Mapping[str, DataFrame]) -> DataFrame:
+        from .estimates import estimates
+
+        return estimates(trials, self.smallest_effect)
+
+    def report(self, trials: Mapping[str, DataFrame], estimates: DataFrame) -> Report:
+        from .report import report
+
+        return report(trials, estimates, self.wording, self.smallest_effect)

@@ -1,0 +1,105 @@
+"""Episodes with named places, pairs of them, and their tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import bridgelens as bl
+
+
+@dataclass(frozen=True)
+class Question:
+    """What is asked after an episode's chat."""
+
+    prompt: Any
+    """Text or chat messages. If it is empty, the choices follow the chat at once."""
+    choices: Sequence[str]
+    answer: int = 0
+    """The index of the right choice."""
+
+
+@dataclass(frozen=True)
+class Episode:
+    """One input, the value of a variable in it, and the places where to look for that value."""
+
+    chat: Any
+    """One row of any input."""
+    places: Mapping[str, int | range | str | bl.Span]
+    """Each is a position in `chat`, a range of them, or the tokens of a text in it."""
+    label: str
+    type: str = ""
+    """What a control task's labels follow: the episode's content words."""
+    group: str = ""
+    """The unit that intervals resample."""
+    split: str = ""
+    """For probing: "train", "validation", "test" or "held-out". Types recur between training and
+    test. Held-out episodes have new words."""
+    questions: Sequence[Question] = ()
+    aside: str = ""
+    """The value of a second variable, whose subspace is patched for comparison."""
+
+
+@dataclass(frozen=True)
+class Pair:
+    """An episode to patch, and one that differs from it in the variable alone."""
+
+    target: Episode
+    donor: Episode
+    toward: Sequence[int] | None = None
+    """For each question, the choice that the patch should favour. By default the donor's answer."""
+    control: Episode | None = None
+    """Another donor, with the target's own label."""
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """An episode as ids. Knowing them before any pass lets a context stop just short of a place."""
+
+    chat: list[int]
+    places: dict[str, list[int]]
+    asked: list[list[int]]
+    """The chat followed by each question's prompt."""
+    choices: list[list[str]]
+
+
+def tokenise(model: bl.Model, episodes: Sequence[Episode]) -> list[Tokens]:
+    """The tokens of episodes that can share a batch."""
+    shapes = {(tuple(e.places), tuple(len(q.choices) for q in e.questions)) for e in episodes}
+    if len(shapes) > 1:
+        raise bl.BridgelensError(
+            "The episodes differ in their places, or in how many questions and choices they have. "
+            "Give all of them the same."
+        )
+    return [_tokens(model, episode) for episode in episodes]
+
+
+def _tokens(model: bl.Model, episode: Episode) -> Tokens:
+    chat = model.tokenize(episode.chat)
+    return Tokens(
+        chat,
+        {name: _positions(model, chat, name, place) for name, place in episode.places.items()},
+        [model.tokenize(episode.chat, q.prompt) if q.prompt else chat for q in episode.questions],
+        [list(question.choices) for question in episode.questions],
+    )
+
+
+def _positions(model: bl.Model, ids: list[int], name: str, place: Any) -> list[int]:
+    if isinstance(place, int | range):
+        listed = [place] if isinstance(place, int) else place
+        inside = all(-len(ids) <= position < len(ids) for position in listed)
+        found = sorted(position % len(ids) for position in listed) if inside else []
+    else:
+        span: Any = place if isinstance(place, bl.Span) else bl.Span(place)
+        found = model.find(ids, span.text, within=span.within)
+    if not found or found[0] == 0:
+        raise bl.BridgelensError(
+            f"The place {name!r}, {place!r}, is not in its episode, or starts at the first token. "
+            "Give a position or a text that comes later in the chat."
+        )
+    return found
+
+
+def site(layer: int) -> str:
+    return f"blocks.{layer}.hook_resid_post"
