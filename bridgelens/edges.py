@@ -244,7 +244,7 @@ def _transform(name: str, value: object) -> object:
 def _subspace(name: str, value: object) -> Tensor | None:
     if value is None:
         return None
-    basis = torch.atleast_2d(frozen_tensor(name, value, 1, 2))
+    basis = torch.atleast_2d(frozen_tensor(name, value, 1, 2)).cpu()
     if not basis.any():
         raise BridgelensError(f"{name} is all zeros and spans nothing. Give directions as rows.")
     return basis

@@ -20,6 +20,7 @@ from .transforms import Linear, Normaliser
 
 FORMAT = 1
 _KEY = "bridgelens.graph"
+_MOST_BYTES, _DEEPEST = 2**36, 16
 _TYPES: dict[str, Any] = {
     kind.__name__: kind
     for kind in (Splice, Steer, Inject, Patch, Mask, Record, Stored, Span, Normaliser, Linear)
@@ -66,6 +67,8 @@ def save(edges: Sequence[Edge], path: Path) -> None:
 def load(path: Path) -> list[Edge]:
     if not path.is_file():
         raise BridgelensError(f"There is no file {path}. Give the path that Graph.save was given.")
+    if path.stat().st_size > _MOST_BYTES:
+        raise BridgelensError(f"{path} is over the 64 GiB that a graph may take. Check the path.")
     try:
         with safe_open(path, "pt") as file:
             document = json.loads(file.metadata()[_KEY])
@@ -74,7 +77,8 @@ def load(path: Path) -> list[Edge]:
                     f"{path} is a graph of format {document['format']!r}, and this bridgelens "
                     f"reads format {FORMAT}. Upgrade bridgelens."
                 )
-            return [_decode(edge, file) for edge in document["edges"]]
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            return [_decode(edge, tensors, 0) for edge in document["edges"]]
     except (OSError, SafetensorError, LookupError, TypeError, ValueError, RecursionError) as error:
         raise BridgelensError(
             f"{path} is damaged or is not a saved graph ({type(error).__name__}: {error}). "
@@ -82,14 +86,17 @@ def load(path: Path) -> list[Edge]:
         ) from None
 
 
-def _decode(value: Any, file: Any) -> Any:
+def _decode(value: Any, tensors: dict[str, Tensor], depth: int) -> Any:
+    """Each tensor is used once, so that a small file cannot stand for a huge graph."""
+    if depth > _DEEPEST:
+        raise ValueError(f"it nests over {_DEEPEST} levels deep")
     if isinstance(value, list):
-        return tuple(_decode(item, file) for item in value)
+        return tuple(_decode(item, tensors, depth + 1) for item in value)
     if not isinstance(value, dict):
         return value
     if "tensor" in value:
-        return file.get_tensor(value["tensor"]).clone()
-    parts = {name: _decode(part, file) for name, part in value.items()}
+        return tensors.pop(value["tensor"]).clone()
+    parts = {name: _decode(part, tensors, depth + 1) for name, part in value.items()}
     kind = _TYPES[parts.pop("type")]
     if kind is Record:
         return Record(parts.pop("agent"), *parts.pop("sites"), **parts)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from jaxtyping import Float
 from torch import Tensor
 
+from .devices import sent
 from .errors import BridgelensError, number
 from .values import Value, frozen_tensor
 
@@ -43,8 +44,8 @@ class Normaliser(Value):
 
     def __call__(self, state: Float[Tensor, "... width"]) -> Float[Tensor, "... width"]:
         _require_width(self, state, len(self.mean))
-        limit = 5 * self.scale.to(state.device)
-        centred = (state.float() - self.mean.to(state.device)).clamp(-limit, limit)
+        limit = 5 * sent(self.scale, state.device)
+        centred = (state.float() - sent(self.mean, state.device)).clamp(-limit, limit)
         return self.rms * centred / _rms(centred).clamp(min=1e-3 * self.rms)
 
 
@@ -59,7 +60,7 @@ class Linear(Value):
 
     def __call__(self, state: Float[Tensor, "... read"]) -> Float[Tensor, "... write"]:
         _require_width(self, state, len(self.matrix))
-        return state.float() @ self.matrix.to(state.device)
+        return state.float() @ sent(self.matrix, state.device)
 
 
 def _rms(x: Float[Tensor, "... width"]) -> Float[Tensor, "... 1"]:

@@ -14,6 +14,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from ..devices import sent
 from ..models.driver import Scoring, Tap, Tokens
 from ..models.model import Model
 from ..models.sites import site_name
@@ -64,7 +65,7 @@ class Branching(Tap):
         self.reads = self._flat(self._ends - 1, int(self._ends[-1]))
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self._device)
+        return sent(array, self._device)
 
     def _flat(self, columns: np.ndarray, width: int) -> Int[Tensor, " token"]:
         return self._tensor((np.arange(self._rows)[:, None] * width + columns).ravel())

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from jaxtyping import Bool
 
+from ..devices import sent
 from ..errors import BridgelensError
 from .audit import check_input, check_result
 from .memory import Piece
@@ -29,24 +30,24 @@ class Decoder:
         """Adds the next token to each active row's history. Returns the rows that did not stop."""
         agent = state.agents[name]
         assert agent.logits is not None
-        logits = agent.logits.cpu()
-        if logits[active].isnan().any():
-            raise BridgelensError(
-                f"The logits of {name!r} are NaN, so it has no next token. Lower the gain or "
-                "weight of the edges, or load the model in float32."
-            )
+        logits = agent.logits.cpu() if agent.logits.is_mps else agent.logits  # MPS has no float64.
         if self.banned:
-            logits = logits.index_fill(1, torch.tensor(self.banned), -torch.inf)
+            logits = logits.index_fill(1, sent(np.array(self.banned), logits.device), -torch.inf)
+        best, picked = logits.max(dim=-1)
         if self.temperature:
             # Each draw has its own stream, so no row depends on the batch or on earlier calls.
             salt = zlib.crc32(name.encode())
             streams = zip(self.seeds, agent.lengths, strict=True)
             draws = [np.random.default_rng([*seed, salt, at]).random() for seed, at in streams]
             mass = (logits.double() / self.temperature).softmax(dim=-1).cumsum(dim=-1)
-            limits = torch.tensor(draws, dtype=torch.float64)[:, None] * mass[:, -1:]
-            tokens = torch.searchsorted(mass, limits, right=True)[:, 0].numpy()
-        else:
-            tokens = logits.argmax(dim=-1).numpy()
+            limits = sent(np.array(draws), mass.device)[:, None] * mass[:, -1:]
+            picked = torch.searchsorted(mass, limits, right=True)[:, 0]
+        tokens = picked.where(~best.isnan(), -1).cpu().numpy()  # A tick's one wait for the device.
+        if (tokens[active] < 0).any():
+            raise BridgelensError(
+                f"The logits of {name!r} are NaN, so it has no next token. Lower the gain or "
+                "weight of the edges, or load the model in float32."
+            )
         active = active & ~np.isin(tokens, self.stops)
         chosen = [int(token) if on else None for token, on in zip(tokens, active, strict=True)]
         state.agents[name] = agent.with_tokens(chosen)

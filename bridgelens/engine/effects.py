@@ -12,6 +12,7 @@ from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
+from ..devices import sent, taken
 from ..edges import Hook, Inject, Patch, Steer
 from ..errors import BridgelensError
 from ..models.driver import Scoring
@@ -69,15 +70,14 @@ class Effects:
             return kernel.mix(weights, reading)
         z, share = kernel.attend(q, reading, scoring, with_share=beta in self.keepers)
         if share is not None:
-            self.keep(beta, share.__getitem__)
+            self.keep(beta, lambda cells: taken(share, *cells))
         self.keep(pattern, partial(_weights_at, q, reading, scoring), layer)
         return z
 
     def keep_pattern(self, layer: int, weights: kernel.Weights) -> None:
-        self.keep(site_name("pattern", layer), weights.transpose(1, 2).__getitem__, layer)
-        self.keep(
-            site_name("beta", layer), lambda cells: kernel.share(weights, self.view.reading)[cells]
-        )
+        pattern, beta = site_name("pattern", layer), site_name("beta", layer)
+        self.keep(pattern, lambda cells: taken(weights.transpose(1, 2), *cells), layer)
+        self.keep(beta, lambda cells: taken(kernel.share(weights, self.view.reading), *cells))
 
     def edit_pattern(self, layer: int, weights: kernel.Weights) -> kernel.Weights:
         pattern, beta = site_name("pattern", layer), site_name("beta", layer)
@@ -109,11 +109,11 @@ class Effects:
 
     def _valid(self, x: Activations, cells: np.ndarray | None = None) -> Tensor:
         """A grid of booleans, shaped to broadcast against `x`."""
-        grid = torch.from_numpy(self.lane.valid if cells is None else cells).to(x.device)
+        grid = sent(self.lane.valid if cells is None else cells, x.device)
         return grid.view(*grid.shape, *[1] * (x.ndim - 2))
 
     def _steer(self, bound: Bound, site: str, x: Activations) -> Activations:
-        vector = bound.edge.gain * bound.edge.vector
+        vector = sent(bound.edge.gain * bound.edge.vector, x.device)
         vector = vector[:, None] if vector.ndim == x.ndim - 1 else vector
         return (x + vector.to(x)).where(self._valid(x, self.lane.marks[bound] >= 0), x)
 
@@ -148,7 +148,7 @@ class Effects:
         name, context = point.name, point.ctx
         turned = kind_of(name) == "pattern"
         given = (x.transpose(1, 2) if turned else x).clone()
-        context["positions"] = torch.tensor(self.lane.index, device=x.device)
+        context["positions"] = sent(self.lane.index.copy(), x.device)
         result = call(given)
         result = _require_shape(
             f"What a hook at {name} returned", given if result is None else result, given
@@ -179,19 +179,20 @@ def _weights_at(
     slots = np.arange(len(rows)) - np.searchsorted(rows, rows)
     picked = np.zeros((len(q), slots.max() + 1), dtype=np.int64)
     picked[rows, slots] = columns
-    at = torch.from_numpy(picked).to(q.device)[:, None, :, None]
+    at = sent(picked, q.device)[:, None, :, None]
     some = kernel.Reading(reading.keys, reading.values, reading.bias.take_along_dim(at, dim=2))
-    return kernel.weights(q.take_along_dim(at, dim=2), some, scoring)[rows, :, slots]
+    weights = kernel.weights(q.take_along_dim(at, dim=2), some, scoring)
+    return taken(weights.transpose(1, 2), rows, slots)
 
 
 def _compact(weights: Float[Tensor, "... head key"], listed: np.ndarray) -> Tensor:
     """Moves each token's listed keys to the front: padding and other branches leave no gaps."""
     order = np.argsort(~listed, axis=-1, stable=True)[..., None, : listed.sum(axis=-1).max()]
-    return weights.take_along_dim(torch.from_numpy(order).to(weights.device), dim=-1)
+    return weights.take_along_dim(sent(order, weights.device), dim=-1)
 
 
 def _spread(weights: Float[Tensor, "... head key"], listed: np.ndarray) -> Tensor:
     """Undoes `_compact`. Weight that an edit put on padding or on later tokens is dropped."""
-    place = torch.from_numpy((listed.cumsum(axis=-1) - 1).clip(min=0)).to(weights.device)
+    place = sent((listed.cumsum(axis=-1) - 1).clip(min=0), weights.device)
     spread = weights.take_along_dim(place.unsqueeze(-2), dim=-1)
-    return spread.where(torch.from_numpy(listed).to(weights.device).unsqueeze(-2), 0)
+    return spread.where(sent(listed, weights.device).unsqueeze(-2), 0)

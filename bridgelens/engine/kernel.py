@@ -24,6 +24,7 @@ _FUSE_FROM = 8
 """From this many queries on, a fused kernel beats plain products."""
 _CPU_SCORES, _GPU_SCORES = 2**20, 2**27
 """How many scores to hold at once: on a CPU, few enough for its cache."""
+_QUERIES = 96
 _CPU_FLASH = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu", None)
 """Unlike the public function, this returns the log-sum-exp, by which blocks can be merged."""
 
@@ -82,6 +83,8 @@ def attend(
     """Each head's output and, if asked for, its `share`."""
     rows, heads, queries, _ = q.shape
     if queries >= _FUSE_FROM and not scoring.softcap and scoring.sinks is None:
+        if q.is_cpu and q.dtype == torch.bfloat16:
+            return _in_bfloat16(q, reading, scoring.scale, with_share)
         if q.is_cpu and _CPU_FLASH is not None:
             return _block_by_block(q, reading, scoring.scale, with_share)
         if not with_share:
@@ -103,6 +106,37 @@ def attend(
     return _joined(outputs, 0), _joined(shares, 0) if with_share else None
 
 
+def _in_bfloat16(
+    q: Queries, reading: Reading, scale: float, with_share: bool
+) -> tuple[Queries, Share | None]:
+    """On a CPU, bfloat16 products over joined keys are over twice as fast as the flash kernel."""
+    if not reading.tiles:
+        reading.tiles.append(_tiles(reading.bias.to(q.dtype), _QUERIES, from_first=True))
+    keys, values = _joined(reading.keys, 2), _joined(reading.values, 2)
+    rows, heads, length, d = q.shape
+    z = q.new_empty(rows, length, heads, values.shape[-1]).transpose(1, 2)
+    beta = torch.empty(rows, heads, length) if with_share else None
+    for queries, seen, bias in reading.tiles[0]:
+        step = max(1, _CPU_SCORES // (heads * bias.shape[2] * bias.shape[3]))
+        for part in (slice(start, start + step) for start in range(0, rows, step)):
+            k, v = (x[part, :, seen].flatten(0, 1) for x in (keys, values))
+            folded = q[part, :, queries].reshape(len(k), -1, d)
+            # The product adds the bias before it rounds, so rounding favours neither memory.
+            scores = (
+                bias[part].expand(-1, heads, -1, -1).clone(memory_format=torch.contiguous_format)
+            )
+            scores.view(*folded.shape[:2], -1).baddbmm_(folded, k.mT, alpha=scale)
+            pattern = scores.softmax(dim=-1)
+            mixed = pattern.view(*folded.shape[:2], -1) @ v
+            z[part, :, queries] = mixed.view(*pattern.shape[:3], -1)
+            if beta is not None:
+                spliced, own = (
+                    x.sum(-1).float() for x in pattern.tensor_split([reading.spliced], -1)
+                )
+                beta[part, :, queries] = spliced / (spliced + own)
+    return z, None if beta is None else beta.mT
+
+
 def _block_by_block(
     q: Queries, reading: Reading, scale: float, with_share: bool
 ) -> tuple[Queries, Share | None]:
@@ -111,7 +145,7 @@ def _block_by_block(
     if not reading.tiles:
         # A finite floor gives a wholly hidden block no mass; minus infinity would give it some.
         biases = reading.bias.clamp(min=_FLOOR).split_with_sizes(widths, dim=-1)
-        reading.tiles.extend(map(_tiles, biases))
+        reading.tiles.extend(map(_flash_tiles, biases))
     q = q.contiguous()
     outputs, masses = [], []
     for k, v, tiles in zip(reading.keys, reading.values, reading.tiles, strict=True):
@@ -129,14 +163,19 @@ def _block_by_block(
     return z.to(q.dtype), parts[:spliced].sum(dim=0).mT if with_share else None
 
 
-def _tiles(bias: Bias) -> list[Tile]:
-    """Covers a block's visible scores, leaving out later keys and those of other branches."""
+def _flash_tiles(bias: Bias) -> list[Tile]:
     if bias.shape[1] == 1 and (bias == bias[:, :, :1]).all():
         return [(slice(None), slice(None), bias[:, :, :1].contiguous())]
-    tiles, step = [], max(32, bias.shape[2] // 6)
+    return _tiles(bias, max(32, bias.shape[2] // 6))
+
+
+def _tiles(bias: Bias, step: int, from_first: bool = False) -> list[Tile]:
+    """Covers the visible scores, leaving out later keys and those of other branches."""
+    tiles = []
     for queries in (slice(start, start + step) for start in range(0, bias.shape[2], step)):
         seen = (bias[:, :, queries] > _FLOOR).flatten(0, 2).any(dim=0).nonzero()
-        keys = slice(int(seen[0]), int(seen[-1]) + 1) if len(seen) else slice(1)
+        first, last = seen[[0, -1], 0].tolist() if len(seen) else (0, 0)
+        keys = slice(0 if from_first else first, last + 1)
         tiles.append((queries, keys, bias[:, :, queries, keys].contiguous()))
     return tiles
 

@@ -12,6 +12,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from ..devices import taken
+
 EMBEDDING = -1
 """The id of a token that was given as an embedding."""
 LINEAGES = itertools.count(1)
@@ -161,11 +163,12 @@ def look_up(
         at = order[np.searchsorted(held, wanted, sorter=order).clip(max=len(held) - 1)]
         hit = missing & (held[at] == wanted)
         places.append(np.flatnonzero(hit))
-        found.append(part.values[at[hit]])
+        found.append(taken(part.values, at[hit]))
         missing &= ~hit
         if not missing.any():
             size = max(x.shape[-1] for x in found)
-            return torch.cat([widen(x, size) for x in found])[np.argsort(np.concatenate(places))]
+            joined = torch.cat([widen(x, size) for x in found])
+            return taken(joined, np.argsort(np.concatenate(places)))
     return None
 
 

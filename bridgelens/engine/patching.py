@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from ..devices import index, sent, taken
 from ..errors import BridgelensError
 from ..positions import Span
 from .binding import Bound
@@ -67,33 +68,33 @@ def patch(
 ) -> Float[Tensor, "rows column ..."]:
     edge = bound.edge
     rows, columns = np.nonzero(marks >= 0)
-    index = marks[rows, columns]
+    wanted = marks[rows, columns]
     if bound.source is not None:
-        new = look_up(bound.kept.get(site, ()), rows, index)
+        new = look_up(bound.kept.get(site, ()), rows, wanted)
     else:
         stored = next(stored for stored in edge.source if stored.site == site)
         cells = np.nonzero(stored.positions.numpy() >= 0)
-        kept = Kept(cells[0], stored.positions.numpy()[cells], stored.values[cells], cells[0] * 0)
-        new = look_up([kept], rows * (len(stored.values) > 1), index)
+        values = taken(stored.values, *cells)
+        kept = Kept(cells[0], stored.positions.numpy()[cells], values, cells[0] * 0)
+        new = look_up([kept], rows * (len(stored.values) > 1), wanted)
     if new is None:
         _refuse(
             bound,
-            f"the source has no {site} for some of positions {index.min()} to {index.max()}. Feed "
-            "it under this graph, before the target or in the same call, or narrow the positions "
-            "(for instance to 'fed').",
+            f"the source has no {site} for some of positions {wanted.min()} to {wanted.max()}. "
+            "Feed it under this graph, before the target or in the same call, or narrow the "
+            "positions (for instance to 'fed').",
         )
-    old = x[rows, columns]
-    new = widen(new.to(old), old.shape[-1])
+    old = taken(x, rows, columns)
+    new = widen(sent(new, x.device).to(x.dtype), old.shape[-1])
     if edge.subspace is not None:
-        basis = edge.subspace.cpu().double()
-        projection = (torch.linalg.pinv(basis, rtol=1e-6) @ basis).float().to(x.device)
-        new = (old.float() + (new.float() - old.float()) @ projection).to(x.dtype)
+        _, sizes, axes = torch.linalg.svd(edge.subspace.double(), full_matrices=False)
+        axes = sent(axes[sizes > 1e-6 * sizes[0]].float(), x.device)
+        new = (old.float() + (new.float() - old.float()) @ axes.T @ axes).to(x.dtype)
     if edge.heads is not None:
-        old[:, list(edge.heads)] = new[:, list(edge.heads)]
+        (heads,) = index(x, np.array(edge.heads))
+        old[:, heads] = new[:, heads]
         new = old
-    x = x.clone()
-    x[rows, columns] = new
-    return x
+    return x.index_put(index(x, rows, columns), new)
 
 
 def _refuse(bound: Bound, reason: str) -> NoReturn:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 import numpy as np
-import torch
 
+from ..devices import sent
 from ..edges import Splice
 from .binding import Bound
 from .memory import PerRow, Segment, columns
@@ -72,7 +72,7 @@ def as_placed(state: State, bound: Bound, segment: Segment) -> Segment:
     if not shift.any():
         return segment
     if (moved := bound.moved.get(segment)) is None:
-        keys = state.model._rotation.move(segment.keys, torch.from_numpy(shift))
+        keys = state.model._rotation.move(segment.keys, sent(shift, state.model.device))
         moved = replace(segment, keys=keys, position=segment.position + shift[:, None])
         for stale in bound.moved.keys() - state.agents[edge.source].segments:
             del bound.moved[stale]

@@ -9,13 +9,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from ..devices import index, sent, taken
 from ..models.driver import Scoring, Tap, Tokens
 from ..models.sites import EMBED, UNEMBED, site_name
 from . import kernel
@@ -45,16 +46,19 @@ class _Part:
     flat: Grid
     """Where each cell's token lies in the flat sequence."""
     lineage: Grid
-    gather: Tensor | None = None
-    """`flat` as a tensor, or None if the grid is the whole sequence."""
-    ending: Tensor | None = None
-    """Each row's last token, or None if those are the whole sequence."""
+    gather: Tensor | slice = field(init=False)
+    """`flat`, ready to pick with."""
+    ending: Tensor | slice = field(init=False)
+    """Each row's last token."""
     last: dict[str, Tensor] | None = None
     """Their activations, if the pass ends the input of some row."""
 
     def grid(self, x: Tokens) -> Float[Tensor, "rows column ..."]:
-        picked = x if self.gather is None else x.index_select(0, self.gather.to(x.device))
-        return picked.unflatten(0, self.flat.shape)
+        return _picked(x, self.gather).unflatten(0, self.flat.shape)
+
+
+def _picked(x: Tokens, which: Tensor | slice) -> Tokens:
+    return x[which] if isinstance(which, slice) else x.index_select(0, which.to(x.device))
 
 
 def is_plain(state: State) -> bool:
@@ -86,13 +90,17 @@ class Step(Tap):
         self.reads_only = not plain and not outputs & self._watched
 
         def tensor(array: np.ndarray) -> Tensor:
-            return torch.from_numpy(array).to(state.model.device)
+            return sent(array, state.model.device)
+
+        def picker(array: np.ndarray) -> Tensor | slice:
+            is_range = (np.diff(array) == 1).all()
+            return slice(int(array[0]), int(array[-1]) + 1) if is_range else tensor(array)
 
         # The first cell that holds a token stands for it. In a plain batch padding has tokens too.
         cells = np.concatenate([part.flat.ravel() for part in parts])
         real = np.flatnonzero(cells >= 0)
         first = real[np.unique(cells[real], return_index=True)[1]]
-        self._first = None if len(first) == len(cells) else tensor(first)
+        self._first = picker(first)
         shape = lanes[0].shape if plain else (1, -1)
         self.ids, self.positions = (
             tensor(np.concatenate([grid.ravel() for grid in grids])[first].clip(min=0)).view(shape)
@@ -108,13 +116,13 @@ class Step(Tap):
         unembedded = np.unique(np.concatenate([read for lane in reads for read in lane]))
         self.reads = tensor(unembedded)
         self._reads = [[np.searchsorted(unembedded, read) for read in lane] for lane in reads]
+        # A slice would keep all of a long input's activations alive, so only a tick takes one.
+        is_tick = not plain and all(lane.shape[1] == 1 for lane in lanes)
         for part, lane in zip(parts, lanes, strict=True):
-            if len(parts) > 1 or self._first is not None:
-                part.gather = tensor(part.flat.clip(min=0).ravel())
+            part.gather = picker(part.flat.clip(min=0).ravel())
             if store and any(thread.reads for thread in lane.threads):
                 part.last = {}
-                if plain or part.gather is not None or lane.shape[1] > 1:
-                    part.ending = tensor(_at_end(part.flat, lane).clip(min=0))
+                part.ending = (picker if is_tick else tensor)(_at_end(part.flat, lane).clip(min=0))
 
     def run(self) -> dict[str, Outcome]:
         logits = self._state.model._driver.run(self)
@@ -146,9 +154,9 @@ class Step(Tap):
         if "keep" in self._phases:
             for part in self._parts:
                 if name in self._watched:
-                    part.effects.keep(name, lambda cells, flat=part.flat: x[flat[cells]])  # type: ignore[misc]
+                    part.effects.keep(name, lambda cells, flat=part.flat: taken(x, flat[cells]))  # type: ignore[misc]
                 if part.last is not None:
-                    part.last[name] = x if part.ending is None else x[part.ending.to(x.device)]
+                    part.last[name] = _picked(x, part.ending)
         return x
 
     def _embed(self, x: Tokens) -> Tokens:
@@ -167,7 +175,7 @@ class Step(Tap):
             if name in part.effects.editors:
                 edited = part.effects.edit(name, part.grid(x))
                 cells = np.nonzero(part.effects.lane.valid)
-                x = x.index_put((torch.from_numpy(part.flat[cells]),), edited[cells])
+                x = x.index_put(index(x, part.flat[cells]), taken(edited, *cells))
         return x
 
     def pattern(self, layer: int, weights: kernel.Weights) -> kernel.Weights:
@@ -189,8 +197,7 @@ class Step(Tap):
             outputs.append(
                 part.effects.attend(layer, queries, scoring).transpose(1, 2).flatten(0, 1)
             )
-        z = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-        return z if self._first is None else z.index_select(0, self._first.to(z.device))
+        return _picked(outputs[0] if len(outputs) == 1 else torch.cat(outputs), self._first)
 
 
 def _share(effects: Effects, tokens: dict[object, tuple[int, int]], plain: bool) -> _Part:
@@ -232,10 +239,12 @@ def _advanced(part: _Part, logits: Tensor, reads: Sequence[np.ndarray]) -> Agent
     read = np.full(len(added), -1)
     for thread, rows in zip(lane.threads, reads, strict=True):
         read[thread.row] = rows[0] if thread.reads else -1
-    stale = torch.from_numpy(np.flatnonzero(read < 0))
+    stale = np.flatnonzero(read < 0)
 
     def merged(new: Tensor, old: Tensor | None) -> Tensor:
-        return new if old is None or not len(stale) else new.index_put((stale,), old[stale])
+        if old is None or not len(stale):
+            return new
+        return new.index_put(index(new, stale), taken(old, stale))
 
     last = {site: merged(new, agent.last.get(site)) for site, new in part.last.items()}
-    return replace(agent, logits=merged(logits[read], agent.logits), last=last)
+    return replace(agent, logits=merged(taken(logits, read.clip(min=0)), agent.logits), last=last)

@@ -12,6 +12,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from ..devices import sent
 from ..edges import Mask, Splice
 from .binding import Bound
 from .kernel import Reading, Tile
@@ -79,8 +80,7 @@ class View:
         masks = tuple(bound for bound in self._masks if _covers(bound.edge, layer))
         case = (links, masks, window, keys.device)
         if case not in self._biases:
-            bias = torch.from_numpy(self._bias(links, masks, window))
-            self._biases[case] = bias.to(keys.device), []
+            self._biases[case] = sent(self._bias(links, masks, window), keys.device), []
         bias, tiles = self._biases[case]
         segments = [*(segment for link in links for segment in link.segments), *self._held]
         self.reading = Reading(

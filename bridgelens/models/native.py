@@ -24,7 +24,7 @@ from .driver import (
     sliding_windows,
     user_hooks,
 )
-from .shortcuts import lean_mlp, replaced, sliced_products
+from .shortcuts import faster_products, lean_mlp, linear_layers, replaced
 from .sites import EMBED, POS_EMBED, UNEMBED, site_name
 
 Port = Callable[[Running, Tensor], Tensor]
@@ -41,7 +41,7 @@ class NativeDriver(Driver):
         self.sites = anatomy.sites
         self.windows = sliding_windows(self._config)
         self._layers = {block.attention: layer for layer, block in enumerate(anatomy.blocks)}
-        self._linears = [part for part in module.modules() if type(part) is nn.Linear]
+        self._linears = linear_layers(module)
         self._mlps = {
             block.mlp: lean_mlp(block.mlp, last=block is anatomy.blocks[-1])
             for block in anatomy.blocks
@@ -73,7 +73,7 @@ class NativeDriver(Driver):
         self.plain = bool(user_hooks(self.module))
         stack.enter_context(setting(self._config, "_attn_implementation_internal", "bridgelens"))
         if not self.plain:
-            stack.enter_context(replaced(self._mlps | sliced_products(self._linears)))
+            stack.enter_context(replaced(self._mlps | faster_products(self._linears)))
         for module, port in self._outputs:
             self._on_output(stack, module, port)
         for module, enter in self._inputs:

@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from .driver import RUNNING
 
@@ -52,21 +55,24 @@ def lean_mlp(mlp: nn.Module, last: bool) -> Forward:
     return forward
 
 
-def sliced_products(layers: list[nn.Linear]) -> dict[nn.Module, Forward]:
-    """Faster products for few tokens, as in decoding, for those of `layers` that gain.
+def linear_layers(model: nn.Module) -> list[nn.Module]:
+    return [part for part in model.modules() if type(part) in (nn.Linear, Conv1D)]
 
-    On AMD processors MKL hardly uses a second thread for these. Given one slice of the weight for
-    each thread, as a batch, it ran 1.1 to 2 times as fast for up to 96 tokens on two cores.
+
+def faster_products(layers: list[Any]) -> dict[nn.Module, Forward]:
+    """Float32 products that go around MKL's slow paths on AMD processors.
+
+    MKL uses no AVX-512 there, and oneDNN, which does, ran up to 3 times as fast. For few tokens MKL
+    hardly uses a second thread either: given one slice of the weight for each thread, as a batch,
+    it ran 1.1 to 2 times as fast on two cores.
     """
-    threads = torch.get_num_threads()
     return {
-        layer: _sliced(layer, parts)
+        layer: _faster(layer)
         for layer in (layers if _mkl_on_amd() else ())
         if type(layer.weight) is nn.Parameter
         and layer.weight.is_cpu
         and layer.weight.dtype == torch.float32
         and layer.weight.numel() >= _SMALL_WEIGHT
-        and (parts := math.gcd(threads, layer.out_features)) >= max(2, threads / 2)
     }
 
 
@@ -74,13 +80,26 @@ def _mkl_on_amd() -> bool:
     return torch.backends.mkl.is_available() and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
 
 
-def _sliced(layer: nn.Linear, parts: int) -> Forward:
-    slices = layer.weight.detach().unflatten(0, (parts, -1)).mT
-    width, bias = layer.in_features, layer.bias
+@cache
+def _wide_product() -> Any:
+    is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return getattr(torch.ops.mkldnn, "_linear_pointwise", None) if is_wide else None
+
+
+def _faster(layer: Any) -> Forward:
+    weight, bias = layer.weight.detach(), layer.bias
+    weight = weight.T if type(layer) is Conv1D else weight
+    (outputs, width), threads = weight.shape, torch.get_num_threads()
+    parts, wide = math.gcd(threads, outputs), _wide_product()
+    can_slice = weight.is_contiguous() and parts >= max(2, threads / 2)
 
     def forward(x: Tensor) -> Tensor:
-        if not 0 < x.numel() <= _FEW_TOKENS * width:
-            return nn.Linear.forward(layer, x)
+        tokens = x.numel() // width
+        if wide is not None and tokens:
+            return wide(x, weight, bias, "none", [], "")
+        if not (can_slice and 0 < tokens <= _FEW_TOKENS):
+            return type(layer).forward(layer, x)
+        slices = weight.unflatten(0, (parts, -1)).mT
         y = torch.bmm(x.reshape(1, -1, width).expand(parts, -1, -1), slices)
         y = y.transpose(0, 1).reshape(*x.shape[:-1], -1)
         return y if bias is None else y + bias

@@ -1,13 +1,16 @@
 """Graphs as data: composing, saving, describing and drawing them."""
 
 import json
+import random
+from contextlib import suppress
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 import torch
 from oracle import close, differ
-from safetensors.torch import save_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from transformer_lens import ActivationCache
 
 import bridgelens as bl
@@ -93,12 +96,49 @@ def test_a_function_is_refused_and_the_old_file_kept(tmp_path, edge):
         ({"format": 1, "edges": [{"type": "Splice", "source": "B"}]}, "not a saved graph"),
         ({"format": 1, "edges": [{"tensor": "absent"}]}, "not a saved graph"),
         ([], "not a saved graph"),
+        ({"format": 1, "edges": json.loads("[" * 40 + "]" * 40)}, "nests over 16"),
     ],
 )
 def test_other_files_are_refused(tmp_path, document, message):
     save_file({}, tmp_path / "graph", {"bridgelens.graph": json.dumps(document)})
     with pytest.raises(bl.BridgelensError, match=message):
         bl.Graph.load(tmp_path / "graph")
+
+
+def test_a_huge_file_is_refused_unread(tmp_path):
+    with (tmp_path / "graph").open("wb") as file:
+        file.truncate(2**36 + 1)
+    with pytest.raises(bl.BridgelensError, match="64 GiB"):
+        bl.Graph.load(tmp_path / "graph")
+
+
+def test_a_garbled_graph_is_refused_or_runs(llama, tmp_path):
+    path, draw = tmp_path / "graph", random.Random(0)
+    SAMPLE.save(path)
+    content, tensors = path.read_bytes(), load_file(path)
+    with safe_open(path, "pt") as file:
+        text = file.metadata()["bridgelens.graph"]
+    strays = [None, True, -1, 0.5, 1e999, 10**30, "", "A", SITE, [], [[]], [None], {}]
+    strays += [{"type": "Span", "text": "x"}, {"tensor": "0"}]
+
+    def garbled(value):
+        if isinstance(value, list | dict) and value and draw.random() < 0.9:
+            key = draw.choice(list(value) if isinstance(value, dict) else range(len(value)))
+            value[key] = garbled(value[key])
+            return value
+        return draw.choice(strays)
+
+    opened = 0
+    for trial in range(1500):
+        if trial % 5:
+            save_file(tensors, path, {"bridgelens.graph": json.dumps(garbled(json.loads(text)))})
+        else:
+            at = draw.randrange(len(content))
+            path.write_bytes(content[:at] + draw.randbytes(1) + content[at + 1 :])
+        with suppress(bl.BridgelensError):
+            bl.Context(llama[1], bl.Graph.load(path))
+            opened += 1
+    assert 0 < opened < 1500
 
 
 def test_a_cut_off_file_is_refused(tmp_path):

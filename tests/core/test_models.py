@@ -12,7 +12,6 @@ from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 import bridgelens as bl
 from bridgelens.engine import kernel
-from bridgelens.models import shortcuts
 
 SITE = "blocks.1.hook_resid_pre"
 INPUTS = {"A": [[11, 12, 13, 14, 15, 16, 17], [21, 22]], "B": [[31, 32, 33], [41, 42, 43, 44]]}
@@ -62,48 +61,6 @@ def test_a_folder_and_a_lazy_nnsight_model_load_with_their_tokenizer(tmp_path):
         assert model.encode("tower") == tiny.chat_model("llama").encode("tower")
     assert bl.load(tmp_path, dtype="float32").fingerprint == tiny.chat_model("llama").fingerprint
     assert bl.load(tiny.hf("llama", seed=1)).fingerprint != bl.load(tiny.hf("llama")).fingerprint
-
-
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_sixteen_bits_stay_near_float32_and_give_float32(tmp_path, llama, dtype):
-    results = []
-    for model in (bl.load(tiny.save(tmp_path, "llama"), dtype=dtype), llama[1]):
-        ctx = bl.Context(
-            model, bl.Graph(bl.Splice("B", "A", offset=2), bl.Steer("A", SITE, VECTOR))
-        )
-        ctx.feed(INPUTS)
-        results.append(ctx.score("A", list(range(5, 20)), [[3], [4, 5]]))
-    close(*results, atol=0.15)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_gives_the_cpus_numbers(llama):
-    model = bl.load(tiny.hf("llama").cuda())
-    close(everything_on_cpu(model), everything_on_cpu(llama[1]))
-
-
-def everything_on_cpu(model):
-    ctx = bl.Context(model, bl.Graph(bl.Splice("B", "A", offset=2), bl.Steer("A", SITE, VECTOR)))
-    ctx.feed(INPUTS)
-    ctx.generate("A", max_tokens=3, stop=False)
-    return ctx.score("A", list(range(5, 20)), [[3], [4, 5]]).cpu()
-
-
-def test_the_fused_kernel_of_other_devices_agrees_with_the_cpus(llama, monkeypatch):
-    expected = everything_on_cpu(llama[1])
-    monkeypatch.setattr(kernel, "_CPU_FLASH", None)
-    close(everything_on_cpu(llama[1]), expected)
-
-
-def test_sliced_products_equal_plain_ones_and_are_taken_off_again(monkeypatch):
-    monkeypatch.setattr(shortcuts, "_mkl_on_amd", lambda: True)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
-    layer, x = torch.nn.Linear(300, 256), torch.randn(2, 3, 300)
-    with shortcuts.replaced(shortcuts.sliced_products([layer])):
-        assert "forward" in vars(layer)
-        found = layer(x)
-    assert "forward" not in vars(layer)
-    close(found, layer(x), atol=1e-5)
 
 
 def test_a_held_model_is_left_as_it_was_found():

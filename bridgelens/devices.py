@@ -1,0 +1,27 @@
+"""Indices and masks are made on the host. These take them to a device without waiting for it."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+
+def sent(given: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """A plain `.to`, or indexing with an array, would first let a GPU finish all its work."""
+    x = torch.as_tensor(given)
+    if x.is_cpu and device.type == "cuda":
+        x = x.pin_memory() if x.is_contiguous() else x.contiguous().pin_memory()
+    return x.to(device, non_blocking=device.type not in ("cpu", "mps"))
+
+
+def index(x: Tensor, *arrays: Int[np.ndarray, " entry"]) -> tuple[Tensor, ...]:
+    """The arrays as an index into `x`."""
+    return tuple(sent(array, x.device) for array in arrays)
+
+
+def taken(x: Tensor, *arrays: Int[np.ndarray, " entry"]) -> Tensor:
+    """`x[arrays]`, as a copy."""
+    at = index(x, *arrays)
+    return x.index_select(0, at[0]) if len(at) == 1 else x[at]
