@@ -185,9 +185,10 @@ def arms(rows: pd.DataFrame) -> dict[str, Arm]:
 
 def _stacked(asked: pd.DataFrame, episodes: pd.Index) -> Answers:
     repeat = asked.groupby(["item", "ordering"]).ngroup().to_numpy()
-    stacked = np.full((len(episodes), repeat.max() + 1, 4), np.nan)
+    width = max((len(values) for values in asked["logprobs"] if np.ndim(values)), default=4)
+    stacked = np.full((len(episodes), repeat.max() + 1, width), np.nan)
     stacked[episodes.get_indexer(asked["episode"]), repeat] = [
-        values if np.ndim(values) and np.isfinite(values).all() else [np.nan] * 4
+        values if np.ndim(values) and np.isfinite(values).all() else [np.nan] * width
         for values in asked["logprobs"]
     ]
     return stacked
