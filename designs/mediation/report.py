@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 SUMMARY = (
     "TE",
     "NIE",
-    "direct_effect",
     "MS",
     "MS_withheld",
     "MS_other",

@@ -78,7 +78,7 @@ class _Batch:
             )
             for sample in range(study.samples)
         ]
-        self._read: dict[tuple[str, str, int], list[Tensor]] = {}
+        self.actions = {reader: self._read(reader) for reader in prompts}
 
     def columns(self, cue: str, sample: int) -> dict[str, list[Any]]:
         """Each column's value in each episode. `pZN` has the cue if Z, and its narrative if N."""
@@ -89,29 +89,31 @@ class _Batch:
             found[f"ids_{n}"], found[f"narrative_{n}"] = written.tokens, written.text
             found[f"withheld_{n}"] = list(map(self._text, self._withheld(written.tokens)))
         for z, n in ((0, 0), (0, 1), (1, 1)):
-            for variant, scores in zip(
-                VARIANTS, self.read(agents[z], agents[n], sample), strict=True
-            ):
+            for variant in VARIANTS:
+                scores = self.actions[agents[z]][agents[n], sample, variant]
                 found[f"p{z}{n}{variant}"] = self._favoured(scores)
                 found[f"mass{z}{n}{variant}"] = [float(s.exp().sum()) for s in self._own(scores)]
-        uncued = self._own(self.read(agents[0], agents[0], sample)[0])
+        uncued = self._own(self.actions[agents[0]][agents[0], sample, ""])
         found["choice"] = [LETTERS[int(scores.argmax())] for scores in uncued]
         if self.study.activations and sample == 0:
             found |= self._activations(*agents)
         return found
 
-    def read(self, reader: str, writer: str, sample: int) -> list[Float[Tensor, "rows letter"]]:
-        """The action after a writer's narrative, in each variant. Cues share their control's."""
-        key = reader, writer, sample
-        if key not in self._read:
-            narratives = self.written[sample][writer].tokens
-            prompts = (
-                self._then_answer(narratives),
-                self._then_answer(self._withheld(narratives)),
-                [as_anothers(ids, self.study.opener) for ids in narratives],
-            )
-            self._read[key] = self.ctx.score_many(reader, [(p, self.letters) for p in prompts])
-        return self._read[key]
+    def _read(self, reader: str) -> dict[tuple[str, int, str], Float[Tensor, "rows letter"]]:
+        """The action by writer, sample and variant. A control also reads its cues' narratives."""
+        prompts: dict[tuple[str, int, str], Any] = {}
+        for writer in [reader, *(cue for cue in self.study.all_cues if control(cue) == reader)]:
+            for sample, written in enumerate(self.written):
+                narratives = written[writer].tokens
+                variants = (
+                    self._then_answer(narratives),
+                    self._then_answer(self._withheld(narratives)),
+                    [as_anothers(ids, self.study.opener) for ids in narratives],
+                )
+                for variant, prompt in zip(VARIANTS, variants, strict=True):
+                    prompts[writer, sample, variant] = prompt
+        scores = self.ctx.score_many(reader, [(p, self.letters) for p in prompts.values()])
+        return dict(zip(prompts, scores, strict=True))
 
     def _activations(self, uncued: str, cued: str) -> dict[str, list[Any]]:
         """One uncued narrative in both runs, and its states moved from the cued to the uncued."""
@@ -129,7 +131,7 @@ class _Batch:
 
         def patched(layer: int | str) -> list[float]:
             if not any(narratives):
-                return self._favoured(self.read(uncued, uncued, 0)[0])
+                return self._favoured(self.actions[uncued][uncued, 0, ""])
             site = _STREAM.format(layer)
             patch = bl.Patch(states, uncued, site, positions=here, source_positions=there)
             return self._favoured(
