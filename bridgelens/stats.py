@@ -21,7 +21,7 @@ __all__ = ["Estimate", "bootstrap", "holm", "kappa", "mean", "paired", "rate"]
 Floats = NDArray[np.float64]
 
 _FEWEST = 4  # With fewer episodes, the resampled means are little more than the data's range.
-_CELLS = 2_000_000  # Values resampled at a time, which bounds the memory used.
+_CELLS = 100_000  # Values resampled at a time, which bounds the memory used.
 
 
 @dataclass(frozen=True)

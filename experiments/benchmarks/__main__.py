@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import sys
 from enum import StrEnum
 from importlib import import_module
 from typing import Annotated
 
 import typer
 
+import bridgelens as bl
+
+from .setup import MODEL, RANDOM, Setup
+
 
 class Name(StrEnum):
+    batch = "batch"
     questions = "questions"
-    generation = "generation"
+    decoding = "decoding"
+    forks = "forks"
     sweep = "sweep"
 
 
@@ -22,17 +29,24 @@ class Dtype(StrEnum):
 
 def main(
     names: Annotated[list[Name] | None, typer.Argument(help="Default: all of them.")] = None,
+    model: Annotated[
+        str, typer.Option(help=f"A hub name, a folder or {RANDOM}. The sweep uses GPT-2.")
+    ] = MODEL,
     dtype: Dtype = Dtype.float32,
     device: str = "cpu",
-    repeats: Annotated[int, typer.Option(min=1)] = 5,
+    rows: Annotated[int, typer.Option(min=1)] = 8,
+    repeats: Annotated[int, typer.Option(min=1)] = 3,
 ) -> None:
     """Times bridgelens and its peers in turn. `difference` is the largest from our numbers."""
-    import torch
-
-    for name in names or Name:
-        module = import_module(f"{__package__}.{name}")
-        table = module.benchmark(getattr(torch, dtype), device, repeats)
-        print(f"\n{module.__doc__}\n{table.to_string(float_format='{:.3g}'.format)}", flush=True)
+    setup = Setup(model, dtype, device, rows, repeats)
+    offline = [Name.questions, Name.decoding, Name.forks]
+    try:
+        for name in names or (offline if model == RANDOM else Name):
+            module = import_module(f"{__package__}.{name}")
+            table = module.benchmark(setup).to_string(float_format="{:.3g}".format, na_rep="")
+            print(f"\n{module.__doc__}\n{table}", flush=True)
+    except bl.BridgelensError as error:
+        sys.exit(f"Error: {error}")
 
 
 if __name__ == "__main__":

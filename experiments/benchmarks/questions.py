@@ -2,74 +2,49 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any
-
 import torch
 from pandas import DataFrame, concat
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import bridgelens as bl
 
 from .race import race
+from .setup import MEMORY, WEIGHT, Setup
+from .stock import Copy
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ROWS, MEMORY, QUESTIONS, LENGTH, WEIGHT = 8, 350, 4, 46, 2.0
+QUESTIONS, LENGTH, OPENING = 4, 46, 5
 LABELS = [33, 34, 35, 36]
-OPENING = "<|im_end|>\n<|im_start|>user\n"
 
 
-def benchmark(dtype: torch.dtype, device: str, repeats: int) -> DataFrame:
-    """The tokens are random, but for the five with which every user turn of a chat opens."""
-    stock = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype).to(device)
-    draw = torch.Generator().manual_seed(0)
-    own, other = torch.randint(100, 20000, (2, ROWS, MEMORY), generator=draw).to(device)
-    unrelated = torch.randint(100, 20000, (QUESTIONS, ROWS, LENGTH), generator=draw).to(device)
-
-    ctx = bl.Context(bl.load(stock))
-    ctx.feed({"A": own, "B": other})
-    linked = ctx.fork(bl.Graph(bl.Splice("B", "A", weight=WEIGHT)))
-    with torch.no_grad():
-        caches = [stock(ids, logits_to_keep=1).past_key_values.layers for ids in (other, own)]
-    memory = [
-        (torch.cat([b.keys, a.keys], dim=2), torch.cat([b.values, a.values], dim=2))
-        for b, a in zip(*caches, strict=True)
-    ]
+def benchmark(setup: Setup) -> DataFrame:
+    """The tokens are random, but for the few with which every user turn of a chat opens."""
+    linked, joined = memories(setup)
 
     def asking(questions: Tensor) -> DataFrame:
         def ours() -> Tensor:
             choices = [[label] for label in LABELS]
             return torch.stack(linked.score_many("A", [(ids, choices) for ids in questions]))
 
-        def in_steps(size: int) -> Tensor:
-            return torch.stack([_ask(stock, memory, ids, size) for ids in questions])
+        def stock(one_at_a_time: bool) -> Tensor:
+            logits = [joined.read(ids, one_at_a_time).logits for ids in questions.tolist()]
+            return torch.stack(logits).log_softmax(-1)[..., LABELS]
 
-        return race(
-            {"bridgelens": ours, "stock, one pass per question": lambda: in_steps(LENGTH)},
-            {"stock, a token at a time": lambda: in_steps(1)},
-            repeats,
-        )
+        peers = {"stock, one pass a question": lambda: stock(False)}
+        slow = {"the paper's method": lambda: stock(True)}
+        return race(setup.model, ours, peers, slow, setup.repeats)
 
-    opening = AutoTokenizer.from_pretrained(MODEL).encode(OPENING)
+    unrelated = setup.ids(QUESTIONS * setup.rows, LENGTH).unflatten(0, (QUESTIONS, -1))
     chat = unrelated.clone()
-    chat[..., : len(opening)] = torch.tensor(opening)
+    chat[..., :OPENING] = chat[0, 0, :OPENING].clone()
     return concat({"chat turns": asking(chat), "nothing shared": asking(unrelated)})
 
 
-def _ask(stock: Any, memory: list[tuple[Tensor, Tensor]], ids: Tensor, size: int) -> Tensor:
-    """Reads a question from a copy of both caches, `size` tokens at a time."""
-    cache = DynamicCache(memory)
-    mask = torch.full((LENGTH, 2 * MEMORY + LENGTH), -torch.inf).triu(2 * MEMORY + 1)
-    mask[:, :MEMORY] = math.log(WEIGHT)
-    mask = mask.to(stock.device, stock.dtype)
-    for start in range(0, LENGTH, size):
-        stop = start + size
-        logits = stock(
-            ids[:, start:stop],
-            past_key_values=cache,
-            position_ids=torch.arange(MEMORY + start, MEMORY + stop, device=stock.device)[None],
-            attention_mask=mask[None, None, start:stop, : 2 * MEMORY + stop],
-            logits_to_keep=1,
-        ).logits
-    return logits[:, -1].float().log_softmax(dim=-1)[:, LABELS]
+@torch.no_grad()
+def memories(setup: Setup) -> tuple[bl.Context, Copy]:
+    """A reading B, in bridgelens and on the stock model."""
+    own, other = setup.ids(2, setup.rows, MEMORY).tolist()
+    ctx = bl.Context(setup.model)
+    ctx.feed({"A": own, "B": other})
+    empty = Copy.empty(setup.stock, setup.rows)
+    linked = ctx.fork(bl.Graph(bl.Splice("B", "A", weight=WEIGHT)))
+    return linked, empty.read(own).linked(empty.read(other), WEIGHT)

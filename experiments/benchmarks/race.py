@@ -1,37 +1,107 @@
-"""Times several ways to the same result, after checking that it is the same."""
+"""Times several ways to the same result, and checks that it is the same."""
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from pandas import DataFrame
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-Way = Callable[[], Tensor]
+import bridgelens as bl
+
+OURS, LIMIT = "bridgelens", "its linear layers alone"
+_TOLERANCE = 2e-3
 
 
-def race(ways: Mapping[str, Way], slow: Mapping[str, Way], repeats: int) -> DataFrame:
-    """The first way is ours. The ways take turns, `repeats` times; `slow` ones twice at most.
+@dataclass(frozen=True)
+class Part:
+    """From a way too slow to run whole: some entries, and how long the rest would take."""
+
+    values: Tensor
+    ran: slice
+    """Which of our entries they are."""
+    skipped_seconds: float
+
+
+Way = Callable[[], Tensor | Part]
+
+
+def race(
+    model: bl.Model, ours: Way, peers: Mapping[str, Way], slow: Mapping[str, Way], repeats: int
+) -> DataFrame:
+    """The ways take turns, `repeats` times, and the `slow` ones run once.
 
     Each one's fastest time counts, since other work on the machine can only add to it.
     """
-    seconds: dict[str, list[float]] = {name: [] for name in (*ways, *slow)}
-    results = {}
     with torch.no_grad():
-        next(iter(ways.values()))()  # Warms up what all of them share.
-        for name, way in [*list(ways.items()) * repeats, *list(slow.items()) * min(repeats, 2)]:
-            start = time.perf_counter()
-            results[name] = way().cpu().float()
-            seconds[name].append(time.perf_counter() - start)
-    ours = next(iter(ways))
-    table = DataFrame(
-        {
-            "seconds": {name: min(times) for name, times in seconds.items()},
-            "difference": {n: float((r - results[ours]).abs().max()) for n, r in results.items()},
-        }
+        with _Products(model) as products:  # This also warms up what all the ways share.
+            expected = _timed(ours)[0].values
+        ways = {OURS: ours, LIMIT: products.replay, **peers}
+        seconds: dict[str, list[float]] = {name: [] for name in (*ways, *slow)}
+        difference = {}
+        for name, way in [*list(ways.items()) * repeats, *slow.items()]:
+            found, took = _timed(way)
+            seconds[name].append(took)
+            if name not in (OURS, LIMIT):
+                compared = found.values - expected[found.ran]
+                difference[name] = float(compared.abs().max())
+                if model.dtype == torch.float32 and not difference[name] <= _TOLERANCE:
+                    raise bl.BridgelensError(
+                        f"{name} differs from bridgelens by {difference[name]:.2g}, so their times "
+                        "cannot be compared. Run `bridgelens check` on the model."
+                    )
+    table = DataFrame({"seconds": {name: min(times) for name, times in seconds.items()}})
+    return table.assign(
+        **{"times ours": table["seconds"] / table["seconds"][OURS]},
+        slowest=[max(times) for times in seconds.values()],
+        difference=[difference.get(name, math.nan) for name in seconds],
     )
-    table.insert(1, "times ours", table["seconds"] / table["seconds"][ours])
-    table.insert(2, "slowest", [max(times) for times in seconds.values()])
-    return table
+
+
+def _timed(way: Way) -> tuple[Part, float]:
+    start = time.perf_counter()
+    found = way()
+    part = found if isinstance(found, Part) else Part(found, slice(None), 0)
+    part = replace(part, values=part.values.cpu().float())  # Waits for a GPU.
+    return part, time.perf_counter() - start + part.skipped_seconds
+
+
+class _Products(TorchFunctionMode):
+    """Notes each product with a weight matrix, so that they can be run again with nothing else."""
+
+    def __init__(self, model: bl.Model) -> None:
+        super().__init__()
+        self._weights = {_storage(x) for x in model._module.parameters() if x.ndim == 2}
+        self._inputs: dict[tuple[int, ...], Tensor] = {}
+        self._calls: list[tuple[Callable[..., Tensor], list[Any]]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_product = getattr(func, "__name__", "") in (
+            "linear",
+            "_linear_pointwise",
+            "addmm",
+            "bmm",
+        )
+        if is_product and any(_storage(x) in self._weights for x in args):
+            self._calls.append((func, list(map(self._kept, args))))
+        return func(*args, **kwargs or {})
+
+    def _kept(self, x: Any) -> Any:
+        """One input of each shape stands for all."""
+        is_input = isinstance(x, Tensor) and x.ndim > 1 and _storage(x) not in self._weights
+        return self._inputs.setdefault(tuple(x.shape), x) if is_input else x
+
+    def replay(self) -> Tensor:
+        for func, args in self._calls:
+            last = func(*args)
+        return last.flatten()[:1]
+
+
+def _storage(x: object) -> int | None:
+    return x.untyped_storage().data_ptr() if isinstance(x, Tensor) else None

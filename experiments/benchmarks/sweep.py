@@ -2,35 +2,38 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from nnsight import NNsight
-from pandas import DataFrame
+from pandas import DataFrame, concat
 from torch import Tensor
 from transformer_lens import patching
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import bridgelens as bl
 
 from .race import race
+from .setup import Setup
 
 MODEL = "openai-community/gpt2"
-PROMPT = "<|endoftext|>When John and Mary went to the shops, {} gave the bag to"
+PAIRS = {
+    "usual pair": [
+        "<|endoftext|>When John and Mary went to the shops, John gave the bag to",
+        "<|endoftext|>When John and Mary went to the shops, Mary gave the bag to",
+    ],
+    "no shared prefix": [
+        "John and Mary went to the shops one day, and John gave a bag to",
+        "Mary and John went to the shops one day, and Mary gave a bag to",
+    ],
+}
 
 
-def benchmark(dtype: torch.dtype, device: str, repeats: int) -> DataFrame:
-    stock, wrapped = (
-        AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype).to(device) for _ in range(2)
-    )
-    model = bl.load(stock, tokenizer=AutoTokenizer.from_pretrained(MODEL))
-    clean, corrupted = (
-        torch.tensor([model.encode(PROMPT.format(name))], device=device)
-        for name in ("John", "Mary")
-    )
+def benchmark(setup: Setup) -> DataFrame:
+    model = replace(setup, name=MODEL).model
+    envoy = NNsight(replace(setup, name=MODEL).stock)  # Wrapping changes a model for good.
     right, wrong = model.encode(" Mary John")
-    length = clean.shape[1]
-    bridge, envoy = model.bridge(), NNsight(wrapped)
+    bridge = model.bridge()
 
     def difference(logits: Tensor) -> Any:
         return (logits[:, -1, right] - logits[:, -1, wrong]).float()
@@ -38,32 +41,35 @@ def benchmark(dtype: torch.dtype, device: str, repeats: int) -> DataFrame:
     def restored(patched: Tensor, high: Tensor, low: Tensor) -> Tensor:
         return (patched - low) / (high - low)
 
-    def ours() -> Tensor:
-        grid = bl.sweep(model, clean, corrupted, "resid_pre", answers=[(right, wrong)])
-        return torch.tensor(grid.to_numpy())
+    def sweeping(prompts: list[str]) -> DataFrame:
+        both = torch.tensor(list(map(model.encode, prompts)), device=setup.device)
+        (clean, corrupted), length = both.split(1), both.shape[1]
 
-    def lens() -> Tensor:
-        logits, cache = bridge.run_with_cache(clean)
-        grid = patching.get_act_patch_resid_pre(
-            bridge, corrupted, cache, lambda x: difference(x)[0]
-        )
-        return restored(grid, difference(logits), difference(bridge(corrupted)))
+        def ours() -> Tensor:
+            grid = bl.sweep(model, clean, corrupted, "resid_pre", answers=[(right, wrong)])
+            return torch.tensor(grid.to_numpy())
 
-    def batched() -> Tensor:
-        """One trace a layer, with a row for each position."""
-        states, grid, at = [], [], torch.arange(length)
-        with envoy.trace(torch.cat([clean, corrupted]), logits_to_keep=1, use_cache=False):
-            for block in envoy.transformer.h:
-                states.append(block.input[0].save())
-            ends = difference(envoy.output.logits).save()
-        for block, state in zip(envoy.transformer.h, states, strict=True):
-            with envoy.trace(corrupted.repeat(length, 1), logits_to_keep=1, use_cache=False):
-                block.input[at, at] = state
-                grid.append(difference(envoy.output.logits).save())
-        return restored(torch.stack(grid), *ends)
+        def lens() -> Tensor:
+            logits, cache = bridge.run_with_cache(clean)
+            grid = patching.get_act_patch_resid_pre(
+                bridge, corrupted, cache, lambda x: difference(x)[0]
+            )
+            return restored(grid, difference(logits), difference(bridge(corrupted)))
 
-    return race(
-        {"bridgelens": ours, "nnsight, batched by hand": batched},
-        {"TransformerLens patching": lens},
-        repeats,
-    )
+        def batched() -> Tensor:
+            """One trace a layer, with a row for each position."""
+            states, grid, at = [], [], torch.arange(length)
+            with envoy.trace(both, logits_to_keep=1, use_cache=False):
+                for block in envoy.transformer.h:
+                    states.append(block.input[0].save())
+                ends = difference(envoy.output.logits).save()
+            for block, state in zip(envoy.transformer.h, states, strict=True):
+                with envoy.trace(corrupted.repeat(length, 1), logits_to_keep=1, use_cache=False):
+                    block.input[at, at] = state
+                    grid.append(difference(envoy.output.logits).save())
+            return restored(torch.stack(grid), *ends)
+
+        peers, slow = {"nnsight, batched by hand": batched}, {"TransformerLens patching": lens}
+        return race(model, ours, peers, slow, setup.repeats)
+
+    return concat({name: sweeping(prompts) for name, prompts in PAIRS.items()})

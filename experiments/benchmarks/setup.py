@@ -1,0 +1,57 @@
+"""The model and sizes that the benchmarks share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import bridgelens as bl
+
+MODEL, RANDOM = "HuggingFaceTB/SmolLM2-135M-Instruct", "random-qwen3-4b"
+MEMORY, WEIGHT = 350, 2.0
+
+_QWEN3_4B = {
+    "vocab_size": 151_936,
+    "hidden_size": 2560,
+    "intermediate_size": 9728,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "tie_word_embeddings": True,
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    name: str
+    dtype: str
+    device: str
+    rows: int
+    repeats: int
+
+    @cached_property
+    def model(self) -> bl.Model:
+        if self.name != RANDOM:
+            return bl.load(self.name, dtype=str(self.dtype), device=self.device)
+        torch.manual_seed(0)
+        with torch.device(self.device):
+            config = AutoConfig.for_model("qwen3", **_QWEN3_4B)
+            made = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, self.dtype))
+        return bl.load(made.eval())
+
+    @property
+    def stock(self) -> Any:
+        """The same weights, as the transformers model that the peers run."""
+        return self.model._module
+
+    def ids(self, *shape: int) -> Int[Tensor, " *shape"]:
+        """Random tokens, the same for the same shape."""
+        most = min(self.stock.config.vocab_size, 20_000)
+        return torch.randint(100, most, shape, generator=torch.Generator().manual_seed(len(shape)))

@@ -1,0 +1,42 @@
+"""The benchmarks' peers give our numbers. No time is asserted."""
+
+import pytest
+import tiny
+import torch
+
+import bridgelens as bl
+from bridgelens.experiments.benchmarks import batch, decoding, forks, questions, race
+from bridgelens.experiments.benchmarks.setup import Setup
+
+
+@pytest.fixture(scope="module")
+def setup(tmp_path_factory):
+    return Setup(str(tiny.save(tmp_path_factory.mktemp("model"))), "float32", "cpu", 2, 1)
+
+
+def test_a_batch_of_the_main_sample_equals_both_stock_loops(setup):
+    short = {"note_tokens": 3, "reflection_tokens": 3, "questions": ["rule", "current"]}
+    table = batch.benchmark(setup, **short)
+    assert (table.loc[["stock, well batched", "the paper's method"], "difference"] < 1e-4).all()
+
+
+@pytest.mark.parametrize(("module", "peers"), [(questions, 4), (decoding, 3)])
+def test_questions_and_decoding_equal_their_peers(setup, module, peers):
+    assert (module.benchmark(setup)["difference"] < 1e-4).sum() == peers
+
+
+def test_forks_are_timed_at_each_length(setup, monkeypatch):
+    monkeypatch.setattr(forks, "FORKS", 2)
+    assert tuple(forks.benchmark(setup).index) == forks.LENGTHS
+
+
+def test_a_peer_with_other_numbers_is_refused(setup):
+    def ours():
+        ctx = bl.Context(setup.model)
+        ctx.feed({"A": [5, 6]})
+        return ctx.logits("A")
+
+    with pytest.raises(bl.BridgelensError, match="wrong differs"):
+        race.race(setup.model, ours, {"wrong": lambda: ours() + 0.01}, {}, 1)
+    with pytest.raises(bl.BridgelensError, match="broken differs"):
+        race.race(setup.model, ours, {"broken": lambda: ours() * torch.nan}, {}, 1)
