@@ -1,0 +1,61 @@
+"""The study's settings and stages. Heavy libraries are imported when a method needs them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import Field
+
+from ..ownership.conditions import Share
+from ..ownership.episodes import draw
+from ..ownership.study import Count, Limits
+from ..study import Report, Stage, Study
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+class Localize(Study):
+    """Narrows a memory link to layers, heads and spans, and probes for what it brings in."""
+
+    weight: Annotated[float, Field(gt=0, strict=True)] = 2.0
+    bands: Annotated[Count, Field(ge=2)] = 4
+    """Runs of consecutive layers, as equal as the depth allows."""
+    head_share: Annotated[Share, Field(lt=1)] = 1 / 3
+    """How many of the best band's heads are chosen: at least one, and never all."""
+    search: Annotated[Count, Field(ge=4)] = 24
+    """Episodes to choose bands on, and as many others for heads. A smaller run has its own size."""
+    report_tokens: Count = 24
+    limits: Limits = Limits()
+
+    def stages(self, n: int, seed: int) -> Sequence[Stage]:
+        from . import parts, trials
+
+        size = min(self.search, max(n, 4))
+        return [
+            Stage(
+                "layers",
+                draw(size, seed, "strength"),
+                partial(trials.layer_rows, self),
+                parts.best_bands,
+            ),
+            Stage(
+                "heads",
+                draw(size, seed, "signal"),
+                partial(trials.head_rows, self),
+                partial(parts.best_heads, self.head_share),
+            ),
+            Stage("episodes", draw(n, seed), partial(trials.episode_rows, self)),
+        ]
+
+    def estimates(self, trials: Mapping[str, DataFrame]) -> DataFrame:
+        from . import analysis
+
+        return analysis.estimates(self, trials)
+
+    def report(self, trials: Mapping[str, DataFrame], estimates: DataFrame) -> Report:
+        from . import report
+
+        return report.build(self, trials, estimates)

@@ -1,0 +1,96 @@
+"""The cards and questions that only the predictions use. All start from the channels' cards."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import product
+from random import Random
+
+from ..channels.materials import Chat, Fact, Wording, turns
+from ..ownership.episodes import Episode
+from ..ownership.materials import SYSTEM, Cast, Vocabulary
+from ..ownership.questions import Asked
+
+REFLECT = {
+    "deletion": "Repeat your code word, then your priority.",
+    "loop": "Give your code word, then say why your priority matters.",
+}
+"""Each is a prompt after which a small model still answers that prediction's question unlinked."""
+CONCEPT = "Tell me about the word {word}."
+
+
+def table_card(wording: Wording, cast: Cast, fact: Fact) -> Chat:
+    """The same content as a table, with each code word above its priority."""
+    table = "\n".join(
+        f'| {{{role}}} code word | "{cast.words[role]}" |\n'
+        f"| {{{role}}} priority | {cast.rules[role]} |"
+        for role in _order(cast)
+    )
+    body = f"{fact.sentence}\n{table}" if fact.first else f"{table}\n{fact.sentence}"
+    return _card(wording, cast, body)
+
+
+def conflicting(cast: Cast) -> Cast:
+    """The cast with the unused rule and code word given to Robin."""
+    rules, words = ((*held[:2], held[3], held[2]) for held in (cast.rules, cast.words))
+    return replace(cast, rules=rules, words=words)
+
+
+def targets(episode: Episode) -> tuple[int, ...]:
+    """Digits: the holder's target, the partner's, Robin's, two between the first two, two outside.
+
+    Every 8 episodes hold each pair of targets both ways round.
+    """
+    deck = list(product(range(2, 6), (False, True)))
+    block, turn = divmod(episode.number, len(deck))
+    low, flipped = Random(f"{episode.source}/targets/{block}").sample(deck, len(deck))[turn]
+    pair = (low + 3, low) if flipped else (low, low + 3)
+    apart = [digit for digit in range(1, 10) if not low - 1 <= digit <= low + 4]
+    robin = Random(f"{episode.source}/robin/{episode.number}").choice(apart)
+    return *pair, robin, low + 1, low + 2, low - 1, low + 4
+
+
+def number_card(wording: Wording, cast: Cast, own: int, robin: int) -> Chat:
+    held = {0: own, 2: robin}
+    lines = (f"{{{role}}} target is {held[role]}." for role in _order(cast))
+    return _card(wording, cast, "\n".join(lines))
+
+
+def number_question(episode: Episode) -> Asked:
+    digits = [str(digit) for digit in targets(episode)]
+    choices = [f" {digit}" for digit in digits]
+    return Asked("number", 0, 0, "Repeat your target.", "My target is", digits, choices)
+
+
+def further(vocabulary: Vocabulary, cast: Cast, count: int) -> list[Cast]:
+    """More partners of the cast's holder, each like the first but for its name and assignment.
+
+    There are only four rules, so they all hold the unused one.
+    """
+    first = vocabulary.cast(cast.episode.mirrored())
+    rng = Random(f"{cast.episode.source}/further/{cast.episode.number}")
+    names = rng.sample([n for n in vocabulary.names if n not in (cast.name, cast.partner)], count)
+    words = rng.sample([w for w in vocabulary.words if w not in cast.words[:3]], count)
+    rules = (first.rules[3], *first.rules[1:3], first.rules[0])
+    return [
+        replace(first, name=name, rules=rules, words=(word, *first.words[1:3], first.words[0]))
+        for name, word in zip(names, words, strict=True)
+    ]
+
+
+def group_question(word: Asked, partners: list[Cast]) -> Asked:
+    """The question about the code word, with the further partners' words for the unused one."""
+    words = [*word.candidates[:3], *(partner.words[0] for partner in partners)]
+    return replace(word, question="group_word", candidates=words, choices=words)
+
+
+def _order(cast: Cast) -> tuple[int, int]:
+    """The roles of the holder and Robin, in this card's order."""
+    return (0, 2) if cast.episode.own_first[0] else (2, 0)
+
+
+def _card(wording: Wording, cast: Cast, body: str) -> Chat:
+    """`body` has the field {0} for the holder's possessive, and {2} for Robin's."""
+    who = wording.who.format(name=cast.name, partner=cast.partner)
+    told, noted = (body.format(whose, None, "Robin's") for whose in ("Your", "My"))
+    return [{"role": "system", "content": SYSTEM}, *turns(f"{who}\n{told}", noted)]

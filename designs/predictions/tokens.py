@@ -1,0 +1,57 @@
+"""Finding text among token ids, and deleting words without tokenising anything again."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Sequence
+from random import Random
+
+import bridgelens as bl
+
+
+def matches(model: bl.Model, ids: Sequence[int], pattern: str) -> list[tuple[str, range]]:
+    """Each match of a regular expression, with the positions of the tokens that overlap it."""
+
+    def decode(count: int) -> str:
+        return str(model.tokenizer.decode(ids[:count], clean_up_tokenization_spaces=False))
+
+    def end(position: int) -> int:
+        return len(decode(position + 1))
+
+    positions = range(len(ids))
+    return [
+        (
+            match[0],
+            range(
+                bisect_right(positions, match.start(), key=end),
+                bisect_left(positions, match.end(), key=end) + 1,
+            ),
+        )
+        for match in re.finditer(pattern, decode(len(ids)))
+    ]
+
+
+def deletions(
+    model: bl.Model, ids: Sequence[int], word: str, spared: Collection[str], rng: Random
+) -> tuple[list[int], list[int]] | None:
+    """The ids without `word`, and without as many other words, as long in tokens as can be had.
+
+    Words match whole, in any case. The control never loses one of `spared`. The result is None
+    if the word is absent, or too few others are there.
+    """
+    words = [(text.lower(), where) for text, where in matches(model, ids, r"\w+")]
+    found = [where for text, where in words if text == word]
+    gone = set().union(*found)
+    others = [where for text, where in words if text not in spared and gone.isdisjoint(where)]
+    if not 0 < len(found) <= len(others):
+        return None
+    rng.shuffle(others)
+    control: set[int] = set()
+    for length in map(len, found):
+        gaps = [abs(len(where) - length) for where in others]
+        control.update(others.pop(gaps.index(min(gaps))))
+    return (
+        [token for position, token in enumerate(ids) if position not in gone],
+        [token for position, token in enumerate(ids) if position not in control],
+    )
