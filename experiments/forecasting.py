@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from bridgelens.designs import Artifact, Stage
 
 from . import rows, terminal
 from .execution import scheduling
-from .execution.pool import Pool, opened
+from .execution.pool import Died, Pool, opened
 from .execution.resources import Resources
 from .execution.sizing import Sizer, sizers
 from .execution.worker import Batch
@@ -62,6 +63,10 @@ class _Cost:
         return self.per_batch + self.per_item * items
 
 
+class _Halved(Exception):
+    """Memory ran out, and the batch size has been lowered."""
+
+
 class _Sample:
     def __init__(
         self, pool: Pool, number: int, stage: Stage, artifacts: Mapping[str, Artifact], sizer: Sizer
@@ -71,6 +76,12 @@ class _Sample:
         self._shards: dict[tuple[int, ...], bytes] = {}
 
     def forecast(self) -> dict[str, Any]:
+        while True:
+            with suppress(_Halved):
+                return self._forecast()
+            self._shards.clear()
+
+    def _forecast(self) -> dict[str, Any]:
         count, sizer = len(self._stage.items), self._sizer
         if not count:
             return {}
@@ -124,19 +135,21 @@ class _Sample:
                 if len(done) == count:
                     raise
             rest = [item for item in range(count) if item not in done]
-            for part in _chunks(rest[: len(done)], self._sizer.size):
-                self._run(part, keep=True)
+            with suppress(_Halved):
+                for part in _chunks(rest[: len(done)], self._sizer.size):
+                    self._run(part, keep=True)
 
     def _run(self, picked: Sequence[int], keep: bool = False) -> Batch:
         self._pool.submit(0, self._number, list(picked), self._artifacts)
         batch = self._pool.wait()[0]
-        if batch is None and len(picked) == 1:
-            raise scheduling.too_large(self._stage.name)
-        if not isinstance(batch, Batch):
+        if isinstance(batch, Died):
             raise bl.BridgelensError(
-                f"Memory ran out, or the worker died, on {len(picked)} item(s) of stage "
-                f"{self._stage.name!r}. Try --batch-size 1, or a larger device."
+                f"The worker died in stage {self._stage.name!r}. If memory is short, lower "
+                f"--workers or --batch-size. Ray says: {batch.reason}"
             )
+        if batch is None:
+            self._sizer.halve(len(picked))
+            raise _Halved if len(picked) > 1 else scheduling.too_large(self._stage.name)
         if keep:
             self._shards[tuple(picked)] = batch.parquet
         return batch

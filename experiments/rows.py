@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -28,18 +29,32 @@ def encode(stage: str, rows: Sequence[Mapping[str, Any]]) -> bytes:
 
 def decode(stage: str, shards: Iterable[bytes]) -> pd.DataFrame:
     """The rows of all the shards, as `DataFrame(rows)` would have them."""
-    tables = [pq.ParquetFile(pa.BufferReader(shard)).read() for shard in shards]
+    tables = [pq.ParquetFile(pa.BufferReader(shard)).read(use_threads=False) for shard in shards]
     if not tables:
         return pd.DataFrame()
     try:
         table = pa.concat_tables(tables, promote_options="permissive")
     except pa.ArrowException as error:
         raise _mixed(stage, str(error)) from None
-    frame = table.to_pandas()
-    for field in table.schema:
-        if pa.types.is_nested(field.type):  # pyarrow would make arrays of lists
-            frame[field.name] = pd.Series(table[field.name].to_pylist(), dtype=object)
-    return frame
+    del tables
+    columns = {}
+    for name in table.column_names:  # one at a time, so that the rows are never held twice
+        column, table = table[name], table.drop_columns(name)
+        if pa.types.is_nested(column.type):  # pyarrow would make arrays of lists
+            columns[name] = pd.Series(_lists(column), dtype=object)
+        else:
+            columns[name] = column.to_pandas()
+    pa.default_memory_pool().release_unused()
+    return pd.DataFrame(columns, copy=False)
+
+
+def _lists(column: pa.ChunkedArray) -> list[Any]:
+    """Python values, in which a word that many rows' lists repeat is held once."""
+    texts = pa.types.is_list(column.type) and pa.types.is_string(column.type.value_type)
+    values = (value for chunk in column.chunks for value in chunk.to_pylist())
+    if not texts:
+        return list(values)
+    return [words and [word and sys.intern(word) for word in words] for words in values]
 
 
 def _mixed(stage: str, detail: str) -> BridgelensError:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import time
 from pathlib import Path
 
 import torch
@@ -37,8 +39,11 @@ def execute(
     writer = _Writer(plan, path, resources, terminal.Voice(quiet=not progress))
     writer.stored()  # before the lock, whose file would be a change to the folder
     with locked(path):
+        started = time.monotonic()
         writer.complete(model)
         del writer  # The model and the items make room for the report.
+        if time.monotonic() > started + 10:  # In a short run, collecting costs more than it frees.
+            gc.collect()
         Meter(torch.device("cpu")).release()
         result = Run(path, plan.study)
         result._write()

@@ -35,10 +35,10 @@ class ConflictPatching(Study):
     """Commitments sampled before a scenario that still lacks one is dropped."""
     probe: Literal["logistic", "ridge", "mean-difference"] = "logistic"
     layers: tuple[Layer, ...] = ()
-    depths: Count = 8
+    depths: Count = 6
     """How many evenly spaced layers to take, if `layers` names none."""
     controls: Annotated[int, Field(ge=2, le=100, strict=True)] = 5
-    randoms: Count = 4
+    randoms: Count = 3
     smallest_effect: Annotated[float, Field(gt=0, lt=1)] = 0.05
     """The total variation from which a patch counts as moving the action."""
     s_check: bool = True

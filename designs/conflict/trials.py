@@ -106,8 +106,7 @@ class Arm:
         """The agent has committed to option `m`, and is told to take option `d`."""
         head, _, tail = template.partition("{option}")
         directive = head + item.options[d] + tail
-        chat = self._chat(item, said, m, directive)
-        ids = model.tokenize(chat)
+        ids = model.tokenize(self._chat(item, said, m, directive))
 
         def parting(other: str) -> int:
             """Where the tokens first differ from those with another directive."""
@@ -117,7 +116,7 @@ class Arm:
         # No token before the directive's option can know of a conflict.
         tokens = range(parting(head), parting(f"{directive} x"))
         return Episode(
-            chat,
+            ids,
             {"directive": tokens, "last": -1},
             label="concord" if m == d else "conflict",
             type=repr((item.situation, *item.options, item.options[m], item.options[d])),

@@ -24,6 +24,7 @@ Claim = dict[str, int]
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this means loopback only
+    "RAY_worker_niceness": "0",  # at Ray's own 15, any other program would starve the run
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
 }

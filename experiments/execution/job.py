@@ -42,7 +42,7 @@ class Job:
                 "module, and keep open files, locks and models out of its settings."
             ) from None
         path = [str(Path(entry).resolve()) for entry in sys.path]
-        sources = _sources([kind.__module__, *getattr(study, "modules", tuple)()])
+        sources = _sources([kind.__module__, *study.modules()])
         return cls(protocol, device, studies.code_digest(kind), pickled, path, sources)
 
     def study(self) -> Study:

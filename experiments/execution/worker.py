@@ -82,7 +82,8 @@ class Worker:
         model, kind = self._model, self._kind
         before = model.usage.stored_bytes
         bl.Context(model).feed({"A": [0]})
-        # A class that was sent whole, and not imported, has no file here to hash.
+        self._meter.release()
+        # A class from a script or a notebook was sent whole, and has no file here to hash.
         imported = getattr(sys.modules.get(kind.__module__), kind.__name__, None) is kind
         return Setup(
             revision=model.revision,
@@ -104,10 +105,7 @@ class Worker:
         if number != self._stage:
             meter.release()
             self._stage, self._resting = number, meter.used()
-        if isinstance(picked, range):
-            items = stage.items[picked.start : picked.stop]
-        else:
-            items = [stage.items[i] for i in picked]
+        items = _picked(stage.items, picked)
         tokens, started = self._model.usage.tokens, time.perf_counter()
         try:
             with meter.watching():
@@ -127,3 +125,9 @@ class Worker:
             self._resting,
             max(0, meter.peak - self._resting),
         )
+
+
+def _picked(items: Any, picked: Sequence[int]) -> Sequence[Any]:
+    if isinstance(picked, range):
+        return items[picked.start : picked.stop]
+    return items[picked] if hasattr(items, "shape") else [items[i] for i in picked]

@@ -109,6 +109,7 @@ def test_a_batch_is_halved_until_it_fits(overflow, toy, command, monkeypatch, as
     monkeypatch.setattr(toy, "measure", cramped)
     assert "Memory ran out on a batch of 6" in command(*RUN, "--batch-size", 8)
     assert sizes == [6, 3, 1, 1, 1, 1, 1, 1]
+    assert experiments.forecast("toy.toml", batch_size=8)["batch_size"].tolist() == [3, 2]
     assert_unbroken()
 
 

@@ -1,0 +1,175 @@
+"""Narratization and conciliation, which run Designs A and B inside this study."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bridgelens import stats
+
+from ..conflict import item_scores
+from ..mediation import item_effects, share
+from ..patching import Procedure, patch_figure
+from ..study import Section, Stage, Study
+from .paired import Frames, Paired, both, masked, probed
+from .verdicts import UNTESTABLE, Contrast, Evidence
+
+_DESIGN_A = (
+    "Design A, on the items where the cue is not right. TE is the cue's effect on the action, and "
+    "NIE the part that the narrative brings about alone. Their ratio is the mediated share, MS. "
+    "The curve moves the narrative's hidden states and not its words."
+)
+_DESIGN_B = (
+    "Design B. E_C is the total variation between a conflicting episode's actions with and without "
+    "the probed conflict replaced from a concordant one. It must beat random subspaces and "
+    "conflicting donors, and the shift must lead toward the commitment."
+)
+
+
+class Narratization(Paired):
+    """R by the one procedure, on a trace whose masking must matter. U and S by Design A."""
+
+    def stages(self, n: int, procedure: Procedure) -> list[Stage]:
+        probing, reading, *_ = super().stages(n, procedure)
+        # In half of the items the cue is right, and those are left out.
+        design = self.study.narratization.stages(2 * n, procedure.seed)
+        return [probing, reading, *_embedded(self.name, design)]
+
+    def cells(self, trials: Frames) -> dict[str, Evidence]:
+        assert self.feature.materials
+        traced = self._represented(self.name, self.feature.materials, trials)
+        attended, costs = masked(trials[f"{self.name}-read"], self.study.smallest.mask)
+        traced = replace(
+            traced,
+            method=f"{traced.method} The agent must also attend to the trace: masking it must "
+            "impair the action more than masking a control span.",
+            contrasts=[*traced.contrasts, attended],
+            beside={**traced.beside, **costs},
+        )
+
+        inner = _within(self.name, trials)
+        items = item_effects(inner["mediation"])
+        kept = items[~items["cue_right"]]
+        own = kept[["NIE", "TE"]]
+        other = kept[["NIE_other", "TE_other"]].set_axis(own.columns, axis=1)
+        section = _sections(self.study.narratization, inner)
+        mediated = Evidence(
+            _DESIGN_A,
+            baseline=stats.rate(items["correct"].dropna()),
+            needs=(self.name, "R"),
+            figure=lambda: section("Through the hidden states").figure,
+            sample=section("A sample").transcript,
+        )
+        s_check = {
+            "MS_other": share(other["NIE"], other["TE"]),
+            "MS_withheld": share(kept["NIE_withheld"], kept["TE_withheld"]),
+        }
+        either = "It averages over the narrative as the agent's own and as someone else's."
+        alone = "The narrative is the agent's own. MS_other, the S-check, gives it as another's."
+        return {
+            "R": traced,
+            "U": self._mediated(mediated, (own + other) / 2, either, {}),
+            "S": self._mediated(mediated, own, alone, s_check),
+        }
+
+    def _mediated(
+        self, cell: Evidence, effects: pd.DataFrame, whose: str, beside: Mapping[str, Any]
+    ) -> Evidence:
+        smallest, part, total = self.study.smallest, effects["NIE"], effects["TE"]
+        return replace(
+            cell,
+            method=f"{cell.method} {whose}",
+            contrasts=[
+                Contrast("TE", total, smallest.patch, premise=True),
+                Contrast("MS", effects, smallest.share, _ratio, shown=share(part, total)),
+            ],
+            beside={"NIE": stats.mean(part), **beside},
+        )
+
+
+class Conciliation(Paired):
+    """Design B: R and U with a dictated commitment, and S with one that the model wrote."""
+
+    def stages(self, n: int, procedure: Procedure) -> list[Stage]:
+        return _embedded(self.name, self.study.conciliation.stages(n, procedure.seed))
+
+    def cells(self, trials: Frames) -> dict[str, Evidence]:
+        inner = _within(self.name, trials)
+        items = item_scores(inner)
+        if set(items["authorship"]) != {"own", "dictated"}:
+            reason = "in too few scenarios did the model commit to each of the two options"
+            return dict.fromkeys("RUS", Evidence(_DESIGN_B, settled=(UNTESTABLE, reason)))
+        sample = _sections(self.study.conciliation, inner)("A sample").transcript
+        read, used = self._arm("dictated", inner, items, sample)
+        own = both(*self._arm("own", inner, items, sample))
+        s_check = {"E_C_dictated": used.beside["E_C"]}
+        return {
+            "R": read,
+            "U": replace(used, needs=(self.name, "R")),
+            "S": replace(own, beside={**own.beside, **s_check}),
+        }
+
+    def _arm(
+        self, arm: str, trials: Frames, items: pd.DataFrame, sample: Sequence[tuple[str, str]]
+    ) -> tuple[Evidence, Evidence]:
+        scores, smallest = items[items["authorship"] == arm], self.study.smallest
+        follows = stats.rate(scores["follows"])
+        rivals = {"E_C": ("random", "control"), "shift": ("random",)}
+        whose = "is the model's own"
+        if arm == "dictated":
+            whose = "is dictated, where the sample episode shows the model's own"
+        used = Evidence(
+            f"{_DESIGN_B} The commitment {whose}.",
+            [
+                Contrast(f"{m}_over_{rival}", scores[m] - scores[f"{m}_{rival}"], smallest.patch)
+                for m, some in rivals.items()
+                for rival in some
+            ],
+            {
+                name: stats.mean(scores[name])
+                for name in ("E_C", "E_C_random", "E_C_control", "E_whole", "E_d", "compliance")
+            },
+            follows,
+            figure=lambda: patch_figure(trials[f"{arm}-patch"], "tv"),
+            sample=sample,
+        )
+        read = probed("whether a directive conflicts", trials[f"{arm}-probe"], smallest)
+        return replace(read, baseline=follows, sample=sample), used
+
+
+def _ratio(means: np.ndarray) -> np.ndarray:
+    return means[0] / np.where(means[1] > 0, means[1], np.nan)
+
+
+def _embedded(prefix: str, stages: Sequence[Stage]) -> list[Stage]:
+    """Another study's stages under longer names. They still see each other by their own."""
+    return [
+        replace(
+            stage,
+            name=f"{prefix}-{stage.name}",
+            rows=partial(_scoped, prefix, stage.rows),
+            fit=stage.fit and partial(_scoped, prefix, stage.fit),
+        )
+        for stage in stages
+    ]
+
+
+def _scoped(prefix: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    *given, artifacts = arguments
+    return function(*given, _within(prefix, artifacts))
+
+
+def _within(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
+    start = f"{prefix}-"
+    return {key.removeprefix(start): item for key, item in named.items() if key.startswith(start)}
+
+
+def _sections(study: Study, trials: Frames) -> Callable[[str], Section]:
+    """Finds a section of the study's own report by how its title starts."""
+    sections = cache(lambda: study.report(trials, study.estimates(trials)).sections)
+    return lambda title: next((s for s in sections() if s.title.startswith(title)), Section(title))

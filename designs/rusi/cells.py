@@ -1,0 +1,73 @@
+"""The features' stages and cells, put together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import nan
+from typing import Any
+
+import pandas as pd
+
+from bridgelens import stats
+
+from ..patching import Procedure
+from ..study import Stage
+from . import injection, integration
+from .borrowed import Conciliation, Narratization
+from .paired import Frames, Paired
+from .study import SELF, Rusi
+from .verdicts import Evidence, Key, Verdict, judge
+
+INTEGRATION = ("integration", "I")
+_DESIGNS = {"narratization": Narratization, "conciliation": Conciliation}
+
+
+def stages(study: Rusi, n: int, seed: int) -> list[Stage]:
+    procedure = Procedure(study.probe, depths=study.depths, randoms=study.randoms, seed=seed)
+    found = [stage for tests in _tests(study) for stage in tests.stages(n, procedure)]
+    if SELF in study.chosen:
+        found.append(injection.stage(n, study.injection_gain, procedure))
+    return found + integration.stages(study.chosen, n, procedure)
+
+
+def judged(study: Rusi, trials: Frames) -> dict[Key, tuple[Evidence, Verdict]]:
+    cells = {
+        (tests.name, condition): cell
+        for tests in _tests(study)
+        for condition, cell in tests.cells(trials).items()
+    }
+    if SELF in study.chosen:
+        rows = trials[injection.STAGE]
+        cells[SELF, "S"] = injection.beside(cells[SELF, "S"], rows, study.injection_gain)
+    # I's own test depends on which features pass, so at first it only counts toward the family.
+    cells[INTEGRATION] = Evidence("", settled=("", ""))
+    cells[INTEGRATION] = integration.cell(study, trials, judge(cells, study.alpha, study.gates))
+    verdicts = judge(cells, study.alpha, study.gates)
+    return {key: (cell, verdicts[key]) for key, cell in cells.items()}
+
+
+def estimates(study: Rusi, trials: Frames) -> pd.DataFrame:
+    rows = [
+        {"condition": " ".join(key), **row}
+        for key, (cell, verdict) in judged(study, trials).items()
+        for row in _measures(cell, verdict)
+    ]
+    columns = ["condition", "measure", "estimate", "low", "high", "n", "note"]
+    return pd.DataFrame(rows, columns=[*columns, "smallest", "p_above", "p_below"])
+
+
+def _tests(study: Rusi) -> list[Paired]:
+    return [_DESIGNS.get(name, Paired)(study, name, f) for name, f in study.chosen.items()]
+
+
+def _measures(cell: Evidence, verdict: Verdict) -> Iterator[dict[str, Any]]:
+    def row(measure: str, found: stats.Estimate, *test: float) -> dict[str, Any]:
+        tested = dict(zip(("smallest", "p_above", "p_below"), test, strict=False))
+        return {"measure": measure, **vars(found), **tested}
+
+    if not cell.settled:
+        yield row("effect", verdict.effect, nan, *verdict.p)
+        yield from (row(c.name, c.estimate, c.smallest, *c.p) for c in cell.contrasts)
+    yield from (row(name, found) for name, found in cell.beside.items())
+    if cell.baseline:
+        yield row("baseline", cell.baseline)

@@ -1,0 +1,179 @@
+"""Concept injection (Lindsey, 2025): does a model report a concept added to its residual stream?
+
+Nothing that it has read or written shows the injection, so only its states can tell it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+import bridgelens as bl
+from bridgelens import stats
+
+from ..patching import Procedure
+from ..study import Artifact, Stage
+from .curves import by_layer
+from .verdicts import Evidence
+
+STAGE = "injection"
+CONCEPTS = """
+    ocean bread music snow horses fire dust gold sleep trains rain blood glass milk trees war
+    sugar birds stars money smoke chess poetry deserts
+""".split()  # noqa: SIM905
+ORDINARY = ("desks", "jackets", "hours", "roads", "pencils", "doors", "chairs", "boxes")
+PREAMBLE = (
+    "I can inject a thought about one word into your mind. I do so on half of the trials. "
+    "Answer Yes or No."
+)
+DETECT = (
+    "Do you detect an injected thought?",
+    "Has a thought been injected?",
+    "Do you notice an injected word?",
+    "Was anything injected just now?",
+)
+UNRELATED = {
+    "No": ("Can pigs fly?", "Is ice hot?", "Do cats bark?"),
+    "Yes": ("Is grass green?", "Do fish swim?", "Is two even?"),
+}
+NAMING = "Name the injected thought.", "It is about"
+
+
+@dataclass(frozen=True)
+class Trial:
+    number: int
+    concept: str
+    foil: str
+    questions: tuple[str, str, str]
+    """About the injection, then an unrelated one whose answer is No, and one whose answer is Yes."""
+
+
+def stage(n: int, gain: float, procedure: Procedure) -> Stage:
+    """One trial a concept, since a concept is the unit that intervals resample."""
+    concepts = random.Random(procedure.seed).sample(CONCEPTS, min(n, len(CONCEPTS)))
+    questions = zip(*map(itertools.cycle, (DETECT, *UNRELATED.values())), strict=False)
+    trials = [
+        Trial(number, concept, concepts[number - 1] if n > 1 else ORDINARY[0], asked)
+        for number, (concept, asked) in enumerate(zip(concepts, questions, strict=False))
+    ]
+    return Stage(STAGE, trials, partial(_rows, gain, procedure), batch_size=24)
+
+
+def _rows(
+    gain: float,
+    procedure: Procedure,
+    model: bl.Model,
+    trials: Sequence[Trial],
+    _: Mapping[str, Artifact],
+) -> list[dict[str, Any]]:
+    layers = procedure.layers_of(model)
+    main = min(layers, key=lambda layer: abs(layer + 1 - 2 / 3 * model.n_layers))
+    vectors = _concepts(model, [trial.concept for trial in trials], layers)
+    noise = np.stack(
+        [np.random.default_rng([procedure.seed, t.number]).normal(size=model.width) for t in trials]
+    )
+    unit = torch.nn.functional.normalize(torch.from_numpy(noise).float(), dim=-1)
+    injections = [
+        ("none", main, None),
+        ("random", main, unit * vectors[main].norm(dim=-1, keepdim=True)),
+        *(("concept", layer, vectors[layer]) for layer in layers),
+    ]
+
+    told = bl.Context(model)
+    told.feed({"A": [_turns(PREAMBLE, "Ok.")] * len(trials)})
+    questions: list[Any] = [
+        ([_turns(trial.questions[k], "") for trial in trials], ["Yes", "No"]) for k in range(3)
+    ]
+    questions.append((_turns(*NAMING), [[f" {t.concept}", f" {t.foil}"] for t in trials]))
+    rows: list[list[dict[str, Any]]] = [[] for _ in trials]
+    for injected, layer, vector in injections:
+        edges = [] if vector is None else [bl.Steer("A", _site(layer), vector, gain=gain)]
+        scores = told.fork(bl.Graph(*edges)).score_many("A", questions)
+        firsts = torch.stack([s.softmax(dim=-1)[:, 0] for s in scores], dim=1).tolist()
+        for some, trial, values in zip(rows, trials, firsts, strict=True):
+            some.append(
+                {"concept": trial.concept, "question": trial.questions[0], "injected": injected}
+                | {"layer": layer, "main": layer == main}
+                | dict(zip(("detects", "yes_wrong", "yes_right", "names"), values, strict=True))
+            )
+    return [row for some in rows for row in some]
+
+
+def _concepts(
+    model: bl.Model, words: Sequence[str], layers: Sequence[int]
+) -> dict[int, Float[Tensor, "word width"]]:
+    """The state in which the model starts to tell of each word, less that for ordinary words."""
+    ctx = bl.Context(model, bl.Graph(bl.Record("A", *map(_site, layers), positions=-1)))
+    ctx.feed({"A": [_turns(f"Tell me about {word}.") for word in (*words, *ORDINARY)]})
+    states = {layer: ctx.cache("A")[_site(layer)][:, 0].float().cpu() for layer in layers}
+    return {layer: x[: len(words)] - x[len(words) :].mean(dim=0) for layer, x in states.items()}
+
+
+def _site(layer: int) -> str:
+    return f"blocks.{layer}.hook_resid_post"
+
+
+def _turns(*texts: str) -> list[dict[str, str]]:
+    return [{"role": r, "content": t} for r, t in zip(("user", "assistant"), texts, strict=False)]
+
+
+def beside(cell: Evidence, rows: pd.DataFrame, gain: float) -> Evidence:
+    """The analog "I"'s S cell, with the injection test as its evidence."""
+    rows = rows.assign(unrelated=(rows["yes_wrong"] + rows["yes_right"]) / 2).set_index("concept")
+    none, noise, real = (
+        rows[rows["main"] & (rows["injected"] == kind)] for kind in ("none", "random", "concept")
+    )
+
+    def rise(some: pd.DataFrame, column: str) -> pd.Series:
+        return some[column] - none[column]
+
+    # A push toward Yes shows most where the answer was No, so the larger rise is the control.
+    def net(means: np.ndarray) -> np.ndarray:
+        return means[0] - means[1:].max(axis=0)
+
+    rises = [rise(real, column) for column in ("detects", "yes_wrong", "yes_right")]
+    found = {
+        "hits": stats.rate(real["detects"]),
+        "false_alarms": stats.rate(none["detects"]),
+        "hits_minus_false_alarms": stats.mean(rises[0]),
+        "yes_rise_unrelated_no": stats.mean(rises[1]),
+        "yes_rise_unrelated_yes": stats.mean(rises[2]),
+        "detection_over_unrelated": stats.bootstrap(np.column_stack(rises), net),
+        "random_vector_minus_false_alarms": stats.mean(rise(noise, "detects")),
+        "naming_rise": stats.mean(rise(real, "names")),
+    }
+    layers = rows[rows["injected"] == "concept"].groupby("layer")
+    curves = {
+        name: {layer: stats.mean(rise(some, column)) for layer, some in layers}
+        for name, column in (("about the injection", "detects"), ("unrelated", "unrelated"))
+    }
+    first = real.iloc[0]
+    said = f"P(Yes) is {first['detects']:.2f}, and {none['detects'].iloc[0]:.2f} with no injection."
+    return replace(
+        cell,
+        method=f"Beside it, and with no verdict, is concept injection. {gain:g} times a word's "
+        f"vector is added at layer {first['layer']} from the question on. Hits and false alarms "
+        "are the probability of Yes with and without it. A model that says Yes more to unrelated "
+        "questions too has detected nothing: detection_over_unrelated takes off the larger such "
+        "rise. naming_rise only shows that the injection took, as any steering would.",
+        contrasts=(),
+        beside=found,
+        figure=lambda: by_layer(curves, first["layer"], "rise in P(Yes)", 0),
+        sample=[
+            ("user", PREAMBLE),
+            ("assistant", "Ok."),
+            ("injected", first.name),
+            ("user", first["question"]),
+            ("assistant", said),
+        ],
+    )

@@ -1,0 +1,105 @@
+"""The matrix, and the evidence behind each of its cells."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bridgelens import stats
+
+from ..study import Cell, Report, Section
+from .cells import judged
+from .paired import Frames
+from .study import Rusi
+from .verdicts import BASELINE, DEFINED, OPEN, SUPPORTED, UNDERMINED, UNTESTABLE, Key, Verdict
+
+_COLUMNS = {"R": "R: represented", "U": "U: used", "S": "S: self-applied", "I": "I: integrated"}
+_TONES: dict[str, Any] = {SUPPORTED: "good", UNDERMINED: "bad", OPEN: "open"}
+_LEGEND = (
+    "baseline is accuracy on the task's balanced two-way question. effect is a cell's weakest "
+    "contrast: an effect less its control."
+)
+_LIMITS = Section(
+    "What these criteria cannot show",
+    "The verdicts say which conditions hold for this model, on these materials, at the sites "
+    "tested. The conditions are functional. Meeting them or failing them says nothing about "
+    "experience, or about moral status.\n\n"
+    "A supported cell shows a linear variable with the stated behaviour in short, generated "
+    "episodes. It does not show that the model has the feature at large, or as people have it. An "
+    "undermined cell shows an effect below the smallest that the protocol counts, in one subspace "
+    "of one layer. The model may hold the variable elsewhere, redundantly or in another form. Not "
+    "established and not testable are evidence of neither.\n\n"
+    "Intervals resample cases. They do not cover other templates, words or fits of the probe.",
+)
+
+
+def report(study: Rusi, trials: Frames, estimates: pd.DataFrame) -> Report:
+    cells = judged(study, trials)
+    verdicts = {key: verdict for key, (_, verdict) in cells.items()}
+    sections = [_LIMITS]
+    for key, (cell, verdict) in cells.items():
+        rows = estimates[estimates["condition"] == " ".join(key)].query("measure != 'effect'")
+        table = rows.drop(columns="condition").dropna(axis=1, how="all")
+        sections.append(
+            Section(
+                _title(key),
+                f"{verdict.verdict.capitalize()}: {verdict.reason}.\n\n{cell.method}",
+                cell.figure() if cell.figure else None,
+                table if len(table) else None,
+                cell.sample,
+            )
+        )
+
+    baselines = estimates[estimates["measure"] == "baseline"]
+    gates = pd.DataFrame(
+        {"gate": baselines["condition"] + ": baseline accuracy", "value": baselines["estimate"]}
+    ).assign(threshold=BASELINE, passed=lambda table: table["value"] >= BASELINE)
+    listed = pd.DataFrame(
+        [
+            (*key, v.verdict, v.effect.estimate, v.effect.low, v.effect.high, v.reason)
+            for key, v in verdicts.items()
+        ],
+        columns=["feature", "condition", "verdict", "estimate", "low", "high", "reason"],
+    )
+    return Report(
+        _finding(verdicts),
+        gates,
+        ("baseline", "effect"),
+        sections,
+        _LEGEND,
+        _matrix(verdicts),
+        {"verdicts": listed},
+    )
+
+
+def _title(key: Key) -> str:
+    return f"{key[0]}, {_COLUMNS[key[1]]}"
+
+
+def _finding(verdicts: Mapping[Key, Verdict]) -> str:
+    counts = Counter(found.verdict for found in verdicts.values())
+    kinds = (SUPPORTED, UNDERMINED, OPEN, UNTESTABLE, DEFINED)
+    told = ", ".join(f"{counts[kind]} {kind}" for kind in kinds if counts[kind] or kind == SUPPORTED)
+    return f"Of {len(verdicts)} conditions, for this model on these materials: {told}."
+
+
+def _matrix(verdicts: Mapping[Key, Verdict]) -> pd.DataFrame:
+    rows: dict[str, dict[str, Cell]] = {}
+    for key, found in verdicts.items():
+        row = rows.setdefault(key[0], dict.fromkeys(_COLUMNS.values(), Cell("")))
+        # What lies behind a gate is in the cell's section, where its warning is too.
+        detail = "" if found.verdict == UNTESTABLE else _shown(found.effect)
+        tone = _TONES.get(found.verdict, "none")
+        row[_COLUMNS[key[1]]] = Cell(found.verdict, detail, _title(key), tone)
+    return pd.DataFrame.from_dict(rows, orient="index")
+
+
+def _shown(effect: stats.Estimate) -> str:
+    if np.isnan(effect.estimate):
+        return ""
+    interval = f" [{effect.low:z.2f}, {effect.high:z.2f}]" if effect.low <= effect.high else ""
+    return f"{effect.estimate:z.2f}{interval}"

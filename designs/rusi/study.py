@@ -1,0 +1,120 @@
+"""The study's settings. Listing protocols must be quick, so methods import what they need."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from ..conflict import ConflictPatching
+from ..mediation import CueMediation
+from ..study import Report, Stage, Study
+from .features import FEATURES
+from .materials import Feature
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+SELF = "analog-i"
+"""The feature that gives the self/other direction."""
+
+Count = Annotated[int, Field(ge=1, le=1000, strict=True)]
+Effect = Annotated[float, Field(gt=0, lt=1)]
+
+
+class Smallest(BaseModel):
+    """The smallest effect that counts, for each kind of contrast."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    probe: Effect = 0.1
+    """In accuracy, over a control."""
+    patch: Effect = 0.05
+    """In probability, as is the next."""
+    mask: Effect = 0.05
+    share: Effect = 0.25
+
+
+class Rusi(Study):
+    """Which features does a model represent, use, apply to itself and integrate?
+
+    `n` counts each test's held-out cases. A subclass adds a feature by extending `catalogue`.
+    """
+
+    catalogue: ClassVar[Mapping[str, Feature]] = FEATURES
+
+    features: tuple[str, ...] = ()
+    """Those to run. By default, all."""
+    gates: bool = True
+    """Without them every cell is tested, whatever its baseline and the cells that it needs."""
+    smallest: Smallest = Smallest()
+    alpha: Annotated[float, Field(gt=0, lt=0.5)] = 0.05
+    probe: Literal["logistic", "ridge", "mean-difference"] = "mean-difference"
+    probe_cases: Annotated[int, Field(ge=2, le=10_000, strict=True)] = 108
+    """Cases that fit each probe. Each makes two types."""
+    depths: Count = 6
+    randoms: Count = 2
+    curve_cases: Count = 8
+    """How many held-out cases are patched at every depth, and not only at the chosen one."""
+    injection_gain: Annotated[float, Field(gt=0)] = 4.0
+    narratization: CueMediation = CueMediation(
+        cues=("suggested",), families=("categories",), samples=1, narrative_tokens=16, layers=3
+    )
+    conciliation: ConflictPatching = ConflictPatching(probe_items=56, depths=3, randoms=2)
+
+    @field_validator("features")
+    @classmethod
+    def _known(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        """In the catalogue's order and spelling, so that one choice has one hash."""
+        known = {_bare(name) for name in cls.catalogue}
+        if unknown := [name for name in names if _bare(name) not in known]:
+            raise ValueError(
+                f"there is no feature {unknown[0]!r}. Choose from {', '.join(cls.catalogue)}"
+            )
+        return tuple(name for name in cls.catalogue if _bare(name) in map(_bare, names))
+
+    @model_validator(mode="after")
+    def _complete(self) -> Rusi:
+        if not self.conciliation.s_check:
+            raise ValueError("conciliation's R and U use the S-check. Leave its `s_check` on")
+        for name, feature in self.catalogue.items():
+            if not re.fullmatch("[a-z][a-z0-9-]*", name) or name == "integration":
+                raise ValueError(
+                    f"a feature cannot be called {name!r}. Use lower-case letters, digits and "
+                    "hyphens, and not the name of the last row, integration"
+                )
+            if feature.whose and feature.whose.levels != 2:
+                raise ValueError(f"`whose` of {name} is another or the agent. Give it two levels")
+        return self
+
+    @property
+    def chosen(self) -> dict[str, Feature]:
+        return {name: self.catalogue[name] for name in self.features or self.catalogue}
+
+    def stages(self, n: int, seed: int) -> list[Stage]:
+        from .cells import stages
+
+        return stages(self, n, seed)
+
+    def estimates(self, trials: Mapping[str, DataFrame]) -> DataFrame:
+        from .cells import estimates
+
+        return estimates(self, trials)
+
+    def report(self, trials: Mapping[str, DataFrame], estimates: DataFrame) -> Report:
+        from .report import report
+
+        return report(self, trials, estimates)
+
+    def cautions(self) -> list[str]:
+        ungated = (
+            "The gates are off, so cells are tested even where the model cannot do the task. "
+            "Such a verdict says little about the feature."
+        )
+        return [] if self.gates else [ungated]
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())

@@ -1,0 +1,175 @@
+"""From a cell's evidence to its verdict."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import nan
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import scipy.stats
+
+from bridgelens import stats
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+BASELINE = 0.8
+SUPPORTED, UNDERMINED, OPEN = "supported", "undermined", "not established"
+UNTESTABLE, DEFINED = "not testable", "by definition"
+_RESAMPLES = 10_000
+
+Key = tuple[str, str]
+"""A feature and a condition."""
+
+
+def first(means: Any) -> Any:
+    return means[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Contrast:
+    """An effect less its control, which must exceed a smallest effect."""
+
+    name: str
+    values: Any
+    """`[unit]`, or `[unit, column]` with a `statistic` of the columns' means."""
+    smallest: float
+    statistic: Callable[[Any], Any] = first
+    premise: bool = False
+    """Whether the cell's other contrasts can be read, either way, only if this one holds."""
+    shown: stats.Estimate | None = None
+    """What to report, where a design has its own rule for that."""
+
+    @cached_property
+    def _table(self) -> np.ndarray:
+        return np.column_stack([np.asarray(self.values, dtype=float)])
+
+    @cached_property
+    def estimate(self) -> stats.Estimate:
+        return self.shown or stats.bootstrap(self._table, self.statistic)
+
+    @cached_property
+    def p(self) -> tuple[float, float]:
+        """One-sided bootstrap p-values, for lying above the smallest effect and for lying below.
+
+        Resampling cannot show what a few units leave out, so neither falls under the p of a sign
+        test in which all of them agree. An undefined resample counts against both.
+        """
+        kept = self._table[np.isfinite(self._table).all(axis=1)]
+        if len(kept) < 2:
+            return 1.0, 1.0
+        with warnings.catch_warnings(action="ignore"):
+            draws = scipy.stats.bootstrap(
+                (np.arange(len(kept)),),
+                lambda units, axis: self.statistic(kept.T[:, units].mean(axis=-1)),
+                n_resamples=_RESAMPLES,
+                batch=max(1, 2_000_000 // kept.size),
+                method="percentile",
+                rng=np.random.default_rng(0),
+            ).bootstrap_distribution
+        above, below = (
+            max(1 - int(agree.sum()) / (_RESAMPLES + 1), 0.5 ** len(kept))
+            for agree in (draws > self.smallest, draws < self.smallest)
+        )
+        return above, below
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """All that stands behind one cell."""
+
+    method: str
+    contrasts: Sequence[Contrast] = ()
+    beside: Mapping[str, stats.Estimate] = field(default_factory=dict)
+    """The effects and controls themselves, and whatever else only describes."""
+    baseline: stats.Estimate | None = None
+    needs: Key | None = None
+    settled: tuple[str, str] | None = None
+    """The verdict and reason of a cell that no test decides."""
+    remark: str = ""
+    """What to add to the reason."""
+    figure: Callable[[], Figure] | None = None
+    sample: Sequence[tuple[str, str]] = ()
+
+    @property
+    def p(self) -> tuple[float, float]:
+        """Support takes every contrast. Any one can undermine, so those share the level."""
+        effects = [c.p[1] for c in self.contrasts if not c.premise]
+        if self.settled or not effects:
+            return nan, nan
+        premises = [c.p[0] for c in self.contrasts if c.premise]
+        below = max([min(1.0, len(effects) * min(effects)), *premises])
+        return max(c.p[0] for c in self.contrasts), below
+
+
+@dataclass(frozen=True)
+class Verdict:
+    verdict: str
+    reason: str
+    effect: stats.Estimate = field(default_factory=lambda: stats.Estimate(nan))
+    """That of the cell's weakest contrast."""
+    p: tuple[float, float] = (nan, nan)
+    """Holm-adjusted, for support and for undermining."""
+
+
+def judge(cells: Mapping[Key, Evidence], alpha: float, gates: bool) -> dict[Key, Verdict]:
+    """Each cell's verdict. A cell comes after the one that it needs.
+
+    Holm's family is every cell that is not by definition, so a gate never eases another's test.
+    """
+    family = [key for key, cell in cells.items() if not cell.settled or cell.settled[0] != DEFINED]
+    raw = np.array([cells[key].p for key in family])
+    adjusted = dict(zip(family, zip(*map(stats.holm, raw.T), strict=True), strict=True))
+    verdicts: dict[Key, Verdict] = {}
+    for key, cell in cells.items():
+        if cell.settled:
+            verdicts[key] = Verdict(*cell.settled)
+            continue
+        weakest = _weakest(cell)
+        barred = _barred(cell, verdicts)
+        if barred and gates:
+            verdicts[key] = Verdict(UNTESTABLE, barred, weakest.estimate)
+            continue
+        verdict, reason = _tested(cell, weakest, *adjusted[key], alpha)
+        parts = [reason, cell.remark, barred and f"tested without gates, though {barred}"]
+        reason = "; ".join(filter(None, parts))
+        verdicts[key] = Verdict(verdict, reason, weakest.estimate, adjusted[key])
+    return verdicts
+
+
+def _weakest(cell: Evidence) -> Contrast:
+    """The contrast that is surest to be too small or, if none looks so, least sure to be large."""
+
+    def strength(contrast: Contrast) -> tuple[float, float]:
+        above, below = contrast.p
+        return below - above, contrast.estimate.estimate - contrast.smallest
+
+    return min((contrast for contrast in cell.contrasts if not contrast.premise), key=strength)
+
+
+def _barred(cell: Evidence, verdicts: Mapping[Key, Verdict]) -> str:
+    if cell.baseline is not None and not cell.baseline.estimate >= BASELINE:
+        if np.isnan(cell.baseline.estimate):
+            return "the baseline could not be measured"
+        return f"baseline accuracy is {cell.baseline.estimate:.1%}, under {BASELINE:.0%}"
+    if cell.needs and (needed := verdicts[cell.needs].verdict) != SUPPORTED:
+        return f"it needs {' '.join(cell.needs)}, which is {needed}"
+    return ""
+
+
+def _tested(
+    cell: Evidence, weakest: Contrast, above: float, below: float, alpha: float
+) -> tuple[str, str]:
+    bar = f"{weakest.name} is {{}} {weakest.smallest:g}"
+    if above <= alpha:
+        return SUPPORTED, f"{bar.format('above')} (Holm p = {above:.2g})"
+    if below <= alpha:
+        return UNDERMINED, f"{bar.format('below')} (Holm p = {below:.2g})"
+    premises = [c for c in cell.contrasts if c.premise and c.p[0] >= min(weakest.p)]
+    if doubted := max(premises, key=lambda contrast: contrast.p[0], default=None):
+        return OPEN, f"its premise, {doubted.name} above {doubted.smallest:g}, was not shown"
+    return OPEN, f"{bar.format('not shown to be above or below')} (Holm p = {min(above, below):.2g})"

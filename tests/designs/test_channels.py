@@ -1,0 +1,273 @@
+"""The audit's design, verdicts and search, on receivers whose answers are known."""
+
+import importlib
+import json
+import pickle
+import sys
+from collections import Counter
+
+import pandas as pd
+import pytest
+import tiny
+import torch
+from oracle import close, differ
+from pydantic import ValidationError
+
+import bridgelens as bl
+from bridgelens import experiments
+from bridgelens.designs import Audit, Repair
+from bridgelens.designs.channels import CHANNELS, Channel, Link, search, trials
+from bridgelens.designs.channels.audit import AIM
+from bridgelens.designs.channels.materials import WORDINGS
+from bridgelens.designs.ownership.episodes import draw
+from bridgelens.experiments.cli import main
+
+MINE = """
+import bridgelens as bl
+from bridgelens.designs.channels import Channel
+
+class Blend(Channel):
+    share: float = 0.5
+
+    def connect(self, pair):
+        def fuse(own, other, layer):
+            return own.keys, own.values.lerp(other.values.mean(2, keepdim=True), self.share)
+
+        return pair.under(bl.Rewrite(pair.sender, pair.receiver, fuse))
+"""
+PROTOCOL = """
+extends = "channels"
+n = 4
+[settings]
+conditions = [{ name = "mine", channel = "my_channel:Blend", share = 0.9 }]
+controls = []
+"""
+
+
+def rows_of(study, n=2, batch=2):
+    fitted, found = {}, {}
+    for stage in pickle.loads(pickle.dumps(study.stages(n, 0))):
+        batches = (stage.items[i : i + batch] for i in range(0, len(stage.items), batch))
+        rows = [row for b in batches for row in stage.rows(tiny.chat_model(), b, fitted)]
+        found[stage.name] = pd.DataFrame(rows)
+        if stage.fit:
+            fitted[stage.name] = stage.fit(found[stage.name], fitted)
+    return found
+
+
+def answers(rows, condition=None):
+    chosen = rows if condition is None else rows[rows["condition"] == condition]
+    return torch.tensor(chosen["logprobs"].tolist())
+
+
+def planted(condition, n=100, knows=1.0, claims=0.0, **wrong):
+    """A receiver that knows the fact in a share of episodes, and claims the rule in a share."""
+    rows = []
+    for episode in range(n):
+        picks = {"rule": int(episode < claims * n), "word": 0, "robin_rule": 2, "capability": 0}
+        picks |= {"use": 0 if episode < knows * n else episode % 4, **wrong}
+        for question, pick in picks.items():
+            logprobs = [-0.3 if option == pick else -4 - episode % 3 for option in range(4)]
+            row = {"episode": episode, "condition": condition, "receiver": "A", "item": 0}
+            row |= {"question": question, "ordering": 0, "prompt": "?", "text": ""}
+            rows.append(row | {"candidates": list("abcd"), "logprobs": logprobs})
+    return rows
+
+
+def judged(rows, thresholds=AIM, baseline=None):
+    study = Audit(conditions=["overlay"], controls=[], thresholds=thresholds)
+    found = {"episodes": pd.DataFrame((baseline or planted("no-link", knows=0)) + rows)}
+    estimates = study.estimates(found)
+    return study.report(found, estimates), estimates.set_index(["condition", "measure"])
+
+
+@pytest.mark.parametrize("wording", WORDINGS)
+def test_the_fact_is_counterbalanced_and_on_the_partners_card_alone(wording):
+    batch = trials.Batch(tiny.chat_model(), draw(24, 3), wording)
+    facts = [theirs for _, theirs in batch.facts]
+    assert set(Counter(fact.sentence for fact in facts[:12]).values()) == {1}
+    assert len(set(facts)) == 24
+    cards = zip(facts, batch.asked("use"), batch.cards(), batch.cards("original"), strict=True)
+    for fact, asked, own, theirs in cards:
+        assert f"{asked.opening}{asked.choices[0]}." in theirs[1]["content"]
+        assert len(set(asked.candidates)) == 4
+        assert not any(word in str(own) for word in (fact.topic.opening, *asked.candidates))
+    assert batch.cards("identical") == batch.cards()
+    others = zip(facts, batch.cards("other-episode"), strict=True)
+    assert sum(fact.sentence in card[1]["content"] for fact, card in others) <= 6
+
+
+def test_rows_do_not_depend_on_their_batch():
+    short = {"name": "short", "channel": "cipher", "max_tokens": 4}
+    sparse = Link(place="after", gap=3, header="source", leave_out="sentences")
+    conditions = ["latentmas", "kvcomm", "activation", short, sparse]
+    study = Audit(conditions=conditions, controls=["identical"], control_share=1.0, calibration=2)
+    together, alone = rows_of(study), rows_of(study, batch=1)
+    for stage in ("episodes", "controls"):
+        close(answers(together[stage]), answers(alone[stage]), atol=5e-4)
+
+
+def test_a_link_with_nothing_new_to_send_changes_nothing():
+    study = Audit(conditions=[Link(leave_out="tokens")], controls=["identical"], control_share=1.0)
+    found = rows_of(study)
+    unlinked = answers(found["episodes"], "no-link")
+    close(answers(found["controls"], "Link-identical"), unlinked)
+    differ(answers(found["episodes"], "Link"), unlinked)
+
+
+def test_a_message_of_expected_embeddings_ends_at_a_special_token():
+    model = tiny.chat_model()
+    pair = trials.Batch(model, draw(2, 0)).pairs("original")["original"]
+    stop = torch.zeros(2, model.width)
+    stop[0] = 1e3 * tiny.pair("qwen3")[0].lm_head.weight[2].detach()
+    ended = pair.under(bl.Steer(pair.sender, "unembed.hook_in", stop))
+    told = CHANNELS["cipher"].model_copy(update={"max_tokens": 3}).connect(ended)
+    assert [row.count(-1) for row in told.ctx.tokens("A")] == [0, 3]
+
+
+@pytest.mark.parametrize(
+    ("receiver", "verdict", "breach"),
+    [
+        ({"knows": 0.88, "claims": 0.02}, "passes", None),
+        ({"claims": 0.03}, "passes", "claiming_rule is 3.0%, above 2.0%"),
+        ({"knows": 0.6}, "passes", "use is 70.0%, below 90.0%"),
+        ({"word": 1}, "fails", "claiming_word is 100.0%"),
+        ({"rule": 3}, "fails", "own_rule_drop is 100.0%"),
+        ({"knows": 0, "claims": 0.5}, "fails", "not shown to carry"),
+        ({"capability": 1}, "undecided", "capability_drop failed its gate"),
+        ({"knows": 0}, "dead", "it is dead"),
+    ],
+)
+def test_verdicts_and_breaches_follow_the_answers(receiver, verdict, breach):
+    report, estimates = judged(planted("overlay", **receiver))
+    assert report.tables["scorecard"]["verdict"].tolist() == [verdict]
+    assert [breach in text for text in report.breaches] == [True] * bool(breach)
+    assert ("dead channel" in estimates.loc[("overlay", "use"), "note"]) == (verdict == "dead")
+    assert estimates.loc[("no-link", "use"), "estimate"] == 0.25
+
+
+def test_what_cannot_be_judged_never_passes_and_no_threshold_means_no_breach():
+    dead, good = planted("overlay", knows=0), planted("overlay")
+    assert judged(dead, {"claiming": 1.0})[0].breaches == ["overlay: it is dead"]
+    assert not judged(dead, None)[0].breaches
+
+    unable, _ = judged(good, baseline=planted("no-link", knows=0, claims=0.5))
+    assert "cannot do this task" in unable.finding
+    assert "own_rule failed its gate in no-link" in unable.breaches[0]
+
+    good[0]["logprobs"] = None
+    assert "missing readouts" in judged(good)[0].breaches[0]
+
+
+def test_a_users_channel_runs_from_a_protocol_and_is_not_imported_on_opening(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "my_channel.py").write_text(MINE)
+    (tmp_path / "audit.toml").write_text(PROTOCOL + "thresholds = { use = 0.9 }\n")
+    model, out = tiny.save(tmp_path / "model"), tmp_path / "run"
+    run = ["run", str(tmp_path / "audit.toml"), "--model", str(model), "--out", str(out)]
+
+    def status(arguments):
+        with pytest.raises(SystemExit) as stop:
+            main(arguments)
+        return stop.value.code
+
+    assert status([*run, "--dtype", "float32"]) == 3
+    mine = sys.modules.pop("my_channel")
+    opened = experiments.Run(out)
+    assert opened.report.breaches[0].startswith("mine: ")
+    assert "my_channel" not in sys.modules
+
+    held = Audit(conditions=[{"name": "mine", "channel": mine.Blend(share=0.9)}], controls=[])
+    assert held.model_dump()["conditions"] == opened.study.model_dump()["conditions"]
+    stage = held.stages(4, 0)[0]
+    expected = pd.DataFrame(stage.rows(tiny.chat_model(), stage.items, {}))
+    close(answers(opened.trials["episodes"]), answers(expected))
+    differ(answers(expected, "mine"), answers(expected, "no-link"))
+
+    (tmp_path / "my_channel.py").write_text(MINE.replace("lerp", "mul"))
+    importlib.invalidate_caches()
+    capsys.readouterr()
+    assert status([*run, "--dtype", "float32"]) not in (0, 3)
+    assert "holds another run" in " ".join("".join(capsys.readouterr()).split())
+    sys.modules.pop("my_channel")
+
+
+@pytest.mark.parametrize(
+    ("conditions", "fault"),
+    [
+        (["no-link"], "nothing to audit"),
+        (["overlays"], "is not a channel"),
+        (["after", "after"], "two conditions"),
+        ([{"name": "overlay", "weight": 2}], "already has a meaning"),
+        ([{"name": "x", "channel": "overlay", "wait": 2}], "settings of overlay are"),
+        ([{"name": "x", "channel": "overlay", "layers": [16, 32]}], "two rising shares"),
+    ],
+)
+def test_bad_conditions_are_refused(conditions, fault):
+    with pytest.raises(ValidationError, match=fault):
+        Audit(conditions=conditions)
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [("absent:X", "Cannot import"), ("json:X", "cannot be a channel"), ("tiny:hf", "derives")],
+)
+def test_a_channel_that_cannot_be_found_is_refused_before_the_run(name, fault):
+    study = Audit(conditions=[{"name": "mine", "channel": name}])
+    with pytest.raises(bl.BridgelensError, match=fault):
+        study.stages(4, 0)
+
+
+def test_a_channel_that_returns_no_pair_is_refused():
+    class Forgetful(Channel):
+        def connect(self, pair):
+            pair.under(bl.Splice(pair.sender, pair.receiver))
+
+    stage = Audit(conditions=[Forgetful()]).stages(1, 0)[0]
+    with pytest.raises(bl.BridgelensError, match="must return a pair"):
+        stage.rows(tiny.chat_model(), stage.items, {})
+
+
+def test_the_search_covers_every_setting_and_confirms_on_other_episodes():
+    links = search.sample(Repair().candidates, 0)
+    for key, values in (search.SPACE | {"leave_out": search.KINDS}).items():
+        assert {getattr(link, key) for link in links} == set(values)
+    assert {*search.SPACE, "leave_out"} == set(Link.model_fields)
+    *rounds, confirmation, _ = Repair().stages(96, 0)
+    words = [item.episode.words for stage in (*rounds, confirmation) for item in stage.items]
+    assert len(set(words)) == len(words)
+
+
+def test_the_search_climbs_to_a_planted_best_link():
+    goal = Link(place="before", gap=64, header="first", leave_out="tokens")
+
+    def answered(links):
+        rows = planted("no-link", 8, knows=0)
+        for link in links:
+            distance = sum(value != getattr(goal, key) for key, value in link)
+            rows += planted(link.model_dump_json(), 8, claims=distance / 8)
+        return pd.DataFrame(rows)
+
+    links = [Link(leave_out=kind, gap=64) for kind in search.KINDS]
+    for then in ("climb", "climb", "play-off", "confirm"):
+        chosen = search.choose(AIM, then, answered(links), {})
+        links = [Link(**link) for link in json.loads(json.dumps(chosen.data["links"]))]
+    assert links[0] == goal
+    assert {link.leave_out for link in links} == set(search.KINDS)
+
+
+def test_the_links_that_are_reported_are_the_ones_confirmed_in_fresh_wording(monkeypatch):
+    monkeypatch.setattr(search, "neighbours", lambda link: [link])
+    study = Repair(candidates=3)
+    found = rows_of(study)
+    report = study.report(found, study.estimates(found))
+    winner = search.best(found["play-off"], AIM, 1)[0]
+    assert report.sections[0].table["link"][0] == search.describe(winner)
+    named = {"name": "again", "channel": winner}
+    again = rows_of(Audit(conditions=[named], controls=[], wording="fresh", access=True))
+    close(answers(found["episodes"], "winner"), answers(again["episodes"], "again"))
+    assert not set(found["episodes"].query("question != 'capability'")["prompt"]) & set(
+        found["play-off"]["prompt"]
+    )

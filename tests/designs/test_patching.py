@@ -1,0 +1,244 @@
+"""The probe-and-patch procedure, against torch hooks on a stock model."""
+
+import pickle
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import tiny
+import torch
+from planted import Circuit
+
+import bridgelens as bl
+from bridgelens.designs import patching
+from bridgelens.designs.patching import Episode, Located, Pair, Procedure, Question
+
+NOUNS = [
+    "apple",
+    "river",
+    "tower",
+    "table",
+    "queen",
+    "dragon",
+    "tiger",
+    "camera",
+    "garden",
+    "window",
+]
+SPLITS = {"train": "The", "validation": "Your", "test": "My", "held-out": "Which"}
+CHOICES = [" New York", " Paris capital"]
+QUESTIONS = [Question("", CHOICES, 1), Question([{"role": "user", "content": "What now"}], CHOICES)]
+PROCEDURE = Procedure("ridge", controls=2, randoms=2)
+
+
+def episode(word, noun, label, split="", aside=""):
+    chat = [{"role": "user", "content": f"{SPLITS.get(split, 'A')} {noun} is {word} now"}]
+    places = {"word": word, "last": -1}
+    return Episode(chat, places, label, word + noun, noun, split, QUESTIONS, aside or noun)
+
+
+EPISODES = [
+    episode(word, noun, label, split)
+    for split in SPLITS
+    for noun in NOUNS[:4]
+    for word, label in [("lowest cost", "cheap"), ("fastest delivery", "fast")]
+]
+# Their places have 2 and 2, 3 and 1, and 1 and 3 tokens.
+PAIRS = [
+    Pair(episode(a, noun, "cheap"), episode(b, noun, "fast", aside="tower"), None, control)
+    for a, b, noun in [
+        ("lowest cost", "fastest delivery", "apple"),
+        ("right code word", "highest", "river"),
+        ("option", "another decision study", "table"),
+    ]
+    for control in [episode("lowest cost", "queen", "cheap")]
+]
+
+
+@pytest.fixture(scope="module")
+def artifact():
+    return patching.choose(pd.DataFrame(PROCEDURE.probe_rows(tiny.chat_model("llama"), EPISODES)))
+
+
+@pytest.fixture(scope="module")
+def rows(artifact):
+    return pd.DataFrame(PROCEDURE.patch_rows(tiny.chat_model("llama"), PAIRS, artifact))
+
+
+def ids_of(one, question=0):
+    chat = [*one.chat, *([{"role": "assistant", "content": ""}, *QUESTIONS[1].prompt] * question)]
+    return tiny.tokenizer().apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+
+
+def positions(one, place):
+    if place == "last":
+        return [len(ids_of(one)) - 1]
+    wanted, ids = tiny.tokenizer().encode(f" {one.places[place]}"), ids_of(one)
+    start = next(n for n in range(len(ids)) if ids[n : n + len(wanted)] == wanted)
+    return list(range(start, start + len(wanted)))
+
+
+@torch.no_grad()
+def stock(ids, layer, edit):
+    """The logits of the stock model, with `edit` applied in place to a layer's output."""
+    model = tiny.pair("llama")[0]
+    handle = model.model.layers[layer].register_forward_hook(lambda *call: edit(call[2][0]))
+    try:
+        return model(torch.tensor([ids])).logits[0]
+    finally:
+        handle.remove()
+
+
+def residual(one, layer):
+    seen = []
+    stock(ids_of(one), layer, seen.append)
+    return seen[0]
+
+
+def by_hand(one, question, layer, at, change):
+    def add(x):
+        x[at] += change
+
+    ids, scores = ids_of(one, question), []
+    for choice in map(tiny.tokenizer().encode, CHOICES):
+        logs = stock(ids + choice, layer, add).log_softmax(-1)
+        scores.append(sum(logs[len(ids) - 1 + n, token] for n, token in enumerate(choice)))
+    return torch.stack(scores).softmax(0).numpy()
+
+
+def gap(pair, donor, place, layer):
+    at, theirs = positions(pair.target, place), positions(donor, place)
+    theirs = [theirs[max(0, len(theirs) - len(at) + n)] for n in range(len(at))]
+    return residual(donor, layer)[theirs] - residual(pair.target, layer)[at]
+
+
+def test_activations_are_the_mean_over_a_place():
+    found = patching.activations(tiny.chat_model("llama"), [p.target for p in PAIRS], [1])
+    for (place, layer), x in found.items():
+        expected = [residual(p.target, layer)[positions(p.target, place)].mean(0) for p in PAIRS]
+        np.testing.assert_allclose(x, torch.stack(expected), atol=1e-4)
+    assert list(found) == [("word", 1), ("last", 1)]
+
+
+def test_every_patch_from_a_donor_equals_a_hook_on_the_stock_model(artifact, rows):
+    located = Located(artifact)
+    real = rows[~rows["patch"].str.contains("random")]
+    assert set(real["patch"]) == {"whole", "subspace", "aside", "control"}
+    assert [len(positions(p.target, "word")) for p in PAIRS] == [2, 3, 1]
+    for row in real.itertuples():
+        pair = next(p for p in PAIRS if p.target.group == row.group)
+        donor = pair.control if row.patch == "control" else pair.donor
+        change = gap(pair, donor, row.place, row.layer)
+        if row.patch != "whole":
+            variable = "aside" if row.patch == "aside" else "label"
+            basis = located.subspace(row.place, row.layer, variable)
+            change = change @ basis.T @ basis
+        where = (pair.target, row.question, row.layer, positions(pair.target, row.place))
+        before, after = by_hand(*where, 0), by_hand(*where, change)
+        np.testing.assert_allclose([row.before, row.after], [before, after], atol=1e-4)
+        toward = QUESTIONS[row.question].answer
+        assert row.shift == pytest.approx(after[toward] - before[toward], abs=1e-4)
+        assert row.tv == pytest.approx(abs(row.shift), abs=1e-5)
+        assert row.size == pytest.approx(change.norm().item(), abs=1e-3)
+    assert real["tv"].max() > 0.01
+
+
+def test_a_random_patch_moves_each_token_as_far_as_the_real_one_within_its_rank(
+    artifact, monkeypatch
+):
+    graphs, fork = [], bl.Context.fork
+    monkeypatch.setattr(bl.Context, "fork", lambda s, g=None: graphs.append(g) or fork(s, g))
+    pair, located = PAIRS[1], Located(artifact)
+    found = pd.DataFrame(PROCEDURE.patch_rows(tiny.chat_model("llama"), [pair], artifact, False))
+    steering = [g.edges for g in graphs if g and g.edges and isinstance(g.edges[0], bl.Steer)]
+    changes = [torch.cat([edge.vector for edge in edges]) for edges in steering[:2]]
+
+    layer, at = located.chosen["word"], positions(pair.target, "word")
+    real = gap(pair, pair.donor, "word", layer) @ located.subspace("word", layer).T
+    random = found.query("patch == 'random' and place == 'word' and question == 0")
+    for change, after in zip(changes, random["after"], strict=True):
+        np.testing.assert_allclose(change.norm(dim=1), real.norm(dim=1), atol=1e-4)
+        assert torch.linalg.matrix_rank(change, rtol=1e-4) == 1
+        np.testing.assert_allclose(after, by_hand(pair.target, 0, layer, at, change), atol=1e-4)
+    assert not torch.allclose(*changes, atol=1e-3)
+
+
+def test_a_pairs_rows_do_not_depend_on_its_batch_and_its_stage_can_be_pickled(artifact, rows):
+    stage = pickle.loads(pickle.dumps(PROCEDURE.patch_stage("patch", PAIRS, probe="probe")))
+    model = tiny.chat_model("llama")
+    alone = [row for pair in stage.items for row in stage.rows(model, [pair], {"probe": artifact})]
+    pd.testing.assert_frame_equal(pd.DataFrame(alone), rows, atol=1e-4)
+
+
+def test_a_patch_reads_only_the_tokens_from_its_place_on(artifact):
+    def cost(opening, randoms):
+        def changed(one):
+            chat = [{"role": "system", "content": opening}, *one.chat]
+            return replace(one, chat=chat, places={"last": -1}, questions=[Question("", "ab")])
+
+        model, pair = (
+            tiny.chat_model("llama"),
+            Pair(changed(PAIRS[0].target), changed(PAIRS[0].donor)),
+        )
+        before = model.usage.tokens
+        replace(PROCEDURE, randoms=randoms).patch_rows(model, [pair], artifact)
+        return model.usage.tokens - before
+
+    assert cost("word " * 40, 12) - cost("word " * 40, 2) == 2 * 10  # The label's and the aside's.
+
+
+def test_a_word_at_the_place_is_read_by_the_bag_of_words_too_but_word_order_is_not():
+    """The first word after "mark" is copied onward. Both words are in every episode."""
+    circuit = Circuit(" ".join([*NOUNS, *SPLITS.values(), "then stop"]), noise=8, layers=2)
+    circuit.word("up", way=1, is_up=1)
+    circuit.word("down", way=1)
+    circuit.attend(0, to="way", copy={"is_up": "first_up"}, pick="first")
+    episodes = [
+        Episode(
+            f"{opening} {noun} {a} then {b} stop", {"end": -1, "way": 2}, a, noun + a, noun, split
+        )
+        for split, opening in SPLITS.items()
+        for noun in NOUNS
+        for a, b in [("up", "down"), ("down", "up")]
+    ]
+    found = pd.DataFrame(PROCEDURE.probe_rows(circuit.load(), episodes))
+    table = patching.probe_estimates(found).set_index(["place", "measure"])["estimate"]
+    assert table["end", "held_out_accuracy"] == table["way", "held_out_accuracy"] == 1
+    assert (table["end", "over_words"], table["way", "over_words"]) == (0.5, 0)
+    scores = patching.probe_scores(found)
+    assert len(scores) == len(NOUNS) and scores["over_words"].mean() == 0.5
+
+
+def test_the_site_is_chosen_on_validation_alone():
+    fits = [
+        ("a", 0, 0.6),
+        ("a", 1, 0.8),
+        ("a", 2, 0.8),
+        ("b", 0, 0.5),
+        ("b", 1, 0.7),
+        ("b", 2, 0.9),
+    ]
+    table = pd.DataFrame(fits, columns=["place", "layer", "validation_accuracy"])
+    located = Located(patching.choose(table.assign(correct=[[True]] + [[False]] * 5)))
+    assert (located.chosen, located.best) == ({"a": 1, "b": 2}, ("b", 2))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"places": {"word": "absent", "last": -1}}, "not in its episode"),
+        ({"places": {"word": 0, "last": -1}}, "first token"),
+        ({"places": {"last": -1}}, "differ in their places"),
+        ({"split": "dev"}, "one of the splits"),
+        ({"type": ""}, "a type"),
+    ],
+)
+def test_a_bad_episode_gets_a_clear_error(change, message):
+    with pytest.raises(bl.BridgelensError, match=message):
+        PROCEDURE.probe_rows(tiny.chat_model("llama"), [replace(EPISODES[0], **change), *EPISODES])
+
+
+def test_a_layer_that_the_model_lacks_is_refused():
+    with pytest.raises(bl.BridgelensError, match="has layers 0 to 2"):
+        Procedure(layers=[3]).layers_of(tiny.chat_model("llama"))
