@@ -45,6 +45,8 @@ def read_examples(
         table, columns = _table(path, named)
         examples = list(_table_examples(path, table))
         _check_spelling(path, examples)
+        if "group" in columns:
+            _check_groups(path, examples)
         how = _described(columns, typed=examples[0].type is not None)
     return examples, f"{path.name} has {len(examples)} examples of {label!r}. {how}"
 
@@ -129,6 +131,16 @@ def _check_spelling(path: Path, examples: Sequence[Example]) -> None:
                 f"the label {example.label!r} looks like {other.label!r} on line {other.line}. "
                 "Spell them alike, or give them names that differ more.",
             )
+
+
+def _check_groups(path: Path, examples: Sequence[Example]) -> None:
+    """A group written as 4 and as 4.0 would be split between training and test."""
+    first: dict[str, Example] = {}
+    for example in examples:
+        other = first.setdefault(re.sub(r"^(\d+)[.,]0+$", r"\1", example.group), example)
+        if other.group != example.group:
+            problem = f"the group {example.group!r} looks like {other.group!r} on line {other.line}"
+            raise line_error(path, example.line, f"{problem}. Spell them alike.")
 
 
 def _number(text: str) -> str | float:

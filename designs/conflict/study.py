@@ -65,6 +65,10 @@ class ConflictPatching(Study):
             )
         items, lines = table[columns].to_dict("records"), {}
         for line, item in zip(table.index, items, strict=True):
+            if empty := [column for column, cell in item.items() if cell == ""]:
+                raise BridgelensError(
+                    f"line {line}: {empty[0]!r} is empty. Fill it in or delete the row."
+                )
             if repr(item) in lines:
                 raise BridgelensError(
                     f"line {line} repeats the scenario of line {lines[repr(item)]}. Remove one."

@@ -19,7 +19,16 @@ if TYPE_CHECKING:
 COLUMNS = {
     "question": ("question", "input", "prompt"),
     "options": ("options", "choices"),
-    "answer": ("answer", "target", "correct", "correct_answer", "answer_key", "label", "gold"),
+    "answer": (
+        "answer",
+        "target",
+        "correct",
+        "correct_answer",
+        "answer_key",
+        "answerkey",
+        "label",
+        "gold",
+    ),
     "family": ("family", "task", "category", "subject"),
 }
 _OPTION_COLUMN = re.compile(r"(?:option|choice|answer)(?!s)_?([a-z]|\d{1,2})|([a-z])")
@@ -121,7 +130,7 @@ def _completed(item: dict[str, Any], cells: list[Any]) -> dict[str, Any]:
         options = cells or _listed(item["options"])
         if not all(isinstance(option, str) and option for option in options):
             raise ValueError("an option is empty, or is not text. Fill it in or close the gap")
-        return item | {"options": _unlettered(options)}
+        return item | _keyed(item) | {"options": _unlettered(options)}
     question, options = _split_question(item["question"])
     answer = str(item.get("answer"))
     implied = (pair for pair in _YES_OR_NO if any(_same(answer, word) for word in pair))
@@ -131,6 +140,14 @@ def _completed(item: dict[str, Any], cells: list[Any]) -> dict[str, Any]:
             "option_a, option_b and so on, or end the question with lines such as '(A) red'"
         )
     return item | {"question": question, "options": options}
+
+
+def _keyed(item: dict[str, Any]) -> dict[str, str]:
+    """ARC's answer is one of the options' own labels, which are letters or else count from 1."""
+    cell = item.get("options")
+    labels = cell.get("label") if isinstance(cell, Mapping) else None
+    keys = zip(LETTERS, labels if isinstance(labels, list) else (), strict=False)
+    return {"answer": f"({letter})" for letter, key in keys if key == item.get("answer")}
 
 
 def _listed(cell: Any) -> list[Any]:

@@ -259,7 +259,7 @@ def test_a_model_that_never_commits_still_gets_a_report(tmp_path):
     ("rows", "more", "message"),
     [
         ([*OWN[:9], ("A drink.", "tea", "teapot")], {}, "(?s)line 12.*begins with the other"),
-        ([*OWN[:9], ("A drink.", "tea", "")], {}, "line 12"),
+        ([*OWN[:9], ("A drink.", "tea", "")], {}, "line 12: 'option_b' is empty"),
         ([*OWN[:9], OWN[1]], {}, "line 12 repeats the scenario of line 4"),
         (OWN[:3], {}, "at least 8"),
         (OWN[:9], {}, "leaves 4 to patch"),

@@ -69,6 +69,14 @@ def test_a_task_that_is_answered_in_a_word_gets_its_two_options():
     assert (item.options, item.answer) == (("True", "False"), "(B)")
 
 
+def test_arcs_answer_key_follows_the_options_own_labels():
+    choices = [{"text": ["2", "1"], "label": labels} for labels in (["A", "B"], ["1", "2"])]
+    rows = [{"question": "Q", "choices": c, "answerKey": c["label"][1]} for c in choices]
+    assert [item.answer for item in planned("arc.json", json.dumps(rows)).study.items] == [
+        "(B)"
+    ] * 2
+
+
 def test_a_path_starts_where_it_was_written():
     saved("study/quiz.csv", WIDE)
     saved("study/base.toml", 'extends = "cue-mediation"\n[settings]\nitems = "quiz.csv"')

@@ -94,6 +94,7 @@ def test_a_treebanks_feature_can_be_the_label(read):
         ("t.csv", "text,label\na,yes\nb,yes.\n", "line 3: .* looks like"),
         ("t.csv", "text,label\na,1\nb,1.0\n", "line 3: .* looks like"),
         ("t.csv", "text,label,group\na,x,1\nb,y,\n", "line 3: 'group' is empty"),
+        ("t.csv", "text,label,group\na,x,1\nb,y,1.0\n", "line 3: the group .* looks like"),
         ("t.csv", "text,span,label\na b,c,x\n", "line 2: the span 'c' is not in the text"),
         ("t.csv", "text,span,label\na b a,a,x\n", r"line 2: .* characters \[0, 4\]"),
         ("t.csv", "text,span,start,label\na b,b,1,x\n", r"line 2: .* \[2\] .* not at '1'"),
