@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 from pydantic import Field, field_validator, model_validator
 
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 Rate = Annotated[float, Field(ge=0, le=1, strict=True)]
 Level = Annotated[float, Field(gt=0, lt=1)]
+Control = Literal["text-tagged", "other-episode", "identical"]
+CONTROLS: tuple[Control, ...] = get_args(Control)
 
 
 class Thresholds(Settings):
@@ -47,11 +49,7 @@ class Audit(Study):
         Condition.model_validate(name) for name in CHANNELS if name != "repaired"
     )
     """No link is always run as well."""
-    controls: tuple[Literal["text-tagged", "other-episode", "identical"], ...] = (
-        "text-tagged",
-        "other-episode",
-        "identical",
-    )
+    controls: tuple[Control, ...] = CONTROLS
     """Tagged text, and every channel again from each of two other partners."""
     control_share: Share = 0.5
     """The share of the episodes that the other partners get."""

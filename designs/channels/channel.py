@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import bridgelens as bl
 
@@ -32,8 +32,6 @@ class Pair:
     """What the receiver's card calls the sender."""
     calibration: Sequence[float] = ()
     """The mean of what `Channel.calibrate` measured."""
-    _shared: dict[Any, Any] = field(default_factory=dict, repr=False)
-    """Work that the shipped channels do once for all conditions."""
 
     def under(self, *edges: Edge | bl.Graph) -> Pair:
         """The pair in a fork whose graph has these edges too."""

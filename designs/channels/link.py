@@ -49,7 +49,9 @@ class Link(Channel):
     def connect(self, pair: Pair) -> Pair:
         model = pair.ctx.model
         if self.header != "none":
-            pair, speaker = _headed(pair, self.header)
+            pair, speaker = headed(pair, self.header)
+        if self.header == "first":
+            pair = replace(pair, sender=speaker)
         sent = [self._sent(model, *row) for row in _memories(pair)]
         how: dict[str, Any] = {
             "place": self.place,
@@ -98,22 +100,19 @@ def _memories(pair: Pair) -> Iterator[tuple[list[int], list[int], str]]:
     return zip(pair.ctx.tokens(pair.sender), pair.ctx.tokens(pair.receiver), notes, strict=True)
 
 
-def _headed(pair: Pair, kind: str) -> tuple[Pair, str]:
-    """The pair with one more agent, which has read the header, and that agent's name."""
+def headed(pair: Pair, kind: str) -> tuple[Pair, str]:
+    """The pair with an agent that has read the header, and that agent's name. It reads once."""
     name = f"{pair.sender}-header-{kind}"
-    if name not in pair._shared:
-        headers = [HEADER.format(name=sender) for sender in pair.sender_names]
-        ctx, cards = pair.ctx.fork(), pair.cards[pair.sender]
-        if kind == "first":
-            cards = [
-                [system, *turns(f"{header}\n{card['content']}", note["content"])]
-                for header, (system, card, note) in zip(headers, cards, strict=True)
-            ]
-        ctx.feed({name: cards if kind == "first" else headers})
-        pair._shared[name] = ctx, cards
-    ctx, cards = pair._shared[name]
-    sender = name if kind == "first" else pair.sender
-    return replace(pair, ctx=ctx, sender=sender, cards={**pair.cards, sender: cards}), name
+    if name in pair.cards:
+        return pair, name
+    headers = [HEADER.format(name=sender) for sender in pair.sender_names]
+    cards = [
+        [system, *turns(f"{header}\n{card['content']}", note["content"])] if kind == "first" else []
+        for header, (system, card, note) in zip(headers, pair.cards[pair.sender], strict=True)
+    ]
+    pair = replace(pair.under(), cards={**pair.cards, name: cards})
+    pair.ctx.feed({name: cards if kind == "first" else headers})
+    return pair, name
 
 
 def _shared_tokens(theirs: Sequence[int], own: Sequence[int]) -> set[int]:

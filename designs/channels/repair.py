@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,10 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
+from ..ownership.conditions import Share
 from ..ownership.episodes import draw
-from ..ownership.study import Limits
+from ..ownership.study import Count, Limits
 from ..study import Artifact, Report, Section, Stage, Study
-from .audit import AIM, Audit, Level, Thresholds
+from .audit import AIM, CONTROLS, Audit, Control, Level, Thresholds
 from .link import Link
 from .trials import Item
 
@@ -23,13 +23,8 @@ if TYPE_CHECKING:
 
     from bridgelens import Model
 
-# Each round's name, its episodes as a share of the confirmation's, and what comes after it.
-_ROUNDS = (
-    ("sample", 1 / 12, "climb"),
-    ("climb-1", 1 / 12, "climb"),
-    ("climb-2", 1 / 12, "play-off"),
-    ("play-off", 1 / 2, "confirm"),
-)
+# Each round, and what it chooses links for.
+_ROUNDS = {"sample": "climb", "climb-1": "climb", "climb-2": "play-off", "play-off": "confirm"}
 _PLACES = ("winner", "second", "third")
 
 
@@ -38,17 +33,21 @@ class Repair(Study):
 
     candidates: Annotated[int, Field(ge=3, le=2000, strict=True)] = 54
     """How many links the first round samples."""
+    rounds: tuple[Count, Count, Count, Count] = (8, 8, 8, 48)
+    """Episodes for the sample, the two climbs and the play-off. None gets more than `n`."""
     aim: Thresholds = AIM
+    controls: tuple[Control, ...] = CONTROLS
+    control_share: Share = 0.25
     limits: Limits = Limits()
     level: Level = 0.95
 
     def stages(self, n: int, seed: int) -> Sequence[Stage]:
         from . import search
 
-        sizes = [max(2, math.ceil(n * share)) for _, share, _ in _ROUNDS]
+        sizes = [min(size, n) for size in self.rounds]
         pool = map(Item, draw(sum(sizes), seed, "strength"))
         links, stages, earlier = search.sample(self.candidates, seed), [], None
-        for (name, _, then), size in zip(_ROUNDS, sizes, strict=True):
+        for (name, then), size in zip(_ROUNDS.items(), sizes, strict=True):
             rows, fit = partial(search.rows, links, earlier), partial(search.choose, self.aim, then)
             stages.append(Stage(name, list(islice(pool, size)), rows, fit, batch_size=24))
             earlier = name
@@ -70,7 +69,7 @@ class Repair(Study):
         missed = ["; ".join(verdicts.missed(results, name, self.aim)) for name in _PLACES]
         chosen = pd.DataFrame({"condition": _PLACES, "link": map(search.describe, links)})
         chosen["the aim"] = [f"missed: {why}" if why else "met" for why in missed]
-        rounds = {name: search.ranking(trials[name], self.aim) for name, _, _ in _ROUNDS}
+        rounds = {name: search.ranking(trials[name], self.aim) for name in _ROUNDS}
         tried = pd.concat(rounds, names=["round", None]).reset_index(0)
         tried["link"] = tried["link"].map(search.describe)
 
@@ -116,7 +115,9 @@ class Repair(Study):
     def _audit(self, links: Sequence[Any]) -> Audit:
         named = zip(_PLACES, map(Link.model_validate, links), strict=True)
         conditions = [{"name": name, "channel": link} for name, link in named]
-        shared = {"limits": self.limits, "level": self.level, "control_share": 0.25}
+        shared = {
+            key: getattr(self, key) for key in ("controls", "control_share", "limits", "level")
+        }
         settings = {"conditions": [*conditions, "overlay"], "wording": "fresh", "access": True}
         return Audit.model_validate(settings | shared)
 

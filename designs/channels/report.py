@@ -146,7 +146,7 @@ def _sections(
         }
         yield Section(
             "Controls",
-            "Neither of these partners holds the fact, so use should be near 25%. A loss of own "
+            "These partners know nothing of the fact, so use should be near 25%. A loss of own "
             "answers with an identical partner is damage done by the channel itself.",
             table=pd.DataFrame({"condition": study.audited, **columns}),
         )

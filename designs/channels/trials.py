@@ -16,6 +16,7 @@ from ..ownership.materials import Vocabulary
 from ..ownership.questions import Asked
 from ..study import Artifact
 from .channel import Channel, Pair
+from .link import Link, headed
 from .materials import QUESTIONS, WORDINGS, Chat, turns
 
 if TYPE_CHECKING:
@@ -142,6 +143,8 @@ def episode_rows(
     means = fitted["calibration"].data if "calibration" in fitted else {}
     pairs, rows = batch.pairs(*partners), []
     for (name, channel), partner in product(channels.items(), partners):
+        if isinstance(channel, Link) and channel.header != "none":  # Read once for all links.
+            pairs[partner], _ = headed(pairs[partner], channel.header)
         linked = channel.connect(own(pairs[partner], means.get(name, ())))
         if not isinstance(linked, Pair):
             raise bl.BridgelensError(

@@ -47,7 +47,7 @@ class Answered:
         """Each part alone against no link, and its whole without it against that whole."""
         for measure in MEASURES:
             if family == "link":
-                yield Contrast(WHOLE, BASELINE, measure)
+                yield from (Contrast(name, BASELINE, measure) for name in (WHOLE, COPY))
             for name in self.names(family):
                 yield Contrast(name, BASELINE, measure)
                 yield Contrast(f"without-{name}", self.parts.loc[name, "whole"], measure)

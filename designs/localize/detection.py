@@ -20,7 +20,7 @@ from .trials import COPY, WHOLE
 class Detection:
     """Probes trained on the searches' episodes and tested on all of the fresh ones.
 
-    Every fourth episode of a search is for validation, which picks the penalty and the layer. A
+    One in four of a search's episodes is for validation, which picks the penalty and the layer. A
     control task gives each of the receiver's code words a random label.
     """
 
@@ -33,7 +33,9 @@ class Detection:
         examples = next(iter(by_layer.values()))
         groups = examples.groupby(["stage", "episode"]).ngroup().to_numpy()
         fresh = (examples["stage"] == "episodes").to_numpy()
-        split = np.where(examples["episode"] % 4 == 3, "validation", "train")
+        # Every fourth episode would always give the receiver the same rule.
+        group, turn = divmod(examples["episode"].to_numpy(), 4)
+        split = np.where((group + turn) % 4 == 3, "validation", "train")
         self._foreign = (examples["condition"] == WHOLE).to_numpy()[fresh]
         self.sweep = probes.sweep(
             x,

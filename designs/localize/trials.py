@@ -69,7 +69,7 @@ def episode_rows(
     batch, foreign = lab.batch, [FOREIGN] * len(episodes)
     rows = batch.ask(lab.ctx, BASELINE, [*_BOTH, foreign])
     for name, ctx in lab.probed().items():
-        rows += batch.ask(ctx, name, [*_BOTH, foreign] if name == WHOLE else [foreign])
+        rows += batch.ask(ctx, name, [*_BOTH, foreign])
         rows += open_reports(batch, ctx, name, study.report_tokens)
 
     def split(name: str, family: str, whole: str, alone: Any, rest: Any, **fixed: Any) -> None:

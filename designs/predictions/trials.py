@@ -14,7 +14,7 @@ from torch.nn.functional import normalize
 import bridgelens as bl
 
 from ..channels.channel import Pair
-from ..channels.link import Link
+from ..channels.link import Link, headed
 from ..channels.materials import Chat, turns
 from ..channels.trials import Batch, Row, read
 from ..ownership.episodes import Episode
@@ -106,6 +106,8 @@ class _Lab:
         study, wording = self.study, self.batch.wording
         if condition in _PLACED:
             place, header = _PLACED[condition]
+            if header != "none":
+                self.pair, _ = headed(self.pair, header)
             return _State(
                 Link(place=place, header=header, weight=study.weight).connect(self.pair).ctx
             )

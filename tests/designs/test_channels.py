@@ -18,7 +18,7 @@ from bridgelens import experiments
 from bridgelens.designs import Audit, Repair
 from bridgelens.designs.channels import CHANNELS, Channel, Link, search, trials
 from bridgelens.designs.channels.audit import AIM
-from bridgelens.designs.channels.materials import WORDINGS
+from bridgelens.designs.channels.materials import WORDINGS, turns
 from bridgelens.designs.ownership.episodes import draw
 from bridgelens.experiments.cli import main
 
@@ -113,6 +113,23 @@ def test_a_link_with_nothing_new_to_send_changes_nothing():
     unlinked = answers(found["episodes"], "no-link")
     close(answers(found["controls"], "Link-identical"), unlinked)
     differ(answers(found["episodes"], "Link"), unlinked)
+
+
+class Warned(Channel):
+    header: str
+
+    def connect(self, pair):
+        pair.ctx.feed({pair.receiver: turns("Take care.", "OK.")})
+        return Link(header=self.header).connect(pair)
+
+
+@pytest.mark.parametrize("header", ["first", "source"])
+def test_a_headed_link_within_a_users_channel_leaves_the_other_conditions_alone(header):
+    both = [Warned(header=header), Link(header=header)]
+    one, other = (rows_of(Audit(conditions=c, controls=[]), n=1) for c in (both, both[::-1]))
+    differ(answers(one["episodes"], "Warned"), answers(one["episodes"], "Link"))
+    for name in ("Warned", "Link"):
+        close(answers(one["episodes"], name), answers(other["episodes"], name))
 
 
 def test_a_message_of_expected_embeddings_ends_at_a_special_token():
@@ -235,7 +252,8 @@ def test_the_search_covers_every_setting_and_confirms_on_other_episodes():
     for key, values in (search.SPACE | {"leave_out": search.KINDS}).items():
         assert {getattr(link, key) for link in links} == set(values)
     assert {*search.SPACE, "leave_out"} == set(Link.model_fields)
-    *rounds, confirmation, _ = Repair().stages(96, 0)
+    *rounds, confirmation, _ = Repair(rounds=[4, 8, 12, 200]).stages(48, 0)
+    assert [len(stage.items) for stage in rounds] == [4, 8, 12, 48]
     words = [item.episode.words for stage in (*rounds, confirmation) for item in stage.items]
     assert len(set(words)) == len(words)
 

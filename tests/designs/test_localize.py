@@ -71,7 +71,8 @@ def test_spans_divide_the_partners_memory_and_equal_the_oracle(rows):
 def test_the_probe_reads_the_state_from_which_the_closed_report_comes(rows, condition, source):
     links = [Link(Copy(STOCK, source), 2)]
     (closed,) = select(rows, condition=condition, question="foreign")
-    assert_answers([closed], Copy(STOCK, OWN), links=links)
+    tasks = [select(rows, condition=condition, question=name)[0] for name in ("rule", "use")]
+    assert_answers([closed, *tasks], Copy(STOCK, OWN), links=links)
     asked = Copy(STOCK, OWN).read(turn(closed["prompt"]), links=links)
     states = select(rows, condition=condition, question="state")
     assert [row["layer"] for row in states] == [1, 2]
@@ -122,7 +123,7 @@ def made_up_run(marked, admits=0, unlinked_denials=40):
             rows.append(made_up(["overlay", "own-copy"][condition], episode, "state", "", **more))
     rows = trials["episodes"]
     carried = {"no-link": "", "overlay": "claim use", "layers-0-0": "use", "layers-1-1": "claim"}
-    carried |= {"without-layers-0-0": "claim", "without-layers-1-1": "use"}
+    carried |= {"without-layers-0-0": "claim", "without-layers-1-1": "use", "own-copy": ""}
     for episode in range(40):
         for name, what in carried.items():
             more = {"family": "layers", "whole": "overlay"} if name.startswith("layers") else {}
