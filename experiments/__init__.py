@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .comparison import compare
     from .results import Run
-    from .runner import forecast, run
+    from .runner import run
 
-__all__ = ["Run", "compare", "forecast", "run"]
+__all__ = ["Run", "compare", "run"]
 
-_HOMES = {"Run": ".results", "compare": ".comparison", "forecast": ".runner", "run": ".runner"}
+_HOMES = {"Run": ".results", "compare": ".comparison", "run": ".runner"}
 
 
 def __getattr__(name: str) -> Any:

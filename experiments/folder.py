@@ -118,8 +118,14 @@ class Folder:
         files.write(self._shard_path(stage, span, parquet), parquet)
 
     def rows(self, stage: Outline) -> pd.DataFrame:
-        """A stage's rows in the order of its items."""
-        return decode(stage.name, map(Path.read_bytes, self.shards(stage)[0].values()))
+        """A stage's rows in the order of its items: all of them, or an error."""
+        shards = self.shards(stage)[0]
+        if (found := sum(map(len, shards))) != stage.items:
+            raise BridgelensError(
+                f"Stage {stage.name!r} in {self.path} has lost shards, and holds {found} of "
+                f"{stage.items} items. Give the run's command again to compute the rest."
+            )
+        return decode(stage.name, map(Path.read_bytes, shards.values()))
 
     def has_artifact(self, stage: Outline) -> bool:
         paths = self._artifact_paths(stage)

@@ -25,17 +25,15 @@ SAMPLE = 4
 COLUMNS = ("stage", "items", "batch_size", "tokens", "memory", "seconds")
 
 
-def predict(
-    plan: Plan, resources: Resources, model: bl.Model | None = None, progress: bool = True
-) -> pd.DataFrame:
+def predict(plan: Plan, resources: Resources) -> pd.DataFrame:
     """A row for each stage. `memory` is one worker's peak in bytes, with the model."""
-    protocol, voice = plan.protocol, terminal.Voice(quiet=not progress)
+    protocol, voice = plan.protocol, terminal.Voice(quiet=False)
     stages = plan.study.stages(protocol.n, protocol.seed)
     for caution in plan.study.cautions():
         voice.warn(caution)
     artifacts: dict[str, Artifact] = {}
     found = []
-    with opened(plan, stages, outlines(stages), resources, model, voice) as pool:
+    with opened(plan, stages, outlines(stages), resources, None, voice) as pool:
         for number, stage in enumerate(stages):
             voice.say(f"Sampling stage {stage.name}")
             count = len(stage.items)

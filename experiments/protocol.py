@@ -7,6 +7,7 @@ import os
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -214,7 +215,9 @@ def _locate(source: str | Path, folder: Path) -> Path:
 
 
 def _within(folder: Path, name: str | os.PathLike[str]) -> Path:
-    return folder / os.path.expanduser(name)  # noqa: PTH111 (it leaves unknown users alone)
+    with suppress(RuntimeError, ValueError):  # no such user
+        name = Path(name).expanduser()
+    return folder / name
 
 
 def _parse(path: Path) -> dict[str, Any]:
@@ -244,6 +247,8 @@ def _toml(text: str) -> dict[str, Any]:
     for _ in range(MAX_DEPTH):
         nested = (node for node in level if isinstance(node, dict | list))
         level = [x for node in nested for x in (node.values() if isinstance(node, dict) else node)]
+        if any(isinstance(x, int) and x.bit_length() > 64 for x in level):
+            raise ValueError("a whole number in it is over the limit of 64 bits")
     if level:
         raise too_deep
     return data

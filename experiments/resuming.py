@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from bridgelens import BridgelensError
@@ -19,11 +20,24 @@ def resumable(path: Path, plan: Plan, outline: Sequence[Outline]) -> Manifest | 
     manifest = stored_manifest(path)
     if manifest is None:
         return None
-    # A revision or dtype that one of the two left open is compared once the model is loaded.
+    # Two names may stand for one commit, so revisions are compared once the model is loaded.
     old, new = manifest.protocol.essence(), plan.protocol.essence()
     old |= {"revision": new["revision"], "dtype": new["dtype"] and manifest.dtype}
     _refuse_if(path, differences(old, new) or changed_items(manifest.stages, outline))
     return manifest
+
+
+def pinned(plan: Plan, manifest: Manifest | None) -> Plan:
+    """The plan with the commit and dtype that its run began with, where it leaves them open.
+
+    A branch on the hub moves on, and another device has another default dtype.
+    """
+    if manifest is None:
+        return plan
+    began: dict[str, str | None] = {"dtype": manifest.dtype}
+    if plan.protocol.revision in (None, manifest.protocol.revision):
+        began["revision"] = manifest.revision
+    return replace(plan, protocol=plan.protocol.model_copy(update=began))
 
 
 def require_same_model(path: Path, manifest: Manifest, setup: Setup) -> None:

@@ -69,6 +69,7 @@ class _Writer:
         if manifest and finished and not (model or resuming.model_may_differ(manifest, plan)):
             self._tidied(manifest)
         else:
+            plan = resuming.pinned(plan, manifest)
             with opened(plan, self.stages, self.outline, self.resources, model, self.voice) as pool:
                 folder = self._tidied(self._manifest(manifest, pool.setups[0]))
                 if not finished:

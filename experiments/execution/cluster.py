@@ -66,7 +66,7 @@ def start_local(workers: int) -> None:
     with patch.dict(os.environ, _ENVIRONMENT), patch("ray._private.node.Node.start_api_server"):
         _init(
             "local",
-            num_cpus=max(workers, torch.get_num_threads()),
+            num_cpus=max(min(workers, os.cpu_count() or 1), torch.get_num_threads()),
             num_gpus=torch.cuda.device_count(),
             resources={"TPU": 0},
             object_store_memory=256 << 20,  # only rows and artifacts pass, and more spills to disk
@@ -102,7 +102,7 @@ def _join(address: str) -> None:
                 raise ValueError("it is not HOST:PORT")
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         _init(address)
-    except (OSError, ValueError, ImportError) as error:
+    except (OSError, ValueError, ImportError, RuntimeError) as error:
         raise BridgelensError(
             f"Cannot join Ray at {address}: {error}. On a machine of the cluster, give --ray the "
             "address that `ray start --head` printed, or auto."

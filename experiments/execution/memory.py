@@ -12,7 +12,9 @@ from threading import Event, Thread
 import psutil
 import torch
 
-_EXHAUSTED = re.compile("can't allocate memory|not enough memory|out of memory|bad_alloc")
+_EXHAUSTED = re.compile(
+    "can't allocate memory|not enough memory|out of memory|bad_alloc|STATUS_ALLOC_FAILED"
+)
 _SECONDS_BETWEEN_SAMPLES = 0.02
 
 

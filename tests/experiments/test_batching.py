@@ -12,14 +12,21 @@ import torch
 import bridgelens as bl
 from bridgelens import experiments
 from bridgelens.designs import Stage
+from bridgelens.experiments import protocol
 from bridgelens.experiments.execution import memory, scheduling
 from bridgelens.experiments.execution.pool import Died, Pool
+from bridgelens.experiments.execution.resources import Resources
 from bridgelens.experiments.execution.sizing import Sizer, sizers
 from bridgelens.experiments.execution.worker import Batch, Setup
+from bridgelens.experiments.forecasting import predict
 from bridgelens.experiments.terminal import Voice
 
 RUN = ("run", "toy.toml", "--out", "out")
 MB, GB = 10**6, 10**9
+
+
+def forecast(**options):
+    return predict(protocol.plan("toy.toml", **options), Resources()).set_index("stage")
 
 
 @pytest.fixture
@@ -109,7 +116,7 @@ def test_a_batch_is_halved_until_it_fits(overflow, toy, command, monkeypatch, as
     monkeypatch.setattr(toy, "measure", cramped)
     assert "Memory ran out on a batch of 6" in command(*RUN, "--batch-size", 8)
     assert sizes == [6, 3, 1, 1, 1, 1, 1, 1]
-    assert experiments.forecast("toy.toml", batch_size=8)["batch_size"].tolist() == [3, 2]
+    assert forecast(batch_size=8)["batch_size"].tolist() == [3, 2]
     assert_unbroken()
 
 
@@ -158,17 +165,17 @@ def test_each_item_is_done_once_whatever_fails_and_in_whatever_order():
 
 def test_a_forecast_matches_the_run_and_writes_nothing(hungry, command, snapshot):
     before, model = snapshot(), bl.load("tiny-model", dtype="float32")
-    printed = command(*RUN, "--n", 200, "--dry-run")
-    forecast = experiments.forecast("toy.toml", model=model, n=200).set_index("stage")
+    printed = command(*RUN, "--n", 60, "--dry-run")
+    told = forecast(n=60)
     assert snapshot() == before
-    assert re.search(rf"in all +243 +{forecast['tokens'].sum():,} +[\d.]+ GB +0:", printed)
-    assert forecast["batch_size"].tolist() == [2, 2, 6]
-    grown = forecast["memory"]["hungry"] - forecast["memory"]["main"]
+    assert re.search(rf"in all +103 +{told['tokens'].sum():,} +[\d.]+ GB +0:", printed)
+    assert told["batch_size"].tolist() == [2, 2, 6]
+    grown = told["memory"]["hungry"] - told["memory"]["main"]
     assert grown == pytest.approx(6 * 40 * MB, rel=0.2)
 
     start = model.usage.tokens
-    experiments.run("toy.toml", model=model, n=200)
-    assert forecast["tokens"].sum() == pytest.approx(model.usage.tokens - start, rel=0.15)
+    experiments.run("toy.toml", model=model, n=60)
+    assert told["tokens"].sum() == pytest.approx(model.usage.tokens - start, rel=0.15)
 
 
 def test_a_forecast_samples_more_items_for_a_fit_that_needs_them(toy, monkeypatch):
@@ -184,7 +191,7 @@ def test_a_forecast_samples_more_items_for_a_fit_that_needs_them(toy, monkeypatc
 
     monkeypatch.setattr(toy, "fit", demanding)
     monkeypatch.setattr(toy, "stages", larger)
-    assert experiments.forecast("toy.toml")["items"].tolist() == [500, 6]
+    assert forecast()["items"].tolist() == [500, 6]
     assert seen == [4, 8, 16]
 
 

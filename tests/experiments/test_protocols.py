@@ -1,9 +1,11 @@
+import datetime
 import random
 import subprocess
 import sys
 import tomllib
 
 import pytest
+import tomli_w
 
 import bridgelens as bl
 from bridgelens.experiments import protocol
@@ -84,6 +86,7 @@ def test_the_hash_follows_what_can_change_a_result_and_nothing_else(here):
         ("n = 0", "n: Input should be greater than or equal to 1, not 0"),
         ("n = true", "n: Input should be a valid integer"),
         ("n = 2_000_000", "less than or equal to 1000000"),
+        (f"seed = 0x{'f' * 5000}", "over the limit of 64 bits"),
         ('dtype = "int4"', "'float32', 'bfloat16' or 'float16'"),
         ("format = 2", "Upgrade bridgelens"),
         ("n = four", "line 2"),
@@ -146,6 +149,35 @@ def test_a_mangled_protocol_is_read_or_refused_but_never_crashes(here):
         except bl.BridgelensError:
             refused += 1
     assert 100 < refused < 300
+
+
+ODD = [0, -1, 10**18, 0.5, 1e308, float("nan"), True, "", "\0", "~\0", "x" * 5000, "a:b", "."]
+ODD += [[], [[]], [{}], ["a", 1], {}, {"": {}}, datetime.date(2020, 1, 1)]
+
+
+def places(node):
+    for key in node if isinstance(node, dict) else range(len(node)):
+        yield node, key
+        if isinstance(node[key], dict | list):
+            yield from places(node[key])
+
+
+def test_an_odd_value_anywhere_in_a_protocol_is_read_or_refused_but_never_crashes(here):
+    rng, refused = random.Random(0), 0
+    texts = [protocol.plan(name).protocol.toml() for name in protocol.shipped()]
+    for _ in range(300):
+        data = {"extends": "ownership"} if rng.random() < 0.1 else tomllib.loads(rng.choice(texts))
+        node, key = rng.choice(list(places(data)))
+        node[key] = rng.choice(ODD)
+        (here / "odd.toml").write_text(tomli_w.dumps(data))
+        try:
+            read = protocol.plan("odd.toml").protocol
+        except bl.BridgelensError:
+            refused += 1
+        else:
+            (here / "shown.toml").write_text(read.toml())
+            assert protocol.plan("shown.toml").protocol.hash() == read.hash()
+    assert 150 < refused < 300
 
 
 def test_show_imports_no_code_and_run_imports_the_module_beside_the_protocol(here, command):

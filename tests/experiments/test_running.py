@@ -84,6 +84,48 @@ def test_shards_copied_in_from_elsewhere_double_no_rows(toy, here, command, asse
     assert_unbroken()
 
 
+def test_a_shard_that_is_lost_under_a_run_or_a_reader_is_never_left_out(
+    toy, here, command, monkeypatch, assert_unbroken
+):
+    calibrate = toy.calibrate
+
+    def tidying(*args):
+        for shard in here.glob("out/trials/*"):
+            shard.unlink()
+        return calibrate(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(toy, "calibrate", tidying)
+        assert "1 of 3 items" in command(*RUN, status=1)
+    command(*RUN)
+    assert_unbroken()  # The artifact was not fitted on what was left.
+
+    run = Run("out")
+    next(here.glob("out/trials/main*")).unlink()
+    with pytest.raises(bl.BridgelensError, match="4 of 6 items"):
+        run.trials  # noqa: B018
+
+
+def test_a_run_resumes_on_its_own_commit_and_dtype_when_the_defaults_have_moved(
+    batches, command, monkeypatch, assert_unbroken
+):
+    latest, load = {"revision": "first", "dtype": "float32"}, bl.load
+
+    def from_hub(name, dtype, device, revision):
+        model = load("tiny-model", dtype=dtype or latest["dtype"])
+        model.revision = revision or latest["revision"]
+        return model
+
+    monkeypatch.setattr(bl, "load", from_hub)
+    same = (*RUN, "--model", "hub/model", "--dtype", "auto")
+    batches.stop_after = 1
+    command(*same, status=130)
+    latest = {"revision": "second", "dtype": "bfloat16"}
+    assert '"first" -> "second"' in command(*same, "--revision", "second", status=1)
+    command(*same)
+    assert_unbroken()
+
+
 def test_a_damaged_artifact_is_fitted_again_and_rows_follow_it(batches, toy, here, monkeypatch):
     experiments.run("toy.toml", out="out")
     (here / "out/artifacts/calibration.json").write_text("{")

@@ -1,5 +1,6 @@
 """Runs on a real local Ray, which listens on loopback alone."""
 
+import contextlib
 import ipaddress
 import os
 import pickle
@@ -9,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,16 +19,18 @@ import psutil
 import pytest
 import ray
 import tiny
+import together
 
 import bridgelens as bl
 from bridgelens import experiments
-from bridgelens.designs import Probing
-from bridgelens.experiments import protocol
+from bridgelens.designs import STUDIES, Probing
+from bridgelens.experiments import protocol, studies
 from bridgelens.experiments.execution import cluster
 from bridgelens.experiments.execution.job import Job
 from bridgelens.experiments.probe_files import read_examples
 
 RUN = ("run", "toy.toml", "--out", "out")
+MAIN = "from bridgelens.experiments.cli import main; main()"
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -42,7 +46,7 @@ def mortal(toy, here, last_act=lambda: None):
 
     class Mortal(toy):
         def measure(self, model, batch, artifacts):
-            (here / f"worker-{os.getpid()}").touch()
+            (here / f"worker-{os.getpid()}").write_text(str(os.nice(0)))
             try:
                 (here / "died").touch(exist_ok=False)
             except FileExistsError:
@@ -81,6 +85,7 @@ def test_a_dead_worker_is_replaced_and_ray_keeps_to_loopback(
 
     workers = {int(file.name.partition("-")[2]) for file in here.glob("worker-*")}
     assert len(workers) >= 2 and os.getpid() not in workers
+    assert {file.read_text() for file in here.glob("worker-*")} == {str(os.nice(0))}
     files = [file for file in (here / "out").rglob("[!.]*") if file.is_file()]
     assert len(written) == len(files) + 1  # this process wrote them all, the manifest twice
 
@@ -88,6 +93,43 @@ def test_a_dead_worker_is_replaced_and_ray_keeps_to_loopback(
     assert not any("dashboard.py" in command for command in commands)  # it asks cloud metadata
     plain = {address.removeprefix("::ffff:") for address in addresses}
     assert plain and all(ipaddress.ip_address(address).is_loopback for address in plain)
+
+
+STUCK = """
+import os, pathlib, time, toy_study
+class Stuck(toy_study.Toy):
+    def measure(self, *arguments):
+        if "STUCK" in os.environ:
+            pathlib.Path(f"stuck-{os.getpid()}").touch()
+            time.sleep(600)
+        return super().measure(*arguments)
+"""
+
+
+def test_a_killed_command_takes_its_worker_along_and_resumes(toy, here, command):
+    shutil.copy(sys.modules["toy_study"].__file__, here)
+    (here / "stuck_study.py").write_text(STUCK)
+    (here / "p.toml").write_text('extends = "toy.toml"\nstudy = "stuck_study:Stuck"')
+    same = ["run", "p.toml", "--out", "out"]
+    arguments = [sys.executable, "-c", MAIN, *same, "--workers", "1"]
+    driver = psutil.Popen(arguments, env=os.environ | {"STUCK": "1"})
+    while not (stuck := list(here.glob("stuck-*"))):
+        assert driver.poll() is None
+        time.sleep(0.1)
+    worker = psutil.Process(int(stuck[0].name.partition("-")[2]))
+    helpers = driver.children(recursive=True)
+    driver.kill()
+    driver.wait()
+    try:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            psutil.wait_procs([worker], timeout=30)
+            assert worker.status() == psutil.STATUS_ZOMBIE  # where nothing reaps orphans
+    finally:
+        for helper in helpers:  # Ray's two agents would linger
+            with contextlib.suppress(psutil.NoSuchProcess):
+                helper.kill()
+    assert "Resuming" in command(*same)
+    assert experiments.Run("out").trials["main"]["number"].nunique() == 6
 
 
 class TestOnARunningRay:
@@ -104,24 +146,29 @@ class TestOnARunningRay:
         batches.stop_after = 1
         command(*RUN, status=130)
         shutil.copy(sys.modules["toy_study"].__file__, here)
-        main = "from bridgelens.experiments.cli import main; main()"
         done = subprocess.run(
-            [sys.executable, "-c", main, *RUN, "--ray", address], capture_output=True, text=True
+            [sys.executable, "-c", MAIN, *RUN, "--ray", address], capture_output=True, text=True
         )
         assert done.returncode == 0, done.stderr
         assert "on 1 Ray worker" in done.stderr and "Resuming" in done.stderr
         assert_unbroken()
 
-    def test_what_a_protocol_leaves_out_of_a_study_reaches_the_worker(self, address, toy):
+    def test_every_shipped_study_gives_the_rows_that_it_gives_here(self, address, here):
+        parts = {name: together.small(name) for name in together.PROTOCOLS}
         lines = [f"{word},{len(word) > 4}" for word in sorted(set(tiny.WORDS.split()))]
         Path("words.csv").write_text("\n".join(["text,label", *lines]))
         examples, source = read_examples(Path("words.csv"), None, None, None, None, None)
-        study = Probing(examples=examples, source=source, probes=["ridge"], controls=1)
-        options = {"model": "tiny-model", "dtype": "float32", "n": len(examples)}
-        alone = experiments.run(study, **options, out="alone")
-        sent = experiments.run(study, **options, ray=address, out="sent")
-        pd.testing.assert_frame_equal(sent.estimates, alone.estimates, atol=1e-4)
+        parts["probe"] = Probing(examples=examples, source=source, probes=["ridge"], controls=1)
+        assert {studies.name_of(type(study)) for study in parts.values()} == set(STUDIES)
+
+        study = together.Together(parts=parts, sizes={"probe": len(examples)})
+        options = {"model": together.save_model(here / "model"), "dtype": "float32", "n": 2}
+        alone = experiments.run(study, **options, out="alone").trials
+        sent = experiments.run(study, **options, ray=address, out="sent").trials
         assert ray.is_initialized()
+        for stage, rows in alone.items():
+            assert len(rows), stage
+            pd.testing.assert_frame_equal(sent[stage], rows, atol=1e-4, obj=stage)
 
     def test_a_worker_with_other_weights_is_given_nothing(self, address, toy, here):
         tiny.hf("qwen3", seed=1).save_pretrained("other")
