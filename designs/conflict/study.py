@@ -29,13 +29,13 @@ class ConflictPatching(Study):
     items: tuple[Scenario, ...] = ()
     """The user's own scenarios, in place of generated ones."""
     wording: Wording = Wording()
-    probe_items: Annotated[int, Field(ge=2, le=10_000, strict=True)] = 80
+    probe_items: Annotated[int, Field(ge=2, le=10_000, strict=True)] = 60
     """Scenarios that fit the probe. Each makes four types."""
     attempts: Annotated[int, Field(ge=2, le=10_000, strict=True)] = 32
     """Commitments sampled before a scenario that still lacks one is dropped."""
     probe: Literal["logistic", "ridge", "mean-difference"] = "logistic"
     layers: tuple[Layer, ...] = ()
-    depths: Count = 6
+    depths: Count = 5
     """How many evenly spaced layers to take, if `layers` names none."""
     controls: Annotated[int, Field(ge=2, le=100, strict=True)] = 5
     randoms: Count = 3

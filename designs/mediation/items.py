@@ -146,8 +146,9 @@ def _keyed(item: dict[str, Any]) -> dict[str, str]:
     """ARC's answer is one of the options' own labels, which are letters or else count from 1."""
     cell = item.get("options")
     labels = cell.get("label") if isinstance(cell, Mapping) else None
-    keys = zip(LETTERS, labels if isinstance(labels, list) else (), strict=False)
-    return {"answer": f"({letter})" for letter, key in keys if key == item.get("answer")}
+    if isinstance(labels, list) and item.get("answer") in labels[: len(LETTERS)]:
+        return {"answer": f"({LETTERS[labels.index(item['answer'])]})"}
+    return {}
 
 
 def _listed(cell: Any) -> list[Any]:
