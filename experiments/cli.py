@@ -1,5 +1,6 @@
 """The `bridgelens` command."""
 
+import io
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version as installed_version
@@ -34,6 +35,10 @@ app.add_typer(labels, name="labels")
 
 def main(args: Sequence[str] | None = None) -> None:
     """Run a command. A fault in the input ends in one message and the exit status 1."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # A locale's encoding may lack a character.
+            encoding = stream.encoding if stream.isatty() else "utf-8"
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
     try:
         app(args, prog_name="bridgelens")
     except bl.BridgelensError as error:

@@ -243,6 +243,10 @@ def _toml(text: str) -> dict[str, Any]:
         data = tomllib.loads(text)
     except RecursionError:
         raise too_deep from None
+    except tomllib.TOMLDecodeError as error:  # The quoted line shows up a no-break space.
+        at = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(at[1]) - 1 if at else -1]
+        raise ValueError(f"{error}: {line!r:.80}") from None
     level: list[Any] = [data]
     for _ in range(MAX_DEPTH):
         nested = (node for node in level if isinstance(node, dict | list))

@@ -1,4 +1,5 @@
 import datetime
+import io
 import random
 import subprocess
 import sys
@@ -90,6 +91,7 @@ def test_the_hash_follows_what_can_change_a_result_and_nothing_else(here):
         ('dtype = "int4"', "'float32', 'bfloat16' or 'float16'"),
         ("format = 2", "Upgrade bridgelens"),
         ("n = four", "line 2"),
+        ("n =\xa04", r"'n =\xa04'"),
         ("settings.gian = 2", "settings.gian: there is no such key. Did you mean 'gain'?"),
         ("settings.gain = nan", "settings.gain: Input should be a finite number"),
         (f"settings.gain = {'[' * 5000}{']' * 5000}", "nested over the limit"),
@@ -103,7 +105,7 @@ def test_the_hash_follows_what_can_change_a_result_and_nothing_else(here):
     ids=lambda text: text[:25],
 )
 def test_a_bad_protocol_gets_one_message_and_makes_nothing(text, message, here, command, snapshot):
-    (here / "bad.toml").write_text(f'extends = "toy.toml"\n{text}')
+    (here / "bad.toml").write_text(f'extends = "toy.toml"\n{text}', "utf-8")
     before = snapshot()
     assert message in command("run", "bad.toml", status=1)
     assert snapshot() == before
@@ -136,6 +138,13 @@ def test_protocols_that_extend_each_other_are_refused(here, command):
 def test_a_protocol_saved_on_windows_is_the_same_protocol(encoding, here):
     (here / "win.toml").write_text((here / "toy.toml").read_text(), encoding, newline="\r\n")
     assert protocol.plan("win.toml").protocol == protocol.plan("toy.toml").protocol
+
+
+def test_what_is_printed_to_a_file_is_utf_8_in_any_locale(here, monkeypatch, command):
+    file = io.TextIOWrapper(io.BytesIO(), "ascii")
+    monkeypatch.setattr(sys, "stdout", file)
+    command("show", "ownership", "--model", "模型")
+    assert 'model = "模型"' in file.buffer.getvalue().decode()
 
 
 def test_a_mangled_protocol_is_read_or_refused_but_never_crashes(here):
