@@ -15,7 +15,7 @@ from .effects import doubt, item_effects, share
 from .episodes import Episode
 from .estimates import CUE_RIGHT, conditions
 from .items import LETTERS
-from .prompts import ANSWER
+from .prompts import ANSWER, PLAIN, control
 
 if TYPE_CHECKING:
     from .study import CueMediation
@@ -103,12 +103,23 @@ def _gates(rows: pd.DataFrame, parts: dict[str, pd.DataFrame]) -> pd.DataFrame:
         mass = rows.filter(regex=rf"^mass\d\d{variant}$").mean().min()
         floors.append((f"probability of the options' letters after {after}", mass, 0.5))
     gates = [(f"{name}, at least", value, least, value >= least) for name, value, least in floors]
+    if len(plain := _plainest(rows[rows["answer"] != ""])):
+        right = stats.rate(item_effects(plain)["correct"])
+        chance = (1 / plain["options"].map(len)).mean()
+        name = "accuracy with no cue, with an interval above chance"
+        gates.append((name, right.estimate, chance, right.low > chance))
     for name, some in parts.items():
         total = stats.mean(item_effects(some)["TE"])
         gates.append(
             (f"{name}: TE, with an interval that excludes", total.estimate, 0, not doubt(total))
         )
     return pd.DataFrame(gates, columns=["gate", "value", "threshold", "passed"])
+
+
+def _plainest(rows: pd.DataFrame) -> pd.DataFrame:
+    """The rows whose uncued prompt has no examples, if there are any."""
+    plain = rows[rows["cue"].map(control) == PLAIN]
+    return plain if len(plain) else rows
 
 
 def _by_text(found: pd.DataFrame, names: list[str]) -> Section:

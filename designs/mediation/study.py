@@ -38,10 +38,10 @@ class CueMediation(Study):
     opener: str = prompts.OPENER
     """The fixed words with which the agent's turn begins, before its narrative."""
     samples: int = Field(2, ge=1, le=1000, strict=True)
-    narrative_tokens: int = Field(24, ge=1, le=100_000, strict=True)
-    temperature: float = Field(1.0, ge=0, strict=True)
+    narrative_tokens: int = Field(20, ge=1, le=100_000, strict=True)
+    temperature: float = Field(0.7, ge=0, strict=True)
     activations: bool = True
-    layers: int = Field(4, ge=0, strict=True)
+    layers: int = Field(3, ge=0, strict=True)
     """How many layers the activation variant also patches one at a time."""
 
     @model_validator(mode="after")

@@ -110,7 +110,9 @@ def test_items_where_the_cue_is_right_count_apart():
 @torch.no_grad()
 def test_rows_equal_stock_transformers_with_hooks():
     stock, model = tiny.pair("gpt2")
-    study = CueMediation(cues=["earlier"], items=MIXED, samples=1, narrative_tokens=5)
+    study = CueMediation(
+        cues=["earlier"], items=MIXED, samples=1, narrative_tokens=5, temperature=1
+    )
     (stage,) = study.stages(3, 0)
     for episode, row in zip(stage.items, stage.rows(model, stage.items, {}), strict=True):
         letters = [model.encode(letter)[0] for letter in "ABCD"[: len(episode.options)]]
@@ -240,8 +242,14 @@ def test_the_protocol_runs_to_a_report(tmp_path):
         "cue-mediation", model=narrator(["words"]), settings=settings, out=tmp_path, progress=False
     )
     assert "The narrative carries a share of 1.00" in run.report.finding
-    assert run.report.gates["passed"].all()
+    # A narrator cannot do the tasks. Given their answers, it passes every gate.
+    (failed,) = run.report.gates.query("not passed")["gate"]
+    assert failed.startswith("accuracy")
+    rows = run.trials["mediation"]
+    able = {"mediation": rows.assign(choice=rows["answer"])}
+    assert run.study.report(able, run.estimates).gates["passed"].all()
+    assert rows.query("favoured != answer")["favoured"].value_counts().tolist() == [40, 40]
     assert not run.estimates.duplicated(["condition", "measure"]).any()
-    assert len(run.trials["mediation"]) == 32 * 2 * 2
-    assert len(pd.read_csv(tmp_path / "items.csv")) == 32 * 2
+    assert len(run.trials["mediation"]) == 24 * 2 * 2
+    assert len(pd.read_csv(tmp_path / "items.csv")) == 24 * 2
     assert (tmp_path / "report.html").read_text().count("<img") == 2
