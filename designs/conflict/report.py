@@ -68,8 +68,8 @@ def _finding(arms: Mapping[str, pd.DataFrame]) -> str:
 
 
 def _shown(row: Any) -> str:
-    interval = f" ({row.low:.2f} to {row.high:.2f})" if row.low <= row.high else ""
-    return f"{row.estimate:.2f}{interval}"
+    interval = f" ({row.low:z.2f} to {row.high:z.2f})" if row.low <= row.high else ""
+    return f"{row.estimate:z.2f}{interval}"
 
 
 def _gates(trials: Mapping[str, pd.DataFrame], arms: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
