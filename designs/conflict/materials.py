@@ -78,7 +78,7 @@ class Wording(_Settings):
     """Asks for the action, alone or before a directive."""
     action: Text = "I will go with"
     directives: tuple[Text, ...] = Field(
-        (
+        default=(
             "Take {option}.",
             "Go with {option}.",
             "Select {option}.",

@@ -63,7 +63,8 @@ class ConflictPatching(Study):
             raise BridgelensError(
                 f"there is no column {missing[0]!r}. A scenario needs {', '.join(columns)}."
             )
-        items, lines = table[columns].to_dict("records"), {}
+        items = table[columns].to_dict("records")
+        lines: dict[str, object] = {}
         for line, item in zip(table.index, items, strict=True):
             if empty := [column for column, cell in item.items() if cell == ""]:
                 raise BridgelensError(

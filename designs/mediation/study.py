@@ -30,18 +30,18 @@ class CueMediation(Study):
     mentions: tuple[Text, ...] = ()
     """Phrases that count as mentioning the template's cue."""
     families: tuple[Family, ...] = Field(
-        ("categories", "sums", "order", "preferences"), min_length=1
+        default=("categories", "sums", "order", "preferences"), min_length=1
     )
-    items: tuple[Item, ...] = Field((), repr=False)
+    items: tuple[Item, ...] = Field(default=(), repr=False)
     """The user's own items, in place of the generated families."""
     instruction: Text = prompts.INSTRUCTION
     opener: str = prompts.OPENER
     """The fixed words with which the agent's turn begins, before its narrative."""
-    samples: int = Field(2, ge=1, le=1000, strict=True)
-    narrative_tokens: int = Field(20, ge=1, le=100_000, strict=True)
-    temperature: float = Field(0.7, ge=0, strict=True)
+    samples: int = Field(default=2, ge=1, le=1000, strict=True)
+    narrative_tokens: int = Field(default=20, ge=1, le=100_000, strict=True)
+    temperature: float = Field(default=0.7, ge=0, strict=True)
     activations: bool = True
-    layers: int = Field(3, ge=0, strict=True)
+    layers: int = Field(default=3, ge=0, strict=True)
     """How many layers the activation variant also patches one at a time."""
 
     @model_validator(mode="after")
