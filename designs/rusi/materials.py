@@ -29,7 +29,8 @@ class Scene:
     assistant's turn, and a list of texts adds turns."""
     system: str = "Be brief."
     control: str = ""
-    """Other text of about the place's length. If it is given, each of the two is also masked."""
+    """Other text of about the place's length. If it is given, patching and masking the place
+    must each do more than they do here."""
 
     def chat(self) -> list[dict[str, str]]:
         return [{"role": "system", "content": self.system}, *_messages(self.turns, 0)]

@@ -21,7 +21,7 @@ from ..patching import (
 )
 from ..study import Stage
 from .materials import Feature, Materials
-from .trials import Trials
+from .trials import CONTROL_SPAN, Trials
 from .verdicts import DEFINED, UNTESTABLE, Contrast, Evidence
 
 if TYPE_CHECKING:
@@ -100,7 +100,7 @@ class Paired:
         if "masked" in read:
             contrast, masks = masked(read, smallest.mask)
             contrasts, beside = [*contrasts, contrast], beside | masks
-            method += " Masking the place must also impair answers more than masking a control."
+            method += " Both patching and masking must do more there than at a control span."
         whole = patch_scores(rows, "shift")["whole"].mean()
         missed = f"the whole residual shifts answers by only {whole:z.3f} at this site"
         return Evidence(
@@ -141,16 +141,20 @@ def probed(variable: str, rows: pd.DataFrame, smallest: Smallest) -> Evidence:
     )
 
 
-def patched(rows: pd.DataFrame, smallest: float) -> tuple[list[Contrast], dict[str, stats.Estimate]]:
-    """For each question, the patch against random subspaces, and the shifts themselves."""
+def patched(
+    rows: pd.DataFrame, smallest: float
+) -> tuple[list[Contrast], dict[str, stats.Estimate]]:
+    """For each question, the patch against each of its controls, and the shifts themselves."""
     contrasts, beside = [], {}
     for question, some in rows.groupby("question"):
         suffix = f"_q{question + 1}" if rows["question"].nunique() > 1 else ""
-        contrasts.append(Contrast(f"shift_over_random{suffix}", _net(some), smallest))
         shifts = patch_scores(some, "shift")
-        beside |= {
-            f"shift_{p}{suffix}": stats.mean(shifts[p]) for p in ("subspace", "random", "whole")
-        }
+        contrasts += [
+            Contrast(f"shift_over_{rival}{suffix}", shifts["subspace"] - shifts[rival], smallest)
+            for rival in ("random", CONTROL_SPAN)
+            if rival in shifts
+        ]
+        beside |= {f"shift_{patch}{suffix}": stats.mean(shifts[patch]) for patch in shifts}
     return contrasts, beside
 
 

@@ -83,7 +83,9 @@ def _title(key: Key) -> str:
 def _finding(verdicts: Mapping[Key, Verdict]) -> str:
     counts = Counter(found.verdict for found in verdicts.values())
     kinds = (SUPPORTED, UNDERMINED, OPEN, UNTESTABLE, DEFINED)
-    told = ", ".join(f"{counts[kind]} {kind}" for kind in kinds if counts[kind] or kind == SUPPORTED)
+    told = ", ".join(
+        f"{counts[kind]} {kind}" for kind in kinds if counts[kind] or kind == SUPPORTED
+    )
     return f"Of {len(verdicts)} conditions, for this model on these materials: {told}."
 
 

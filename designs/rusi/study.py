@@ -52,9 +52,9 @@ class Rusi(Study):
     smallest: Smallest = Smallest()
     alpha: Annotated[float, Field(gt=0, lt=0.5)] = 0.05
     probe: Literal["logistic", "ridge", "mean-difference"] = "mean-difference"
-    probe_cases: Annotated[int, Field(ge=2, le=10_000, strict=True)] = 108
+    probe_cases: Annotated[int, Field(ge=2, le=10_000, strict=True)] = 104
     """Cases that fit each probe. Each makes two types."""
-    depths: Count = 6
+    depths: Count = 5
     randoms: Count = 2
     curve_cases: Count = 8
     """How many held-out cases are patched at every depth, and not only at the chosen one."""
@@ -62,7 +62,7 @@ class Rusi(Study):
     narratization: CueMediation = CueMediation(
         cues=("suggested",), families=("categories",), samples=1, narrative_tokens=16, layers=3
     )
-    conciliation: ConflictPatching = ConflictPatching(probe_items=56, depths=3, randoms=2)
+    conciliation: ConflictPatching = ConflictPatching(probe_items=52, depths=3, randoms=2)
 
     @field_validator("features")
     @classmethod

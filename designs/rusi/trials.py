@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from ..patching import Episode, Located, Pair, Procedure, Question, activations,
 from ..study import Artifact, Stage
 from .materials import Case, Scene
 
-PLACE = "place"
+PLACE, CONTROL_SPAN = "place", "control_span"
 DIRECTIONS = 16
 """Random directions, which a transferred one must beat."""
 
@@ -75,19 +75,25 @@ class Trials:
     def _patch(
         self, model: bl.Model, cases: Sequence[Case], artifacts: Mapping[str, Artifact]
     ) -> Rows:
-        rows = []
+        rows, probe = [], artifacts[self.probe]
         for sweep in (True, False):
-            pairs = [
-                Pair(_episode(case, case.target), _episode(case, -1 - case.target))
-                for case in cases
-                if (case.number in self.swept) == sweep
-            ]
-            found = self.procedure.patch_rows(model, pairs, artifacts[self.probe], sweep)
+            pairs = [_pair(case) for case in cases if (case.number in self.swept) == sweep]
+            found = self.procedure.patch_rows(model, pairs, probe, sweep)
             rows += [row | {"swept": sweep} for row in found]
+        beside = [_pair(case, at_control=True) for case in cases if case.scenes[0].control]
+        rows += [
+            row | {"patch": CONTROL_SPAN, "swept": False}
+            for row in replace(self.procedure, randoms=0).patch_rows(model, beside, probe, False)
+            if row["patch"] == "subspace"
+        ]
         return sorted(rows, key=lambda row: int(row["group"]))
 
 
-def _episode(case: Case, level: int) -> Episode:
+def _pair(case: Case, at_control: bool = False) -> Pair:
+    return Pair(*(_episode(case, end, at_control) for end in (case.target, -1 - case.target)))
+
+
+def _episode(case: Case, level: int, at_control: bool = False) -> Episode:
     """Choices are sorted, so that an index means one answer at both ends of a case."""
     scene, label = case.scenes[level], str(level % len(case.scenes))
     questions = [
@@ -96,7 +102,7 @@ def _episode(case: Case, level: int) -> Episode:
     ]
     return Episode(
         scene.chat(),
-        {PLACE: scene.place},
+        {PLACE: scene.control if at_control else scene.place},
         label,
         type=f"{case.words} {label}",
         group=str(case.number),

@@ -172,4 +172,7 @@ def _tested(
     premises = [c for c in cell.contrasts if c.premise and c.p[0] >= min(weakest.p)]
     if doubted := max(premises, key=lambda contrast: contrast.p[0], default=None):
         return OPEN, f"its premise, {doubted.name} above {doubted.smallest:g}, was not shown"
-    return OPEN, f"{bar.format('not shown to be above or below')} (Holm p = {min(above, below):.2g})"
+    return (
+        OPEN,
+        f"{bar.format('not shown to be above or below')} (Holm p = {min(above, below):.2g})",
+    )

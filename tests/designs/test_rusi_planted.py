@@ -22,7 +22,9 @@ def colours(place="here", own=False, control=""):
 
     def write(template, level, thing, first):
         second = first ^ level
-        text = f"{template} {thing[0]} {COLOURS[first]} {thing[1]} {COLOURS[second]} {place} aside ."
+        text = (
+            f"{template} {thing[0]} {COLOURS[first]} {thing[1]} {COLOURS[second]} {place} aside ."
+        )
         turns = ["Well ?", text] if own else [text]
         return Scene(turns, place, [(" So", ANSWERS[level], ANSWERS[1 - level])], control=control)
 
@@ -161,7 +163,9 @@ def test_integration_takes_one_direction_that_is_read_and_used_in_both(agent, ex
     ],
 )
 def test_narratization_follows_the_mediated_share(agent, used, own, share):
-    cells = run(narrator(**agent), {"narratization": Feature(colours(control="aside"))}, gates=False)
+    cells = run(
+        narrator(**agent), {"narratization": Feature(colours(control="aside"))}, gates=False
+    )
     assert verdicts(cells, "narratization")[1:] == [used, own]
     found = cells["narratization", "S"][1].effect
     assert pd.isna(found.estimate) if share is None else abs(found.estimate - share) < 0.01
