@@ -84,8 +84,8 @@ def name_of(kind: type[Study]) -> str:
 
 
 def settings_of(study: Study) -> dict[str, Any]:
-    """Every setting, defaults included, as JSON data."""
-    return plain(study.model_dump(by_alias=True, round_trip=True))
+    """Every setting as JSON data, with defaults and what a subclass adds to a nested model."""
+    return plain(study.model_dump(by_alias=True, round_trip=True, polymorphic_serialization=True))
 
 
 def code_digest(kind: type[Study]) -> str | None:

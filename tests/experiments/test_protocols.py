@@ -80,6 +80,16 @@ def test_the_hash_follows_what_can_change_a_result_and_nothing_else(here):
     assert len({hashed(), hashed({"gain": 2}), hashed(seed=0), hashed(dtype="auto")}) == 4
 
 
+def test_the_hash_covers_what_a_subclass_adds_to_a_setting():
+    from toy_study import Gates, Toy
+
+    class Stricter(Gates):
+        margin: float
+
+    studies = [Toy(gates=Stricter(margin=margin)) for margin in (1, 2)]
+    assert len({protocol.plan(study, model="m", n=1).protocol.hash() for study in studies}) == 2
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

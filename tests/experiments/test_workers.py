@@ -23,8 +23,8 @@ import together
 
 import bridgelens as bl
 from bridgelens import experiments
-from bridgelens.designs import STUDIES, Probing
-from bridgelens.experiments import protocol, studies
+from bridgelens.designs import Probing
+from bridgelens.experiments import protocol
 from bridgelens.experiments.execution import cluster
 from bridgelens.experiments.execution.job import Job
 from bridgelens.experiments.probe_files import read_examples
@@ -159,7 +159,7 @@ class TestOnARunningRay:
         Path("words.csv").write_text("\n".join(["text,label", *lines]))
         examples, source = read_examples(Path("words.csv"), None, None, None, None, None)
         parts["probe"] = Probing(examples=examples, source=source, probes=["ridge"], controls=1)
-        assert {studies.name_of(type(study)) for study in parts.values()} == set(STUDIES)
+        assert {protocol.read(name)[0].study for name in protocol.shipped()} == set(together.SMALL)
 
         study = together.Together(parts=parts, sizes={"probe": len(examples)})
         options = {"model": together.save_model(here / "model"), "dtype": "float32", "n": 2}
@@ -233,3 +233,11 @@ def test_what_ray_cannot_do_is_refused_before_it_starts(toy, command, monkeypatc
         experiments.run("toy.toml", model=tiny.chat_model(), workers=1)
     monkeypatch.setitem(sys.modules, "ray", None)
     assert "bridgelens[ray]" in command(*RUN, "--workers", 1, status=1)
+
+
+def test_a_local_ray_offers_no_more_cores_than_there_are(monkeypatch):
+    asked = {}
+    monkeypatch.setattr(cluster, "_init", lambda address, **options: asked.update(options))
+    cluster.start_local(4000)
+    with pytest.raises(bl.BridgelensError, match="Lower --workers"):
+        cluster.claims([{"CPU": asked["num_cpus"]}], 4000, "cpu")

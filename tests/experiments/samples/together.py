@@ -17,12 +17,18 @@ CONFLICT = {"items": SCENARIOS, "probe_items": 8, "depths": 2, "controls": 2, "r
 MEDIATION = {"cues": ["suggested"], "samples": 1, "narrative_tokens": 3, "layers": 1}
 SMALL = {
     "ownership": {"note_tokens": 2, "reflection_tokens": 3, "report_tokens": 2},
-    "channels": {},
+    "channels": {"controls": []},
     "repair": {"candidates": 3, "controls": []},
     "predictions": {"reflection_tokens": 2, "report_tokens": 2},
     "localize": {"bands": 2, "report_tokens": 2},
     "cue-mediation": MEDIATION,
     "conflict-patching": CONFLICT,
+    "rusi": {
+        "features": ["analog-i", "excerption"],
+        "probe_cases": 8,
+        "depths": 1,
+        "randoms": 1,
+    },
 }
 PROTOCOLS = ["paper-main", *list(SMALL)[1:]]
 """One for each study, with stages wherever the study can have them."""
@@ -36,9 +42,9 @@ def save_model(folder):
     """A random model that likes both options of the scenarios, or none would be patched."""
     model, tokenizer = tiny.hf("qwen3"), tiny.tokenizer()
     with torch.no_grad():
-        model.get_input_embeddings().weight[:, 0] = 4
+        model.get_input_embeddings().weight[:, 0] = 10
         model.lm_head.weight[:, 0] = 0
-        model.lm_head.weight[tokenizer.encode(" apple river"), 0] = 2
+        model.lm_head.weight[tokenizer.encode(" apple river"), 0] = 5
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
