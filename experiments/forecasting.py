@@ -42,6 +42,11 @@ def predict(plan: Plan, resources: Resources) -> pd.DataFrame:
             found.append({"stage": stage.name, "items": count} | sample.forecast())
             if stage.fit is not None and stage is not stages[-1]:
                 artifacts[stage.name] = sample.artifact()
+    if artifacts:
+        voice.warn(
+            "Fits saw only a sample. Where one decides which items later stages keep, as the "
+            "commitments of conflict patching do, those stages will cost far more than this."
+        )
     return pd.DataFrame(found, columns=list(COLUMNS)).fillna(0)
 
 

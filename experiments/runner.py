@@ -53,7 +53,8 @@ def run(
             raise bl.BridgelensError(
                 "Each Ray worker loads the model for itself. Give `model` a name or a folder."
             )
-        held, model, dtype = model, model.name or "unnamed", dtype_name(model)
+        held, dtype = model, dtype_name(model)
+        model = held.name or "unnamed"
     options = {"n": n, "seed": seed, "dtype": dtype, "revision": revision, "batch_size": batch_size}
     planned = plan(protocol, settings, model=model, **options)
     return execute(resources.applied(planned, batch_size), out, resources, held, progress)

@@ -168,6 +168,7 @@ def test_a_forecast_matches_the_run_and_writes_nothing(hungry, command, snapshot
     printed = command(*RUN, "--n", 60, "--dry-run")
     told = forecast(n=60)
     assert snapshot() == before
+    assert "Fits saw only a sample" in printed
     assert re.search(rf"in all +103 +{told['tokens'].sum():,} +[\d.]+ GB +0:", printed)
     assert told["batch_size"].tolist() == [2, 2, 6]
     grown = told["memory"]["hungry"] - told["memory"]["main"]
