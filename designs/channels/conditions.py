@@ -33,7 +33,7 @@ CHANNELS: dict[str, Channel] = {
     "activation": Activation(),
     "cipher": Cipher(),
     TEXT: Text(),
-    "repaired": Link(place="before", leave_out="sentences"),
+    "repaired": Link(place="before", gap=64, weight=4.0, header="first", leave_out="sentences"),
 }
 """The channels that a protocol can name."""
 

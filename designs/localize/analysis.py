@@ -50,7 +50,8 @@ class Answered:
                 yield from (Contrast(name, BASELINE, measure) for name in (WHOLE, COPY))
             for name in self.names(family):
                 yield Contrast(name, BASELINE, measure)
-                yield Contrast(f"without-{name}", self.parts.loc[name, "whole"], measure)
+                if f"without-{name}" in self.arms:
+                    yield Contrast(f"without-{name}", self.parts.loc[name, "whole"], measure)
 
     def doubts(self, contrast: Contrast) -> list[str]:
         questions, sides = (MEASURES[contrast.measure],), (contrast.first, contrast.second)

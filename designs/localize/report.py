@@ -143,6 +143,8 @@ def _parts(results: Results, answered: Answered, family: str) -> Figure:
             ("alone", "", -0.18, RED),
             ("left out", "without-", 0.18, BLUE),
         ):
+            if prefix + names[0] not in answered.arms:
+                continue
             x, low, high = np.array([results.interval(prefix + name, measure) for name in names]).T
             ax.barh(lines + shift, x, 0.34, color=colour, label=label)
             ax.hlines(lines + shift, low, high, color="black", linewidth=1)

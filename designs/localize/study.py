@@ -27,6 +27,8 @@ class Localize(Study):
     """How many of the best band's heads are chosen: at least one, and never all."""
     search: Annotated[Count, Field(ge=4)] = 24
     """Episodes to choose bands on, and as many others for heads. A smaller run has its own size."""
+    left_out: bool = True
+    """Whether to try the link without each part, as well as each part alone."""
     report_tokens: Count = 24
     limits: Limits = Limits()
 

@@ -75,7 +75,8 @@ def episode_rows(
     def split(name: str, family: str, whole: str, alone: Any, rest: Any, **fixed: Any) -> None:
         about = {"family": family, "whole": whole, "heads": alone if family == "heads" else None}
         rows.extend(row | about for row in lab.ask(name, **{family: alone}, **fixed))
-        rows.extend(lab.ask(f"without-{name}", **{family: rest}, **fixed))
+        if study.left_out:
+            rows.extend(lab.ask(f"without-{name}", **{family: rest}, **fixed))
 
     for name, layers in lab.bands.items():
         split(name, "layers", WHOLE, layers, _others(layers, model.n_layers))

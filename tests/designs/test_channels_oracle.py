@@ -132,14 +132,20 @@ def cipher(scene):
     return scene.told(message)
 
 
-def only(scene, *texts, weight=1.0):
-    """Weights that pass on each place where the partner's memory spells one of the texts."""
-    found = [0.0] * len(scene.theirs)
+def only(memory, *texts, weight=1.0):
+    """Weights that pass on each place where a memory spells one of the texts."""
+    found = [0.0] * len(memory)
     for part in map(ids, texts):
         for start in range(len(found)):
-            if scene.theirs[start : start + len(part)] == part:
+            if memory[start : start + len(part)] == part:
                 found[start : start + len(part)] = [weight] * len(part)
     return found
+
+
+def repaired(scene):
+    header = HEADER.format(scene.name)
+    weights = only(ids(opening(scene.card, header + "\n")), header, scene.fact, weight=4.0)
+    return placed(scene, "before", 64, weights, header="first")
 
 
 def novel(scene):
@@ -170,14 +176,14 @@ CASES = {
     ),
     "cipher": (link(channel="cipher", max_tokens=6), cipher),
     "text-tagged": ("text-tagged", lambda s: s.told(ids(s.card[-1]["content"]))),
-    "repaired": ("repaired", lambda s: placed(s, "before", weights=only(s, s.fact))),
+    "repaired": ("repaired", repaired),
     "layers and heads": (
         link(gap=5, weight=2, layers=[0.3, 1], heads=[0.5, 1]),
         lambda s: placed(s, "overlay", 5, 2.0, layers=[1, 2], heads=[2, 3]),
     ),
     "the note": (
         link(span="note"),
-        lambda s: placed(s, "overlay", weights=only(s, s.card[-1]["content"])),
+        lambda s: placed(s, "overlay", weights=only(s.theirs, s.card[-1]["content"])),
     ),
     "novel tokens": (link(leave_out="tokens"), lambda s: placed(s, "overlay", weights=novel(s))),
     **{

@@ -170,7 +170,9 @@ def test_a_closed_report_that_is_wrong_with_no_link_is_not_judged():
 
 
 def test_a_run_chooses_and_confirms_on_separate_episodes(tmp_path):
-    run = experiments.run(STUDY, model=MODEL, n=1, out=tmp_path / "run", progress=False)
+    study = STUDY.model_copy(update={"left_out": False})
+    run = experiments.run(study, model=MODEL, n=1, out=tmp_path / "run", progress=False)
+    assert not run.estimates["condition"].str.startswith("without").any()
     tried = run.trials["episodes"].query("condition == 'use-heads'").iloc[0]
     assert list(tried["heads"]) == run.artifacts["heads"].data["use"]
     assert tried["whole"] == run.artifacts["layers"].data["use"]
