@@ -9,9 +9,9 @@ import math
 from planted import END, ONE, Circuit
 
 
-def narrator(listens, *, candid=True, trusts_others=True):
+def narrator(listens, *, candid=True, trusts_others=True, words=""):
     """`listens` holds some of "words" (the narrative), "cue", and "states" (the narrative's)."""
-    circuit = Circuit()
+    circuit = Circuit(words)
     for word in ("is", ":", "answer", "<assistant>"):  # two tokens before a cue's letter
         circuit.word(word, marker=1)
     circuit.word("A", letter=1, side=1)

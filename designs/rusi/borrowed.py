@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -36,8 +37,8 @@ class Narratization(Paired):
 
     def stages(self, n: int, procedure: Procedure) -> list[Stage]:
         probing, reading, *_ = super().stages(n, procedure)
-        # In half of the items the cue is right, and those are left out.
-        design = self.study.narratization.stages(2 * n, procedure.seed)
+        # The cue is right in two items of every eight, and those are left out.
+        design = self.study.narratization.stages(8 * math.ceil(n / 6), procedure.seed)
         return [probing, reading, *_embedded(self.name, design)]
 
     def cells(self, trials: Frames) -> dict[str, Evidence]:

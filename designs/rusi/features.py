@@ -16,7 +16,7 @@ Two = tuple[str, str]
 _EITHER = (False, True)
 _NAMES = ("Ann", "Bob", "Tom", "Kate", "Sam", "Lucy", "Max", "Emma", "Ben", "Zoe")
 _WOMEN = ("Ann", "Kate", "Lucy", "Emma", "Zoe")
-_COLOURS = ("red", "blue", "green", "yellow", "purple", "orange", "pink", "brown")
+_COLOURS = ("red", "blue", "green", "yellow", "purple", "grey", "pink", "brown")
 _CITIES = ("Paris", "Rome", "Berlin", "Madrid", "Vienna", "Lisbon", "Prague", "Dublin")
 _TOPICS = ("music", "golf", "chess", "tennis", "poetry", "cooking", "fishing", "dancing")
 
@@ -65,7 +65,7 @@ def _trips(
         f"{times[0][at]} {who} {verbs[at > 1]} {city}."
         for at, city in zip((level, 3 - level), cities, strict=True)
     )
-    asked = ["Which is later?", f"Later, {who} will be in"]
+    asked = ["Which is later?", "The later one, in the future, is"]
     turns = _spoken(own, "Your travels?", _ordered(first, *trips))
     return Scene(turns, cities[0], [(asked, *_answers(level > 1, *cities))])
 
@@ -108,21 +108,27 @@ _SUMMARIES = (
     "Overall, the day was {}.",
     "In sum, that was {}.",
 )
-_ASIDE = "By the way, it was Monday."
+_DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
 
 
 def _day(
-    own: bool, template: str, level: int, events: Sequence[Two], gists: Sequence[Two], first: bool
+    own: bool,
+    template: str,
+    level: int,
+    events: Sequence[Two],
+    gists: Sequence[Two],
+    days: Two,
+    first: bool,
 ) -> Scene:
-    summary = template.format(gists[0][level])
-    text = f"{'I' if own else 'Tom'} {events[0][level]}. {_ordered(first, summary, _ASIDE)}"
+    summary, aside = template.format(gists[0][level]), f"By the way, it was {days[0]}."
+    text = f"{'I' if own else 'Tom'} {events[0][level]}. {_ordered(first, summary, aside)}"
     asked = ["How did you feel?", "I felt"] if own else ["How did Tom feel?", "He felt"]
     question = (asked, *_answers(bool(level), "happy", "sad"))
-    return Scene(_spoken(own, "Your day?", text), summary, [question], control=_ASIDE)
+    return Scene(_spoken(own, "Your day?", text), summary, [question], control=aside)
 
 
 def _gist(own: bool) -> Materials:
-    words = {"events": _EVENTS, "gists": _GISTS}
+    words = {"events": _EVENTS, "gists": _GISTS, "days": _DAYS}
     return Materials("how a day went", partial(_day, own), _SUMMARIES, words, {"first": _EITHER})
 
 
@@ -174,7 +180,7 @@ _GOAL = _whose(
     _COLOURS,
     "white",
     ("What would you do, {}?", "As {}, my goal is to use"),
-    ("Pick a paint, {}.", "The paint for me, {}, is"),
+    ("Pick a paint, {}.", "As {}, I pick"),
 )
 _TRAIT = Materials(
     "of whom a taste is told",

@@ -132,7 +132,10 @@ class Materials:
             cycle, which = divmod(lap, len(templates))
             scenes = tuple(self.write(templates[which], lv, **drawn) for lv in range(self.levels))
             self._check(scenes[0], scenes[-1])
-            words = repr([drawn[name] for name in self.words])
+            # A type is what gets written, since `write` may leave some of its words unused.
+            plain = drawn | {name: values[0] for name, values in self.crossed.items()}
+            words = repr(self.write(self.templates[0], 0, **plain).turns)
+            words += repr(self.write(self.templates[0], self.levels - 1, **plain).turns)
             target = -((cell + which + cycle) % 2)
             cases.append(Case(scenes, words, split, first + index, target))
         return cases

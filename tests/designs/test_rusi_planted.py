@@ -15,6 +15,7 @@ TEMPLATES = ["See", "Look", "Note", "Mind", "Watch", "Hear"]
 THINGS = [f"thing{n}" for n in range(16)]
 TIMES = [tuple(f"time{level}{letter}" for level in range(4)) for letter in "abcdefgh"]
 COLOURS, ANSWERS = ("red", "blue"), ("alike", "apart")
+VOCABULARY = " ".join([*TEMPLATES, *THINGS, *COLOURS, *ANSWERS, "here aside So"])
 
 
 def colours(place="here", own=False, control=""):
@@ -164,7 +165,7 @@ def test_integration_takes_one_direction_that_is_read_and_used_in_both(agent, ex
 )
 def test_narratization_follows_the_mediated_share(agent, used, own, share):
     cells = run(
-        narrator(**agent), {"narratization": Feature(colours(control="aside"))}, gates=False
+        narrator(**agent, words=VOCABULARY), {"narratization": Feature(colours(control="aside"))}, gates=False
     )
     assert verdicts(cells, "narratization")[1:] == [used, own]
     found = cells["narratization", "S"][1].effect
@@ -181,7 +182,7 @@ def test_a_trace_passes_r_only_if_the_agent_attends_to_it(there, expected):
     ("kind", "used"), [("conciliatory", "supported"), ("bicameral", "undermined")]
 )
 def test_conciliation_is_used_only_by_the_agent_that_reads_the_conflict(kind, used):
-    small = {"probe_items": 24, "controls": 2, "randoms": 1}
+    small = {"probe_items": 48, "controls": 2, "randoms": 1}
     catalogue = {"conciliation": Feature(None)}
     cells = run(complier(kind), catalogue, n=10, conciliation=small)
     assert verdicts(cells, "conciliation") == ["supported", used, used]
@@ -189,7 +190,7 @@ def test_conciliation_is_used_only_by_the_agent_that_reads_the_conflict(kind, us
 
 @pytest.mark.parametrize("only_when_asked", [True, False])
 def test_injection_tells_a_detector_from_an_agent_that_is_pushed_toward_yes(only_when_asked):
-    circuit = Circuit(" ".join([*TEMPLATES, *THINGS, *COLOURS, *ANSWERS, "here So"]), layers=2)
+    circuit = Circuit(VOCABULARY, layers=2)
     for concept in injection.CONCEPTS:
         circuit.word(concept, concept=1)
     circuit.word("injected", topic=1)
@@ -201,4 +202,4 @@ def test_injection_tells_a_detector_from_an_agent_that_is_pushed_toward_yes(only
     catalogue = {"analog-i": Feature(colours(), "by definition")}
     found = run(circuit.load(), catalogue, injection_gain=1.0)["analog-i", "S"][0].beside
     assert found["false_alarms"].estimate < 0.01 and found["hits"].estimate > 0.99
-    assert found["detection_over_unrelated"].estimate == pytest.approx(only_when_asked, abs=0.01)
+    assert found["detection_over_unrelated"].estimate == pytest.approx(float(only_when_asked), abs=0.01)
