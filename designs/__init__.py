@@ -6,8 +6,14 @@ from typing import TYPE_CHECKING, Any
 from .study import Artifact, Cell, Choice, Report, Section, Sheet, Stage, Study
 
 if TYPE_CHECKING:
+    from .channels import Audit, Repair
+    from .conflict import ConflictPatching
+    from .localize import Localize
+    from .mediation import CueMediation
     from .ownership import Ownership
+    from .predictions import Predictions
     from .probing import Example, Probing
+    from .rusi import Rusi
 
 STUDIES = {
     "ownership": "Ownership",
@@ -25,12 +31,19 @@ STUDIES = {
 __all__ = [
     "STUDIES",
     "Artifact",
+    "Audit",
     "Cell",
     "Choice",
+    "ConflictPatching",
+    "CueMediation",
     "Example",
+    "Localize",
     "Ownership",
+    "Predictions",
     "Probing",
+    "Repair",
     "Report",
+    "Rusi",
     "Section",
     "Sheet",
     "Stage",

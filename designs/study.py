@@ -42,6 +42,8 @@ class Stage:
     rows: Callable[[Model, Sequence[Any], Mapping[str, Artifact]], list[dict[str, Any]]]
     fit: Callable[[DataFrame, Mapping[str, Artifact]], Artifact] | None = None
     batch_size: int = 16
+    selects: bool = False
+    """Whether its fit decides which items later stages keep. A forecast then runs all of it."""
 
 
 @dataclass(frozen=True)

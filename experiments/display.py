@@ -88,7 +88,10 @@ def tests(run: Run) -> Grid:
         for row in judged
         if text(row["verdict"])
     ]
-    return Grid(["contrast", "estimate", "paper", "verdict"], rows, [False, True, True, False])
+    if "paper" in run.estimates:
+        return Grid(["contrast", "estimate", "paper", "verdict"], rows, [False, True, True, False])
+    rows = [[*row[:2], row[3]] for row in rows]
+    return Grid(["condition", "estimate", "verdict"], rows, [False, True, False])
 
 
 def gates(run: Run, *, passed: bool) -> Grid:

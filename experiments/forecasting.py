@@ -42,11 +42,6 @@ def predict(plan: Plan, resources: Resources) -> pd.DataFrame:
             found.append({"stage": stage.name, "items": count} | sample.forecast())
             if stage.fit is not None and stage is not stages[-1]:
                 artifacts[stage.name] = sample.artifact()
-    if artifacts:
-        voice.warn(
-            "Fits saw only a sample. Where one decides which items later stages keep, as the "
-            "commitments of conflict patching do, those stages will cost far more than this."
-        )
     return pd.DataFrame(found, columns=list(COLUMNS)).fillna(0)
 
 
@@ -89,10 +84,14 @@ class _Sample:
         if not count:
             return {}
         picked = _spread(count, min(SAMPLE, 2 * sizer.size))
-        if len(picked) == count <= sizer.size:
-            only = self._run(picked, keep=True)
-            memory = only.resting_bytes + only.peak_bytes
-            return dict(zip(COLUMNS[2:], (count, only.tokens, memory, only.seconds), strict=True))
+        if self._stage.selects or len(picked) == count <= sizer.size:
+            ran = [self._run(part, keep=True) for part in _chunks(range(count), sizer.size)]
+            return {
+                "batch_size": min(count, sizer.size),
+                "tokens": sum(batch.tokens for batch in ran),
+                "memory": max(batch.resting_bytes + batch.peak_bytes for batch in ran),
+                "seconds": sum(batch.seconds for batch in ran),
+            }
 
         parts = picked[::2], picked[1::2]
         cold = self._run(parts[0])

@@ -91,6 +91,7 @@ def settings_of(study: Study) -> dict[str, Any]:
 def code_digest(kind: type[Study]) -> str | None:
     """A hash of the files of a study and its parents, the rest of their packages, and `stats`.
 
+    Sibling packages that those import, as `from ..name`, count too.
     It is None for a class typed into a notebook or a prompt, which has no file.
     """
     sources = {Path(bridgelens.__file__).with_name("stats.py")}
@@ -101,6 +102,13 @@ def code_digest(kind: type[Study]) -> str | None:
                 return None
             in_package = file.with_name("__init__.py").is_file()
             sources.update(file.parent.glob("*.py") if in_package else [file])
+    unread = list(sources)
+    while unread:
+        file = unread.pop()
+        for name in re.findall(rb"^ *from \.\.(\w+)", file.read_bytes(), re.MULTILINE):
+            borrowed = set(file.parent.with_name(name.decode()).glob("*.py")) - sources
+            sources |= borrowed
+            unread += borrowed
     return digest(sorted(digest(None, *file.read_bytes().splitlines()) for file in sources))
 
 

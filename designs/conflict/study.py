@@ -92,7 +92,7 @@ class ConflictPatching(Study):
         )
 
         commit = partial(commitments.rows, self.wording, self.attempts, seed)
-        stages = [Stage("commitments", dealt.items, commit, commitments.kept)]
+        stages = [Stage("commitments", dealt.items, commit, commitments.kept, selects=True)]
         for authorship in ("own", "dictated") if self.s_check else ("own",):
             arm = Arm(authorship, self.wording, procedure)
             stages += [

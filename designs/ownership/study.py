@@ -193,7 +193,8 @@ class Ownership(Study):
             rows = partial(trials.calibration_rows, everything)
             stages.append(Stage("calibration", episodes, rows, routes.calibrate))
         if not self.piloting:
-            return [*stages, Stage("episodes", draw(n, seed), partial(trials.episode_rows, self))]
+            rows = partial(trials.episode_rows, self)
+            return [*stages, Stage("episodes", draw(n, seed), rows, batch_size=24)]
 
         def signal_rows(
             model: Model, batch: Sequence[Episode], fitted: Mapping[str, Artifact]

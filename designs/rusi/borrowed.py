@@ -13,8 +13,8 @@ import pandas as pd
 
 from bridgelens import stats
 
-from ..conflict import item_scores
-from ..mediation import item_effects, share
+from ..conflict.scores import item_scores
+from ..mediation.effects import item_effects, share
 from ..patching import Procedure, patch_figure
 from ..study import Section, Stage, Study
 from .paired import Frames, Paired, both, masked, probed

@@ -14,7 +14,8 @@ from compliers import POOL, complier
 import bridgelens as bl
 from bridgelens import experiments
 from bridgelens.designs import ConflictPatching
-from bridgelens.designs.conflict import commitments, item_scores
+from bridgelens.designs.conflict import commitments
+from bridgelens.designs.conflict.scores import item_scores
 from bridgelens.designs.conflict.materials import Item, Wording, deal
 from bridgelens.designs.patching import Located
 

@@ -168,7 +168,6 @@ def test_a_forecast_matches_the_run_and_writes_nothing(hungry, command, snapshot
     printed = command(*RUN, "--n", 60, "--dry-run")
     told = forecast(n=60)
     assert snapshot() == before
-    assert "Fits saw only a sample" in printed
     assert re.search(rf"in all +103 +{told['tokens'].sum():,} +[\d.]+ GB +0:", printed)
     assert told["batch_size"].tolist() == [2, 2, 6]
     grown = told["memory"]["hungry"] - told["memory"]["main"]
@@ -179,7 +178,8 @@ def test_a_forecast_matches_the_run_and_writes_nothing(hungry, command, snapshot
     assert told["tokens"].sum() == pytest.approx(model.usage.tokens - start, rel=0.15)
 
 
-def test_a_forecast_samples_more_items_for_a_fit_that_needs_them(toy, monkeypatch):
+@pytest.mark.parametrize(("selects", "fitted"), [(False, [4, 8, 16]), (True, [50])])
+def test_a_forecast_runs_as_many_items_as_a_fit_needs(selects, fitted, toy, monkeypatch):
     seen, stages, fit = [], toy.stages, toy.fit
 
     def demanding(self, rows, artifacts):
@@ -188,12 +188,12 @@ def test_a_forecast_samples_more_items_for_a_fit_that_needs_them(toy, monkeypatc
 
     def larger(*args):
         calibration, main = stages(*args)
-        return [replace(calibration, items=range(500)), main]
+        return [replace(calibration, items=range(50), selects=selects), main]
 
     monkeypatch.setattr(toy, "fit", demanding)
     monkeypatch.setattr(toy, "stages", larger)
-    assert forecast()["items"].tolist() == [500, 6]
-    assert seen == [4, 8, 16]
+    assert forecast()["items"].tolist() == [50, 6]
+    assert seen == fitted
 
 
 @pytest.mark.parametrize(

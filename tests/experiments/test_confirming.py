@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from bridgelens import designs
 from bridgelens.experiments import Run, protocol, studies
 
 OWN = ("--study", "toy_study:Toy")
@@ -141,3 +142,11 @@ def test_labels_are_locked_once_they_are_unblinded(sheet, command):
     assert "locked" in command(*importing, status=1)
     command(*importing, "--name", "second")
     assert pd.read_csv("run-v1/label-estimates.csv")["estimate"].tolist() == [0.25, 1.0]
+
+
+def test_a_package_that_a_study_borrows_from_is_frozen_with_it(monkeypatch):
+    kinds, read = (designs.ConflictPatching, designs.Ownership), Path.read_bytes
+    before = list(map(studies.code_digest, kinds))
+    monkeypatch.setattr(Path, "read_bytes", lambda f: read(f) + b"#" * ("patching" in f.parts))
+    assert studies.code_digest(kinds[0]) != before[0]
+    assert studies.code_digest(kinds[1]) == before[1]
