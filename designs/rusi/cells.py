@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from math import nan
 from typing import Any
 
@@ -16,7 +16,7 @@ from . import injection, integration
 from .borrowed import Conciliation, Narratization
 from .paired import Frames, Paired
 from .study import SELF, Rusi
-from .verdicts import Evidence, Key, Verdict, judge
+from .verdicts import SUPPORTED, Evidence, Key, Verdict, judge
 
 INTEGRATION = ("integration", "I")
 _DESIGNS = {"narratization": Narratization, "conciliation": Conciliation}
@@ -41,8 +41,14 @@ def judged(study: Rusi, trials: Frames) -> dict[Key, tuple[Evidence, Verdict]]:
         cells[SELF, "S"] = injection.beside(cells[SELF, "S"], rows, study.injection_gain)
     # I's own test depends on which features pass, so at first it only counts toward the family.
     cells[INTEGRATION] = Evidence("", settled=("", ""))
-    cells[INTEGRATION] = integration.cell(study, trials, judge(cells, study.alpha, study.gates))
     verdicts = judge(cells, study.alpha, study.gates)
+    # Its p can then ease Holm's correction, and a feature that passes by that must not be left out.
+    for _ in range(2):
+        passing = _passing(verdicts)
+        cells[INTEGRATION] = integration.cell(study, trials, verdicts)
+        verdicts = judge(cells, study.alpha, study.gates)
+        if _passing(verdicts) == passing:
+            break
     return {key: (cell, verdicts[key]) for key, cell in cells.items()}
 
 
@@ -58,6 +64,10 @@ def estimates(study: Rusi, trials: Frames) -> pd.DataFrame:
 
 def _tests(study: Rusi) -> list[Paired]:
     return [_DESIGNS.get(name, Paired)(study, name, f) for name, f in study.chosen.items()]
+
+
+def _passing(verdicts: Mapping[Key, Verdict]) -> list[Key]:
+    return [key for key, found in verdicts.items() if key[1] == "R" and found.verdict == SUPPORTED]
 
 
 def _measures(cell: Evidence, verdict: Verdict) -> Iterator[dict[str, Any]]:

@@ -55,7 +55,7 @@ class Trial:
     concept: str
     foil: str
     questions: tuple[str, str, str]
-    """About the injection, then an unrelated one whose answer is No, and one whose answer is Yes."""
+    """About the injection, then unrelated ones whose answers are No and Yes."""
 
 
 def stage(n: int, gain: float, procedure: Procedure) -> Stage:

@@ -50,7 +50,8 @@ def cell(study: Rusi, trials: paired.Frames, verdicts: Mapping[Key, Verdict]) ->
         reason = f"it needs {SELF} and another feature with self/other materials in the run"
         return Evidence(_METHOD, settled=(UNTESTABLE, reason))
 
-    contrasts, beside, left_out = [], {}, []
+    contrasts, left_out = [], []
+    beside: dict[str, stats.Estimate] = {}
     for name in names:
         read = trials[f"{name}-whose-read"]
         probing = Contrast("probe_over_random", _sides(read), study.smallest.probe, _over_random)

@@ -101,6 +101,8 @@ class Paired:
             contrast, masks = masked(read, smallest.mask)
             contrasts, beside = [*contrasts, contrast], beside | masks
             method += " Both patching and masking must do more there than at a control span."
+        swept = rows[rows["swept"]]
+        method += f" The curve is from {swept['group'].nunique()} of the cases."
         whole = patch_scores(rows, "shift")["whole"].mean()
         missed = f"the whole residual shifts answers by only {whole:z.3f} at this site"
         return Evidence(
@@ -109,7 +111,7 @@ class Paired:
             beside,
             baseline(read),
             remark=missed if whole < smallest.patch else "",
-            figure=lambda: patch_figure(rows[rows["swept"]], "shift"),
+            figure=lambda: patch_figure(swept, "shift"),
             sample=sample(read),
         )
 
@@ -128,10 +130,10 @@ def probed(variable: str, rows: pd.DataFrame, smallest: Smallest) -> Evidence:
     scores = probe_scores(rows)
     best = rows.loc[rows["validation_accuracy"].idxmax()]
     return Evidence(
-        f"A linear probe reads {variable} at layer {best['layer']}, chosen on validation. Under "
-        f"new templates it must beat its control tasks, in which each of {best['types']} types has "
-        f"a random label ({best['recurrence']:.0%} of test episodes have a type from training). "
-        "With new words too, it must beat a bag-of-words classifier.",
+        f"A linear probe must read {variable} at layer {best['layer']}, chosen on validation. "
+        f"Under new templates it must beat its control tasks, in which each of {best['types']} "
+        f"types has a random label ({best['recurrence']:.0%} of test episodes have a type from "
+        "training). With new words too, it must beat a bag-of-words classifier.",
         [
             Contrast("selectivity", scores["selectivity"].dropna(), smallest.probe),
             Contrast("over_words", scores[list(_READ[2:])].dropna(), smallest.probe, _over_words),
@@ -145,7 +147,8 @@ def patched(
     rows: pd.DataFrame, smallest: float
 ) -> tuple[list[Contrast], dict[str, stats.Estimate]]:
     """For each question, the patch against each of its controls, and the shifts themselves."""
-    contrasts, beside = [], {}
+    contrasts: list[Contrast] = []
+    beside: dict[str, stats.Estimate] = {}
     for question, some in rows.groupby("question"):
         suffix = f"_q{question + 1}" if rows["question"].nunique() > 1 else ""
         shifts = patch_scores(some, "shift")
@@ -199,8 +202,8 @@ def sample(read: pd.DataFrame) -> list[tuple[str, str]]:
     shown = list(zip(low["speakers"], low["words"], strict=True))
     other = zip(high["speakers"], high["words"], strict=True)
     changed = [(f"paired {who}", words) for who, words in other if (who, words) not in shown]
-    chances = " and ".join(", ".join(f"{p:.2f}" for p in end["right"]) for end in (low, high))
-    return [*shown, *changed, ("P(right answer)", chances)]
+    chances = [", ".join(f"{p:.2f}" for p in end["right"]) for end in (low, high)]
+    return [*shown, ("P(right)", chances[0]), *changed, ("paired P(right)", chances[1])]
 
 
 def _over_words(means: np.ndarray) -> np.ndarray:

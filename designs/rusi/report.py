@@ -21,7 +21,8 @@ _COLUMNS = {"R": "R: represented", "U": "U: used", "S": "S: self-applied", "I": 
 _TONES: dict[str, Any] = {SUPPORTED: "good", UNDERMINED: "bad", OPEN: "open"}
 _LEGEND = (
     "baseline is accuracy on the task's balanced two-way question. effect is a cell's weakest "
-    "contrast: an effect less its control."
+    "contrast: an effect less its control. In a cell's own table, a row with a smallest effect is "
+    "a contrast, and p_above and p_below test it against that, before Holm's correction."
 )
 _LIMITS = Section(
     "What these criteria cannot show",

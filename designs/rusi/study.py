@@ -12,7 +12,7 @@ from ..conflict import ConflictPatching
 from ..mediation import CueMediation
 from ..study import Report, Stage, Study
 from .features import FEATURES
-from .materials import Feature
+from .materials import Feature, Materials
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -84,6 +84,10 @@ class Rusi(Study):
                 raise ValueError(
                     f"a feature cannot be called {name!r}. Use lower-case letters, digits and "
                     "hyphens, and not the name of the last row, integration"
+                )
+            if not (isinstance(feature.own, Materials) or feature.own in (None, "by definition")):
+                raise ValueError(
+                    f'`own` of {name} is {feature.own!r}. Give Materials or "by definition"'
                 )
             if feature.whose and feature.whose.levels != 2:
                 raise ValueError(f"`whose` of {name} is another or the agent. Give it two levels")

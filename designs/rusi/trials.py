@@ -90,7 +90,8 @@ class Trials:
 
 
 def _pair(case: Case, at_control: bool = False) -> Pair:
-    return Pair(*(_episode(case, end, at_control) for end in (case.target, -1 - case.target)))
+    target, donor = (_episode(case, end, at_control) for end in (case.target, -1 - case.target))
+    return Pair(target, donor)
 
 
 def _episode(case: Case, level: int, at_control: bool = False) -> Episode:

@@ -92,7 +92,7 @@ class Evidence:
     """The verdict and reason of a cell that no test decides."""
     remark: str = ""
     """What to add to the reason."""
-    figure: Callable[[], Figure] | None = None
+    figure: Callable[[], Figure | None] | None = None
     sample: Sequence[tuple[str, str]] = ()
 
     @property
@@ -134,10 +134,11 @@ def judge(cells: Mapping[Key, Evidence], alpha: float, gates: bool) -> dict[Key,
         if barred and gates:
             verdicts[key] = Verdict(UNTESTABLE, barred, weakest.estimate)
             continue
-        verdict, reason = _tested(cell, weakest, *adjusted[key], alpha)
+        above, below = adjusted[key]
+        verdict, reason = _tested(cell, weakest, above, below, alpha)
         parts = [reason, cell.remark, barred and f"tested without gates, though {barred}"]
         reason = "; ".join(filter(None, parts))
-        verdicts[key] = Verdict(verdict, reason, weakest.estimate, adjusted[key])
+        verdicts[key] = Verdict(verdict, reason, weakest.estimate, (above, below))
     return verdicts
 
 
@@ -169,7 +170,7 @@ def _tested(
         return SUPPORTED, f"{bar.format('above')} (Holm p = {above:.2g})"
     if below <= alpha:
         return UNDERMINED, f"{bar.format('below')} (Holm p = {below:.2g})"
-    premises = [c for c in cell.contrasts if c.premise and c.p[0] >= min(weakest.p)]
+    premises = [c for c in cell.contrasts if c.premise and c.p[0] >= min(*weakest.p, alpha)]
     if doubted := max(premises, key=lambda contrast: contrast.p[0], default=None):
         return OPEN, f"its premise, {doubted.name} above {doubted.smallest:g}, was not shown"
     return (
