@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pandas as pd
 import pytest
+from compliers import complier
 from narrators import narrator
 from planted import ONE, Circuit
-from compliers import complier
 
 from bridgelens.designs.rusi import Feature, Materials, Rusi, Scene, injection
 from bridgelens.designs.rusi.cells import judged
@@ -165,7 +165,9 @@ def test_integration_takes_one_direction_that_is_read_and_used_in_both(agent, ex
 )
 def test_narratization_follows_the_mediated_share(agent, used, own, share):
     cells = run(
-        narrator(**agent, words=VOCABULARY), {"narratization": Feature(colours(control="aside"))}, gates=False
+        narrator(**agent, words=VOCABULARY),
+        {"narratization": Feature(colours(control="aside"))},
+        gates=False,
     )
     assert verdicts(cells, "narratization")[1:] == [used, own]
     found = cells["narratization", "S"][1].effect
@@ -202,4 +204,6 @@ def test_injection_tells_a_detector_from_an_agent_that_is_pushed_toward_yes(only
     catalogue = {"analog-i": Feature(colours(), "by definition")}
     found = run(circuit.load(), catalogue, injection_gain=1.0)["analog-i", "S"][0].beside
     assert found["false_alarms"].estimate < 0.01 and found["hits"].estimate > 0.99
-    assert found["detection_over_unrelated"].estimate == pytest.approx(float(only_when_asked), abs=0.01)
+    assert found["detection_over_unrelated"].estimate == pytest.approx(
+        float(only_when_asked), abs=0.01
+    )
