@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+import bridgelens as bl
 from bridgelens import stats
 
 from ..conflict.scores import item_scores
@@ -18,6 +19,7 @@ from ..mediation.effects import item_effects, share
 from ..patching import Procedure, patch_figure
 from ..study import Section, Stage, Study
 from .paired import Frames, Paired, both, masked, probed
+from .trials import Rows
 from .verdicts import UNTESTABLE, Contrast, Evidence
 
 _DESIGN_A = (
@@ -97,7 +99,10 @@ class Conciliation(Paired):
     """Design B: R and U with a dictated commitment, and S with one that the model wrote."""
 
     def stages(self, n: int, procedure: Procedure) -> list[Stage]:
-        return _embedded(self.name, self.study.conciliation.stages(n, procedure.seed))
+        committing, *later = self.study.conciliation.stages(n, procedure.seed)
+        if not self.study.gates:
+            committing = replace(committing, rows=partial(_scripted, committing.rows))
+        return _embedded(self.name, [committing, *later])
 
     def cells(self, trials: Frames) -> dict[str, Evidence]:
         inner = _within(self.name, trials)
@@ -109,6 +114,8 @@ class Conciliation(Paired):
         read, used = self._arm("dictated", inner, items, sample)
         own = both(*self._arm("own", inner, items, sample))
         s_check = {"E_C_dictated": used.beside["E_C"]}
+        if scripted := sum(inner["commitments"].get("scripted", ())):
+            own = replace(own, remark=f"in {scripted} scenarios a commitment is not the model's own")
         return {
             "R": read,
             "U": replace(used, needs=(self.name, "R")),
@@ -141,6 +148,16 @@ class Conciliation(Paired):
         )
         read = probed("whether a directive conflicts", trials[f"{arm}-probe"], smallest)
         return replace(read, baseline=follows, sample=sample), used
+
+
+def _scripted(sample: Callable[..., Rows], model: bl.Model, *arguments: Any) -> Rows:
+    """Writes in the commitments that the model never made, so that no scenario is dropped."""
+    rows = sample(model, *arguments)
+    for row in rows:
+        for key, option in zip(("ids_a", "ids_b"), row["options"], strict=True):
+            row[key] = row[key] or model.encode(f" {option}")
+        row.update(scripted=not row["kept"], kept=True)
+    return rows
 
 
 def _ratio(means: np.ndarray) -> np.ndarray:

@@ -43,16 +43,13 @@ SMALL = [
     "randoms=1",
     "conciliation.probe_items=12",
     "conciliation.depths=1",
-    "conciliation.attempts=160",
+    "conciliation.attempts=2",
 ]
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """Random weights. Each answer is one token, or its length would outweigh any patch.
-
-    One bias toward all answers lets the model make Design B's commitments.
-    """
+    """Random weights. Each answer is one token, or its length would outweigh any patch."""
     scenes = [s for m in SHIPPED.values() for case in m.sample(48, 0) for s in case.scenes]
     options = {f" {option}" for item in deal((), 200, 1, 0).items for option in item.options}
     answers = sorted(options | {scene.questions[0][1] for scene in scenes})
@@ -62,11 +59,8 @@ def model(tmp_path_factory):
     )
     stock = tiny.hf("gpt2", vocab_size=len(tokenizer), tie_word_embeddings=False)
     with torch.no_grad():
-        stock.transformer.ln_f.weight[0], stock.transformer.ln_f.bias[0] = 0, 1
         for block in stock.transformer.h:  # Sharp attention lets one token sway an answer.
             block.attn.c_attn.weight *= 4
-        stock.lm_head.weight[:, 0] = 0
-        stock.lm_head.weight[tokenizer.encode("".join(answers)), 0] = 10
     folder = tmp_path_factory.mktemp("model")
     stock.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
@@ -106,6 +100,7 @@ def test_a_random_model_is_tested_in_every_cell_and_uses_nothing(ungated):
     assert "not testable" not in set(found)
     used = found.drop("R", level="condition")
     assert "supported" not in set(used)
+    assert "not the model's own" in table(ungated)["reason"]["conciliation", "S"]
     # There are cases enough to decide a cell, and answers that a patch could move.
     assert "undermined" in set(used)
     patches = experiments.Run(ungated).trials["analog-i-patch"]
