@@ -76,12 +76,17 @@ class Model:
 
     @property
     def fingerprint(self) -> str:
-        """A hash of a sample of every weight and of the chat template, to tell models apart."""
+        """A hash of the weights and the chat template, to tell models apart.
+
+        Each weight gives a sample, and the sum of all its bits, which is the same on any device.
+        """
         digest = hashlib.sha256(str(getattr(self.tokenizer, "chat_template", None)).encode())
         for name, weight in self._module.named_parameters():
             flat = weight.detach().flatten()
             digest.update(f"{name}{tuple(weight.shape)}".encode())
             digest.update(flat[:: len(flat) // 257 + 1].float().cpu().numpy().tobytes())
+            bits = flat.view(torch.int32 if flat.itemsize >= 4 else torch.uint8)
+            digest.update(str(int(sum(part.sum() for part in bits.split(2**22)))).encode())
         return digest.hexdigest()
 
     def encode(self, text: str) -> list[int]:

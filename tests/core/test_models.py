@@ -63,6 +63,14 @@ def test_a_folder_and_a_lazy_nnsight_model_load_with_their_tokenizer(tmp_path):
     assert bl.load(tiny.hf("llama", seed=1)).fingerprint != bl.load(tiny.hf("llama")).fingerprint
 
 
+def test_one_ablated_weight_changes_the_fingerprint():
+    stock = tiny.hf("llama")
+    model = bl.load(stock)
+    before = model.fingerprint
+    stock.model.layers[1].mlp.down_proj.weight.data[0, 1] = 0
+    assert model.fingerprint != before
+
+
 def test_a_held_model_is_left_as_it_was_found():
     stock = tiny.hf("gpt2").train()
     stock.set_attn_implementation("sdpa")
