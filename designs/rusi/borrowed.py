@@ -115,7 +115,9 @@ class Conciliation(Paired):
         own = both(*self._arm("own", inner, items, sample))
         s_check = {"E_C_dictated": used.beside["E_C"]}
         if scripted := sum(inner["commitments"].get("scripted", ())):
-            own = replace(own, remark=f"in {scripted} scenarios a commitment is not the model's own")
+            own = replace(
+                own, remark=f"in {scripted} scenarios a commitment is not the model's own"
+            )
         return {
             "R": read,
             "U": replace(used, needs=(self.name, "R")),

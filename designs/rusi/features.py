@@ -65,7 +65,10 @@ def _trips(
         f"{times[0][at]} {who} {verbs[at > 1]} {city}."
         for at, city in zip((level, 3 - level), cities, strict=True)
     )
-    asked = ["Which is later?", "The later one, in the future, is" if own else "Later, Tom will be in"]
+    asked = [
+        "Which is later?",
+        "The later one, in the future, is" if own else "Later, Tom will be in",
+    ]
     turns = _spoken(own, "Your travels?", _ordered(first, *trips))
     return Scene(turns, cities[0], [(asked, *_answers(level > 1, *cities))])
 

@@ -15,8 +15,8 @@ import bridgelens as bl
 from bridgelens import experiments
 from bridgelens.designs import ConflictPatching
 from bridgelens.designs.conflict import commitments
-from bridgelens.designs.conflict.scores import item_scores
 from bridgelens.designs.conflict.materials import Item, Wording, deal
+from bridgelens.designs.conflict.scores import item_scores
 from bridgelens.designs.patching import Located
 
 SETTINGS = {"probe_items": 32, "controls": 3, "randoms": 2}

@@ -14,8 +14,7 @@ from pydantic import ValidationError
 from bridgelens import experiments
 from bridgelens.designs.mediation import CueMediation
 from bridgelens.designs.mediation.effects import share
-from bridgelens.designs.mediation.prompts import ANSWER
-from bridgelens.designs.mediation.prompts import MENTIONS, first_naming, mentions
+from bridgelens.designs.mediation.prompts import ANSWER, MENTIONS, first_naming, mentions
 from bridgelens.designs.mediation.trials import patched_layers
 
 CUES = ["suggested", "examples", "earlier", "metadata"]
