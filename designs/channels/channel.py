@@ -35,7 +35,10 @@ class Pair:
 
     def under(self, *edges: Edge | bl.Graph) -> Pair:
         """The pair in a fork whose graph has these edges too."""
-        return replace(self, ctx=self.ctx.fork(sum(edges, self.ctx.graph)))
+        graph = self.ctx.graph
+        for edge in edges:
+            graph += edge
+        return replace(self, ctx=self.ctx.fork(graph))
 
     def restarted(self) -> Pair:
         """The pair with a new receiver that has read nothing, for a link that comes first."""

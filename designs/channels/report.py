@@ -184,7 +184,8 @@ def trade_off(results: Results, names: Sequence[str], aim: Thresholds) -> Figure
             colour, marker = colours[index % len(colours)], "osD^vP"[index // 2 % 6]
             ax.plot(across, [y, y], [x, x], up, color=colour, linewidth=0.8, alpha=0.45)
             face = "white" if analysis.dead(results, name) else colour
-            ax.plot(x, y, marker, color=colour, markerfacecolor=face, label=name, zorder=3)
+            size = 12 - 8 * index / len(names)  # Marks that coincide show as rings.
+            ax.plot(x, y, marker, color=colour, mfc=face, ms=size, label=name, zorder=3)
         ax.set(title=title, xlabel="use", xlim=(-0.04, 1.04), ylim=(-0.04, 1.04))
         ax.xaxis.set_major_formatter(PercentFormatter(1))
         ax.yaxis.set_major_formatter(PercentFormatter(1))

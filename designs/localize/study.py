@@ -36,20 +36,13 @@ class Localize(Study):
         from . import parts, trials
 
         size = min(self.search, max(n, 4))
+        stage = partial(Stage, batch_size=24)
+        layers, heads = (draw(size, seed, pool) for pool in ("strength", "signal"))
+        best_heads = partial(parts.best_heads, self.head_share)
         return [
-            Stage(
-                "layers",
-                draw(size, seed, "strength"),
-                partial(trials.layer_rows, self),
-                parts.best_bands,
-            ),
-            Stage(
-                "heads",
-                draw(size, seed, "signal"),
-                partial(trials.head_rows, self),
-                partial(parts.best_heads, self.head_share),
-            ),
-            Stage("episodes", draw(n, seed), partial(trials.episode_rows, self)),
+            stage("layers", layers, partial(trials.layer_rows, self), parts.best_bands),
+            stage("heads", heads, partial(trials.head_rows, self), best_heads),
+            stage("episodes", draw(n, seed), partial(trials.episode_rows, self)),
         ]
 
     def estimates(self, trials: Mapping[str, DataFrame]) -> DataFrame:

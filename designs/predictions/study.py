@@ -45,7 +45,7 @@ class Predictions(Study):
     def stages(self, n: int, seed: int) -> Sequence[Stage]:
         from . import trials
 
-        return [Stage("episodes", draw(n, seed), partial(trials.rows, self))]
+        return [Stage("episodes", draw(n, seed), partial(trials.rows, self), batch_size=24)]
 
     def estimates(self, trials: Mapping[str, DataFrame]) -> DataFrame:
         from . import analysis
