@@ -181,7 +181,7 @@ def trade_off(results: Results, names: Sequence[str], aim: Thresholds) -> Figure
         ax.add_patch(Rectangle((least, bound), 1.04 - least, edge - bound, color=GREEN, alpha=0.2))
         for index, name in enumerate(names):
             (x, *across), (y, *up) = (results.interval(name, key) for key in ("use", measure))
-            colour, marker = colours[index % len(colours)], "osD^vP"[index // 2 % 6]
+            colour, marker = colours[index % len(colours)], "oD^v"[index // len(colours) % 4]
             ax.plot(across, [y, y], [x, x], up, color=colour, linewidth=0.8, alpha=0.45)
             face = "white" if analysis.dead(results, name) else colour
             size = 12 - 8 * index / len(names)  # Marks that coincide show as rings.
