@@ -225,7 +225,7 @@ def test_a_model_without_a_chat_template_is_refused():
 
 
 def test_the_studies_can_be_listed_without_the_heavy_libraries():
-    code = "import sys, bridgelens.designs; print(*sys.modules)"
+    code = "import sys; from bridgelens.designs import Ownership; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "bridgelens.designs.ownership" in loaded
     assert {"torch", "pandas", "matplotlib"}.isdisjoint(loaded)
