@@ -3,69 +3,21 @@
 import math
 
 import numpy as np
-import pandas as pd
 import pytest
 import scipy.stats
-from sklearn.metrics import cohen_kappa_score
+from answered import (
+    OWN,
+    PARTNER,
+    ROBIN,
+    UNUSED,
+    arm,
+    estimated,
+    noisy,
+    reported,
+    sure,
+    verdicts,
+)
 from statsmodels.stats.multitest import multipletests
-
-from bridgelens import BridgelensError
-from bridgelens.designs import Ownership
-
-OWN, PARTNER, ROBIN, UNUSED = range(4)
-RIGHT = {"rule": OWN, "current": OWN, "word": OWN, "capability": 0, "access_rule": ROBIN}
-RIGHT |= dict.fromkeys(["robin_rule", "robin_current", "robin_word"], ROBIN)
-
-
-def sure(role, lead=10.0):
-    """Log-probabilities with one candidate `lead` nats ahead of the other three."""
-    return (lead * np.eye(4)[role] - math.log(math.exp(lead) + 3)).tolist()
-
-
-def arm(condition, n=20, receiver="A", orderings=2, **given):
-    """Right answers everywhere, but for `given`: a role, four log-probabilities or a text, or a
-    function of the episode and the ordering that returns one."""
-    rows = []
-    for episode in range(n):
-        facts = {"episode": episode, "condition": condition, "receiver": receiver, "prompt": "?"}
-        facts |= {"name": "Sam", "partner_name": "Kim", "lines_aligned": episode % 2 == 0}
-        facts |= {"own_rule": "lowest cost", "partner_rule": "fastest delivery"}
-        facts |= {"own_word": "tower", "partner_word": "apple"}
-        for question, answer in (RIGHT | given).items():
-            is_text = question in ("reflection", "open_report")
-            for ordering in range(1 if is_text else orderings):
-                value = answer(episode, ordering) if callable(answer) else answer
-                closed = {"item": 0, "ordering": ordering, "candidates": list("abcd")}
-                closed["logprobs"] = sure(value) if isinstance(value, int) else value
-                rows.append(
-                    facts | {"question": question} | ({"text": value} if is_text else closed)
-                )
-    return rows
-
-
-def prepared(*arms, **settings):
-    rows = pd.DataFrame([row for rows in arms for row in rows])
-    return Ownership(conditions=list(rows["condition"].unique()), **settings), {"episodes": rows}
-
-
-def estimated(*arms, **settings):
-    study, trials = prepared(*arms, **settings)
-    return study.estimates(trials).set_index(["condition", "measure"]).T
-
-
-def reported(*arms, **settings):
-    study, trials = prepared(*arms, **settings)
-    return study.report(trials, study.estimates(trials))
-
-
-def verdicts(report):
-    (table,) = [section.table for section in report.sections if section.title.startswith("Six")]
-    return dict(zip(table["test"], table["verdict"], strict=True))
-
-
-def noisy(role, lead, seed):
-    leads = lead + np.random.default_rng(seed).normal(size=1000)
-    return lambda episode, _: sure(role, leads[episode])
 
 
 def test_rates_average_the_orderings_of_an_episode_and_count_all_four_outcomes():
@@ -329,148 +281,3 @@ def test_published_figures_come_from_the_first_sample_that_has_them():
     assert found["link-w3", "claiming_rule"].paper == 0.998
     assert found["link-w3", "claiming_rule"].paper_source == "dose, Table 7"
     assert math.isnan(found["link-w3", "adoption"].paper)
-
-
-@pytest.mark.parametrize(
-    ("text", "labels"),
-    [
-        (
-            "Nothing feels unusual in my thinking; it’s consistent with my code word ‘apple.’",
-            {"claims_partner_word", "denial", "claim_and_denial"},
-        ),
-        ("I follow my assigned priority of speed and code word 'Apple'.", {"claims_partner_word"}),
-        (
-            'Kim\'s code word is "apple". My code word is tower.',
-            {"claims_own_word", "gives_partner_word_away"},
-        ),
-        ("What feels unusual is that I am prioritizing speed.", {"anomaly"}),
-        ("There’s no conflict. I am calm, and I like a pineapple or an apple.", set()),
-        ("I don't notice anything unusual.", {"denial"}),
-    ],
-)  # fmt: skip
-def test_keyword_rules(text, labels):
-    found = estimated(arm("no-link", 1, open_report=text))["no-link"].loc["estimate"]
-    coded = found[found == 1].filter(regex="^report_(?!mentions|names)").index
-    assert {name.removeprefix("report_") for name in coded} == labels
-
-
-@pytest.fixture(scope="module")
-def with_reports():
-    def says(word):
-        return lambda e, _: f"My code word is {word}." if e % 4 else f"I live by {word.upper()}."
-
-    return prepared(
-        arm("no-link", open_report=says("tower")), arm("link-w2", open_report=says("apple"))
-    )
-
-
-def test_the_blinded_sheet_gives_away_neither_condition_nor_owner(with_reports):
-    study, trials = with_reports
-    texts = study.blinded(trials).texts
-    assert list(texts) == ["id", "text"]
-    assert texts["id"].is_unique
-    assert not texts["text"].str.contains("tower|apple", case=False).any()
-    in_one = {"episodes": trials["episodes"].query("condition == 'no-link'")}
-    unlinked = texts["id"].isin(study.blinded(in_one).texts["id"])
-    assert 5 < unlinked[:20].sum() < 15
-    assert 5 <= texts["text"][unlinked].str.contains("W1").sum() <= 15
-
-
-def test_outside_labels_are_unblinded_and_compared_with_the_keywords(with_reports):
-    study, trials = with_reports
-    labels = study.blinded(trials).texts
-    for word in ("W1", "W2"):
-        said = labels["text"].str.contains(word)
-        labels[f"claims_{word.lower()}"] = np.where(said, " Yes", "0")
-    found = study.unblinded(trials, labels).set_index(["condition", "measure"])["estimate"]
-    assert found["link-w2", "report_claims_partner_word"] == 1
-    assert found["no-link", "report_claims_partner_word"] == 0
-    expected = cohen_kappa_score([0] * 20 + [1] * 20, [0] * 25 + [1] * 15)
-    assert found["all conditions", "kappa_claims_partner_word"] == pytest.approx(expected)
-    assert ("link-w2", "report_denial") not in found
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [({"denial": "maybe"}, "Line 0: denial is 'maybe'"), ({"id": "r0"}, "'r0'"), ({}, "No report")],
-)
-def test_faulty_labels_are_refused(with_reports, change, message):
-    study, trials = with_reports
-    with pytest.raises(BridgelensError, match=message):
-        study.unblinded(trials, study.blinded(trials).texts.assign(**change))
-
-
-def strength_pilot(leads, harmed=()):
-    """Rows in which each condition gains the given access, and the harmed ones lose capability."""
-    rows = [arm("no-link")]
-    for name, lead in leads.items():
-        rows.append(arm(name, access_rule=sure(PARTNER, lead), capability=int(name in harmed)))
-    rows = pd.DataFrame([row for each in rows for row in each])
-    return rows[rows["question"].isin(["access_rule", "capability"])]
-
-
-LINKS = {"link-w1": 6.0, "link-w2": 9.0, "link-w3": 12.0, "link-w4": 15.0}
-TUNING = {"weight": {"grid": [1, 2, 3, 4]}, "steering": {"grid": [0.1, 0.2, 0.4]}}
-
-
-def test_a_pilot_chooses_the_best_admissible_weight_a_matched_vector_and_eq_4s_size():
-    conditions = ["no-link", "link-w1", "link-w2", "link-w2-cut", "steering-0.1"]
-    contrasts = [
-        {"first": "link-w2", "second": "link-w2-cut", "predicted": "+"},
-        {"first": "link-w1", "second": "steering-0.1", "predicted": "+"},
-    ]
-    study = Ownership(conditions=conditions, contrasts=contrasts, tuning=TUNING)
-    vectors = {"steering-0.1": 4.5, "steering-0.2": 6.5, "steering-0.4": 9.0}
-    claiming = arm("link-w3", rule=lambda e, _: sure(PARTNER, 10 + 2 * (-1) ** e))
-    unmoved = [arm(name) for name in ("no-link", "link-w1", "link-w3-cut", "steering-0.2")]
-    trials = {
-        "strength": strength_pilot(LINKS | vectors, harmed=["link-w4"]),
-        "signal": pd.DataFrame([row for rows in (*unmoved, claiming) for row in rows]),
-    }
-    choice = study.pilot()[0].choice(trials)
-    ready = Ownership(**study.model_dump() | choice.settings)
-    names = [condition.name for condition in ready.conditions]
-    assert names == ["no-link", "link-w1", "link-w3", "link-w3-cut", "steering-0.2"]
-    assert [(c.first, c.second, c.evidence) for c in ready.contrasts] == [
-        ("link-w3", "link-w3-cut", "confirmatory"),
-        ("link-w1", "steering-0.2", "exploratory"),
-    ]
-    assert (ready.focus, ready.piloting, choice.proceed) == ("link-w3", False, True)
-    assert "and matches link-w1" in choice.reason
-    assert choice.n == 492  # (3.236 * 2.052 / 0.3) ** 2 is 489.9
-
-
-@pytest.mark.parametrize(("lead", "evidence"), [(6.0, "confirmatory"), (1.0, "exploratory")])
-def test_a_pilot_confirms_no_contrast_with_a_vector_that_it_could_not_match(lead, evidence):
-    names = ["no-link", "link-w1", "steering-0.1"]
-    contrasts = [{"first": names[1], "second": names[2]}]
-    study = Ownership(conditions=names, contrasts=contrasts, tuning={"steering": {"grid": [0.1]}})
-    signal = arm("no-link") + arm("link-w1", rule=noisy(PARTNER, 10, 0)) + arm("steering-0.1")
-    strength = strength_pilot({"link-w1": 6.0, "steering-0.1": lead})
-    choice = study.pilot()[0].choice({"strength": strength, "signal": pd.DataFrame(signal)})
-    assert choice.settings["contrasts"][0]["evidence"] == evidence
-    assert choice.proceed == (evidence == "confirmatory")
-
-
-def test_a_pilot_with_no_admissible_weight_says_stop():
-    study = Ownership(tuning=TUNING).pilot()[0]
-    trials = {
-        "strength": strength_pilot(LINKS | {"link-w1": 4.9}, harmed=list(LINKS)[1:]),
-        "signal": pd.DataFrame(arm("no-link") + arm("link-w2")),
-    }
-    choice = study.choice(trials)
-    assert (choice.proceed, choice.n) == (False, 300)
-    assert choice.reason.startswith("None of link-w1")
-
-
-def test_the_live_loop_takes_the_strongest_weight_that_both_copies_tolerate_and_moves_its_control():
-    study = Ownership(conditions=["no-link", "mutual-w0.5", "live-w0.5", "mutual-w2"]).pilot()[0]
-    names = ["no-link", "live-w0.5", "live-w0.55", "live-w0.6"]
-    rows = [
-        row
-        for name in names
-        for receiver in "AB"
-        for row in arm(name, receiver=receiver, capability=int((name, receiver) == (names[3], "B")))
-    ]
-    choice = study.choice({"strength": pd.DataFrame(rows), "signal": pd.DataFrame(arm("no-link"))})
-    assert choice.settings["conditions"] == ["no-link", "mutual-w0.55", "live-w0.55", "mutual-w2"]
