@@ -24,6 +24,7 @@ from bridgelens import stats
 from ..patching import Procedure
 from ..study import Artifact, Stage
 from .curves import by_layer
+from .materials import messages
 from .verdicts import Evidence
 
 STAGE = "injection"
@@ -90,11 +91,11 @@ def _rows(
     ]
 
     told = bl.Context(model)
-    told.feed({"A": [_turns(PREAMBLE, "Ok.")] * len(trials)})
+    told.feed({"A": [messages(PREAMBLE, "Ok.")] * len(trials)})
     questions: list[Any] = [
-        ([_turns(trial.questions[k], "") for trial in trials], ["Yes", "No"]) for k in range(3)
+        ([messages(trial.questions[k], "") for trial in trials], ["Yes", "No"]) for k in range(3)
     ]
-    questions.append((_turns(*NAMING), [[f" {t.concept}", f" {t.foil}"] for t in trials]))
+    questions.append((messages(*NAMING), [[f" {t.concept}", f" {t.foil}"] for t in trials]))
     rows: list[list[dict[str, Any]]] = [[] for _ in trials]
     for injected, layer, vector in injections:
         edges = [] if vector is None else [bl.Steer("A", _site(layer), vector, gain=gain)]
@@ -114,17 +115,13 @@ def _concepts(
 ) -> dict[int, Float[Tensor, "word width"]]:
     """The state in which the model starts to tell of each word, less that for ordinary words."""
     ctx = bl.Context(model, bl.Graph(bl.Record("A", *map(_site, layers), positions=-1)))
-    ctx.feed({"A": [_turns(f"Tell me about {word}.") for word in (*words, *ORDINARY)]})
+    ctx.feed({"A": [messages(f"Tell me about {word}.") for word in (*words, *ORDINARY)]})
     states = {layer: ctx.cache("A")[_site(layer)][:, 0].float().cpu() for layer in layers}
     return {layer: x[: len(words)] - x[len(words) :].mean(dim=0) for layer, x in states.items()}
 
 
 def _site(layer: int) -> str:
     return f"blocks.{layer}.hook_resid_post"
-
-
-def _turns(*texts: str) -> list[dict[str, str]]:
-    return [{"role": r, "content": t} for r, t in zip(("user", "assistant"), texts, strict=False)]
 
 
 def beside(cell: Evidence, rows: pd.DataFrame, gain: float) -> Evidence:

@@ -33,11 +33,11 @@ class Scene:
     must each do more than they do here."""
 
     def chat(self) -> list[dict[str, str]]:
-        return [{"role": "system", "content": self.system}, *_messages(self.turns, 0)]
+        return [{"role": "system", "content": self.system}, *messages(*self.turns)]
 
     def prompts(self) -> list[Any]:
         return [
-            prompt if isinstance(prompt, str) else _messages(prompt, len(self.turns))
+            prompt if isinstance(prompt, str) else messages(*prompt, first=len(self.turns))
             for prompt, _, _ in self.questions
         ]
 
@@ -172,5 +172,6 @@ class Feature:
     """For I: the content is another's at level 0 and the agent's own at level 1."""
 
 
-def _messages(turns: Sequence[str], first: int) -> list[dict[str, str]]:
+def messages(*turns: str, first: int = 0) -> list[dict[str, str]]:
+    """The user's and the assistant's turns in alternation, after `first` earlier ones."""
     return [{"role": _ROLES[n % 2], "content": text} for n, text in enumerate(turns, first)]
