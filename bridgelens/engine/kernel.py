@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 
 import torch
 from einops import rearrange
@@ -16,12 +17,16 @@ Queries = Float[Tensor, "rows head query d"]
 Weights = Float[Tensor, "rows head query key"]
 Share = Float[Tensor, "rows query head"]
 Bias = Float[Tensor, "rows heads_or_1 query key"]
-Tile = tuple[slice, slice, Bias]
+Tile = tuple[slice, slice | Tensor, Bias]
 """Some queries, the keys that they can see, and the bias between them."""
+Plan = list[tuple[slice, list[Tile]]]
+"""Runs of blocks to join, each with its tiles."""
 
 _FLOOR = -1e30
 _FUSE_FROM = 8
 """From this many queries on, a fused kernel beats plain products."""
+_JOIN_FROM = 128
+"""From this many queries a key head on, copying blocks together costs less than it saves."""
 _CPU_SCORES, _GPU_SCORES = 2**20, 2**27
 """How many scores to hold at once: on a CPU, few enough for its cache."""
 _QUERIES = 96
@@ -39,8 +44,8 @@ class Reading:
     """Added to the scores: a link's log weight, 0, or minus infinity on what is hidden."""
     spliced: int = 0
     """How many keys, from the first, belong to other agents."""
-    tiles: list[list[Tile]] = field(default_factory=list)
-    """A memo of each block's tiles, which layers with the same bias can share."""
+    plans: dict[bool, Plan] = field(default_factory=dict)
+    """A memo, by whether the share is wanted, for all layers with this bias."""
 
     def of_rows(self, rows: slice) -> Reading:
         keys, values = ([block[rows] for block in blocks] for blocks in (self.keys, self.values))
@@ -110,13 +115,15 @@ def _in_bfloat16(
     q: Queries, reading: Reading, scale: float, with_share: bool
 ) -> tuple[Queries, Share | None]:
     """On a CPU, bfloat16 products over joined keys are over twice as fast as the flash kernel."""
-    if not reading.tiles:
-        reading.tiles.append(_tiles(reading.bias.to(q.dtype), _QUERIES, from_first=True))
+    if with_share not in reading.plans:
+        tiles = _tiles(reading.bias.to(q.dtype), _QUERIES, from_first=True)
+        reading.plans[with_share] = [(slice(None), tiles)]
+    [(_, tiles)] = reading.plans[with_share]
     keys, values = _joined(reading.keys, 2), _joined(reading.values, 2)
     rows, heads, length, d = q.shape
     z = q.new_empty(rows, length, heads, values.shape[-1]).transpose(1, 2)
     beta = torch.empty(rows, heads, length) if with_share else None
-    for queries, seen, bias in reading.tiles[0]:
+    for queries, seen, bias in tiles:
         step = max(1, _CPU_SCORES // (heads * bias.shape[2] * bias.shape[3]))
         for part in (slice(start, start + step) for start in range(0, rows, step)):
             k, v = (x[part, :, seen].flatten(0, 1) for x in (keys, values))
@@ -140,43 +147,59 @@ def _in_bfloat16(
 def _block_by_block(
     q: Queries, reading: Reading, scale: float, with_share: bool
 ) -> tuple[Queries, Share | None]:
-    """Attends to each block where it lies, and mixes the outputs by the blocks' masses."""
-    widths = [block.shape[2] for block in reading.keys]
-    if not reading.tiles:
-        # A finite floor gives a wholly hidden block no mass; minus infinity would give it some.
-        biases = reading.bias.clamp(min=_FLOOR).split_with_sizes(widths, dim=-1)
-        reading.tiles.extend(map(_flash_tiles, biases))
+    """Attends to each run of blocks apart, and mixes the outputs by their masses."""
+    if with_share not in reading.plans:
+        reading.plans[with_share] = _plan(q, reading, with_share)
     q = q.contiguous()
-    outputs, masses = [], []
-    for k, v, tiles in zip(reading.keys, reading.values, reading.tiles, strict=True):
+    outputs, masses, spliced = [], [], 0
+    for blocks, tiles in reading.plans[with_share]:
+        k, v = _joined(reading.keys[blocks], 2), _joined(reading.values[blocks], 2)
         done = [
             _flash(q[:, :, queries], k[:, :, keys], v[:, :, keys], bias, scale)
             for queries, keys, bias in tiles
         ]
         outputs.append(_joined([output for output, _ in done], 2))
         masses.append(_joined([mass for _, mass in done], 2))
+        spliced += sum(x.shape[2] for x in reading.keys[: blocks.start]) < reading.spliced
     parts = torch.stack(masses).softmax(dim=0)
     z = outputs[0] * parts[0, ..., None]
     for output, part in zip(outputs[1:], parts[1:], strict=True):
         z.addcmul_(output, part[..., None])
-    spliced = sum(sum(widths[:block]) < reading.spliced for block in range(len(widths)))
     return z.to(q.dtype), parts[:spliced].sum(dim=0).mT if with_share else None
 
 
-def _flash_tiles(bias: Bias) -> list[Tile]:
-    if bias.shape[1] == 1 and (bias == bias[:, :, :1]).all():
-        return [(slice(None), slice(None), bias[:, :, :1].contiguous())]
-    return _tiles(bias, max(32, bias.shape[2] // 6))
+def _plan(q: Queries, reading: Reading, with_share: bool) -> Plan:
+    """Joins neighbouring blocks that all of a row's queries see alike, and tiles the others."""
+    # A finite floor gives a wholly hidden block no mass; minus infinity would give it some.
+    bias = reading.bias.clamp(min=_FLOOR)
+    group, queries = q.shape[1] // reading.keys[0].shape[1], q.shape[2]
+    alike = (bias == bias[:, :1, :1]).flatten(0, 2).all(dim=0)
+    edges = [0, *accumulate(block.shape[2] for block in reading.keys)]
+    cuts = [0]
+    for block, at in enumerate(edges[1:-1], start=1):
+        joins = group * queries >= _JOIN_FROM and alike[edges[block - 1] : edges[block + 1]].all()
+        if not joins or (with_share and at == reading.spliced):
+            cuts.append(block)
+    plan: Plan = []
+    for start, stop in pairwise([*cuts, len(reading.keys)]):
+        keys = slice(edges[start], edges[stop])
+        tiles: list[Tile] = [(slice(None), slice(None), bias[:, :1, :1, keys].contiguous())]
+        if not alike[keys].all():
+            tiles = _tiles(bias[..., keys], 32 if queries < 256 else 64)
+        plan.append((slice(start, stop), tiles))
+    return plan
 
 
 def _tiles(bias: Bias, step: int, from_first: bool = False) -> list[Tile]:
     """Covers the visible scores, leaving out later keys and those of other branches."""
-    tiles = []
+    tiles: list[Tile] = []
     for queries in (slice(start, start + step) for start in range(0, bias.shape[2], step)):
-        seen = (bias[:, :, queries] > _FLOOR).flatten(0, 2).any(dim=0).nonzero()
-        first, last = seen[[0, -1], 0].tolist() if len(seen) else (0, 0)
-        keys = slice(0 if from_first else first, last + 1)
-        tiles.append((queries, keys, bias[:, :, queries, keys].contiguous()))
+        seen = (bias[:, :, queries] > _FLOOR).flatten(0, 2).any(dim=0).nonzero()[:, 0]
+        first, last = seen[[0, -1]].tolist() if len(seen) else (0, 0)
+        keys: slice | Tensor = slice(0 if from_first else first, last + 1)
+        if not from_first and 4 * len(seen) < 3 * (last - first):
+            keys = seen
+        tiles.append((queries, keys, bias[:, :, queries][..., keys].contiguous()))
     return tiles
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..devices import sent
 from ..edges import Mask, Splice
 from .binding import Bound
-from .kernel import Reading, Tile
+from .kernel import Plan, Reading
 from .lane import Lane
 from .memory import Segment, columns, truncated
 from .placing import as_placed
@@ -58,7 +58,7 @@ class View:
             self._held, self._tail = held[:-1], held[-1]
         self._keys: list[Tensor] = []
         self._values: list[Tensor] = []
-        self._biases: dict[object, tuple[Tensor, list[list[Tile]]]] = {}
+        self._biases: dict[object, tuple[Tensor, dict[bool, Plan]]] = {}
 
     def read(
         self,
@@ -80,15 +80,15 @@ class View:
         masks = tuple(bound for bound in self._masks if _covers(bound.edge, layer))
         case = (links, masks, window, keys.device)
         if case not in self._biases:
-            self._biases[case] = sent(self._bias(links, masks, window), keys.device), []
-        bias, tiles = self._biases[case]
+            self._biases[case] = sent(self._bias(links, masks, window), keys.device), {}
+        bias, plans = self._biases[case]
         segments = [*(segment for link in links for segment in link.segments), *self._held]
         self.reading = Reading(
             [*(segment.keys[layer] for segment in segments), keys],
             [*(segment.values[layer] for segment in segments), values],
             bias,
             sum(link.listed.shape[-1] for link in links),
-            tiles,
+            plans,
         )
         return self.reading
 

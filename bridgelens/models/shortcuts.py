@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from .driver import RUNNING
 
 Forward = Callable[[Tensor], Tensor]
 
-_FEW_TOKENS, _SMALL_WEIGHT, _CHUNK = 256, 2**16, 768
+_FEW_TOKENS, _SMALL_WEIGHT, _CHUNK = 192, 2**16, 768
 
 
 @contextmanager
@@ -62,17 +62,16 @@ def linear_layers(model: nn.Module) -> list[nn.Module]:
 def faster_products(layers: list[Any]) -> dict[nn.Module, Forward]:
     """Float32 products that go around MKL's slow paths on AMD processors.
 
-    MKL uses no AVX-512 there, and oneDNN, which does, ran up to 3 times as fast. For few tokens MKL
-    hardly uses a second thread either: given one slice of the weight for each thread, as a batch,
-    it ran 1.1 to 2 times as fast on two cores.
+    MKL uses no AVX-512 there, and oneDNN does. For few tokens MKL hardly uses a second thread
+    either, unless it is given the weight as a batch of thin slices.
     """
     return {
-        layer: _faster(layer)
+        layer: partial(_product, layer)
         for layer in (layers if _mkl_on_amd() else ())
-        if type(layer.weight) is nn.Parameter
-        and layer.weight.is_cpu
-        and layer.weight.dtype == torch.float32
-        and layer.weight.numel() >= _SMALL_WEIGHT
+        if type(weight := layer.weight) is nn.Parameter
+        and weight.is_cpu
+        and weight.dtype == torch.float32
+        and weight.numel() >= _SMALL_WEIGHT
     }
 
 
@@ -86,22 +85,17 @@ def _wide_product() -> Any:
     return getattr(torch.ops.mkldnn, "_linear_pointwise", None) if is_wide else None
 
 
-def _faster(layer: Any) -> Forward:
-    weight, bias = layer.weight.detach(), layer.bias
-    weight = weight.T if type(layer) is Conv1D else weight
+def _product(layer: Any, x: Tensor) -> Tensor:
+    weight, bias = layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias
     (outputs, width), threads = weight.shape, torch.get_num_threads()
-    parts, wide = math.gcd(threads, outputs), _wide_product()
-    can_slice = weight.is_contiguous() and parts >= max(2, threads / 2)
-
-    def forward(x: Tensor) -> Tensor:
-        tokens = x.numel() // width
-        if wide is not None and tokens:
-            return wide(x, weight, bias, "none", [], "")
-        if not (can_slice and 0 < tokens <= _FEW_TOKENS):
-            return type(layer).forward(layer, x)
-        slices = weight.unflatten(0, (parts, -1)).mT
-        y = torch.bmm(x.reshape(1, -1, width).expand(parts, -1, -1), slices)
-        y = y.transpose(0, 1).reshape(*x.shape[:-1], -1)
-        return y if bias is None else y + bias
-
-    return forward
+    tokens = x.numel() // width
+    if tokens and (wide := _wide_product()) is not None:
+        return wide(x, weight, bias, "none", [], "")
+    height = math.gcd(outputs, 16 if tokens <= 12 else 64)
+    is_sliceable = weight.is_contiguous() and height >= 16 and 1 < threads <= 2 * outputs // height
+    if not (is_sliceable and 0 < tokens <= _FEW_TOKENS):
+        return type(layer).forward(layer, x)
+    slices = weight.view(-1, height, width).mT
+    y = torch.bmm(x.reshape(1, -1, width).expand(len(slices), -1, -1), slices)
+    y = y.transpose(0, 1).reshape(*x.shape[:-1], -1)
+    return y if bias is None else y + bias

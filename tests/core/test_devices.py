@@ -71,6 +71,29 @@ def test_the_bfloat16_kernel_equals_torchs_attention_and_does_not_tilt_the_link(
     close(beta.mean(), pattern[..., :50].sum(-1).mean(), atol=0.002)
 
 
+@pytest.mark.parametrize("with_share", [False, True])
+@pytest.mark.parametrize("bias_heads", [1, 4])
+def test_joined_blocks_and_gathered_branches_equal_torchs_attention(bias_heads, with_share):
+    torch.manual_seed(0)
+    q, (k, v) = torch.randn(3, 4, 165, 16), torch.randn(2, 3, 2, 235, 16)
+    tree = torch.block_diag(torch.ones(5, 5), *torch.ones(4, 40, 40))
+    tree[:, :5] = 1
+    bias = torch.cat([torch.ones(165, 70), tree.tril()], 1).log().repeat(3, bias_heads, 1, 1)
+    bias[..., :50] = torch.tensor(2.0).log()
+    bias[1, -1, :, 20:50] = -torch.inf
+    widths = [10, 10, 30, 12, 8, 165]
+    reading = kernel.Reading(k.split(widths, 2), v.split(widths, 2), bias, spliced=50)
+    z, beta = kernel.attend(q, reading, Scoring(0.25), with_share)
+
+    pattern = (q @ k.repeat_interleave(2, 1).mT / 4 + bias).softmax(-1)
+    close(z, pattern @ v.repeat_interleave(2, 1), atol=1e-5)
+    if with_share:
+        close(beta, pattern[..., :50].sum(-1).mT, atol=1e-5)
+    plan = reading.plans[with_share]
+    assert len(plan) < len(widths)
+    assert any(torch.is_tensor(keys) for _, keys, _ in plan[-1][1])
+
+
 def test_the_fused_kernel_of_other_devices_agrees_with_the_cpus(llama, monkeypatch):
     graph = bl.Graph(bl.Splice("B", "A", weight=2))
     expected = whole_run(llama[1], graph)
