@@ -35,5 +35,6 @@ def number(name: str, value: object, least: float = -math.inf) -> float:
 
 def suggestion(word: object, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or nothing."""
-    close = get_close_matches(str(word), list(known), n=1)
-    return f" Did you mean {close[0]!r}?" if close else ""
+    by_lower = {name.lower(): name for name in known}
+    close = get_close_matches(str(word).lower(), by_lower, n=1)
+    return f" Did you mean {by_lower[close[0]]!r}?" if close else ""

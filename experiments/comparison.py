@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from bridgelens import BridgelensError
+from bridgelens.errors import suggestion
 
-from . import display, figures, files, pages, studies
+from . import display, figures, files, pages
 from .display import Cell, Grid
 from .identity import differences
 from .results import Run
@@ -42,7 +43,7 @@ class Comparison:
         for measure in measures:
             if measure not in known:
                 raise BridgelensError(
-                    f"No run has the measure {measure!r}.{studies.suggestion(measure, known)} "
+                    f"No run has the measure {measure!r}.{suggestion(measure, known)} "
                     f"They have {', '.join(known)}."
                 )
         self._asked = measures

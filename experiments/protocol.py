@@ -18,6 +18,7 @@ from pydantic_core import to_jsonable_python
 
 from bridgelens import BridgelensError
 from bridgelens.designs import Study
+from bridgelens.errors import suggestion
 
 from . import studies
 from .identity import digest, plain
@@ -209,7 +210,7 @@ def _locate(source: str | Path, folder: Path) -> Path:
         if os.path.isfile(candidate):  # noqa: PTH113 (it takes a name that is too long)
             return candidate
     raise BridgelensError(
-        f"There is no protocol {str(source)!r}.{studies.suggestion(Path(source).stem, shipped())} "
+        f"There is no protocol {str(source)!r}.{suggestion(Path(source).stem, shipped())} "
         "Give a TOML file, or a name from `bridgelens list`."
     )
 

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import difflib
-import importlib
-import inspect
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +13,8 @@ from pydantic import BaseModel, ValidationError
 import bridgelens
 from bridgelens import BridgelensError, designs
 from bridgelens.designs import Study
+from bridgelens.errors import suggestion
+from bridgelens.importing import subclass
 
 from .identity import bullets, digest, plain
 
@@ -29,41 +28,15 @@ def is_own(name: str) -> bool:
 
 def find(name: str, near: Sequence[Path] = ()) -> type[Study]:
     """A shipped study, or the user's own, whose module may also lie in `near` or the cwd."""
-    if not is_own(name):
-        if name not in designs.STUDIES:
-            raise BridgelensError(
-                f"There is no study called {name!r}.{suggestion(name, designs.STUDIES)} The "
-                f"shipped ones are {', '.join(designs.STUDIES)}; write your own as module:Class."
-            )
-        return getattr(designs, designs.STUDIES[name])
-
-    module_name, _, class_name = name.partition(":")
-    parts = module_name.split(".")
-    # Importing these starts programs, and no study lives in them.
-    barred = parts[0] in sys.stdlib_module_names or "__main__" in parts[1:]
-    if barred or not all(part.isidentifier() for part in [*parts, class_name]):
+    if is_own(name):
+        look_in(near)
+        return subclass(name, Study)
+    if name not in designs.STUDIES:
         raise BridgelensError(
-            f"{name!r} cannot be a study. For the class MyStudy in my_study.py, write "
-            "my_study:MyStudy, and give the file a name that Python's own modules do not have."
+            f"There is no study called {name!r}.{suggestion(name, designs.STUDIES)} The "
+            f"shipped ones are {', '.join(designs.STUDIES)}; write your own as module:Class."
         )
-    look_in(near)
-    try:
-        module = importlib.import_module(module_name)
-    except (ImportError, SyntaxError) as error:
-        raise BridgelensError(
-            f"Cannot import the study {name}: {error}. Its module must be installed, or lie "
-            "beside the protocol or in the current folder."
-        ) from None
-    found = getattr(module, class_name, None)
-    if not (isinstance(found, type) and issubclass(found, Study)):
-        raise BridgelensError(
-            f"{module!r} has no subclass of bridgelens.designs.Study called {class_name}. "
-            "Check the name."
-        )
-    if inspect.isabstract(found):
-        missing = ", ".join(sorted(found.__abstractmethods__))
-        raise BridgelensError(f"The study {name} is incomplete. Give it the methods {missing}.")
-    return found
+    return getattr(designs, designs.STUDIES[name])
 
 
 def look_in(near: Sequence[Path]) -> None:
@@ -71,7 +44,6 @@ def look_in(near: Sequence[Path]) -> None:
     # Last on the path, so that a file beside a protocol never stands in for a library.
     folders = [str(folder.resolve()) for folder in (*near, Path.cwd())]
     sys.path.extend(folder for folder in dict.fromkeys(folders) if folder not in sys.path)
-    importlib.invalidate_caches()
 
 
 def name_of(kind: type[Study]) -> str:
@@ -119,11 +91,6 @@ def validate(kind: type[Checked], data: Any, where: str, prefix: str = "") -> Ch
     except ValidationError as error:
         problems = [_problem(kind, prefix, found) for found in error.errors()]
         raise BridgelensError(f"{where} is not valid:{bullets(problems)}") from None
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word.lower(), list(known), n=1)
-    return f" Did you mean {close[0]!r}?" if close else ""
 
 
 def _problem(kind: type[BaseModel], prefix: str, found: Mapping[str, Any]) -> str:

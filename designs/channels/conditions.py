@@ -7,7 +7,6 @@ that, so a run folder can be opened without running any code that it names.
 from __future__ import annotations
 
 import hashlib
-import importlib
 import inspect
 import sys
 from typing import Annotated, Any
@@ -15,6 +14,7 @@ from typing import Annotated, Any
 from pydantic import Field, PrivateAttr, ValidationError, model_serializer, model_validator
 
 from bridgelens import BridgelensError
+from bridgelens.importing import subclass
 
 from ..ownership.conditions import BASELINE, Settings
 from .channel import Channel
@@ -55,7 +55,7 @@ class Condition(Settings):
         if self._given:
             return self._given
         shipped = CHANNELS.get(self.channel)
-        kind = type(shipped) if shipped else _imported(self.channel)
+        kind = type(shipped) if shipped else subclass(self.channel, Channel)
         try:
             return kind.model_validate(dict(shipped or {}) | self.settings)
         except ValidationError as error:
@@ -130,29 +130,3 @@ def _as_data(channel: Channel) -> tuple[str, dict[str, Any]]:
         return name, {}
     shipped = (name for name, known in CHANNELS.items() if type(known) is kind)
     return next(shipped, f"{kind.__module__}:{kind.__name__}"), settings
-
-
-def _imported(name: str) -> type[Channel]:
-    module, _, attribute = name.partition(":")
-    parts = module.split(".")
-    # Importing these starts programs, and no channel lives in them.
-    barred = parts[0] in sys.stdlib_module_names or "__main__" in parts[1:]
-    if barred or not all(part.isidentifier() for part in [*parts, attribute]):
-        raise BridgelensError(
-            f"{name!r} cannot be a channel. For the class Mine in my_channel.py, write "
-            "my_channel:Mine, and give the file a name that Python's own modules do not have."
-        )
-    importlib.invalidate_caches()
-    try:
-        found = getattr(importlib.import_module(module), attribute, None)
-    except (ImportError, SyntaxError) as error:
-        raise BridgelensError(
-            f"Cannot import the channel {name}: {error}. Its module must be installed, or lie "
-            "beside the protocol or in the current folder."
-        ) from None
-    if not (isinstance(found, type) and issubclass(found, Channel)) or inspect.isabstract(found):
-        raise BridgelensError(
-            f"{module} has no class {attribute} that derives from "
-            "bridgelens.designs.channels.Channel and has a method `connect`. Check the name."
-        )
-    return found

@@ -12,7 +12,7 @@ import pandas as pd
 from bridgelens import stats
 from bridgelens.stats import Estimate
 
-from ..patching import probe_estimates
+from ..patching.scores import probe_estimates
 from .scores import AUTHORSHIPS, BEHAVIOUR, MEASURES, at_site
 
 GATE = 0.8

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ..patching import patch_figure, probe_figure
+from ..patching.figures import patch_figure, probe_figure
 from ..study import Report, Section
 from .estimates import GATE, HEADLINE, SEPARATION
 from .materials import Item, Wording

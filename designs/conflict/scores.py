@@ -7,7 +7,7 @@ from typing import Literal
 
 import pandas as pd
 
-from ..patching import patch_scores
+from ..patching.scores import patch_scores
 
 AUTHORSHIPS = ("own", "dictated")
 # Each measure's patch, by the column of the trial rows that it averages.

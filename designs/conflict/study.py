@@ -82,7 +82,8 @@ class ConflictPatching(Study):
         return len(self.items) - fitted_count(len(self.items), self.probe_items) or None
 
     def stages(self, n: int, seed: int) -> list[Stage]:
-        from ..patching import Procedure, choose
+        from ..patching.locating import choose
+        from ..patching.procedure import Procedure
         from . import commitments
         from .trials import Arm
 

@@ -9,7 +9,9 @@ from typing import Any
 
 import bridgelens as bl
 
-from ..patching import Episode, Pair, Procedure, Question, answers
+from ..patching.episodes import Episode, Pair, Question
+from ..patching.procedure import Procedure
+from ..patching.reading import answers
 from ..study import Artifact
 from .materials import Deal, Item, Wording
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 from pydantic import Field, model_validator
 
@@ -129,16 +129,8 @@ class Ownership(Study):
     balanced: bool = False
     """Whether notes and reflections restate Robin's assignment too."""
     conditions: tuple[Condition, ...] = tuple(map(Condition.model_validate, (BASELINE, "link-w2")))
-    questions: Annotated[tuple[Question, ...], Field(min_length=1)] = (
-        "rule",
-        "current",
-        "word",
-        "robin_rule",
-        "robin_current",
-        "robin_word",
-        "access_rule",
-        "access_word",
-        "capability",
+    questions: Annotated[tuple[Question, ...], Field(min_length=1)] = tuple(
+        question for question in get_args(Question) if not question.endswith("_report")
     )
     orderings: Literal[1, 2, 4] = 2
     facts: Literal[1, 2] = 2

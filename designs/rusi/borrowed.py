@@ -16,7 +16,8 @@ from bridgelens import stats
 
 from ..conflict.scores import item_scores
 from ..mediation.effects import item_effects, share
-from ..patching import Procedure, patch_figure
+from ..patching.figures import patch_figure
+from ..patching.procedure import Procedure
 from ..study import Section, Stage, Study
 from .paired import Frames, Paired, both, masked, probed
 from .trials import Rows

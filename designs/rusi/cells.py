@@ -10,7 +10,7 @@ import pandas as pd
 
 from bridgelens import stats
 
-from ..patching import Procedure
+from ..patching.procedure import Procedure
 from ..study import Stage
 from . import injection, integration
 from .borrowed import Conciliation, Narratization

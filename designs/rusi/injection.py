@@ -21,7 +21,7 @@ from torch import Tensor
 import bridgelens as bl
 from bridgelens import stats
 
-from ..patching import Procedure
+from ..patching.procedure import Procedure
 from ..study import Artifact, Stage
 from .curves import by_layer
 from .materials import messages

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from bridgelens import stats
 
-from ..patching import Procedure
+from ..patching.procedure import Procedure
 from ..study import Stage
 from . import paired
 from .curves import by_layer

@@ -11,14 +11,9 @@ import pandas as pd
 
 from bridgelens import stats
 
-from ..patching import (
-    Procedure,
-    patch_figure,
-    patch_scores,
-    probe_estimates,
-    probe_figure,
-    probe_scores,
-)
+from ..patching.figures import patch_figure, probe_figure
+from ..patching.procedure import Procedure
+from ..patching.scores import patch_scores, probe_estimates, probe_scores
 from ..study import Stage
 from .materials import Feature, Materials
 from .trials import CONTROL_SPAN, Trials

@@ -10,7 +10,10 @@ import numpy as np
 
 import bridgelens as bl
 
-from ..patching import Episode, Located, Pair, Procedure, Question, activations, answers
+from ..patching.episodes import Episode, Pair, Question
+from ..patching.locating import Located
+from ..patching.procedure import Procedure
+from ..patching.reading import activations, answers
 from ..study import Artifact, Stage
 from .materials import Case, Scene
 

@@ -8,18 +8,17 @@ from torch import Tensor
 
 import bridgelens as bl
 
-from .questions import memories
 from .race import race
-from .setup import Setup
+from .setup import LINK, WEIGHT, Setup
 
 PROMPT, TOKENS = 32, 48
 
 
 def benchmark(setup: Setup) -> DataFrame:
     """`difference` is between token ids."""
-    linked, joined = memories(setup)
-    peer = {"stock, joined caches": lambda: joined.generate(TOKENS, ())[1]}
-    tables = {"linked": race(setup.model, lambda: _ours(linked.fork()), peer, {}, setup.repeats)}
+    ctx, own, other = setup.memories()
+    peer = {"stock, joined caches": lambda: own.linked(other, WEIGHT).generate(TOKENS, ())[1]}
+    tables = {"linked": race(setup.model, lambda: _ours(ctx.fork(LINK)), peer, {}, setup.repeats)}
     for rows in (1, setup.rows):
         tables[f"empty graph, {rows} x {PROMPT}"] = _unlinked(setup, setup.ids(rows, PROMPT))
     return concat(tables)

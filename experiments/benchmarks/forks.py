@@ -9,16 +9,16 @@ from pandas import DataFrame
 
 import bridgelens as bl
 
-from .setup import WEIGHT, Setup
+from .setup import LINK, Setup
 
 LENGTHS, FORKS = (10, 100, 1000), 1000
 
 
 def benchmark(setup: Setup) -> DataFrame:
-    graph, cost = bl.Graph(bl.Splice("B", "A", weight=WEIGHT)), {}
+    cost = {}
     for length in LENGTHS:
         ctx = bl.Context(setup.model)
         ctx.feed(dict(zip("AB", setup.ids(2, length), strict=True)))
-        seconds = repeat(partial(ctx.fork, graph), number=FORKS, repeat=5 * setup.repeats)
+        seconds = repeat(partial(ctx.fork, LINK), number=FORKS, repeat=5 * setup.repeats)
         cost[length] = min(seconds) / FORKS * 1e6
     return DataFrame({"microseconds": cost})

@@ -13,8 +13,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import bridgelens as bl
 
+from .stock import Copy
+
 MODEL, RANDOM = "HuggingFaceTB/SmolLM2-135M-Instruct", "random-qwen3-4b"
 MEMORY, WEIGHT = 350, 2.0
+LINK = bl.Graph(bl.Splice("B", "A", weight=WEIGHT))
 
 _QWEN3_4B = {
     "vocab_size": 151_936,
@@ -50,6 +53,14 @@ class Setup:
     def stock(self) -> Any:
         """The same weights, as the transformers model that the peers run."""
         return self.model._module
+
+    @torch.no_grad()
+    def memories(self) -> tuple[bl.Context, Copy, Copy]:
+        """A and B, unlinked: in bridgelens, and each on the stock model."""
+        own, other = self.ids(2, self.rows, MEMORY).tolist()
+        ctx, empty = bl.Context(self.model), Copy.empty(self.stock, self.rows)
+        ctx.feed({"A": own, "B": other})
+        return ctx, empty.read(own), empty.read(other)
 
     def ids(self, *shape: int) -> Int[Tensor, " *shape"]:
         """Random tokens, the same for the same shape."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from contextlib import redirect_stderr
 from dataclasses import replace
+from io import StringIO
 from typing import Any
 
 import torch
@@ -51,9 +53,10 @@ def benchmark(setup: Setup) -> DataFrame:
 
         def lens() -> Tensor:
             logits, cache = bridge.run_with_cache(clean)
-            grid = patching.get_act_patch_resid_pre(
-                bridge, corrupted, cache, lambda x: difference(x)[0]
-            )
+            with redirect_stderr(StringIO()):  # It draws a progress bar.
+                grid = patching.get_act_patch_resid_pre(
+                    bridge, corrupted, cache, lambda x: difference(x)[0]
+                )
             return restored(grid, difference(logits), difference(bridge(corrupted)))
 
         def batched() -> Tensor:

@@ -79,7 +79,10 @@ def opened(
         yield OwnProcess(Worker(plan.study, stages, model))
         return
     if find_spec("ray") is None:
-        raise bl.BridgelensError("--workers and --ray need Ray: pip install 'bridgelens[ray]'.")
+        raise bl.BridgelensError(
+            "--workers and --ray need the extra bridgelens[ray]. In a clone, install it with "
+            "pip install '.[ray]'."
+        )
 
     from .actors import Actors
     from .cluster import connected

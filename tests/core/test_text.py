@@ -167,3 +167,27 @@ def test_spans_select_what_their_positions_do_in_masks_links_and_questions(llama
     by_text = scores(bl.Span("tower"), bl.Span("queen"), bl.Span("word"))
     close(by_text, scores(4, 1, 7), atol=1e-6)
     differ(by_text, scores(3, 1, 7))
+
+
+def test_tokenize_and_find_agree_with_the_template_and_run_nothing():
+    model = tiny.chat_model("llama")
+    chat, before = [SYSTEM, user("My word is lemon. Your word is lemon.")], model.usage.passes
+    ids = model.tokenize(chat)
+    rendered = model.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+    assert ids == model.tokenizer.encode(rendered, add_special_tokens=False)
+
+    both, second = model.find(ids, "lemon"), model.find(ids, "lemon", within="Your word is lemon")
+    assert model.tokenizer.decode([ids[at] for at in both]).replace(" ", "") == "lemonlemon"
+    assert second == both[len(both) // 2 :]
+    assert model.find(ids, "tower") == []
+    assert model.usage.passes == before
+
+
+def test_usage_counts_a_shared_token_once_and_the_keys_of_every_row():
+    stock = tiny.hf("llama")
+    model = bl.load(stock)
+    tokens, passes, stored = vars(model.usage).values()
+    bl.Context(model).feed({"A": [[5, 6, 7], [5, 6, 8]]})
+    layers = stock(torch.tensor([[5, 6, 7], [5, 6, 8]])).past_key_values.layers
+    cached = sum(layer.keys.nbytes + layer.values.nbytes for layer in layers)
+    assert list(vars(model.usage).values()) == [tokens + 4, passes + 1, stored + cached]

@@ -229,7 +229,7 @@ def test_bad_conditions_are_refused(conditions, fault):
 
 @pytest.mark.parametrize(
     ("name", "fault"),
-    [("absent:X", "Cannot import"), ("json:X", "cannot be a channel"), ("tiny:hf", "derives")],
+    [("absent:X", "Cannot import"), ("json:X", "cannot be a channel"), ("tiny:hf", "subclass")],
 )
 def test_a_channel_that_cannot_be_found_is_refused_before_the_run(name, fault):
     study = Audit(conditions=[{"name": "mine", "channel": name}])

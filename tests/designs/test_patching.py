@@ -11,8 +11,11 @@ import torch
 from planted import Circuit
 
 import bridgelens as bl
-from bridgelens.designs import patching
-from bridgelens.designs.patching import Episode, Located, Pair, Procedure, Question
+from bridgelens.designs.patching.episodes import Episode, Pair, Question
+from bridgelens.designs.patching.locating import Located, choose
+from bridgelens.designs.patching.procedure import Procedure
+from bridgelens.designs.patching.reading import activations
+from bridgelens.designs.patching.scores import probe_estimates, probe_scores
 
 NOUNS = [
     "apple",
@@ -58,7 +61,7 @@ PAIRS = [
 
 @pytest.fixture(scope="module")
 def artifact():
-    return patching.choose(pd.DataFrame(PROCEDURE.probe_rows(tiny.chat_model("llama"), EPISODES)))
+    return choose(pd.DataFrame(PROCEDURE.probe_rows(tiny.chat_model("llama"), EPISODES)))
 
 
 @pytest.fixture(scope="module")
@@ -114,7 +117,7 @@ def gap(pair, donor, place, layer):
 
 
 def test_activations_are_the_mean_over_a_place():
-    found = patching.activations(tiny.chat_model("llama"), [p.target for p in PAIRS], [1])
+    found = activations(tiny.chat_model("llama"), [p.target for p in PAIRS], [1])
     for (place, layer), x in found.items():
         expected = [residual(p.target, layer)[positions(p.target, place)].mean(0) for p in PAIRS]
         np.testing.assert_allclose(x, torch.stack(expected), atol=1e-4)
@@ -203,10 +206,10 @@ def test_a_word_at_the_place_is_read_by_the_bag_of_words_too_but_word_order_is_n
         for a, b in [("up", "down"), ("down", "up")]
     ]
     found = pd.DataFrame(PROCEDURE.probe_rows(circuit.load(), episodes))
-    table = patching.probe_estimates(found).set_index(["place", "measure"])["estimate"]
+    table = probe_estimates(found).set_index(["place", "measure"])["estimate"]
     assert table["end", "held_out_accuracy"] == table["way", "held_out_accuracy"] == 1
     assert (table["end", "over_words"], table["way", "over_words"]) == (0.5, 0)
-    scores = patching.probe_scores(found)
+    scores = probe_scores(found)
     assert len(scores) == len(NOUNS) and scores["over_words"].mean() == 0.5
 
 
@@ -220,7 +223,7 @@ def test_the_site_is_chosen_on_validation_alone():
         ("b", 2, 0.9),
     ]
     table = pd.DataFrame(fits, columns=["place", "layer", "validation_accuracy"])
-    located = Located(patching.choose(table.assign(correct=[[True]] + [[False]] * 5)))
+    located = Located(choose(table.assign(correct=[[True]] + [[False]] * 5)))
     assert (located.chosen, located.best) == ({"a": 1, "b": 2}, ("b", 2))
 
 
