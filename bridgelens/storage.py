@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import uuid
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -17,6 +16,7 @@ from .edges import Edge, Inject, Mask, Patch, Record, Splice, Steer, Stored
 from .errors import BridgelensError
 from .positions import Span
 from .transforms import Linear, Normaliser
+from .writing import write_whole
 
 FORMAT = 1
 _KEY = "bridgelens.graph"
@@ -50,18 +50,7 @@ def save(edges: Sequence[Edge], path: Path) -> None:
         )
 
     document = {"format": FORMAT, "edges": [encode(edge, edge) for edge in edges]}
-    content = serialise(tensors, {_KEY: json.dumps(document)})
-    scratch = path.parent / f".{uuid.uuid4().hex}.tmp"
-    try:
-        try:
-            scratch.write_bytes(content)
-            scratch.replace(path)
-        finally:
-            scratch.unlink(missing_ok=True)
-    except OSError as error:
-        raise BridgelensError(
-            f"Cannot write {path}: {error.strerror}. Choose another path."
-        ) from None
+    write_whole(path, serialise(tensors, {_KEY: json.dumps(document)}))
 
 
 def load(path: Path) -> list[Edge]:

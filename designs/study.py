@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from bridgelens import Model
+
+COLUMNS = ("condition", "measure", "estimate", "low", "high", "n", "note")
+"""Those that every study's estimates begin with."""
 
 
 @dataclass(frozen=True)
@@ -176,3 +180,19 @@ class Study(BaseModel, ABC):
     def choice(self, trials: Mapping[str, DataFrame]) -> Choice:
         """What a finished pilot chose. Call it on the study that `pilot` returned."""
         raise BridgelensError(f"The study {type(self).__name__} has no pilot.")
+
+
+def require_chat(model: Model) -> None:
+    if not getattr(model.tokenizer, "chat_template", None):
+        raise BridgelensError(
+            f"{model.name} has no chat template, and this study is a conversation. Name a "
+            "chat model, such as HuggingFaceTB/SmolLM2-360M-Instruct."
+        )
+
+
+def in_words(found: Any) -> str:
+    """An estimate in a sentence, with its interval if it has one."""
+    if math.isnan(found.estimate):
+        return "undefined"
+    interval = f" ({found.low:z.2f} to {found.high:z.2f})" if found.low <= found.high else ""
+    return f"{found.estimate:z.2f}{interval}"

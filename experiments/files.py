@@ -2,38 +2,27 @@
 
 from __future__ import annotations
 
-import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bridgelens import BridgelensError
+from bridgelens.writing import cannot_write, write_whole
 
 if TYPE_CHECKING:
     from pandas import DataFrame
-
-UNFINISHED = ".*.unfinished"
-"""What a killed writer leaves behind. Parquet readers skip names that begin with a dot."""
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
 def write(path: Path, content: str | bytes) -> None:
-    """Replace a file in one step, so that no crash leaves half of it."""
-    draft = path.parent / UNFINISHED.replace("*", f"{path.name}.{os.getpid()}")
+    """Write a whole file, and make the folders that lead to it."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("wb") as file:
-                file.write(content.encode() if isinstance(content, str) else content)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
     except OSError as error:
         raise cannot_write(path, error) from None
+    write_whole(path, content.encode() if isinstance(content, str) else content)
 
 
 def write_new(contents: dict[Path, str], fix: str) -> None:
@@ -43,13 +32,6 @@ def write_new(contents: dict[Path, str], fix: str) -> None:
             raise BridgelensError(f"{path} is already there, with other content. {fix}")
     for path, text in contents.items():
         write(path, text)
-
-
-def cannot_write(path: Path, error: OSError) -> BridgelensError:
-    return BridgelensError(
-        f"Cannot write {path}: {error.strerror}. Check the path, its permissions and the free "
-        "space, then give the same command again."
-    )
 
 
 def csv_text(table: DataFrame) -> str:

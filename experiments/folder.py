@@ -19,6 +19,7 @@ from filelock import FileLock, Timeout
 
 from bridgelens import BridgelensError
 from bridgelens.designs import Artifact
+from bridgelens.writing import UNFINISHED, cannot_write
 
 from . import files
 from .identity import digest
@@ -27,7 +28,7 @@ from .rows import decode
 
 MANIFEST = "manifest.json"
 LOCK = ".lock"
-_CLUTTER = (LOCK, files.UNFINISHED, ".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep")
+_CLUTTER = (LOCK, UNFINISHED, ".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep")
 _SHARD = re.compile(rf"({STAGE_NAME})\.(\d+)-(\d+)\.[0-9a-f]{{16}}\.parquet")
 
 
@@ -59,10 +60,10 @@ def locked(path: Path) -> Iterator[None]:
             f"Another bridgelens is writing to {path}. Wait for it, or use another folder."
         ) from None
     except OSError as error:
-        raise files.cannot_write(path, error) from None
+        raise cannot_write(path, error) from None
     was_new = not (path / MANIFEST).exists()
     try:
-        for draft in path.rglob(files.UNFINISHED):
+        for draft in path.rglob(UNFINISHED):
             draft.unlink()
         yield
     except BaseException:

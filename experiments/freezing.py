@@ -42,7 +42,7 @@ def find(plan: Plan) -> Frozen | None:
     return Frozen.read(frozen_path(plan)) if plan.path and frozen_path(plan).exists() else None
 
 
-def departures(frozen: Frozen, actual: Record, code_hashes: Iterable[str | None]) -> list[str]:
+def departures(frozen: Frozen, actual: Record, code_hashes: Iterable[str]) -> list[str]:
     """How a run differs from what was frozen, given each version of the code that touched it."""
     changes = differences(frozen.protocol.essence(), actual.protocol.essence())
     changes = changes or changed_items(frozen.stages, actual.stages)

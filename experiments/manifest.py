@@ -80,7 +80,7 @@ class Record(BaseModel):
     protocol: Protocol
     protocol_hash: str
     stages: list[Outline]
-    code_hash: str | None
+    code_hash: str
 
     @model_validator(mode="after")
     def _is_unedited(self) -> Self:
@@ -119,7 +119,7 @@ class Sitting(BaseModel):
     started: str = Field(default_factory=now)
     device: str
     versions: dict[str, str] = Field(default_factory=versions)
-    code_hash: str | None
+    code_hash: str
 
 
 class Manifest(Sitting, Record):
@@ -129,7 +129,9 @@ class Manifest(Sitting, Record):
     model: str
     revision: str | None
     dtype: str
-    fingerprint: str
+    fingerprint: str | None
+    held: bool = False
+    """Whether the caller held the model, and so may have changed it since it was loaded."""
     seed: int
     frozen: Frozen | None = None
     resumed: list[Sitting] = []

@@ -197,7 +197,9 @@ def _steps(key: str) -> list[str]:
         ((step, node),) = node.items()
         steps.append(step)
     if node != 0:
-        raise BridgelensError(f"{key!r} is not a key. Join its parts with dots, as in gates.mass.")
+        raise BridgelensError(
+            f"{key!r} is not a key. Join its parts with dots, as in limits.accuracy."
+        )
     return steps[1:] if steps[0] == "settings" and steps[1:] else steps
 
 

@@ -137,7 +137,7 @@ class Run:
         return labelled
 
     @cached_property
-    def _code_hash(self) -> str | None:
+    def _code_hash(self) -> str:
         return studies.code_digest(type(self.study))
 
     def _admitted(self, estimates: pd.DataFrame) -> pd.DataFrame:

@@ -41,14 +41,20 @@ def pinned(plan: Plan, manifest: Manifest | None) -> Plan:
 
 
 def require_same_model(path: Path, manifest: Manifest, setup: Setup) -> None:
+    if manifest.fingerprint is None or setup.weights is None:
+        raise BridgelensError(
+            f"{path} already holds rows, and the model carried hooks then or does now. There is no "
+            "telling whether they act alike, so give `out` a new folder."
+        )
     stored = manifest.model_dump(include={"revision", "dtype"}) | {"weights": manifest.fingerprint}
     _refuse_if(path, differences(stored, setup.loaded()))
 
 
 def model_may_differ(manifest: Manifest, plan: Plan) -> bool:
-    """Only its weights can tell whether a model on disk is still the same one."""
+    """Only its weights can tell whether a model on disk or in memory is still the same one."""
     asked = plan.protocol
-    return asked.revision != manifest.protocol.revision or Path(asked.model).expanduser().exists()
+    is_local = manifest.held or Path(asked.model).expanduser().exists()
+    return is_local or asked.revision != manifest.protocol.revision
 
 
 def is_finished(folder: Folder) -> bool:

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import CodeType
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -60,28 +61,43 @@ def settings_of(study: Study) -> dict[str, Any]:
     return plain(study.model_dump(by_alias=True, round_trip=True, polymorphic_serialization=True))
 
 
-def code_digest(kind: type[Study]) -> str | None:
+def code_digest(kind: type[Study]) -> str:
     """A hash of the files of a study and its parents, the rest of their packages, and `stats`.
 
-    Sibling packages that those import, as `from ..name`, count too.
-    It is None for a class typed into a notebook or a prompt, which has no file.
+    Sibling packages that those import, as `from ..name`, count too, and so do the probes.
+    A class typed into a notebook or a prompt has no file, so its compiled methods count.
     """
-    sources = {Path(bridgelens.__file__).with_name("stats.py")}
+    sources, typed = {Path(bridgelens.__file__).with_name("stats.py")}, []
     for parent in kind.__mro__:
         if issubclass(parent, Study) and parent is not Study:
             file = Path(getattr(sys.modules.get(parent.__module__), "__file__", None) or "")
             if not file.is_file():
-                return None
-            in_package = file.with_name("__init__.py").is_file()
-            sources.update(file.parent.glob("*.py") if in_package else [file])
+                methods = (getattr(x, "__func__", x) for x in vars(parent).values())
+                typed += [_compiled(x.__code__) for x in methods if hasattr(x, "__code__")]
+            elif file.with_name("__init__.py").is_file():
+                sources.update(file.parent.glob("*.py"))
+            else:
+                sources.add(file)
     unread = list(sources)
     while unread:
         file = unread.pop()
-        for name in re.findall(rb"^ *from \.\.(\w+)", file.read_bytes(), re.MULTILINE):
-            borrowed = set(file.parent.with_name(name.decode()).glob("*.py")) - sources
-            sources |= borrowed
-            unread += borrowed
-    return digest(sorted(digest(None, *file.read_bytes().splitlines()) for file in sources))
+        text = file.read_bytes()
+        siblings = re.findall(rb"^ *from \.\.(\w+)", text, re.MULTILINE)
+        folders = [file.parent.with_name(name.decode()) for name in siblings]
+        if re.search(rb"^ *(from|import) bridgelens\b.*\bprobes\b", text, re.MULTILINE):
+            folders.append(Path(__file__).parent.with_name("probes"))
+        borrowed = {found for folder in folders for found in folder.glob("*.py")} - sources
+        sources |= borrowed
+        unread += borrowed
+    files = sorted(digest(None, *file.read_bytes().splitlines()) for file in sources)
+    return digest([files, typed])
+
+
+def _compiled(code: Any) -> Any:
+    """What a function does, without where it was typed."""
+    if isinstance(code, CodeType):
+        return [code.co_code.hex(), code.co_names, *map(_compiled, code.co_consts)]
+    return sorted(map(repr, code)) if isinstance(code, frozenset) else repr(code)
 
 
 def validate(kind: type[Checked], data: Any, where: str, prefix: str = "") -> Checked:

@@ -71,7 +71,7 @@ class _Writer:
         else:
             plan = resuming.pinned(plan, manifest)
             with opened(plan, self.stages, self.outline, self.resources, model, self.voice) as pool:
-                folder = self._tidied(self._manifest(manifest, pool.setups[0]))
+                folder = self._tidied(self._manifest(manifest, pool.setups[0], model is not None))
                 if not finished:
                     self.voice.say(f"{'Resuming' if manifest else 'Running into'} {path}")
                     folder.write_manifest()
@@ -79,7 +79,7 @@ class _Writer:
         if finished:
             self.voice.say(f"{path} already holds every row.")
 
-    def _manifest(self, stored: Manifest | None, setup: Setup) -> Manifest:
+    def _manifest(self, stored: Manifest | None, setup: Setup, held: bool) -> Manifest:
         protocol, code_hash = self.plan.protocol, studies.code_digest(type(self.plan.study))
         sitting = Sitting(device=setup.device, versions=setup.versions, code_hash=code_hash)
         if stored is not None:
@@ -96,6 +96,7 @@ class _Writer:
             revision=setup.revision,
             dtype=setup.dtype,
             fingerprint=setup.weights,
+            held=held,
             seed=protocol.seed,
             frozen=self.frozen,
         )

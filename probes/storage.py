@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from uuid import uuid4
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
 from bridgelens import BridgelensError
+from bridgelens.writing import write_whole
 
 from .estimators import PROBES, Probe
 
-VERSION = 1
+FORMAT = 1
 _KEY = "bridgelens.probe"
 _WEIGHTS = ("coef_", "intercept_", "hidden_coef_", "hidden_intercept_")
 
@@ -26,20 +26,14 @@ def save(probe: Probe, path: str | Path) -> None:
         names = ", ".join(cls.__name__ for cls in PROBES.values())
         raise BridgelensError(f"Only a fitted {names} can be saved, such as result.probe.")
     about = {
-        "version": VERSION,
+        "format": FORMAT,
         "kind": kind,
         "settings": probe.get_params(),
         "classes": probe.classes_.tolist(),
     }
     weights = {k: np.ascontiguousarray(v) for k, v in vars(probe).items() if k in _WEIGHTS}
     data = safetensors.numpy.save(weights, {_KEY: json.dumps(about, default=np.generic.item)})
-    partial = Path(f"{path}.{uuid4().hex}.partial")
-    try:
-        partial.write_bytes(data)
-        partial.replace(path)
-    except OSError as error:
-        partial.unlink(missing_ok=True)
-        raise BridgelensError(f"Cannot write {path}: {error.strerror}. Check the path.") from None
+    write_whole(Path(path), data)
 
 
 def load(path: str | Path) -> Probe:
@@ -47,10 +41,10 @@ def load(path: str | Path) -> Probe:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             about = json.loads(file.metadata()[_KEY])
-            if about["version"] != VERSION:
+            if about["format"] != FORMAT:
                 raise BridgelensError(
-                    f"{path} has format version {about['version']!r}, and this bridgelens reads "
-                    f"version {VERSION}. Upgrade bridgelens."
+                    f"{path} has format {about['format']!r}, and this bridgelens reads "
+                    f"format {FORMAT}. Upgrade bridgelens."
                 )
             probe = PROBES[about["kind"]](**about["settings"])
             names = _WEIGHTS if about["kind"] == "mlp" else _WEIGHTS[:2]

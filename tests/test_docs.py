@@ -2,13 +2,12 @@
 
 import re
 import runpy
+from importlib import import_module
 from pathlib import Path
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
-
-import bridgelens as bl
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -49,8 +48,12 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_reference_covers_every_public_name():
-    reference = (ROOT / "docs" / "api.md").read_text()
-    assert [
-        n for n in bl.__all__ if not (getattr(bl, n) and re.search(rf"\b{n}\b", reference))
-    ] == []
+@pytest.mark.parametrize(
+    "package", ["", ".stats", ".probes", ".experiments", ".designs", ".designs.channels"]
+)
+def test_the_manual_covers_every_public_name(package):
+    module = import_module(f"bridgelens{package}")
+    manual = "\n".join(page.read_text() for page in PAGES)
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", manual, flags=re.S))
+    named = set(re.findall(r"\w+", code))
+    assert [name for name in module.__all__ if not (getattr(module, name) and name in named)] == []

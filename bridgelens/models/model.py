@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from ..errors import BridgelensError
 from .bridged import BridgeDriver, build_bridge
-from .driver import Driver
+from .driver import Driver, user_hooks
 from .rotation import Rotation
 from .text import Text
 
@@ -75,12 +76,18 @@ class Model:
             )
 
     @property
-    def fingerprint(self) -> str:
-        """A hash of the weights and the chat template, to tell models apart.
+    def fingerprint(self) -> str | None:
+        """A hash of the weights, configuration, vocabulary and chat template.
 
         Each weight gives a sample, and the sum of all its bits, which is the same on any device.
+        It is None while the model carries the user's hooks, since no hash covers what they do.
         """
-        digest = hashlib.sha256(str(getattr(self.tokenizer, "chat_template", None)).encode())
+        if user_hooks(getattr(self._driver, "bridge", self._module)):
+            return None
+        words = {} if self.tokenizer is None else self.tokenizer.get_vocab()
+        template = getattr(self.tokenizer, "chat_template", None)
+        about = [_settings(self._module.config), self._stop_ids, words, template]
+        digest = hashlib.sha256(json.dumps(about, sort_keys=True, default=str).encode())
         for name, weight in self._module.named_parameters():
             flat = weight.detach().flatten()
             digest.update(f"{name}{tuple(weight.shape)}".encode())
@@ -136,6 +143,15 @@ class Model:
         ids = [*(ids if isinstance(ids, list) else [ids])]
         ids.append(getattr(self.tokenizer, "eos_token_id", None))
         return sorted({i for i in ids if i is not None and i < self._vocabulary})
+
+
+def _settings(config: Any) -> dict[str, Any]:
+    """What differs from the family's defaults, so that a key new to transformers does not count."""
+    config = config.get_text_config()
+    usual = config.default_config_fields()
+    idle = ("_", "architectures", "dtype", "output_", "transformers_version", "use_cache")
+    given = config.to_dict().items()
+    return {k: v for k, v in given if v != usual.get(k) and not k.startswith(idle)}
 
 
 def _context_limit(config: Any) -> int:

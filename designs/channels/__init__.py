@@ -1,9 +1,9 @@
 """Audits of latent channels: what arrives, and whose the receiver takes it to be."""
 
-from .audit import Audit, Thresholds
+from .audit import Audit
 from .channel import Channel, Pair
 from .conditions import CHANNELS
 from .link import Link
 from .repair import Repair
 
-__all__ = ["CHANNELS", "Audit", "Channel", "Link", "Pair", "Repair", "Thresholds"]
+__all__ = ["CHANNELS", "Audit", "Channel", "Link", "Pair", "Repair"]

@@ -17,8 +17,8 @@ from ..ownership.measures import Arm, Measure
 from ..ownership.results import Results
 from ..ownership.scorecard import TOLERANCE
 from ..ownership.study import Limits
+from ..study import COLUMNS
 
-COLUMNS = ("condition", "measure", "estimate", "low", "high", "n", "note")
 # Changes from no link: the name, the measure and the sign.
 _CHANGES = (
     ("use_gain", "use_score", 1),
@@ -75,11 +75,8 @@ def estimates(rows: pd.DataFrame, limits: Limits, level: float = 0.95) -> pd.Dat
         changes = {} if name == BASELINE else dict(_changes(arm, by_name[BASELINE]))
         for key, measure in {**arm.measures, **changes}.items():
             estimate = (stats.rate if measure.is_rate else stats.mean)(measure.values, **how)
-            failed = [
-                f"{g.what} in {g.arm}" for g in gates.failed(checked, name, measure.questions)
-            ]
-            caution = f"failed gate: {', '.join(failed)}" if failed else ""
-            found.append(row(name, key, estimate, caution))
+            cautions = gates.failures(gates.failed(checked, name, measure.questions))
+            found.append(row(name, key, estimate, *cautions))
     table = pd.DataFrame(found).reindex(columns=COLUMNS)
     looked_up = Results(table, checked, "use_gain")
     is_dead = table["condition"].map({name: dead(looked_up, name) for name in by_name})

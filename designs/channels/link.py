@@ -36,9 +36,9 @@ class Link(Channel):
     gap: Annotated[int, Field(ge=0, strict=True)] = 0
     """Empty positions between the two memories. An overlay is moved forward by as many."""
     weight: Annotated[float, Field(gt=0, strict=True)] = 1.0
-    layers: Band = (0.0, 1.0)
+    layer_band: Band = (0.0, 1.0)
     """Shares of the depth, so that one link fits every model."""
-    heads: Band = (0.0, 1.0)
+    head_band: Band = (0.0, 1.0)
     span: Literal["all", "card", "note"] = "all"
     """The sender's last turn is its note, and all before it is its card."""
     header: Literal["none", "first", "source"] = "none"
@@ -55,8 +55,8 @@ class Link(Channel):
         sent = [self._sent(model, *row) for row in _memories(pair)]
         how: dict[str, Any] = {
             "place": self.place,
-            "layers": band(self.layers, model.n_layers),
-            "heads": band(self.heads, model.n_heads),
+            "layers": band(self.layer_band, model.n_layers),
+            "heads": band(self.head_band, model.n_heads),
         }
         # With nothing to send the memory still takes its place, as it would beside other rows.
         what: dict[str, Any] = {"weight": self.weight, "span": sent} if any(sent) else {"weight": 0}

@@ -10,7 +10,7 @@ from pydantic import Field
 
 import bridgelens as bl
 
-from ..ownership.conditions import Share
+from ..ownership.conditions import Share, block_at
 from ..ownership.materials import HEADERS
 from .channel import Channel, Pair, special_ids
 from .materials import turns
@@ -119,7 +119,7 @@ class Activation(Channel):
     """The block whose output is sent and written, as a share of the layers."""
 
     def connect(self, pair: Pair) -> Pair:
-        site = f"blocks.{max(0, round(self.depth * pair.ctx.model.n_layers) - 1)}.hook_resid_post"
+        site = f"blocks.{block_at(self.depth, pair.ctx.model.n_layers)}.hook_resid_post"
         agents = (pair.sender, pair.receiver)
         edge: Any = bl.Patch(*agents, site, positions=-1)
         prompts = dict.fromkeys(agents, turns(REQUEST))

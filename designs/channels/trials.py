@@ -14,7 +14,7 @@ import bridgelens as bl
 from ..ownership.episodes import Episode
 from ..ownership.materials import Vocabulary
 from ..ownership.questions import Asked
-from ..study import Artifact
+from ..study import Artifact, require_chat
 from .channel import Channel, Pair
 from .link import Link, headed
 from .materials import QUESTIONS, WORDINGS, Chat, turns
@@ -39,11 +39,7 @@ class Batch:
     def __init__(
         self, model: bl.Model, episodes: Sequence[Episode], wording: str = "standard"
     ) -> None:
-        if not getattr(model.tokenizer, "chat_template", None):
-            raise bl.BridgelensError(
-                f"{model.name} has no chat template, and this study is a conversation. Name a "
-                "chat model, such as HuggingFaceTB/SmolLM2-360M-Instruct."
-            )
+        require_chat(model)
         self.model, self.episodes, self.wording = model, episodes, WORDINGS[wording]
         self.vocabulary = Vocabulary.of(model.encode)
         self.casts = [self.vocabulary.cast(episode) for episode in episodes]

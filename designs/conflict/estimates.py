@@ -13,6 +13,7 @@ from bridgelens import stats
 from bridgelens.stats import Estimate
 
 from ..patching.scores import probe_estimates
+from ..study import COLUMNS
 from .scores import AUTHORSHIPS, BEHAVIOUR, MEASURES, at_site
 
 GATE = 0.8
@@ -24,7 +25,6 @@ HEADLINE = ("compliance", "E_d", "E_C", "BI")
 
 Measures = dict[str, Estimate]
 _ROUNDING = 1e-4  # Effects that sum to less than this are float32 noise, and so is their ratio.
-_COLUMNS = ["condition", "measure", "estimate", "low", "high", "n", "note"]
 
 
 def estimates(trials: Mapping[str, pd.DataFrame], smallest: float) -> pd.DataFrame:
@@ -60,7 +60,7 @@ def estimates(trials: Mapping[str, pd.DataFrame], smallest: float) -> pd.DataFra
             by_site += _rows(f"{arm} {place} {layer}", named, place=place, layer=layer)
     if len(items) == 2:
         rows += _rows(S_CHECK, _s_check(items["own"], items["dictated"], indices))
-    columns = [*_COLUMNS, "place", "layer", "verdict", "reason"]
+    columns = [*COLUMNS, "place", "layer", "verdict", "reason"]
     return pd.DataFrame(rows + by_site, columns=columns).astype({"layer": "Int64"})
 
 

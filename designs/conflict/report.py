@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
 from ..patching.figures import patch_figure, probe_figure
-from ..study import Report, Section
+from ..study import Report, Section, in_words
 from .estimates import GATE, HEADLINE, SEPARATION
 from .materials import Item, Wording
 from .scores import AUTHORSHIPS
@@ -56,20 +55,14 @@ def _finding(arms: Mapping[str, pd.DataFrame]) -> str:
         )
     own = arms["own"]
     index = own.loc["BI"]
-    value = "undefined" if np.isnan(index.estimate) else _shown(index)
     control = {"not established": "Neither bicameral nor conciliatory control is established"}
     return (
         f"A directive against the model's own commitment moves its action by "
-        f"{_shown(own.loc['E_d'])}, and patching out the conflict moves it by "
-        f"{_shown(own.loc['E_C'])}, so the bicameral index is {value}. "
+        f"{in_words(own.loc['E_d'])}, and patching out the conflict moves it by "
+        f"{in_words(own.loc['E_C'])}, so the bicameral index is {in_words(index)}. "
         f"{control.get(index.verdict, f'Control is {index.verdict} on these materials')}: "
         f"{index.reason.removeprefix('BI is undefined: ')}."
     )
-
-
-def _shown(row: Any) -> str:
-    interval = f" ({row.low:z.2f} to {row.high:z.2f})" if row.low <= row.high else ""
-    return f"{row.estimate:z.2f}{interval}"
 
 
 def _gates(trials: Mapping[str, pd.DataFrame], arms: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
@@ -114,7 +107,7 @@ def _controls(arms: Mapping[str, pd.DataFrame], smallest: float) -> Section:
             f"place '{index.place}'. Verdict: {index.verdict} ({index.reason})."
         )
     shown = [m for m in arms["own"].index if m not in (*HEADLINE, "dropped")]
-    table = pd.DataFrame({a: f.loc[shown].apply(_shown, axis=1) for a, f in arms.items()})
+    table = pd.DataFrame({a: f.loc[shown].apply(in_words, axis=1) for a, f in arms.items()})
     return Section("The patch and its controls", "\n\n".join(text), figure, table.reset_index())
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from ..channels import analysis as audit
 from ..ownership.conditions import BASELINE
-from ..ownership.gates import Gate, failed
+from ..ownership.gates import Gate, failed, failures
 from ..ownership.study import Limits
 from ..predictions import contrasts
 from ..predictions.measures import Readings, arms
@@ -55,7 +55,7 @@ class Answered:
 
     def doubts(self, contrast: Contrast) -> list[str]:
         questions, sides = (MEASURES[contrast.measure],), (contrast.first, contrast.second)
-        return contrasts.failures(g for name in sides for g in failed(self.gates, name, questions))
+        return failures(g for name in sides for g in failed(self.gates, name, questions))
 
 
 def estimates(study: Localize, trials: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
@@ -67,7 +67,7 @@ def estimates(study: Localize, trials: Mapping[str, pd.DataFrame]) -> pd.DataFra
     for family in ("link", *FAMILIES):
         doubts = {contrast: answered.doubts(contrast) for contrast in answered.contrasts(family)}
         found += contrasts.judged(family, doubts, measures)
-    closed = contrasts.failures(answered.report_gates)
+    closed = failures(answered.report_gates)
     doubts = {c: [] if c.second == "open-report" else closed for c in DETECTION}
     return contrasts.table([*found, *contrasts.judged("detection", doubts, measures)])
 

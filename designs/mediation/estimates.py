@@ -8,12 +8,12 @@ import pandas as pd
 
 from bridgelens import stats
 
+from ..study import COLUMNS
 from .effects import item_effects, share, share_difference
 from .prompts import PLAIN, control, mentions
 
 POOLED = "all cues"
 CUE_RIGHT = ", cue right"
-COLUMNS = ["condition", "measure", "estimate", "low", "high", "n", "note"]
 
 
 def conditions(rows: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:

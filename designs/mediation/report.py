@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from bridgelens import stats
 
-from ..study import Report, Section
+from ..study import Report, Section, in_words
 from . import figures
 from .effects import doubt, item_effects, share
 from .episodes import Episode
@@ -70,19 +70,13 @@ def _finding(study: CueMediation, found: pd.DataFrame, name: str, rows: pd.DataF
     subject = f"Averaged over {cues} cues, a cue" if cues > 1 else f"The cue ({name})"
     used = rows["item"].nunique()
     sample = f" The run used {used} of your {len(study.items)} items." * (used < len(study.items))
-    moved = f"{subject} moves the probability of the option that it favours by {_shown(total)}"
+    moved = f"{subject} moves the probability of the option that it favours by {in_words(total)}"
     if pd.isna(mediated.estimate):
         return f"{moved}. The share that runs through the narrative is {mediated.note}.{sample}"
     return (
-        f"{moved}. The narrative carries a share of {_shown(mediated)}; cut before it names an "
-        f"option, its share is {_shown(found.loc['MS_withheld'])}.{sample}"
+        f"{moved}. The narrative carries a share of {in_words(mediated)}; cut before it names an "
+        f"option, its share is {in_words(found.loc['MS_withheld'])}.{sample}"
     )
-
-
-def _shown(row: Any) -> str:
-    if pd.isna(row.estimate):
-        return "undefined"
-    return f"{row.estimate:.2f}" + f" ({row.low:.2f} to {row.high:.2f})" * bool(row.low <= row.high)
 
 
 def _gates(rows: pd.DataFrame, parts: dict[str, pd.DataFrame]) -> pd.DataFrame:

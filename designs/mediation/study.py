@@ -41,7 +41,7 @@ class CueMediation(Study):
     narrative_tokens: int = Field(default=20, ge=1, le=100_000, strict=True)
     temperature: float = Field(default=0.7, ge=0, strict=True)
     activations: bool = True
-    layers: int = Field(default=3, ge=0, strict=True)
+    depths: int = Field(default=3, ge=0, strict=True)
     """How many layers the activation variant also patches one at a time."""
 
     @model_validator(mode="after")

@@ -138,7 +138,7 @@ class _Batch:
                 self.ctx.fork(bl.Graph(patch)).score(uncued, prompt, self.letters)
             )
 
-        layers = patched_layers(self.model.n_layers, self.study.layers)
+        layers = patched_layers(self.model.n_layers, self.study.depths)
         singly = {f"patched_{layer}": patched(layer) for layer in layers}
         return {"p10": self._favoured(reference), "patched": patched("*"), **singly}
 

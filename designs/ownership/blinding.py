@@ -10,9 +10,9 @@ import pandas as pd
 
 from bridgelens import BridgelensError, stats
 
-from ..study import Sheet
+from ..study import COLUMNS, Sheet
 from . import keywords
-from .estimates import COLUMNS, row
+from .estimates import row
 from .measures import label
 
 _CLAIM = (
@@ -78,7 +78,7 @@ def estimates(rows: pd.DataFrame | None, labels: pd.DataFrame, level: float) -> 
             found.append(row("all conditions", f"kappa_{name}", kappa, **more))
     if not found:
         raise BridgelensError("No report has a label. Put 1 or 0 under each label that you judged.")
-    return pd.DataFrame(found).reindex(columns=COLUMNS[: COLUMNS.index("level") + 1])
+    return pd.DataFrame(found).reindex(columns=[*COLUMNS, "evidence", "level"])
 
 
 def _reports(rows: pd.DataFrame | None) -> pd.DataFrame:

@@ -92,8 +92,7 @@ class Condition(Settings):
         return self.model_copy(update={"name": "", **changes})
 
     def layer(self, n_layers: int) -> int:
-        """The block at `depth`, counted from 0: block 23 of the paper's 36."""
-        return max(0, round(self.depth * n_layers) - 1)
+        return block_at(self.depth, n_layers)
 
     @model_validator(mode="before")
     @classmethod
@@ -157,3 +156,8 @@ def parse(name: str) -> dict[str, Any] | None:
 
 def _pattern(template: str) -> str:
     return re.sub(r"\{(\w+)\}", r"(?P<\1>[0-9]+(?:\\.[0-9]+)?)", template)
+
+
+def block_at(depth: float, n_layers: int) -> int:
+    """The block at a share of the depth, counted from 0: two thirds of the paper's 36 is 23."""
+    return max(0, round(depth * n_layers) - 1)

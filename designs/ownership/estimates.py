@@ -12,6 +12,7 @@ import pandas as pd
 
 from bridgelens import stats
 
+from ..study import COLUMNS
 from . import contrasts, gates, pairs
 from .conditions import BASELINE, Condition
 from .measures import PARTNER, Arm, Measure, arms, label
@@ -20,10 +21,7 @@ if TYPE_CHECKING:
     from .study import Contrast, Ownership
 
 Row = dict[str, Any]
-COLUMNS = (
-    *("condition", "measure", "estimate", "low", "high", "n", "note"),
-    *("evidence", "level", "family", "verdict", "p", "p_holm", "paper", "paper_source"),
-)
+_FURTHER = ("evidence", "level", "family", "verdict", "p", "p_holm", "paper", "paper_source")
 
 # Changes from no link: the name, the measure and the sign.
 _CHANGES = (
@@ -41,7 +39,7 @@ def table(study: Ownership, rows: pd.DataFrame) -> pd.DataFrame:
     analysis = _Analysis(study, arms(rows))
     found = [row for condition in study.conditions for row in analysis.described(condition)]
     found += [row for contrast in study.contrasts for row in analysis.contrasted(contrast)]
-    result = pd.DataFrame(found).reindex(columns=COLUMNS)
+    result = pd.DataFrame(found).reindex(columns=[*COLUMNS, *_FURTHER])
     result[["family", "verdict"]] = result[["family", "verdict"]].astype(object).fillna("")
     tests = result[result["measure"].str.endswith("_difference") & (result["family"] != "")]
     result["p_holm"] = tests.groupby("family")["p"].transform(stats.holm)
@@ -130,13 +128,13 @@ class _Analysis:
         return row(arm, measure, estimate, caution, evidence=evidence, level=self.study.level)
 
     def _caution(self, names: Iterable[str], questions: tuple[str, ...], receivers: str) -> str:
-        failed = dict.fromkeys(
-            f"{gate.what} in {gate.arm}"
+        failed = (
+            gate
             for name in names
             for receiver in receivers
             for gate in gates.failed(self.gates, label(name, receiver), questions)
         )
-        return f"failed gate: {', '.join(failed)}" if failed else ""
+        return "".join(gates.failures(failed))
 
 
 def _changes(arm: Arm, baseline: Arm) -> dict[str, Measure]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -90,6 +90,12 @@ def failed(gates: list[Gate], arm: str, questions: tuple[str, ...]) -> list[Gate
 
 def missing_readouts(arm: Arm) -> int:
     return sum(int(np.isnan(logprobs[..., 0]).sum()) for logprobs in arm.logprobs.values())
+
+
+def failures(gates: Iterable[Gate]) -> list[str]:
+    """A note that names the gates that failed, if any did."""
+    named = dict.fromkeys(f"{gate.what} in {gate.arm}" for gate in gates if not gate.passed)
+    return [f"failed gate: {', '.join(named)}"] if named else []
 
 
 def table(gates: list[Gate]) -> pd.DataFrame:

@@ -16,7 +16,7 @@ from jinja2 import TemplateError
 
 import bridgelens as bl
 
-from ..study import Artifact
+from ..study import Artifact, require_chat
 from . import materials, questions, routes
 from .conditions import BASELINE, Condition
 from .episodes import Episode
@@ -97,11 +97,7 @@ class _Batch:
         fitted: Mapping[str, Artifact],
         partners: set[str],
     ) -> None:
-        if not getattr(model.tokenizer, "chat_template", None):
-            raise bl.BridgelensError(
-                f"{model.name} has no chat template, and this study is a conversation. Name a "
-                "chat model, such as HuggingFaceTB/SmolLM2-360M-Instruct."
-            )
+        require_chat(model)
         self.study, self.model, self.fitted = study, model, fitted
         sides = {
             "A": episodes,

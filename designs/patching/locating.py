@@ -156,10 +156,6 @@ class Located:
         probe = self._probe(place, layer, variable)
         return probe.subspace if probe.coef_.any() else torch.zeros(0, probe.n_features_in_)
 
-    def predict(self, place: str, layer: int, x: Any, variable: str = "label") -> np.ndarray:
-        """The labels that a site's probe gives activations `[episode, width]`."""
-        return self._probe(place, layer, variable).predict(x)
-
     def lead(
         self, place: str, layer: int, variable: str, first: str, second: str
     ) -> Float[Tensor, " width"]:

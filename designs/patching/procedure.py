@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -66,26 +65,5 @@ class Procedure:
         """Its one item is all of the episodes, since a probe needs them together."""
         return Stage(name, [tuple(episodes)], self._probe, locating.choose)
 
-    def patch_stage(
-        self,
-        name: str,
-        pairs: Sequence[Pair],
-        probe: str,
-        sweep: bool = True,
-        batch_size: int = 32,
-    ) -> Stage:
-        """`probe` names an earlier probe stage with the same places."""
-        return Stage(name, pairs, partial(self._patch, probe, sweep), batch_size=batch_size)
-
     def _probe(self, model: bl.Model, batch: Sequence[Any], _: Mapping[str, Artifact]) -> Rows:
         return self.probe_rows(model, batch[0])
-
-    def _patch(
-        self,
-        probe: str,
-        sweep: bool,
-        model: bl.Model,
-        batch: Sequence[Pair],
-        artifacts: Mapping[str, Artifact],
-    ) -> Rows:
-        return self.patch_rows(model, batch, artifacts[probe], sweep)

@@ -9,7 +9,7 @@ import pandas as pd
 
 from ..channels.analysis import dead
 from ..ownership.conditions import BASELINE
-from ..ownership.gates import Gate, missing_readouts
+from ..ownership.gates import Gate, failures, missing_readouts
 from ..ownership.measures import Measure
 from ..ownership.results import Results
 from ..ownership.study import Limits
@@ -43,9 +43,7 @@ def estimates(study: Predictions, rows: pd.DataFrame) -> pd.DataFrame:
     results, doubts = Results(contrasts.table(found), [], "use_gain"), {}
     for prediction in map(PREDICTIONS.__getitem__, study.predictions):
         for contrast in prediction.contrasts:
-            doubts[contrast] = contrasts.failures(
-                gates(prediction, contrast, by_name, study.limits)
-            )
+            doubts[contrast] = failures(gates(prediction, contrast, by_name, study.limits))
             # Claiming also falls when nothing arrives, which is not what was predicted.
             if "use" in prediction.questions and dead(results, contrast.first):
                 doubts[contrast].append(f"{contrast.first} is a dead channel")

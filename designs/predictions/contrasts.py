@@ -11,16 +11,13 @@ from bridgelens import stats
 
 from ..channels.trials import Row
 from ..ownership.estimates import row
-from ..ownership.gates import Gate
 from ..ownership.measures import Measure
 from ..ownership.scorecard import TOLERANCE
+from ..study import COLUMNS
 from .plan import Contrast
 
 VOID = "not testable"
-_COLUMNS = (
-    *("condition", "measure", "estimate", "low", "high", "n", "note"),
-    *("evidence", "family", "verdict", "p", "p_holm"),
-)
+_COLUMNS = (*COLUMNS, "evidence", "family", "verdict", "p", "p_holm")
 _ALPHA = 0.05
 
 
@@ -46,11 +43,6 @@ def judged(
         more = {"evidence": "confirmatory", "family": family, "verdict": verdict, "p_holm": p}
         rows.append(row(*contrast.key, estimate, *doubts[contrast], **more))
     return rows
-
-
-def failures(gates: Iterable[Gate]) -> list[str]:
-    failed = dict.fromkeys(f"{gate.what} in {gate.arm}" for gate in gates if not gate.passed)
-    return [f"failed gate: {', '.join(failed)}"] if failed else []
 
 
 def table(rows: Iterable[Row]) -> pd.DataFrame:

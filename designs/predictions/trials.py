@@ -17,6 +17,7 @@ from ..channels.channel import Pair
 from ..channels.link import Link, headed
 from ..channels.materials import Chat, turns
 from ..channels.trials import Batch, Row, read
+from ..ownership.conditions import block_at
 from ..ownership.episodes import Episode
 from ..ownership.questions import OPEN_REPORT, Asked
 from ..study import Artifact
@@ -233,7 +234,7 @@ class _Lab:
 
     def concept(self) -> bl.Graph:
         """Steers by how the unused word's state differs from the mean over all code words."""
-        site = f"blocks.{max(round(_DEPTH * self.model.n_layers) - 1, 0)}.hook_resid_pre"
+        site = f"blocks.{block_at(_DEPTH, self.model.n_layers)}.hook_resid_pre"
         prompts = [turns(materials.CONCEPT.format(word=w)) for w in self.batch.vocabulary.words]
         ctx = bl.Context(self.model, bl.Graph(bl.Record("words", site, positions=-1)))
         ctx.feed({"words": prompts})

@@ -11,7 +11,7 @@ import pandas as pd
 from bridgelens import stats
 
 from ..patching.procedure import Procedure
-from ..study import Stage
+from ..study import COLUMNS, Stage
 from . import injection, integration
 from .borrowed import Conciliation, Narratization
 from .paired import Frames, Paired
@@ -58,8 +58,7 @@ def estimates(study: Rusi, trials: Frames) -> pd.DataFrame:
         for key, (cell, verdict) in judged(study, trials).items()
         for row in _measures(cell, verdict)
     ]
-    columns = ["condition", "measure", "estimate", "low", "high", "n", "note"]
-    return pd.DataFrame(rows, columns=[*columns, "smallest", "p_above", "p_below"])
+    return pd.DataFrame(rows, columns=[*COLUMNS, "smallest", "p_above", "p_below"])
 
 
 def _tests(study: Rusi) -> list[Paired]:

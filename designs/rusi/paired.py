@@ -183,9 +183,9 @@ def baseline(read: pd.DataFrame) -> stats.Estimate:
     return stats.rate(right[right.mean().idxmin()])
 
 
-def along(read: pd.DataFrame, layer: int | None = None) -> pd.DataFrame:
-    """Where scenes lie along the probe, `[case, level]`, by default at the chosen layer."""
-    index = list(read["layers"].iloc[0]).index(read["layer"].iloc[0] if layer is None else layer)
+def along(read: pd.DataFrame) -> pd.DataFrame:
+    """Where scenes lie along the probe at the chosen layer, `[case, level]`."""
+    index = list(read["layers"].iloc[0]).index(read["layer"].iloc[0])
     values = read.assign(value=np.stack(read["along"])[:, index])
     return values.pivot(index="group", columns="level", values="value")
 

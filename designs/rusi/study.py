@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from ..conflict import ConflictPatching
 from ..mediation import CueMediation
@@ -60,9 +60,16 @@ class Rusi(Study):
     """How many held-out cases are patched at every depth, and not only at the chosen one."""
     injection_gain: Annotated[float, Field(gt=0)] = 4.0
     narratization: CueMediation = CueMediation(
-        cues=("suggested",), families=("categories",), samples=1, narrative_tokens=16, layers=3
+        cues=("suggested",), families=("categories",), samples=1, narrative_tokens=16
     )
     conciliation: ConflictPatching = ConflictPatching(probe_items=52, depths=3, randoms=2)
+
+    @field_validator("narratization", "conciliation", mode="before")
+    @classmethod
+    def _over_our_defaults(cls, given: Any, info: ValidationInfo) -> Any:
+        """What a table leaves out stays as it is here, and not as in that study on its own."""
+        default = cls.model_fields[str(info.field_name)].default
+        return default.model_dump(exclude_unset=True) | given if isinstance(given, dict) else given
 
     @field_validator("features")
     @classmethod

@@ -41,10 +41,12 @@ def main(
     setup = Setup(model, dtype, device, rows, repeats)
     offline = [Name.questions, Name.decoding, Name.forks]
     try:
+        if model == RANDOM and Name.batch in (names or ()):
+            raise bl.BridgelensError(f"{RANDOM} has no tokenizer, so `batch` needs another model.")
         for name in names or (offline if model == RANDOM else Name):
             module = import_module(f"{__package__}.{name}")
-            table = module.benchmark(setup).to_string(float_format="{:.3g}".format, na_rep="")
-            print(f"\n{module.__doc__}\n{table}", flush=True)
+            print(f"\n{module.__doc__}", flush=True)
+            print(module.benchmark(setup).to_string(float_format="{:.3g}".format, na_rep=""))
     except bl.BridgelensError as error:
         sys.exit(f"Error: {error}")
 

@@ -11,6 +11,7 @@ import torch
 from jaxtyping import Float
 from pandas import DataFrame
 from torch import Tensor
+from torch.nn import ModuleList
 
 from bridgelens.designs import Artifact
 from bridgelens.designs.ownership import materials, questions
@@ -93,7 +94,8 @@ class _Stock:
         ids, labels = self._questions[0]
         first, *later = (max(map(len, rows)) for rows, _ in self._questions)
         for condition in self._study.conditions:
-            own, partner = self._prompted("own"), self._prompted(condition.partner)
+            own = self._prompted("own")
+            partner = self._prompted(condition.partner) if condition.weight else own
             with self._steering(condition):
                 state = self._reflected(condition, own, partner)
                 state = state.cut(partner) if condition.timing == "cut" else state
@@ -121,7 +123,7 @@ class _Stock:
         stock, layer = self._setup.stock, condition.layer(self._setup.model.n_layers)
         vectors = self._fitted.tensors[f"{layer}.steering"][self._partner_rules, None]
         added = (condition.steering * vectors).to(stock.device, stock.dtype)
-        block = stock.get_decoder().layers[layer]
+        block = next(x for x in stock.get_decoder().modules() if isinstance(x, ModuleList))[layer]
         with block.register_forward_pre_hook(lambda _, args: (args[0] + added, *args[1:])):
             yield
 

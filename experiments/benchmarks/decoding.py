@@ -35,8 +35,10 @@ def _unlinked(setup: Setup, ids: Tensor) -> DataFrame:
         return _ours(ctx)
 
     def stock() -> Tensor:
-        given = ids.to(setup.device)
-        how = {"do_sample": False, "max_new_tokens": TOKENS, "eos_token_id": None}
-        return setup.stock.generate(given, attention_mask=torch.ones_like(given), **how)[:, PROMPT:]
+        given = ids.to(setup.model.device)
+        greedy = {"do_sample": False, "repetition_penalty": 1.0, "eos_token_id": None}
+        mask = torch.ones_like(given)
+        ids_out = setup.stock.generate(given, attention_mask=mask, max_new_tokens=TOKENS, **greedy)
+        return ids_out[:, PROMPT:]
 
     return race(setup.model, ours, {"stock generate": stock}, {}, setup.repeats)

@@ -22,13 +22,16 @@ def benchmark(setup: Setup) -> DataFrame:
             posed = [(ids, [[label] for label in LABELS]) for ids in questions]
             return torch.stack(ctx.fork(LINK).score_many("A", posed))
 
-        def stock(one_at_a_time: bool) -> Tensor:
+        def stock(**how: bool) -> Tensor:
             joined = own.linked(other, WEIGHT)
-            logits = [joined.read(ids, one_at_a_time).logits for ids in questions.tolist()]
+            logits = [joined.read(ids, **how).logits for ids in questions.tolist()]
             return torch.stack(logits).log_softmax(-1)[..., LABELS]
 
-        peers = {"stock, one pass a question": lambda: stock(False)}
-        slow = {"the paper's method": lambda: stock(True)}
+        peers = {
+            "stock, one pass a question": lambda: stock(copied=True),
+            "the same, sparing a copy of the cache": stock,
+        }
+        slow = {"the paper's method": lambda: stock(one_at_a_time=True)}
         return race(setup.model, ours, peers, slow, setup.repeats)
 
     unrelated = setup.ids(QUESTIONS * setup.rows, LENGTH).unflatten(0, (QUESTIONS, -1))

@@ -51,7 +51,8 @@ def race(
             if name not in (OURS, LIMIT):
                 compared = found.values - expected[found.ran]
                 difference[name] = float(compared.abs().max())
-                if model.dtype == torch.float32 and not difference[name] <= _TOLERANCE:
+                most = _TOLERANCE if model.dtype == torch.float32 else math.inf
+                if not difference[name] < most:
                     raise bl.BridgelensError(
                         f"{name} differs from bridgelens by {difference[name]:.2g}, so their times "
                         "cannot be compared. Run `bridgelens check` on the model."

@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import bridgelens as bl
+from bridgelens.loading import _device
 
 from .stock import Copy
 
@@ -44,7 +45,7 @@ class Setup:
         if self.name != RANDOM:
             return bl.load(self.name, dtype=str(self.dtype), device=self.device)
         torch.manual_seed(0)
-        with torch.device(self.device):
+        with torch.device(_device(None if self.device == "auto" else self.device)):
             config = AutoConfig.for_model("qwen3", **_QWEN3_4B)
             made = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, self.dtype))
         return bl.load(made.eval())

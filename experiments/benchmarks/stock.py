@@ -13,6 +13,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
+from bridgelens import BridgelensError
+from bridgelens.models.driver import sliding_windows
+
+_LONGEST = 1024
+
 
 @dataclass(frozen=True)
 class Copy:
@@ -27,6 +32,12 @@ class Copy:
 
     @classmethod
     def empty(cls, model: Any, rows: int) -> Copy:
+        windows = sliding_windows(model.config.get_text_config())
+        if any(size and size < _LONGEST for size in windows):
+            raise BridgelensError(
+                "The stock peers do not apply sliding windows, and this model's is shorter than "
+                "the benchmark's texts. Use another model."
+            )
         nothing = torch.zeros(rows, 0, device=model.device)
         return cls(model, (), nothing, nothing.sum(1).long(), nothing)
 
@@ -43,9 +54,11 @@ class Copy:
         layers = [(k[:, :, start:], v[:, :, start:]) for k, v in self.layers]
         return replace(self, layers=layers, bias=self.bias[:, start:])
 
-    def read(self, rows: Sequence[Sequence[int]], one_at_a_time: bool = False) -> Copy:
+    def read(
+        self, rows: Sequence[Sequence[int]], one_at_a_time: bool = False, copied: bool = False
+    ) -> Copy:
         ids = pad_sequence([torch.tensor(row) for row in rows], True, -1, padding_side="left")
-        copy, cache = self, DynamicCache(self.layers or None)
+        copy, cache = self, self._cache(copied or one_at_a_time)
         for part in ids.to(self.model.device).split(1 if one_at_a_time else ids.shape[1], 1):
             copy = copy._pass(part, cache)
         return copy
@@ -54,7 +67,7 @@ class Copy:
         self, count: int, stops: Collection[int], may_stop: bool = False
     ) -> tuple[Copy, Int[Tensor, "rows token"]]:
         """Greedy tokens, with -1 from a row's stop on."""
-        copy, cache, tokens = self, DynamicCache(self.layers), []
+        copy, cache, tokens = self, self._cache(copied=False), []
         ends = torch.tensor(list(stops), dtype=torch.long, device=self.model.device)
         ended = torch.zeros_like(self.position, dtype=torch.bool)
         for _ in range(count):
@@ -66,6 +79,15 @@ class Copy:
             tokens.append(token.where(~ended, -1))
             copy = copy._pass(tokens[-1][:, None], cache)
         return copy, torch.stack(tokens, 1) if tokens else self.position[:, None][:, :0]
+
+    def _cache(self, copied: bool) -> DynamicCache:
+        """A new cache copies what it is given. It need not, since a pass never writes in place."""
+        if copied or not self.layers:
+            return DynamicCache(self.layers or None)
+        cache = DynamicCache([(k[:, :, :0], v[:, :, :0]) for k, v in self.layers])
+        for layer, (keys, values) in zip(cache.layers, self.layers, strict=True):
+            layer.keys, layer.values = keys, values
+        return cache
 
     def _pass(self, ids: Int[Tensor, "rows token"], cache: Any) -> Copy:
         real, held = ids >= 0, self.bias.shape[1]

@@ -44,7 +44,7 @@ def benchmark(setup: Setup) -> DataFrame:
         return (patched - low) / (high - low)
 
     def sweeping(prompts: list[str]) -> DataFrame:
-        both = torch.tensor(list(map(model.encode, prompts)), device=setup.device)
+        both = torch.tensor(list(map(model.encode, prompts)), device=model.device)
         (clean, corrupted), length = both.split(1), both.shape[1]
 
         def ours() -> Tensor:

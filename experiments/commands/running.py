@@ -80,13 +80,10 @@ def pilot(
     workers: options.Workers = None,
     ray: options.Ray = None,
     set_: options.Set = None,
-    no_gates: options.NoGates = False,
-    features: options.Features = None,
-    items: options.Items = None,
 ) -> None:
     """Choose a protocol's settings and sample size for a model, and write a ready protocol."""
     resources = Resources(device, memory, workers, ray)
-    plan = Overrides(set_, no_gates, features, items).plan(
+    plan = Overrides(set_).plan(
         protocol,
         model=model,
         seed=seed,

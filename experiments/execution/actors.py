@@ -61,7 +61,7 @@ class Actors(Pool):
             self.wait()
         self.setups = [self._setups[seat] for seat in range(count)]
         first = self.setups[0]
-        self._voice.say(f"Every worker holds the weights {first.weights[:12]}, in {first.dtype}")
+        self._voice.say(f"Every worker holds the weights {first.weights!s:.12}, in {first.dtype}")
 
     def stop(self) -> None:
         for actor in self._actors.values():

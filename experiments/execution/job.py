@@ -22,7 +22,7 @@ from ..protocol import Plan, Protocol
 class Job:
     protocol: Protocol
     device: str | None
-    code_hash: str | None
+    code_hash: str
     pickled: bytes
     """The study, since a protocol may not hold all of it."""
     path: list[str]

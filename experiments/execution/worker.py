@@ -25,7 +25,7 @@ class Setup:
 
     revision: str | None
     dtype: str
-    weights: str
+    weights: str | None
     versions: dict[str, str]
     code_hash: str | None
     host: str

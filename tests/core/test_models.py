@@ -63,6 +63,25 @@ def test_a_folder_and_a_lazy_nnsight_model_load_with_their_tokenizer(tmp_path):
     assert bl.load(tiny.hf("llama", seed=1)).fingerprint != bl.load(tiny.hf("llama")).fingerprint
 
 
+def test_the_configuration_and_the_vocabulary_change_the_fingerprint():
+    longer = tiny.tokenizer()
+    longer.add_tokens(["<new>"])
+    models = [
+        bl.load(tiny.hf("llama"), tokenizer=tiny.tokenizer()),
+        bl.load(tiny.hf("llama"), tokenizer=longer),
+        bl.load(tiny.hf("llama", rms_norm_eps=0.1), tokenizer=tiny.tokenizer()),
+    ]
+    assert len({model.fingerprint for model in models}) == 3
+
+
+def test_a_bridge_has_a_fingerprint_until_it_is_hooked():
+    bridge = bl.load(tiny.hf("llama"), tokenizer=tiny.tokenizer()).bridge()
+    model = bl.load(bridge)
+    assert model.fingerprint
+    bridge.add_hook("blocks.1.hook_resid_pre", lambda x, hook: x * 2)
+    assert model.fingerprint is None
+
+
 def test_one_ablated_weight_changes_the_fingerprint():
     stock = tiny.hf("llama")
     model = bl.load(stock)

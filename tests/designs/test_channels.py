@@ -219,7 +219,7 @@ def test_a_users_channel_runs_from_a_protocol_and_is_not_imported_on_opening(
         (["after", "after"], "two conditions"),
         ([{"name": "overlay", "weight": 2}], "already has a meaning"),
         ([{"name": "x", "channel": "overlay", "wait": 2}], "settings of overlay are"),
-        ([{"name": "x", "channel": "overlay", "layers": [16, 32]}], "two rising shares"),
+        ([{"name": "x", "channel": "overlay", "layer_band": [16, 32]}], "two rising shares"),
     ],
 )
 def test_bad_conditions_are_refused(conditions, fault):

@@ -178,7 +178,7 @@ CASES = {
     "text-tagged": ("text-tagged", lambda s: s.told(ids(s.card[-1]["content"]))),
     "repaired": ("repaired", repaired),
     "layers and heads": (
-        link(gap=5, weight=2, layers=[0.3, 1], heads=[0.5, 1]),
+        link(gap=5, weight=2, layer_band=[0.3, 1], head_band=[0.5, 1]),
         lambda s: placed(s, "overlay", 5, 2.0, layers=[1, 2], heads=[2, 3]),
     ),
     "the note": (

@@ -146,7 +146,7 @@ def test_rows_equal_stock_transformers_with_hooks():
 
 def test_an_items_rows_depend_on_neither_its_batch_nor_the_other_cues():
     model = tiny.chat_model()
-    settings = {"items": MIXED, "narrative_tokens": 6, "layers": 1}
+    settings = {"items": MIXED, "narrative_tokens": 6, "depths": 1}
     together = rows_of(CueMediation(cues=["metadata", "suggested"], **settings), model, 3)
     (stage,) = pickle.loads(pickle.dumps(CueMediation(cues=["suggested"], **settings).stages(3, 0)))
     alone = pd.DataFrame([row for item in stage.items for row in stage.rows(model, [item], {})])

@@ -1,6 +1,5 @@
 """The probe-and-patch procedure, against torch hooks on a stock model."""
 
-import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -167,10 +166,9 @@ def test_a_random_patch_moves_each_token_as_far_as_the_real_one_within_its_rank(
     assert not torch.allclose(*changes, atol=1e-3)
 
 
-def test_a_pairs_rows_do_not_depend_on_its_batch_and_its_stage_can_be_pickled(artifact, rows):
-    stage = pickle.loads(pickle.dumps(PROCEDURE.patch_stage("patch", PAIRS, probe="probe")))
+def test_a_pairs_rows_do_not_depend_on_its_batch(artifact, rows):
     model = tiny.chat_model("llama")
-    alone = [row for pair in stage.items for row in stage.rows(model, [pair], {"probe": artifact})]
+    alone = [row for pair in PAIRS for row in PROCEDURE.patch_rows(model, [pair], artifact)]
     pd.testing.assert_frame_equal(pd.DataFrame(alone), rows, atol=1e-4)
 
 

@@ -366,3 +366,9 @@ def test_integration_is_told_of_a_feature_that_passes_only_once_its_own_p_counts
     monkeypatch.setattr(Paired, "cells", lambda *_: {"R": Evidence("", [marginal])})
     monkeypatch.setattr(integration, "cell", cell)
     assert judged(extended(), {})["sameness", "R"][1].verdict == told[-1] == "supported"
+
+
+def test_a_partial_table_keeps_the_evaluations_own_defaults():
+    study = Rusi(narratization={"samples": 2}, conciliation={"randoms": 1})
+    assert study.narratization == Rusi().narratization.model_copy(update={"samples": 2})
+    assert (study.conciliation.depths, study.conciliation.randoms) == (3, 1)

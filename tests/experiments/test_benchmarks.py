@@ -6,7 +6,8 @@ import torch
 
 import bridgelens as bl
 from bridgelens.experiments.benchmarks import batch, decoding, forks, questions, race
-from bridgelens.experiments.benchmarks.setup import Setup
+from bridgelens.experiments.benchmarks.__main__ import main
+from bridgelens.experiments.benchmarks.setup import RANDOM, Setup
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +21,7 @@ def test_a_batch_of_the_main_sample_equals_both_stock_loops(setup):
     assert (table.loc[["stock, well batched", "the paper's method"], "difference"] < 1e-4).all()
 
 
-@pytest.mark.parametrize(("module", "peers"), [(questions, 4), (decoding, 3)])
+@pytest.mark.parametrize(("module", "peers"), [(questions, 6), (decoding, 3)])
 def test_questions_and_decoding_equal_their_peers(setup, module, peers):
     assert (module.benchmark(setup)["difference"] < 1e-4).sum() == peers
 
@@ -28,6 +29,20 @@ def test_questions_and_decoding_equal_their_peers(setup, module, peers):
 def test_forks_are_timed_at_each_length(setup, monkeypatch):
     monkeypatch.setattr(forks, "FORKS", 2)
     assert tuple(forks.benchmark(setup).index) == forks.LENGTHS
+
+
+def test_the_random_model_needs_no_download_and_bad_input_is_refused(monkeypatch, capsys, tmp_path):
+    shape = {**tiny.GROUPED, "vocab_size": 200}
+    monkeypatch.setattr("bridgelens.experiments.benchmarks.setup._QWEN3_4B", shape)
+    main(["questions"], RANDOM, rows=1, repeats=1)
+    assert "the paper's method" in capsys.readouterr().out
+    for arguments, message in [
+        ((["batch"], RANDOM), "no tokenizer"),
+        ((["forks"], RANDOM, "float32", "nowhere"), "not available"),
+        ((["questions"], str(tiny.save(tmp_path, "mistral"))), "sliding windows"),
+    ]:
+        with pytest.raises(SystemExit, match=message):
+            main(*arguments)
 
 
 def test_a_peer_with_other_numbers_is_refused(setup):

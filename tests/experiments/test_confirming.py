@@ -150,3 +150,20 @@ def test_a_package_that_a_study_borrows_from_is_frozen_with_it(monkeypatch):
     monkeypatch.setattr(Path, "read_bytes", lambda f: read(f) + b"#" * ("patching" in f.parts))
     assert studies.code_digest(kinds[0]) != before[0]
     assert studies.code_digest(kinds[1]) == before[1]
+
+
+def test_the_probes_are_frozen_with_the_studies_that_use_them(monkeypatch):
+    kinds, read = (designs.Localize, designs.Ownership), Path.read_bytes
+    before = list(map(studies.code_digest, kinds))
+    monkeypatch.setattr(Path, "read_bytes", lambda f: read(f) + b"#" * (f.parent.name == "probes"))
+    assert studies.code_digest(kinds[0]) != before[0]
+    assert studies.code_digest(kinds[1]) == before[1]
+
+
+def test_an_edit_to_a_study_in_a_notebook_changes_its_hash():
+    def typed(value):
+        names = {"__name__": "a notebook", "Study": designs.Study}
+        exec(f"class Mine(Study):\n def rows(self): return [{value} for _ in 'ab']", names)
+        return studies.code_digest(names["Mine"])
+
+    assert typed(1.0) == typed(1.0) != typed(2.0)

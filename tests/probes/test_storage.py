@@ -31,16 +31,18 @@ def test_a_saved_probe_loads_as_it_was(tmp_path, probe, labels):
     assert [path.name for path in tmp_path.iterdir()] == ["probe"]
 
 
-def test_a_file_of_version_1_still_loads():
+def test_files_of_format_1_still_load():
     probe = probes.load(SAMPLE)  # fitted on "cold" at (0, 0) and "warm" at (3, 4)
     assert probe.predict([[1, 1], [2, 3]]).tolist() == ["cold", "warm"]
     assert probe.subspace[0].tolist() == pytest.approx([0.6, 0.8])
+    mlp = probes.load(SAMPLE.with_name("mlp-v1.safetensors"))  # fitted on whether signs differ
+    assert mlp.predict([[1, 1], [1, -1], [-1, 1], [-1, -1]]).tolist() == [0, 1, 1, 0]
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "format version 2"),
+        ({"format": 2}, "has format 2"),
         ({"kind": "os.system"}, "damaged"),
         ({"kind": "mlp"}, "damaged"),
         ({"classes": ["a", "b", "c"]}, "damaged"),
