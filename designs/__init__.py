@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from .mediation import CueMediation
     from .ownership import Ownership
     from .predictions import Predictions
-    from .probing import Example, Probing
     from .rusi import Rusi
 
 STUDIES = {
@@ -36,11 +35,9 @@ __all__ = [
     "Choice",
     "ConflictPatching",
     "CueMediation",
-    "Example",
     "Localize",
     "Ownership",
     "Predictions",
-    "Probing",
     "Repair",
     "Report",
     "Rusi",
@@ -56,7 +53,6 @@ _HOMES = {
     "Repair": ".channels",
     "Predictions": ".predictions",
     "Localize": ".localize",
-    "Example": ".probing",
     "Probing": ".probing",
     "CueMediation": ".mediation",
     "ConflictPatching": ".conflict",

@@ -13,7 +13,7 @@ from conllu.exceptions import ParseException
 from conllu.parser import DEFAULT_FIELDS, parse_line
 
 from bridgelens import BridgelensError
-from bridgelens.designs import Example
+from bridgelens.designs.probing import Example
 
 from .tables import line_error, read_table, read_text
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from bridgelens.designs import Probing
+from bridgelens.designs.probing import Probing
 
 from . import options, studies, terminal
 
