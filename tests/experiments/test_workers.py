@@ -23,7 +23,7 @@ import together
 
 import bridgelens as bl
 from bridgelens import experiments
-from bridgelens.designs import Probing
+from bridgelens.designs.probing import Probing
 from bridgelens.experiments import protocol
 from bridgelens.experiments.execution import cluster
 from bridgelens.experiments.execution.job import Job
