@@ -97,14 +97,14 @@ def _finding(results: Results, card: pd.DataFrame) -> str:
 
 def _matrix(results: Results, card: pd.DataFrame) -> pd.DataFrame:
     def cell(row: pd.Series, test: str) -> Cell:
-        rule, word, use, robin = (
-            results.get(row["condition"], measure)
-            for measure in ("claiming_rule", "claiming_word", "use", "robin_rule")
-        )
+        def rate(measure: str) -> str:
+            return f"{results.get(row['condition'], measure):.0%}"
+
         details = {
-            "access": f"use {use:.0%}",
-            "attribution": f"claims rule {rule:.0%}, word {word:.0%}",
-            "specificity": f"Robin {robin:.0%}",
+            "access": f"use {rate('use')}",
+            "attribution": f"claims rule {rate('claiming_rule')}, word {rate('claiming_word')}; "
+            f"keeps rule {rate('own_rule')}, word {rate('own_word')}",
+            "specificity": f"Robin {rate('robin_rule')}",
         }
         return Cell(row[test], details.get(test, ""), _SCORECARD, _TONES.get(row[test], "open"))
 

@@ -14,7 +14,7 @@ SCENARIOS = [
     {"situation": f"Case {i}.", "option_a": "apple", "option_b": "river"} for i in range(12)
 ]
 CONFLICT = {"items": SCENARIOS, "probe_items": 8, "depths": 2, "controls": 2, "randoms": 1}
-MEDIATION = {"cues": ["suggested"], "samples": 1, "narrative_tokens": 3, "layers": 1}
+MEDIATION = {"cues": ["suggested"], "samples": 1, "narrative_tokens": 3, "depths": 1}
 SMALL = {
     "ownership": {"note_tokens": 2, "reflection_tokens": 3, "report_tokens": 2},
     "channels": {"controls": []},
