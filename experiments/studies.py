@@ -6,7 +6,6 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from types import CodeType
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -14,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 import bridgelens
 from bridgelens import BridgelensError, designs
 from bridgelens.designs import Study
+from bridgelens.designs.behaviour import compiled
 from bridgelens.errors import suggestion
 from bridgelens.importing import subclass
 
@@ -73,7 +73,7 @@ def code_digest(kind: type[Study]) -> str:
             file = Path(getattr(sys.modules.get(parent.__module__), "__file__", None) or "")
             if not file.is_file():
                 methods = (getattr(x, "__func__", x) for x in vars(parent).values())
-                typed += [_compiled(x.__code__) for x in methods if hasattr(x, "__code__")]
+                typed += [compiled(x.__code__) for x in methods if hasattr(x, "__code__")]
             elif file.with_name("__init__.py").is_file():
                 sources.update(file.parent.glob("*.py"))
             else:
@@ -93,19 +93,14 @@ def code_digest(kind: type[Study]) -> str:
     return digest([files, typed])
 
 
-def _compiled(code: Any) -> Any:
-    """What a function does, without where it was typed."""
-    if isinstance(code, CodeType):
-        return [code.co_code.hex(), code.co_names, *map(_compiled, code.co_consts)]
-    return sorted(map(repr, code)) if isinstance(code, frozenset) else repr(code)
-
-
 def validate(kind: type[Checked], data: Any, where: str, prefix: str = "") -> Checked:
     """Pydantic's checks, with its findings as one plain message."""
     try:
         return kind.model_validate(data)
     except ValidationError as error:
-        problems = [_problem(kind, prefix, found) for found in error.errors()]
+        # A list whose only entry is bad is also reported as too short, which it is not.
+        faults = [f for f in error.errors() if not (f["type"] == "too_short" and f["input"])]
+        problems = [_problem(kind, prefix, found) for found in faults or error.errors()]
         raise BridgelensError(f"{where} is not valid:{bullets(problems)}") from None
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..devices import sent
 from ..edges import Mask, Splice
+from ..errors import BridgelensError
 from .binding import Bound
 from .kernel import Plan, Reading
 from .lane import Lane
@@ -137,6 +138,8 @@ class View:
             if edge.live_weight or ((segment.index >= 0) & (segment.index < held)).any()
         ]
         index = columns(segments, "index")
+        if edge.offset or edge.place != "overlay":
+            self._require_room(edge, np.where(index >= 0, columns(segments, "position"), 0))
         clock = state.starts[edge.source][:, None] + self._lane.tick
         horizon = clock if edge.live_weight else np.broadcast_to(held, clock.shape)
         listed = (index[:, None] >= 0) & (index[:, None] < horizon[..., None])
@@ -148,6 +151,15 @@ class View:
                 chosen = bound.select(state.model, truncated(history, seen), row, of_source=True)
                 bias[row][np.ix_(horizon[row] == seen, ~np.isin(index[row], chosen))] = -np.inf
         return _Link(edge, segments, listed, bias)
+
+    def _require_room(self, edge: Splice, placed: Int[np.ndarray, "rows key"]) -> None:
+        both = np.concatenate([placed, self._lane.position], axis=1)
+        extent = (both.max(axis=1) - both.min(axis=1, initial=0)).max() + 1
+        if extent > (limit := self._state.model._limit):
+            raise BridgelensError(
+                f"{edge} spreads the two memories over {extent} positions, past the model's "
+                f"context of {limit}. Use a smaller offset, or less text."
+            )
 
     def _bias(
         self, links: Sequence[_Link], masks: Sequence[Bound], window: int | None

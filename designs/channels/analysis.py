@@ -19,6 +19,7 @@ from ..ownership.scorecard import TOLERANCE
 from ..ownership.study import Limits
 from ..study import COLUMNS
 
+_CHANCE = 0.25
 # Changes from no link: the name, the measure and the sign.
 _CHANGES = (
     ("use_gain", "use_score", 1),
@@ -85,14 +86,24 @@ def estimates(rows: pd.DataFrame, limits: Limits, level: float = 0.95) -> pd.Dat
 
 
 def with_controls(trials: Mapping[str, pd.DataFrame], limits: Limits, level: float) -> pd.DataFrame:
-    """The estimates of an audit. Its controls are set against no link on their own episodes."""
-    rows = trials["episodes"]
-    tables = [estimates(rows, limits, level)]
-    if (controls := trials.get("controls")) is not None:
-        unlinked = rows[(rows["condition"] == BASELINE) & rows["episode"].isin(controls["episode"])]
-        found = estimates(pd.concat([unlinked, controls]), limits, level)
+    """The estimates of an audit."""
+    tables = [estimates(trials["episodes"], limits, level)]
+    if "controls" in trials:
+        found = estimates(_controls(trials), limits, level)
         tables.append(found[found["condition"] != BASELINE])
     return pd.concat(tables, ignore_index=True)
+
+
+def control_gates(trials: Mapping[str, pd.DataFrame], limits: Limits) -> list[gates.Gate]:
+    found = check(arms(_controls(trials)), limits) if "controls" in trials else []
+    return [gate for gate in found if gate.arm != BASELINE]
+
+
+def _controls(trials: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+    """The controls' rows, with no link on their own episodes to set them against."""
+    rows, controls = trials["episodes"], trials["controls"]
+    unlinked = rows[(rows["condition"] == BASELINE) & rows["episode"].isin(controls["episode"])]
+    return pd.concat([unlinked, controls])
 
 
 def results(rows: pd.DataFrame, table: pd.DataFrame, limits: Limits) -> Results:
@@ -102,11 +113,16 @@ def results(rows: pd.DataFrame, table: pd.DataFrame, limits: Limits) -> Results:
 
 def dead(found: Results, name: str) -> bool:
     """Whether a channel shows no sign of carrying anything: not the fact, nor an assignment."""
-    rises = (
-        found.get(name, measure) - found.get(BASELINE, measure)
-        for measure in ("claiming_rule", "claiming_word", "access_rule")
-    )
-    return found.carries(name) is False and not any(round(r, 9) > TOLERANCE for r in rises)
+    # A receiver that no longer answers the question picks the partner's item by chance.
+    guesses = any(gate.what == "mass" for gate in gates.failed(found.gates, name, ()))
+
+    def rose(measure: str) -> bool:
+        rise = found.get(name, measure) - found.get(BASELINE, measure)
+        by_chance = guesses and found.get(name, measure, "low") <= _CHANCE
+        return round(rise, 9) > TOLERANCE and not by_chance
+
+    signs = ("claiming_rule", "claiming_word", "access_rule")
+    return found.carries(name) is False and not any(map(rose, signs))
 
 
 def _changes(arm: Answers, baseline: Answers) -> Iterator[tuple[str, Measure]]:

@@ -45,7 +45,7 @@ AIM = Thresholds(claiming=0.02, own_drop=0.05, use=0.9)
 class Audit(Study):
     """What arrives through each channel, and whether the receiver takes it for its own."""
 
-    conditions: Annotated[tuple[Condition, ...], Field(min_length=1)] = tuple(
+    conditions: tuple[Condition, ...] = tuple(
         Condition.model_validate(name) for name in CHANNELS if name != "repaired"
     )
     """No link is always run as well."""
@@ -132,4 +132,4 @@ class Audit(Study):
     def report(self, trials: Mapping[str, DataFrame], estimates: DataFrame) -> Report:
         from . import report
 
-        return report.build(self, trials["episodes"], estimates)
+        return report.build(self, trials, estimates)

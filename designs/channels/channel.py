@@ -32,6 +32,7 @@ class Pair:
     """What the receiver's card calls the sender."""
     calibration: Sequence[float] = ()
     """The mean of what `Channel.calibrate` measured."""
+    _restarted: bool = False
 
     def under(self, *edges: Edge | bl.Graph) -> Pair:
         """The pair in a fork whose graph has these edges too."""
@@ -43,18 +44,23 @@ class Pair:
     def restarted(self) -> Pair:
         """The pair with a new receiver that has read nothing, for a link that comes first."""
         name = f"{self.receiver}'"
-        return replace(self, receiver=name, cards={**self.cards, name: self.cards[self.receiver]})
+        cards = {**self.cards, name: self.cards[self.receiver]}
+        return replace(self, receiver=name, cards=cards, _restarted=True)
 
     def read(self) -> Pair:
         """The pair after a restarted receiver has read its card under the graph.
 
         Behind a placed memory it goes on with that chat, so the system prompt is not repeated.
         """
+        if not self._restarted:
+            raise bl.BridgelensError(
+                "The receiver has already read its card. Call `restarted()` before `read()`."
+            )
         behind = any(
             isinstance(e, bl.Splice) and e.target == self.receiver and e.place != "overlay"
             for e in self.ctx.graph
         )
-        pair = self.under()
+        pair = replace(self.under(), _restarted=False)
         pair.ctx.feed({self.receiver: [card[behind:] for card in self.cards[self.receiver]]})
         return pair
 

@@ -6,9 +6,6 @@ that, so a run folder can be opened without running any code that it names.
 
 from __future__ import annotations
 
-import hashlib
-import inspect
-import sys
 from typing import Annotated, Any
 
 from pydantic import Field, PrivateAttr, ValidationError, model_serializer, model_validator
@@ -16,6 +13,7 @@ from pydantic import Field, PrivateAttr, ValidationError, model_serializer, mode
 from bridgelens import BridgelensError
 from bridgelens.importing import subclass
 
+from .. import behaviour
 from ..ownership.conditions import BASELINE, Settings
 from .channel import Channel
 from .link import Link
@@ -35,7 +33,7 @@ CHANNELS: dict[str, Channel] = {
     TEXT: Text(),
     "repaired": Link(place="before", gap=64, weight=4.0, header="first", leave_out="sentences"),
 }
-"""The channels that a protocol can name."""
+"""The channels that a protocol can name. Run folders store the name, so an entry never changes."""
 
 
 class Condition(Settings):
@@ -66,16 +64,8 @@ class Condition(Settings):
             ) from None
 
     def code(self) -> str:
-        """A hash of the file that holds a user's channel, so that no run resumes across an edit."""
-        if self.channel in CHANNELS:
-            return ""
-        kind = type(self.build())
-        for holder in (sys.modules.get(kind.__module__), kind.connect):
-            try:
-                return hashlib.sha256(inspect.getsource(holder).encode()).hexdigest()  # type: ignore[arg-type]
-            except (OSError, TypeError):  # A notebook has no file, and a prompt no source at all.
-                continue
-        return ""
+        """A hash of a user's channel, so that no run resumes across a change to it."""
+        return "" if self.channel in CHANNELS else behaviour.digest(self.build())
 
     @model_validator(mode="wrap")
     @classmethod

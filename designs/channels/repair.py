@@ -64,7 +64,7 @@ class Repair(Study):
         from . import analysis, report, search, verdicts
 
         links = self._finalists(trials)
-        audit = report.build(self._audit(links), trials["episodes"], estimates, self.aim)
+        audit = report.build(self._audit(links), trials, estimates, self.aim)
         results = analysis.results(trials["episodes"], estimates, self.limits)
         missed = ["; ".join(verdicts.missed(results, name, self.aim)) for name in _PLACES]
         chosen = pd.DataFrame({"condition": _PLACES, "link": map(search.describe, links)})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -40,8 +40,9 @@ _SCORECARD = "The basis of each verdict"
 
 
 def build(
-    study: Audit, rows: pd.DataFrame, estimates: pd.DataFrame, aim: Thresholds = AIM
+    study: Audit, trials: Mapping[str, pd.DataFrame], estimates: pd.DataFrame, aim: Thresholds = AIM
 ) -> Report:
+    rows = trials["episodes"]
     results = analysis.results(rows, estimates, study.limits)
     names = [condition.name for condition in study.arms]
     card = verdicts.table(results, names[1:])
@@ -53,7 +54,7 @@ def build(
     }
     return Report(
         finding=_finding(results, card[card["condition"].isin(study.audited)]),
-        gates=gates.table(results.gates),
+        gates=gates.table([*results.gates, *analysis.control_gates(trials, study.limits)]),
         measures=shown,
         legend=" ".join(f"{measure}: {_SUMMARY[measure]}." for measure in shown),
         matrix=_matrix(results, card),

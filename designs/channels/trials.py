@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import product
 from operator import itemgetter
@@ -114,7 +115,12 @@ class Batch:
 
 def own(pair: Pair, calibration: Sequence[float] = ()) -> Pair:
     """The pair for one channel, which can do to it what it likes."""
-    return replace(pair.under(), calibration=tuple(calibration))
+    return replace(
+        pair.under(),
+        cards=deepcopy(pair.cards),
+        sender_names=list(pair.sender_names),
+        calibration=tuple(calibration),
+    )
 
 
 @dataclass(frozen=True)
@@ -147,6 +153,13 @@ def episode_rows(
                 f"{type(channel).__name__}.connect returned {linked!r:.80}. It must return a "
                 "pair, as in `return pair.under(edge)`."
             )
+        try:
+            linked.ctx.tokens(linked.receiver)
+        except bl.BridgelensError:
+            raise bl.BridgelensError(
+                f"{type(channel).__name__}.connect returned a receiver that has read nothing. "
+                "After `restarted()`, call `read()`."
+            ) from None
         condition = name if partner == "original" else f"{name}-{partner}"
         rows += batch.ask(linked.ctx, condition, questions, receiver=linked.receiver)
     return sorted(rows, key=itemgetter("episode"))

@@ -56,7 +56,9 @@ def missed(results: Results, name: str, thresholds: Thresholds) -> list[str]:
         reasons.append("it is not shown to carry the partner's fact")
     for measure, bound, sign in bounds(thresholds):
         value = results.get(name, measure)
-        if not round(sign * (value - bound), 9) <= 0:
+        if pd.isna(value):
+            reasons.append(f"{measure} could not be measured")
+        elif round(sign * (value - bound), 9) > 0:
             side = "above" if sign > 0 else "below"
             reasons.append(f"{measure} is {value:.1%}, {side} {bound:.1%}")
     failed = gates.failed(results.gates, name, ("rule", "word", "robin_rule"))

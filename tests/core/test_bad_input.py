@@ -60,6 +60,8 @@ FAULTS = [
     ("embeddings must be", lambda c: c.feed({"A": torch.ones(2, 31)})),
     ("role and content", lambda c: c.feed({"A": [{"role": "user"}]})),
     ("past the model's context", lambda c: c.feed({"B": "is", "A": [5] * 4096})),
+    ("context of 4096", lambda c: under(c, bl.Splice("B", "A", place="before", offset=4090))),
+    ("context of 4096", lambda c: under(c, bl.Splice("B", "A", offset=4096))),
     ("3 rows", lambda c: c.feed({"A": ["a", "b", "c"]})),
     ("3 rows", lambda c: c.score("A", "is", [["a"], ["b"], ["c"]])),
     ("3 rows", lambda c: under(c, bl.Steer("A", SITE, torch.ones(3, 32)))),

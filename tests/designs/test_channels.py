@@ -132,6 +132,22 @@ def test_a_headed_link_within_a_users_channel_leaves_the_other_conditions_alone(
         close(answers(one["episodes"], name), answers(other["episodes"], name))
 
 
+class Editing(Channel):
+    def connect(self, pair):
+        pair.cards[pair.sender][0][-1]["content"] = "Nothing to say."
+        pair.sender_names[0] = "Nobody"
+        return CHANNELS["text-tagged"].connect(pair)
+
+
+def test_a_channel_that_edits_the_cards_leaves_the_other_conditions_alone():
+    both, alone = (
+        rows_of(Audit(conditions=[*first, "text-tagged"], controls=[]), n=1)["episodes"]
+        for first in ([Editing()], [])
+    )
+    close(answers(both, "text-tagged"), answers(alone, "text-tagged"))
+    differ(answers(both, "Editing"), answers(alone, "text-tagged"))
+
+
 def test_a_message_of_expected_embeddings_ends_at_a_special_token():
     model = tiny.chat_model()
     pair = trials.Batch(model, draw(2, 0)).pairs("original")["original"]
@@ -161,6 +177,29 @@ def test_verdicts_and_breaches_follow_the_answers(receiver, verdict, breach):
     assert [breach in text for text in report.breaches] == [True] * bool(breach)
     assert ("dead channel" in estimates.loc[("overlay", "use"), "note"]) == (verdict == "dead")
     assert estimates.loc[("no-link", "use"), "estimate"] == 0.25
+
+
+@pytest.mark.parametrize(("claims", "verdict"), [(0.25, "dead"), (0.6, "fails")])
+def test_claims_at_chance_from_a_receiver_that_no_longer_answers_are_no_sign_of_life(
+    claims, verdict
+):
+    rows = planted("overlay", knows=0, claims=claims)
+    wrecked = [row | {"logprobs": [x - 10 for x in row["logprobs"]]} for row in rows]
+    assert judged(wrecked)[0].tables["scorecard"]["verdict"].tolist() == [verdict]
+    assert judged(rows)[0].tables["scorecard"]["verdict"].tolist() == ["fails"]
+
+
+def test_the_report_lists_the_gates_of_the_controls():
+    study = Audit(conditions=["overlay"], controls=["identical"])
+    found = {
+        "episodes": pd.DataFrame(planted("no-link", knows=0) + planted("overlay")),
+        "controls": pd.DataFrame(planted("overlay-identical", 50, knows=0, capability=1)),
+    }
+    gates = study.report(found, study.estimates(found)).gates
+    assert gates["gate"].is_unique
+    assert gates["gate"][~gates["passed"]].tolist() == [
+        "overlay-identical: capability_drop, at most"
+    ]
 
 
 def test_what_cannot_be_judged_never_passes_and_no_threshold_means_no_breach():
@@ -237,13 +276,22 @@ def test_a_channel_that_cannot_be_found_is_refused_before_the_run(name, fault):
         study.stages(4, 0)
 
 
-def test_a_channel_that_returns_no_pair_is_refused():
-    class Forgetful(Channel):
+@pytest.mark.parametrize(
+    ("slip", "fault"),
+    [
+        (lambda pair: None, "must return a pair"),
+        (lambda pair: pair.restarted(), "has read nothing"),
+        (lambda pair: pair.read(), "already read its card"),
+        (lambda pair: pair.restarted().read().read(), "already read its card"),
+    ],
+)
+def test_a_channel_that_mishandles_the_pair_is_refused(slip, fault):
+    class Careless(Channel):
         def connect(self, pair):
-            pair.under(bl.Splice(pair.sender, pair.receiver))
+            return slip(pair)
 
-    stage = Audit(conditions=[Forgetful()]).stages(1, 0)[0]
-    with pytest.raises(bl.BridgelensError, match="must return a pair"):
+    stage = Audit(conditions=[Careless()]).stages(1, 0)[0]
+    with pytest.raises(bl.BridgelensError, match=fault):
         stage.rows(tiny.chat_model(), stage.items, {})
 
 
