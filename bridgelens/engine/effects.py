@@ -50,10 +50,15 @@ class Effects:
 
     def keep(self, site: str, take: Callable[[Cells], Tensor], layer: int | None = None) -> None:
         """Keeps what edges want of a site. For a pattern, give its `layer`."""
-        for group, bound, cells in self.keepers.get(site, ()):
-            values, spliced = take(cells), np.zeros_like(cells[0])
+        if not (keepers := self.keepers.get(site)):
+            return
+        # All questions take theirs at once, since a pattern costs a reading of every key.
+        rows, columns = zip(*(cells for _, _, cells in keepers), strict=True)
+        found = take((np.concatenate(rows), np.concatenate(columns))).split([*map(len, rows)])
+        for (group, bound, cells), values in zip(keepers, found, strict=True):
+            spliced = np.zeros_like(cells[0])
             if layer is not None:
-                listed = self.view.listed(layer)[cells]
+                listed = self.view.listed(layer, cells)
                 values = _compact(values, listed)
                 spliced = listed[:, : self.view.reading.spliced].sum(axis=-1)
             kept = Kept(cells[0], self.lane.index[cells], values, spliced)
@@ -176,7 +181,8 @@ def _weights_at(
 ) -> Float[Tensor, "cell head key"]:
     """The patterns of a few tokens, without computing the rest."""
     rows, columns = cells
-    slots = np.arange(len(rows)) - np.searchsorted(rows, rows)
+    order, slots = np.argsort(rows), np.empty_like(rows)
+    slots[order] = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
     picked = np.zeros((len(q), slots.max() + 1), dtype=np.int64)
     picked[rows, slots] = columns
     at = sent(picked, q.device)[:, None, :, None]

@@ -17,7 +17,7 @@ from ..edges import Mask, Splice
 from ..errors import BridgelensError
 from .binding import Bound
 from .kernel import Plan, Reading
-from .lane import Lane
+from .lane import Cells, Lane
 from .memory import Segment, columns, truncated
 from .placing import as_placed
 from .state import State
@@ -111,11 +111,10 @@ class View:
         )
         return (*self._held, new)
 
-    def listed(self, layer: int) -> Visible:
-        """Which keys belong in each token's pattern."""
-        return np.concatenate(
-            [*(link.listed for link in self._links_at(layer)), self._own], axis=-1
-        )
+    def listed(self, layer: int, cells: Cells | tuple[()] = ()) -> Bool[np.ndarray, "... key"]:
+        """Which keys belong in the pattern of each of these tokens, or of all."""
+        blocks = [*(link.listed for link in self._links_at(layer)), self._own]
+        return np.concatenate([block[cells] for block in blocks], axis=-1)
 
     def _links_at(self, layer: int) -> tuple[_Link, ...]:
         return tuple(link for link in self.links if _covers(link.edge, layer))
