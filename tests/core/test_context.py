@@ -94,6 +94,17 @@ def test_many_questions_do_not_see_each_other_and_each_has_its_cache(gpt2):
     assert ctx.tokens("A") == [LONG]
 
 
+def test_packed_questions_get_each_rows_own_patterns(gpt2):
+    model, pattern = gpt2[1], "blocks.1.attn.hook_pattern"
+    rows, prompts = [LONG, LONG[::-1]], [[3, 4, 5], [6, 7], [3, 8]]
+    ctx = fed(model, {"A": rows}).fork(bl.Graph(bl.Record("A", pattern, positions=[-2, -1])))
+    answers = ctx.score_many("A", [(prompt, [[5]]) for prompt in prompts], cache=True)
+    for prompt, (_, cache) in zip(prompts, answers, strict=True):
+        _, expected = model.bridge().run_with_cache(torch.tensor([row + prompt for row in rows]))
+        close(cache[pattern], expected[pattern][:, :, -2:])
+        differ(cache[pattern][0], cache[pattern][1])
+
+
 def test_equal_prefixes_are_computed_once_and_only_read_positions_are_unembedded(llama):
     ctx = bl.Context(llama[1])
     inputs = {"A": [[*LONG, 3], [*LONG, 4, 5]], "B": [[*LONG, 4, 6], [*LONG, 3]]}
