@@ -87,7 +87,7 @@ def _names(code: CodeType) -> Iterator[str]:
 def _members(holder: object) -> Iterator[tuple[str, Any]]:
     """What the user defined in a class or module, without Python's and pydantic's bookkeeping."""
     for name, member in sorted(vars(holder).items()):
-        if name in ("__init__", "__call__") or not name.startswith(("__", "_abc_")):
+        if isinstance(member, FunctionType) or not name.startswith(("__", "_abc_")):
             yield name, member
 
 

@@ -31,6 +31,9 @@ class Fuser(torch.nn.Module):
     def forward(self, x):
         return x @ self.mix
 
+    def __len__(self):
+        return 17
+
 def make(weight):
     class Mine(Channel):
         _fuser = Fuser()
@@ -77,6 +80,7 @@ def typed(text):
         ("x @ self.mix", "self.mix @ x"),
         ("return 11", "return 12"),
         ("return 13", "return 14"),
+        ("return 17", "return 18"),
         ("weight=weight", "weight=weight + 1"),
     ],
 )
