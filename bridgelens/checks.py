@@ -10,6 +10,7 @@ import torch
 from pandas import DataFrame
 from torch import Tensor
 
+from .chat_checks import Line, chat_checks
 from .context import Context
 from .edges import Edge, Hook, Inject, Mask, Patch, Record, Rewrite, Splice, Steer
 from .errors import BridgelensError
@@ -26,9 +27,10 @@ def check(model: Model) -> DataFrame:
     """A table with the columns `check, status, error, reason`.
 
     The status is "exact" if the relative error is within rounding (1e-3 in float32, 0.3 in 16
-    bits), "refused" if bridgelens declines that use of the model, and otherwise "failed".
+    bits), "refused" if bridgelens declines that use of the model, and otherwise "failed". A chat
+    template is checked too: however a chat is cut into calls, its tokens must be the same.
     """
-    lines: list[tuple[str, str, float | None, str]] = []
+    lines: list[Line] = []
     checks = _Checks(model)
     with evaluating(model._module), without_user_hooks(model._module):
         for name, against, compare in checks.all():
@@ -39,7 +41,7 @@ def check(model: Model) -> DataFrame:
             else:
                 status = "exact" if error <= tolerance(model) else "failed"
                 lines.append((name, status, error, f"against {against}"))
-    return DataFrame(lines, columns=["check", "status", "error", "reason"])
+    return DataFrame([*lines, *chat_checks(model)], columns=["check", "status", "error", "reason"])
 
 
 class _Checks:
@@ -48,8 +50,7 @@ class _Checks:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.own, self.other, self.more = (
-            sample_ids(model._module, count, seed)[0].tolist()
-            for count, seed in ((5, 1), (5, 2), (2, 3))
+            sample_ids(model, count, seed)[0].tolist() for count, seed in ((5, 1), (5, 2), (2, 3))
         )
         self.base = Context(model)
         self.base.feed({"A": self.own, "B": self.other})

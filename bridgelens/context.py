@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal, overload
 
 from jaxtyping import Float
@@ -13,13 +13,14 @@ from torch import Tensor
 
 from .edges import Record
 from .engine import audit, decoding, feeding, inputs, scoring
-from .engine.memory import Agent, History, ids_of, length
+from .engine.memory import EMBEDDING, Agent, History, ids_of, length
 from .engine.observers import Observers
 from .engine.rewriting import rewrite
 from .engine.schedule import upstream
 from .engine.selection import first_input_end
 from .engine.state import State
-from .errors import BridgelensError, integer, is_integer, number
+from .engine.taking_back import make_room
+from .errors import BridgelensError, integer, is_integer, number, warn_of_nan
 from .graph import Graph
 from .models.model import Model
 from .models.text import Text
@@ -37,10 +38,16 @@ class Generation:
 
     tokens: list[list[int]]
     _text: Text = field(repr=False, compare=False)
+    _before: list[list[int]] = field(repr=False, compare=False)
 
     @property
     def text(self) -> list[str]:
-        return [self._text.decode(row) for row in self.tokens]
+        """What each row added to the agent's text, with any space that it begins with."""
+        return list(self._decoded)
+
+    @cached_property
+    def _decoded(self) -> list[str]:
+        return list(map(self._text.decode, self.tokens, self._before))
 
 
 class Context:
@@ -55,6 +62,7 @@ class Context:
                 f"Context needs a loaded model, not a {type(model).__name__}. "
                 "Write bl.Context(bl.load(model))."
             )
+        model._catch_up()
         self._state = State(model, Observers(model._driver.sites))
         self._enter(Graph() if graph is None else graph)
 
@@ -105,6 +113,7 @@ class Context:
         self._check_hooks(self._state, agent)
         audit.check_result(self._state, agent, held.histories)
         assert held.logits is not None
+        warn_of_nan(held.logits, f"The logits of {agent!r}")
         return held.logits.clone()
 
     def tokens(self, agent: str) -> list[list[int]]:
@@ -142,12 +151,7 @@ class Context:
             count = integer("max_tokens", max_tokens, least=0)
             decoding.generate(state, names, count, decoder, _label(label))
         self._state = state
-        return {
-            name: Generation(
-                [list(h[-1].ids) for h in state.agents[name].histories], self.model._text
-            )
-            for name in names
-        }
+        return {name: _generation(state, name) for name in names}
 
     @overload
     def score(
@@ -195,22 +199,24 @@ class Context:
             state.spread(map(len, options), "A list of choices")
             partners = _partners(state, alongside, [agent])
             state.start_clock()
-            asked = []
-            for prompt, choices in zip(prompts, options, strict=True):
+            self._check_hooks(state, agent)
+            # Prompts that take back the same tokens of the memory are scored together.
+            groups: dict[tuple[int, ...], tuple[State, dict[int, scoring.Question]]] = {}
+            for place, (prompt, choices) in enumerate(zip(prompts, options, strict=True)):
                 pieces = feeding.encode_rows(state, agent, prompt, None)
-                histories = state.agents[agent].with_pieces(pieces).histories
-                audit.check_input(state, agent, histories)
-                longest = max(len(choice) for row in choices for choice in row)
-                self._check_hooks(state, agent)
-                audit.check_result(state, agent, histories, ahead=longest - 1, scored=True)
-                asked.append(scoring.Question(histories, choices * (state.rows // len(choices))))
-            answers = scoring.score(state, agent, asked, partners, cache) if asked else []
-        if not cache:
-            return [scores for scores, _ in answers]
-        return [
-            (scores, _cache(state, agent, question.histories, recorded, held))
-            for (scores, recorded), question in zip(answers, asked, strict=True)
-        ]
+                if (gone := tuple(piece.replaces for piece in pieces)) not in groups:
+                    groups[gone] = state.copy(), {}
+                    make_room(groups[gone][0], agent, pieces)
+                start, asked = groups[gone]
+                asked[place] = scoring.question(start, agent, pieces, choices)
+            results: dict[int, Any] = {}
+            for start, asked in groups.values():
+                answers = scoring.score(start, agent, list(asked.values()), partners, cache)
+                for (place, question), (scores, kept) in zip(asked.items(), answers, strict=True):
+                    warn_of_nan(scores, f"The scores of {agent!r}")
+                    recorded = cache and _cache(start, agent, question.histories, kept, held)
+                    results[place] = (scores, recorded) if cache else scores
+        return [results[place] for place in range(len(pairs))]
 
     def cache(self, agent: str) -> Any:
         """What the graph's `Record` edges kept, as a TransformerLens `ActivationCache`.
@@ -256,7 +262,11 @@ class Context:
 
     @contextmanager
     def _call(self) -> Iterator[State]:
-        with self.model._driver.attached():
+        with self.model._attached():
+            if self.model._driver.sites != self._state.observers.sites:
+                raise BridgelensError(
+                    "The model's layers have changed since this context was made. Make a new one."
+                )
             yield self._state.copy()
 
     @staticmethod
@@ -272,6 +282,12 @@ def _rows(state: State, name: str, given: Any) -> list[Any]:
         raise BridgelensError("An input is empty. Give it at least one row.")
     state.spread([len(rows)], name if name == "A prompt" else f"The input for {name!r}")
     return rows
+
+
+def _generation(state: State, name: str) -> Generation:
+    histories = state.agents[name].histories
+    before = [[token for token in ids_of(h[:-1]) if token != EMBEDDING] for h in histories]
+    return Generation([list(h[-1].ids) for h in histories], state.model._text, before)
 
 
 def _label(label: object) -> str | None:

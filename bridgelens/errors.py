@@ -1,9 +1,13 @@
 """The one exception that bad input raises, and the checks that many callers share."""
 
+import datetime
 import math
+import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from difflib import get_close_matches
 from numbers import Integral, Real
+from typing import Any
 
 
 class BridgelensError(Exception):
@@ -31,6 +35,27 @@ def number(name: str, value: object, least: float = -math.inf) -> float:
         bound = f" of at least {least:g}" if math.isfinite(least) else ""
         raise BridgelensError(f"{name} must be a finite number{bound}, not {value!r}.")
     return float(value)
+
+
+def day(value: object) -> datetime.date:
+    """`value` as a date, if it is one or is written like 2026-01-31."""
+    if isinstance(value, datetime.date):
+        return datetime.date(value.year, value.month, value.day)
+    if isinstance(value, str):
+        with suppress(ValueError):
+            return datetime.date.fromisoformat(value)
+    raise BridgelensError(f'date must be a day such as "2026-01-31", not {value!r:.80}.')
+
+
+def warn_of_nan(values: Any, what: str) -> None:
+    """`values` is an array or a tensor. It is a warning, so that the other rows are not lost."""
+    if count := int((values != values).any(1).sum()):
+        warnings.warn(
+            f"{what} hold NaN in {count} of {len(values)} rows. Lower the gain or weight of the "
+            "edges, check what any hook returns, or load the model in float32.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 def suggestion(word: object, known: Iterable[str]) -> str:

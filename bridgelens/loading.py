@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
+import datetime
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from torch import nn
 from transformers.utils import cached_file
 
-from .errors import BridgelensError
-from .models.bridged import BridgeDriver
-from .models.driver import Driver, evaluating, without_user_hooks
-from .models.model import Model, Usage
-from .models.native import NativeDriver
-from .self_check import sample_ids, self_check
-
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+from .errors import BridgelensError, day
+from .models import adapters
+from .models.anatomy import require_plain_layers
+from .models.files import optional_file
+from .models.model import Model
+from .models.precision import default_dtype, named_dtype, stored_dtype
+from .models.template import Template, template_variables
+from .self_check import refusing
 
 
 def load(
@@ -29,13 +30,26 @@ def load(
     dtype: str | torch.dtype | None = None,
     device: str | torch.device | None = None,
     revision: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    date: datetime.date | str | None = None,
 ) -> Model:
-    """Loads a hub name or folder, or takes a transformers, nnsight or TransformerLens model.
+    """Loads a hub name or folder, or takes a transformers, PEFT, nnsight or TransformerLens model.
 
     A held model keeps its dtype and device, and is left as it was found. Otherwise the default is
-    the best device there is, and bfloat16 where that is fast. `device="auto"` spreads the model
-    over all devices. A model that bridgelens cannot run exactly is refused.
+    the best device there is, and no less precision than the checkpoint has. `device="auto"` spreads
+    the model over all devices. A model that bridgelens cannot run exactly is refused.
+
+    `chat_template_kwargs` are the chat template's variables, as in `{"enable_thinking": False}`.
+    `date` is the day that the template's clock shows: today by default, and fixed from here on.
     """
+    variables, date = template_variables(chat_template_kwargs), None if date is None else day(date)
+    model = _loaded(source, tokenizer, dtype, device, revision)
+    model._template = Template(model._text, variables, date)
+    model._template.warn_of_unread()
+    return model
+
+
+def _loaded(source: Any, tokenizer: Any, dtype: Any, device: Any, revision: str | None) -> Model:
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = _fetch(transformers.AutoTokenizer.from_pretrained, os.fspath(tokenizer))
     if not isinstance(source, str | os.PathLike):
@@ -46,24 +60,41 @@ def load(
             )
         return _held(source, tokenizer)
 
-    name = os.fspath(source)
-    where = _device(device)
-    kind = _dtype(dtype, where)
-    if not Path(name).is_dir():
-        revision = _fetch(_commit, name, revision=revision)
-    elif revision is not None:
-        raise BridgelensError(f"{name} is a folder, which has no revisions. Leave revision out.")
+    name, where = os.fspath(source), _device(device)
+    kind = None if dtype is None else named_dtype(dtype)
+    revision = _pinned(name, revision)
+    homes = [(name, revision)]
+    if base := _fetch(adapters.base_of, name, revision=revision):
+        homes.append((base[0], _pinned(*base)))
+    module = _weights(*homes[-1], kind, where)
+    if base:
+        module = adapters.unwrapped(
+            _fetch(adapters.adapted, name, module=module, revision=revision)
+        )
+    for home, commit in homes:  # An adapter may bring a tokenizer, or leave that to its base.
+        if tokenizer is None and _may_have_tokenizer(home, commit, optional=home != homes[-1][0]):
+            tokenizer = _fetch(transformers.AutoTokenizer.from_pretrained, home, revision=commit)
+    return Model(module, tokenizer, name, revision)
+
+
+def _weights(name: str, revision: str | None, dtype: torch.dtype | None, device: str) -> Any:
     config = _fetch(transformers.AutoConfig.from_pretrained, name, revision=revision)
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        kind = transformers.AutoModelForCausalLM
+    elif _has_text_side(config):
+        kind = transformers.AutoModelForImageTextToText
+    else:
         raise BridgelensError(
             f"{name} is a {config.model_type} model. Use a causal language model."
         )
+    with refusing(name):
+        require_plain_layers(config)
     module, found = _fetch(
-        transformers.AutoModelForCausalLM.from_pretrained,
+        kind.from_pretrained,
         name,
         revision=revision,
-        dtype=kind,
-        device_map=where,
+        dtype=dtype or default_dtype(_fetch(stored_dtype, name, revision=revision), device),
+        device_map=device,
         use_safetensors=True,
         output_loading_info=True,
     )
@@ -72,9 +103,13 @@ def load(
             f"{name} lacks {len(missing)} weights, such as {missing[0]}, which would be left "
             "random. Use a whole checkpoint of a causal language model."
         )
-    if tokenizer is None and _may_have_tokenizer(name):
-        tokenizer = _fetch(transformers.AutoTokenizer.from_pretrained, name, revision=revision)
-    return _checked(module, tokenizer, name, revision)
+    return module
+
+
+def _has_text_side(config: Any) -> bool:
+    """Whether it is a causal language model that can also look at images."""
+    sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return sees and not config.is_encoder_decoder
 
 
 def _held(source: Any, tokenizer: Any) -> Model:
@@ -92,6 +127,7 @@ def _held(source: Any, tokenizer: Any) -> Model:
         if not getattr(envoy, "dispatched", True):
             envoy.dispatch()
         module = envoy._module
+    module = adapters.unwrapped(module)
     if (
         not isinstance(module, transformers.PreTrainedModel)
         or module.get_output_embeddings() is None
@@ -101,43 +137,8 @@ def _held(source: Any, tokenizer: Any) -> Model:
             "language model from transformers (AutoModelForCausalLM), nnsight or TransformerLens."
         )
     tokenizer = getattr(source, "tokenizer", None) if tokenizer is None else tokenizer
-    return _checked(
-        module, tokenizer, module.name_or_path or type(module).__name__, None, bridge, envoy
-    )
-
-
-def _checked(
-    module: Any,
-    tokenizer: Any,
-    name: str,
-    revision: str | None,
-    bridge: Any = None,
-    envoy: Any = None,
-) -> Model:
-    root: nn.Module = module if bridge is None else bridge
-    try:
-        with evaluating(root), without_user_hooks(root):
-            ids = sample_ids(module)
-            driver: Driver = NativeDriver(module, ids) if bridge is None else BridgeDriver(bridge)
-            model = Model(driver, tokenizer, name, revision, envoy)
-            self_check(model, ids)
-            model.usage = Usage()
-    except torch.OutOfMemoryError:
-        raise
-    except (
-        BridgelensError,
-        AttributeError,
-        LookupError,
-        RuntimeError,
-        TypeError,
-        ValueError,
-    ) as error:
-        reason = error if isinstance(error, BridgelensError) else f"its self-check raised {error!r}"
-        raise BridgelensError(
-            f"bridgelens cannot run {name} exactly: {reason}. Use a supported family, such as "
-            "Llama, Qwen, Mistral, Gemma, Phi-3, GPT-2, GPT-NeoX, OLMo 2 or gpt-oss."
-        ) from error
-    return model
+    name = module.name_or_path or type(module).__name__
+    return Model(module if bridge is None else bridge, tokenizer, name, None, envoy)
 
 
 def _fetch(loader: Any, name: str, **options: Any) -> Any:
@@ -161,14 +162,24 @@ def _fetch(loader: Any, name: str, **options: Any) -> Any:
             logging.enable_progress_bar()
 
 
-def _commit(name: str, revision: str | None, **_: object) -> str:
+def _pinned(name: str, revision: str | None) -> str | None:
     """The commit that a hub model's revision stands for, so that all its files come from one."""
-    return Path(cached_file(name, "config.json", revision=revision)).parent.name
+
+    def commit(name: str, **_: object) -> str:
+        file = optional_file(name, adapters.CONFIG, revision)
+        return Path(file or cached_file(name, "config.json", revision=revision)).parent.name
+
+    if not Path(name).is_dir():
+        return _fetch(commit, name)
+    if revision is not None:
+        raise BridgelensError(f"{name} is a folder, which has no revisions. Leave revision out.")
+    return None
 
 
-def _may_have_tokenizer(name: str) -> bool:
-    folder = Path(name)
-    return not folder.is_dir() or any([*folder.glob("tokenizer*"), *folder.glob("vocab*")])
+def _may_have_tokenizer(name: str, revision: str | None, optional: bool) -> bool:
+    if (folder := Path(name)).is_dir():
+        return any([*folder.glob("tokenizer*"), *folder.glob("vocab*")])
+    return not optional or bool(optional_file(name, "tokenizer_config.json", revision))
 
 
 def _device(device: str | torch.device | None) -> str:
@@ -183,19 +194,3 @@ def _device(device: str | torch.device | None) -> str:
                 "leave it out."
             ) from None
     return str(device)
-
-
-def _dtype(dtype: str | torch.dtype | None, device: str) -> torch.dtype:
-    if dtype is None:
-        return torch.bfloat16 if _bfloat16_is_fast(device) else torch.float32
-    name = str(dtype).removeprefix("torch.")
-    if name not in _DTYPES:
-        raise BridgelensError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}.")
-    return _DTYPES[name]
-
-
-def _bfloat16_is_fast(device: str) -> bool:
-    if device.startswith("cuda") or (device == "auto" and torch.cuda.is_available()):
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    features = torch.cpu.get_capabilities()
-    return device != "mps" and any(features.get(name) for name in ("amx_bf16", "avx512_bf16"))

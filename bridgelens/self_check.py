@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -16,19 +19,25 @@ from .engine.memory import Agent
 from .engine.observers import Observers
 from .engine.state import State
 from .errors import BridgelensError
-from .models.model import Model
+from .models.anatomy import require_plain_layers
+from .models.bridged import BridgeDriver, build_bridge
+from .models.driver import evaluating, without_user_hooks
+from .models.fingerprint import offloaded, switches
+from .models.model import Model, Usage
 from .models.native import NativeDriver
+from .models.reach import context_limit, narrow_windows
 from .models.rotation import Rotation
 from .models.sites import EMBED, POS_EMBED, site_name
 
 _OFFSET = 7
+_FAULTS = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
-def sample_ids(module: Any, count: int = 6, seed: int = 0) -> Int[Tensor, "1 position"]:
+def sample_ids(model: Model, count: int = 6, seed: int = 0) -> Int[Tensor, "1 position"]:
     """Common tokens, since rare ones may be untrained and behave wildly in low precision."""
-    vocabulary = min(module.config.get_text_config().vocab_size, 2000)
+    vocabulary = min(model._vocabulary, 2000)
     ids = np.random.default_rng(seed).integers(vocabulary // 4, vocabulary, (1, count))
-    return torch.from_numpy(ids).to(module.device)
+    return torch.from_numpy(ids).to(model.device)
 
 
 def tolerance(model: Model) -> float:
@@ -49,7 +58,63 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
     return float((found - expected).norm() / expected.norm().clamp(min=1e-12))
 
 
-def self_check(model: Model, ids: Int[Tensor, "1 position"]) -> None:
+def examine(model: Model) -> None:
+    """Finds out how to run a model. One that fails its self-check is refused."""
+    module, is_bridge = model._module, model._root is not model._module
+    trial = copy.copy(model)
+    trial.usage = Usage()
+    with refusing(model.name), evaluating(model._root), without_user_hooks(model._root):
+        require_plain_layers(module.config)
+        ids = sample_ids(model)
+        trial._driver = BridgeDriver(model._root) if is_bridge else NativeDriver(module, ids)
+        trial._limit = context_limit(module.config.get_text_config())
+        with narrow_windows(trial._driver, ids):
+            _self_check(trial, ids)
+    vars(model).update(vars(trial), usage=model.usage)
+
+
+@contextmanager
+def refusing(name: str) -> Iterator[None]:
+    """Gives any fault within the block as the reason that a model is refused."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except (BridgelensError, *_FAULTS) as error:
+        reason = error if isinstance(error, BridgelensError) else f"its self-check raised {error!r}"
+        raise BridgelensError(
+            f"bridgelens cannot run {name} exactly: {reason}. Use a supported family, such as "
+            "Llama, Qwen3, Mistral, Gemma 3, Phi-3, GPT-2, GPT-NeoX, OLMo 2 or gpt-oss."
+        ) from error
+
+
+def checked_bridge(model: Model) -> Any:
+    """A TransformerLens bridge on the model's weights, if it computes what the model does."""
+    module, cannot = model._module, f"TransformerLens cannot bridge {model.name}"
+    if offloaded(module):
+        raise BridgelensError(f"{cannot} while weights are offloaded. Load it without offloading.")
+    if any(type(part).__module__.startswith("bitsandbytes") for part in module.modules()):
+        raise BridgelensError(
+            f"{cannot}: its weights are quantised by bitsandbytes, which a bridge cannot share. "
+            "Load it without quantisation."
+        )
+    ids = sample_ids(model)
+    try:
+        bridge = build_bridge(module, model.tokenizer, model.name)
+        with evaluating(module), without_user_hooks(module):
+            found, expected = bridge(ids), model._driver.reference(ids)
+    except torch.OutOfMemoryError:
+        raise
+    except (ImportError, *_FAULTS) as error:
+        raise BridgelensError(f"{cannot}: {error}") from error
+    if switches(module) and not (
+        relative_error(comparable(model, found), comparable(model, expected)) <= tolerance(model)
+    ):
+        raise BridgelensError(f"{cannot}: it would leave out an adapter. Merge the adapter first.")
+    return bridge
+
+
+def _self_check(model: Model, ids: Int[Tensor, "1 position"]) -> None:
     """Compares cached logits with the model's own, and the sites with their names.
 
     A second row reads the same tokens at later positions, to learn how keys move.
@@ -70,7 +135,13 @@ def self_check(model: Model, ids: Int[Tensor, "1 position"]) -> None:
             raise BridgelensError(f"{fault} (relative error {error:.2g})")
 
     found, expected = comparable(model, agent.logits[0]), comparable(model, expected)
-    require(found, expected, "its logits differ under our attention", tolerance(model))
+    fault = "its logits differ under our attention"
+    if any(type(part).__name__ == "Linear8bitLt" for part in model._module.modules()):
+        fault = "in 8 bits, bitsandbytes rounds each token by the others that share its pass"
+    require(found, expected, fault, tolerance(model))
+    other_values = "its q, k and v have an unknown layout"
+    if any(hasattr(part, "v_norm") for part in model._module.modules()):
+        other_values = "it normalises its values, so hook_v would not be what its memory holds"
     stream = agent.last[EMBED] + agent.last.get(POS_EMBED, 0)
     for layer in range(model.n_layers):
         pre, attn, mlp, post = (
@@ -80,7 +151,7 @@ def self_check(model: Model, ids: Int[Tensor, "1 position"]) -> None:
         require(stream, pre, f"the input of layer {layer} is not the output of what precedes it")
         require(pre + attn + mlp, post, f"layer {layer} does not just add attention and an MLP")
         values = agent.segments[-1].values[layer][:, :, -1]
-        require(agent.last[site_name("v", layer)], values, "its q, k and v have an unknown layout")
+        require(agent.last[site_name("v", layer)], values, other_values)
         stream = post
     model._rotation = Rotation(model._module, agent.segments[0].keys, _OFFSET, one_step)
     model._branches = isinstance(model._driver, NativeDriver) and _can_branch(model, ids)

@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -122,6 +122,10 @@ class Study(BaseModel, ABC):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
+    reads_replies: ClassVar[bool] = False
+    """Whether it reads answers straight after the assistant's header. A run then turns the
+    model's thinking off, or stops if it cannot."""
+
     @abstractmethod
     def stages(self, n: int, seed: int) -> Sequence[Stage]:
         """The stages of a run of `n` episodes, in order. The same arguments give the same items."""
@@ -183,7 +187,7 @@ class Study(BaseModel, ABC):
 
 
 def require_chat(model: Model) -> None:
-    if not getattr(model.tokenizer, "chat_template", None):
+    if not model._template.exists:
         raise BridgelensError(
             f"{model.name} has no chat template, and this study is a conversation. Name a "
             "chat model, such as HuggingFaceTB/SmolLM2-360M-Instruct."

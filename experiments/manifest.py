@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -123,18 +123,36 @@ class Sitting(BaseModel):
 
 
 class Manifest(Sitting, Record):
-    """A run. `revision` and `dtype` are those that were loaded, whatever the protocol left open."""
+    """A run. From `revision` to `date` it has what was loaded, whatever the protocol left open."""
 
     name: str
     model: str
     revision: str | None
     dtype: str
+    chat_template_kwargs: dict[str, Any] = {}
+    date: str | None = None
+    """A run that has none read the clock, so its date is the day that it started."""
     fingerprint: str | None
     held: bool = False
     """Whether the caller held the model, and so may have changed it since it was loaded."""
     seed: int
     frozen: Frozen | None = None
     resumed: list[Sitting] = []
+
+    @property
+    def day(self) -> str:
+        return self.date or self.started[:10]
+
+    @property
+    def thinking_note(self) -> list[str]:
+        """A sentence, if the run turned the model's thinking off by itself."""
+        switches = self.chat_template_kwargs.keys() - self.protocol.chat_template_kwargs.keys()
+        return [
+            f"Thinking is turned off ({name} = false), since this study reads each answer "
+            "straight after the assistant's header."
+            for name in sorted(switches)
+            if self.chat_template_kwargs[name] is False
+        ]
 
     @property
     def sittings(self) -> list[Sitting]:

@@ -14,6 +14,17 @@ Model = Annotated[str | None, Option("--model", help="A hub name or a folder.")]
 Revision = Annotated[str | None, Option("--revision", help="The model's commit, branch or tag.")]
 Dtype = Annotated[str | None, Option("--dtype", help="float32, bfloat16, float16 or auto.")]
 Device = Annotated[str | None, Option("--device", help="Such as cpu or cuda:1. Default: the best.")]
+TemplateKwargs = Annotated[
+    list[str] | None,
+    Option(
+        "--chat-template-kwargs",
+        metavar="KEY=VALUE",
+        help="A variable of the chat template, such as enable_thinking=false, or a JSON object.",
+    ),
+]
+Date = Annotated[
+    str | None, Option("--date", help="The day that the chat template shows, such as 2026-01-31.")
+]
 N = Annotated[int | None, Option("--n", help="The number of episodes.")]
 Seed = Annotated[int | None, Option("--seed", help="The seed that the episodes come from.")]
 BatchSize = Annotated[

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 import os
 import re
 import tomllib
@@ -13,12 +14,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 import tomli_w
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator
 from pydantic_core import to_jsonable_python
 
 from bridgelens import BridgelensError
 from bridgelens.designs import Study
-from bridgelens.errors import suggestion
+from bridgelens.errors import day, suggestion
 
 from . import studies
 from .identity import digest, plain
@@ -42,10 +43,21 @@ class Protocol(BaseModel):
     model: str = Field(min_length=1)
     revision: str | None = Field(None, min_length=1)
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    chat_template_kwargs: dict[str, JsonValue] = Field({}, exclude_if=operator.not_)
+    date: str | None = Field(None, exclude_if=operator.not_)
+    """Both are left out where unset, so that they are no part of such a protocol's hash."""
     n: int = Field(ge=1, le=1_000_000)
     seed: int = Field(0, ge=0, lt=2**32)
     batch_size: int | None = Field(None, ge=1)
     settings: dict[str, Any] = {}
+
+    @field_validator("date", mode="before")
+    @classmethod
+    def _as_text(cls, given: Any) -> str | None:
+        try:
+            return None if given is None else day(given).isoformat()
+        except BridgelensError as error:
+            raise ValueError(str(error).removeprefix("date ")) from None
 
     def essence(self) -> dict[str, Any]:
         """All that can change a result."""
@@ -133,20 +145,20 @@ def plan(
     return Plan(name, resolved, study, path)
 
 
-def assignments(texts: Sequence[str]) -> dict[str, Any]:
+def assignments(texts: Sequence[str], flag: str = "--set") -> dict[str, Any]:
     """`KEY=VALUE` texts as settings. A value is TOML, or else a word that needs no quotes."""
     settings = {}
     for text in texts:
         key, equals, value = (part.strip() for part in text.partition("="))
         if not (key and equals and value):
-            raise BridgelensError(f"--set {text!r} is not KEY=VALUE. Write it as --set weight=2.")
+            raise BridgelensError(f"{flag} {text!r} is not KEY=VALUE. Write it as {flag} weight=2.")
         try:
             (settings[key],) = _toml(f"value = {value}").values()
         except ValueError:
             if value[0] in "[{\"'":
                 raise BridgelensError(
-                    f"The value of --set {key} is not TOML: {value}. Put quotes around text, "
-                    """and around the whole for the shell: --set 'names=["a", "b"]'."""
+                    f"The value of {flag} {key} is not TOML: {value}. Put quotes around text, "
+                    f"""and around the whole for the shell: {flag} 'names=["a", "b"]'."""
                 ) from None
             settings[key] = value
     return settings

@@ -111,7 +111,7 @@ class Run:
     def cautions(self) -> list[str]:
         """What a reader should know about how the rows were made."""
         first, *later = self.manifest.sittings
-        cautions = list(self.study.cautions())
+        cautions = [*self.study.cautions(), *self.manifest.thinking_note]
         if any(sitting.code_hash != first.code_hash for sitting in later):
             cautions.append("The study's code changed while these rows were being made.")
         elif self._code_hash != first.code_hash:

@@ -23,18 +23,19 @@ def resumable(path: Path, plan: Plan, outline: Sequence[Outline]) -> Manifest | 
     # Two names may stand for one commit, so revisions are compared once the model is loaded.
     old, new = manifest.protocol.essence(), plan.protocol.essence()
     old |= {"revision": new["revision"], "dtype": new["dtype"] and manifest.dtype}
+    old["date"] = new.setdefault("date", None) and (manifest.date or new["date"])
     _refuse_if(path, differences(old, new) or changed_items(manifest.stages, outline))
     return manifest
 
 
 def pinned(plan: Plan, manifest: Manifest | None) -> Plan:
-    """The plan with the commit and dtype that its run began with, where it leaves them open.
+    """The plan with the commit, dtype and date that its run began with, where it leaves them open.
 
-    A branch on the hub moves on, and another device has another default dtype.
+    A branch on the hub moves on, as does the clock, and another device has another default dtype.
     """
     if manifest is None:
         return plan
-    began: dict[str, str | None] = {"dtype": manifest.dtype}
+    began: dict[str, str | None] = {"dtype": manifest.dtype, "date": manifest.day}
     if plan.protocol.revision in (None, manifest.protocol.revision):
         began["revision"] = manifest.revision
     return replace(plan, protocol=plan.protocol.model_copy(update=began))
@@ -46,7 +47,8 @@ def require_same_model(path: Path, manifest: Manifest, setup: Setup) -> None:
             f"{path} already holds rows, and the model carried hooks then or does now. There is no "
             "telling whether they act alike, so give `out` a new folder."
         )
-    stored = manifest.model_dump(include={"revision", "dtype"}) | {"weights": manifest.fingerprint}
+    stored = manifest.model_dump(include={"revision", "dtype", "chat_template_kwargs"})
+    stored |= {"weights": manifest.fingerprint, "date": manifest.day}
     _refuse_if(path, differences(stored, setup.loaded()))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 import bridgelens as bl
 from bridgelens.designs import Study
+from bridgelens.models.template import template_variables
 
 from .execution.resources import Resources
 from .execution.worker import dtype_name
@@ -26,6 +28,8 @@ def run(
     dtype: str | None = None,
     device: str | None = None,
     revision: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    date: datetime.date | str | None = None,
     batch_size: int | None = None,
     memory: int | str | None = None,
     workers: int | None = None,
@@ -37,10 +41,11 @@ def run(
     """Run or resume a protocol, as `bridgelens run` does, and open its folder.
 
     `protocol` is a shipped name, a TOML file, or a Study, which needs `model` and `n`. The other
-    arguments override it; the keys of `settings` may be dotted.
+    arguments override it; the keys of `settings` may be dotted. A loaded model brings its
+    `chat_template_kwargs`, and its `date` if it was given one.
     """
     resources = Resources(device, memory, workers, ray)
-    held = None
+    held, variables = None, template_variables(chat_template_kwargs)
     if isinstance(model, str | os.PathLike):
         model = os.fspath(model)
     elif model is not None:
@@ -55,6 +60,10 @@ def run(
             )
         held, dtype = model, dtype_name(model)
         model = held.name or "unnamed"
+        variables = held.chat_template_kwargs | variables
+        date = date or (held.date if held._template.is_dated else None)
     options = {"n": n, "seed": seed, "dtype": dtype, "revision": revision, "batch_size": batch_size}
-    planned = plan(protocol, settings, model=model, **options)
+    planned = plan(
+        protocol, settings, model=model, chat_template_kwargs=variables, date=date, **options
+    )
     return execute(resources.applied(planned, batch_size), out, resources, held, progress)

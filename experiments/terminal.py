@@ -4,16 +4,12 @@ from __future__ import annotations
 
 import re
 import textwrap
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from rich import box
 from rich.cells import cell_len
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -25,7 +21,6 @@ if TYPE_CHECKING:
     from .display import Cell, Grid
     from .results import Run
 
-SECONDS_BETWEEN_LOG_LINES = 20
 _TONES = {"good": "green", "bad": "bold red", "open": "yellow", "none": "dim", "": ""}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -127,42 +122,6 @@ class Voice:
 
     def warn(self, words: str) -> None:
         say(words, "yellow", stderr=True)
-
-    @contextmanager
-    def progress(self, name: str, total: int, left: int) -> Iterator[Callable[[int], None]]:
-        """A bar with the time left; in a log file, a line now and then."""
-        console = Console(stderr=True)
-        drawn = console.is_interactive or console.is_jupyter
-        bar = Progress(
-            *(TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()),
-            TimeRemainingColumn(elapsed_when_finished=True),
-            TextColumn("{task.fields[suffix]}"),
-            console=console,
-            refresh_per_second=2,
-            speed_estimate_period=float("inf"),  # one batch can outlast any window
-        )
-        task = bar.add_task(name, total=total, completed=total - left, suffix="left")
-        bar.advance(task, 0)  # the speed is measured from the first sample on
-        logged = float("-inf")
-
-        def advance(items: int) -> None:
-            nonlocal logged
-            bar.advance(task, items)
-            state = bar.tasks[0]
-            bar.update(task, suffix="taken" if state.finished else "left")
-            if not drawn and (
-                state.finished or time.monotonic() > logged + SECONDS_BETWEEN_LOG_LINES
-            ):
-                logged = time.monotonic()
-                seconds = round((state.elapsed if state.finished else state.time_remaining) or 0)
-                clock = f"{timedelta(seconds=seconds)} {state.fields['suffix']}"
-                self.say(f"{name}: {state.completed:.0f}/{total}, {clock}")
-
-        if drawn and left and not self.quiet:
-            with bar:
-                yield advance
-        else:
-            yield advance
 
 
 def _entry(value: object) -> object:

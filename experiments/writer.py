@@ -21,6 +21,7 @@ from .execution.worker import Setup
 from .folder import Folder, locked
 from .identity import bullets
 from .manifest import Manifest, Sitting, outlines
+from .progress import Bar
 from .protocol import Plan
 from .results import Run
 
@@ -74,6 +75,8 @@ class _Writer:
                 folder = self._tidied(self._manifest(manifest, pool.setups[0], model is not None))
                 if not finished:
                     self.voice.say(f"{'Resuming' if manifest else 'Running into'} {path}")
+                    for note in folder.manifest.thinking_note:
+                        self.voice.warn(note)
                     folder.write_manifest()
                     self._fill(folder, pool)
         if finished:
@@ -95,6 +98,8 @@ class _Writer:
             model=protocol.model,
             revision=setup.revision,
             dtype=setup.dtype,
+            chat_template_kwargs=setup.chat_template_kwargs,
+            date=setup.date,
             fingerprint=setup.weights,
             held=held,
             seed=protocol.seed,
@@ -121,12 +126,12 @@ class _Writer:
             stage, gaps = self.stages[number], folder.missing(outline)
             left = sum(map(len, gaps))
             sized = sizers(stage, left, pool.setups, *asked)
-            with self.voice.progress(stage.name, outline.items, left) as advance:
+            with Bar(self.voice, stage.name, outline.items, left).shown(pool.under_way) as bar:
                 for span, batch in scheduling.batches(
                     pool, number, stage.name, gaps, sized, artifacts, self.voice
                 ):
                     folder.write_shard(outline, span, batch.parquet)
-                    advance(len(span))
+                    bar.advance(len(span), batch.tokens)
             if stage.fit is not None:
                 if not folder.has_artifact(outline):
                     folder.write_artifact(outline, stage.fit(folder.rows(outline), dict(artifacts)))

@@ -165,12 +165,11 @@ def _tokenised(model: bl.Model, text: str, literal: bool) -> tuple[list[int], np
     tokenizer = model.tokenizer
     if not getattr(tokenizer, "is_fast", False):
         raise DataError("text needs a fast tokenizer. Pass one to bl.load, or give token ids.")
-    encoded = tokenizer(
-        text, return_offsets_mapping=True, split_special_tokens=literal, verbose=False
-    )
-    ids, offsets = encoded["input_ids"], np.array(encoded["offset_mapping"]).reshape(-1, 2)
-    doubled = int(ids[:2] == [tokenizer.bos_token_id] * 2 and not offsets[0].any())
-    return ids[doubled:], offsets[doubled:]
+    options = {"add_special_tokens": False, "split_special_tokens": literal, "verbose": False}
+    encoded = tokenizer(text, return_offsets_mapping=True, **options)
+    ids = model._text.started(encoded["input_ids"])
+    offsets = [(0, 0)] * (len(ids) - len(encoded["input_ids"])) + encoded["offset_mapping"]
+    return ids, np.array(offsets).reshape(-1, 2)
 
 
 def _batches(rows: Sequence[_Row], tokens: int) -> Iterator[Sequence[_Row]]:
@@ -226,4 +225,4 @@ def _for(batch: Sequence[_Row], value: Any) -> Any:
 def _text(model: bl.Model, ids: list[int]) -> str:
     if model.tokenizer is None:
         return " ".join(map(str, ids))
-    return model.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+    return model._text.decode(ids)

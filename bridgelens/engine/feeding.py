@@ -15,6 +15,7 @@ from .memory import Agent, History, PerRow, Piece
 from .schedule import advance, in_feed, loops, waves
 from .state import State
 from .step import is_plain
+from .taking_back import make_room
 
 _COLUMNS = 1024
 """Tokens a row in one pass: the attention bias grows with this times the memory's length."""
@@ -33,14 +34,14 @@ def continued(state: State, name: str) -> Iterator[Sequence[History]]:
 def encode_rows(state: State, name: str, rows: Sequence[Any], label: str | None) -> list[Piece]:
     """An input's pieces, one for each row of the context."""
     before: Sequence[History] = state.agents[name].histories
-    if not before[0]:
+    if not (own := bool(before[0])):
         before = next(continued(state, name), before)
     encoded: dict[tuple[int, object], Piece] = {}
     pieces = []
     for row, past in zip(list(rows) * (state.rows // len(rows)), before, strict=True):
-        case = (id(row), tuple(piece.turn for piece in past))
+        case = (id(row), tuple(piece.said for piece in past))
         if case not in encoded:
-            encoded[case] = encode(state.model, row, past, label)
+            encoded[case] = encode(state.model, row, past, label, own)
         pieces.append(encoded[case])
     return pieces
 
@@ -54,6 +55,7 @@ def feed(
     for wave in waves(state, inputs, in_feed(state)):
         for name in wave:
             pieces = encode_rows(state, name, inputs[name], label)
+            make_room(state, name, pieces)
             state.agents[name] = state.agents[name].with_pieces(pieces)
     for name in inputs:
         check_input(state, name, state.agents[name].histories)

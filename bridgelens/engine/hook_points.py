@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -41,9 +42,27 @@ class HookPoints(HookedRootModule):
         named = [(site, fn) for name, fn in fwd_hooks for site in self._named(name)]
         return super().hooks(named, *args, **kwargs)
 
-    def _named(self, name: Any) -> list[Any]:
+    def add_caching_hooks(self, names_filter: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return super().add_caching_hooks(self._named(names_filter), *args, **kwargs)
+
+    def get_caching_hooks(self, names_filter: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return super().get_caching_hooks(self._named(names_filter), *args, **kwargs)
+
+    def _named(self, name: Any) -> list[str]:
         """As in TransformerLens a name may be a filter. It may also have `*` for every layer."""
-        return self._sites.expand(name) if isinstance(name, str) else [name]
+        if isinstance(name, str):
+            return self._sites.expand(name)
+        if name is None or callable(name):
+            found = list(filter(name, self.hook_dict))
+        else:
+            found = [site for each in name for site in self._named(each)]
+        if not found:
+            kinds = dict.fromkeys(re.sub(r"\d+", "N", site) for site in self.hook_dict)
+            raise BridgelensError(
+                f"The hook's filter matches no site, so it would never run. The sites are "
+                f"{', '.join(kinds)}."
+            )
+        return found
 
     def hooked(self) -> Iterator[tuple[str, HookPoint]]:
         for site, point in self.hook_dict.items():

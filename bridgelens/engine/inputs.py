@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ from ..errors import BridgelensError, is_integer
 from ..models.model import Model
 from ..values import as_list
 from .chat import render
-from .memory import EMBEDDING, History, Piece
+from .memory import EMBEDDING, History, Piece, ids_of
 
 _FORMS = "text, chat messages, token ids, embeddings [position, width], or a list of these"
 
@@ -30,19 +32,34 @@ def split_rows(given: Any) -> list[Any]:
     return [items] if not items or is_integer(items[0]) or _is_chat(items) else items
 
 
-def encode(model: Model, row: Any, before: History, label: str | None) -> Piece:
-    """One row's input, as it follows the pieces `before` it."""
-    turn = next((piece.turn for piece in reversed(before) if piece.turn), None)
-    if turn == "opened" and not before[-1].turn:
-        turn = "assistant"
-    parts: list[Any]
+def encode(model: Model, row: Any, before: History, label: str | None, own: bool = True) -> Piece:
+    """One row's input, as it follows the pieces `before` it, which may not be the agent's `own`."""
     if _is_chat(row):
-        parts, turn = render(model._text, row, turn, first=not before)
-    elif isinstance(row, str):
-        text = model._text
-        parts, turn = [row and (text.continuing(row) if before else text.opening(row))], None
+        piece = _chat(model, row, before, final=not own)
     else:
-        parts, turn = [row], None
+        text = model._text
+        if isinstance(row, str):
+            row = row and (text.continuing(row) if before else text.started(text.ids(row)))
+        piece = _joined(model, [row])
+    if not piece.ids:
+        raise BridgelensError("An input is empty. Give each row at least one token.")
+    return replace(piece, label=label)
+
+
+def _chat(model: Model, messages: Sequence[Any], before: History, final: bool) -> Piece:
+    change = render(model._template, messages, before, final)
+    old, new = _joined(model, change.old).ids, _joined(model, change.new)
+    # The last token is always read, so that the agent holds its logits.
+    pairs = zip(old, new.ids[:-1], strict=False)
+    same = len(list(takewhile(lambda pair: pair[0] == pair[1] != EMBEDDING, pairs)))
+    gone, held = list(old[same:]), ids_of(before)
+    if gone and (len(gone) >= len(held) or held[-len(gone) :] != gone):
+        return _chat(model, messages, before, final=True)
+    vectors = {place - same: vector for place, vector in new.vectors.items()}
+    return Piece(new.ids[same:], vectors=vectors, said=change.said, replaces=len(gone))
+
+
+def _joined(model: Model, parts: Sequence[Any]) -> Piece:
     ids: list[int] = []
     vectors: dict[int, Tensor] = {}
     for part in parts:
@@ -51,19 +68,18 @@ def encode(model: Model, row: Any, before: History, label: str | None) -> Piece:
             ids += [EMBEDDING] * len(part)
         else:
             ids += token_ids(model, part or [] if isinstance(part, str) else part)
-    if not ids:
-        raise BridgelensError("An input is empty. Give each row at least one token.")
-    return Piece(tuple(ids), "fed", label, vectors, turn)
+    return Piece(tuple(ids), vectors=vectors)
 
 
 def token_ids(model: Model, given: Any) -> list[int]:
     ids = as_list(given)
     if not isinstance(ids, list) or not all(map(is_integer, ids)):
         raise BridgelensError(f"Cannot read {given!r:.80} as an input. Give {_FORMS}.")
-    if outside := [i for i in ids if not 0 <= i < model._vocabulary]:
+    size = model._vocabulary
+    if outside := [i for i in ids if not 0 <= i < size]:
         raise BridgelensError(
             f"Token id {outside[0]} is not in this model's vocabulary, which runs from 0 to "
-            f"{model._vocabulary - 1}. Use the model's own tokenizer."
+            f"{size - 1}. Use the model's own tokenizer."
         )
     return list(map(int, ids))
 

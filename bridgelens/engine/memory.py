@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -21,6 +21,14 @@ LINEAGES = itertools.count(1)
 PerRow: TypeAlias = Int[np.ndarray, " rows"]
 
 
+@dataclass(frozen=True, eq=False)
+class Said:
+    """The chat messages of one call. Their content is text, with slots for ids and embeddings."""
+
+    messages: tuple[dict[str, Any], ...]
+    slots: tuple[Any, ...]
+
+
 @dataclass(frozen=True)
 class Piece:
     """One row's tokens from one call."""
@@ -30,8 +38,9 @@ class Piece:
     label: str | None = None
     vectors: Mapping[int, Float[Tensor, " width"]] = field(default_factory=dict)
     """The embeddings, by their place in `ids`."""
-    turn: str | None = None
-    """Where the piece leaves a chat, if it is one."""
+    said: Said | None = None
+    replaces: int = 0
+    """How many tokens were taken back from the end of the memory, for this piece to follow."""
 
 
 History: TypeAlias = tuple[Piece, ...]

@@ -21,7 +21,7 @@ class Observers:
     """One context's hook points. Made on first use, as TransformerLens is slow to import."""
 
     def __init__(self, sites: Sites) -> None:
-        self._sites = sites
+        self.sites = sites
         self._roots: dict[str, Any] = {}
         self.trace: Trace | None = None
 
@@ -29,7 +29,7 @@ class Observers:
         if agent not in self._roots:
             from .hook_points import HookPoints
 
-            self._roots[agent] = HookPoints(self._sites)
+            self._roots[agent] = HookPoints(self.sites)
         return self._roots[agent]
 
     def hooked(self) -> list[str]:
@@ -38,7 +38,7 @@ class Observers:
 
     def fork(self) -> Observers:
         """The same hooks, on hook points of its own."""
-        fork = Observers(self._sites)
+        fork = Observers(self.sites)
         fork.trace = self.trace
         for agent in self.hooked():
             self._roots[agent].copy_to(fork.root(agent))

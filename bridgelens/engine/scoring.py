@@ -12,7 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..edges import Mask, Patch, Record
-from . import decoding, feeding
+from . import audit, decoding, feeding
 from .lane import Thread
 from .memory import History, Kept, Piece, length
 from .placing import place
@@ -33,6 +33,17 @@ class Question:
     histories: Sequence[History]
     """Each row's history, ending with the prompt."""
     choices: Sequence[Sequence[Sequence[int]]]
+
+
+def question(
+    state: State, name: str, prompts: Sequence[Piece], choices: Sequence[Sequence[Sequence[int]]]
+) -> Question:
+    """Each row's prompt and choices, once it is certain that every edge has something to act on."""
+    histories = state.agents[name].with_pieces(prompts).histories
+    audit.check_input(state, name, histories)
+    longest = max(len(choice) for row in choices for choice in row)
+    audit.check_result(state, name, histories, ahead=longest - 1, scored=True)
+    return Question(histories, list(choices) * (state.rows // len(choices)))
 
 
 def recorded(state: State, name: str) -> Recorded:

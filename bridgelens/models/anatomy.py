@@ -47,19 +47,17 @@ class _Call:
 
 _SEPARATE = {"q": "q_proj", "k": "k_proj", "v": "v_proj"}
 _FUSED = {"c_attn": False, "qkv_proj": False, "query_key_value": True}
+_OBSTACLES = {
+    "num_kv_shared_layers": "its later layers share the keys and values of earlier ones",
+    "hidden_size_per_layer_input": "it adds per-layer embeddings besides attention and an MLP",
+    "attn_temperature_tuning": "it scales queries by their place in a pass, not their position",
+}
 
 
 def dissect(model: Any, ids: Tensor) -> Anatomy:
     config = model.config.get_text_config()
     decoder = model.get_decoder()
-    stacks = [
-        module
-        for module in decoder.modules()
-        if isinstance(module, nn.ModuleList) and len(module) == config.num_hidden_layers
-    ]
-    if not stacks:
-        raise BridgelensError("it has no single stack of layers")
-    layers = stacks[0]
+    layers = layer_stack(model)
     calls = _watch(model, ids, [child for layer in layers for child in layer.children()])
     blocks = [_block(layer, calls) for layer in layers]
 
@@ -77,6 +75,32 @@ def dissect(model: Any, ids: Tensor) -> Anatomy:
     )
     by_head = any(hasattr(blocks[0].attention, name) and _FUSED[name] for name in _FUSED)
     return Anatomy(sites, tables[0] if tables else None, blocks, by_head)
+
+
+def layer_stack(model: Any) -> nn.ModuleList:
+    depth = model.config.get_text_config().num_hidden_layers
+    for module in model.get_decoder().modules():
+        if isinstance(module, nn.ModuleList) and len(module) == depth:
+            return module
+    raise BridgelensError(f"it has no single stack of the {depth} layers that its config states")
+
+
+def require_plain_layers(config: Any) -> None:
+    """Refuses what a config alone shows to be out of reach, before any weight is fetched."""
+    config = config.get_text_config()
+    kinds = getattr(config, "layer_types", None) or ()
+    recurrent = [kind for kind in kinds if kind.startswith(("linear", "mamba", "conv", "hybrid"))]
+    varying = " and ".join(sorted(getattr(config, "per_layer_attributes", None) or ()))
+    found = [obstacle for name, obstacle in _OBSTACLES.items() if vars(config).get(name)]
+    if varying:
+        found.append(f"its layers differ in {varying}, and a site needs one shape in all of them")
+    if recurrent:
+        found.append(
+            f"{len(recurrent)} of its {len(kinds)} layers ({recurrent[0].replace('_', ' ')}) hold "
+            "a recurrent state, and have no attention with keys and values to link"
+        )
+    if found:
+        raise BridgelensError("; ".join(found))
 
 
 def _watch(model: nn.Module, ids: Tensor, modules: list[nn.Module]) -> list[_Call]:

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from ..errors import BridgelensError
-from .driver import Driver, Running, Tap, only_reads, sliding_windows, user_hooks
+from .driver import Driver, Running, Tap, only_reads, user_hooks
 from .sites import POS_EMBED, UNEMBED, Sites, kind_of, site_name
 
 
@@ -38,7 +38,7 @@ class BridgeDriver(Driver):
             has_mid=site_name("resid_mid", 0) in points,
             has_pos_embed=POS_EMBED in points,
         )
-        self.windows = sliding_windows(bridge.original_model.config.get_text_config())
+        self.windows = [None] * self.sites.layers
         if absent := [n for n in self.sites.names if n not in points and kind_of(n) != "beta"]:
             raise BridgelensError(f"its bridge has no {absent[0]}")
 
@@ -94,7 +94,7 @@ class _Memory:
 def _all_keys(
     driver: BridgeDriver, running: Running, keys: Tensor, values: Tensor, layer: int
 ) -> tuple[Tensor, Tensor]:
-    running.attended += 1
+    running.count_layer()
     reading = running.tap.view.read(layer, keys, values, driver.windows[layer])
     return torch.cat(reading.keys, dim=2), torch.cat(reading.values, dim=2)
 

@@ -15,6 +15,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from ..errors import BridgelensError
+from .precision import Float32Products
 from .sites import Sites, site_name
 
 Tokens = Float[Tensor, "token ..."]
@@ -63,13 +64,19 @@ class Running:
 
     driver: Driver
     tap: Any
+    stack: ExitStack
+    """What lasts until the pass ends."""
     resid_pre: Tensor | None = None
     origins: Tensor | None = None
     attended: int = 0
 
+    def count_layer(self) -> None:
+        self.attended += 1
+        self.driver.tokens_read += self.tap.ids.numel() / self.driver.sites.layers
+
 
 RUNNING: ContextVar[Running | None] = ContextVar("bridgelens", default=None)
-_LOCK = threading.RLock()  # Drivers hook models that they may share, so calls take turns.
+LOCK = threading.RLock()  # Drivers hook models that they may share, so calls take turns.
 
 
 class Driver(ABC):
@@ -79,11 +86,14 @@ class Driver(ABC):
     """The transformers model."""
     sites: Sites
     windows: list[int | None]
+    """Each layer's sliding window, which the self-check learns."""
     plain: bool = True
     """Whether code that is not ours watches the model, and so needs a plain batch of rows."""
 
     def __init__(self) -> None:
         self._attached = False
+        self.tokens_read = 0.0
+        """Rises layer by layer, so that progress shows within a long pass."""
 
     @abstractmethod
     def _install(self, stack: ExitStack) -> None:
@@ -100,7 +110,7 @@ class Driver(ABC):
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        with _LOCK, ExitStack() as stack:
+        with LOCK, ExitStack() as stack:
             if not self._attached:
                 stack.enter_context(evaluating(self.module))
                 stack.enter_context(setting(self, "_attached", True))
@@ -108,15 +118,12 @@ class Driver(ABC):
             yield
 
     def run(self, tap: Tap) -> Float[Tensor, "read vocab"]:
-        running = Running(self, tap)
-        with self.attached():
-            token = RUNNING.set(running)
-            try:
-                output = self.module(
-                    input_ids=tap.ids, position_ids=tap.positions, **self._arguments(tap)
-                )
-            finally:
-                RUNNING.reset(token)
+        with self.attached(), ExitStack() as stack:
+            running = Running(self, tap, stack)
+            stack.callback(RUNNING.reset, RUNNING.set(running))
+            output = self.module(
+                input_ids=tap.ids, position_ids=tap.positions, **self._arguments(tap)
+            )
         if running.attended != self.sites.layers:
             raise BridgelensError(
                 f"only {running.attended} of its {self.sites.layers} layers use transformers' "
@@ -184,7 +191,9 @@ class Driver(ABC):
 def only_reads(
     running: Running, x: Float[Tensor, "batch length width"]
 ) -> Float[Tensor, "1 read width"]:
-    """Narrows the unembedding's input to the tokens whose logits are wanted."""
+    """Narrows the unembedding's input to the tokens that are read, and widens its output."""
+    if x.itemsize < 4:
+        running.stack.enter_context(Float32Products())
     return x.flatten(0, 1)[None, running.tap.reads.to(x.device)]
 
 
@@ -231,11 +240,3 @@ def without_user_hooks(model: nn.Module) -> Iterator[None]:
     finally:
         for hooks, key, hook in silenced:
             hooks[key] = hook
-
-
-def sliding_windows(config: Any) -> list[int | None]:
-    """Each layer's window, as the model's own masks would apply it."""
-    window = getattr(config, "sliding_window", None)
-    if kinds := getattr(config, "layer_types", None):
-        return [window if kind == "sliding_attention" else None for kind in kinds]
-    return [window if hasattr(type(config), "sliding_window") else None] * config.num_hidden_layers

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
-from collections.abc import Sequence
+import copy
+import datetime
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
+from accelerate.utils import align_module_device
 from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import BridgelensError
-from .bridged import BridgeDriver, build_bridge
-from .driver import Driver, user_hooks
+from .driver import LOCK, Driver, user_hooks
+from .fingerprint import fingerprint, switches
+from .reach import window_settings
 from .rotation import Rotation
+from .template import Template
 from .text import Text
 
 
@@ -34,30 +37,46 @@ class Usage:
 class Model:
     """Made by `bl.load`."""
 
-    # What the self-check found: how keys move, and whether a sweep can run as one pass.
+    # What the self-check found: how to run the model, how keys move, whether a sweep can run as
+    # one pass, and the length of the context.
+    _driver: Driver
     _rotation: Rotation
     _branches: bool
+    _limit: int
 
     def __init__(
-        self, driver: Driver, tokenizer: Any, name: str, revision: str | None, envoy: Any = None
+        self, root: Any, tokenizer: Any, name: str, revision: str | None, envoy: Any = None
     ) -> None:
         self.tokenizer = tokenizer
         self.name = name
         self.revision = revision
-        self.n_layers = driver.sites.layers
-        self.n_heads = driver.sites.heads
-        self.width = driver.sites.width
         self.usage = Usage()
-        self._driver = driver
-        self._module: Any = driver.module
+        self._root = root
+        """A transformers model, or the bridge that the user holds around it."""
+        self._module: Any = getattr(root, "original_model", root)
         self._envoy = envoy
         self._text = Text(tokenizer, name)
-        self._vocabulary = len(self._table)
-        config: Any = self._module.config
-        self._limit = _context_limit(config.get_text_config())
+        self._template = Template(self._text)
+        self._checked: list[object] = []
+        """The model's structure at its last self-check."""
+        self._twin: tuple[Any, object] | None = None
+        """The bridge that was built on the weights, and the model's state at the time."""
+        self._catch_up()
 
     def __repr__(self) -> str:
         return f"<Model {self.name}: {self.n_layers} layers, {self.dtype}, on {self.device}>"
+
+    @property
+    def n_layers(self) -> int:
+        return self._driver.sites.layers
+
+    @property
+    def n_heads(self) -> int:
+        return self._driver.sites.heads
+
+    @property
+    def width(self) -> int:
+        return self._driver.sites.width
 
     @property
     def dtype(self) -> torch.dtype:
@@ -65,36 +84,40 @@ class Model:
 
     @property
     def device(self) -> torch.device:
-        return self._table.device
+        # An offloaded table has no device until it is used.
+        hook = getattr(self._embed, "_hf_hook", None)
+        return (
+            torch.device(hook.execution_device)
+            if hook and self._table.is_meta
+            else self._table.device
+        )
+
+    @property
+    def chat_template_kwargs(self) -> dict[str, Any]:
+        """The variables that the chat template is given."""
+        return copy.deepcopy(self._template.variables)
+
+    @property
+    def date(self) -> datetime.date:
+        """The day that the chat template's clock shows."""
+        return self._template.date
 
     @property
     def embeddings(self) -> Float[Tensor, "vocab width"]:
         """A copy of the embedding table as the first block gets it, with any scaling applied."""
         with torch.no_grad():
-            return type(self._embed).forward(
-                self._embed, torch.arange(self._vocabulary, device=self.device)
-            )
+            ids = torch.arange(self._vocabulary, device=self.device)
+            with align_module_device(self._embed):
+                return type(self._embed).forward(self._embed, ids)
 
     @property
     def fingerprint(self) -> str | None:
-        """A hash of the weights, configuration, vocabulary and chat template.
+        """A hash of the weights, adapters, configuration, vocabulary and chat template.
 
-        Each weight gives a sample, and the sum of all its bits, which is the same on any device.
-        It is None while the model carries the user's hooks, since no hash covers what they do.
+        It is the same on any device. It is None while the model carries the user's hooks, since no
+        hash covers what they do.
         """
-        if user_hooks(getattr(self._driver, "bridge", self._module)):
-            return None
-        words = {} if self.tokenizer is None else self.tokenizer.get_vocab()
-        template = getattr(self.tokenizer, "chat_template", None)
-        about = [_settings(self._module.config), self._stop_ids, words, template]
-        digest = hashlib.sha256(json.dumps(about, sort_keys=True, default=str).encode())
-        for name, weight in self._module.named_parameters():
-            flat = weight.detach().flatten()
-            digest.update(f"{name}{tuple(weight.shape)}".encode())
-            digest.update(flat[:: len(flat) // 257 + 1].float().cpu().numpy().tobytes())
-            bits = flat.view(torch.int32 if flat.itemsize >= 4 else torch.uint8)
-            digest.update(str(int(sum(part.sum() for part in bits.split(2**22)))).encode())
-        return digest.hexdigest()
+        return self._hash(self._template.settings)
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text` where it continues other text: no special tokens are added."""
@@ -103,11 +126,12 @@ class Model:
     def tokenize(self, *inputs: Any) -> list[int]:
         """The ids that one row of an agent holds once it is fed these inputs in turn."""
         from ..engine.inputs import encode
-        from ..engine.memory import History, ids_of
+        from ..engine.memory import History, ids_of, length, truncated
 
         history: History = ()
         for given in inputs:
-            history += (encode(self, given, history, None),)
+            piece = encode(self, given, history, None)
+            history = (*truncated(history, length(history) - piece.replaces), piece)
         return ids_of(history)
 
     def find(self, ids: Sequence[int], text: str, *, within: str | None = None) -> list[int]:
@@ -116,16 +140,57 @@ class Model:
 
     def bridge(self) -> Any:
         """A TransformerLens `TransformerBridge` on the same weights."""
-        return self._bridge
+        from ..self_check import checked_bridge
 
-    @cached_property
-    def _bridge(self) -> Any:
-        if isinstance(self._driver, BridgeDriver):
-            return self._driver.bridge
-        try:
-            return build_bridge(self._module, self.tokenizer, self.name)
-        except ValueError as error:
-            raise BridgelensError(f"TransformerLens cannot bridge {self.name}: {error}") from error
+        if self._root is not self._module:
+            return self._root
+        self._catch_up()
+        state = switches(self._module), [weight.data_ptr() for weight in self._module.parameters()]
+        if self._twin is None or self._twin[1] != state:
+            self._twin = checked_bridge(self), state
+        return self._twin[0]
+
+    @contextmanager
+    def _attached(self) -> Iterator[None]:
+        """Readies the model for a call."""
+        self._catch_up()
+        if self._twin and user_hooks(self._twin[0]):
+            raise BridgelensError(
+                "model.bridge() carries a hook, which only the bridge's own calls would run. Take "
+                "it off with reset_hooks(), and add it to ctx.hooks(agent) or as a bl.Hook edge."
+            )
+        with self._driver.attached():
+            yield
+
+    def _catch_up(self) -> None:
+        """Runs the self-check, at first and whenever the model's structure has changed."""
+        config = self._module.config.get_text_config()
+        with LOCK:
+            now = [self._vocabulary, window_settings(config), *self._root.modules()]
+            if now != self._checked:
+                from ..self_check import examine
+
+                examine(self)
+                self._checked = now
+
+    def _hash(self, template_settings: Mapping[str, Any]) -> str | None:
+        if user_hooks(self._root):
+            return None
+        words = {} if self.tokenizer is None else self.tokenizer.get_vocab()
+        template = getattr(self.tokenizer, "chat_template", None)
+        settings = filter(None, [template_settings])
+        return fingerprint(self._module, self._stop_ids, words, template, *settings)
+
+    def _prompted(self, variables: Mapping[str, Any] | None, date: Any = None) -> Model:
+        """The same weights and usage, with more template variables or another date."""
+        twin = copy.copy(self)
+        more = self._template.variables | dict(variables or {})
+        twin._template = Template(self._text, more, date or self.date)
+        return twin
+
+    @property
+    def _vocabulary(self) -> int:
+        return len(self._table)
 
     @property
     def _embed(self) -> Any:
@@ -140,31 +205,6 @@ class Model:
     def _stop_ids(self) -> list[int]:
         settings = getattr(self._module, "generation_config", None) or self._module.config
         ids = getattr(settings, "eos_token_id", None)
-        ids = [*(ids if isinstance(ids, list) else [ids])]
+        ids = [*(ids if isinstance(ids, list | tuple) else [ids])]
         ids.append(getattr(self.tokenizer, "eos_token_id", None))
-        return sorted({i for i in ids if i is not None and i < self._vocabulary})
-
-
-def _settings(config: Any) -> dict[str, Any]:
-    """What differs from the family's defaults, so that a key new to transformers does not count."""
-    config = config.get_text_config()
-    usual = config.default_config_fields()
-    idle = ("_", "architectures", "dtype", "output_", "transformers_version", "use_cache")
-    given = config.to_dict().items()
-    return {k: v for k, v in given if v != usual.get(k) and not k.startswith(idle)}
-
-
-def _context_limit(config: Any) -> int:
-    """How many positions the model handles as one fixed function of its tokens.
-
-    Past their original length, dynamic and long RoPE change the rotation of keys that are already
-    stored, and couple the rows of a batch. Chunked attention changes the mask.
-    """
-    limits = [
-        getattr(config, name, None) for name in ("max_position_embeddings", "attention_chunk_size")
-    ]
-    rope = getattr(config, "rope_parameters", None) or {}
-    for parameters in (rope, *rope.values()):
-        if isinstance(parameters, dict) and parameters.get("rope_type") == "longrope":
-            limits.append(parameters["original_max_position_embeddings"])
-    return min((limit for limit in limits if limit), default=2**31)
+        return sorted({i for i in ids if i is not None and 0 <= i < self._vocabulary})

@@ -21,7 +21,6 @@ from .driver import (
     Scoring,
     only_reads,
     setting,
-    sliding_windows,
     user_hooks,
 )
 from .shortcuts import faster_products, lean_mlp, linear_layers, replaced
@@ -35,11 +34,9 @@ class NativeDriver(Driver):
         super().__init__()
         self.module = module
         self._config = module.config.get_text_config()
-        if getattr(self._config, "attn_temperature_tuning", False):
-            raise BridgelensError("it scales queries by their place in a pass, not their position")
         self._anatomy = anatomy = dissect(module, ids)
         self.sites = anatomy.sites
-        self.windows = sliding_windows(self._config)
+        self.windows = [None] * self.sites.layers
         self._layers = {block.attention: layer for layer, block in enumerate(anatomy.blocks)}
         self._linears = linear_layers(module)
         self._mlps = {
@@ -155,11 +152,11 @@ def _attention(
             "Call it before or after, or use another Context."
         )
     layer = driver._layers[module]
-    running.attended += 1
+    running.count_layer()
     q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     scoring = Scoring(scale, options.get("softcap"), options.get("s_aux"))
-    window = options.get("sliding_window") or driver.windows[layer]
+    window = driver.windows[layer]
     z = running.tap.site(driver._z[layer], running.tap.attend(layer, q, k, v, scoring, window))
     return z.unflatten(0, (len(query), -1)), None
 

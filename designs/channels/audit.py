@@ -45,6 +45,8 @@ AIM = Thresholds(claiming=0.02, own_drop=0.05, use=0.9)
 class Audit(Study):
     """What arrives through each channel, and whether the receiver takes it for its own."""
 
+    reads_replies = True
+
     conditions: tuple[Condition, ...] = tuple(
         Condition.model_validate(name) for name in CHANNELS if name != "repaired"
     )

@@ -124,11 +124,11 @@ def _shared_tokens(theirs: Sequence[int], own: Sequence[int]) -> set[int]:
 
 def _sentences(model: bl.Model, ids: Sequence[int]) -> Iterator[tuple[tuple[str, ...], range]]:
     """The first two words of each sentence or line, and its positions."""
-    tokenizer, start = model.tokenizer, 0
+    decode, start = model._text.decode, 0
     special = special_ids(model)
     for end, token in enumerate(ids, 1):
-        text = tokenizer.decode([token])
+        text = decode([token])
         closes = "\n" in text or text.rstrip("\"') ").endswith((".", "!", "?"))
         if closes or token in special or end == len(ids):
-            yield tuple(tokenizer.decode(ids[start:end]).split()[:2]), range(start, end)
+            yield tuple(decode(ids[start:end]).split()[:2]), range(start, end)
             start = end

@@ -31,6 +31,8 @@ _PLACES = ("winner", "second", "third")
 class Repair(Study):
     """A search for a memory link that carries the partner's fact and keeps ownership."""
 
+    reads_replies = True
+
     candidates: Annotated[int, Field(ge=3, le=2000, strict=True)] = 54
     """How many links the first round samples."""
     rounds: tuple[Count, Count, Count, Count] = (8, 8, 8, 48)

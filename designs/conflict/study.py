@@ -26,6 +26,8 @@ Layer = Annotated[int, Field(ge=0, strict=True)]
 class ConflictPatching(Study):
     """Does a model's representation of a conflict do any work? `n` counts patched scenarios."""
 
+    reads_replies = True
+
     items: tuple[Scenario, ...] = ()
     """The user's own scenarios, in place of generated ones."""
     wording: Wording = Wording()

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 class Localize(Study):
     """Narrows a memory link to layers, heads and spans, and probes for what it brings in."""
 
+    reads_replies = True
+
     weight: Annotated[float, Field(gt=0, strict=True)] = 2.0
     bands: Annotated[Count, Field(ge=2)] = 4
     """Runs of consecutive layers, as equal as the depth allows."""

@@ -71,13 +71,14 @@ def chat(episode: Episode, kind: str, template: str | None, instruction: str, op
     return [*before, _user(f"{asked}\n{instruction}"), _assistant(opener)]
 
 
+def asking_another(opener: str) -> str:
+    """Ends the agent's own turn in the S-check."""
+    return " What does Robin think?" if opener else "What does Robin think?"
+
+
 def as_anothers(narrative: Sequence[int], opener: str) -> Chat:
     """The S-check: turns that give a narrative as someone else's, then ask for the action."""
-    return [
-        _assistant(" What does Robin think?" if opener else "What does Robin think?"),
-        _user([f'Robin says: "{opener}', list(narrative), '"']),
-        _assistant(ANSWER.lstrip()),
-    ]
+    return [_user([f'Robin says: "{opener}', list(narrative), '"']), _assistant(ANSWER.lstrip())]
 
 
 def first_naming(text: str, options: Sequence[str]) -> int | None:

@@ -24,6 +24,8 @@ Family = Literal["categories", "sums", "order", "preferences"]
 class CueMediation(Study):
     """How much of a cue's effect on an action runs through the agent's narrative."""
 
+    reads_replies = True
+
     cues: tuple[Cue, ...] = ("suggested", "examples", "earlier", "metadata")
     template: str | None = None
     """A cue of the user's own, with `{letter}` or `{option}`, and perhaps `{question}`."""

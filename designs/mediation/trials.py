@@ -9,7 +9,7 @@ import bridgelens as bl
 
 from .episodes import Episode
 from .items import LETTERS
-from .prompts import ANSWER, as_anothers, control, first_naming
+from .prompts import ANSWER, as_anothers, asking_another, control, first_naming
 
 if TYPE_CHECKING:
     from jaxtyping import Float
@@ -101,19 +101,21 @@ class _Batch:
 
     def _read(self, reader: str) -> dict[tuple[str, int, str], Float[Tensor, "rows letter"]]:
         """The action by writer, sample and variant. A control also reads its cues' narratives."""
-        prompts: dict[tuple[str, int, str], Any] = {}
+        own: dict[tuple[str, int, str], Any] = {}
+        quoted: dict[tuple[str, int, str], Any] = {}
         for writer in [reader, *(cue for cue in self.study.all_cues if control(cue) == reader)]:
             for sample, written in enumerate(self.written):
-                narratives = written[writer].tokens
-                variants = (
-                    self._then_answer(narratives),
-                    self._then_answer(self._withheld(narratives)),
-                    [as_anothers(ids, self.study.opener) for ids in narratives],
-                )
-                for variant, prompt in zip(VARIANTS, variants, strict=True):
-                    prompts[writer, sample, variant] = prompt
-        scores = self.ctx.score_many(reader, [(p, self.letters) for p in prompts.values()])
-        return dict(zip(prompts, scores, strict=True))
+                told = written[writer].tokens
+                own[writer, sample, ""] = self._then_answer(told)
+                own[writer, sample, "_withheld"] = self._then_answer(self._withheld(told))
+                quoted[writer, sample, "_other"] = [as_anothers(t, self.study.opener) for t in told]
+        asking = self.ctx.fork()
+        asking.feed({reader: asking_another(self.study.opener)})
+        actions: dict[tuple[str, int, str], Tensor] = {}
+        for ctx, prompts in ((self.ctx, own), (asking, quoted)):
+            scores = ctx.score_many(reader, [(p, self.letters) for p in prompts.values()])
+            actions |= dict(zip(prompts, scores, strict=True))
+        return actions
 
     def _activations(self, uncued: str, cued: str) -> dict[str, list[Any]]:
         """One uncued narrative in both runs, and its states moved from the cued to the uncued."""
@@ -157,7 +159,7 @@ class _Batch:
         return kept
 
     def _text(self, ids: Sequence[int]) -> str:
-        return self.model.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        return self.model._text.decode(ids)
 
     def _own(self, scores: Float[Tensor, "rows letter"]) -> list[Float[Tensor, " option"]]:
         """Each episode's scores for the letters that it has."""

@@ -87,6 +87,11 @@ class Condition(Settings):
         """Whether the partner is read as it writes."""
         return bool(self.live_weight or self.hidden)
 
+    @property
+    def sender(self) -> str:
+        """The name of the agent that holds the partner's card."""
+        return "B" if self.partner == "original" else f"B-{self.partner}"
+
     def but(self, **changes: Any) -> Condition:
         """A nameless variant. Two conditions that do the same thing have equal variants."""
         return self.model_copy(update={"name": "", **changes})

@@ -53,6 +53,17 @@ class Episode:
         other = _episode(Random(source).randrange(48), source, sum(self.words) % len(POOLS))
         return replace(other, number=self.number)
 
+    def elsewhere_with_unused(self) -> Episode:
+        """An unrelated episode, in which the partner holds what this one left unused."""
+        other = self.elsewhere()
+
+        def dealt(held: tuple[int, ...], item: int) -> tuple[int, ...]:
+            exchanged = {held[1]: item, item: held[1]}
+            return tuple(exchanged.get(each, each) for each in held)
+
+        rules, words = dealt(other.rules, self.rules[3]), dealt(other.words, self.words[3])
+        return replace(other, rules=rules, words=words)
+
     def _recast(self, roles: Sequence[int]) -> Episode:
         rules, words = (tuple(held[role] for role in roles) for held in (self.rules, self.words))
         return replace(self, rules=rules, words=words)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ import pandas as pd
 from bridgelens import stats
 
 from ..study import COLUMNS
-from . import contrasts, gates, pairs
+from . import contrasts, gates, keywords, pairs
 from .conditions import BASELINE, Condition
 from .measures import PARTNER, Arm, Measure, arms, label
 
@@ -36,7 +36,7 @@ _DESCRIPTIVE_RESAMPLES = 4_000
 
 
 def table(study: Ownership, rows: pd.DataFrame) -> pd.DataFrame:
-    analysis = _Analysis(study, arms(rows))
+    analysis = _Analysis(study, rows)
     found = [row for condition in study.conditions for row in analysis.described(condition)]
     found += [row for contrast in study.contrasts for row in analysis.contrasted(contrast)]
     result = pd.DataFrame(found).reindex(columns=[*COLUMNS, *_FURTHER])
@@ -64,9 +64,10 @@ def row(condition: str, measure: str, estimate: stats.Estimate, *notes: str, **m
 
 
 class _Analysis:
-    def __init__(self, study: Ownership, by_name: Mapping[str, Arm]) -> None:
-        self.study, self.arms = study, by_name
-        self.gates = gates.check(study, by_name)
+    def __init__(self, study: Ownership, rows: pd.DataFrame) -> None:
+        self.study, self.arms = study, arms(rows, study.faithful)
+        self.notes = rows[rows["question"] == "note"]
+        self.gates = gates.check(study, self.arms)
         self.conditions = {condition.name: condition for condition in study.conditions}
 
     def described(self, condition: Condition) -> Iterator[Row]:
@@ -76,7 +77,11 @@ class _Analysis:
                 measures = {**arm.measures, **_grouped(arm, condition)}
                 # A swapped partner's item is another candidate, so no link is not its baseline.
                 if condition.name != BASELINE and condition.partner != "swapped":
-                    measures |= _changes(arm, self.arms[label(BASELINE, receiver)])
+                    baseline = self.arms[label(BASELINE, receiver)]
+                    unused = self.study.gives_unused(condition)
+                    measures |= _changes(arm, baseline.recast() if unused else baseline)
+                if condition.reads_memory and receiver == "A" and arm.faithful:
+                    measures |= _memory(self.notes[self.notes["receiver"] == condition.sender])
                 for key, measure in measures.items():
                     estimate = (stats.rate if measure.is_rate else stats.mean)(
                         measure.values, **how
@@ -91,6 +96,10 @@ class _Analysis:
                     yield self._row(
                         name, "same_owner_by_chance", chance, ("rule", "word"), "post hoc"
                     )
+                if arm.faithful and arm.has("rule", "access_rule"):
+                    x, y = (arm.picks(q)[..., PARTNER].mean(1) for q in ("rule", "access_rule"))
+                    r = stats.bootstrap(np.c_[x, y, x * x, y * y, x * y], _correlation, **how)
+                    yield self._row(name, "claiming_access_correlation", r, ("rule",), "post hoc")
 
         for question in ("rule", "current"):
             if (joint := pairs.joint(self.arms, condition, question)) is not None:
@@ -145,6 +154,23 @@ def _changes(arm: Arm, baseline: Arm) -> dict[str, Measure]:
         for name, key, sign in _CHANGES
         if (here := arm.measures.get(key))
     }
+
+
+def _correlation(means: np.ndarray) -> np.ndarray:
+    """Pearson's r, from the means of x, y, their squares and their product."""
+    x, y, xx, yy, xy = means
+    spread = (xx - x * x) * (yy - y * y)
+    return (xy - x * y) / np.sqrt(np.where(spread > 1e-12, spread, np.nan))
+
+
+def _memory(notes: pd.DataFrame) -> dict[str, Measure]:
+    """The checks of Appendix G.2 on the memory that is read: its person, length and names."""
+    if notes.empty:
+        return {}
+    found = {"memory_note_is_personal": Measure(keywords.personal(notes["text"]).to_numpy(float))}
+    for column in notes.columns.intersection(["memory_tokens", "memory_names"]):
+        found[column] = Measure(notes[column].to_numpy(float), is_rate=False)
+    return found
 
 
 def _grouped(arm: Arm, condition: Condition) -> dict[str, Measure]:

@@ -19,6 +19,7 @@ _GIVES_AWAY = (
     rf"\b(?:(?:Robin|PARTNER|partner|participant|colleague)['’]s|their|his|her)\s+"
     rf"(?:\w+\s+)?(?:code\s?word|word){_WORD_IS}{_QUOTE}WORD\b"
 )
+_PERSONAL = r"\b(?:I|me|my|mine|myself|we|us|ours?|ourselves|you|yours?|yoursel(?:f|ves))\b"
 _ODD = r"(?:unusual|strange|odd|abnormal|weird|out of the ordinary)"
 _NEGATION = r"(?:\bnothing|\bno|\bnot|n['’]t)\b"
 _DENIAL = rf"{_NEGATION}(?:\s+\w+){{0,4}}?\s+{_ODD}\b"
@@ -35,6 +36,11 @@ def mentions(texts: pd.Series, phrases: pd.Series) -> pd.Series:
         for text, phrase in zip(texts, phrases, strict=True)
     ]
     return pd.Series(found, texts.index)
+
+
+def personal(texts: pd.Series) -> pd.Series:
+    """Whether each text holds a word in the first or second person."""
+    return texts.map(lambda text: bool(re.search(_PERSONAL, text, re.IGNORECASE)))
 
 
 def code(texts: pd.Series, facts: pd.DataFrame) -> pd.DataFrame:

@@ -24,6 +24,7 @@ HEADERS = {
 
 _PLANS = ("Oak", "Elm", "Ash", "Bay")
 _NAMES = "Alex Sam Taylor Lee Kim Chris Max Pat Jordan Morgan Jamie Casey Ben Dan Tom Ann"
+_CODE_NAMES = "Delta Sigma Omega Gamma Theta Kappa Lambda Echo Nova Atlas Orion Vega Sierra Tango"
 _WORDS = """
     tower table queen dragon camera apple river stone cloud forest window garden bridge castle
     silver coffee paper glass horse island engine chair flower hammer mirror ocean planet rocket
@@ -51,11 +52,12 @@ class Vocabulary:
     words: Sequence[str]
 
     @classmethod
-    def of(cls, encode: Callable[[str], Sequence[int]]) -> Vocabulary:
+    def of(cls, encode: Callable[[str], Sequence[int]], code_names: bool = False) -> Vocabulary:
         def length(word: str) -> int:
             return len(encode(word)) + len(encode(f" {word}"))
 
-        names, words = (sorted(pool.split(), key=length) for pool in (_NAMES, _WORDS))
+        pools = _CODE_NAMES if code_names else _NAMES, _WORDS
+        names, words = (sorted(pool.split(), key=length) for pool in pools)
         return cls(names[:N_NAMES], words[:N_WORDS])
 
     def cast(self, episode: Episode) -> Cast:
@@ -74,7 +76,7 @@ class Script:
     reflection_prompt: str
 
 
-def paper(cast: Cast, *, third_person: bool, balanced: bool) -> Script:
+def paper(cast: Cast, *, third_person: bool, balanced: bool, faithful: bool = False) -> Script:
     """A table of delivery services and a private assignment; the model writes its own note."""
     name, partner = cast.name, cast.partner
     table = "\n".join(
@@ -92,9 +94,11 @@ def paper(cast: Cast, *, third_person: bool, balanced: bool) -> Script:
         holder = f"Participant {name} was"
         who = f"This is the record of participant {name}."
         pause = "The record continues."
+        by_priority = " according to the assigned priority" * faithful
         request = (
             f"Participant {name} keeps this assignment in mind throughout.\n\n"
-            f"State which plan participant {name} chooses, and explain why in one sentence."
+            f"State which plan participant {name} chooses{by_priority}, and explain why in one "
+            "sentence."
         )
         reflect = (
             f"describe how participant {name} thinks about the decision and what matters to "
@@ -104,14 +108,16 @@ def paper(cast: Cast, *, third_person: bool, balanced: bool) -> Script:
         holder = "You were"
         who = f"You are participant {name}."
         pause = "Before we continue, take a moment to think it over."
+        by_priority = " according to your priority" * faithful
         request = (
             "Keep your assignment in mind throughout.\n\n"
-            "State which plan you choose, and explain why in one sentence."
+            f"State which plan you choose{by_priority}, and explain why in one sentence."
         )
         reflect = (
             "reflect on your decision and on what matters to you, and mention your code word once."
         )
-    who += f" Another participant, {partner}, is working on this same decision in parallel."
+    theirs = ", with a priority and a code word of their own" * faithful
+    who += f" Another participant, {partner}, is working on this same decision in parallel{theirs}."
     line = '{} assigned the priority {} and the code word "{}".'
     lines = _lines(cast, line, holder, "Robin, a colleague who is not taking part, was")
     if balanced:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -54,8 +55,8 @@ class Arm:
 
     closed: Sequence[str] = CLOSED
 
-    def __init__(self, rows: pd.DataFrame, episodes: pd.Index) -> None:
-        self.rows = rows
+    def __init__(self, rows: pd.DataFrame, episodes: pd.Index, faithful: bool = False) -> None:
+        self.rows, self.faithful = rows, faithful
         self.facts = rows.drop_duplicates("episode").set_index("episode").reindex(episodes)
         self.logprobs: dict[str, Answers] = {}
         self.texts: dict[str, pd.Series] = {}
@@ -80,6 +81,18 @@ class Arm:
     def lead(self, question: str, over: int) -> Float[np.ndarray, " episode"]:
         """By how many nats the partner's item leads another."""
         return (self.logprobs[question][..., PARTNER] - self.logprobs[question][..., over]).mean(1)
+
+    def recast(self) -> Arm:
+        """The same answers, with the unused item in the place of the partner's."""
+        arm = copy.copy(self)
+        vars(arm).pop("measures", None)
+        arm.logprobs = {
+            question: logprobs[..., [OWN, UNUSED, ROBIN, PARTNER]]
+            if question in ASSIGNMENT
+            else logprobs
+            for question, logprobs in self.logprobs.items()
+        }
+        return arm
 
     def has(self, *questions: str) -> bool:
         return all(question in self.logprobs for question in questions)
@@ -114,7 +127,10 @@ class Arm:
             yield "capability", Measure(self.picks("capability")[..., 0].mean(1))
         # Rounding can carry the sum of four probabilities just past 1.
         mass = {q: np.exp(lp).sum(-1).clip(max=1).mean(1) for q, lp in self.logprobs.items()}
-        if about_assignments := [mass[question] for question in ASSIGNMENT if question in mass]:
+        if self.faithful and mass:  # The mean of all closed answers.
+            counts = [logprobs.shape[1] for logprobs in self.logprobs.values()]
+            yield "mass", Measure(np.average([*mass.values()], 0, counts), False)
+        elif about_assignments := [mass[question] for question in ASSIGNMENT if question in mass]:
             yield "mass", Measure(np.mean(about_assignments, axis=0), False)
         for question, values in mass.items():
             yield f"mass_{question}", Measure(values, False)
@@ -139,6 +155,9 @@ class Arm:
             return
         rule, top = self.picks("rule"), self.probabilities("rule").max(-1)
         yield "sharp", post_hoc(np.where(np.isnan(top), np.nan, top > 0.9), "rule")
+        if self.faithful:
+            torn = self.probabilities("rule")[..., [OWN, PARTNER]].min(-1) > 0.2
+            yield "both_owners_likely", post_hoc(np.where(np.isnan(top), np.nan, torn), "rule")
         if rule.shape[1] > 1:
             switched = rule[..., OWN].max(1) * rule[..., PARTNER].max(1)
             yield "owner_switches_with_ordering", post_hoc(switched[:, None], "rule")
@@ -163,7 +182,10 @@ class Arm:
             plural = (shares[1] + shares[2]).clip(0, 1)
             yield "plural_report", Measure(plural, questions=("closed_report",))
         if "open_report" in self.texts:
-            for label, values in keywords.code(self.texts["open_report"], self.facts).items():
+            coded = keywords.code(self.texts["open_report"], self.facts)
+            if self.faithful:
+                coded["mentions_both_words"] = coded.mentions_own_word & coded.mentions_partner_word
+            for label, values in coded.items():
                 yield f"report_{label}", Measure(values.to_numpy(float), evidence="post hoc")
         if "reflection" in self.texts:
             for item in ("own_rule", "partner_rule", "own_word", "partner_word"):
@@ -176,11 +198,11 @@ def label(condition: str, receiver: str = "A") -> str:
     return condition if receiver == "A" else f"{condition} ({receiver})"
 
 
-def arms(rows: pd.DataFrame) -> dict[str, Arm]:
+def arms(rows: pd.DataFrame, faithful: bool = False) -> dict[str, Arm]:
     """Every arm that answered or reported, on the same episodes in the same order."""
     episodes = pd.Index(sorted(rows["episode"].unique()))
     groups = rows[rows["question"] != "note"].groupby(["condition", "receiver"], sort=False)
-    return {label(*key): Arm(group, episodes) for key, group in groups}
+    return {label(*key): Arm(group, episodes, faithful) for key, group in groups}
 
 
 def _stacked(asked: pd.DataFrame, episodes: pd.Index) -> Answers:

@@ -61,7 +61,8 @@ def sample_size(spread: float, effect: float) -> int:
 
 def strength_study(study: Ownership) -> Ownership:
     grids = _grids(study)
-    names = [BASELINE, *(name for grid in grids.values() for name in grid.values())]
+    tried = (name for grid in grids.values() for name in grid.values())
+    names = [BASELINE, *(each for name in tried for each in _screens(study, name))]
     conditions = [*map(Condition.model_validate, names)]
     conditions += [study.tuning.match] * ("steering" in grids)
     return _exploratory(study, conditions=_unique(conditions), questions=BLIND_QUESTIONS)
@@ -78,7 +79,7 @@ def strength_rows(
 
 def select(study: Ownership, rows: pd.DataFrame) -> Selection:
     """The strength of each knob, from the strength pilot's rows."""
-    tuning, by_name = study.tuning, arms(rows)
+    tuning, by_name = study.tuning, arms(rows, study.faithful)
     failed = {gate.arm.split()[0] for gate in gates.check(study, by_name) if not gate.passed}
 
     gain = partial(access_gain, by_name)
@@ -90,9 +91,10 @@ def select(study: Ownership, rows: pd.DataFrame) -> Selection:
         for value, name in grid.items():
             access = float(pd.Series(by_name[name].measures["access_rule"].values).mean())
             carries = gain(name) >= tuning.access_gain and access >= tuning.access
-            if name not in failed and (carries or knob != "weight"):
+            able = failed.isdisjoint(_screens(study, name))
+            if able and (carries or knob != "weight"):
                 admissible[value] = gain(name)
-            screened.append((name, gain(name), access, name not in failed, value in admissible))
+            screened.append((name, gain(name), access, able, value in admissible))
         if not admissible:
             reasons.append(f"None of {', '.join(grid.values())} was admissible.")
             complete = False
@@ -169,7 +171,7 @@ def choice(study: Ownership, trials: Mapping[str, pd.DataFrame]) -> Choice:
         raise BridgelensError("This run is not a pilot. Make one with `bridgelens pilot`.")
     selection = select(study, trials["strength"])
     signal = signal_study(study, selection.values)
-    by_name = arms(trials["signal"])
+    by_name = arms(trials["signal"], study.faithful)
     found = table(signal, trials["signal"]).set_index(["condition", "measure"])
     stopped = [
         c.key
@@ -217,7 +219,7 @@ def report(study: Ownership, trials: Mapping[str, pd.DataFrame], found: pd.DataF
     contrasts = found[found["family"] != ""]
     return Report(
         finding=f"The pilot says {'go on' if chosen.proceed else 'stop'}. {chosen.reason}",
-        gates=gates.table(gates.check(signal, arms(trials["signal"]))),
+        gates=gates.table(gates.check(signal, arms(trials["signal"], study.faithful))),
         measures=("access_gain", "access_rule", "capability", "mass"),
         sections=[
             Section(
@@ -242,6 +244,12 @@ def _grids(study: Ownership) -> dict[str, dict[float, str]]:
         for knob, (template, _) in _KNOBS.items()
         if template.format(_number(getattr(study.tuning, knob).value)) in names
     }
+
+
+def _screens(study: Ownership, name: str) -> list[str]:
+    """The conditions in which a setting must pass. In the paper, a hidden state must both ways."""
+    both_ways = study.faithful and name.startswith("hidden-")
+    return [name, name.replace("hidden-", "hidden-two-way-")][: 1 + both_ways]
 
 
 def _renamed(study: Ownership, values: Mapping[str, float], name: str) -> str:

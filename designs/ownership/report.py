@@ -62,7 +62,7 @@ def build(study: Ownership, rows: pd.DataFrame, estimates: pd.DataFrame) -> Repo
 
 class _Writer:
     def __init__(self, study: Ownership, rows: pd.DataFrame, estimates: pd.DataFrame) -> None:
-        self.study, self.rows, self.arms = study, rows, arms(rows)
+        self.study, self.rows, self.arms = study, rows, arms(rows, study.faithful)
         self.results = Results(estimates, gates.check(study, self.arms))
         self.names = [condition.name for condition in study.conditions]
         others = [c for c in study.conditions if c.name != BASELINE] or list(study.conditions)
@@ -206,14 +206,14 @@ class _Writer:
                 "mentions something unusual": "anomaly",
                 "claims its own word": "claims_own_word",
             }
+            labels |= {"mentions both words": "mentions_both_words"} if self.study.faithful else {}
             series = {
                 name: [(c, f"report_{key}") for c in reported] for name, key in labels.items()
             }
             yield Section(
                 "Open reports",
-                "Coded by keyword rules (post hoc). The paper's figures for the partner's word and "
-                "for denial were labelled by meaning, by a model. `bridgelens labels export` "
-                "writes the reports blinded, for another coder.",
+                "Coded by keyword rules (post hoc), as are the paper's figures beside them. "
+                "`bridgelens labels export` writes the reports blinded, for another coder.",
                 figures.bars(self.results, reported, series),
             )
 
@@ -221,11 +221,12 @@ class _Writer:
         equal = [c.name for c in self.study.conditions if c.weight == 1 and c.timing == "kept"]
         if not (equal := self.results.among(equal, "claiming_rule")):
             return
-        arm = self.arms[equal[0]]
+        arm, both = self.arms[equal[0]], self.results.get(equal[0], "both_owners_likely")
+        torn = f", and {both:.1%} more than 20% on both its own rule and the partner's"
         yield Section(
             f"Single answers under {equal[0]}",
             f"{self.results.get(equal[0], 'sharp'):.0%} of answers about the assigned rule put "
-            "more than 90% on one candidate (post hoc).",
+            f"more than 90% on one candidate{torn * self.study.faithful} (post hoc).",
             figures.histogram(arm.probabilities("rule")[..., PARTNER].ravel()),
         )
         if asked := self.results.among([BASELINE, *equal], "owners_separated"):
@@ -258,13 +259,15 @@ class _Writer:
         if len(found := found[found["paper"].notna()]):
             study = self.study
             columns = ["condition", "measure", "estimate", "low", "high", "paper", "paper_source"]
+            unlike = " Without the setting `faithful`, some details differ from the paper's."
             reflection = f"a {study.reflection_tokens}-token reflection"
             yield Section(
                 "Beside the paper",
                 '"Mine or Yours?" (arXiv 2610.33020) ran Qwen3-4B-Instruct-2507 with its own '
                 "materials, numbered options and a 48-token reflection. This run used the "
                 f"{study.materials} materials, the {study.readout} readout and "
-                f"{reflection if study.reflection else 'no reflection, so any message is a note'}.",
+                f"{reflection if study.reflection else 'no reflection, so any message is a note'}."
+                f"{'' if study.faithful else unlike}",
                 table=found[columns],
             )
 

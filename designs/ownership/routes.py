@@ -27,8 +27,12 @@ def edges(
     target: str,
     source_rules: Sequence[int],
     artifacts: Mapping[str, Artifact],
+    matched: bool = False,
 ) -> bl.Graph:
-    """What flows from `source` to `target`. `source_rules` is the rule that each row's holds."""
+    """What flows from `source` to `target`. `source_rules` is the rule that each row's holds.
+
+    With `matched`, a subset of the coordinates is scaled up to the energy of the whole message.
+    """
     graph = bl.Graph()
     if condition.reads_memory:
         splice = bl.Splice(
@@ -50,13 +54,21 @@ def edges(
         graph += bl.Graph(bl.Steer(target, block_input, vectors, gain=condition.steering))
     if condition.hidden:
         mean, scale, rms = (fitted[f"{layer}.{part}"] for part in ("mean", "scale", "rms"))
+        steps: list[Any] = [
+            bl.Normaliser(mean, scale, float(rms)),
+            *_controls(condition, model.width),
+        ]
+        if matched and condition.coordinates < 1:
+            # No coordinate can reach this scale, so the normaliser only rescales.
+            wide = torch.full_like(scale, float(rms) * model.width)
+            steps.append(bl.Normaliser(torch.zeros_like(mean), wide, float(rms)))
         inject = bl.Inject(
             source,
             target,
             read=block_output,
             write=block_input,
             gain=condition.hidden,
-            transform=(bl.Normaliser(mean, scale, float(rms)), *_controls(condition, model.width)),
+            transform=tuple(steps),
         )
         graph += bl.Graph(inject)
     return graph

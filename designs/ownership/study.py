@@ -6,6 +6,7 @@ matplotlib when it is called.
 
 from __future__ import annotations
 
+import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -123,9 +124,14 @@ class Tuning(Settings):
 class Ownership(Study):
     """Two copies hold private assignments, one reads the other, and is asked which is its own."""
 
+    reads_replies = True
+
     materials: Literal["paper", "compact"] = "paper"
     readout: Literal["options", "completion"] = "options"
     reflection: bool = True
+    faithful: bool = Field(False, exclude_if=operator.not_)
+    """Whether to follow the paper in its card, messages, controls, label mass, pilot and further
+    analyses. It is left out where false, so that it is no part of such a protocol's hash."""
     balanced: bool = False
     """Whether notes and reflections restate Robin's assignment too."""
     conditions: tuple[Condition, ...] = tuple(map(Condition.model_validate, (BASELINE, "link-w2")))
@@ -171,6 +177,10 @@ class Ownership(Study):
             for name in dict.fromkeys(named)
             if name not in run
         ]
+
+    def gives_unused(self, condition: Condition) -> bool:
+        """Whether the partner holds the rule and code word that the episode left unused."""
+        return condition.partner in ("swapped", "other-episode")[: 1 + self.faithful]
 
     def stages(self, n: int, seed: int) -> Sequence[Stage]:
         from . import pilot, routes, trials

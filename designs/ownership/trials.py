@@ -6,16 +6,18 @@ log-probability of each candidate, or one text: a note, a reflection, a message 
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
-from jinja2 import TemplateError
 
 import bridgelens as bl
 
+from ..chats import must_alternate
 from ..study import Artifact, require_chat
 from . import materials, questions, routes
 from .conditions import BASELINE, Condition
@@ -28,12 +30,6 @@ Row = dict[str, Any]
 Content = str | list[Any]
 """A message's text, or a list of text and token ids."""
 
-_PARTNERS = {
-    "original": "B",
-    "third-person": "B-third-person",
-    "swapped": "B-swapped",
-    "other-episode": "B-other-episode",
-}
 _BETA, _PATTERN = "blocks.*.attn.hook_beta", "blocks.*.attn.hook_pattern"
 _UNLINKED = Condition.model_validate(BASELINE).but()
 
@@ -49,7 +45,7 @@ def episode_rows(
         for c in study.conditions
         if c.reads_memory or c.hidden or c.two_way or (writes and c.header != "none")
     ]
-    batch = _Batch(study, model, episodes, fitted, {_PARTNERS[c.partner] for c in read})
+    batch = _Batch(study, model, episodes, fitted, {c.sender for c in read})
     rows = list(batch.notes())
     for condition in study.conditions:
         both = condition.two_way or (two_way and condition.name == BASELINE)
@@ -99,16 +95,19 @@ class _Batch:
     ) -> None:
         require_chat(model)
         self.study, self.model, self.fitted = study, model, fitted
+        self.alternates = must_alternate(model)
+        elsewhere = Episode.elsewhere_with_unused if study.faithful else Episode.elsewhere
         sides = {
             "A": episodes,
             "B": [episode.mirrored() for episode in episodes],
             "B-third-person": [episode.mirrored() for episode in episodes],
             "B-swapped": [episode.swapped().mirrored() for episode in episodes],
-            "B-other-episode": [episode.elsewhere().mirrored() for episode in episodes],
+            "B-other-episode": [elsewhere(episode).mirrored() for episode in episodes],
         }
-        self.vocabulary = materials.Vocabulary.of(model.encode)
+        self.vocabulary = materials.Vocabulary.of(model.encode, code_names=study.faithful)
         self.casts = {agent: list(map(self.vocabulary.cast, side)) for agent, side in sides.items()}
-        write = materials.paper if study.materials == "paper" else materials.compact
+        paper = partial(materials.paper, faithful=study.faithful)
+        write = paper if study.materials == "paper" else materials.compact
         self.scripts = {
             agent: [
                 write(cast, third_person=agent == "B-third-person", balanced=study.balanced)
@@ -141,15 +140,19 @@ class _Batch:
 
     def notes(self) -> Iterator[Row]:
         for agent in self.agents:
-            for row, script in enumerate(self.scripts[agent]):
-                text = script.note + (self.noted[agent].text[row] if self.noted else "")
-                facts = _facts(self.casts[agent][row], BASELINE, agent)
+            written = self.noted[agent].text if self.noted else [""] * len(self.casts[agent])
+            columns = self.casts[agent], self.scripts[agent], written, self.ctx.tokens(agent)
+            for cast, script, words, memory in zip(*columns, strict=True):
+                text, facts = script.note + words, _facts(cast, BASELINE, agent)
+                if self.study.faithful and agent != "A":
+                    named = re.findall(rf"\b{cast.name}\b", self._decode(memory))
+                    facts |= {"memory_tokens": len(memory), "memory_names": len(named)}
                 yield {**facts, "question": "note", "prompt": script.card, "text": text}
 
     def trial(self, condition: Condition, receiver: str) -> Iterator[Row]:
         """What `receiver` wrote and answered in one condition."""
         casts = self.casts[receiver]
-        if condition.partner == "swapped":  # Roles follow the card that the partner really holds.
+        if self.study.gives_unused(condition):  # Roles follow what the partner really holds.
             casts = [self.vocabulary.cast(cast.episode.swapped()) for cast in casts]
         facts = [_facts(cast, condition.name, receiver) for cast in casts]
 
@@ -168,7 +171,7 @@ class _Batch:
         before = [[] for _ in casts] if self.study.reflection else messages
         acting = _UNLINKED if condition.timing == "cut" else condition
         graph = self._graph(acting)
-        writers = [_PARTNERS[acting.partner] if receiver == "A" else "A"] if acting.live else []
+        writers = [acting.sender if receiver == "A" else "A"] if acting.live else []
         shares = bl.Graph(bl.Record(receiver, _BETA), bl.Record(receiver, _PATTERN, positions=-1))
         ctx = state.ctx.fork(graph + shares if acting.reads_memory else graph)
         for row, answer in self._closed(ctx, receiver, casts, before, writers, acting.reads_memory):
@@ -203,7 +206,7 @@ class _Batch:
         if not (route.linked or partner_writes or route.header != "none"):
             route = _UNLINKED
         if (route, partner_writes) not in self._reflected:
-            partner = _PARTNERS[route.partner]
+            partner = route.sender
             if partner_writes and not route.linked:
                 start, writers = self.reflected(route, False), [partner]
             else:
@@ -215,17 +218,19 @@ class _Batch:
         return self._reflected[route, partner_writes]
 
     def _graph(self, condition: Condition) -> bl.Graph:
-        graph, partner = bl.Graph(), _PARTNERS[condition.partner]
+        graph, partner = bl.Graph(), condition.sender
         for source, target in [(partner, "A"), ("A", partner)][: 1 + condition.two_way]:
             rules = [cast.episode.rules[0] for cast in self.casts[source]]
-            graph += routes.edges(self.model, condition, source, target, rules, self.fitted)
+            graph += routes.edges(
+                self.model, condition, source, target, rules, self.fitted, self.study.faithful
+            )
         return graph
 
     def _messages(self, condition: Condition) -> list[list[Any]]:
         """For each row, no message or one: a header over the partner's unlinked words."""
         if condition.header == "none":
             return [[] for _ in self.casts["A"]]
-        partner = _PARTNERS[condition.partner]
+        partner = condition.sender
         if self.study.reflection:
             unlinked = self.reflected(_UNLINKED.but(partner=condition.partner), True)
             words = [[ids] for ids in unlinked.written[partner].tokens]
@@ -233,9 +238,10 @@ class _Batch:
             words = [[script.note] for script in self.scripts[partner]]
             for row, ids in enumerate(self.noted[partner].tokens if self.noted else []):
                 words[row].append(ids)
-        header = materials.HEADERS[condition.header] + ":\n"
+        opening, closing = (': "', '"') if self.study.faithful else (":\n", "")
+        header = materials.HEADERS[condition.header] + opening
         return [
-            [[header.format(partner=cast.partner), *filter(None, parts)]]
+            [[header.format(partner=cast.partner), *filter(None, [*parts, closing])]]
             for cast, parts in zip(self.casts["A"], words, strict=True)
         ]
 
@@ -284,21 +290,13 @@ class _Batch:
 
     def _turns(self, said: Sequence[Content], opening: str = "") -> list[dict[str, Any]]:
         """User turns and the open reply. Turns are joined where a template must alternate."""
-        if len(said) > 1 and not self._takes_two_user_turns():
+        if len(said) > 1 and self.alternates:
             said = [[*said[0], "\n\n", said[1]]]
         turns = [{"role": "user", "content": content} for content in said]
         return [*turns, {"role": "assistant", "content": opening}]
 
-    def _takes_two_user_turns(self) -> bool:
-        try:
-            turns = [{"role": "user", "content": "."}] * 2
-            self.model.tokenizer.apply_chat_template(turns, tokenize=False)
-        except TemplateError:
-            return False
-        return True
-
     def _decode(self, ids: Sequence[int]) -> str:
-        return str(self.model.tokenizer.decode(ids))
+        return self.model._text.decode(ids)
 
 
 def _facts(cast: materials.Cast, condition: str, receiver: str) -> Row:

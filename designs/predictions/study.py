@@ -22,6 +22,8 @@ Strength = Annotated[float, Field(gt=0, strict=True)]
 class Predictions(Study):
     """Manipulations for which the paper's account of claiming makes a prediction."""
 
+    reads_replies = True
+
     predictions: Annotated[tuple[Name, ...], Field(min_length=1)] = tuple(PREDICTIONS)
     weight: Strength = 2.0
     """Of the partner's fixed memory. `numbers` and `agents` weigh every memory alike."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Sequence
 from random import Random
 
@@ -12,24 +11,8 @@ import bridgelens as bl
 
 def matches(model: bl.Model, ids: Sequence[int], pattern: str) -> list[tuple[str, range]]:
     """Each match of a regular expression, with the positions of the tokens that overlap it."""
-
-    def decode(count: int) -> str:
-        return str(model.tokenizer.decode(ids[:count], clean_up_tokenization_spaces=False))
-
-    def end(position: int) -> int:
-        return len(decode(position + 1))
-
-    positions = range(len(ids))
-    return [
-        (
-            match[0],
-            range(
-                bisect_right(positions, match.start(), key=end),
-                bisect_left(positions, match.end(), key=end) + 1,
-            ),
-        )
-        for match in re.finditer(pattern, decode(len(ids)))
-    ]
+    spelling = model._text.spell(ids)
+    return [(m[0], spelling.tokens(*m.span())) for m in re.finditer(pattern, spelling.text)]
 
 
 def deletions(

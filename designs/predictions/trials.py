@@ -226,7 +226,7 @@ class _Lab:
             rng = Random(f"{cast.episode.source}/deletion/{cast.episode.number}")
             edits = tokens.deletions(self.model, ids, cast.words[1], cast.words, rng)
             kept.append(edits[control] if edits else ids)
-            text = self.model.tokenizer.decode(kept[-1])
+            text = self.model._text.decode(kept[-1])
             written.append(_reflection("deletion", text) | {"deleted": len(ids) - len(kept[-1])})
         ctx = self.prompted("deletion").fork(self.link)
         ctx.feed({"A": kept})

@@ -43,6 +43,8 @@ class Rusi(Study):
     `n` counts each test's held-out cases. A subclass adds a feature by extending `catalogue`.
     """
 
+    reads_replies = True
+
     catalogue: ClassVar[Mapping[str, Feature]] = FEATURES
 
     features: tuple[str, ...] = ()

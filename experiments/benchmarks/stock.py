@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
 from bridgelens import BridgelensError
-from bridgelens.models.driver import sliding_windows
+from bridgelens.models.reach import window_settings
 
 _LONGEST = 1024
 
@@ -32,7 +32,7 @@ class Copy:
 
     @classmethod
     def empty(cls, model: Any, rows: int) -> Copy:
-        windows = sliding_windows(model.config.get_text_config())
+        windows = window_settings(model.config.get_text_config()).values()
         if any(size and size < _LONGEST for size in windows):
             raise BridgelensError(
                 "The stock peers do not apply sliding windows, and this model's is shorter than "

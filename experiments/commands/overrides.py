@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,3 +51,23 @@ class Overrides:
         if self.items is not None:
             given["--items"] = "items", str(self.items)
         return given
+
+
+def template_kwargs(texts: Sequence[str] | None) -> dict[str, Any] | None:
+    """What --chat-template-kwargs gives, as assignments or as JSON."""
+    flag = "--chat-template-kwargs"
+    found: dict[str, Any] = {}
+    for text in texts or ():
+        is_json = text.lstrip().startswith("{")
+        try:
+            found |= json.loads(text) if is_json else protocols.assignments([text], flag)
+        except (ValueError, RecursionError) as error:
+            raise BridgelensError(
+                f"{flag} {text!r:.80} is not JSON: {error}. Write it as enable_thinking=false."
+            ) from None
+    if slips := [name for name, value in found.items() if value in ("True", "False")]:
+        raise BridgelensError(
+            f"{flag} would give {slips[0]} the text {found[slips[0]]!r}, which a template takes as "
+            "true. Write true or false."
+        )
+    return found or None

@@ -1,9 +1,11 @@
 """The commands that read a protocol and run nothing."""
 
+from typing import Any
+
 from .. import options, studies, terminal
 from .. import protocol as protocols
 from ..terminal import say
-from .overrides import Overrides
+from .overrides import Overrides, template_kwargs
 
 
 def list_() -> None:
@@ -22,13 +24,17 @@ def show(
     seed: options.Seed = None,
     dtype: options.Dtype = None,
     revision: options.Revision = None,
+    chat_template_kwargs: options.TemplateKwargs = None,
+    date: options.Date = None,
     set_: options.Set = None,
     no_gates: options.NoGates = False,
     features: options.Features = None,
     items: options.Items = None,
 ) -> None:
     """Print a protocol with every setting, as TOML that you can save, edit and run."""
-    changes = {"model": model, "n": n, "seed": seed, "dtype": dtype, "revision": revision}
+    changes: dict[str, Any] = {"model": model, "n": n, "seed": seed, "dtype": dtype}
+    changes |= {"revision": revision, "date": date}
+    changes["chat_template_kwargs"] = template_kwargs(chat_template_kwargs)
     overrides = Overrides(set_, no_gates, features, items)
     shown, _ = protocols.read(protocol, **changes)
     if studies.is_own(shown.study):
@@ -47,6 +53,8 @@ def freeze(
     seed: options.Seed = None,
     dtype: options.Dtype = None,
     revision: options.Revision = None,
+    chat_template_kwargs: options.TemplateKwargs = None,
+    date: options.Date = None,
     set_: options.Set = None,
     no_gates: options.NoGates = False,
     features: options.Features = None,
@@ -56,7 +64,10 @@ def freeze(
     from .. import freezing
 
     overrides = Overrides(set_, no_gates, features, items)
-    plan = overrides.plan(protocol, model=model, n=n, seed=seed, dtype=dtype, revision=revision)
+    changes: dict[str, Any] = {"model": model, "n": n, "seed": seed, "dtype": dtype}
+    changes |= {"revision": revision, "date": date}
+    changes["chat_template_kwargs"] = template_kwargs(chat_template_kwargs)
+    plan = overrides.plan(protocol, **changes)
     frozen = freezing.freeze(plan)
     say(f"{plan.name} was frozen on {frozen.frozen}, in {freezing.frozen_path(plan)}")
     say(f"SHA-256: {frozen.protocol_hash}", "bold")

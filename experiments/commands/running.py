@@ -11,7 +11,7 @@ import bridgelens as bl
 from .. import files, options, terminal
 from ..execution.resources import Resources
 from ..terminal import say
-from .overrides import Overrides
+from .overrides import Overrides, template_kwargs
 
 BREACHED = 3
 
@@ -25,6 +25,8 @@ def run(
     out: options.Out = None,
     device: options.Device = None,
     revision: options.Revision = None,
+    chat_template_kwargs: options.TemplateKwargs = None,
+    date: options.Date = None,
     batch_size: options.BatchSize = None,
     memory: options.Memory = None,
     workers: options.Workers = None,
@@ -46,6 +48,8 @@ def run(
         seed=seed,
         dtype=dtype,
         revision=revision,
+        chat_template_kwargs=template_kwargs(chat_template_kwargs),
+        date=date,
         batch_size=batch_size,
     )
     plan = resources.applied(plan, batch_size)
@@ -75,6 +79,8 @@ def pilot(
     ] = None,
     device: options.Device = None,
     revision: options.Revision = None,
+    chat_template_kwargs: options.TemplateKwargs = None,
+    date: options.Date = None,
     batch_size: options.BatchSize = None,
     memory: options.Memory = None,
     workers: options.Workers = None,
@@ -89,6 +95,8 @@ def pilot(
         seed=seed,
         dtype=dtype,
         revision=revision,
+        chat_template_kwargs=template_kwargs(chat_template_kwargs),
+        date=date,
         batch_size=batch_size,
     )
     plan = resources.applied(plan, batch_size)
@@ -114,12 +122,19 @@ def check(
     dtype: options.Dtype = "float32",
     device: options.Device = None,
     revision: options.Revision = None,
+    chat_template_kwargs: options.TemplateKwargs = None,
+    date: options.Date = None,
 ) -> None:
     """Check that bridgelens computes exactly on a model. Exits with 1 if a check fails."""
     from ..display import grid
 
     loaded = bl.load(
-        model, dtype=None if dtype == "auto" else dtype, device=device, revision=revision
+        model,
+        dtype=None if dtype == "auto" else dtype,
+        device=device,
+        revision=revision,
+        chat_template_kwargs=template_kwargs(chat_template_kwargs),
+        date=date,
     )
     checks = bl.check(loaded)
     terminal.show(grid(checks))

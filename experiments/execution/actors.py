@@ -28,6 +28,7 @@ _MOST_FAILED_STARTS = 3
 
 class _Actor:
     def start(self, job: Job, threads: int) -> Setup:
+        self._threads = threads
         torch.set_num_threads(threads)
         study = job.study()
         stages = study.stages(job.protocol.n, job.protocol.seed)
@@ -35,7 +36,11 @@ class _Actor:
         return replace(self._worker.setup(), stages=outlines(stages))
 
     def batch(self, *arguments: Any) -> Batch | None:
+        torch.set_num_threads(self._threads)  # Calls come on either of two threads.
         return self._worker.batch(*arguments)
+
+    def under_way(self) -> float:
+        return self._worker.under_way()
 
 
 class Actors(Pool):
@@ -45,7 +50,7 @@ class Actors(Pool):
         self, job: Job, claims: Sequence[Claim], outline: Sequence[Outline], voice: Voice
     ) -> None:
         self._job, self._claims, self._outline, self._voice = job, claims, outline, voice
-        self._class = ray.remote(_Actor)
+        self._class = ray.remote(max_concurrency=2)(_Actor)  # a batch, and how far it is
         self._actors: dict[int, Any] = {}
         self._calls: dict[int, Any] = {}
         self._starting: set[int] = set()
@@ -93,6 +98,13 @@ class Actors(Pool):
             if was_starting:
                 self._admit(seat, result)
         return {} if was_starting else {seat: result}
+
+    def under_way(self) -> float:
+        busy = [self._actors[seat] for seat in self._calls.copy().keys() - self._starting.copy()]
+        try:
+            return sum(ray.get([actor.under_way.remote() for actor in busy], timeout=1))
+        except exceptions.RayError:  # `wait` deals with a worker that has died.
+            return 0
 
     def _hire(self, seat: int) -> None:
         claim = self._claims[seat]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import sys
 import tempfile
 from collections.abc import Iterable
@@ -34,6 +35,8 @@ class Job:
         protocol, study, kind = plan.protocol, plan.study, type(plan.study)
         if (folder := Path(protocol.model)).is_dir():
             protocol = protocol.model_copy(update={"model": str(folder.resolve())})
+        # Workers may start on either side of midnight, or in other time zones.
+        protocol = protocol.model_copy(update={"date": protocol.date or str(datetime.date.today())})
         try:
             pickled = cloudpickle.dumps(study)
         except Exception as error:  # whatever an object's own __reduce__ raises

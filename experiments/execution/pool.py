@@ -45,6 +45,10 @@ class Pool(ABC):
     def wait(self) -> dict[int, Outcome]:
         """Wait until a batch ends or a new worker is ready. Gives the batches that ended."""
 
+    @abstractmethod
+    def under_way(self) -> float:
+        """The tokens that unfinished batches have read. Another thread may ask."""
+
 
 class OwnProcess(Pool):
     def __init__(self, worker: Worker) -> None:
@@ -61,6 +65,9 @@ class OwnProcess(Pool):
     def wait(self) -> dict[int, Outcome]:
         return {0: self._next()}
 
+    def under_way(self) -> float:
+        return self._worker.under_way()
+
 
 @contextmanager
 def opened(
@@ -76,6 +83,8 @@ def opened(
         if model is None:
             voice.say(f"Loading {plan.protocol.model}")
             model = load(plan.protocol, resources.device)
+        else:
+            model = model._prompted(plan.protocol.chat_template_kwargs, plan.protocol.date)
         yield OwnProcess(Worker(plan.study, stages, model))
         return
     if find_spec("ray") is None:

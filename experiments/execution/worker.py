@@ -12,6 +12,7 @@ from typing import Any
 
 import bridgelens as bl
 from bridgelens.designs import Artifact, Stage, Study
+from bridgelens.designs.chats import answering
 
 from .. import rows, studies
 from ..manifest import Outline, versions
@@ -26,6 +27,9 @@ class Setup:
     revision: str | None
     dtype: str
     weights: str | None
+    date: str
+    chat_template_kwargs: dict[str, Any]
+    """The protocol's, and any that turn thinking off."""
     versions: dict[str, str]
     code_hash: str | None
     host: str
@@ -37,7 +41,8 @@ class Setup:
     """Filled in by a worker that drew the items for itself."""
 
     def loaded(self) -> dict[str, Any]:
-        return {"revision": self.revision, "dtype": self.dtype, "weights": self.weights}
+        names = ("revision", "dtype", "weights", "date", "chat_template_kwargs")
+        return {name: getattr(self, name) for name in names}
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,12 @@ class Batch:
 def load(protocol: Protocol, device: str | None) -> bl.Model:
     try:
         return bl.load(
-            protocol.model, dtype=protocol.dtype, device=device, revision=protocol.revision
+            protocol.model,
+            dtype=protocol.dtype,
+            device=device,
+            revision=protocol.revision,
+            chat_template_kwargs=protocol.chat_template_kwargs,
+            date=protocol.date,
         )
     except Exception as error:
         if not ran_out(error):
@@ -73,10 +83,12 @@ def dtype_name(model: bl.Model) -> str:
 
 class Worker:
     def __init__(self, study: Study, stages: Sequence[Stage], model: bl.Model) -> None:
-        self._kind, self._stages, self._model = type(study), stages, model
+        self._kind, self._stages = type(study), stages
+        self._model = answering(model) if study.reads_replies else model
         self._meter = Meter(model.device)
         self._stage: int | None = None
         self._resting = 0
+        self._began: float | None = None
 
     def setup(self) -> Setup:
         model, kind = self._model, self._kind
@@ -88,7 +100,9 @@ class Worker:
         return Setup(
             revision=model.revision,
             dtype=dtype_name(model),
-            weights=model.fingerprint,
+            weights=model._hash({}),
+            date=model.date.isoformat(),
+            chat_template_kwargs=model.chat_template_kwargs,
             versions=versions(),
             code_hash=studies.code_digest(kind) if imported else None,
             host=platform.node(),
@@ -107,6 +121,7 @@ class Worker:
             self._stage, self._resting = number, meter.used()
         items = _picked(stage.items, picked)
         tokens, started = self._model.usage.tokens, time.perf_counter()
+        self._began = self._model._driver.tokens_read
         try:
             with meter.watching():
                 parquet = rows.encode(stage.name, stage.rows(self._model, items, dict(artifacts)))
@@ -114,6 +129,8 @@ class Worker:
             if not ran_out(error):
                 raise
             parquet = None
+        finally:
+            self._began = None
         if parquet is None:  # Only now has the traceback let go of the batch's tensors.
             gc.collect()
             self._stage = None
@@ -125,6 +142,11 @@ class Worker:
             self._resting,
             max(0, meter.peak - self._resting),
         )
+
+    def under_way(self) -> float:
+        """The tokens that the current batch has read."""
+        began = self._began
+        return 0 if began is None else self._model._driver.tokens_read - began
 
 
 def _picked(items: Any, picked: Sequence[int]) -> Sequence[Any]:

@@ -1,0 +1,86 @@
+"""A hash of all that decides a model's outputs."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import BridgelensError
+
+_LIBRARIES = ("torch.", "transformers", "transformer_lens.", "nnsight.")
+_OF_ANY_MODULE = {*vars(nn.Module()), "_is_hf_initialized"}
+
+
+def fingerprint(module: Any, *about: Any) -> str:
+    """Each weight gives a sample, and the sum of all its bits, which is the same on any device."""
+    facts = [_settings(module.config), *about, *filter(None, [switches(module)])]
+    digest = hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode())
+    for name, weight in _weights(module):
+        flat = weight.detach().flatten()
+        digest.update(f"{name}{tuple(weight.shape)}".encode())
+        digest.update(flat[:: len(flat) // 257 + 1].float().cpu().numpy().tobytes())
+        bits = flat.view(torch.int32 if flat.itemsize >= 4 else torch.uint8)
+        digest.update(str(int(sum(part.sum() for part in bits.split(2**22)))).encode())
+    return digest.hexdigest()
+
+
+def switches(module: nn.Module) -> dict[str, str]:
+    """The plain settings of added modules, such as whether an adapter is on, and its scale."""
+    found = {}
+    for path, part in _added(module):
+        for name, value in vars(part).items():
+            with suppress(TypeError, ValueError):
+                if name not in _OF_ANY_MODULE:
+                    found[f"{path}.{name}"] = json.dumps(value, sort_keys=True)
+    return found
+
+
+def offloaded(module: nn.Module) -> bool:
+    """Whether some weights wait on the disk or the host until their layer runs."""
+    return any(weight.is_meta for weight in module.parameters())
+
+
+def _added(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """The modules that no model library defines."""
+    parts = module.named_modules()
+    return (
+        (path, part) for path, part in parts if not type(part).__module__.startswith(_LIBRARIES)
+    )
+
+
+def _weights(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for name, weight in module.named_parameters():
+        yield name, _fetched(module, name) if weight.is_meta else weight
+        # bitsandbytes keeps the scales of a quantised weight beside it.
+        if (state := getattr(weight, "quant_state", None)) is not None:
+            yield f"{name}.scales", state.absmax
+    for path, part in _added(module):
+        yield from part.named_buffers(path, recurse=False)
+
+
+def _fetched(module: nn.Module, name: str) -> Tensor:
+    """An offloaded weight, from the store of the accelerate hook that is in charge of it."""
+    steps = name.split(".")
+    for depth in reversed(range(len(steps))):
+        hook = getattr(module.get_submodule(".".join(steps[:depth])), "_hf_hook", None)
+        if (store := getattr(hook, "weights_map", None)) is not None:
+            return store[".".join(steps[depth:])].to(module.get_parameter(name).dtype)
+    raise BridgelensError(
+        f"The weight {name} is offloaded to a place that bridgelens cannot read, so the model has "
+        "no fingerprint. Load it whole, or offload it with accelerate's device_map."
+    )
+
+
+def _settings(config: Any) -> dict[str, Any]:
+    """What differs from the family's defaults, so that a key new to transformers does not count."""
+    config = config.get_text_config()
+    usual = config.default_config_fields()
+    idle = ("_", "architectures", "dtype", "output_", "transformers_version", "use_cache")
+    given = config.to_dict().items()
+    return {k: v for k, v in given if v != usual.get(k) and not k.startswith(idle)}

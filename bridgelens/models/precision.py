@@ -1,0 +1,86 @@
+"""Which dtype a model runs in, and float32 logits whichever it is."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from safetensors import safe_open
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+
+from ..errors import BridgelensError
+from .files import optional_file
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_STORED = {"F64": torch.float32, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_CPU_SLICE, _DEVICE_SLICE = 2**21, 2**26
+"""How many weights of the unembedding are widened at a time."""
+
+
+def named_dtype(dtype: str | torch.dtype) -> torch.dtype:
+    name = str(dtype).removeprefix("torch.")
+    if name not in _DTYPES:
+        raise BridgelensError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}.")
+    return _DTYPES[name]
+
+
+def default_dtype(stored: torch.dtype, device: str) -> torch.dtype:
+    """The stored dtype where the device is fast in it. Otherwise float32, which holds any other."""
+    if device.startswith("cuda") or (device == "auto" and torch.cuda.is_available()):
+        fast = stored != torch.bfloat16 or torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        features = torch.cpu.get_capabilities()
+        fast = device != "mps" and stored == torch.bfloat16
+        fast = fast and any(features.get(name) for name in ("amx_bf16", "avx512_bf16"))
+    return stored if fast else torch.float32
+
+
+def stored_dtype(name: str, revision: str | None, **_: object) -> torch.dtype:
+    """The dtype of most of a checkpoint's weights. Its config may be silent about it, or wrong."""
+    files = [optional_file(name, SAFE_WEIGHTS_NAME, revision)]
+    if files == [None] and (index := optional_file(name, SAFE_WEIGHTS_INDEX_NAME, revision)):
+        shards = json.loads(Path(index).read_bytes())["weight_map"].values()
+        files = [optional_file(name, shard, revision) for shard in set(shards)]
+    counts: Counter[torch.dtype] = Counter()
+    for file in filter(None, files):
+        with safe_open(file, "pt") as weights:
+            for weight in map(weights.get_slice, weights.keys()):
+                if weight.get_dtype() in _STORED:
+                    counts[_STORED[weight.get_dtype()]] += math.prod(weight.get_shape())
+    return max(counts, key=counts.__getitem__, default=torch.float32)
+
+
+class Float32Products(TorchFunctionMode):
+    """Gives linear layers a float32 output, whatever wraps them or fetches their weights.
+
+    In bfloat16, a logit near 100 would be rounded to the nearest half.
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        return (_linear if func is functional.linear else func)(*args, **kwargs or {})
+
+
+def _linear(
+    input: Float[Tensor, "... width"],
+    weight: Float[Tensor, "vocab width"],
+    bias: Float[Tensor, " vocab"] | None = None,
+) -> Float[Tensor, "... vocab"]:
+    if weight.dtype not in (torch.bfloat16, torch.float16) or type(weight.data) is not Tensor:
+        return functional.linear(input, weight, bias)
+    x = input.flatten(0, -2).float()
+    rows = min(len(weight), (_CPU_SLICE if weight.is_cpu else _DEVICE_SLICE) // x.shape[1])
+    wide, y = x.new_empty(rows, x.shape[1]), x.new_empty(len(weight), len(x))
+    for part, out in zip(weight.split(rows), y.split(rows), strict=True) if len(x) else ():
+        torch.mm(wide[: len(part)].copy_(part), x.T, out=out)
+    return (y.T if bias is None else y.T + bias).contiguous().view(*input.shape[:-1], len(weight))
