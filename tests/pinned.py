@@ -1,0 +1,129 @@
+"""What every shipped protocol computes on a tiny model, and what stored runs say.
+
+After a change that is meant to move a number, `python tests/pinned.py NAME...` pins those
+protocols again.
+"""
+
+import json
+import sys
+import tempfile
+from io import StringIO
+from pathlib import Path
+from zipfile import ZIP_DEFLATED, ZipFile
+
+import pytest
+import tiny
+
+from bridgelens import experiments
+from bridgelens.experiments import protocol
+from bridgelens.experiments.manifest import outlines
+
+SAMPLES = Path(__file__).with_name("experiments") / "samples"
+PINS = SAMPLES / "pinned.zip"
+
+_BRIEF = {"note_tokens": 2, "reflection_tokens": 2, "report_tokens": 2}
+# Two copies that read each other answer a token at a time, which short questions keep quick.
+_LIVE = _BRIEF | {"readout": "completion"}
+_PAPER = ("main", "first", "dose", "balanced", "content-swap")
+SMALL = {
+    **dict.fromkeys(["ownership", "ownership-reflect", *(f"paper-{p}" for p in _PAPER)], _BRIEF),
+    **dict.fromkeys(["paper-two-way", "paper-hidden-state"], _LIVE),
+    "channels": {"control_share": 1.0},
+    "repair": {"candidates": 3, "rounds": [1, 1, 1, 1], "controls": ["identical"]},
+    "predictions": {"reflection_tokens": 2, "report_tokens": 2},
+    "localize": {"bands": 2, "search": 4, "report_tokens": 2},
+    "cue-mediation": {"narrative_tokens": 3, "depths": 1},
+    "conflict-patching": {"probe_items": 8, "depths": 2, "controls": 2, "randoms": 1},
+    "rusi": {
+        **{"gates": False, "probe_cases": 8, "depths": 1, "randoms": 1},
+        **{"narratization.narrative_tokens": 3, "narratization.depths": 1},
+        **{"conciliation.probe_items": 6, "conciliation.attempts": 2, "conciliation.depths": 1},
+    },
+}
+"""The settings that make each protocol small."""
+
+
+def small_run(name, out):
+    return experiments.run(
+        name, model=tiny.chat_model(), n=4, settings=SMALL[name], out=out, progress=False
+    )
+
+
+def _data(table):
+    table = table.map(lambda cell: getattr(cell, "text", cell))
+    return json.load(StringIO(table.to_json(orient="split", double_precision=6)))
+
+
+def rows_of(run):
+    return {stage: _data(rows) for stage, rows in run.trials.items()}
+
+
+def said_by(run):
+    """All that follows from the rows: estimates with intervals and verdicts, gates and tables."""
+    report = run.report
+    tables = [section.table for section in report.sections if section.table is not None]
+    return {
+        "estimates": _data(run.estimates),
+        "gates": _data(report.gates),
+        "finding": report.finding,
+        "breaches": list(report.breaches),
+        "matrix": None if report.matrix is None else _data(report.matrix),
+        "sections": list(map(_data, tables)),
+        "files": {name: _data(table) for name, table in report.tables.items()},
+        "labelled": {name: _data(table) for name, table in run.labelled.items()},
+    }
+
+
+def differences(found, expected, where=""):
+    """Each place at which two pieces of JSON differ by more than rounding."""
+    if isinstance(found, dict) and isinstance(expected, dict) and found.keys() == expected.keys():
+        for key in found:
+            yield from differences(found[key], expected[key], f"{where}/{key}")
+    elif isinstance(found, list) and isinstance(expected, list) and len(found) == len(expected):
+        for place, pair in enumerate(zip(found, expected, strict=True)):
+            yield from differences(*pair, f"{where}/{place}")
+    elif found != expected:
+        is_rounding = isinstance(found, float) and found == pytest.approx(expected, 1e-3, 1e-3)
+        if not is_rounding:
+            yield f"{where}: {found!r:.300} is not {expected!r:.300}"
+
+
+def read(name):
+    with ZipFile(PINS) as archive:
+        return json.loads(archive.read(f"{name}.json"))
+
+
+def write(pins):
+    kept = {}
+    if PINS.exists():
+        with ZipFile(PINS) as archive:
+            kept = {file: archive.read(file) for file in archive.namelist()}
+    kept |= {f"{name}.json": json.dumps(pin) for name, pin in pins.items()}
+    with ZipFile(PINS, "w", ZIP_DEFLATED) as archive:
+        for file in sorted(kept):
+            archive.writestr(file, kept[file])
+
+
+def stored_run(study, folder):
+    """A run folder as format 1 stored it."""
+    with ZipFile(SAMPLES / "shipped-v1.zip") as archive:
+        archive.extractall(folder, [n for n in archive.namelist() if n.startswith(f"{study}/")])
+    return Path(folder, study)
+
+
+def pin(name, folder):
+    """`name` is a protocol, plan/PROTOCOL or stored/STUDY."""
+    if name.startswith("plan/"):
+        plan = protocol.plan(name.removeprefix("plan/"))
+        stages = outlines(plan.study.stages(plan.protocol.n, plan.protocol.seed))
+        return {"protocol": plan.protocol.essence(), "stages": [s.model_dump() for s in stages]}
+    if name.startswith("stored/"):
+        return said_by(experiments.Run(stored_run(name.removeprefix("stored/"), folder)))
+    run = small_run(name, folder)
+    return {"rows": rows_of(run), **said_by(run)}
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        with tempfile.TemporaryDirectory() as folder:
+            write({name: pin(name, folder)})
