@@ -48,6 +48,12 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def test_the_results_stay_short():
+    lines = (ROOT / "docs" / "results.md").read_text().splitlines()
+    assert len(lines) <= 300
+    assert [line for line in lines if len(line) > 150] == []
+
+
 @pytest.mark.parametrize(
     "package", ["", ".stats", ".probes", ".experiments", ".designs", ".designs.channels"]
 )
