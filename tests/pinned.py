@@ -25,10 +25,15 @@ _BRIEF = {"note_tokens": 2, "reflection_tokens": 2, "report_tokens": 2}
 # Two copies that read each other answer a token at a time, which short questions keep quick.
 _LIVE = _BRIEF | {"readout": "completion"}
 _PAPER = ("main", "first", "dose", "balanced", "content-swap")
+# A long message of expected embeddings feeds on its own rounding, which differs between machines.
+_CHANNELS = [
+    {"name": "cipher-short", "channel": "cipher", "max_tokens": 3} if name == "cipher" else name
+    for name in protocol.plan("channels").protocol.settings["conditions"]
+]
 SMALL = {
     **dict.fromkeys(["ownership", "ownership-reflect", *(f"paper-{p}" for p in _PAPER)], _BRIEF),
     **dict.fromkeys(["paper-two-way", "paper-hidden-state"], _LIVE),
-    "channels": {"control_share": 1.0},
+    "channels": {"control_share": 1.0, "conditions": _CHANNELS},
     "repair": {"candidates": 3, "rounds": [1, 1, 1, 1], "controls": ["identical"]},
     "predictions": {"reflection_tokens": 2, "report_tokens": 2},
     "localize": {"bands": 2, "search": 4, "report_tokens": 2},

@@ -17,7 +17,6 @@ from bridgelens import experiments
 from bridgelens.designs import Ownership
 from bridgelens.experiments.cli import main
 
-PAPER = ["main", "first", "dose", "balanced", "content-swap", "two-way", "hidden-state"]
 BRIEF = {"note_tokens": 2, "reflection_tokens": 2, "report_tokens": 2}
 
 
@@ -154,23 +153,6 @@ def test_a_condition_of_ones_own_is_a_table_and_survives_a_round_trip():
 def test_faulty_settings_are_refused_with_their_cause(settings, message):
     with pytest.raises(ValidationError, match=message):
         Ownership(**settings)
-
-
-@pytest.mark.parametrize("name", ["ownership", "ownership-reflect", *(f"paper-{p}" for p in PAPER)])
-def test_each_protocol_runs_on_a_random_model_and_reports_its_failed_gates(name, tmp_path):
-    # Two copies that read each other answer a token at a time, which short questions keep quick.
-    short = {"readout": "completion"} if name in ("paper-two-way", "paper-hidden-state") else {}
-    settings = BRIEF | short
-    run = experiments.run(
-        name, model=tiny.chat_model(), n=4, settings=settings, out=tmp_path, progress=False
-    )
-    assert run.report.finding.startswith("The model cannot do this task")
-    found = pd.read_csv(tmp_path / "estimates.csv").set_index(["condition", "measure"])
-    assert found.index.is_unique
-    assert found["evidence"].notna().all()
-    assert found.loc[found["low"].isna(), "note"].notna().all()
-    assert found.loc[[contrast.key for contrast in run.study.contrasts], "estimate"].notna().all()
-    assert found["paper"].notna().any()
 
 
 @pytest.mark.parametrize(

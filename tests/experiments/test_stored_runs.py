@@ -22,7 +22,8 @@ def test_a_stored_run_gives_the_same_estimates_gates_verdicts_and_finding(study,
     assert (folder / "report.html").is_file()
     for file, table in stored.items():
         assert table["estimate"].notna().any()
-        compared = table.columns.difference(["paper", "paper_source"])
+        # The samples are older than some of the release's notes and figures. The pins hold those.
+        compared = table.columns.difference(["note", "paper", "paper_source"])
         pd.testing.assert_frame_equal(pd.read_csv(file)[compared], table[compared], atol=1e-3)
     said = pinned.said_by(experiments.Run(folder))
     assert list(pinned.differences(said, pinned.read(f"stored/{study}"))) == []
