@@ -26,7 +26,16 @@ _CELLS = 100_000  # Values resampled at a time, which bounds the memory used.
 
 @dataclass(frozen=True)
 class Estimate:
-    """A value with its interval, from `n` episodes."""
+    """A value with its interval, from `n` episodes.
+
+    Attributes:
+        estimate: The value, or NaN if it is undefined.
+        low: The interval's lower end, or NaN if there is no interval.
+        high: The interval's upper end, or NaN.
+        n: How many episodes had a value.
+        note: What is missing and why, or that the interval is an exact one.
+        p: Two-sided, against no difference. Only `paired` sets it.
+    """
 
     estimate: float
     low: float = nan
@@ -34,7 +43,6 @@ class Estimate:
     n: int = 0
     note: str = ""
     p: float = nan
-    """Two-sided, against no difference. Only `paired` sets it."""
 
 
 def bootstrap(
@@ -47,8 +55,13 @@ def bootstrap(
 ) -> Estimate:
     """A function of means, such as a ratio, with its percentile interval over resampled episodes.
 
-    `values` is `[episode, column]`. `statistic` maps the columns' means, `[column, ...]`, to
-    `[...]`: `lambda means: means[0] / means[1]` is the ratio of two means.
+    Args:
+        values: A table `[episode, column]`.
+        statistic: Maps the columns' means, `[column, ...]`, to `[...]`. For the ratio of two
+            means it is `lambda means: means[0] / means[1]`.
+        level: The share that the interval covers, between 0 and 1.
+        resamples: How many times the episodes are resampled.
+        seed: Seeds the resampling.
     """
     if not 0 < level < 1 or resamples < 1:
         raise BridgelensError(
@@ -82,7 +95,14 @@ def bootstrap(
 def mean(
     values: ArrayLike, *, level: float = 0.95, resamples: int = 10_000, seed: int = 0
 ) -> Estimate:
-    """The mean over episodes, with its percentile bootstrap interval."""
+    """The mean over episodes, with its percentile bootstrap interval.
+
+    Args:
+        values: One number for each episode.
+        level: The share that the interval covers, between 0 and 1.
+        resamples: How many times the episodes are resampled.
+        seed: Seeds the resampling.
+    """
     column = _per_episode(values)[:, None]
     return bootstrap(column, lambda means: means[0], level=level, resamples=resamples, seed=seed)
 
@@ -94,6 +114,13 @@ def rate(
 
     Where the bootstrap has no interval to give, as at a rate of 0 or 1, the interval is Clopper
     and Pearson's exact one, with each episode as a single trial.
+
+    Args:
+        values: One share for each episode, such as 1 for a right answer and 0 for a wrong
+            one.
+        level: The share that the interval covers, between 0 and 1.
+        resamples: How many times the episodes are resampled.
+        seed: Seeds the resampling.
     """
     from scipy.special import betaincinv
 
@@ -122,6 +149,13 @@ def paired(
     """The mean of `first - second` on the same episodes, with the p of a paired t-test.
 
     Where every episode differs by the same amount t is undefined, and p is the exact sign test's.
+
+    Args:
+        first: One number for each episode.
+        second: The numbers to subtract, for the same episodes in the same order.
+        level: The share that the interval covers, between 0 and 1.
+        resamples: How many times the episodes are resampled.
+        seed: Seeds the resampling.
     """
     from scipy.special import stdtr
 
@@ -142,7 +176,11 @@ def paired(
 
 
 def holm(p: ArrayLike) -> Floats:
-    """Holm's adjusted p for one family of tests. A NaN stays NaN, and still counts as a test."""
+    """Holm's adjusted p for one family of tests. A NaN stays NaN, and still counts as a test.
+
+    Args:
+        p: The family's uncorrected p-values, as a flat list.
+    """
     raw = np.asarray(p, dtype=float)
     if raw.ndim != 1 or ((raw < 0) | (raw > 1)).any():
         raise BridgelensError("Holm's correction takes a flat list of p-values between 0 and 1.")
@@ -162,8 +200,13 @@ def kappa(
 ) -> Estimate:
     """Cohen's kappa for two codings of yes (1) or no (0).
 
-    Each is `[episode]`, or `[episode, text]` where an episode has several texts, with NaN for a
-    text that was not coded.
+    Args:
+        first: A coding `[episode]`, or `[episode, text]` where an episode has several texts,
+            with NaN for a text that was not coded.
+        second: Another coding of the same texts, in the same shape.
+        level: The share that the interval covers, between 0 and 1.
+        resamples: How many times the episodes are resampled.
+        seed: Seeds the resampling.
     """
     one, other = np.asarray(first, dtype=float), np.asarray(second, dtype=float)
     if one.shape != other.shape or one.ndim not in (1, 2):

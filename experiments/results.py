@@ -24,8 +24,12 @@ GATE_COLUMNS = ("gate", "value", "threshold", "passed")
 class Run:
     """The folder of a finished run. An unfinished one is refused.
 
-    Nothing that a folder names is imported. For a study of your own, `trials` and `artifacts`
-    always work, and the rest needs `study`: its class, or `"module:Class"`.
+    Nothing that a folder names is imported.
+
+    Args:
+        folder: The folder that `bridgelens run` or `experiments.run` wrote.
+        study: For a study of your own: its class, `"module:Class"`, or an instance with the
+            run's settings. Without it, `trials` and `artifacts` still work.
     """
 
     def __init__(self, folder: str | Path, study: type[Study] | Study | str | None = None) -> None:

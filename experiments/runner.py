@@ -40,9 +40,27 @@ def run(
 ) -> Run:
     """Run or resume a protocol, as `bridgelens run` does, and open its folder.
 
-    `protocol` is a shipped name, a TOML file, or a Study, which needs `model` and `n`. The other
-    arguments override it; the keys of `settings` may be dotted. A loaded model brings its
-    `chat_template_kwargs`, and its `date` if it was given one.
+    An argument that is None leaves the protocol's value, or else the default.
+
+    Args:
+        protocol: A shipped name, a TOML file, or a `Study`, which needs `model` and `n`.
+        model: A hub name, a folder or, without workers, the result of `bl.load`. A loaded
+            model keeps its dtype, device and revision, and brings its `chat_template_kwargs`,
+            and its `date` if it was given one.
+        n: The number of episodes.
+        seed: Seeds the episodes. From 0 to 2**32 - 1.
+        dtype: "float32", "bfloat16", "float16" or "auto".
+        device: Such as "cpu", "cuda:1", or "auto" to span GPUs. By default the best present.
+        revision: The model's commit, branch or tag.
+        chat_template_kwargs: The chat template's variables, such as `enable_thinking`.
+        date: The day that the chat template shows, such as "2026-01-31".
+        batch_size: Items in a batch. By default batches are sized from memory.
+        memory: What a batch may take beyond the model, in bytes or as text such as "8GB".
+        workers: How many Ray workers share the batches, each with its own copy of the model.
+        ray: The address of a Ray cluster to join.
+        settings: The study's settings to override. Dots in a key lead into tables and lists.
+        out: The run folder. By default `runs/PROTOCOL-MODEL-HASH`.
+        progress: Whether to show progress.
     """
     resources = Resources(device, memory, workers, ray)
     held, variables = None, template_variables(chat_template_kwargs)

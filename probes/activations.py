@@ -59,8 +59,13 @@ class Store:
 class Activations(Mapping[str, Block]):
     """What `collect` returns: for each site, a float32 array with one row for each example.
 
-    `examples` describes the rows: the `input` that each came from, the `position` of its last
-    token, and its `text`. Each look-up builds a new array.
+    Each look-up builds a new array.
+
+    Args:
+        store: The activations, in the order in which they were recorded.
+        examples: Describes the rows, and is kept as `.examples`: the `input` that each came
+            from, the `position` of its last token, and its `text`.
+        places: For each row of `store`, its row in `examples`.
     """
 
     def __init__(self, store: Store, examples: pd.DataFrame, places: np.ndarray) -> None:

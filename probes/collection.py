@@ -45,13 +45,20 @@ def collect(
     batch_tokens: int = 2048,
     max_bytes: float = 2**30,
 ) -> Activations:
-    """Record `sites` over `inputs`: texts, lists of words, lists of ids or chats.
+    """Record a model's activations, with all sites in one pass.
 
-    `at` says what an example is: a position or a `bl.Span` in each input; each of its "tokens";
-    each of its "words"; or, for each text, a list of `(start, stop)` ranges of characters. `pool`
-    makes one vector of an example's tokens. With `literal`, the spelling of a special token in a
-    text stays text. What does not fit in `max_bytes` goes to a temporary file. The index of a
-    Series names its inputs in messages.
+    Args:
+        model: The result of `bl.load`.
+        inputs: Texts, lists of words, lists of ids or chats. The index of a Series names its
+            inputs in messages.
+        sites: A site or several, with `*` for every layer.
+        at: What an example is: a position or a `bl.Span` in each input; each of its "tokens";
+            each of its "words"; or, for each text, a list of `(start, stop)` ranges of
+            characters.
+        pool: Which of an example's tokens to read: the "last", the "first" or their "mean".
+        literal: Whether the spelling of a special token in a text stays text.
+        batch_tokens: Bounds the tokens in a pass.
+        max_bytes: How much to hold in memory. The rest goes to a temporary file.
     """
     sites = [sites] if isinstance(sites, str) else list(sites)
     if not isinstance(model, bl.Model):

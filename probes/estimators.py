@@ -41,7 +41,12 @@ class Probe(ClassifierMixin, BaseEstimator, ABC):
     intercept_: Float[np.ndarray, " score"]
 
     def fit(self, X: Any, y: Any) -> Self:
-        """Fit on activations `[example, width]` and their labels."""
+        """Fit the probe, and return it.
+
+        Args:
+            X: Activations `[example, width]`.
+            y: Each example's label, of two or more classes.
+        """
         try:
             x, y = validate_data(self, as_array(X), as_array(y), dtype=[np.float32, np.float64])
             check_classification_targets(y)
@@ -57,7 +62,11 @@ class Probe(ClassifierMixin, BaseEstimator, ABC):
         return self
 
     def decision_function(self, X: Any) -> Float[np.ndarray, "example ..."]:
-        """Each class's score, or with two classes the second's lead."""
+        """Each class's score, or with two classes the second's lead.
+
+        Args:
+            X: Activations `[example, width]`.
+        """
         check_is_fitted(self)
         try:
             x = validate_data(self, as_array(X), reset=False, dtype=np.float64)
@@ -67,7 +76,11 @@ class Probe(ClassifierMixin, BaseEstimator, ABC):
         return scores[:, 0] if len(self.classes_) == 2 else scores
 
     def predict(self, X: Any) -> np.ndarray:
-        """The label of each example."""
+        """The label of each example.
+
+        Args:
+            X: Activations `[example, width]`.
+        """
         best = self._class_scores(X).argmax(axis=1)
         return self.classes_[best]
 
@@ -92,7 +105,11 @@ class SoftmaxProbe(Probe):
     """A probe whose scores are logits."""
 
     def predict_proba(self, X: Any) -> Float[np.ndarray, "example label"]:
-        """The probability of each of `classes_`."""
+        """The probability of each of `classes_`.
+
+        Args:
+            X: Activations `[example, width]`.
+        """
         return scipy.special.softmax(self._class_scores(X), axis=1)
 
 
@@ -112,7 +129,11 @@ class LinearProbe(Probe):
         return torch.tensor(basis, dtype=torch.float32).contiguous()
 
     def direction(self, label: Any) -> Float[Tensor, " width"]:
-        """The unit vector that most raises `label` above the classes' average, for `Steer`."""
+        """The unit vector that most raises `label` above the classes' average, for `Steer`.
+
+        Args:
+            label: One of `classes_`.
+        """
         weights, classes = self._contrasts(), self.classes_.tolist()
         if label not in classes:
             raise BridgelensError(f"The probe has no class {label!r}. Choose from {classes}.")
@@ -132,7 +153,11 @@ class LinearProbe(Probe):
 
 
 class LogisticProbe(LinearProbe, SoftmaxProbe):
-    """Multinomial logistic regression on standardised activations. `C` is scikit-learn's."""
+    """Multinomial logistic regression on standardised activations.
+
+    Args:
+        C: The inverse of the L2 penalty, as in scikit-learn. Smaller is more regularised.
+    """
 
     def __init__(self, C: float = 0.1) -> None:
         self.C = C
@@ -146,7 +171,11 @@ class LogisticProbe(LinearProbe, SoftmaxProbe):
 
 
 class RidgeProbe(LinearProbe):
-    """Ridge regression from standardised activations to targets of ±1: fast, in closed form."""
+    """Ridge regression from standardised activations to targets of ±1: fast, in closed form.
+
+    Args:
+        alpha: The L2 penalty. Larger is more regularised.
+    """
 
     def __init__(self, alpha: float = 100.0) -> None:
         self.alpha = alpha
@@ -174,8 +203,14 @@ class MeanDifferenceProbe(LinearProbe):
 class MLPProbe(SoftmaxProbe):
     """One hidden ReLU layer on standardised activations, trained by AdamW.
 
-    By default it trains for 10 epochs, or as many as make 500 steps. It never stops early, so
-    that a control task gets the same training as the real one.
+    It never stops early, so that a control task gets the same training as the real one.
+
+    Args:
+        hidden: The number of hidden units.
+        epochs: Passes over the examples. By default 10, or as many as make 500 steps.
+        learning_rate: AdamW's first step size, which falls linearly to 0.
+        weight_decay: AdamW's weight decay.
+        random_state: Seeds the first weights and the order of the examples.
     """
 
     def __init__(

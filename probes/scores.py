@@ -20,9 +20,14 @@ MEASURES = ("accuracy", "control_accuracy", "selectivity")
 def estimates(correct: Any, control_correct: Any, groups: Any = None) -> pd.DataFrame:
     """The three measures with 95% intervals, from which test examples a probe got right.
 
-    `correct` is `[example]` and `control_correct` is `[control task, example]`. The intervals
-    resample whole groups, which `n` counts. With several control tasks they also allow for the
-    luck of drawing those tasks, which is the larger part when a few types are very common.
+    The intervals resample whole groups, which `n` counts. With several control tasks they also
+    allow for the luck of drawing those tasks, which is the larger part when a few types are very
+    common.
+
+    Args:
+        correct: Whether the probe was right about each test example, `[example]`.
+        control_correct: The same for its control tasks, `[control task, example]`.
+        groups: Each test example's group. By default each is its own.
     """
     real, controls = np.asarray(as_array(correct)), np.atleast_2d(as_array(control_correct))
     shaped = real.ndim == 1 and controls.shape[1:] == real.shape and controls.size

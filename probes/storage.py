@@ -20,7 +20,12 @@ _WEIGHTS = ("coef_", "intercept_", "hidden_coef_", "hidden_intercept_")
 
 
 def save(probe: Probe, path: str | Path) -> None:
-    """Write a fitted probe. A file that is already there is replaced only by a whole one."""
+    """Write a fitted probe. A file that is already there is replaced only by a whole one.
+
+    Args:
+        probe: A fitted probe of one of this package's classes, such as `result.probe`.
+        path: The safetensors file to write.
+    """
     kind = next((name for name, cls in PROBES.items() if type(probe) is cls), None)
     if kind is None or not hasattr(probe, "coef_"):
         names = ", ".join(cls.__name__ for cls in PROBES.values())
@@ -37,7 +42,11 @@ def save(probe: Probe, path: str | Path) -> None:
 
 
 def load(path: str | Path) -> Probe:
-    """Read a probe that `save` wrote."""
+    """Read a probe that `save` wrote.
+
+    Args:
+        path: The safetensors file.
+    """
     try:
         with safetensors.safe_open(path, "numpy") as file:
             about = json.loads(file.metadata()[_KEY])

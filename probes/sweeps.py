@@ -20,13 +20,20 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Sweep:
-    """The results of several probes at several sites, on one split and one set of controls."""
+    """The results of several probes at several sites, on one split and one set of controls.
+
+    Attributes:
+        results: Each `Result`, by probe and then by site.
+    """
 
     results: Mapping[str, Mapping[Any, Result]] = field(repr=False)
-    """By probe, then by site."""
 
     def best(self, probe: str | None = None) -> tuple[Any, Result]:
-        """The site where a probe, by default the first, did best on the validation split."""
+        """The site where a probe did best on the validation split, and its result there.
+
+        Args:
+            probe: The probe's name. By default the first.
+        """
         probe = next(iter(self.results)) if probe is None else probe
         if probe not in self.results:
             raise DataError(f"The sweep has no probe {probe!r}. Choose from {list(self.results)}.")
@@ -60,8 +67,21 @@ def sweep(
 ) -> Sweep:
     """`train` at every site of `activations`, with one site in memory at a time.
 
-    `activations` is what `collect` returns, a cache of one position, or any mapping to arrays.
-    `probes` holds names, or maps names of your own to what `train` takes as `probe`.
+    Args:
+        activations: What `collect` returns, a cache of one position, or any mapping from
+            sites to arrays `[example, width]`.
+        y: Each example's label.
+        types: Each example's type, such as its word, which gets one random label in each
+            control task. Without types, the labels are shuffled among the examples, which is
+            a weaker control.
+        groups: Each example's group, such as its sentence, which stays on one side of the
+            split. By default each example is its own.
+        seed: Seeds the split, the control tasks and the "mlp" probe.
+        probes: A name or several, or a mapping from names of your own to what `train` takes
+            as `probe`.
+        controls: The number of control tasks.
+        split: Each example's part, "train", "validation" or "test", in place of
+            `grouped_split(y, groups, seed=seed)`.
     """
     if not isinstance(probes, Mapping):
         names = probes if isinstance(probes, list | tuple) else [probes]
@@ -90,7 +110,11 @@ def sweep(
 
 
 def plot(table: pd.DataFrame) -> Figure:
-    """Plot a table with the columns of `Sweep.table`. The bands are its intervals."""
+    """Plot accuracy, control accuracy and selectivity by site, with intervals as bands.
+
+    Args:
+        table: A table with the columns of `Sweep.table`.
+    """
     from matplotlib.figure import Figure
 
     if missing := {"probe", "site", "measure", "estimate", "low", "high"} - set(table):

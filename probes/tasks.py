@@ -19,6 +19,12 @@ def grouped_split(y: Any, groups: Any = None, *, seed: int = 0) -> np.ndarray:
 
     A group stays whole. Groups are shuffled, sorted by their rarest label and dealt out in turn,
     so that the parts have much the same mix of labels.
+
+    Args:
+        y: Each example's label.
+        groups: Each example's group, such as its sentence, which stays on one side of the
+            split. By default each example is its own.
+        seed: Seeds the shuffle.
     """
     y = as_labels(y)
     groups = as_codes(groups, "groups", len(y))
@@ -60,7 +66,11 @@ def checked_split(split: Any, y: np.ndarray, groups: Int[np.ndarray, " example"]
 def control_task(y: Any, types: Any = None, *, seed: int = 0) -> np.ndarray:
     """Labels that can only be memorised: each type gets one, drawn from the distribution of `y`.
 
-    Without types, the labels are shuffled among the examples, which is a weaker control.
+    Args:
+        y: Each example's real label.
+        types: Each example's type, such as its word. Without types, the labels are shuffled
+            among the examples, which is a weaker control.
+        seed: Seeds the draw.
     """
     y = as_labels(y)
     if types is None:

@@ -24,23 +24,35 @@ ProbeSpec: TypeAlias = str | BaseEstimator | Sequence[BaseEstimator]
 
 @dataclass(frozen=True, eq=False)
 class Result:
-    """A probe fitted on the training split, and how it and its controls did on the test split."""
+    """A probe fitted on the training split, and how it and its controls did on the test split.
+
+    Attributes:
+        probe: The fitted classifier, with the settings that validation chose.
+        accuracy: The share of test examples that it got right.
+        control_accuracy: The same, as a mean over the control tasks.
+        selectivity: `accuracy` less `control_accuracy`.
+        validation_accuracy: What to choose a layer or a probe by, leaving the test split
+            untouched.
+        majority: The test accuracy of always giving the commonest training label.
+        recurrence: The share of test examples whose type occurs in training. NaN without
+            types.
+        notes: Reasons to read the numbers with care.
+        split: Each example's part. The arrays below cover the test examples only.
+        groups: Each test example's group, as a number.
+        predicted: The probe's label for each.
+        correct: Whether that label is right.
+        control_correct: The same for each control task, `[control task, example]`.
+    """
 
     probe: Any
     accuracy: float
     control_accuracy: float
-    """The mean over the control tasks."""
     selectivity: float
     validation_accuracy: float
-    """What to choose a layer or a probe by, leaving the test split untouched."""
     majority: float
-    """The test accuracy of always giving the commonest training label."""
     recurrence: float
-    """The share of test examples whose type occurs in training. NaN without types."""
     notes: tuple[str, ...]
-    """Reasons to read the numbers with care."""
     split: np.ndarray = field(repr=False)
-    """Each example's part. The arrays below cover the test examples only."""
     groups: Int[np.ndarray, " test"] = field(repr=False)
     predicted: np.ndarray = field(repr=False)
     correct: Bool[np.ndarray, " test"] = field(repr=False)
@@ -73,13 +85,23 @@ def train(
     controls: int = 5,
     split: Any = None,
 ) -> Result:
-    """Fit a probe from activations `x`, `[example, width]`, to labels `y`, and its control tasks.
+    """Fit a probe and its control tasks, and judge both on held-out groups.
 
-    In each of `controls` control tasks, every one of the `types` (words, say) has a random label.
-    Examples of one of the `groups` (sentences, say) stay on one side of the split. `probe` is
-    "logistic", "ridge", "mean-difference", "mlp", a scikit-learn classifier or a list of these
-    classifiers. Its settings are chosen on the validation split, and serve the controls too.
-    `split` gives each example's part, in place of `grouped_split(y, groups, seed=seed)`.
+    Args:
+        x: Activations `[example, width]`.
+        y: Each example's label.
+        types: Each example's type, such as its word, which gets one random label in each
+            control task. Without types, the labels are shuffled among the examples, which is
+            a weaker control.
+        groups: Each example's group, such as its sentence, which stays on one side of the
+            split. By default each example is its own.
+        seed: Seeds the split, the control tasks and the "mlp" probe.
+        probe: "logistic", "ridge", "mean-difference", "mlp", a scikit-learn classifier or a
+            list of such classifiers. Its settings are chosen on the validation split, and
+            serve the controls too.
+        controls: The number of control tasks.
+        split: Each example's part, "train", "validation" or "test", in place of
+            `grouped_split(y, groups, seed=seed)`.
     """
     x = as_features(x)
     return Task(y, len(x), types, groups, seed, controls, split).fit(x, candidates(probe, seed))
