@@ -15,7 +15,7 @@ if _TYPE_CHECKING:
     from .edges import Hook, Inject, Mask, Patch, Record, Rewrite, Splice, Steer
     from .graph import Graph
     from .loading import load
-    from .models.model import Model
+    from .model import Model
     from .positions import Span
     from .steering import steering_vector
     from .sweeps import heat_map, sweep
@@ -51,7 +51,7 @@ _HOMES = {
     "edges": ("Hook", "Inject", "Mask", "Patch", "Record", "Rewrite", "Splice", "Steer"),
     "graph": ("Graph",),
     "loading": ("load",),
-    "models.model": ("Model",),
+    "model": ("Model",),
     "positions": ("Span",),
     "steering": ("steering_vector",),
     "sweeps": ("heat_map", "sweep"),

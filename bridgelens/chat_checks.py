@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import combinations, pairwise
 
 from .errors import BridgelensError
-from .models.model import Model
+from .model import Model
 from .models.template import Message, Refusal
 
 Line = tuple[str, str, float | None, str]

@@ -15,8 +15,8 @@ from .context import Context
 from .edges import Edge, Hook, Inject, Mask, Patch, Record, Rewrite, Splice, Steer
 from .errors import BridgelensError
 from .graph import Graph
+from .model import Model
 from .models.driver import evaluating, without_user_hooks
-from .models.model import Model
 from .models.sites import kind_of, site_name
 from .self_check import comparable, relative_error, sample_ids, tolerance
 

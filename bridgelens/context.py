@@ -6,23 +6,23 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, Literal, overload
+from typing import Any, Literal, cast, overload
 
 from jaxtyping import Float
 from torch import Tensor
 
-from .edges import Record
-from .engine import audit, decoding, feeding, inputs, scoring
-from .engine.memory import EMBEDDING, Agent, History, ids_of, length
-from .engine.observers import Observers
-from .engine.rewriting import rewrite
-from .engine.schedule import upstream
-from .engine.selection import first_input_end
-from .engine.state import State
-from .engine.taking_back import make_room
+from .engine.calls import audit, decoding, feeding, scoring
+from .engine.calls.schedule import upstream
+from .engine.inputs import encoding
+from .engine.inputs.taking_back import make_room
+from .engine.state.edge import Recorder
+from .engine.state.memory import EMBEDDING, Agent, History, ids_of, length
+from .engine.state.selection import first_input_end
+from .engine.state.state import State
+from .engine.watching.observers import Observers
 from .errors import BridgelensError, integer, is_integer, number, warn_of_nan
 from .graph import Graph
-from .models.model import Model
+from .model import Model
 from .models.text import Text
 from .positions import KINDS
 from .values import as_list
@@ -73,7 +73,7 @@ class Context:
 
     @property
     def model(self) -> Model:
-        return self._state.model
+        return cast(Model, self._state.model)
 
     @property
     def graph(self) -> Graph:
@@ -104,7 +104,7 @@ class Context:
         with self._call() as state:
             rows = {name: _rows(state, name, given) for name, given in inputs.items()}
             feeding.feed(state, rows, _label(label), _partners(state, alongside, inputs))
-            rewrite(state)
+            state.rewrite()
         self._state = state
 
     def logits(self, agent: str) -> Float[Tensor, "rows vocab"]:
@@ -195,7 +195,7 @@ class Context:
                 state.agents.setdefault(agent, Agent.empty(state.rows))
             held = len(state.agent(agent).histories[0])
             prompts = [_rows(state, "A prompt", prompt) for prompt, _ in pairs]
-            options = [inputs.encode_choices(state.model, choices) for _, choices in pairs]
+            options = [encoding.encode_choices(state.model, choices) for _, choices in pairs]
             state.spread(map(len, options), "A list of choices")
             partners = _partners(state, alongside, [agent])
             state.start_clock()
@@ -225,8 +225,7 @@ class Context:
         entry is, with -1 for padding.
         """
         state = self._state
-        records = (b for b in state.edges if isinstance(b.edge, Record) and b.target == agent)
-        since = min((bound.since[agent] for bound in records), default=0)
+        since = min((bound.since[agent] for bound in state.acting(Recorder, agent)), default=0)
         histories = state.agent(agent).histories
         return _cache(state, agent, histories, scoring.recorded(state, agent), since)
 
@@ -243,7 +242,7 @@ class Context:
         In the `with` block, `tracer["A"]` holds the sites of agent A, and `tracer.result` is what
         the call returned.
         """
-        from .engine.tracing import Trace
+        from .engine.watching.tracing import Trace
 
         owner = getattr(call, "__self__", self)
         if not callable(call) or (isinstance(owner, Context) and owner is not self):
@@ -258,7 +257,7 @@ class Context:
         if not isinstance(graph, Graph):
             raise BridgelensError(f"Expected a graph, not {graph!r:.80}. Write bl.Graph(*edges).")
         self._state.enter(graph)
-        rewrite(self._state)
+        self._state.rewrite()
 
     @contextmanager
     def _call(self) -> Iterator[State]:
@@ -277,7 +276,7 @@ class Context:
 
 
 def _rows(state: State, name: str, given: Any) -> list[Any]:
-    rows = inputs.split_rows(given)
+    rows = encoding.split_rows(given)
     if not rows:
         raise BridgelensError("An input is empty. Give it at least one row.")
     state.spread([len(rows)], name if name == "A prompt" else f"The input for {name!r}")
@@ -319,14 +318,14 @@ def _stops(state: State, stop: Any) -> list[int]:
     ids = as_list(stop)
     if not isinstance(ids, list) or not all(map(is_integer, ids)):
         raise BridgelensError(f"stop must be True, False or a list of token ids, not {stop!r}.")
-    return inputs.token_ids(state.model, ids)
+    return encoding.token_ids(state.model, ids)
 
 
 def _cache(
     state: State, agent: str, histories: Sequence[History], recorded: scoring.Recorded, since: int
 ) -> Any:
     """Negative positions in it count back from the first input after `since` pieces."""
-    from .engine.cache import Cache
+    from .cache import Cache
 
     if not recorded:
         raise BridgelensError(
@@ -335,4 +334,4 @@ def _cache(
         )
     audit.check_recorded(state, agent, histories)
     ends = [first_input_end(history, since) or length(history) for history in histories]
-    return Cache(state.model, ends, recorded)
+    return Cache(cast(Model, state.model), ends, recorded)

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from html import escape
 from textwrap import shorten
 
-from .edges import Edge, Record, Splice, source_of, target_of
+from .edges import Edge
 
 _COLUMN, _ROW, _MARGIN, _CHARACTER = 110, 30, 60, 7.3
 _INK, _FAINT, _LINK, _EDIT = "#1f2933", "#9aa5b1", "#0072b2", "#d55e00"
+_PAINT = {"link": (_LINK, _LINK), "edit": (_EDIT, _EDIT), "record": (_INK, "white")}
 
 
 def diagram(edges: Sequence[Edge]) -> str:
-    names = (name for edge in edges for name in (source_of(edge), target_of(edge)))
+    names = (name for edge in edges for name in (edge._source, edge._target))
     x = {name: _MARGIN + _COLUMN * n for n, name in enumerate(dict.fromkeys(filter(None, names)))}
     labels = [shorten(repr(edge), 110, placeholder=" ...") for edge in edges]
     left = max(x.values(), default=0) + 36
@@ -26,10 +27,9 @@ def diagram(edges: Sequence[Edge]) -> str:
         shown = name if len(name) < 14 else f"{name[:12]}…"
         parts.append(_text(at, 22, shown, _INK, 'text-anchor="middle" font-weight="bold"'))
     for number, (edge, label) in enumerate(zip(edges, labels, strict=True)):
-        y, end = 54 + _ROW * number, x[target_of(edge)]
-        start = x[source_of(edge) or target_of(edge)]
-        colour = _LINK if isinstance(edge, Splice) else _INK if isinstance(edge, Record) else _EDIT
-        fill = "white" if isinstance(edge, Record) else colour
+        y, end = 54 + _ROW * number, x[edge._target]
+        start = x[edge._source or edge._target]
+        colour, fill = _PAINT.get(edge._role, (_FAINT, _FAINT))
         parts.append(f'<circle cx="{start}" cy="{y}" r="4" fill="{fill}" stroke="{colour}"/>')
         if start != end:
             back = 9 if start > end else -9

@@ -6,17 +6,23 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from . import storage
 from .diagram import diagram
 from .edges import Edge
+from .engine.calls.description import describe
+from .engine.state.state import State
 from .errors import BridgelensError
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-    from .context import Context
+
+class _Context(Protocol):
+    """A `bl.Context`, which is built on graphs and so cannot be imported here."""
+
+    _state: State
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -54,13 +60,11 @@ class Graph:
     def load(cls, path: str | PathLike[str]) -> Graph:
         return cls(*storage.load(Path(path)))
 
-    def describe(self, ctx: Context) -> DataFrame:
+    def describe(self, ctx: _Context) -> DataFrame:
         """The tokens that each edge reads and writes in `ctx`, a line for each edge and row."""
-        from .engine.description import describe
-
         if not hasattr(ctx, "_state"):
             raise BridgelensError("describe takes a Context whose agents have been fed.")
-        return describe(ctx._state, self)
+        return describe(ctx._state, self.edges)
 
     def diagram(self) -> str:
         """The agents and edges as an SVG image. Notebooks show it for the graph."""

@@ -14,10 +14,10 @@ import transformers
 from transformers.utils import cached_file
 
 from .errors import BridgelensError, day
+from .model import Model
 from .models import adapters
 from .models.anatomy import require_plain_layers
 from .models.files import optional_file
-from .models.model import Model
 from .models.precision import default_dtype, named_dtype, stored_dtype
 from .models.template import Template, template_variables
 from .self_check import refusing

@@ -13,17 +13,17 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from .engine import feeding
-from .engine.branching import Branch, Branching
-from .engine.memory import Agent
-from .engine.observers import Observers
-from .engine.state import State
+from .engine.calls import feeding
+from .engine.passes.branching import Branch, Branching
+from .engine.state.memory import Agent
+from .engine.state.state import State
+from .engine.watching.observers import Observers
 from .errors import BridgelensError
 from .models.anatomy import require_plain_layers
 from .models.bridged import BridgeDriver, build_bridge
 from .models.driver import evaluating, without_user_hooks
 from .models.fingerprint import offloaded, switches
-from .models.model import Model, Usage
+from .models.loaded import Loaded, Usage
 from .models.native import NativeDriver
 from .models.reach import context_limit, narrow_windows
 from .models.rotation import Rotation
@@ -33,19 +33,19 @@ _OFFSET = 7
 _FAULTS = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
-def sample_ids(model: Model, count: int = 6, seed: int = 0) -> Int[Tensor, "1 position"]:
+def sample_ids(model: Loaded, count: int = 6, seed: int = 0) -> Int[Tensor, "1 position"]:
     """Common tokens, since rare ones may be untrained and behave wildly in low precision."""
     vocabulary = min(model._vocabulary, 2000)
     ids = np.random.default_rng(seed).integers(vocabulary // 4, vocabulary, (1, count))
     return torch.from_numpy(ids).to(model.device)
 
 
-def tolerance(model: Model) -> float:
+def tolerance(model: Loaded) -> float:
     """The relative error that rounding may cause over a whole pass."""
     return 1e-3 if model.dtype.itemsize >= 4 else 0.3
 
 
-def comparable(model: Model, logits: Tensor) -> Tensor:
+def comparable(model: Loaded, logits: Tensor) -> Tensor:
     """Logits without their common offset, which would hide errors.
 
     In 16 bits the offset stays, since it sets the size of the rounding: GPT-2's is near -100.
@@ -58,7 +58,7 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
     return float((found - expected).norm() / expected.norm().clamp(min=1e-12))
 
 
-def examine(model: Model) -> None:
+def examine(model: Loaded) -> None:
     """Finds out how to run a model. One that fails its self-check is refused."""
     module, is_bridge = model._module, model._root is not model._module
     trial = copy.copy(model)
@@ -88,7 +88,7 @@ def refusing(name: str) -> Iterator[None]:
         ) from error
 
 
-def checked_bridge(model: Model) -> Any:
+def checked_bridge(model: Loaded) -> Any:
     """A TransformerLens bridge on the model's weights, if it computes what the model does."""
     module, cannot = model._module, f"TransformerLens cannot bridge {model.name}"
     if offloaded(module):
@@ -114,7 +114,7 @@ def checked_bridge(model: Model) -> Any:
     return bridge
 
 
-def _self_check(model: Model, ids: Int[Tensor, "1 position"]) -> None:
+def _self_check(model: Loaded, ids: Int[Tensor, "1 position"]) -> None:
     """Compares cached logits with the model's own, and the sites with their names.
 
     A second row reads the same tokens at later positions, to learn how keys move.
@@ -157,7 +157,7 @@ def _self_check(model: Model, ids: Int[Tensor, "1 position"]) -> None:
     model._branches = isinstance(model._driver, NativeDriver) and _can_branch(model, ids)
 
 
-def _can_branch(model: Model, ids: Int[Tensor, "1 position"]) -> bool:
+def _can_branch(model: Loaded, ids: Int[Tensor, "1 position"]) -> bool:
     """Whether tokens can join a pass between layers, as in a sweep.
 
     Patching the one token that differs must give the clean run's logits.

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from .context import Context
 from .edges import Record
-from .engine.inputs import split_rows
+from .engine.inputs.encoding import split_rows
 from .errors import BridgelensError
 from .graph import Graph
-from .models.model import Model
+from .model import Model
 from .positions import Positions, frozen_positions, row_counts
 
 _BATCH = 32

@@ -12,7 +12,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save as serialise
 from torch import Tensor
 
-from .edges import Edge, Inject, Mask, Patch, Record, Splice, Steer, Stored
+from .edges import KINDS, Edge
+from .edges.stored import Stored
 from .errors import BridgelensError
 from .positions import Span
 from .transforms import Linear, Normaliser
@@ -22,8 +23,7 @@ FORMAT = 1
 _KEY = "bridgelens.graph"
 _MOST_BYTES, _DEEPEST = 2**36, 16
 _TYPES: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (Splice, Steer, Inject, Patch, Mask, Record, Stored, Span, Normaliser, Linear)
+    kind.__name__: kind for kind in (*KINDS, Stored, Span, Normaliser, Linear)
 }
 
 
@@ -87,6 +87,4 @@ def _decode(value: Any, tensors: dict[str, Tensor], depth: int) -> Any:
         return tensors.pop(value["tensor"]).clone()
     parts = {name: _decode(part, tensors, depth + 1) for name, part in value.items()}
     kind = _TYPES[parts.pop("type")]
-    if kind is Record:
-        return Record(parts.pop("agent"), *parts.pop("sites"), **parts)
-    return kind(**parts)
+    return getattr(kind, "_from_fields", kind)(**parts)

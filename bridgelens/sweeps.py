@@ -13,11 +13,11 @@ from torch import Tensor
 
 from .context import Context
 from .edges import Patch, Record
-from .engine.branching import Branch, Branching
-from .engine.inputs import encode, split_rows, token_ids
+from .engine.inputs.encoding import encode, split_rows, token_ids
+from .engine.passes.branching import Branch, Branching
 from .errors import BridgelensError, is_integer, warn_of_nan
 from .graph import Graph
-from .models.model import Model
+from .model import Model
 from .models.sites import site_name
 from .values import as_list
 

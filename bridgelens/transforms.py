@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from jaxtyping import Float
 from torch import Tensor
@@ -73,3 +74,10 @@ def _require_width(transform: Value, state: Tensor, width: int) -> None:
             f"{transform} takes states of width {width}, not {state.shape[-1]}. "
             "Fit it at the site that it reads."
         )
+
+
+def transformed(transform: Any, x: Tensor) -> Tensor:
+    """`x` through an edge's `transform`: none, one, or several in order."""
+    for step in transform if isinstance(transform, tuple) else [transform]:
+        x = x if step is None else step(x)
+    return x

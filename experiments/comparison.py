@@ -13,8 +13,8 @@ from bridgelens import BridgelensError
 from bridgelens.errors import suggestion
 
 from . import display, figures, files, pages
+from .differences import differences
 from .display import Cell, Grid
-from .identity import differences
 from .results import Run
 
 if TYPE_CHECKING:

@@ -19,10 +19,10 @@ from filelock import FileLock, Timeout
 
 from bridgelens import BridgelensError
 from bridgelens.designs import Artifact
+from bridgelens.identity import digest
 from bridgelens.writing import UNFINISHED, cannot_write
 
 from . import files
-from .identity import digest
 from .manifest import STAGE_NAME, Manifest, Outline
 from .rows import decode
 

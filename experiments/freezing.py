@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from bridgelens import BridgelensError
+from bridgelens.designs import Study
 
-from . import files, studies
-from .identity import bullets, differences
+from . import files, study_code
+from .differences import bullets, differences
 from .manifest import Frozen, Record, changed_items, outlines
 from .protocol import Plan
 
@@ -24,13 +25,13 @@ def freeze(plan: Plan) -> Frozen:
         protocol=protocol,
         protocol_hash=protocol.hash(),
         stages=outlines(plan.study.stages(protocol.n, protocol.seed)),
-        code_hash=studies.code_digest(type(plan.study)),
+        code_hash=study_code.code_digest(type(plan.study)),
     )
     standing = find(plan)
     if standing is None:
         files.write(frozen_path(plan), fresh.text())
         return fresh
-    if changes := departures(standing, fresh, [fresh.code_hash]):
+    if changes := departures(standing, fresh, type(plan.study)):
         raise BridgelensError(
             f"{frozen_path(plan)} already freezes this protocol, which has changed since:"
             f"{bullets(changes)}\nSave the new one under another name, or delete that file."
@@ -42,10 +43,12 @@ def find(plan: Plan) -> Frozen | None:
     return Frozen.read(frozen_path(plan)) if plan.path and frozen_path(plan).exists() else None
 
 
-def departures(frozen: Frozen, actual: Record, code_hashes: Iterable[str]) -> list[str]:
-    """How a run differs from what was frozen, given each version of the code that touched it."""
+def departures(
+    frozen: Frozen, actual: Record, kind: type[Study], code_hashes: Iterable[str] = ()
+) -> list[str]:
+    """How a run differs from what was frozen, under today's code and any that made its rows."""
     changes = differences(frozen.protocol.essence(), actual.protocol.essence())
     changes = changes or changed_items(frozen.stages, actual.stages)
-    if set(code_hashes) != {frozen.code_hash}:
+    if not {frozen.code_hash, *code_hashes} <= study_code.digests(kind):
         changes.append("the study's code")
     return changes

@@ -15,9 +15,9 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from bridgelens import BridgelensError
 from bridgelens.designs import Stage
+from bridgelens.identity import digest
 
 from . import studies
-from .identity import digest
 from .protocol import Protocol
 
 FORMAT = 1

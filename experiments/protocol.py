@@ -20,9 +20,9 @@ from pydantic_core import to_jsonable_python
 from bridgelens import BridgelensError
 from bridgelens.designs import Study
 from bridgelens.errors import day, suggestion
+from bridgelens.identity import digest, plain
 
 from . import studies
-from .identity import digest, plain
 from .items import read_items, takes_items
 from .tables import MAX_DEPTH, read_text
 

@@ -11,9 +11,9 @@ import pandas as pd
 from bridgelens import BridgelensError
 from bridgelens.designs import Artifact, Report, Study
 
-from . import figures, files, freezing, pages, studies
+from . import figures, files, freezing, pages, studies, study_code
+from .differences import bullets, differences
 from .folder import MANIFEST, Folder
-from .identity import bullets, differences
 from .manifest import Manifest
 from .tables import read_table
 
@@ -108,17 +108,19 @@ class Run:
         """How the run differs from its frozen protocol: empty if it matched, None if none was."""
         if self.manifest.frozen is None:
             return None
-        hashes = [self._code_hash, *(sitting.code_hash for sitting in self.manifest.sittings)]
-        return freezing.departures(self.manifest.frozen, self.manifest, hashes)
+        hashes = [sitting.code_hash for sitting in self.manifest.sittings]
+        return freezing.departures(self.manifest.frozen, self.manifest, type(self.study), hashes)
 
     @cached_property
     def cautions(self) -> list[str]:
         """What a reader should know about how the rows were made."""
         first, *later = self.manifest.sittings
         cautions = [*self.study.cautions(), *self.manifest.thinking_note]
-        if any(sitting.code_hash != first.code_hash for sitting in later):
+        today = study_code.digests(type(self.study))
+        others = {s.code_hash if s.code_hash not in today else None for s in (first, *later)}
+        if len(others) > 1:
             cautions.append("The study's code changed while these rows were being made.")
-        elif self._code_hash != first.code_hash:
+        elif any(others):
             cautions.append(
                 "The study's code has changed since these rows were made. The estimates use "
                 "today's code; for new rows, run into a new folder."
@@ -139,10 +141,6 @@ class Run:
                 raise BridgelensError(f"{path} no longer fits the run; move it. {error}") from None
             labelled[path.stem] = self._admitted(estimates)
         return labelled
-
-    @cached_property
-    def _code_hash(self) -> str:
-        return studies.code_digest(type(self.study))
 
     def _admitted(self, estimates: pd.DataFrame) -> pd.DataFrame:
         """Estimates in the stored layout, none prespecified unless the run matched its freeze."""

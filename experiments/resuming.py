@@ -8,9 +8,9 @@ from pathlib import Path
 
 from bridgelens import BridgelensError
 
+from .differences import bullets, differences
 from .execution.worker import Setup
 from .folder import Folder, stored_manifest
-from .identity import bullets, differences
 from .manifest import Manifest, Outline, changed_items
 from .protocol import Plan
 

@@ -10,14 +10,13 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-import bridgelens
 from bridgelens import BridgelensError, designs
 from bridgelens.designs import Study
-from bridgelens.designs.behaviour import compiled
 from bridgelens.errors import suggestion
+from bridgelens.identity import plain
 from bridgelens.importing import subclass
 
-from .identity import bullets, digest, plain
+from .differences import bullets
 
 Checked = TypeVar("Checked", bound=BaseModel)
 
@@ -59,38 +58,6 @@ def name_of(kind: type[Study]) -> str:
 def settings_of(study: Study) -> dict[str, Any]:
     """Every setting as JSON data, with defaults and what a subclass adds to a nested model."""
     return plain(study.model_dump(by_alias=True, round_trip=True, polymorphic_serialization=True))
-
-
-def code_digest(kind: type[Study]) -> str:
-    """A hash of the files of a study and its parents, the rest of their packages, and `stats`.
-
-    Sibling packages that those import, as `from ..name`, count too, and so do the probes.
-    A class typed into a notebook or a prompt has no file, so its compiled methods count.
-    """
-    sources, typed = {Path(bridgelens.__file__).with_name("stats.py")}, []
-    for parent in kind.__mro__:
-        if issubclass(parent, Study) and parent is not Study:
-            file = Path(getattr(sys.modules.get(parent.__module__), "__file__", None) or "")
-            if not file.is_file():
-                methods = (getattr(x, "__func__", x) for x in vars(parent).values())
-                typed += [compiled(x.__code__) for x in methods if hasattr(x, "__code__")]
-            elif file.with_name("__init__.py").is_file():
-                sources.update(file.parent.glob("*.py"))
-            else:
-                sources.add(file)
-    unread = list(sources)
-    while unread:
-        file = unread.pop()
-        text = file.read_bytes()
-        siblings = re.findall(rb"^ *from \.\.(\w+)", text, re.MULTILINE)
-        folders = [file.parent.with_name(name.decode()) for name in siblings]
-        if re.search(rb"^ *(from|import) bridgelens\b.*\bprobes\b", text, re.MULTILINE):
-            folders.append(Path(__file__).parent.with_name("probes"))
-        borrowed = {found for folder in folders for found in folder.glob("*.py")} - sources
-        sources |= borrowed
-        unread += borrowed
-    files = sorted(digest(None, *file.read_bytes().splitlines()) for file in sources)
-    return digest([files, typed])
 
 
 def validate(kind: type[Checked], data: Any, where: str, prefix: str = "") -> Checked:

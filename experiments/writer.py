@@ -11,7 +11,8 @@ import torch
 import bridgelens as bl
 from bridgelens.designs import Artifact
 
-from . import files, freezing, resuming, studies, terminal
+from . import files, freezing, resuming, study_code, terminal
+from .differences import bullets
 from .execution import scheduling
 from .execution.memory import Meter
 from .execution.pool import Pool, opened
@@ -19,7 +20,6 @@ from .execution.resources import Resources
 from .execution.sizing import sizers
 from .execution.worker import Setup
 from .folder import Folder, locked
-from .identity import bullets
 from .manifest import Manifest, Sitting, outlines
 from .progress import Bar
 from .protocol import Plan
@@ -83,7 +83,8 @@ class _Writer:
             self.voice.say(f"{path} already holds every row.")
 
     def _manifest(self, stored: Manifest | None, setup: Setup, held: bool) -> Manifest:
-        protocol, code_hash = self.plan.protocol, studies.code_digest(type(self.plan.study))
+        protocol, kind = self.plan.protocol, type(self.plan.study)
+        code_hash = study_code.code_digest(kind)
         sitting = Sitting(device=setup.device, versions=setup.versions, code_hash=code_hash)
         if stored is not None:
             resuming.require_same_model(self.path, stored, setup)
@@ -105,7 +106,7 @@ class _Writer:
             seed=protocol.seed,
             frozen=self.frozen,
         )
-        if self.frozen and (changes := freezing.departures(self.frozen, fresh, [code_hash])):
+        if self.frozen and (changes := freezing.departures(self.frozen, fresh, kind)):
             self.voice.warn(f"This run does not match what was frozen:{bullets(changes)}")
         return fresh
 

@@ -10,28 +10,20 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import BridgelensError
-from .sites import Sites
+from .sites import KINDS, Sites
 
+Parts = dict[str, nn.Module]
+"""A layer's modules and the model's own, by the names that the table of sites uses.
 
-@dataclass(frozen=True)
-class Block:
-    """One layer. `attn_out` and `mlp_out` give what is added to the residual, after any norm."""
-
-    module: nn.Module
-    attention: nn.Module
-    attn_out: nn.Module
-    mlp_out: nn.Module
-    projections: dict[str, nn.Module]
-    """The modules for "q", "k" and "v", or one for "qkv"."""
-    mlp: nn.Module | None
-    """The MLP, if it is a plain function of one tensor."""
+"attn_out" and "mlp_out" give what is added to the residual, after any norm. "q", "k" and "v" may
+be one module. "mlp" is there if it is a plain function of one tensor.
+"""
 
 
 @dataclass(frozen=True)
 class Anatomy:
     sites: Sites
-    pos_embed: nn.Module | None
-    blocks: list[Block]
+    layers: list[Parts]
     by_head: bool
     """Whether a fused projection puts out q, k and v of one head, then those of the next."""
 
@@ -59,22 +51,26 @@ def dissect(model: Any, ids: Tensor) -> Anatomy:
     decoder = model.get_decoder()
     layers = layer_stack(model)
     calls = _watch(model, ids, [child for layer in layers for child in layer.children()])
-    blocks = [_block(layer, calls) for layer in layers]
-
-    heads = config.num_attention_heads
     embed = model.get_input_embeddings()
     tables = [m for m in decoder.children() if isinstance(m, nn.Embedding) and m is not embed]
+    ends = {"embed": embed, "unembed": model.get_output_embeddings()}
+    if tables:
+        ends["pos_embed"] = tables[0]
+    blocks = [ends | _block(layer, calls) for layer in layers]
+    if _is_sequential(blocks[0], calls):
+        blocks = [block | {"before_mlp": block["attn_out"]} for block in blocks]
+
+    heads = config.num_attention_heads
     sites = Sites(
         layers=len(blocks),
         width=config.hidden_size,
         heads=heads,
         key_heads=getattr(config, "num_key_value_heads", None) or heads,
         head_width=getattr(config, "head_dim", None) or config.hidden_size // heads,
-        has_mid=_is_sequential(blocks[0], calls),
-        has_pos_embed=bool(tables),
+        kinds=tuple(name for name, kind in KINDS.items() if all(kind.part in b for b in blocks)),
     )
-    by_head = any(hasattr(blocks[0].attention, name) and _FUSED[name] for name in _FUSED)
-    return Anatomy(sites, tables[0] if tables else None, blocks, by_head)
+    by_head = any(hasattr(blocks[0]["attention"], name) and _FUSED[name] for name in _FUSED)
+    return Anatomy(sites, blocks, by_head)
 
 
 def layer_stack(model: Any) -> nn.ModuleList:
@@ -124,17 +120,19 @@ def _calls_in(layer: nn.Module, calls: list[_Call]) -> list[_Call]:
     return [c for c in calls if c.module in children and not isinstance(c.module, nn.Dropout)]
 
 
-def _block(layer: nn.Module, calls: list[_Call]) -> Block:
+def _block(layer: nn.Module, calls: list[_Call]) -> Parts:
     inside = _calls_in(layer, calls)
-    mlps = (c.module for c in inside if c.simple and c.module is getattr(layer, "mlp", None))
-    mlp = next(mlps, None)
+    parts = {"block": layer, "mlp_out": inside[-1].module}
+    for call in inside:
+        if call.simple and call.module is getattr(layer, "mlp", None):
+            parts["mlp"] = call.module
     for call in inside:
         if projections := _projections(call.module):
             last = call
             for later in inside:
                 if later.input is last.output:
                     last = later
-            return Block(layer, call.module, last.module, inside[-1].module, projections, mlp)
+            return parts | projections | {"attention": call.module, "attn_out": last.module}
     raise BridgelensError(
         f"a {type(layer).__name__} has no attention with query, key and value projections"
     )
@@ -144,14 +142,14 @@ def _projections(module: nn.Module) -> dict[str, nn.Module]:
     children = dict(module.named_children())
     if all(name in children for name in _SEPARATE.values()):
         return {kind: children[name] for kind, name in _SEPARATE.items()}
-    return next(({"qkv": children[name]} for name in _FUSED if name in children), {})
+    return next((dict.fromkeys("qkv", children[name]) for name in _FUSED if name in children), {})
 
 
-def _is_sequential(block: Block, calls: list[_Call]) -> bool:
+def _is_sequential(block: Parts, calls: list[_Call]) -> bool:
     """Whether the MLP's side of the block reads the residual after attention was added to it."""
-    inside = _calls_in(block.module, calls)
+    inside = _calls_in(block["block"], calls)
     before = inside[0].input
-    added = next(call.output for call in inside if call.module is block.attn_out)
+    added = next(call.output for call in inside if call.module is block["attn_out"])
     if before is None or added is None:
         return False
     return any(

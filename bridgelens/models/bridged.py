@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..errors import BridgelensError
 from .driver import Driver, Running, Tap, only_reads, user_hooks
-from .sites import POS_EMBED, UNEMBED, Sites, kind_of, site_name
+from .sites import KINDS, UNEMBED, Sites, kind_of, layer_of, site_name
 
 
 class BridgeDriver(Driver):
@@ -35,8 +35,11 @@ class BridgeDriver(Driver):
             heads=cfg.n_heads,
             key_heads=cfg.n_key_value_heads or cfg.n_heads,
             head_width=cfg.d_head,
-            has_mid=site_name("resid_mid", 0) in points,
-            has_pos_embed=POS_EMBED in points,
+            kinds=tuple(
+                name
+                for name, kind in KINDS.items()
+                if not kind.absent or site_name(name, 0) in points
+            ),
         )
         self.windows = [None] * self.sites.layers
         if absent := [n for n in self.sites.names if n not in points and kind_of(n) != "beta"]:
@@ -60,8 +63,7 @@ class BridgeDriver(Driver):
             self._on_output(stack, self._points[point], partial(_phase, "keep", port))
 
         for name in self.sites.names:
-            kind = kind_of(name)
-            layer = int(name.split(".")[1]) if name.startswith("blocks") else 0
+            kind, layer = kind_of(name), layer_of(name)
             if kind == "resid_pre":
                 around(name, self._resid_pre_port(layer))
             elif kind == "resid_mid":

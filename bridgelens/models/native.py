@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from ..errors import BridgelensError
-from .anatomy import Block, dissect
+from .anatomy import dissect
 from .driver import (
     RUNNING,
     Driver,
@@ -24,7 +24,7 @@ from .driver import (
     user_hooks,
 )
 from .shortcuts import faster_products, lean_mlp, linear_layers, replaced
-from .sites import EMBED, POS_EMBED, UNEMBED, site_name
+from .sites import KINDS, kind_of, layer_of, site_name
 
 Port = Callable[[Running, Tensor], Tensor]
 
@@ -37,28 +37,37 @@ class NativeDriver(Driver):
         self._anatomy = anatomy = dissect(module, ids)
         self.sites = anatomy.sites
         self.windows = [None] * self.sites.layers
-        self._layers = {block.attention: layer for layer, block in enumerate(anatomy.blocks)}
+        layers = anatomy.layers
+        self._layers = {parts["attention"]: layer for layer, parts in enumerate(layers)}
         self._linears = linear_layers(module)
         self._mlps = {
-            block.mlp: lean_mlp(block.mlp, last=block is anatomy.blocks[-1])
-            for block in anatomy.blocks
-            if block.mlp is not None
+            parts["mlp"]: lean_mlp(parts["mlp"], last=parts is layers[-1])
+            for parts in layers
+            if "mlp" in parts
         }
         self._z = [site_name("z", layer) for layer in range(self.sites.layers)]
 
-        self._outputs: list[tuple[nn.Module, Port]] = [
-            (module.get_input_embeddings(), self._port(EMBED))
-        ]
-        if anatomy.pos_embed is not None:
-            self._outputs.append((anatomy.pos_embed, self._port(POS_EMBED)))
-        for layer, block in enumerate(anatomy.blocks):
-            self._outputs += self._block_ports(layer, block)
-        self._inputs = [
-            (block.module, partial(self._enter, layer, self._resid_pre_port(layer)))
-            for layer, block in enumerate(anatomy.blocks)
-        ]
-        for port in (self._port(UNEMBED), only_reads):
-            self._inputs.append((module.get_output_embeddings(), partial(_first, port)))
+        self._inputs: list[tuple[nn.Module, Callable[..., Any]]] = []
+        self._outputs: list[tuple[nn.Module, Port]] = []
+        for site in self.sites.names:
+            self._add(site)
+        self._inputs.append((layers[0]["unembed"], partial(_first, only_reads)))
+
+    def _add(self, site: str) -> None:
+        """Puts a site's port where the table of sites says."""
+        kind, layer = KINDS[kind_of(site)], layer_of(site)
+        parts = self._anatomy.layers[layer]
+        module = parts[kind.part]
+        if (kind.part, kind.at) == ("block", "input"):
+            self._inputs.append((module, partial(self._enter, layer, self._resid_pre_port(layer))))
+        elif kind.at == "input":
+            self._inputs.append((module, partial(_first, self._port(site))))
+        elif kind.at == "sum":
+            self._outputs.append((module, self._resid_mid_port(layer)))
+        elif module is parts["q"] is parts["k"]:
+            self._outputs.append((module, partial(self._fused, kind.part, self._port(site))))
+        elif kind.at == "output":
+            self._outputs.append((module, self._port(site)))
 
     def reference(
         self, ids: Int[Tensor, "rows position"], **inputs: Tensor
@@ -77,30 +86,18 @@ class NativeDriver(Driver):
             hook = self._hook(enter)
             stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
 
-    def _block_ports(self, layer: int, block: Block) -> list[tuple[nn.Module, Port]]:
-        def port(kind: str) -> Port:
-            return self._port(site_name(kind, layer))
-
-        ports = [
-            (module, partial(self._fused, [*map(port, kind)]) if kind == "qkv" else port(kind))
-            for kind, module in block.projections.items()
-        ]
-        ports.append((block.attn_out, port("attn_out")))
-        if self.sites.has_mid:
-            ports.append((block.attn_out, self._resid_mid_port(layer)))
-        return [*ports, (block.mlp_out, port("mlp_out")), (block.module, port("resid_post"))]
-
-    def _fused(self, ports: list[Port], running: Running, x: Tensor) -> Tensor:
-        sites = self.sites
+    def _fused(self, part: str, port: Port, running: Running, x: Tensor) -> Tensor:
+        """Passes q, k or v through its port, where one projection puts out all three."""
+        sites, which = self.sites, "qkv".index(part)
         if self._anatomy.by_head:
             parts = x.unflatten(-1, (sites.heads, -1)).chunk(3, dim=-1)
         else:
             heads = (sites.heads, sites.key_heads, sites.key_heads)
             parts = x.split([count * sites.head_width for count in heads], dim=-1)
-        edited = [port(running, part) for port, part in zip(ports, parts, strict=True)]
-        if all(new is old for new, old in zip(edited, parts, strict=True)):
+        edited = port(running, parts[which])
+        if edited is parts[which]:
             return x
-        return torch.cat(edited, dim=-1).reshape(x.shape)
+        return torch.cat([*parts[:which], edited, *parts[which + 1 :]], dim=-1).reshape(x.shape)
 
     def _enter(
         self,

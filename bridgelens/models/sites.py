@@ -1,4 +1,4 @@
-"""The names and shapes of the places where edges act. All but `hook_beta` are TransformerLens's."""
+"""The places where edges act, in one table. All but `hook_beta` are TransformerLens's."""
 
 from __future__ import annotations
 
@@ -6,20 +6,65 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from ..errors import BridgelensError, suggestion
 
 EMBED, POS_EMBED, UNEMBED = "hook_embed", "hook_pos_embed", "unembed.hook_in"
-_ATTENTION = ("q", "k", "v", "pattern", "beta", "z")
-_BLOCK = ("resid_pre", *_ATTENTION, "attn_out", "resid_mid", "mlp_out", "resid_post")
 
 
-def site_name(kind: str, layer: int | str) -> str:
-    return f"blocks.{layer}.{'attn.' if kind in _ATTENTION else ''}hook_{kind}"
+@dataclass(frozen=True)
+class Kind:
+    """A site, in every layer that has it."""
+
+    name: str
+    axes: str
+    """The shape of one token's activation: sizes of `Sites`, or "keys", whose number varies."""
+    part: str
+    """The module at which it is found, as `anatomy` names it."""
+    at: Literal["input", "output", "sum", "attention"]
+    """A "sum" is the module's output plus its block's input. "attention" is the engine's own."""
+    absent: str = ""
+    """Why a model may not have it, and what to do then."""
 
 
 def kind_of(site: str) -> str:
     return site.rpartition("hook_")[2]
+
+
+_SIDE_BY_SIDE = "it runs attention and the MLP side by side. Use hook_resid_pre or hook_resid_post"
+_TABLE = (
+    Kind(EMBED, "width", "embed", "output"),
+    Kind(POS_EMBED, "width", "pos_embed", "output", "it has no table of positions. Use hook_embed"),
+    Kind("blocks.*.hook_resid_pre", "width", "block", "input"),
+    Kind("blocks.*.attn.hook_q", "heads head_width", "q", "output"),
+    Kind("blocks.*.attn.hook_k", "key_heads head_width", "k", "output"),
+    Kind("blocks.*.attn.hook_v", "key_heads head_width", "v", "output"),
+    Kind("blocks.*.attn.hook_pattern", "heads keys", "attention", "attention"),
+    Kind("blocks.*.attn.hook_beta", "heads", "attention", "attention"),
+    Kind("blocks.*.attn.hook_z", "heads head_width", "attention", "attention"),
+    Kind("blocks.*.hook_attn_out", "width", "attn_out", "output"),
+    Kind("blocks.*.hook_resid_mid", "width", "before_mlp", "sum", _SIDE_BY_SIDE),
+    Kind("blocks.*.hook_mlp_out", "width", "mlp_out", "output"),
+    Kind("blocks.*.hook_resid_post", "width", "block", "output"),
+    Kind(UNEMBED, "width", "unembed", "input"),
+)
+KINDS = {kind_of(kind.name): kind for kind in _TABLE}
+"""In the order in which a pass reaches them."""
+
+
+def site_name(kind: str, layer: int | str) -> str:
+    return KINDS[kind].name.replace("*", str(layer))
+
+
+def layer_of(site: str) -> int:
+    """A site's layer, or 0 if it lies outside the blocks."""
+    return int(site.split(".")[1]) if site.startswith("blocks") else 0
+
+
+def by_key(site: str) -> bool:
+    """Whether a site has a value for each key. TransformerLens puts heads before tokens there."""
+    return kind_of(site) in KINDS and "keys" in KINDS[kind_of(site)].axes.split()
 
 
 def matching(pattern: str, sites: Iterable[str]) -> list[str]:
@@ -37,43 +82,44 @@ class Sites:
     heads: int
     key_heads: int
     head_width: int
-    has_mid: bool
-    has_pos_embed: bool
+    kinds: tuple[str, ...]
 
     @cached_property
     def names(self) -> tuple[str, ...]:
         """Every site, in the order in which a pass reaches them."""
-        kinds = [kind for kind in _BLOCK if self.has_mid or kind != "resid_mid"]
-        blocks = [site_name(kind, layer) for layer in range(self.layers) for kind in kinds]
-        return (EMBED, *[POS_EMBED] * self.has_pos_embed, *blocks, UNEMBED)
+        inner = [kind for kind in self.kinds if "*" in KINDS[kind].name]
+        outer = [KINDS[kind].name for kind in self.kinds if kind not in inner]
+        blocks = [site_name(kind, layer) for layer in range(self.layers) for kind in inner]
+        return (*outer[:-1], *blocks, outer[-1])
 
     def shape(self, site: str) -> tuple[int, ...]:
-        """The shape of one token's activation. A pattern's keys, whose number varies, are -1."""
-        match kind_of(site):
-            case "q" | "z":
-                return self.heads, self.head_width
-            case "k" | "v":
-                return self.key_heads, self.head_width
-            case "pattern":
-                return self.heads, -1
-            case "beta":
-                return (self.heads,)
-        return (self.width,)
+        """The shape of one token's activation. Keys, whose number varies, are -1."""
+        return tuple(getattr(self, axis, -1) for axis in KINDS[kind_of(site)].axes.split())
 
     def head_count(self, site: str) -> int:
         """How many heads a site has, or 0."""
-        return self.shape(site)[0] if kind_of(site) in _ATTENTION else 0
+        return self.shape(site)[0] if "heads" in KINDS[kind_of(site)].axes else 0
+
+    def require_width(self, site: str) -> None:
+        if by_key(site):
+            raise BridgelensError(
+                "a pattern has no fixed width to add to. Use Patch, Mask or Hook."
+            )
 
     def expand(self, pattern: str) -> list[str]:
         if found := matching(pattern, self.names):
             return found
-        if kind_of(pattern) == "resid_mid" and not self.has_mid:
-            raise BridgelensError(
-                "This model runs attention and the MLP side by side, so it has no hook_resid_mid. "
-                "Use hook_resid_pre or hook_resid_post."
-            )
-        general = {re.sub(r"\d+", "*", name) for name in self.names}
+        if (kind := kind_of(pattern)) in KINDS and kind not in self.kinds:
+            raise BridgelensError(f"This model has no hook_{kind}: {KINDS[kind].absent}.")
+        general = sorted(KINDS[kind].name for kind in self.kinds)
         raise BridgelensError(
             f"This model has no site {pattern!r}.{suggestion(pattern, self.names)} Its layers are "
-            f"0 to {self.layers - 1}, and its sites are {', '.join(sorted(general))}."
+            f"0 to {self.layers - 1}, and its sites are {', '.join(general)}."
         )
+
+    def paired(self, read: str, write: str) -> dict[str, str]:
+        """Each site that `write` names, with its site of `read`: the only one, or its layer's."""
+        reads, writes = self.expand(read), self.expand(write)
+        if len(reads) not in (1, len(writes)):
+            raise BridgelensError("it reads many layers but writes one. Use * in both or neither.")
+        return dict(zip(writes, reads * (len(writes) // len(reads)), strict=True))

@@ -11,9 +11,9 @@ from typing import Annotated, Any
 from pydantic import Field, PrivateAttr, ValidationError, model_serializer, model_validator
 
 from bridgelens import BridgelensError
+from bridgelens.identity import object_digest
 from bridgelens.importing import subclass
 
-from .. import behaviour
 from ..ownership.conditions import BASELINE, Settings
 from .channel import Channel
 from .link import Link
@@ -65,7 +65,7 @@ class Condition(Settings):
 
     def code(self) -> str:
         """A hash of a user's channel, so that no run resumes across a change to it."""
-        return "" if self.channel in CHANNELS else behaviour.digest(self.build())
+        return "" if self.channel in CHANNELS else object_digest(self.build())
 
     @model_validator(mode="wrap")
     @classmethod

@@ -14,7 +14,7 @@ from ray import exceptions
 from bridgelens import BridgelensError
 from bridgelens.designs import Artifact
 
-from ..identity import bullets, differences
+from ..differences import bullets, differences
 from ..manifest import Outline, changed_items, outlines
 from ..terminal import Voice
 from .cluster import Claim

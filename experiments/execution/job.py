@@ -15,7 +15,7 @@ from ray import cloudpickle
 from bridgelens import BridgelensError
 from bridgelens.designs import Study
 
-from .. import studies
+from .. import study_code
 from ..protocol import Plan, Protocol
 
 
@@ -46,7 +46,7 @@ class Job:
             ) from None
         path = [str(Path(entry).resolve()) for entry in sys.path]
         sources = _sources([kind.__module__, *study.modules()])
-        return cls(protocol, device, studies.code_digest(kind), pickled, path, sources)
+        return cls(protocol, device, study_code.code_digest(kind), pickled, path, sources)
 
     def study(self) -> Study:
         sys.path.extend(entry for entry in self.path if entry not in sys.path)

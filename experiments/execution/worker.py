@@ -14,7 +14,7 @@ import bridgelens as bl
 from bridgelens.designs import Artifact, Stage, Study
 from bridgelens.designs.chats import answering
 
-from .. import rows, studies
+from .. import rows, study_code
 from ..manifest import Outline, versions
 from ..protocol import Protocol
 from .memory import Meter, ran_out
@@ -104,7 +104,7 @@ class Worker:
             date=model.date.isoformat(),
             chat_template_kwargs=model.chat_template_kwargs,
             versions=versions(),
-            code_hash=studies.code_digest(kind) if imported else None,
+            code_hash=study_code.code_digest(kind) if imported else None,
             host=platform.node(),
             device=str(model.device),
             free_bytes=self._meter.free(),

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 import bridgelens as bl
-from bridgelens.engine import kernel
+from bridgelens.engine.passes import kernel
 from bridgelens.models import shortcuts
 from bridgelens.models.driver import Scoring
 

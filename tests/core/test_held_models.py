@@ -157,7 +157,7 @@ def test_a_window_holds_only_if_the_models_own_mask_has_it(family, window):
 
 
 def test_the_self_check_reads_past_a_window_of_any_size(monkeypatch):
-    from bridgelens.engine.view import View
+    from bridgelens.engine.passes.view import View
 
     bias = View._bias
     monkeypatch.setattr(View, "_bias", lambda view, links, masks, _: bias(view, links, masks, None))

@@ -11,7 +11,7 @@ from oracle import Copy, close, differ
 from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 import bridgelens as bl
-from bridgelens.engine import kernel
+from bridgelens.engine.passes import kernel
 
 SITE = "blocks.1.hook_resid_pre"
 INPUTS = {"A": [[11, 12, 13, 14, 15, 16, 17], [21, 22]], "B": [[31, 32, 33], [41, 42, 43, 44]]}

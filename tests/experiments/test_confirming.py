@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from bridgelens import designs
-from bridgelens.experiments import Run, protocol, studies
+from bridgelens.experiments import Run, protocol, study_code
 
 OWN = ("--study", "toy_study:Toy")
 
@@ -45,15 +45,6 @@ def test_editing_the_analysis_after_a_frozen_run_ends_its_match(toy, here, comma
     assert evidence("out") == "exploratory"
 
 
-def test_the_statistics_are_part_of_what_is_frozen(toy, here, monkeypatch):
-    shutil.copy(Path(studies.bridgelens.__file__).with_name("stats.py"), here)
-    before = studies.code_digest(toy)
-    monkeypatch.setattr(studies.bridgelens, "__file__", str(here / "__init__.py"))
-    assert studies.code_digest(toy) == before
-    (here / "stats.py").write_text("level = 0.5")
-    assert studies.code_digest(toy) != before
-
-
 def test_a_freeze_is_never_replaced(here, command, snapshot):
     command("freeze", "toy.toml")
     before = snapshot()
@@ -64,7 +55,7 @@ def test_a_freeze_is_never_replaced(here, command, snapshot):
 
 def test_the_sample_frozen_file_of_format_1_still_matches(toy, here, command, monkeypatch):
     shutil.copy(Path(__file__).with_name("samples") / "toy.frozen.json", here)
-    monkeypatch.setattr(studies, "code_digest", lambda kind: "sample")
+    monkeypatch.setattr(study_code, "code_digest", lambda kind: "sample")
     assert "Matched its frozen" in command("run", "toy.toml")
 
 
@@ -144,26 +135,10 @@ def test_labels_are_locked_once_they_are_unblinded(sheet, command):
     assert pd.read_csv("run-v1/label-estimates.csv")["estimate"].tolist() == [0.25, 1.0]
 
 
-def test_a_package_that_a_study_borrows_from_is_frozen_with_it(monkeypatch):
-    kinds, read = (designs.ConflictPatching, designs.Ownership), Path.read_bytes
-    before = list(map(studies.code_digest, kinds))
-    monkeypatch.setattr(Path, "read_bytes", lambda f: read(f) + b"#" * ("patching" in f.parts))
-    assert studies.code_digest(kinds[0]) != before[0]
-    assert studies.code_digest(kinds[1]) == before[1]
-
-
-def test_the_probes_are_frozen_with_the_studies_that_use_them(monkeypatch):
-    kinds, read = (designs.Localize, designs.Ownership), Path.read_bytes
-    before = list(map(studies.code_digest, kinds))
-    monkeypatch.setattr(Path, "read_bytes", lambda f: read(f) + b"#" * (f.parent.name == "probes"))
-    assert studies.code_digest(kinds[0]) != before[0]
-    assert studies.code_digest(kinds[1]) == before[1]
-
-
 def test_an_edit_to_a_study_in_a_notebook_changes_its_hash():
     def typed(value):
         names = {"__name__": "a notebook", "Study": designs.Study}
         exec(f"class Mine(Study):\n def rows(self): return [{value} for _ in 'ab']", names)
-        return studies.code_digest(names["Mine"])
+        return study_code.code_digest(names["Mine"])
 
     assert typed(1.0) == typed(1.0) != typed(2.0)

@@ -7,7 +7,7 @@ import pytest
 import bridgelens as bl
 from bridgelens import experiments
 from bridgelens.designs import Artifact, Stage
-from bridgelens.experiments import Run, studies
+from bridgelens.experiments import Run, study_code
 
 RUN = ("run", "toy.toml", "--out", "out")
 
@@ -198,7 +198,7 @@ def test_rows_made_by_two_versions_of_a_study_say_so(batches, here, command, mon
     batches.stop_after = 1
     command(*RUN, status=130)
     assert "code" not in command("run", "toy.toml", "--out", "unbroken")
-    monkeypatch.setattr(studies, "code_digest", lambda kind: "edited")
+    monkeypatch.setattr(study_code, "code_digest", lambda kind: "edited")
     assert "code changed while these rows" in command(*RUN)
     assert "code changed while these rows" in (here / "out/report.html").read_text("utf-8")
     assert "code has changed since" in command("run", "toy.toml", "--out", "unbroken")

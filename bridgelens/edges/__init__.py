@@ -1,0 +1,16 @@
+"""The kinds of edge. Each file holds all that one kind does."""
+
+from ..engine.state.edge import Edge
+from .hook import Hook
+from .inject import Inject
+from .mask import Mask
+from .patch import Patch
+from .record import Record
+from .rewrite import Rewrite
+from .splice import Splice
+from .steer import Steer
+
+KINDS = (Hook, Inject, Mask, Patch, Record, Rewrite, Splice, Steer)
+"""Those that a saved graph may name."""
+
+__all__ = ["Edge", "Hook", "Inject", "Mask", "Patch", "Record", "Rewrite", "Splice", "Steer"]

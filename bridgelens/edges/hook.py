@@ -1,0 +1,34 @@
+"""A user's own function at a site."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..engine.passes.effects import Activations, Editor, Effects
+from ..engine.state.edge import Bound
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Hook(Editor):
+    """Calls a TransformerLens hook `fn(tensor, hook)` at a site.
+
+    `hook.ctx["positions"]` is `[rows, position]`: which token each entry is, or -1 for padding.
+
+    Args:
+        target: The agent whose activations it gets.
+        site: Where it is called, with `*` for every layer.
+        fn: Returns the new activation, or None to keep the one given, with any edits in place.
+    """
+
+    target: str
+    site: str
+    fn: Callable[..., Tensor | None]
+
+    _plain = True
+
+    def _edit(self, bound: Bound, effects: Effects, site: str, x: Activations) -> Activations:
+        point, call = effects.state.observers.for_edge(self.target, site, self.fn)
+        return effects.call(point, call, x)

@@ -1,0 +1,86 @@
+"""Sending one agent's hidden state to another, tick by tick."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+
+import numpy as np
+
+from ..engine.passes.effects import Activations, Editor, Effects, require_shape
+from ..engine.state.edge import Bound
+from ..engine.state.memory import (
+    Agent,
+    Kept,
+    look_up,
+)
+from ..errors import BridgelensError
+from ..fields import Transform
+from ..models.sites import Sites, kind_of
+from ..transforms import transformed
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Inject(Editor):
+    """Adds the source's state at `read`, from the tick before, to the target at `write`.
+
+    Args:
+        source: The agent that sends.
+        target: The agent that receives.
+        read: The source's site, with `*` for every layer.
+        write: The target's site, with `*` for every layer.
+        gain: The factor on the message.
+        transform: First maps the messages, `[rows, position, ...]`. Several apply in order.
+    """
+
+    source: str
+    target: str
+    _: KW_ONLY
+    read: str
+    write: str
+    gain: float = 1.0
+    transform: Transform | Sequence[Transform] | None = None
+
+    @property
+    def _live(self) -> bool:
+        return True
+
+    @property
+    def _keeps(self) -> str:
+        return self.source
+
+    def _sites(self, sites: Sites) -> dict[str, str]:
+        return sites.paired(self.read, self.write)
+
+    def _check(self, sites: Sites, site: str) -> None:
+        sites.require_width(self.read)
+        sites.require_width(site)
+        if kind_of(self.read) == "beta":
+            raise BridgelensError("hook_beta is a share, not a state. Copy it with Patch.")
+
+    def _catch_up(self, bound: Bound, source: Agent) -> Bound:
+        """Of all that the source holds, only its last token is still to be sent."""
+        if not source.last:
+            return bound
+        rows = np.arange(len(source.lengths))
+        kept = {
+            site: (Kept(rows, source.lengths - 1, source.last[site], rows * 0),)
+            for site in bound.sites.values()
+        }
+        return replace(bound, kept=kept)
+
+    def _shown(self, chosen: Sequence[int], count: int, of_source: bool) -> Sequence[int]:
+        return range(max((chosen[0] if chosen else count) - 1, 0), count) if of_source else chosen
+
+    def _edit(self, bound: Bound, effects: Effects, site: str, x: Activations) -> Activations:
+        state = effects.state
+        if not state.ready(self.source):
+            return x
+        clock = state.starts[self.source][:, None] + effects.lane.tick
+        index = np.minimum(clock, state.agents[self.source].lengths[:, None]) - 1
+        rows = np.arange(state.rows).repeat(index.shape[1])
+        found = look_up(bound.kept[bound.sites[site]], rows, index.ravel())
+        assert found is not None
+        message = transformed(self.transform, found.unflatten(0, index.shape))
+        require_shape(f"The message of {self}", message, x)
+        return x + (self.gain * message).to(x)

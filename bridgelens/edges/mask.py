@@ -1,0 +1,65 @@
+"""Hiding part of an agent's own memory."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from ..engine.passes.lane import Lane, Thread
+from ..engine.passes.view import Hider, Visible
+from ..engine.state.edge import Bound
+from ..engine.state.memory import (
+    History,
+)
+from ..engine.state.state import State
+from ..errors import BridgelensError
+from ..fields import Indices
+from ..positions import Positions
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Mask(Hider):
+    """Hides a span of the target's own memory from the tokens that follow the span.
+
+    Args:
+        target: The agent whose memory it is.
+        span: The tokens to hide: numbers, "fed", "generated", a label or a `Span`.
+        layers: The layers in which they are hidden. By default, all.
+        heads: The query heads from which they are hidden. By default, all.
+    """
+
+    target: str
+    span: Positions
+    _: KW_ONLY
+    layers: Indices = None
+    heads: Indices = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.span is None:
+            raise BridgelensError("Mask needs a span: positions, a label or a bl.Span.")
+
+    def _positions(self, of_source: bool) -> Positions:
+        return None if of_source else self.span
+
+    def _scope(self, bound: Bound, history: History, of_source: bool) -> dict[str, Any]:
+        """It may hide what the agent held before the edge entered, and what it generated."""
+        return {"history": history, "end": super()._scope(bound, history, of_source)["end"]}
+
+    def _marks(self, bound: Bound, state: State, thread: Thread) -> Int[np.ndarray, " token"]:
+        """Twice the number of unselected tokens so far, plus one if this token is selected."""
+        marks = super()._marks(bound, state, thread)
+        return 2 * np.cumsum(marks < 0) + (marks == 0)
+
+    def _hidden(self, bound: Bound, lane: Lane, index: Int[np.ndarray, "rows key"]) -> Visible:
+        """A selected key is hidden from a query once an unselected token has followed it."""
+        marks = np.zeros_like(index)
+        held = index.shape[1] - lane.shape[1]
+        for row, by_edge in lane.row_marks.items():
+            marks[row, :held] = by_edge[bound][index[row, :held]]
+        marks[:, held:] = lane.marks[bound]
+        passed = lane.marks[bound][:, :, None] // 2 > marks[:, None] // 2
+        return passed & (marks[:, None] % 2 == 1)

@@ -1,0 +1,117 @@
+"""Where a `Splice`'s memory lies among its target's positions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+
+from ..devices import sent
+from ..engine.state.edge import Bound
+from ..engine.state.memory import (
+    History,
+    PerRow,
+    Segment,
+    columns,
+    length,
+)
+from ..engine.state.state import State
+
+
+@dataclass(frozen=True, eq=False)
+class Placed(Bound):
+    """A `Splice` inside a context."""
+
+    shift: PerRow | None = None
+    """How far it moves its source, before its offset, once it has a place."""
+    moved: dict[Segment, Segment] = field(default_factory=dict)
+    """A memo of the source's segments as moved."""
+
+    def broadcast(self, rows: int) -> Self:
+        return replace(
+            self, shift=None if self.shift is None else self.shift.repeat(rows), moved={}
+        )
+
+
+def fixed(bound: Bound, history: History) -> History:
+    """The part of the source's history that is the link's fixed memory."""
+    return history[: max(bound.since[bound.edge.source], 1)]
+
+
+def _on_side(state: State, target: str, side: str) -> list[Placed]:
+    links = (bound for bound in state.edges if isinstance(bound, Placed))
+    return [link for link in links if link.target == target and link.edge.place == side]
+
+
+def in_front(state: State, target: str) -> Iterator[Sequence[History]]:
+    for side in ("after", "before"):
+        for link in reversed(_on_side(state, target, side)):
+            if source := state.agents.get(link.edge.source):
+                yield [fixed(link, history) for history in source.histories]
+
+
+def place_all(state: State, target: str) -> None:
+    """Lines up the moved sources of `target` that have no place yet, in graph order."""
+    for side in ("before", "after"):
+        sources: dict[str, list[Placed]] = {}
+        for link in _on_side(state, target, side):
+            if state.ready(link.source):
+                sources.setdefault(link.edge.source, []).append(link)
+        if sources:
+            _line_up(state, target, side, list(sources.values()))
+
+
+def _line_up(state: State, target: str, side: str, sources: list[list[Placed]]) -> None:
+    """`sources` has each source's links, which share one place."""
+    agent = state.agents[target]
+    backward = side == "before" and bool(agent.segments)
+    cursor = agent.segments[0].position[:, 0] if backward else agent.next_position
+    placed = [links for links in sources if links[0].shift is not None]
+    waiting = [links for links in sources if links not in placed]
+    for links in placed + (waiting[::-1] if backward else waiting):
+        low, high = _extent(state, links[0])
+        gap = max(link.edge.offset for link in links)
+        if links[0].shift is not None:
+            shift = links[0].shift
+        elif backward:
+            shift = cursor - high
+        elif side == "after":
+            shift = cursor - low
+        else:
+            # An empty target continues its first source where that lies, so no key has to move.
+            shift = (cursor - low) * (links is not sources[0]) + gap
+        for link in links:
+            if link.shift is None:
+                state.update(link, replace(link, shift=shift, moved={}))
+        if backward:
+            cursor = np.minimum(cursor, low + shift - gap)
+        else:
+            cursor = np.maximum(cursor, high + shift + gap * (side == "after"))
+    if not backward:
+        state.agents[target] = replace(agent, next_position=cursor)
+
+
+def _extent(state: State, bound: Placed) -> tuple[PerRow, PerRow]:
+    """The first position of a link's fixed memory, and the one after its last."""
+    source = state.agents[bound.edge.source]
+    index, position = columns(source.segments, "index"), columns(source.segments, "position")
+    last = np.array([length(fixed(bound, history)) - 1 for history in source.histories])
+    return position[index == 0], position[index == last[:, None]] + 1
+
+
+def as_placed(state: State, bound: Placed, segment: Segment) -> Segment:
+    """A segment of a link's source, at the positions where the target sees it."""
+    edge = bound.edge
+    shift = np.full(state.rows, -edge.offset if edge.place == "before" else edge.offset)
+    shift += 0 if bound.shift is None else bound.shift
+    if not shift.any():
+        return segment
+    if (moved := bound.moved.get(segment)) is None:
+        keys = state.model._rotation.move(segment.keys, sent(shift, state.model.device))
+        moved = replace(segment, keys=keys, position=segment.position + shift[:, None])
+        for stale in bound.moved.keys() - state.agents[edge.source].segments:
+            del bound.moved[stale]
+        bound.moved[segment] = moved
+    return moved

@@ -1,0 +1,55 @@
+"""Keeping activations."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Self
+
+from ..engine.state.edge import Recorder
+from ..errors import BridgelensError
+from ..fields import quoted
+from ..models.sites import EMBED, POS_EMBED, Sites
+from ..positions import Positions
+
+
+@dataclass(frozen=True, eq=False, repr=False, init=False)
+class Record(Recorder):
+    """Keeps an agent's activations, after the edits at each site, for `Context.cache`.
+
+    Args:
+        agent: The agent to record.
+        sites: The sites, with `*` for every layer.
+        positions: The tokens to keep: numbers, "fed", "generated", a label or a `Span`.
+            By default, all that come once the edge is in the context.
+    """
+
+    agent: str
+    sites: tuple[str, ...]
+    _: KW_ONLY
+    positions: Positions = None
+
+    def __init__(self, agent: str, *sites: str, positions: Positions = None) -> None:
+        if not sites:
+            raise BridgelensError("Record needs a site, such as 'blocks.*.hook_resid_post'.")
+        sites = tuple(quoted("Each of Record's sites", site) for site in sites)
+        self._set(agent=agent, sites=sites, positions=positions)
+        self.__post_init__()
+
+    @classmethod
+    def _from_fields(cls, **parts: Any) -> Self:
+        return cls(parts.pop("agent"), *parts.pop("sites"), **parts)
+
+    @property
+    def _target(self) -> str:
+        return self.agent
+
+    _keeps = _target
+
+    def _sites(self, sites: Sites) -> dict[str, str]:
+        names = [name for pattern in self.sites for name in sites.expand(pattern)]
+        # Without the positional part, a decomposition of the residual would not add up.
+        names += [POS_EMBED] * (EMBED in names and POS_EMBED in sites.names)
+        return {name: name for name in names}
+
+    def _reads_and_writes(self, source: str, target: str) -> tuple[str, str]:
+        return target, ""

@@ -1,0 +1,91 @@
+"""Replacing stored keys and values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ..engine.state.edge import Rewriter
+from ..engine.state.memory import (
+    LINEAGES,
+    Agent,
+    Segment,
+    columns,
+)
+from ..errors import BridgelensError
+from ..fields import Indices
+
+
+class Memory(NamedTuple):
+    keys: Float[Tensor, "rows key_head position d"]
+    values: Float[Tensor, "rows key_head position d"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Rewrite(Rewriter):
+    """Once both agents hold a memory, replaces the target's with `fn(own, other, layer)`.
+
+    `fn` is called a row at a time, so it never sees padding. `own`, `other` and its result are
+    pairs of keys and values, each `[1, key head, position, head width]`.
+
+    Args:
+        source: The agent whose memory `fn` gets as `other`.
+        target: The agent whose memory is replaced.
+        fn: Gives a layer's new keys and values.
+        layers: The layers to replace. By default, all.
+    """
+
+    source: str
+    target: str
+    fn: Callable[..., tuple[Tensor, Tensor]]
+    _: KW_ONLY
+    layers: Indices = None
+
+    _lasting = False
+
+    def _needs_source(self, first: bool) -> bool:
+        return False
+
+    def _shown(self, chosen: Sequence[int], count: int, of_source: bool) -> Sequence[int]:
+        return range(count)
+
+    @torch.no_grad()
+    def _rewritten(self, target: Agent, source: Agent) -> Agent:
+        index = columns(target.segments, "index")
+        own_columns, other_columns = index >= 0, columns(source.segments, "index") >= 0
+        layers = [_joined(target, layer) for layer in range(len(target.segments[0].keys))]
+        for layer in self.layers or range(len(layers)):
+            whole, theirs = layers[layer], _joined(source, layer)
+            for row in range(len(index)):
+                own, other = _row(whole, row, own_columns), _row(theirs, row, other_columns)
+                new = self.fn(own, other, layer)
+                pair = isinstance(new, tuple | list) and len(new) == 2
+                if not pair or any(getattr(x, "shape", None) != own.keys.shape for x in new):
+                    raise BridgelensError(
+                        f"The function of {self} must return keys and values, each of shape "
+                        f"{list(own.keys.shape)} like the target's own."
+                    )
+                for stored, x in zip(whole, new, strict=True):
+                    stored[row : row + 1, :, own_columns[row]] = x.to(stored)
+        keys, values = zip(*layers, strict=True)
+        segment = Segment(keys, values, index, columns(target.segments, "position"))
+        return replace(
+            target, segments=(segment,), lineage=np.array([next(LINEAGES) for _ in index])
+        )
+
+
+def _joined(agent: Agent, layer: int) -> Memory:
+    return Memory(
+        torch.cat([segment.keys[layer] for segment in agent.segments], dim=2),
+        torch.cat([segment.values[layer] for segment in agent.segments], dim=2),
+    )
+
+
+def _row(memory: Memory, row: int, real: np.ndarray) -> Memory:
+    return Memory(*(x[row : row + 1, :, real[row]] for x in memory))

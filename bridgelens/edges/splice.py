@@ -1,0 +1,150 @@
+"""Attention to another agent's memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import numpy as np
+from jaxtyping import Int
+
+from ..engine.passes.lane import Lane
+from ..engine.passes.view import Link, Reach
+from ..engine.state.edge import Bound
+from ..engine.state.memory import (
+    History,
+    columns,
+    length,
+    truncated,
+)
+from ..engine.state.state import State
+from ..errors import BridgelensError
+from ..fields import Indices
+from ..models.sites import Sites
+from ..positions import Positions
+from .placing import Placed, as_placed, fixed, in_front, place_all
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Splice(Link):
+    """The memory link: the target attends to the source's keys and values beside its own.
+
+    One softmax covers both, with log `weight` added to the scores of what the source held when
+    the link entered the context (if nothing, its first input), and log `live_weight` to what it
+    writes later, seen one tick behind.
+
+    Args:
+        source: The agent whose memory is read.
+        target: The agent that reads it.
+        weight: The factor on the source's fixed memory, before the softmax. 0 shuts it off.
+        live_weight: The factor on what the source writes later.
+        place: Where the memory lies: at its own positions, or before or after the target's.
+        offset: How many positions further it is moved.
+        layers: The layers that have the link. By default, all.
+        heads: The query heads that have it. By default, all.
+        span: The source's tokens that can be read. By default, all.
+    """
+
+    source: str
+    target: str
+    _: KW_ONLY
+    weight: float = 1.0
+    live_weight: float = 0.0
+    place: Literal["overlay", "before", "after"] = "overlay"
+    offset: int = 0
+    layers: Indices = None
+    heads: Indices = None
+    span: Positions = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.source == self.target:
+            raise BridgelensError(
+                f"Splice joins two agents, but both are {self.source!r}. To link an agent to a "
+                "copy of its memory, feed a second agent the same input."
+            )
+        if self.place not in ("overlay", "before", "after"):
+            raise BridgelensError(
+                f"place must be 'overlay', 'before' or 'after', not {self.place!r}."
+            )
+        if self.live_weight and self.place != "overlay":
+            raise BridgelensError(
+                f"live_weight needs place='overlay': a memory placed {self.place!r} cannot grow."
+            )
+
+    @property
+    def _live(self) -> bool:
+        return self.live_weight > 0
+
+    def _needs_source(self, first: bool) -> bool:
+        # A first input may come before its source's, as in a two-way link, unless it continues it.
+        return self.place != "overlay" or not first
+
+    def _bind(self, sites: Sites, pieces: Mapping[str, int]) -> Bound:
+        return Placed(**vars(super()._bind(sites, pieces)))
+
+    def _resume(self, fresh: Bound, earlier: list[Bound]) -> Bound:
+        """A link keeps its memory and place while its weights, layers, heads or span change."""
+        for old in earlier:
+            if isinstance(old, Placed) and _ends(old.edge) == _ends(self):
+                return Placed(self, fresh.sites, old.since, shift=old.shift)
+        return fresh
+
+    def _positions(self, of_source: bool) -> Positions:
+        return self.span if of_source else None
+
+    def _scope(self, bound: Bound, history: History, of_source: bool) -> dict[str, Any]:
+        if not of_source:
+            return super()._scope(bound, history, of_source)
+        held = fixed(bound, history)
+        return {"history": history if self._live else held, "end": length(held)}
+
+    def _settled(self, bound: Bound, history: History) -> int | None:
+        return None if self._live else length(fixed(bound, history))
+
+    _place = staticmethod(place_all)
+    _in_front = staticmethod(in_front)
+
+    def _reach(self, bound: Any, state: State, lane: Lane) -> Reach | None:
+        if not (state.ready(self.source) and (self.weight or self.live_weight)):
+            return None
+        source = state.agents[self.source]
+        held = np.array([[length(fixed(bound, history))] for history in source.histories])
+        segments = [
+            as_placed(state, bound, segment)
+            for segment in source.segments
+            if self._live or ((segment.index >= 0) & (segment.index < held)).any()
+        ]
+        index = columns(segments, "index")
+        if self.offset or self.place != "overlay":
+            placed = np.where(index >= 0, columns(segments, "position"), 0)
+            self._require_room(np.concatenate([placed, lane.position], axis=1), state.model._limit)
+        clock = state.starts[self.source][:, None] + lane.tick
+        horizon = clock if self._live else np.broadcast_to(held, clock.shape)
+        listed = (index[:, None] >= 0) & (index[:, None] < horizon[..., None])
+        bias = np.where(index < held, _log(self.weight), _log(self.live_weight)).astype(np.float32)
+        bias = np.where(listed, bias[:, None], -np.inf)
+        for row, history in enumerate(source.histories if self.span is not None else ()):
+            # A live source may have run ahead, and a match counts only once it is complete.
+            for seen in np.unique(horizon[row]).tolist():
+                chosen = bound.select(state.model, truncated(history, seen), row, of_source=True)
+                bias[row][np.ix_(horizon[row] == seen, ~np.isin(index[row], chosen))] = -np.inf
+        return Reach(self, segments, listed, bias)
+
+    def _require_room(self, positions: Int[np.ndarray, "rows token"], limit: int) -> None:
+        extent = (positions.max(axis=1) - positions.min(axis=1, initial=0)).max() + 1
+        if extent > limit:
+            raise BridgelensError(
+                f"{self} spreads the two memories over {extent} positions, past the model's "
+                f"context of {limit}. Use a smaller offset, or less text."
+            )
+
+
+def _ends(edge: Splice) -> tuple[str, str, str]:
+    return edge.source, edge.target, edge.place
+
+
+def _log(weight: float) -> float:
+    return math.log(weight) if weight else -math.inf

@@ -1,0 +1,1 @@
+"""Feeding, generating and scoring: who goes when, and in how many passes."""

@@ -1,0 +1,89 @@
+"""Reading inputs, while other agents go on generating."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..inputs.encoding import encode
+from ..inputs.taking_back import make_room
+from ..state.memory import Agent, History, PerRow, Piece
+from ..state.state import State
+from . import decoding
+from .audit import check_input
+from .schedule import advance, in_feed, link_kinds, loops, waves
+
+_COLUMNS = 1024
+"""Tokens a row in one pass: the attention bias grows with this times the memory's length."""
+
+
+def continued(state: State, name: str) -> Iterator[Sequence[History]]:
+    """The memories that lie in front of `name` if it is empty, the nearest first."""
+    for kind in link_kinds(state, name):
+        yield from kind._in_front(state, name)
+
+
+def encode_rows(state: State, name: str, rows: Sequence[Any], label: str | None) -> list[Piece]:
+    """An input's pieces, one for each row of the context."""
+    before: Sequence[History] = state.agents[name].histories
+    if not (own := bool(before[0])):
+        before = next(continued(state, name), before)
+    encoded: dict[tuple[int, object], Piece] = {}
+    pieces = []
+    for row, past in zip(list(rows) * (state.rows // len(rows)), before, strict=True):
+        case = (id(row), tuple(piece.said for piece in past))
+        if case not in encoded:
+            encoded[case] = encode(state.model, row, past, label, own)
+        pieces.append(encoded[case])
+    return pieces
+
+
+def feed(
+    state: State, inputs: Mapping[str, Sequence[Any]], label: str | None, alongside: Sequence[str]
+) -> None:
+    for name in inputs:
+        state.agents.setdefault(name, Agent.empty(state.rows))
+    state.start_clock()
+    for wave in waves(state, inputs, in_feed(state)):
+        for name in wave:
+            pieces = encode_rows(state, name, inputs[name], label)
+            make_room(state, name, pieces)
+            state.agents[name] = state.agents[name].with_pieces(pieces)
+    for name in inputs:
+        check_input(state, name, state.agents[name].histories)
+    for name in alongside:
+        decoding.begin(state, name)
+    read(state, list(inputs), alongside)
+
+
+def read(
+    state: State, readers: Sequence[str], alongside: Sequence[str], ticks: PerRow | None = None
+) -> None:
+    """Processes what `readers` have not yet, while `alongside` generate a token for each tick."""
+    if ticks is None:
+        ticks = np.max([state.agents[n].ends - state.agents[n].lengths for n in readers], axis=0)
+    movers = [*readers, *alongside]
+    decoder = decoding.endless(state)
+    for wave in list(waves(state, movers, in_feed(state))):
+        ticking = [name for name in wave if name in alongside or loops(state, name, movers)]
+        whole = [name for name in wave if name not in ticking]
+        # Users' hooks see a whole input at once.
+        while _advance(state, whole, state.model._limit if state.plain else _COLUMNS):
+            pass
+        for tick in range(int(ticks.max()) if ticking else 0):
+            for name in ticking:
+                if name in alongside:
+                    decoder.write(state, name, tick < ticks)
+            _advance(state, ticking, 1)
+        for name in wave:
+            if not state.ready(name):
+                state.catch_up(name)
+
+
+def _advance(state: State, names: Sequence[str], most: int) -> bool:
+    """Processes at most that many more tokens in each row. Returns whether any are left."""
+    agents = {name: state.agents[name] for name in names}
+    advance(state, {name: np.minimum(a.lengths + most, a.ends) for name, a in agents.items()})
+    return any((agent.lengths + most < agent.ends).any() for agent in agents.values())

@@ -1,0 +1,189 @@
+"""Log-probabilities of choices after prompts, in as few passes as the graph allows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ..passes.lane import Thread
+from ..passes.step import run
+from ..passes.view import Hider
+from ..state.edge import Recorder
+from ..state.memory import History, Kept, Piece, length
+from ..state.state import State
+from . import audit, decoding, feeding
+from .schedule import follows, loops, place, upstream
+
+Recorded = dict[str, list[Kept]]
+Answer = tuple[Float[Tensor, "rows choices"], Recorded]
+
+_COLUMNS = 384
+"""Tokens a row in one pass. Beyond this, scoring other questions' keys costs more than it saves."""
+_LOGITS = 2**27
+
+
+@dataclass(frozen=True)
+class Question:
+    histories: Sequence[History]
+    """Each row's history, ending with the prompt."""
+    choices: Sequence[Sequence[Sequence[int]]]
+
+
+def question(
+    state: State, name: str, prompts: Sequence[Piece], choices: Sequence[Sequence[Sequence[int]]]
+) -> Question:
+    """Each row's prompt and choices, once it is certain that every edge has something to act on."""
+    histories = state.agents[name].with_pieces(prompts).histories
+    audit.check_input(state, name, histories)
+    longest = max(len(choice) for row in choices for choice in row)
+    audit.check_result(state, name, histories, ahead=longest - 1, scored=True)
+    return Question(histories, list(choices) * (state.rows // len(choices)))
+
+
+def recorded(state: State, name: str) -> Recorded:
+    found: Recorded = {}
+    for bound in state.acting(Recorder, name):
+        for site, kept in bound.kept.items():
+            found.setdefault(site, []).extend(kept)
+    return found
+
+
+def score(
+    state: State, name: str, questions: Sequence[Question], alongside: Sequence[str], record: bool
+) -> list[Answer]:
+    state.drop([b for b in state.acting(Recorder) if not (record and b.target == name)])
+    for bound in state.acting(Recorder):
+        state.update(bound, replace(bound, kept={}))
+    heard = upstream(state, name, follows, alongside)
+    partners = [partner for partner in alongside if partner in heard]
+    for partner in partners:
+        decoding.begin(state, partner)
+    replies = name in upstream(state, name, follows, [name, *partners])
+    if state.plain or (replies and (partners or loops(state, name, [name]))):
+        if not state.plain and loops(state, name, [name, *partners]):
+            _read_opening(state, name, questions, partners)
+        return [_in_turn(state, name, question, partners) for question in questions]
+
+    if partners:  # They do not read back, so one continuation serves every question.
+        ends = [
+            [length(history) + max(map(len, choices)) - 1 for history, choices in _rows(question)]
+            for question in questions
+        ]
+        feeding.read(state, [], partners, np.max(ends, axis=0) - state.starts[name])
+    place(state, name)
+    return [
+        answer
+        for batch in _batches(state, name, questions)
+        for answer in _packed(state, name, batch)
+    ]
+
+
+def _rows(question: Question) -> Iterator[tuple[History, Sequence[Sequence[int]]]]:
+    return zip(question.histories, question.choices, strict=True)
+
+
+def _batches(state: State, name: str, questions: Sequence[Question]) -> Iterator[list[Question]]:
+    batch: list[Question] = []
+    columns = logits = 0
+    masked = None
+    for question in questions:
+        before, masked = masked, _masked(state, name, question)
+        extra = [sum(len(choice) - 1 for choice in choices) for choices in question.choices]
+        width = max(len(history[-1].ids) for history in question.histories) + max(extra)
+        reads = (sum(extra) + state.rows) * state.model._vocabulary
+        if batch and (columns + width > _COLUMNS or logits + reads > _LOGITS or masked != before):
+            yield batch
+            batch, columns, logits = [], 0, 0
+        batch.append(question)
+        columns, logits = columns + width, logits + reads
+    if batch:
+        yield batch
+
+
+def _masked(state: State, name: str, question: Question) -> list[set[int]]:
+    """The held tokens that masks select. Questions that differ in these cannot share a pass."""
+    held = state.agents[name].lengths
+    return [
+        {token for token in bound.select(state.model, history, row, False) if token < held[row]}
+        for bound in state.acting(Hider, name)
+        for row, history in enumerate(question.histories)
+    ]
+
+
+def _packed(state: State, name: str, questions: Sequence[Question]) -> list[Answer]:
+    """All prompts and choices as branches of one tree a row."""
+    threads: list[Thread] = []
+    scored: list[tuple[int, Sequence[int]]] = []
+    for number, question in enumerate(questions):
+        for row, (history, choices) in enumerate(_rows(question)):
+            threads.append(Thread(row, history, length(history), group=number))
+            for choice in choices:
+                # A choice is scored as if generated. Its last token is predicted, never read.
+                branch = (*history, Piece(tuple(choice[:-1]), "generated"))
+                scored.append((len(threads), choice))
+                threads.append(Thread(row, branch, length(branch), len(choice), group=None))
+    outcome = run(state, {name: threads}, store=False)[name]
+
+    reads = np.concatenate([outcome.reads[thread] for thread, _ in scored])
+    tokens = np.concatenate([choice for _, choice in scored])
+    logs = (outcome.logits[reads, tokens] - outcome.logits.logsumexp(dim=-1)[reads]).cpu()
+    sums = torch.stack([part.sum() for part in logs.split([len(c) for _, c in scored])])
+    sizes = [state.rows * len(question.choices[0]) for question in questions]
+    answers: list[Answer] = [(part.view(state.rows, -1).clone(), {}) for part in sums.split(sizes)]
+    for number, bound, site, kept in outcome.kept:
+        if isinstance(bound.edge, Recorder):
+            answers[number][1].setdefault(site, []).append(kept)
+    return answers
+
+
+def _read_opening(
+    state: State, name: str, questions: Sequence[Question], partners: Sequence[str]
+) -> None:
+    """Ticks once through the tokens that all prompts begin with, and on which edges act alike."""
+    sides = [(b, False) for b in state.edges if b.target == name]
+    sides += [(b, True) for b in state.edges if b.source == name and b.edge._same_tick]
+    opening = state.model._limit
+    for row, (first, *others) in enumerate(zip(*(q.histories for q in questions), strict=True)):
+        held = int(state.agents[name].lengths[row])
+        opening = min(opening, len(first[-1].ids) - 1, *first[-1].vectors)
+        for other in others:
+            tokens = zip(first[-1].ids, other[-1].ids[:-1], strict=False)
+            opening = min(opening, len(list(takewhile(lambda pair: pair[0] == pair[1], tokens))))
+            for bound, of_source in sides:
+                one, two = ({*bound.select(state.model, h, row, of_source)} for h in (first, other))
+                opening = min([opening, *(token - held for token in one ^ two)])
+    state.agents[name] = replace(state.agents[name], histories=tuple(questions[0].histories))
+    feeding.read(state, [name], partners, np.full(state.rows, max(opening, 0)))
+
+
+def _in_turn(state: State, name: str, question: Question, partners: Sequence[str]) -> Answer:
+    """One question on a branch of its own, and then each choice, a token at a time."""
+    state = state.copy()
+    state.agents[name] = replace(state.agents[name], histories=tuple(question.histories))
+    start = state.starts[name]
+    feeding.read(state, [name], partners)
+    state.starts[name] = start  # The choices go on by the same clock, even after a first input.
+    prompted = recorded(state, name)
+    state.drop(state.acting(Recorder))
+    state.agents[name] = state.agents[name].with_pieces([Piece((), "generated")] * state.rows)
+
+    scores = torch.zeros(state.rows, len(question.choices[0]))
+    for column, choices in enumerate(zip(*question.choices, strict=True)):
+        branch = state.copy()
+        for step in range(max(map(len, choices))):
+            if step:
+                tokens = [choice[step - 1] if step < len(choice) else None for choice in choices]
+                branch.agents[name] = branch.agents[name].with_tokens(tokens)
+                feeding.read(branch, [name], partners)
+            logits = branch.agents[name].logits
+            assert logits is not None
+            rows = [row for row, choice in enumerate(choices) if step < len(choice)]
+            logs = logits.log_softmax(dim=-1)[rows, [choices[row][step] for row in rows]]
+            scores[rows, column] += logs.cpu()
+    return scores, prompted

@@ -1,0 +1,127 @@
+"""Turns what users feed and score into rows of tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...errors import BridgelensError, is_integer
+from ...models.loaded import Loaded
+from ...values import as_list
+from ..state.memory import EMBEDDING, History, Piece, ids_of
+from .chat import render
+
+_FORMS = "text, chat messages, token ids, embeddings [position, width], or a list of these"
+
+
+def split_rows(given: Any) -> list[Any]:
+    """An input as a list with one entry per row."""
+    if isinstance(given, Tensor | np.ndarray):
+        return list(given) if given.ndim == (3 if _is_embedding(given) else 2) else [given]
+    if isinstance(given, Mapping):
+        return [[given]]
+    if isinstance(given, str) or not hasattr(given, "__iter__"):
+        return [given]
+    items = list(given)
+    return [items] if not items or is_integer(items[0]) or _is_chat(items) else items
+
+
+def encode(model: Loaded, row: Any, before: History, label: str | None, own: bool = True) -> Piece:
+    """One row's input, as it follows the pieces `before` it, which may not be the agent's `own`."""
+    if _is_chat(row):
+        piece = _chat(model, row, before, final=not own)
+    else:
+        text = model._text
+        if isinstance(row, str):
+            row = row and (text.continuing(row) if before else text.started(text.ids(row)))
+        piece = _joined(model, [row])
+    if not piece.ids:
+        raise BridgelensError("An input is empty. Give each row at least one token.")
+    return replace(piece, label=label)
+
+
+def _chat(model: Loaded, messages: Sequence[Any], before: History, final: bool) -> Piece:
+    change = render(model._template, messages, before, final)
+    old, new = _joined(model, change.old).ids, _joined(model, change.new)
+    # The last token is always read, so that the agent holds its logits.
+    pairs = zip(old, new.ids[:-1], strict=False)
+    same = len(list(takewhile(lambda pair: pair[0] == pair[1] != EMBEDDING, pairs)))
+    gone, held = list(old[same:]), ids_of(before)
+    if gone and (len(gone) >= len(held) or held[-len(gone) :] != gone):
+        return _chat(model, messages, before, final=True)
+    vectors = {place - same: vector for place, vector in new.vectors.items()}
+    return Piece(new.ids[same:], vectors=vectors, said=change.said, replaces=len(gone))
+
+
+def _joined(model: Loaded, parts: Sequence[Any]) -> Piece:
+    ids: list[int] = []
+    vectors: dict[int, Tensor] = {}
+    for part in parts:
+        if _is_embedding(part):
+            vectors |= enumerate(_embeddings(model, part), start=len(ids))
+            ids += [EMBEDDING] * len(part)
+        else:
+            ids += token_ids(model, part or [] if isinstance(part, str) else part)
+    return Piece(tuple(ids), vectors=vectors)
+
+
+def token_ids(model: Loaded, given: Any) -> list[int]:
+    ids = as_list(given)
+    if not isinstance(ids, list) or not all(map(is_integer, ids)):
+        raise BridgelensError(f"Cannot read {given!r:.80} as an input. Give {_FORMS}.")
+    size = model._vocabulary
+    if outside := [i for i in ids if not 0 <= i < size]:
+        raise BridgelensError(
+            f"Token id {outside[0]} is not in this model's vocabulary, which runs from 0 to "
+            f"{size - 1}. Use the model's own tokenizer."
+        )
+    return list(map(int, ids))
+
+
+def encode_choices(model: Loaded, given: Any) -> list[list[list[int]]]:
+    """The ids of each choice, for one row or for each."""
+    choices = as_list(given)
+    if not isinstance(choices, list) or not choices or is_integer(choices[0]):
+        raise BridgelensError(
+            f"choices must be a list of texts or of id lists, such as [' yes', ' no'] or "
+            f"[[7], [8, 9]], or one such list per row, not {given!r:.80}."
+        )
+    first = as_list(choices[0])
+    per_row = isinstance(first, list) and first and not is_integer(first[0])
+    if per_row:
+        rows = [row for listed in choices for row in encode_choices(model, listed)]
+        if len(rows) != len(choices) or len(set(map(len, rows))) > 1:
+            raise BridgelensError("Give every row one list, with the same number of choices.")
+        return rows
+    encoded = [model.encode(c) if isinstance(c, str) else token_ids(model, c) for c in choices]
+    if not all(encoded):
+        raise BridgelensError("A choice is empty. Give each at least one token.")
+    return [encoded]
+
+
+def _is_chat(row: Any) -> bool:
+    return isinstance(row, Sequence) and len(row) > 0 and isinstance(row[0], Mapping)
+
+
+def _is_embedding(x: Any) -> bool:
+    if isinstance(x, np.ndarray):
+        return x.dtype.kind == "f"
+    return isinstance(x, Tensor) and x.is_floating_point()
+
+
+def _embeddings(model: Loaded, given: Tensor | np.ndarray) -> Tensor:
+    x = torch.as_tensor(given).detach().to(model.device, model.dtype, copy=True)
+    if x.ndim != 2 or x.shape[1] != model.width:
+        raise BridgelensError(
+            f"A row of embeddings must be [position, {model.width}], not {list(x.shape)}. "
+            "Token ids must be integers."
+        )
+    if not x.isfinite().all():
+        raise BridgelensError("The embeddings hold NaN or infinity. Give finite numbers.")
+    return x

@@ -1,0 +1,77 @@
+"""Takes the last tokens out of a memory, where a chat template goes on otherwise than it ended."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ...devices import taken
+from ...errors import BridgelensError
+from ..state.edge import Bound
+from ..state.memory import LINEAGES, Agent, Kept, PerRow, Piece, columns, truncated
+from ..state.selection import numbers
+from ..state.state import State
+
+
+def make_room(state: State, name: str, pieces: Sequence[Piece]) -> None:
+    """Leaves an agent, and what edges kept of it, without the tokens that `pieces` replace."""
+    counts = np.array([piece.replaces for piece in pieces])
+    if not counts.any():
+        return
+    before = state.agents[name]
+    state.agents[name] = after = _shortened(before, before.lengths - counts)
+    for number, bound in enumerate(state.edges):
+        _require_same_tokens(state, bound, name, before, after)
+        if (bound.source or bound.target) == name:
+            kept = {site: _earlier(parts, after.lengths) for site, parts in bound.kept.items()}
+            state.edges[number] = replace(bound, kept={s: k for s, k in kept.items() if k})
+    state.catch_up(name)
+
+
+def _shortened(agent: Agent, lengths: PerRow) -> Agent:
+    index, position = columns(agent.segments, "index"), columns(agent.segments, "position")
+    last, first_gone = (
+        position[index == at[:, None]]
+        for at in (agent.lengths - 1, lengths.clip(max=agent.lengths - 1))
+    )
+    # A memory that was placed after the last token keeps its place.
+    rewinds = (lengths < agent.lengths) & (agent.next_position == last + 1)
+    cases = list(zip(agent.lineage.tolist(), lengths.tolist(), strict=True))
+    lineages = {case: next(LINEAGES) for case in cases}
+    return replace(
+        agent,
+        histories=tuple(map(truncated, agent.histories, lengths.tolist())),
+        lengths=lengths,
+        next_position=np.where(rewinds, first_gone, agent.next_position),
+        lineage=np.array([lineages[case] for case in cases]),
+        segments=tuple(
+            replace(segment, index=np.where(segment.index < lengths[:, None], segment.index, -1))
+            for segment in agent.segments
+        ),
+    )
+
+
+def _earlier(parts: Sequence[Kept], lengths: PerRow) -> tuple[Kept, ...]:
+    staying = ((part, np.flatnonzero(part.index < lengths[part.rows])) for part in parts)
+    return tuple(
+        Kept(part.rows[at], part.index[at], taken(part.values, at), part.spliced[at])
+        for part, at in staying
+        if len(at)
+    )
+
+
+def _require_same_tokens(state: State, bound: Bound, name: str, old: Agent, new: Agent) -> None:
+    """A position that counts back from the end would come to mean a token already processed."""
+    sides = [side for side, agent in ((True, bound.source), (False, bound.target)) if agent == name]
+    for row, histories in enumerate(zip(old.histories, new.histories, strict=True)):
+        for of_source in sides:
+            counts_back = min(numbers(bound.positions(of_source), row) or [0]) < 0
+            if counts_back and len(histories[0]) > bound.since[name]:
+                was, now = (bound.select(state.model, h, row, of_source) for h in histories)
+                if was != now:
+                    raise BridgelensError(
+                        f"{bound.edge} counts back from the end of an input whose last tokens the "
+                        "chat template now replaces. Feed these messages together with that input."
+                    )

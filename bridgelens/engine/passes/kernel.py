@@ -1,0 +1,216 @@
+"""Attention over keys that lie in several blocks, with one softmax over all of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+
+import torch
+from einops import rearrange
+from jaxtyping import Float
+from torch import Tensor
+
+from ...models.driver import Scoring
+
+Queries = Float[Tensor, "rows head query d"]
+Weights = Float[Tensor, "rows head query key"]
+Share = Float[Tensor, "rows query head"]
+Bias = Float[Tensor, "rows heads_or_1 query key"]
+Tile = tuple[slice, slice | Tensor, Bias]
+"""Some queries, the keys that they can see, and the bias between them."""
+Plan = list[tuple[slice, list[Tile]]]
+"""Runs of blocks to join, each with its tiles."""
+
+_FLOOR = -1e30
+_FUSE_FROM = 8
+"""From this many queries on, a fused kernel beats plain products."""
+_JOIN_FROM = 128
+"""From this many queries a key head on, copying blocks together costs less than it saves."""
+_CPU_SCORES, _GPU_SCORES = 2**20, 2**27
+"""How many scores to hold at once: on a CPU, few enough for its cache."""
+_QUERIES = 96
+_CPU_FLASH = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu", None)
+"""Unlike the public function, this returns the log-sum-exp, by which blocks can be merged."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """All that one layer's queries attend to."""
+
+    keys: Sequence[Float[Tensor, "rows key_head key d"]]
+    values: Sequence[Float[Tensor, "rows key_head key d"]]
+    bias: Bias
+    """Added to the scores: a link's log weight, 0, or minus infinity on what is hidden."""
+    spliced: int = 0
+    """How many keys, from the first, belong to other agents."""
+    plans: dict[bool, Plan] = field(default_factory=dict)
+    """A memo, by whether the share is wanted, for all layers with this bias."""
+
+    def of_rows(self, rows: slice) -> Reading:
+        keys, values = ([block[rows] for block in blocks] for blocks in (self.keys, self.values))
+        return Reading(keys, values, self.bias[rows], self.spliced)
+
+
+def weights(q: Queries, reading: Reading, scoring: Scoring) -> Weights:
+    # Grouped heads are folded into the queries, so keys are never repeated.
+    folded = (q * scoring.scale).reshape(len(q), reading.keys[0].shape[1], -1, q.shape[-1])
+    scores = _joined([folded @ block.mT for block in reading.keys], -1)
+    scores = scores.view(*q.shape[:-1], -1).float()
+    if scoring.softcap:
+        scores = scores.div_(scoring.softcap).tanh_().mul_(scoring.softcap)
+    scores += reading.bias
+    if scoring.sinks is None:
+        return scores.softmax(dim=-1)
+    sinks = scoring.sinks.float()[:, None, None].expand(*q.shape[:-1], 1)
+    return torch.cat([scores, sinks], dim=-1).softmax(dim=-1)[..., :-1]
+
+
+def mix(pattern: Weights, reading: Reading) -> Queries:
+    first = reading.values[0]
+    folded = pattern.to(first.dtype).reshape(*first.shape[:2], -1, pattern.shape[-1])
+    shares = folded.split_with_sizes([block.shape[2] for block in reading.values], dim=-1)
+    z = shares[0] @ first
+    for share, block in zip(shares[1:], reading.values[1:], strict=True):
+        z += share @ block
+    return z.view(*pattern.shape[:-1], -1)
+
+
+def share(pattern: Weights, reading: Reading) -> Share:
+    """The share of attention on spliced keys: beta of Eq. 1 in "Mine or Yours?"."""
+    spliced = pattern[..., : reading.spliced].sum(dim=-1)
+    return rearrange(spliced, "rows head query -> rows query head")
+
+
+def attend(
+    q: Queries, reading: Reading, scoring: Scoring, with_share: bool = False
+) -> tuple[Queries, Share | None]:
+    """Each head's output and, if asked for, its `share`."""
+    rows, heads, queries, _ = q.shape
+    if queries >= _FUSE_FROM and not scoring.softcap and scoring.sinks is None:
+        if q.is_cpu and q.dtype == torch.bfloat16:
+            return _in_bfloat16(q, reading, scoring.scale, with_share)
+        if q.is_cpu and _CPU_FLASH is not None:
+            return _block_by_block(q, reading, scoring.scale, with_share)
+        if not with_share:
+            keys, values = _joined(reading.keys, 2), _joined(reading.values, 2)
+            fused = torch.nn.functional.scaled_dot_product_attention
+            bias = reading.bias.to(q.dtype)
+            return fused(q, keys, values, bias, scale=scoring.scale, enable_gqa=True), None
+
+    budget = _CPU_SCORES if q.is_cpu else _GPU_SCORES
+    step = max(1, budget // (heads * queries * reading.bias.shape[-1]))
+    outputs, shares = [], []
+    for start in range(0, rows, step):
+        part = slice(start, start + step)
+        some, asking = (reading.of_rows(part), q[part]) if step < rows else (reading, q)
+        pattern = weights(asking, some, scoring)
+        outputs.append(mix(pattern, some))
+        if with_share:
+            shares.append(share(pattern, some))
+    return _joined(outputs, 0), _joined(shares, 0) if with_share else None
+
+
+def _in_bfloat16(
+    q: Queries, reading: Reading, scale: float, with_share: bool
+) -> tuple[Queries, Share | None]:
+    """On a CPU, bfloat16 products over joined keys are over twice as fast as the flash kernel."""
+    if with_share not in reading.plans:
+        tiles = _tiles(reading.bias.to(q.dtype), _QUERIES, from_first=True)
+        reading.plans[with_share] = [(slice(None), tiles)]
+    [(_, tiles)] = reading.plans[with_share]
+    keys, values = _joined(reading.keys, 2), _joined(reading.values, 2)
+    rows, heads, length, d = q.shape
+    z = q.new_empty(rows, length, heads, values.shape[-1]).transpose(1, 2)
+    beta = torch.empty(rows, heads, length) if with_share else None
+    for queries, seen, bias in tiles:
+        step = max(1, _CPU_SCORES // (heads * bias.shape[2] * bias.shape[3]))
+        for part in (slice(start, start + step) for start in range(0, rows, step)):
+            k, v = (x[part, :, seen].flatten(0, 1) for x in (keys, values))
+            folded = q[part, :, queries].reshape(len(k), -1, d)
+            # The product adds the bias before it rounds, so rounding favours neither memory.
+            scores = (
+                bias[part].expand(-1, heads, -1, -1).clone(memory_format=torch.contiguous_format)
+            )
+            scores.view(*folded.shape[:2], -1).baddbmm_(folded, k.mT, alpha=scale)
+            pattern = scores.softmax(dim=-1)
+            mixed = pattern.view(*folded.shape[:2], -1) @ v
+            z[part, :, queries] = mixed.view(*pattern.shape[:3], -1)
+            if beta is not None:
+                spliced, own = (
+                    x.sum(-1).float() for x in pattern.tensor_split([reading.spliced], -1)
+                )
+                beta[part, :, queries] = spliced / (spliced + own)
+    return z, None if beta is None else beta.mT
+
+
+def _block_by_block(
+    q: Queries, reading: Reading, scale: float, with_share: bool
+) -> tuple[Queries, Share | None]:
+    """Attends to each run of blocks apart, and mixes the outputs by their masses."""
+    if with_share not in reading.plans:
+        reading.plans[with_share] = _plan(q, reading, with_share)
+    q = q.contiguous()
+    outputs, masses, spliced = [], [], 0
+    for blocks, tiles in reading.plans[with_share]:
+        k, v = _joined(reading.keys[blocks], 2), _joined(reading.values[blocks], 2)
+        done = [
+            _flash(q[:, :, queries], k[:, :, keys], v[:, :, keys], bias, scale)
+            for queries, keys, bias in tiles
+        ]
+        outputs.append(_joined([output for output, _ in done], 2))
+        masses.append(_joined([mass for _, mass in done], 2))
+        spliced += sum(x.shape[2] for x in reading.keys[: blocks.start]) < reading.spliced
+    parts = torch.stack(masses).softmax(dim=0)
+    z = outputs[0] * parts[0, ..., None]
+    for output, part in zip(outputs[1:], parts[1:], strict=True):
+        z.addcmul_(output, part[..., None])
+    return z.to(q.dtype), parts[:spliced].sum(dim=0).mT if with_share else None
+
+
+def _plan(q: Queries, reading: Reading, with_share: bool) -> Plan:
+    """Joins neighbouring blocks that all of a row's queries see alike, and tiles the others."""
+    # A finite floor gives a wholly hidden block no mass; minus infinity would give it some.
+    bias = reading.bias.clamp(min=_FLOOR)
+    group, queries = q.shape[1] // reading.keys[0].shape[1], q.shape[2]
+    alike = (bias == bias[:, :1, :1]).flatten(0, 2).all(dim=0)
+    edges = [0, *accumulate(block.shape[2] for block in reading.keys)]
+    cuts = [0]
+    for block, at in enumerate(edges[1:-1], start=1):
+        joins = group * queries >= _JOIN_FROM and alike[edges[block - 1] : edges[block + 1]].all()
+        if not joins or (with_share and at == reading.spliced):
+            cuts.append(block)
+    plan: Plan = []
+    for start, stop in pairwise([*cuts, len(reading.keys)]):
+        keys = slice(edges[start], edges[stop])
+        tiles: list[Tile] = [(slice(None), slice(None), bias[:, :1, :1, keys].contiguous())]
+        if not alike[keys].all():
+            tiles = _tiles(bias[..., keys], 32 if queries < 256 else 64)
+        plan.append((slice(start, stop), tiles))
+    return plan
+
+
+def _tiles(bias: Bias, step: int, from_first: bool = False) -> list[Tile]:
+    """Covers the visible scores, leaving out later keys and those of other branches."""
+    tiles: list[Tile] = []
+    for queries in (slice(start, start + step) for start in range(0, bias.shape[2], step)):
+        seen = (bias[:, :, queries] > _FLOOR).flatten(0, 2).any(dim=0).nonzero()[:, 0]
+        first, last = seen[[0, -1]].tolist() if len(seen) else (0, 0)
+        keys: slice | Tensor = slice(0 if from_first else first, last + 1)
+        if not from_first and 4 * len(seen) < 3 * (last - first):
+            keys = seen
+        tiles.append((queries, keys, bias[:, :, queries][..., keys].contiguous()))
+    return tiles
+
+
+def _flash(q: Queries, k: Tensor, v: Tensor, bias: Bias, scale: float) -> tuple[Queries, Tensor]:
+    """One block's output, and the log of its mass. The block must not be empty."""
+    assert _CPU_FLASH is not None
+    folded = q.reshape(len(q), k.shape[1], -1, q.shape[-1]) if bias.shape[1:3] == (1, 1) else q
+    bias = bias.double() if q.dtype == torch.float64 else bias
+    z, mass = _CPU_FLASH(folded, k, v, attn_mask=bias, scale=scale)
+    return z.reshape(q.shape), mass.reshape(q.shape[:-1])
+
+
+def _joined(parts: Sequence[Tensor], dim: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim=dim)

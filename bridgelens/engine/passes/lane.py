@@ -1,0 +1,144 @@
+"""Lays out one agent's new tokens for a pass, as a grid of rows and columns.
+
+A row's threads (one in a feed; every question and choice in a score) are merged into a prefix
+tree, so that tokens with the same past and the same edges acting on them take one cell.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from ...errors import BridgelensError
+from ..state.edge import Bound, Edge
+from ..state.memory import History, ids_of, length
+from ..state.state import State
+
+Grid = Int[np.ndarray, "rows column"]
+Cells = tuple[Int[np.ndarray, " cell"], Int[np.ndarray, " cell"]]
+
+
+@dataclass(frozen=True)
+class Thread:
+    """A row's history, to be processed from the end of its memory up to `stop`."""
+
+    row: int
+    history: History
+    stop: int
+    reads: int = 0
+    """How many of the last tokens to unembed."""
+    group: int | None = 0
+    """Under which number its activations are kept, if at all."""
+
+
+class Marker(Edge):
+    """An edge that acts on single tokens. Those that it marks differently are computed apart."""
+
+    def _marks(self, bound: Bound, state: State, thread: Thread) -> Int[np.ndarray, " token"]:
+        """For each token, -1 if the edge leaves it alone, or what it needs to know of it."""
+        chosen = np.array(bound.select(state.model, thread.history, thread.row, False), np.int64)
+        marks = np.full(thread.stop, -1)
+        marks[chosen[chosen < thread.stop]] = 0
+        return marks
+
+
+class Lane:
+    def __init__(self, state: State, name: str, threads: Sequence[Thread]) -> None:
+        self.name, self.threads = name, threads
+        self.agent = state.agents[name]
+        self._state = state
+        self.markers = state.acting(Marker, name)
+        offset = self.agent.next_position - self.agent.lengths
+        needed = max(length(thread.history) + offset[thread.row] for thread in threads)
+        if needed > state.model._limit:
+            raise BridgelensError(
+                f"Agent {name!r} would reach {needed} tokens, past the model's context of "
+                f"{state.model._limit}. Use less text, or a model with a longer context."
+            )
+        thread_marks = [[b.edge._marks(b, state, t) for b in self.markers] for t in threads]
+        self._pack(thread_marks)
+        self.row_marks = {
+            thread.row: dict(zip(self.markers, marks, strict=True))
+            for thread, marks in zip(threads, thread_marks, strict=True)
+        }
+        """Each edge's marks on all of a row's tokens, the held ones too."""
+
+        self.valid: Bool[np.ndarray, "rows column"] = self.index >= 0
+        self.position: Grid = np.where(self.valid, self.index + offset[:, None], 0)
+        self.tick: Grid = np.where(self.valid, self.index - state.starts[name][:, None], 0)
+
+    def _pack(self, thread_marks: list[list[np.ndarray]]) -> None:
+        trees: list[dict[tuple[int, ...], int]] = [{} for _ in range(self._state.rows)]
+        self.paths: list[Int[np.ndarray, " token"]] = []
+        """The columns of each thread's new tokens."""
+        self.vectors: dict[tuple[int, int], Tensor] = {}
+        for thread, marks in zip(self.threads, thread_marks, strict=True):
+            tree, start = trees[thread.row], int(self.agent.lengths[thread.row])
+            vectors = _vectors(thread.history, start)
+            ids = ids_of(thread.history)[start : thread.stop]
+            path, column = [], -1
+            tokens = zip(ids, *(m[start:].tolist() for m in marks), strict=True)
+            for index, token in enumerate(tokens, start):
+                vector = vectors.get(index)
+                identity = 0 if vector is None else id(vector)
+                column = tree.setdefault((column, index, identity, *token), len(tree))
+                path.append(column)
+                if vector is not None:
+                    self.vectors[thread.row, column] = vector
+            self.paths.append(np.array(path, dtype=np.int64))
+
+        cells = np.full((len(trees), max(map(len, trees)), 4 + len(self.markers)), -1)
+        for row, tree in enumerate(trees):
+            if tree:
+                cells[row, : len(tree)] = list(tree)
+        self.parent, self.index, self.identity, self.ids, *marks = np.moveaxis(cells, -1, 0)
+        self.marks: dict[Bound, Grid] = dict(zip(self.markers, marks, strict=True))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.index.shape
+
+    def ancestry(self) -> Bool[np.ndarray, "rows query key"]:
+        """Which new tokens each one sees. Padding sees itself, so that no softmax is empty."""
+        rows, width = self.shape
+        sees = np.tile(np.eye(width, dtype=bool), (rows, 1, 1))
+        for column in range(1, width):
+            parents = self.parent[:, column]
+            children = np.flatnonzero(parents >= 0)
+            sees[children, column] |= sees[children, parents[children]]
+        return sees
+
+    def keepers(self) -> dict[str, list[tuple[int, Bound, Cells]]]:
+        """By site, the cells that each edge keeps for each group of threads."""
+        found: dict[str, list[tuple[int, Bound, Cells]]] = {}
+        for bound in self._state.edges:
+            if bound.edge._keeps == self.name:
+                for group, cells in self._selected(bound, bound.source == self.name).items():
+                    for site in dict.fromkeys(bound.sites.values()):
+                        found.setdefault(site, []).append((group, bound, cells))
+        return found
+
+    def _selected(self, bound: Bound, of_source: bool) -> dict[int, Cells]:
+        groups: dict[int, list[np.ndarray]] = {}
+        for thread, path in zip(self.threads, self.paths, strict=True):
+            if thread.group is not None:
+                chosen = bound.select(self._state.model, thread.history, thread.row, of_source)
+                columns = path[np.isin(self.index[thread.row, path], chosen)]
+                if len(columns):
+                    cells = np.stack([np.full_like(columns, thread.row), columns])
+                    groups.setdefault(thread.group, []).append(cells)
+        return {group: tuple(np.concatenate(cells, axis=1)) for group, cells in groups.items()}
+
+
+def _vectors(history: History, start: int) -> dict[int, Tensor]:
+    """The embeddings among a history's tokens from `start` on."""
+    return {
+        index: vector
+        for number, piece in enumerate(history)
+        for place, vector in piece.vectors.items()
+        if (index := length(history[:number]) + place) >= start
+    }

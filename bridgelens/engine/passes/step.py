@@ -1,0 +1,245 @@
+"""One pass through the model, for any number of lanes.
+
+The model sees one flat sequence without padding, in which a token that several rows or agents
+share stands once. Each lane's grid is an index into it. Only when users' code watches the model
+does it get a plain padded batch instead, an agent at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ...devices import index, sent, taken
+from ...models.driver import Scoring, Tap, Tokens
+from ...models.sites import EMBED, UNEMBED, site_name
+from ..state.edge import Bound
+from ..state.memory import LINEAGES, Agent, Kept
+from ..state.state import State
+from . import kernel
+from .effects import Effects
+from .lane import Grid, Lane, Thread
+
+
+@dataclass
+class Outcome:
+    """What a pass gave for one lane."""
+
+    logits: Float[Tensor, "read vocab"]
+    reads: list[np.ndarray]
+    """For each thread, the rows of `logits` that it asked for."""
+    kept: list[tuple[int, Bound, str, Kept]]
+    agent: Agent | None
+
+
+@dataclass
+class _Part:
+    """A lane within a pass."""
+
+    effects: Effects
+    flat: Grid
+    """Where each cell's token lies in the flat sequence."""
+    lineage: Grid
+    gather: Tensor | slice = field(init=False)
+    """`flat`, ready to pick with."""
+    ending: Tensor | slice = field(init=False)
+    """Each row's last token."""
+    last: dict[str, Tensor] | None = None
+    """Their activations, if the pass ends the input of some row."""
+
+    def grid(self, x: Tokens) -> Float[Tensor, "rows column ..."]:
+        return _picked(x, self.gather).unflatten(0, self.flat.shape)
+
+
+def _picked(x: Tokens, which: Tensor | slice) -> Tokens:
+    return x[which] if isinstance(which, slice) else x.index_select(0, which.to(x.device))
+
+
+def run(state: State, work: Mapping[str, Sequence[Thread]], store: bool) -> dict[str, Outcome]:
+    """Processes each agent's threads. All read the state as it is now; none is changed yet."""
+    lanes = [Lane(state, name, threads) for name, threads in work.items()]
+    plain = state.plain
+    outcomes: dict[str, Outcome] = {}
+    for together in [[lane] for lane in lanes] if plain else [lanes]:
+        outcomes |= Step(state, together, plain, store).run()
+    return outcomes
+
+
+class Step(Tap):
+    def __init__(self, state: State, lanes: Sequence[Lane], plain: bool, store: bool) -> None:
+        self._state, self._store = state, store
+        self._phases: tuple[str, ...] = ("edit", "keep")
+        tokens: dict[object, tuple[int, int]] = {}
+        self._parts = parts = [_share(Effects(state, lane), tokens, plain) for lane in lanes]
+        self.view = parts[0].effects.view
+        self._watched = {site for p in parts for site in (*p.effects.editors, *p.effects.keepers)}
+
+        last = state.model.n_layers - 1
+        outputs = {site_name("mlp_out", last), site_name("resid_post", last), UNEMBED}
+        self.reads_only = not plain and not outputs & self._watched
+
+        def tensor(array: np.ndarray) -> Tensor:
+            return sent(array, state.model.device)
+
+        def picker(array: np.ndarray) -> Tensor | slice:
+            is_range = (np.diff(array) == 1).all()
+            return slice(int(array[0]), int(array[-1]) + 1) if is_range else tensor(array)
+
+        # The first cell that holds a token stands for it. In a plain batch padding has tokens too.
+        cells = np.concatenate([part.flat.ravel() for part in parts])
+        real = np.flatnonzero(cells >= 0)
+        first = real[np.unique(cells[real], return_index=True)[1]]
+        self._first = picker(first)
+        shape = lanes[0].shape if plain else (1, -1)
+        self.ids, self.positions = (
+            tensor(np.concatenate([grid.ravel() for grid in grids])[first].clip(min=0)).view(shape)
+            for grids in ([lane.ids for lane in lanes], [lane.position for lane in lanes])
+        )
+        reads = [
+            [
+                part.flat[t.row, path[len(path) - t.reads :]]
+                for t, path in zip(lane.threads, lane.paths, strict=True)
+            ]
+            for part, lane in zip(parts, lanes, strict=True)
+        ]
+        unembedded = np.unique(np.concatenate([read for lane in reads for read in lane]))
+        self.reads = tensor(unembedded)
+        self._reads = [[np.searchsorted(unembedded, read) for read in lane] for lane in reads]
+        # A slice would keep all of a long input's activations alive, so only a tick takes one.
+        is_tick = not plain and all(lane.shape[1] == 1 for lane in lanes)
+        for part, lane in zip(parts, lanes, strict=True):
+            part.gather = picker(part.flat.clip(min=0).ravel())
+            if store and any(thread.reads for thread in lane.threads):
+                part.last = {}
+                part.ending = (picker if is_tick else tensor)(_at_end(part.flat, lane).clip(min=0))
+
+    def run(self) -> dict[str, Outcome]:
+        logits = self._state.model._driver.run(self)
+        usage = self._state.model.usage
+        usage.tokens += self.ids.numel()
+        usage.passes += 1
+        usage.stored_bytes += sum(part.effects.view.stored_bytes for part in self._parts)
+        return {
+            part.effects.lane.name: Outcome(
+                logits,
+                reads,
+                part.effects.kept,
+                _advanced(part, logits, reads) if self._store else None,
+            )
+            for part, reads in zip(self._parts, self._reads, strict=True)
+        }
+
+    @contextmanager
+    def only(self, phase: str) -> Iterator[None]:
+        """Splits a site's work in two, for a driver that runs users' hooks in between."""
+        self._phases, both = (phase,), self._phases
+        yield
+        self._phases = both
+
+    def site(self, name: str, x: Tokens) -> Tokens:
+        if "edit" in self._phases:
+            x = self._embed(x) if name == EMBED else x
+            x = self._edit(name, x) if name in self._watched else x
+        if "keep" in self._phases:
+            for part in self._parts:
+                if name in self._watched:
+                    part.effects.keep(name, lambda cells, flat=part.flat: taken(x, flat[cells]))  # type: ignore[misc]
+                if part.last is not None:
+                    part.last[name] = _picked(x, part.ending)
+        return x
+
+    def _embed(self, x: Tokens) -> Tokens:
+        given = {
+            int(part.flat[cell]): vector
+            for part in self._parts
+            for cell, vector in part.effects.lane.vectors.items()
+        }
+        if given:
+            x = x.clone()
+            x[list(given)] = torch.stack(list(given.values())).to(x)
+        return x
+
+    def _edit(self, name: str, x: Tokens) -> Tokens:
+        for part in self._parts:
+            if name in part.effects.editors:
+                edited = part.effects.edit(name, part.grid(x))
+                cells = np.nonzero(part.effects.lane.valid)
+                x = x.index_put(index(x, part.flat[cells]), taken(edited, *cells))
+        return x
+
+    def pattern(self, layer: int, weights: kernel.Weights) -> kernel.Weights:
+        """The pattern and beta sites, for a driver that computes attention itself."""
+        effects = self._parts[0].effects
+        if "edit" in self._phases:
+            weights = effects.edit_pattern(layer, weights)
+        if "keep" in self._phases:
+            effects.keep_pattern(layer, weights)
+        return weights
+
+    def attend(
+        self, layer: int, q: Tokens, k: Tokens, v: Tokens, scoring: Scoring, window: int | None
+    ) -> Tokens:
+        outputs = []
+        for part in self._parts:
+            queries, keys, values = (part.grid(x).transpose(1, 2) for x in (q, k, v))
+            part.effects.view.read(layer, keys, values, window, self._store)
+            outputs.append(
+                part.effects.attend(layer, queries, scoring).transpose(1, 2).flatten(0, 1)
+            )
+        return _picked(outputs[0] if len(outputs) == 1 else torch.cat(outputs), self._first)
+
+
+def _share(effects: Effects, tokens: dict[object, tuple[int, int]], plain: bool) -> _Part:
+    """Gives each cell its place in the flat sequence, beside the `tokens` already there."""
+    lane = effects.lane
+    private = np.full(lane.shape, plain or bool(effects.view.links))
+    for marks in lane.marks.values():
+        private |= marks >= 0
+    flat, lineage = np.full(lane.shape, -1), np.zeros(lane.shape, dtype=np.int64)
+    cells = np.stack([lane.parent, private, lane.ids, lane.identity, lane.position], axis=-1)
+    for row, count in enumerate(lane.valid.sum(axis=1)):
+        found: list[tuple[int, int]] = []
+        for parent, alone, *token in cells[row, : None if plain else count].tolist():
+            past = found[parent][1] if parent >= 0 else lane.agent.lineage[row]
+            key = len(tokens) if alone else (past, *token)
+            found.append(tokens.setdefault(key, (len(tokens), next(LINEAGES))))
+        if found:
+            flat[row, : len(found)], lineage[row, : len(found)] = zip(*found, strict=True)
+    return _Part(effects, flat, lineage)
+
+
+def _at_end(grid: Grid, lane: Lane) -> np.ndarray:
+    """Each row's entry for its last new token, in a lane with at most one thread a row."""
+    return grid[np.arange(len(grid)), lane.valid.sum(axis=1) - 1]
+
+
+def _advanced(part: _Part, logits: Tensor, reads: Sequence[np.ndarray]) -> Agent:
+    lane = part.effects.lane
+    agent, added = lane.agent, lane.valid.sum(axis=1)
+    agent = replace(
+        agent,
+        segments=part.effects.view.segments(),
+        lengths=agent.lengths + added,
+        next_position=agent.next_position + added,
+        lineage=np.where(added > 0, _at_end(part.lineage, lane), agent.lineage),
+    )
+    if part.last is None:
+        return agent
+    read = np.full(len(added), -1)
+    for thread, rows in zip(lane.threads, reads, strict=True):
+        read[thread.row] = rows[0] if thread.reads else -1
+    stale = np.flatnonzero(read < 0)
+
+    def merged(new: Tensor, old: Tensor | None) -> Tensor:
+        if old is None or not len(stale):
+            return new
+        return new.index_put(index(new, stale), taken(old, stale))
+
+    last = {site: merged(new, agent.last.get(site)) for site, new in part.last.items()}
+    return replace(agent, logits=merged(taken(logits, read.clip(min=0)), agent.logits), last=last)

@@ -1,0 +1,187 @@
+"""What the engine asks of every edge, and an edge's state inside a context."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, ClassVar, Self
+
+from ...errors import BridgelensError
+from ...fields import CHECKS, Check, require_within
+from ...models.loaded import Loaded
+from ...models.sites import Sites
+from ...positions import Positions, row_counts
+from ...values import Value
+from .memory import Agent, History, Kept
+from .selection import first_input_end, select
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Edge(Value):
+    """Frozen data that carries its own behaviour.
+
+    An edge acts through its role: `Editor`, `Link`, `Hider`, `Rewriter` or `Recorder`. The methods
+    here say what it reads and writes, and how it is checked, described and saved.
+    """
+
+    _role: ClassVar[str] = ""
+    _checks: ClassVar[Mapping[str, Check]] = CHECKS
+    _same_tick: ClassVar[bool] = False
+    """Whether the target takes what the source computes in the same call, so that it goes later."""
+    _lasting: ClassVar[bool] = True
+    """Whether it goes on to act on later tokens."""
+    _plain: ClassVar[bool] = False
+    """Whether it runs users' code, which must see ordinary padded batches."""
+
+    def __post_init__(self) -> None:
+        for part in fields(self):
+            if check := self._checks.get(part.name):
+                name = f"{type(self).__name__}'s {part.name}"
+                self._set(**{part.name: check(name, getattr(self, part.name))})
+
+    @classmethod
+    def _from_fields(cls, **parts: Any) -> Self:
+        return cls(**parts)
+
+    @property
+    def _target(self) -> str:
+        """The agent whose tokens it acts on."""
+        return vars(self).get("target", "")
+
+    @property
+    def _source(self) -> str | None:
+        """The agent that it reads from, if any."""
+        source = vars(self).get("source")
+        return source if isinstance(source, str) else None
+
+    @property
+    def _keeps(self) -> str | None:
+        """The agent, source or target, whose activations the engine keeps for it."""
+        return None
+
+    @property
+    def _live(self) -> bool:
+        """Whether the target sees what the source does, tick by tick."""
+        return False
+
+    def _needs_source(self, first: bool) -> bool:
+        """Whether the source must exist when the target is fed: for the `first` time, or later."""
+        return not first
+
+    def _sites(self, sites: Sites) -> dict[str, str]:
+        """Each site at which it acts, with the site that it reads for that one."""
+        return {}
+
+    def _check(self, sites: Sites, site: str) -> None:
+        """Refuses a site that it cannot act at."""
+
+    def _bind(self, sites: Sites, pieces: Mapping[str, int]) -> Bound:
+        """Checks it against a model, in a context whose agents hold so many pieces."""
+        with self._named():
+            if not self._role:
+                raise BridgelensError(
+                    "the engine cannot run this kind of edge. Subclass one that it can, such as "
+                    "bl.Steer, or put your code in a bl.Hook."
+                )
+            acting = self._sites(sites)
+            require_within("layer", vars(self).get("layers"), sites.layers)
+            if not acting:
+                require_within("head", vars(self).get("heads"), sites.heads)
+            for site in acting:
+                self._check(sites, site)
+        agents = filter(None, (self._source, self._target))
+        return Bound(self, acting, {agent: pieces.get(agent, 0) for agent in agents})
+
+    def _resume(self, fresh: Bound, earlier: list[Bound]) -> Bound:
+        """Takes its state out of the `earlier` graph's, if it was there."""
+        same = next((bound for bound in earlier if bound.edge == self), None)
+        return fresh if same is None else earlier.pop(earlier.index(same))
+
+    def _catch_up(self, bound: Bound, source: Agent) -> Bound:
+        """Its state as a call's clock starts."""
+        return bound
+
+    def _rows(self, bound: Bound, sites: Sites) -> list[int]:
+        """The number of rows of each value that it gives per row."""
+        return [count for side in (True, False) for count in row_counts(self._positions(side))]
+
+    def _positions(self, of_source: bool) -> Positions:
+        """What it selects in its source, or in its target."""
+        return vars(self).get("positions")
+
+    def _scope(self, bound: Bound, history: History, of_source: bool) -> dict[str, Any]:
+        """Where its positions apply, as arguments of `select`: from when it entered, as a rule."""
+        since = bound.since[self._source or "" if of_source else self._target]
+        end = first_input_end(history, since)
+        return {"history": history, "since": since, "end": end, "spans_in": ("fed",)}
+
+    def _settled(self, bound: Bound, history: History) -> int | None:
+        """How many tokens it chooses among, if no later call can add to them."""
+        return None
+
+    def _shown(self, chosen: Sequence[int], count: int, of_source: bool) -> Sequence[int]:
+        """Which of an agent's `count` tokens a description lists, given those that it selects."""
+        return chosen
+
+    def _reads_and_writes(self, source: str, target: str) -> tuple[str, str]:
+        """Its line in a description, from the tokens of its source and of its target."""
+        return source, target
+
+    @contextmanager
+    def _named(self) -> Iterator[None]:
+        """Puts the edge in front of any refusal."""
+        try:
+            yield
+        except BridgelensError as error:
+            raise BridgelensError(f"{self}: {error}") from None
+
+
+class Recorder(Edge):
+    """The role of keeping activations for the user, and changing nothing."""
+
+    _role = "record"
+
+
+class Rewriter(Edge):
+    """The role of changing a stored memory, once, when both agents hold one."""
+
+    _role = "edit"
+
+    def _rewritten(self, target: Agent, source: Agent) -> Agent:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class Bound:
+    """An edge inside a context, with the state that it gathers there."""
+
+    edge: Any
+    sites: Mapping[str, str]
+    """Each site at which the edge acts, with the site that it reads for it."""
+    since: Mapping[str, int]
+    """How many pieces each of its agents held when the edge entered."""
+    kept: Mapping[str, tuple[Kept, ...]] = field(default_factory=dict)
+    spent: bool = False
+    """Whether an edge that acts once has acted."""
+
+    @property
+    def target(self) -> str:
+        return self.edge._target
+
+    @property
+    def source(self) -> str | None:
+        return self.edge._source
+
+    def broadcast(self, rows: int) -> Self:
+        kept = {site: tuple(k.broadcast(rows) for k in parts) for site, parts in self.kept.items()}
+        return replace(self, kept=kept)
+
+    def positions(self, of_source: bool) -> Positions:
+        return self.edge._positions(of_source)
+
+    def select(self, model: Loaded, history: History, row: int, of_source: bool) -> Sequence[int]:
+        """The tokens of one row that the edge reads in its source, or acts on in its target."""
+        with self.edge._named():
+            scope = self.edge._scope(self, history, of_source)
+            return select(self.positions(of_source), row=row, text=model._text, **scope)

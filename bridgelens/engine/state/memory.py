@@ -1,0 +1,186 @@
+"""What an agent holds. It is immutable, so forks share it and a failed call loses nothing."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from ...devices import taken
+
+EMBEDDING = -1
+"""The id of a token that was given as an embedding."""
+LINEAGES = itertools.count(1)
+
+PerRow: TypeAlias = Int[np.ndarray, " rows"]
+
+
+@dataclass(frozen=True, eq=False)
+class Said:
+    """The chat messages of one call. Their content is text, with slots for ids and embeddings."""
+
+    messages: tuple[dict[str, Any], ...]
+    slots: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One row's tokens from one call."""
+
+    ids: tuple[int, ...]
+    kind: str = "fed"
+    label: str | None = None
+    vectors: Mapping[int, Float[Tensor, " width"]] = field(default_factory=dict)
+    """The embeddings, by their place in `ids`."""
+    said: Said | None = None
+    replaces: int = 0
+    """How many tokens were taken back from the end of the memory, for this piece to follow."""
+
+
+History: TypeAlias = tuple[Piece, ...]
+
+
+def length(history: Sequence[Piece]) -> int:
+    return sum(len(piece.ids) for piece in history)
+
+
+def truncated(history: History, count: int) -> History:
+    """The history as it was when it had `count` tokens."""
+    starts = (length(history[:number]) for number in range(len(history)))
+    pieces = zip(history, starts, strict=True)
+    return tuple(replace(piece, ids=piece.ids[: max(count - at, 0)]) for piece, at in pieces)
+
+
+def ids_of(history: Sequence[Piece]) -> list[int]:
+    return list(itertools.chain.from_iterable(piece.ids for piece in history))
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """Rotated keys and values, by layer, for a stretch of an agent's tokens."""
+
+    keys: tuple[Float[Tensor, "rows key_head column d"], ...]
+    values: tuple[Float[Tensor, "rows key_head column d"], ...]
+    index: Int[np.ndarray, "rows column"]
+    """Which of the agent's tokens each column holds, or -1 for padding."""
+    position: Int[np.ndarray, "rows column"]
+    """The position that the model saw."""
+    growing: bool = False
+    """Whether it is a short tail of single tokens, to which the next one is joined."""
+
+
+@dataclass(frozen=True, eq=False)
+class Agent:
+    histories: tuple[History, ...]
+    """Each row's pieces. During a call the last may run ahead of `lengths`."""
+    lengths: PerRow
+    next_position: PerRow
+    lineage: PerRow
+    """Equal for rows, of any agents, whose tokens, positions and acting edges were all equal."""
+    segments: tuple[Segment, ...] = ()
+    logits: Float[Tensor, "rows vocab"] | None = None
+    last: Mapping[str, Float[Tensor, "rows ..."]] = field(default_factory=dict)
+    """The last token's activations by site: the first message of an `Inject` that comes later."""
+
+    @classmethod
+    def empty(cls, rows: int) -> Agent:
+        zeros = np.zeros(rows, dtype=np.int64)
+        return cls(((),) * rows, zeros, zeros, zeros)
+
+    @property
+    def ends(self) -> PerRow:
+        return np.array([length(history) for history in self.histories])
+
+    def with_pieces(self, pieces: Sequence[Piece]) -> Agent:
+        histories = zip(self.histories, pieces, strict=True)
+        return replace(self, histories=tuple((*history, piece) for history, piece in histories))
+
+    def with_tokens(self, tokens: Sequence[int | None]) -> Agent:
+        """Adds a token to the last piece of each row that has one."""
+        histories = tuple(
+            old if token is None else (*old[:-1], replace(old[-1], ids=(*old[-1].ids, token)))
+            for old, token in zip(self.histories, tokens, strict=True)
+        )
+        return replace(self, histories=histories)
+
+    def broadcast(self, rows: int) -> Agent:
+        """One row as many, without copying its tensors."""
+
+        def spread(x: Tensor) -> Tensor:
+            return x.expand(rows, *x.shape[1:])
+
+        segments = tuple(
+            Segment(
+                tuple(map(spread, segment.keys)),
+                tuple(map(spread, segment.values)),
+                segment.index.repeat(rows, axis=0),
+                segment.position.repeat(rows, axis=0),
+            )
+            for segment in self.segments
+        )
+        return Agent(
+            self.histories * rows,
+            self.lengths.repeat(rows),
+            self.next_position.repeat(rows),
+            self.lineage.repeat(rows),
+            segments,
+            None if self.logits is None else spread(self.logits),
+            {site: spread(x) for site, x in self.last.items()},
+        )
+
+
+def columns(segments: Sequence[Segment], name: str) -> Int[np.ndarray, "rows column"]:
+    """The `index` or `position` of every column."""
+    return np.concatenate([getattr(segment, name) for segment in segments], axis=1)
+
+
+@dataclass(frozen=True, eq=False)
+class Kept:
+    """Activations of some tokens at one site."""
+
+    rows: Int[np.ndarray, " token"]
+    index: Int[np.ndarray, " token"]
+    values: Float[Tensor, "token ..."]
+    spliced: Int[np.ndarray, " token"]
+    """In an attention pattern, how many of the keys are spliced ones."""
+
+    def broadcast(self, rows: int) -> Kept:
+        return Kept(
+            np.arange(rows).repeat(len(self.rows)),
+            np.tile(self.index, rows),
+            torch.cat([self.values] * rows),
+            np.tile(self.spliced, rows),
+        )
+
+
+def look_up(
+    kept: Sequence[Kept], rows: Int[np.ndarray, " token"], index: Int[np.ndarray, " token"]
+) -> Float[Tensor, "token ..."] | None:
+    """The activations of these tokens, or None unless all were kept."""
+    wanted = rows << 32 | index
+    missing = np.ones(len(wanted), dtype=bool)
+    places, found = [], []
+    for part in reversed(kept):
+        held = part.rows << 32 | part.index
+        order = np.argsort(held)
+        at = order[np.searchsorted(held, wanted, sorter=order).clip(max=len(held) - 1)]
+        hit = missing & (held[at] == wanted)
+        places.append(np.flatnonzero(hit))
+        found.append(taken(part.values, at[hit]))
+        missing &= ~hit
+        if not missing.any():
+            size = max(x.shape[-1] for x in found)
+            joined = torch.cat([widen(x, size) for x in found])
+            return taken(joined, np.argsort(np.concatenate(places)))
+    return None
+
+
+def widen(x: Tensor, size: int) -> Tensor:
+    """Pads the last axis with zeros: patterns differ in their number of keys."""
+    return torch.nn.functional.pad(x, (0, size - x.shape[-1]))

@@ -1,0 +1,106 @@
+"""Which of a row's tokens an edge's positions stand for."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ...errors import BridgelensError
+from ...models.text import Text
+from ...positions import KINDS, Positions, Span
+from .memory import EMBEDDING, History, Piece, length
+
+
+def for_row(value: Any, row: int) -> Any:
+    """A row's entry in a tuple that has one per row, or one for all."""
+    return value[row if len(value) > 1 else 0]
+
+
+def numbers(positions: Positions, row: int) -> tuple[int, ...] | None:
+    """A row's positions if they are given as numbers."""
+    if not isinstance(positions, tuple):
+        return None
+    return for_row(positions, row) if isinstance(positions[0], tuple) else positions
+
+
+def first_input_end(history: History, since: int) -> int | None:
+    """Where the first input ends that was fed after the first `since` pieces."""
+    fed = (n for n in range(since, len(history)) if history[n].kind == "fed")
+    return next((length(history[: n + 1]) for n in fed), None)
+
+
+def select(
+    positions: Positions,
+    history: History,
+    row: int,
+    text: Text,
+    *,
+    since: int = 0,
+    end: int | None,
+    spans_in: Sequence[str] = KINDS,
+) -> Sequence[int]:
+    """The selected tokens of the pieces from `since` on. Negative numbers count back from `end`.
+
+    Numbers come back in the order given, and may lie ahead of the history.
+    """
+    start = length(history[:since])
+    if positions is None:
+        return range(start, length(history))
+    if (listed := numbers(positions, row)) is not None:
+        return [_absolute(position, start, end) for position in listed]
+    pieces = list(_placed(history[since:], start))
+    if isinstance(positions, str):
+        named = [(at, piece) for at, piece in pieces if positions in (piece.kind, piece.label)]
+        return [token for at, piece in named for token in range(at, at + len(piece.ids))]
+
+    assert isinstance(positions, Span)
+    wanted, within = (
+        for_row(part, row) if isinstance(part, tuple) else part
+        for part in (positions.text, positions.within)
+    )
+    if within and (within in KINDS or any(piece.label == within for piece in history)):
+        pieces = [(at, piece) for at, piece in pieces if within in (piece.kind, piece.label)]
+        within = None
+    return [
+        at + token
+        for at, piece in pieces
+        if piece.kind in spans_in
+        for token in _find(text, piece.ids, wanted, within)
+    ]
+
+
+def _absolute(position: int, start: int, end: int | None) -> int:
+    if position < 0 and end is None:
+        raise BridgelensError(
+            f"position {position} counts back from the end of the first input fed under the edge, "
+            "and there is none yet. Feed the last prompt token after adding the edge."
+        )
+    absolute = position if position >= 0 or end is None else end + position
+    if absolute < 0:
+        raise BridgelensError(f"position {position} lies before the first of {end} tokens.")
+    if absolute < start:
+        raise BridgelensError(
+            f"position {position} was processed before the edge was added, and edges act only on "
+            "tokens processed under them. Add the edge earlier."
+        )
+    return absolute
+
+
+def _placed(pieces: Sequence[Piece], start: int) -> Iterator[tuple[int, Piece]]:
+    for piece in pieces:
+        yield start, piece
+        start += len(piece.ids)
+
+
+@functools.lru_cache(maxsize=4096)
+def _find(text: Text, ids: tuple[int, ...], wanted: str, within: str | None) -> list[int]:
+    """Matches within each stretch of real ids: embeddings have no text."""
+    found, at = [], 0
+    for embedded, group in itertools.groupby(ids, key=lambda token: token == EMBEDDING):
+        stretch = list(group)
+        if not embedded:
+            found += [at + token for token in text.find(stretch, wanted, within)]
+        at += len(stretch)
+    return found

@@ -1,0 +1,100 @@
+"""Everything in a context. A call works on a copy, which the context takes up only on success."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
+
+from ...errors import BridgelensError, suggestion
+from ...models.loaded import Loaded
+from ..watching.observers import Observers
+from .edge import Bound, Edge, Rewriter
+from .memory import Agent, PerRow
+
+
+@dataclass
+class State:
+    model: Loaded
+    observers: Observers
+    rows: int = 1
+    agents: dict[str, Agent] = field(default_factory=dict)
+    edges: list[Bound] = field(default_factory=list)
+    starts: dict[str, PerRow] = field(default_factory=dict)
+    """The clock of a call. An agent's token `starts[agent] + t` is processed at tick t, and sees
+    the tokens of a live source that come before `starts[source] + t`."""
+
+    def copy(self) -> State:
+        return replace(
+            self, agents=dict(self.agents), edges=list(self.edges), starts=dict(self.starts)
+        )
+
+    def agent(self, name: str) -> Agent:
+        if not isinstance(name, str) or name not in self.agents:
+            fed = ", ".join(map(repr, self.agents)) or "none"
+            raise BridgelensError(
+                f"There is no agent {name!r}.{suggestion(name, self.agents)} Feeding a name "
+                f"creates the agent; fed so far: {fed}."
+            )
+        return self.agents[name]
+
+    def ready(self, name: str | None) -> bool:
+        """Whether an agent can be read in this call: its first input is in its memory."""
+        return name in self.starts and bool(self.starts[name].all())
+
+    def spread(self, counts: Iterable[int], what: str) -> None:
+        """Makes room for that many rows. One row broadcasts against many."""
+        for count in counts:
+            if count in (1, self.rows):
+                continue
+            if self.rows > 1:
+                raise BridgelensError(
+                    f"{what} has {count} rows where the rest has {self.rows}. Give {self.rows} "
+                    "rows, or one for all."
+                )
+            self.rows = count
+            self.agents = {name: agent.broadcast(count) for name, agent in self.agents.items()}
+            self.edges = [bound.broadcast(count) for bound in self.edges]
+
+    def acting(self, role: type[Edge], target: str | None = None) -> list[Bound]:
+        """The edges in a role, on one agent or on any."""
+        return [b for b in self.edges if isinstance(b.edge, role) and target in (None, b.target)]
+
+    def drop(self, bounds: Collection[Bound]) -> None:
+        self.edges = [bound for bound in self.edges if bound not in bounds]
+
+    def update(self, bound: Bound, new: Bound) -> None:
+        self.edges[self.edges.index(bound)] = new
+
+    @property
+    def plain(self) -> bool:
+        """Whether users' code runs in the passes, and so must see ordinary tensors."""
+        watched = self.model._driver.plain or self.observers.active
+        return watched or any(bound.edge._plain for bound in self.edges)
+
+    def enter(self, edges: Iterable[Edge]) -> None:
+        """Changes the graph. An edge or link that is in both graphs keeps its state."""
+        sites = self.model._driver.sites
+        pieces = {name: len(agent.histories[0]) for name, agent in self.agents.items()}
+        earlier = list(self.edges)
+        self.edges = [edge._resume(edge._bind(sites, pieces), earlier) for edge in edges]
+        for bound in list(self.edges):
+            self.spread(bound.edge._rows(bound, sites), str(bound.edge))
+
+    def rewrite(self) -> None:
+        """Runs, in graph order, each rewrite that has not run and whose agents hold a memory."""
+        for bound in self.acting(Rewriter):
+            if not bound.spent and {*bound.since} <= {*self.agents}:
+                target, source = self.agents[bound.target], self.agents[bound.edge.source]
+                self.agents[bound.target] = bound.edge._rewritten(target, source)
+                self.update(bound, replace(bound, spent=True))
+
+    def start_clock(self) -> None:
+        self.starts = {}
+        for name in self.agents:
+            self.catch_up(name)
+
+    def catch_up(self, name: str) -> None:
+        """Counts all that an agent holds as from before this call's first tick."""
+        agent = self.agents[name]
+        self.starts[name] = agent.lengths
+        self.edges = [b.edge._catch_up(b, agent) if b.source == name else b for b in self.edges]

@@ -1,0 +1,1 @@
+"""Users' own code at the sites: TransformerLens hooks, and nnsight traces."""

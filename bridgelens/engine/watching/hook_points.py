@@ -1,0 +1,80 @@
+"""An agent's sites as TransformerLens hook points."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import nn
+from transformer_lens import HookedRootModule
+from transformer_lens.hook_points import HookPoint
+
+from ...errors import BridgelensError
+from ...models.sites import Sites
+
+
+class HookPoints(HookedRootModule):
+    def __init__(self, sites: Sites) -> None:
+        super().__init__()
+        self._sites = sites
+        for name in sites.names:
+            parent: Any = self
+            *path, leaf = name.split(".")
+            for step in path:
+                if step not in parent._modules:
+                    parent.add_module(step, nn.ModuleList() if step == "blocks" else nn.Module())
+                parent = parent._modules[step]
+            parent.add_module(leaf, HookPoint())
+        self.setup()
+
+    def forward(self, *args: object, **kwargs: object) -> None:
+        raise BridgelensError(
+            "An agent runs through its context. Add hooks here, with add_hook or `with "
+            "hooks(...)`, then call ctx.feed, ctx.generate or ctx.score."
+        )
+
+    def add_hook(self, name: Any, *args: Any, **kwargs: Any) -> None:
+        for site in self._named(name):
+            super().add_hook(site, *args, **kwargs)
+
+    def hooks(self, fwd_hooks: Sequence[Any] = (), *args: Any, **kwargs: Any) -> Any:
+        named = [(site, fn) for name, fn in fwd_hooks for site in self._named(name)]
+        return super().hooks(named, *args, **kwargs)
+
+    def add_caching_hooks(self, names_filter: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return super().add_caching_hooks(self._named(names_filter), *args, **kwargs)
+
+    def get_caching_hooks(self, names_filter: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return super().get_caching_hooks(self._named(names_filter), *args, **kwargs)
+
+    def _named(self, name: Any) -> list[str]:
+        """As in TransformerLens a name may be a filter. It may also have `*` for every layer."""
+        if isinstance(name, str):
+            return self._sites.expand(name)
+        if name is None or callable(name):
+            found = list(filter(name, self.hook_dict))
+        else:
+            found = [site for each in name for site in self._named(each)]
+        if not found:
+            kinds = dict.fromkeys(re.sub(r"\d+", "N", site) for site in self.hook_dict)
+            raise BridgelensError(
+                f"The hook's filter matches no site, so it would never run. The sites are "
+                f"{', '.join(kinds)}."
+            )
+        return found
+
+    def hooked(self) -> Iterator[tuple[str, HookPoint]]:
+        for site, point in self.hook_dict.items():
+            if point.bwd_hooks:
+                raise BridgelensError(
+                    f"{site} has a backward hook, but a context computes no gradients. "
+                    "Use model.bridge() for those."
+                )
+            if point._forward_hooks or point._forward_pre_hooks:
+                yield site, point
+
+    def copy_to(self, other: HookPoints) -> None:
+        for site, point in self.hooked():
+            for handle in point.fwd_hooks:
+                other.hook_dict[site].add_hook(handle.user_hook, is_permanent=handle.is_permanent)

@@ -1,0 +1,66 @@
+"""The hooks and the trace that a user has put on a context."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from ...models.sites import Sites
+
+
+class Observers:
+    """One context's hook points. Made on first use, as TransformerLens is slow to import."""
+
+    def __init__(self, sites: Sites) -> None:
+        self.sites = sites
+        self._roots: dict[str, Any] = {}
+        self.trace: Any = None
+
+    def root(self, agent: str) -> Any:
+        if agent not in self._roots:
+            from .hook_points import HookPoints
+
+            self._roots[agent] = HookPoints(self.sites)
+        return self._roots[agent]
+
+    def hooked(self) -> list[str]:
+        """The agents that have hooks."""
+        return [agent for agent, root in self._roots.items() if any(root.hooked())]
+
+    def fork(self) -> Observers:
+        """The same hooks, on hook points of its own."""
+        fork = Observers(self.sites)
+        fork.trace = self.trace
+        for agent in self.hooked():
+            self._roots[agent].copy_to(fork.root(agent))
+        return fork
+
+    @property
+    def active(self) -> bool:
+        return self._tracing or bool(self.hooked())
+
+    def points(self, agent: str) -> Iterator[tuple[str, Any]]:
+        """The hook points to call in a pass of `agent`, each with its site."""
+        if agent in self._roots:
+            yield from self._roots[agent].hooked()
+        if self.trace and self._tracing:
+            yield from self.trace.root(agent).hook_dict.items()
+
+    def for_edge(
+        self, agent: str, site: str, fn: Callable[..., object]
+    ) -> tuple[Any, Callable[[Tensor], object]]:
+        """The hook point of a `Hook` edge, and its function with that point filled in."""
+        point = self.root(agent).hook_dict[site]
+        try:
+            named = "hook" in inspect.signature(fn).parameters
+        except ValueError:
+            named = False
+        return point, partial(fn, hook=point) if named else lambda x: fn(x, point)
+
+    @property
+    def _tracing(self) -> bool:
+        return self.trace is not None and self.trace.running

@@ -1,0 +1,73 @@
+"""Checks of the edges' fields. A field means the same on every edge that has it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .errors import BridgelensError, integer, number
+from .positions import frozen_positions
+from .values import as_list, frozen_tensor
+
+Indices = int | Sequence[int] | None
+Transform = Callable[[Tensor], Tensor]
+Check = Callable[[str, Any], object]
+
+
+def quoted(name: str, value: object) -> str:
+    if not isinstance(value, str) or not value:
+        raise BridgelensError(f"{name} must be a name in quotes, not {value!r}.")
+    return value
+
+
+def _indices(name: str, value: object) -> tuple[int, ...] | None:
+    if value is None:
+        return None
+    items = as_list(value)
+    items = items if isinstance(items, list) else [items]
+    if not items:
+        raise BridgelensError(f"{name} is empty and selects nothing. Leave it out to select all.")
+    return tuple(sorted({integer(f"Each of {name}", item, least=0) for item in items}))
+
+
+def _function(name: str, value: object) -> object:
+    if not callable(value):
+        raise BridgelensError(f"{name} must be a function, not {value!r}.")
+    return value
+
+
+def _transform(name: str, value: object) -> object:
+    if isinstance(value, list | tuple):
+        return tuple(_function(name, item) for item in value)
+    return value if value is None else _function(name, value)
+
+
+def _subspace(name: str, value: object) -> Tensor | None:
+    if value is None:
+        return None
+    basis = torch.atleast_2d(frozen_tensor(name, value, 1, 2)).cpu()
+    if not basis.any():
+        raise BridgelensError(f"{name} is all zeros and spans nothing. Give directions as rows.")
+    return basis
+
+
+CHECKS: dict[str, Check] = {
+    **dict.fromkeys(("source", "target", "agent", "site", "read", "write"), quoted),
+    **dict.fromkeys(("positions", "source_positions", "span"), frozen_positions),
+    **dict.fromkeys(("layers", "heads"), _indices),
+    **dict.fromkeys(("weight", "live_weight"), lambda name, value: number(name, value, least=0)),
+    "gain": number,
+    "offset": integer,
+    "vector": lambda name, value: frozen_tensor(name, value, 1, 2, 3),
+    "subspace": _subspace,
+    "fn": _function,
+    "transform": _transform,
+}
+
+
+def require_within(what: str, chosen: Any, count: int) -> None:
+    if chosen and chosen[-1] >= count:
+        raise BridgelensError(f"there is no {what} {chosen[-1]}. Choose from 0 to {count - 1}.")

@@ -1,0 +1,77 @@
+"""A loaded model: one set of weights that any number of contexts and agents share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from .engine.inputs.encoding import encode
+from .engine.state.memory import History, ids_of, length, truncated
+from .errors import BridgelensError
+from .models.driver import LOCK, user_hooks
+from .models.fingerprint import switches
+from .models.loaded import Loaded
+from .models.reach import window_settings
+from .self_check import checked_bridge, examine
+
+
+class Model(Loaded):
+    """A model that has passed its self-check. `bl.load` makes it.
+
+    Attributes:
+        tokenizer: The transformers tokenizer, or None.
+        name: The name or folder that it was loaded by.
+        revision: The commit of its files on the Hub, if known.
+        usage: Running totals of the tokens, passes and stored bytes of its calls.
+    """
+
+    def __init__(
+        self, root: Any, tokenizer: Any, name: str, revision: str | None, envoy: Any = None
+    ) -> None:
+        super().__init__(root, tokenizer, name, revision, envoy)
+        self._checked: list[object] = []
+        """The model's structure at its last self-check."""
+        self._twin: tuple[Any, object] | None = None
+        """The bridge that was built on the weights, and the model's state at the time."""
+        self._catch_up()
+
+    def tokenize(self, *inputs: Any) -> list[int]:
+        """The ids that one row of an agent holds once it is fed these inputs in turn."""
+
+        history: History = ()
+        for given in inputs:
+            piece = encode(self, given, history, None)
+            history = (*truncated(history, length(history) - piece.replaces), piece)
+        return ids_of(history)
+
+    def bridge(self) -> Any:
+        """A TransformerLens `TransformerBridge` on the same weights."""
+        if self._root is not self._module:
+            return self._root
+        self._catch_up()
+        state = switches(self._module), [weight.data_ptr() for weight in self._module.parameters()]
+        if self._twin is None or self._twin[1] != state:
+            self._twin = checked_bridge(self), state
+        return self._twin[0]
+
+    @contextmanager
+    def _attached(self) -> Iterator[None]:
+        """Readies the model for a call."""
+        self._catch_up()
+        if self._twin and user_hooks(self._twin[0]):
+            raise BridgelensError(
+                "model.bridge() carries a hook, which only the bridge's own calls would run. Take "
+                "it off with reset_hooks(), and add it to ctx.hooks(agent) or as a bl.Hook edge."
+            )
+        with self._driver.attached():
+            yield
+
+    def _catch_up(self) -> None:
+        """Runs the self-check, at first and whenever the model's structure has changed."""
+        config = self._module.config.get_text_config()
+        with LOCK:
+            now = [self._vocabulary, window_settings(config), *self._root.modules()]
+            if now != self._checked:
+                examine(self)
+                self._checked = now

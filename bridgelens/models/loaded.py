@@ -1,0 +1,156 @@
+"""A model's weights, text and template, and what the self-check found out about them."""
+
+from __future__ import annotations
+
+import copy
+import datetime
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from accelerate.utils import align_module_device
+from jaxtyping import Float
+from torch import Tensor
+
+from .driver import Driver, user_hooks
+from .fingerprint import fingerprint
+from .rotation import Rotation
+from .template import Template
+from .text import Text
+
+
+@dataclass
+class Usage:
+    """Running totals of the work that a model has done since it was loaded."""
+
+    tokens: int = 0
+    """Computed in the first layer. One that rows or agents share counts once."""
+    passes: int = 0
+    stored_bytes: int = 0
+    """Of keys and values written to memories, whether or not they are still held."""
+
+
+class Loaded:
+    """The part of a `Model` that the engine runs on."""
+
+    # What the self-check found: how to run the model, how keys move, whether a sweep can run as
+    # one pass, and the length of the context.
+    _driver: Driver
+    _rotation: Rotation
+    _branches: bool
+    _limit: int
+
+    def __init__(
+        self, root: Any, tokenizer: Any, name: str, revision: str | None, envoy: Any = None
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.name = name
+        self.revision = revision
+        self.usage = Usage()
+        self._root = root
+        """A transformers model, or the bridge that the user holds around it."""
+        self._module: Any = getattr(root, "original_model", root)
+        self._envoy = envoy
+        self._text = Text(tokenizer, name)
+        self._template = Template(self._text)
+
+    def __repr__(self) -> str:
+        return f"<Model {self.name}: {self.n_layers} layers, {self.dtype}, on {self.device}>"
+
+    @property
+    def n_layers(self) -> int:
+        return self._driver.sites.layers
+
+    @property
+    def n_heads(self) -> int:
+        return self._driver.sites.heads
+
+    @property
+    def width(self) -> int:
+        return self._driver.sites.width
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._table.dtype
+
+    @property
+    def device(self) -> torch.device:
+        # An offloaded table has no device until it is used.
+        hook = getattr(self._embed, "_hf_hook", None)
+        return (
+            torch.device(hook.execution_device)
+            if hook and self._table.is_meta
+            else self._table.device
+        )
+
+    @property
+    def chat_template_kwargs(self) -> dict[str, Any]:
+        """The variables that the chat template is given."""
+        return copy.deepcopy(self._template.variables)
+
+    @property
+    def date(self) -> datetime.date:
+        """The day that the chat template's clock shows."""
+        return self._template.date
+
+    @property
+    def embeddings(self) -> Float[Tensor, "vocab width"]:
+        """A copy of the embedding table as the first block gets it, with any scaling applied."""
+        with torch.no_grad():
+            ids = torch.arange(self._vocabulary, device=self.device)
+            with align_module_device(self._embed):
+                return type(self._embed).forward(self._embed, ids)
+
+    @property
+    def fingerprint(self) -> str | None:
+        """A hash of the weights, adapters, configuration, vocabulary and chat template.
+
+        It is the same on any device. It is None while the model carries the user's hooks, since no
+        hash covers what they do.
+        """
+        return self._hash(self._template.settings)
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text` where it continues other text: no special tokens are added."""
+        return self._text.continuing(text)
+
+    def find(self, ids: Sequence[int], text: str, *, within: str | None = None) -> list[int]:
+        """The positions of the `ids` that overlap a match of `text`, as for `bl.Span`."""
+        return self._text.find(ids, text, within)
+
+    def _hash(self, template_settings: Mapping[str, Any]) -> str | None:
+        if user_hooks(self._root):
+            return None
+        words = {} if self.tokenizer is None else self.tokenizer.get_vocab()
+        template = getattr(self.tokenizer, "chat_template", None)
+        settings = filter(None, [template_settings])
+        return fingerprint(self._module, self._stop_ids, words, template, *settings)
+
+    def _prompted(self, variables: Mapping[str, Any] | None, date: Any = None) -> Self:
+        """The same weights and usage, with more template variables or another date."""
+        twin = copy.copy(self)
+        more = self._template.variables | dict(variables or {})
+        twin._template = Template(self._text, more, date or self.date)
+        return twin
+
+    @property
+    def _vocabulary(self) -> int:
+        return len(self._table)
+
+    @property
+    def _embed(self) -> Any:
+        embed = self._module.get_input_embeddings()
+        return getattr(embed, "original_component", embed)
+
+    @property
+    def _table(self) -> Tensor:
+        return self._embed.weight
+
+    @property
+    def _stop_ids(self) -> list[int]:
+        settings = getattr(self._module, "generation_config", None) or self._module.config
+        ids = getattr(settings, "eos_token_id", None)
+        ids = [*(ids if isinstance(ids, list | tuple) else [ids])]
+        ids.append(getattr(self.tokenizer, "eos_token_id", None))
+        return sorted({i for i in ids if i is not None and 0 <= i < self._vocabulary})

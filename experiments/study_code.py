@@ -1,0 +1,98 @@
+"""The hash of a study's code, which a freeze holds a run to.
+
+A user's code counts by its statements. Ours counts by its edition, a number in editions.json that
+rises only when what it computes changes, so that a freeze outlasts an upgrade that moves code.
+That file also has the hash of the code that the numbers vouch for, so an edit to it is noticed.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import bridgelens
+from bridgelens import designs
+from bridgelens.designs import Study
+from bridgelens.identity import compiled, digest, source_digest
+
+from .studies import is_own, name_of
+
+_PROBES = re.compile(rb"^ *(from|import) bridgelens\b.*\bprobes\b", re.MULTILINE)
+_SIBLING = re.compile(rb"^ *from \.\.(\w+)", re.MULTILINE)
+
+
+def code_digest(kind: type[Study]) -> str:
+    files, typed, parts = _sources(kind)
+    return digest([source_digest(files), typed, _editions(parts)])
+
+
+def digests(kind: type[Study]) -> set[str]:
+    """The stored hashes that stand for the study's code as it is today."""
+    return {*filter(None, [code_digest(kind), _first_digest(kind)])}
+
+
+def _first_digest(kind: type[Study]) -> str | None:
+    """What the first release, which hashed the text of our files too, has for the same code.
+
+    None if our part of the study no longer computes what it did then.
+    """
+    files, typed, parts = _sources(kind)
+    if set(_editions(parts).values()) != {1}:
+        return None
+    first = _read("first_edition.json")
+    folders = {folder for part in parts for folder in first["uses"][part]}
+    ours = [file for folder in folders for file in first["files"][folder]]
+    own = [digest(None, *file.read_bytes().splitlines()) for file in files]
+    return digest([sorted(ours + own), typed])
+
+
+def installed() -> str:
+    """The hash of all our code that a study may run, but for the engine."""
+    home = Path(designs.__file__).parent
+    files = [*home.rglob("*.py"), *home.with_name("probes").glob("*.py")]
+    return source_digest([*files, Path(bridgelens.__file__).with_name("stats.py")])
+
+
+def _editions(parts: set[str]) -> dict[str, Any]:
+    recorded, found = _read("editions.json"), installed()
+    edited = {} if found == recorded["code"] else {"edited": found}
+    return {part: recorded["editions"][part] for part in parts} | edited
+
+
+def _sources(kind: type[Study]) -> tuple[set[Path], list[Any], set[str]]:
+    """The user's files, the compiled methods of their classes that have none, and our parts.
+
+    A file in a package brings the rest of it, and the sibling packages that those import.
+    """
+    files: set[Path] = set()
+    typed, parts = [], set()
+    for parent in (parent for parent in kind.__mro__ if issubclass(parent, Study)):
+        file = Path(getattr(sys.modules.get(parent.__module__), "__file__", None) or "")
+        if parent.__module__.startswith(f"{designs.__name__}."):
+            parts |= set() if is_own(name_of(parent)) else {name_of(parent)}
+            continue
+        parts.add("shared")
+        if not file.is_file():
+            methods = (getattr(x, "__func__", x) for x in vars(parent).values())
+            typed += [compiled(x.__code__) for x in methods if hasattr(x, "__code__")]
+        else:
+            files |= (
+                {*file.parent.glob("*.py")} if file.with_name("__init__.py").is_file() else {file}
+            )
+    unread = list(files)
+    while unread:
+        file = unread.pop()
+        text = file.read_bytes()
+        parts |= {"probes"} if _PROBES.search(text) else set()
+        siblings = (file.parent.with_name(name.decode()) for name in _SIBLING.findall(text))
+        borrowed = {found for folder in siblings for found in folder.glob("*.py")} - files
+        files |= borrowed
+        unread += borrowed
+    return files, typed, parts
+
+
+def _read(name: str) -> Any:
+    return json.loads(Path(__file__).with_name(name).read_bytes())

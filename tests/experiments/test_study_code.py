@@ -1,0 +1,136 @@
+"""A freeze outlasts moved code, ours or the user's, and notices changed code."""
+
+import importlib
+import json
+import shutil
+from pathlib import Path
+from zipfile import ZipFile
+
+import pytest
+
+from bridgelens import designs
+from bridgelens.experiments import freezing, protocol, study_code
+from bridgelens.identity import source_digest
+
+SAMPLES = Path(__file__).with_name("samples")
+RECORD = json.loads(Path(study_code.__file__).with_name("editions.json").read_text())
+
+
+def test_the_editions_vouch_for_the_code_as_it_is():
+    assert RECORD["code"] == study_code.installed(), (
+        "The studies' code has changed. Raise the edition of each part that now computes something "
+        "else, as the pins show, and put the new hash in experiments/editions.json."
+    )
+    assert RECORD["editions"].keys() == {*designs.STUDIES, "shared", "probes"}
+
+
+@pytest.fixture
+def frozen_by_the_release(tmp_path, monkeypatch):
+    """Protocols, two studies of a user's, and the files that commit 7aca75a froze them in."""
+    ZipFile(SAMPLES / "frozen.zip").extractall(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def departures(name):
+        plan = protocol.plan(f"{name}.toml")
+        frozen = freezing.find(plan)
+        freezing.frozen_path(plan).unlink()
+        return freezing.departures(frozen, freezing.freeze(plan), type(plan.study))
+
+    return departures
+
+
+@pytest.mark.parametrize("name", [*sorted(designs.STUDIES.keys() - {"probe"}), "own", "subclass"])
+def test_what_the_release_froze_matches_unless_the_study_computes_otherwise(
+    frozen_by_the_release, name
+):
+    changed = RECORD["editions"].get(name, 1) > 1
+    assert bool(frozen_by_the_release(name)) == changed
+
+
+@pytest.mark.parametrize("edited", ["stats.py", "training.py", "study.py"])
+def test_an_edit_to_our_code_ends_the_match(frozen_by_the_release, monkeypatch, edited):
+    read = Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda f: read(f) + b"x = 1" * (f.name == edited))
+    assert frozen_by_the_release("ownership") == ["the study's code"]
+
+
+def test_a_new_edition_changes_the_hash_of_those_who_use_it_alone(toy, monkeypatch):
+    kinds = (designs.Ownership, designs.Localize, toy)
+    before, read = list(map(study_code.code_digest, kinds)), study_code._read
+    for part, affected in [("ownership", designs.Ownership), ("shared", toy), ("probes", None)]:
+        raised = {**RECORD, "editions": RECORD["editions"] | {part: 99}}
+        monkeypatch.setattr(study_code, "_read", lambda name, raised=raised: read(name) | raised)
+        for kind, old in zip(kinds, before, strict=True):
+            assert (study_code.code_digest(kind) != old) == (kind is affected)
+
+
+def test_a_users_package_is_frozen_with_those_that_it_borrows_from(tmp_path, monkeypatch):
+    files = {
+        "lab/mine/__init__.py": "from bridgelens.designs import Study\n"
+        "from ..tools import LEVEL\nclass Mine(Study): ...",
+        "lab/tools/__init__.py": "LEVEL = 0.95",
+        "lab/other/__init__.py": "",
+    }
+    write(tmp_path, files)
+    monkeypatch.syspath_prepend(tmp_path)
+    kind = importlib.import_module("lab.mine").Mine
+    before = study_code.code_digest(kind)
+    write(tmp_path, {"lab/other/__init__.py": "LEVEL = 0.5"})
+    assert study_code.code_digest(kind) == before
+    write(tmp_path, {"lab/tools/__init__.py": "LEVEL = 0.5"})
+    assert study_code.code_digest(kind) != before
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def hashed(folder, files):
+    shutil.rmtree(folder, ignore_errors=True)
+    write(folder, files)
+    return source_digest(folder.glob("*.py"))
+
+
+FLOOR = "from math import floor as cut\n"
+SCORE = "def score(x):\n    return cut(x) * GAIN\n"
+START = {"a.py": f"{FLOOR}GAIN = 2\n{SCORE}"}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "a.py": f'"""Doc."""\r\n{FLOOR}def score(x):\n  "Doc."\n  return (cut(x)*GAIN) # !\nGAIN=2'
+        },
+        {"b.py": f"{FLOOR}from .c import GAIN\n{SCORE}", "c.py": "GAIN = 2"},
+    ],
+)
+def test_code_that_is_moved_or_commented_keeps_its_hash(tmp_path, files):
+    assert hashed(tmp_path, files) == hashed(tmp_path, START)
+
+
+TWO = {"b.py": "N = 1", "c.py": "N = 2"}
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (START, {"a.py": START["a.py"].replace("2", "2.0")}),
+        (START, {"a.py": START["a.py"].replace("floor", "ceil")}),
+        (START, {"a.py": START["a.py"].replace("math", "numpy")}),
+        ({"a.py": "N = 0"}, {"a.py": "N = None"}),
+        ({"a.py": "N = 1\nN = 2"}, {"a.py": "N = 2\nN = 1"}),
+        ({"a.py": "L = []\nL.append(1)\nM = L[:]"}, {"a.py": "L = []\nM = L[:]\nL.append(1)"}),
+        (TWO, {"b.py": "N = 2", "c.py": "N = 1"}),
+        (TWO | {"a.py": "from .b import N"}, TWO | {"a.py": "from .c import N"}),
+        (
+            {"a.py": "from math import floor as cut", "b.py": "from math import ceil as cut"},
+            {"a.py": "from math import ceil as cut", "b.py": "from math import floor as cut"},
+        ),
+    ],
+)
+def test_code_that_computes_something_else_has_another_hash(tmp_path, old, new):
+    assert hashed(tmp_path, old) != hashed(tmp_path, new)
