@@ -29,6 +29,9 @@ def check(model: Model) -> DataFrame:
     The status is "exact" if the relative error is within rounding (1e-3 in float32, 0.3 in 16
     bits), "refused" if bridgelens declines that use of the model, and otherwise "failed". A chat
     template is checked too: however a chat is cut into calls, its tokens must be the same.
+
+    Args:
+        model: From `bl.load`.
     """
     lines: list[Line] = []
     checks = _Checks(model)

@@ -17,7 +17,7 @@ from .engine.inputs import encoding
 from .engine.inputs.taking_back import make_room
 from .engine.state.edge import Recorder
 from .engine.state.memory import EMBEDDING, Agent, History, ids_of, length
-from .engine.state.selection import first_input_end
+from .engine.state.selection import counted_back, first_input_end
 from .engine.state.state import State
 from .engine.watching.observers import Observers
 from .errors import BridgelensError, integer, is_integer, number, warn_of_nan
@@ -34,7 +34,11 @@ Agents = str | Sequence[str]
 
 @dataclass(frozen=True)
 class Generation:
-    """What one agent generated, row by row."""
+    """What one agent generated, row by row.
+
+    Attributes:
+        tokens: Each row's ids, without the stop token.
+    """
 
     tokens: list[list[int]]
     _text: Text = field(repr=False, compare=False)
@@ -54,6 +58,10 @@ class Context:
     """Named agents that share a model's weights, each with a memory of its own.
 
     A call that fails or is interrupted leaves the context as it was.
+
+    Args:
+        model: From `bl.load`.
+        graph: The edges that act in it. By default, none.
     """
 
     def __init__(self, model: Model, graph: Graph | None = None) -> None:
@@ -80,7 +88,11 @@ class Context:
         return Graph(*(bound.edge for bound in self._state.edges))
 
     def fork(self, graph: Graph | None = None) -> Context:
-        """An independent branch that copies no memory, under `graph` or else the same graph."""
+        """An independent branch that copies no memory, under `graph` or else the same graph.
+
+        Args:
+            graph: The branch's edges. One that is in both graphs keeps its state.
+        """
         fork = object.__new__(type(self))
         fork._state = self._state.copy()
         fork._state.observers = self._state.observers.fork()
@@ -93,8 +105,11 @@ class Context:
     ) -> None:
         """Appends an input to each named agent's memory, and creates agents that are new.
 
-        An input is text, chat messages, token ids or embeddings, or a list of these, one per row.
-        Agents in `alongside` generate a token for each one that is read.
+        Args:
+            inputs: By agent: text, chat messages, token ids or embeddings, or a list of these, one
+                per row.
+            label: A name by which edges can select these tokens.
+            alongside: Agents that generate a token for each one that is read.
         """
         named = isinstance(inputs, Mapping) and all(isinstance(n, str) and n for n in inputs)
         if not (named and inputs):
@@ -108,7 +123,11 @@ class Context:
         self._state = state
 
     def logits(self, agent: str) -> Float[Tensor, "rows vocab"]:
-        """The agent's next-token logits, in float32."""
+        """The agent's next-token logits, in float32.
+
+        Args:
+            agent: Its name.
+        """
         held = self._state.agent(agent)
         self._check_hooks(self._state, agent)
         audit.check_result(self._state, agent, held.histories)
@@ -117,7 +136,11 @@ class Context:
         return held.logits.clone()
 
     def tokens(self, agent: str) -> list[list[int]]:
-        """The ids in each row of the agent's memory. An embedding counts as -1."""
+        """The ids in each row of the agent's memory. An embedding counts as -1.
+
+        Args:
+            agent: Its name.
+        """
         return [ids_of(history) for history in self._state.agent(agent).histories]
 
     def generate(
@@ -131,8 +154,14 @@ class Context:
     ) -> dict[str, Generation]:
         """Decodes the agents in lockstep, starting from the logits that they hold.
 
-        A stop token ends its row and is neither returned nor stored. `stop` may list ids, and
-        False masks the model's own. With one `seed` per row, batching does not affect sampling.
+        Args:
+            agents: Their names.
+            max_tokens: The most that each row generates.
+            stop: True for the model's own stop tokens, ids to use in their place, or False to mask
+                the model's own. A stop token ends its row, and is neither returned nor stored.
+            temperature: 0 takes the likeliest token.
+            seed: One number, or one per row, with which batching does not affect sampling.
+            label: A name by which edges can select these tokens.
         """
         if not agents:
             raise BridgelensError("Name who generates, as in ctx.generate('A', max_tokens=20).")
@@ -178,15 +207,26 @@ class Context:
     ) -> Any:
         """The summed log-probability of each choice after the prompt. The context is unchanged.
 
-        A choice is text or a list of ids. With `cache`, it also returns what `Record` edges kept
-        over the prompt.
+        Args:
+            agent: Who reads the prompt.
+            prompt: An input, as for `feed`.
+            choices: Texts or lists of ids, or one such list of choices per row.
+            alongside: Agents that generate a token for each one that is read.
+            cache: Whether to return, beside the scores, what `Record` edges kept over the prompt.
         """
         return self.score_many(agent, [(prompt, choices)], alongside=alongside, cache=cache)[0]
 
     def score_many(
         self, agent: str, questions: Questions, *, alongside: Agents = (), cache: bool = False
     ) -> list[Any]:
-        """`score` for many pairs of prompt and choices at once. None sees another."""
+        """`score` for many pairs of prompt and choices at once. None sees another.
+
+        Args:
+            agent: Who reads the prompts.
+            questions: Pairs of a prompt and its choices.
+            alongside: Agents that generate a token for each one that is read.
+            cache: Whether to return, beside the scores, what `Record` edges kept over the prompt.
+        """
         pairs = list(questions) if isinstance(questions, Iterable) else [questions]
         if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
             raise BridgelensError("score_many takes a list of (prompt, choices) pairs.")
@@ -223,6 +263,9 @@ class Context:
 
         Rows are padded with zeros on the right. `cache.positions[site]` says which token each
         entry is, with -1 for padding.
+
+        Args:
+            agent: Its name.
         """
         state = self._state
         since = min((bound.since[agent] for bound in state.acting(Recorder, agent)), default=0)
@@ -233,6 +276,9 @@ class Context:
         """The agent's sites as a TransformerLens `HookedRootModule`, for `add_hook` and the like.
 
         Hooks run after the edges at their site. A fork starts with the hooks that are here now.
+
+        Args:
+            agent: Its name.
         """
         return self._state.observers.root(agent)
 
@@ -241,6 +287,11 @@ class Context:
 
         In the `with` block, `tracer["A"]` holds the sites of agent A, and `tracer.result` is what
         the call returned.
+
+        Args:
+            call: A method of this context.
+            args: Its arguments.
+            kwargs: Its keyword arguments.
         """
         from .engine.watching.tracing import Trace
 
@@ -333,5 +384,5 @@ def _cache(
             "before the tokens are processed, with positions that they include."
         )
     audit.check_recorded(state, agent, histories)
-    ends = [first_input_end(history, since) or length(history) for history in histories]
+    ends = [counted_back(-1, h, first_input_end(h, since) or length(h)) + 1 for h in histories]
     return Cache(cast(Model, state.model), ends, recorded)

@@ -27,7 +27,11 @@ class _Context(Protocol):
 
 @dataclass(frozen=True, init=False, repr=False)
 class Graph:
-    """Edges that act at one site apply in the order given. `+` joins graphs, or adds an edge."""
+    """Edges that act at one site apply in the order given. `+` joins graphs, or adds an edge.
+
+    Args:
+        edges: Such as `bl.Splice` and `bl.Steer`.
+    """
 
     edges: tuple[Edge, ...]
 
@@ -53,15 +57,28 @@ class Graph:
         return f"Graph({', '.join(map(repr, self))})"
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Writes one safetensors file. Functions are refused, as they are code and not data."""
+        """Writes one safetensors file. Functions are refused, as they are code and not data.
+
+        Args:
+            path: The file, which is replaced if it exists.
+        """
         storage.save(self.edges, Path(path))
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Graph:
+        """Reads a graph that `save` wrote.
+
+        Args:
+            path: The file.
+        """
         return cls(*storage.load(Path(path)))
 
     def describe(self, ctx: _Context) -> DataFrame:
-        """The tokens that each edge reads and writes in `ctx`, a line for each edge and row."""
+        """The tokens that each edge reads and writes in `ctx`, a line for each edge and row.
+
+        Args:
+            ctx: A `bl.Context` whose agents have been fed.
+        """
         if not hasattr(ctx, "_state"):
             raise BridgelensError("describe takes a Context whose agents have been fed.")
         return describe(ctx._state, self.edges)

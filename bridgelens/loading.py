@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import datetime
+import json
 import os
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -35,12 +37,18 @@ def load(
 ) -> Model:
     """Loads a hub name or folder, or takes a transformers, PEFT, nnsight or TransformerLens model.
 
-    A held model keeps its dtype and device, and is left as it was found. Otherwise the default is
-    the best device there is, and no less precision than the checkpoint has. `device="auto"` spreads
-    the model over all devices. A model that bridgelens cannot run exactly is refused.
+    A model that bridgelens cannot run exactly is refused.
 
-    `chat_template_kwargs` are the chat template's variables, as in `{"enable_thinking": False}`.
-    `date` is the day that the template's clock shows: today by default, and fixed from here on.
+    Args:
+        source: The name, the folder or the model. One that you hold keeps its dtype and device, and
+            is left as it was found.
+        tokenizer: A tokenizer or its name, in place of the model's own.
+        dtype: "float32", "bfloat16" or "float16". By default, no less precision than the checkpoint
+            has.
+        device: By default, the best there is. "auto" spreads the model over all devices.
+        revision: A branch, tag or commit on the Hub.
+        chat_template_kwargs: The chat template's variables, as in `{"enable_thinking": False}`.
+        date: The day that the template's clock shows: today by default, and fixed from here on.
     """
     variables, date = template_variables(chat_template_kwargs), None if date is None else day(date)
     model = _loaded(source, tokenizer, dtype, device, revision)
@@ -51,7 +59,7 @@ def load(
 
 def _loaded(source: Any, tokenizer: Any, dtype: Any, device: Any, revision: str | None) -> Model:
     if isinstance(tokenizer, str | os.PathLike):
-        tokenizer = _fetch(transformers.AutoTokenizer.from_pretrained, os.fspath(tokenizer))
+        tokenizer = _fetch(_tokenizer, os.fspath(tokenizer))
     if not isinstance(source, str | os.PathLike):
         if (dtype, device, revision) != (None, None, None):
             raise BridgelensError(
@@ -67,13 +75,13 @@ def _loaded(source: Any, tokenizer: Any, dtype: Any, device: Any, revision: str 
     if base := _fetch(adapters.base_of, name, revision=revision):
         homes.append((base[0], _pinned(*base)))
     module = _weights(*homes[-1], kind, where)
+    for home, commit in homes:  # An adapter may bring a tokenizer, or leave that to its base.
+        if tokenizer is None and _may_have_tokenizer(home, commit, optional=home != homes[-1][0]):
+            tokenizer = _fetch(_tokenizer, home, revision=commit)
     if base:
         module = adapters.unwrapped(
             _fetch(adapters.adapted, name, module=module, revision=revision)
         )
-    for home, commit in homes:  # An adapter may bring a tokenizer, or leave that to its base.
-        if tokenizer is None and _may_have_tokenizer(home, commit, optional=home != homes[-1][0]):
-            tokenizer = _fetch(transformers.AutoTokenizer.from_pretrained, home, revision=commit)
     return Model(module, tokenizer, name, revision)
 
 
@@ -104,6 +112,16 @@ def _weights(name: str, revision: str | None, dtype: torch.dtype | None, device:
             "random. Use a whole checkpoint of a causal language model."
         )
     return module
+
+
+def _tokenizer(name: str, revision: str | None = None, **options: Any) -> Any:
+    """A model that sees may keep its chat template where only its processor looks."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision, **options)
+    if not tokenizer.chat_template and (
+        file := optional_file(name, "chat_template.json", revision)
+    ):
+        tokenizer.chat_template = json.loads(Path(file).read_bytes())["chat_template"]
+    return tokenizer
 
 
 def _has_text_side(config: Any) -> bool:
@@ -151,7 +169,7 @@ def _fetch(loader: Any, name: str, **options: Any) -> Any:
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # The hub, JSON, safetensors and tokenizers each raise their own.
-        cause = str(error).strip().partition("\n")[0]
+        cause = re.sub(r":\n\s*", ": ", str(error).strip()).partition("\n")[0]
         raise BridgelensError(
             f"Cannot load {name!r}. Give a model's hub name, such as "
             f"HuggingFaceTB/SmolLM2-360M-Instruct, or a folder with its config and safetensors "

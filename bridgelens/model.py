@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,18 +13,20 @@ from .errors import BridgelensError
 from .models.driver import LOCK, user_hooks
 from .models.fingerprint import switches
 from .models.loaded import Loaded
-from .models.reach import window_settings
 from .self_check import checked_bridge, examine
 
 
 class Model(Loaded):
     """A model that has passed its self-check. `bl.load` makes it.
 
-    Attributes:
-        tokenizer: The transformers tokenizer, or None.
+    Its `usage` has running totals of the tokens, passes and stored bytes of its calls.
+
+    Args:
+        root: A transformers model, or a bridge around one.
+        tokenizer: Its tokenizer, or None.
         name: The name or folder that it was loaded by.
         revision: The commit of its files on the Hub, if known.
-        usage: Running totals of the tokens, passes and stored bytes of its calls.
+        envoy: The nnsight model around it, if the user holds one.
     """
 
     def __init__(
@@ -37,7 +40,11 @@ class Model(Loaded):
         self._catch_up()
 
     def tokenize(self, *inputs: Any) -> list[int]:
-        """The ids that one row of an agent holds once it is fed these inputs in turn."""
+        """The ids that one row of an agent holds once it is fed these inputs in turn.
+
+        Args:
+            inputs: Each is text, chat messages, token ids or embeddings.
+        """
 
         history: History = ()
         for given in inputs:
@@ -68,10 +75,11 @@ class Model(Loaded):
             yield
 
     def _catch_up(self) -> None:
-        """Runs the self-check, at first and whenever the model's structure has changed."""
+        """Runs the self-check, at first and whenever the model's modules or config change."""
         config = self._module.config.get_text_config()
         with LOCK:
-            now = [self._vocabulary, window_settings(config), *self._root.modules()]
+            settings = {name: value for name, value in vars(config).items() if name[0] != "_"}
+            now = [settings, self._vocabulary, *self._root.modules()]
             if now != self._checked:
                 examine(self)
-                self._checked = now
+                self._checked = [copy.deepcopy(settings), *now[1:]]

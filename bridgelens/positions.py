@@ -14,10 +14,13 @@ KINDS = ("fed", "generated")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Span(Value):
-    """The tokens that overlap each match of `text`. A list of texts gives one per row.
+    """The tokens that overlap each match of `text`.
 
-    `within` keeps the matches inside a call with that label or, if no call has it, inside that
-    text. A row without a match is an error, unless `missing` is "skip".
+    Args:
+        text: What to look for, or a list with one text per row.
+        within: Keeps the matches inside a call with that label or, if no call has it, inside that
+            text.
+        missing: Whether a row without a match is an "error", or one to "skip".
     """
 
     text: str | Sequence[str]

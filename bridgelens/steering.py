@@ -24,7 +24,13 @@ def steering_vector(
 ) -> Float[Tensor, "... width"]:
     """The mean activation over the `positive` prompts minus that over the `negative` ones.
 
-    Every prompt counts equally: its selected tokens, by default the last, are averaged first.
+    Args:
+        model: From `bl.load`.
+        positive: Prompts to steer towards, as rows of an input.
+        negative: Prompts to steer away from.
+        site: One site.
+        positions: Each prompt's tokens, by default the last. They are averaged first, so every
+            prompt counts equally.
     """
     graph = Graph(Record("prompt", site, positions=positions))
     start = Context(model, graph)

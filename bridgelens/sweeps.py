@@ -45,9 +45,17 @@ def sweep(
 ) -> DataFrame:
     """Patches the clean run into the corrupted one, a layer and a position or head at a time.
 
-    `answers` is a (right, wrong) pair of tokens per row, for their logit difference; or `metric`
-    maps the last logits to a number per row. Each cell is (patched - corrupted) / (clean -
-    corrupted) on the mean metric. `.attrs` has the two means.
+    Each cell is (patched - corrupted) / (clean - corrupted) on the mean metric. `.attrs` has the
+    two means.
+
+    Args:
+        model: From `bl.load`.
+        clean: Prompts, as rows of an input.
+        corrupted: A prompt of the same length for each.
+        site: "resid_pre", "resid_post", "attn_out", "mlp_out", "z", "q", "k" or "v".
+        answers: A (right, wrong) pair of tokens per row, whose logit difference is the metric.
+        metric: In place of `answers`, a function from the last logits to a number per row.
+        by: What the columns are: "position" or "head".
     """
     start = Context(model)
     if site not in _KINDS:
@@ -86,7 +94,12 @@ def sweep(
 
 
 def heat_map(grid: DataFrame, *, labels: Sequence[str] | None = None) -> Figure:
-    """A matplotlib figure of a sweep, with zero as white. `labels` name its columns."""
+    """A matplotlib figure of a sweep, with zero as white.
+
+    Args:
+        grid: What `sweep` returned.
+        labels: A name for each column.
+    """
     from matplotlib.figure import Figure
 
     layers, columns = grid.shape

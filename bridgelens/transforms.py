@@ -19,6 +19,11 @@ class Normaliser(Value):
 
     Centres a state on `mean`, clips each coordinate at five times its `scale`, and rescales the
     result to the root mean square `rms`.
+
+    Args:
+        mean: The mean state at the site that is read.
+        scale: Its standard deviation, by coordinate.
+        rms: The size of a state at the site that is written.
     """
 
     mean: Float[Tensor, " width"]
@@ -36,7 +41,12 @@ class Normaliser(Value):
 
     @classmethod
     def fit(cls, outputs: Float[Tensor, "n width"], inputs: Float[Tensor, "m width"]) -> Normaliser:
-        """Calibrates on unlinked states at the site that is read, and at the one written."""
+        """Calibrates on states of agents that are not linked.
+
+        Args:
+            outputs: States at the site that is read.
+            inputs: States at the site that is written.
+        """
         outputs, inputs = frozen_tensor("outputs", outputs, 2), frozen_tensor("inputs", inputs, 2)
         if len(outputs) < 2:
             raise BridgelensError("A Normaliser needs at least two states to fit a scale.")
@@ -44,6 +54,11 @@ class Normaliser(Value):
         return cls(outputs.mean(0), outputs.std(0).clamp(min=1e-6), rms)
 
     def __call__(self, state: Float[Tensor, "... width"]) -> Float[Tensor, "... width"]:
+        """The message for each state.
+
+        Args:
+            state: Any number of states.
+        """
         _require_width(self, state, len(self.mean))
         limit = 5 * sent(self.scale, state.device)
         centred = (state.float() - sent(self.mean, state.device)).clamp(-limit, limit)
@@ -52,7 +67,11 @@ class Normaliser(Value):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Linear(Value):
-    """Multiplies a state by `matrix`: a rotation, a projection or a trained map."""
+    """Multiplies a state by `matrix`: a rotation, a projection or a trained map.
+
+    Args:
+        matrix: From the width that is read to the width that is written.
+    """
 
     matrix: Float[Tensor, "read write"]
 
@@ -60,6 +79,11 @@ class Linear(Value):
         self._set(matrix=frozen_tensor("matrix", self.matrix, 2))
 
     def __call__(self, state: Float[Tensor, "... read"]) -> Float[Tensor, "... write"]:
+        """`state @ matrix`.
+
+        Args:
+            state: Any number of states.
+        """
         _require_width(self, state, len(self.matrix))
         return state.float() @ sent(self.matrix, state.device)
 

@@ -19,14 +19,13 @@ def answering(model: bl.Model) -> bl.Model:
     """The model with thinking off, so that its answer comes straight after the header."""
     if not model._template.exists:
         return model
-    switches = list(_switches(model._template))
-    for name in switches:
-        if model.chat_template_kwargs.get(name):
-            raise bl.BridgelensError(
-                "This study reads each answer straight after the assistant's header, but "
-                f"chat_template_kwargs turns thinking on with {name}. Leave that out."
-            )
-    model = model._prompted(dict.fromkeys(switches, False)) if switches else model
+    switches = dict(_switches(model._template))
+    for name in switches.keys() & model.chat_template_kwargs.keys():
+        raise bl.BridgelensError(
+            "This study reads each answer straight after the assistant's header, but "
+            f"chat_template_kwargs turns thinking on with {name}. Leave that out."
+        )
+    model = model._prompted(switches) if switches else model
     if re.search(rf"{_OPENING}\s*$", model._template.apply([_ASKED], True), re.IGNORECASE):
         cause = "its chat template opens a think block there, and has no switch for that"
     elif re.match(rf"\s*{_OPENING}", _first_words(model), re.IGNORECASE):
@@ -40,6 +39,11 @@ def answering(model: bl.Model) -> bl.Model:
     )
 
 
+def is_negative(switch: str) -> bool:
+    """Whether a template's variable turns something off by being true, as `no_think` does."""
+    return switch.startswith(("no", "disable", "skip", "without"))
+
+
 def must_alternate(model: bl.Model) -> bool:
     """Whether the model's template refuses two turns of one role in a row."""
     try:
@@ -49,15 +53,16 @@ def must_alternate(model: bl.Model) -> bool:
     return False
 
 
-def _switches(template: Template) -> Iterator[str]:
-    """The variables that say whether to think, and that are on as things stand."""
+def _switches(template: Template) -> Iterator[tuple[str, bool]]:
+    """The variables that leave thinking on as things stand, each with the value that stops it."""
     now = template.apply([_ASKED], True)
     for name in template.words:
         with suppress(Refusal):
             if re.search(_THOUGHT, name):
-                on, off = (template.apply([_ASKED], True, **{name: x}) for x in (True, False))
+                stops = is_negative(name)
+                on, off = (template.apply([_ASKED], True, **{name: x}) for x in (not stops, stops))
                 if now == on != off:
-                    yield name
+                    yield name, stops
 
 
 def _first_words(model: bl.Model) -> str:

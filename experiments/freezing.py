@@ -47,7 +47,8 @@ def departures(
     frozen: Frozen, actual: Record, kind: type[Study], code_hashes: Iterable[str] = ()
 ) -> list[str]:
     """How a run differs from what was frozen, under today's code and any that made its rows."""
-    changes = differences(frozen.protocol.essence(), actual.protocol.essence())
+    left_open = {} if frozen.protocol.date else {"date": None}
+    changes = differences(*(x.protocol.essence() | left_open for x in (frozen, actual)))
     changes = changes or changed_items(frozen.stages, actual.stages)
     if not {frozen.code_hash, *code_hashes} <= study_code.digests(kind):
         changes.append("the study's code")

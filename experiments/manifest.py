@@ -15,6 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from bridgelens import BridgelensError
 from bridgelens.designs import Stage
+from bridgelens.designs.chats import is_negative
 from bridgelens.identity import digest
 
 from . import studies
@@ -148,10 +149,10 @@ class Manifest(Sitting, Record):
         """A sentence, if the run turned the model's thinking off by itself."""
         switches = self.chat_template_kwargs.keys() - self.protocol.chat_template_kwargs.keys()
         return [
-            f"Thinking is turned off ({name} = false), since this study reads each answer "
-            "straight after the assistant's header."
+            f"Thinking is turned off ({name} = {str(value).lower()}), since this study reads each "
+            "answer straight after the assistant's header."
             for name in sorted(switches)
-            if self.chat_template_kwargs[name] is False
+            if (value := self.chat_template_kwargs[name]) is is_negative(name)
         ]
 
     @property

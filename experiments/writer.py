@@ -19,7 +19,7 @@ from .execution.pool import Pool, opened
 from .execution.resources import Resources
 from .execution.sizing import sizers
 from .execution.worker import Setup
-from .folder import Folder, locked
+from .folder import Folder, locked, stored_manifest
 from .manifest import Manifest, Sitting, outlines
 from .progress import Bar
 from .protocol import Plan
@@ -34,9 +34,7 @@ def execute(
     progress: bool = True,
 ) -> Run:
     """Bring a plan's folder to its end: rows, artifacts, estimates and report."""
-    protocol = plan.protocol
-    named = f"{files.slug(plan.name)}-{files.slug(protocol.model)}-{protocol.hash()[:8]}"
-    path = Path("runs", named) if out is None else Path(out).expanduser()
+    path = _default_folder(plan) if out is None else Path(out).expanduser()
     writer = _Writer(plan, path, resources, terminal.Voice(quiet=not progress))
     writer.stored()  # before the lock, whose file would be a change to the folder
     with locked(path):
@@ -49,6 +47,17 @@ def execute(
         result = Run(path, plan.study)
         result._write()
     return result
+
+
+def _default_folder(plan: Plan) -> Path:
+    """A run from before protocols had dates goes on in its folder, though it now inherits one."""
+    name = f"{files.slug(plan.name)}-{files.slug(plan.protocol.model)}"
+    dated, undated = (
+        Path("runs", f"{name}-{protocol.hash()[:8]}")
+        for protocol in (plan.protocol, plan.protocol.model_copy(update={"date": None}))
+    )
+    earlier = None if dated.exists() else stored_manifest(undated)
+    return undated if earlier and earlier.date is None else dated
 
 
 class _Writer:

@@ -7,7 +7,7 @@ from importlib import import_module
 
 import pytest
 
-PACKAGES = ["bridgelens.probes", "bridgelens.stats"]
+PACKAGES = ["bridgelens", "bridgelens.probes", "bridgelens.stats"]
 
 
 def documented(*things):

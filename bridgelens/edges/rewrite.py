@@ -20,6 +20,7 @@ from ..engine.state.memory import (
 )
 from ..errors import BridgelensError
 from ..fields import Indices
+from ..values import as_list
 
 
 class Memory(NamedTuple):
@@ -60,7 +61,7 @@ class Rewrite(Rewriter):
         index = columns(target.segments, "index")
         own_columns, other_columns = index >= 0, columns(source.segments, "index") >= 0
         layers = [_joined(target, layer) for layer in range(len(target.segments[0].keys))]
-        for layer in self.layers or range(len(layers)):
+        for layer in as_list(self.layers) or range(len(layers)):
             whole, theirs = layers[layer], _joined(source, layer)
             for row in range(len(index)):
                 own, other = _row(whole, row, own_columns), _row(theirs, row, other_columns)

@@ -8,6 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
+
 from ..errors import BridgelensError
 from .files import optional_file
 
@@ -51,4 +53,23 @@ def base_of(name: str, revision: str | None, **_: object) -> tuple[str, str | No
 def adapted(name: str, module: Any, revision: str | None, **_: object) -> Any:
     from peft import PeftModel
 
-    return PeftModel.from_pretrained(module, name, revision=revision, strict_adapter_check="error")
+    # An adapter that was trained with added tokens holds an embedding table of its own size.
+    embed = module.get_input_embeddings()
+    path = next(path for path, part in module.named_modules() if part is embed)
+    with safe_open(optional_file(name, _WEIGHTS, revision) or "", "pt") as file:
+        for key in file.keys():  # noqa: SIM118
+            if key.endswith((f"{path}.weight", f"{path}.base_layer.weight")):
+                module.resize_token_embeddings(
+                    file.get_slice(key).get_shape()[0], mean_resizing=False
+                )
+    options = {"revision": revision, "strict_adapter_check": "ignore"}
+    model = PeftModel.from_pretrained(module, name, **options)
+    found = model.load_adapter(name, "default", **options)
+    # peft saves such a table twice, and then takes the second copy for a stranger.
+    strange = [key for key in found.unexpected_keys if ".modules_to_save." not in key]
+    if found.missing_keys or strange:
+        fault = "missing" if found.missing_keys else "unexpected"
+        raise ValueError(
+            f"it has {fault} adapter keys, such as {[*found.missing_keys, *strange][0]}"
+        )
+    return model

@@ -39,6 +39,7 @@ class _Call:
 
 _SEPARATE = {"q": "q_proj", "k": "k_proj", "v": "v_proj"}
 _FUSED = {"c_attn": False, "qkv_proj": False, "query_key_value": True}
+_PLAIN = ("full_attention", "sliding_attention", "chunked_attention", "attention")
 _OBSTACLES = {
     "num_kv_shared_layers": "its later layers share the keys and values of earlier ones",
     "hidden_size_per_layer_input": "it adds per-layer embeddings besides attention and an MLP",
@@ -88,6 +89,8 @@ def require_plain_layers(config: Any) -> None:
     recurrent = [kind for kind in kinds if kind.startswith(("linear", "mamba", "conv", "hybrid"))]
     varying = " and ".join(sorted(getattr(config, "per_layer_attributes", None) or ()))
     found = [obstacle for name, obstacle in _OBSTACLES.items() if vars(config).get(name)]
+    if choosy := sorted({*kinds} - {*recurrent, *_PLAIN}):
+        found.append(f"its {choosy[0]} layers choose or merge the keys that they read")
     if varying:
         found.append(f"its layers differ in {varying}, and a site needs one shape in all of them")
     if recurrent:

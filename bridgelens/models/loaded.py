@@ -112,11 +112,21 @@ class Loaded:
         return self._hash(self._template.settings)
 
     def encode(self, text: str) -> list[int]:
-        """The ids of `text` where it continues other text: no special tokens are added."""
+        """The ids of `text` where it continues other text: no special tokens are added.
+
+        Args:
+            text: Any text.
+        """
         return self._text.continuing(text)
 
     def find(self, ids: Sequence[int], text: str, *, within: str | None = None) -> list[int]:
-        """The positions of the `ids` that overlap a match of `text`, as for `bl.Span`."""
+        """The positions of the `ids` that overlap a match of `text`, as for `bl.Span`.
+
+        Args:
+            ids: One row of token ids.
+            text: What to look for in their text.
+            within: Text that must surround a match.
+        """
         return self._text.find(ids, text, within)
 
     def _hash(self, template_settings: Mapping[str, Any]) -> str | None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -33,12 +33,17 @@ class NativeDriver(Driver):
     def __init__(self, module: Any, ids: Int[Tensor, "1 position"]) -> None:
         super().__init__()
         self.module = module
-        self._config = module.config.get_text_config()
         self._anatomy = anatomy = dissect(module, ids)
         self.sites = anatomy.sites
         self.windows = [None] * self.sites.layers
         layers = anatomy.layers
         self._layers = {parts["attention"]: layer for layer, parts in enumerate(layers)}
+        # A layer that was copied has a config of its own.
+        configs = [
+            module.config.get_text_config(),
+            *(getattr(a, "config", None) for a in self._layers),
+        ]
+        self._configs = list({id(config): config for config in configs if config}.values())
         self._linears = linear_layers(module)
         self._mlps = {
             parts["mlp"]: lean_mlp(parts["mlp"], last=parts is layers[-1])
@@ -72,12 +77,21 @@ class NativeDriver(Driver):
     def reference(
         self, ids: Int[Tensor, "rows position"], **inputs: Tensor
     ) -> Float[Tensor, "rows position vocab"]:
-        with setting(self._config, "_attn_implementation_internal", "eager"):
+        with self._attending("eager"):
             return self.module(input_ids=ids, use_cache=False, **inputs).logits.float()
+
+    @contextmanager
+    def _attending(self, implementation: str) -> Iterator[None]:
+        with ExitStack() as stack:
+            for config in self._configs:
+                stack.enter_context(
+                    setting(config, "_attn_implementation_internal", implementation)
+                )
+            yield
 
     def _install(self, stack: ExitStack) -> None:
         self.plain = bool(user_hooks(self.module))
-        stack.enter_context(setting(self._config, "_attn_implementation_internal", "bridgelens"))
+        stack.enter_context(self._attending("bridgelens"))
         if not self.plain:
             stack.enter_context(replaced(self._mlps | faster_products(self._linears)))
         for module, port in self._outputs:

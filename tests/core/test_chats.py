@@ -96,16 +96,6 @@ def test_tokens_that_are_taken_back_leave_records_links_and_generation():
     close(logits, wanted)
 
 
-def test_an_edge_on_a_last_token_that_would_be_taken_back_is_an_error():
-    steer = bl.Steer("A", SITE, torch.ones(32), positions=-1)
-    ctx = bl.Context(loaded(templates.ALWAYS_THINKS), bl.Graph(steer))
-    ctx.feed({"A": [user("What")]})
-    before = ctx.tokens("A")
-    with pytest.raises(bl.BridgelensError, match="Feed these messages together"):
-        ctx.feed({"A": [assistant("My")]})
-    assert ctx.tokens("A") == before
-
-
 def test_a_continued_memory_is_never_shortened_so_its_think_block_is_closed():
     ctx = bl.Context(loaded(templates.ALWAYS_THINKS))
     ctx.feed({"B": [user("What")]})
@@ -236,3 +226,33 @@ def test_every_cut_of_a_chat_on_smollm3s_own_tokenizer(variables):
             assert model.tokenize(*calls) == whole(tokenizer, chat, **variables)
     dated = bl.load(stock, tokenizer=tokenizer, date="2026-01-31")
     assert "Today Date: 31 January 2026\n" in text_of(dated, CHAT)
+
+
+def test_a_later_system_message_that_the_template_moves_to_the_top_is_not_lost():
+    model = loaded(
+        "{% for m in messages if m.role == 'system' %}{{ m.content }}{% endfor %}"
+        "{% for m in messages if m.role != 'system' %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+        "{% if add_generation_prompt %}[assistant]{% endif %}"
+    )
+    earlier = [user("What"), assistant("tower")]
+    found = text_of(model, earlier, [system("RULE"), user("Which")])
+    assert found == text_of(model, [*earlier, user("RULE\n\nWhich")])
+    with pytest.raises(bl.BridgelensError, match="moves system text to the top"):
+        model.tokenize(earlier, [system("RULE")])
+
+
+def test_a_negative_position_outlasts_the_taking_back_of_tokens():
+    model, vector = loaded(tiny.TEMPLATE), torch.linspace(-1, 1, 32)
+    first, second = model.tokenize([user("What")]), model.tokenize([user("What"), user("Which")])
+    contexts = []
+    for positions in ([-len(first), -1], [0, len(second) - 1]):
+        edges = bl.Steer("A", SITE, vector, positions=positions), bl.Record("A", SITE)
+        contexts.append(ctx := bl.Context(model, bl.Graph(*edges)))
+        ctx.feed({"A": [user("What")]})
+        ctx.feed({"A": [user("Which")]})
+    close(*(ctx.cache("A")[SITE] for ctx in contexts))
+
+    linked = bl.Context(model, bl.Graph(bl.Splice("B", "A", span=-1)))
+    linked.feed({"B": [user("What")]})
+    with pytest.raises(bl.BridgelensError, match="counts back"):
+        linked.feed({"B": [user("Which")]})

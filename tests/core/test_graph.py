@@ -3,6 +3,7 @@
 import json
 import random
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -14,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from transformer_lens import ActivationCache
 
 import bridgelens as bl
+from bridgelens.edges import Edge
 
 SITE = "blocks.1.hook_resid_pre"
 RAMP = torch.arange(32.0) / 32
@@ -168,3 +170,25 @@ def test_a_diagram_names_agents_and_edges_as_text():
     graph = bl.Graph(bl.Splice("<script>", "A&", weight=2), bl.Record("A&", SITE))
     texts = [node.text for node in ElementTree.fromstring(graph._repr_svg_()).iter() if node.text]
     assert texts == ["<script>", "A&", "Splice('<script>', 'A&', weight=2.0)", repr(graph.edges[1])]
+
+
+def test_an_edge_that_the_engine_cannot_run_is_an_error(llama):
+    @dataclass(frozen=True, eq=False, repr=False)
+    class Whisper(Edge):
+        target: str
+
+    with pytest.raises(bl.BridgelensError, match=r"Whisper\('A'\): the engine cannot run"):
+        bl.Context(llama[1], bl.Graph(Whisper("A")))
+
+
+def test_a_subclass_of_an_edge_acts_as_that_edge(llama):
+    class Nudge(bl.Steer): ...
+
+    def logits(*kinds):
+        edges = (kind("A", "blocks.1.hook_resid_pre", torch.arange(32.0)) for kind in kinds)
+        ctx = bl.Context(llama[1], bl.Graph(*edges))
+        ctx.feed({"A": [5, 6, 7]})
+        return ctx.logits("A")
+
+    assert torch.equal(logits(Nudge), logits(bl.Steer))
+    assert not torch.allclose(logits(Nudge), logits())

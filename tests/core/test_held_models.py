@@ -71,6 +71,24 @@ def test_an_adapter_folder_is_loaded_on_its_base_with_the_bases_tokenizer(tmp_pa
         bl.load(folder)
 
 
+def test_an_adapter_that_was_trained_with_added_tokens_is_loaded(tmp_path):
+    stock = transformers.AutoModelForCausalLM.from_pretrained(tiny.save(tmp_path / "base", "llama"))
+    stock.resize_token_embeddings(size := tiny.VOCAB + 3, mean_resizing=False)
+    saved = ["embed_tokens", "lm_head"]
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=saved)
+    (adapted := peft.get_peft_model(stock, config)).save_pretrained(tmp_path / "adapter")
+    found = ours(bl.load(tmp_path / "adapter"))
+    assert found.shape[-1] == size
+    close(found, theirs(adapted))
+
+
+def test_a_template_is_found_where_a_processor_keeps_it(tmp_path):
+    tiny.hf("llama").save_pretrained(tmp_path)
+    tiny.tokenizer(None).save_pretrained(tmp_path)
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": tiny.TEMPLATE}))
+    assert bl.load(tmp_path).tokenizer.chat_template == tiny.TEMPLATE
+
+
 def test_an_adapter_that_acts_outside_the_layers_is_refused():
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     with pytest.raises(bl.BridgelensError, match="adds tokens of its own"):
@@ -124,6 +142,7 @@ GEMMA_4 = {"head_dim": 8, "num_key_value_heads": 2, "num_hidden_layers": 6}
             "normalises its values",
         ),
         ("qwen3_5_text", {**tiny.GROUPED, "num_hidden_layers": 4}, "3 of its 4 .* recurrent state"),
+        ("llama", {"layer_types": ["indexed_attention"] * 3}, "indexed_attention layers choose"),
     ],
 )
 def test_a_refusal_gives_the_true_cause(family, changes, cause):
@@ -171,6 +190,9 @@ CHANGES = {
     "projection": lambda stock: setattr(
         a := stock.model.layers[1].self_attn, "v_proj", copy.deepcopy(a.v_proj)
     ),
+    "attention": lambda stock: setattr(
+        b := stock.model.layers[1], "self_attn", copy.deepcopy(b.self_attn)
+    ),
     "adapter": with_lora,
     "window": lambda stock: setattr(stock.config, "sliding_window", 9),
 }
@@ -188,6 +210,14 @@ def test_a_model_that_changes_after_loading_gives_the_changed_models_numbers(cha
         steer = bl.Steer("A", site, torch.linspace(-1, 1, size))
         close(ours(model, steer), ours(bl.load(stock), steer))
         differ(ours(model, steer), ours(model))
+
+
+def test_a_change_in_which_layers_have_a_window_is_followed():
+    stock = tiny.hf("gemma2")
+    model, before = bl.load(stock), theirs(stock)
+    stock.config.layer_types[:] = ["full_attention"] * 3
+    differ(theirs(stock), before)
+    close(ours(model), theirs(stock))
 
 
 def test_a_context_refuses_a_model_that_has_lost_a_layer():

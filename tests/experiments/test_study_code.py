@@ -32,7 +32,7 @@ def frozen_by_the_release(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
 
     def departures(name):
-        plan = protocol.plan(f"{name}.toml")
+        plan = protocol.plan(f"my-{name}.toml")
         frozen = freezing.find(plan)
         freezing.frozen_path(plan).unlink()
         return freezing.departures(frozen, freezing.freeze(plan), type(plan.study))
@@ -102,9 +102,7 @@ START = {"a.py": f"{FLOOR}GAIN = 2\n{SCORE}"}
 @pytest.mark.parametrize(
     "files",
     [
-        {
-            "a.py": f'"""Doc."""\r\n{FLOOR}def score(x):\n  "Doc."\n  return (cut(x)*GAIN) # !\nGAIN=2'
-        },
+        {"a.py": f'"Doc."\r\n{FLOOR}def score(x):\n "Doc."\n return (cut(x)*GAIN) # !\nGAIN=2'},
         {"b.py": f"{FLOOR}from .c import GAIN\n{SCORE}", "c.py": "GAIN = 2"},
     ],
 )

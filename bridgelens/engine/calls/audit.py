@@ -58,8 +58,8 @@ def check_result(
                     f"{bound.edge} selects no token: nothing was generated, and one-token choices "
                     "are read from the prompt's last token. Select that, with positions=-1."
                 )
-            if isinstance(bound.edge, Link):
-                source = state.agents[bound.edge.source].histories
+            if bound.source and isinstance(bound.edge, Link):
+                source = state.agents[bound.source].histories
                 _require_match(state, bound, source, of_source=True, ahead=ahead)
 
 

@@ -46,7 +46,7 @@ def render(template: Template, messages: Sequence[Any], before: History, final: 
         held, whole = "", _shown(template, new, len(new))
         whole = _without_bos(template, whole) if before else whole
     else:
-        held, whole, new = _continued(template, chat, new, final)
+        held, whole, new = _continued(template, chat, _in_place(template, chat, new), final)
 
     # Tokens can merge across the cut, but never across a special token or a slot.
     shared = commonprefix([held, whole])
@@ -71,6 +71,29 @@ def _so_far(history: History) -> tuple[list[Message], list[Any]]:
         elif chat and _opens(chat):
             chat.append({"role": "assistant", "content": _WRITTEN})
     return chat, slots
+
+
+def _in_place(template: Template, chat: list[Message], new: list[Message]) -> list[Message]:
+    """The new messages, with system text in the next user turn if the template moves it up."""
+    systems = [place for place, message in enumerate(new) if message["role"] in _SYSTEM]
+    if not systems or all(message["role"] in _SYSTEM for message in chat):
+        return new
+    mark = f"{_SLOT}::"
+    marked = [_ending(message, mark * (place in systems)) for place, message in enumerate(new)]
+    marked += [_ASKED] * (len(new) - 1 in systems)
+    before = ""
+    with suppress(Refusal):
+        text = _shown(template, [*chat[:-1], _ending(chat[-1], _MARK), *marked])
+        before = text.rpartition(_MARK)[0]
+    if mark not in before:
+        return new
+    new = new if len(new) - 1 in systems else _folded(new, systems)
+    if any(message["role"] in _SYSTEM for message in new):
+        raise BridgelensError(
+            "This chat template moves system text to the top, which the agent has already read. "
+            "Feed it first, or together with the user message that follows it."
+        )
+    return new
 
 
 def _continued(

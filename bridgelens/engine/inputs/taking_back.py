@@ -23,7 +23,7 @@ def make_room(state: State, name: str, pieces: Sequence[Piece]) -> None:
     before = state.agents[name]
     state.agents[name] = after = _shortened(before, before.lengths - counts)
     for number, bound in enumerate(state.edges):
-        _require_same_tokens(state, bound, name, before, after)
+        _require_same_tokens(state, bound, name, before, after.with_pieces(pieces))
         if (bound.source or bound.target) == name:
             kept = {site: _earlier(parts, after.lengths) for site, parts in bound.kept.items()}
             state.edges[number] = replace(bound, kept={s: k for s, k in kept.items() if k})
@@ -63,14 +63,15 @@ def _earlier(parts: Sequence[Kept], lengths: PerRow) -> tuple[Kept, ...]:
 
 
 def _require_same_tokens(state: State, bound: Bound, name: str, old: Agent, new: Agent) -> None:
-    """A position that counts back from the end would come to mean a token already processed."""
+    """A position that counts back must not come to mean a token that is already processed."""
     sides = [side for side, agent in ((True, bound.source), (False, bound.target)) if agent == name]
     for row, histories in enumerate(zip(old.histories, new.histories, strict=True)):
         for of_source in sides:
             counts_back = min(numbers(bound.positions(of_source), row) or [0]) < 0
             if counts_back and len(histories[0]) > bound.since[name]:
                 was, now = (bound.select(state.model, h, row, of_source) for h in histories)
-                if was != now:
+                staying = range(new.lengths[row])
+                if {*was}.intersection(staying) != {*now}.intersection(staying):
                     raise BridgelensError(
                         f"{bound.edge} counts back from the end of an input whose last tokens the "
                         "chat template now replaces. Feed these messages together with that input."

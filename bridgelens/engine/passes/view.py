@@ -153,7 +153,7 @@ class View:
         self, links: Sequence[Reach], masks: Sequence[Bound], window: int | None
     ) -> Float[np.ndarray, "rows heads_or_1 query key"]:
         lane = self._lane
-        by_head = any(part.edge.heads for part in (*links, *masks))
+        by_head = any(link.edge.heads for link in links) or any(mask.edge.heads for mask in masks)
         heads = np.arange(self._state.model.n_heads if by_head else 1)
 
         def chosen(edge: Any) -> Bool[np.ndarray, "head 1 1"]:

@@ -49,7 +49,7 @@ def select(
     if positions is None:
         return range(start, length(history))
     if (listed := numbers(positions, row)) is not None:
-        return [_absolute(position, start, end) for position in listed]
+        return [_absolute(position, history, start, end) for position in listed]
     pieces = list(_placed(history[since:], start))
     if isinstance(positions, str):
         named = [(at, piece) for at, piece in pieces if positions in (piece.kind, piece.label)]
@@ -71,13 +71,26 @@ def select(
     ]
 
 
-def _absolute(position: int, start: int, end: int | None) -> int:
+def counted_back(position: int, history: History, end: int) -> int:
+    """A negative position in the input that now ends at `end`.
+
+    If its token was taken back, it counts from the end of the input that replaced it.
+    """
+    for at, piece in _placed(history, 0):
+        if at == end and piece.replaces:
+            if piece.replaces + position < 0:
+                return end + piece.replaces + position
+            end += len(piece.ids)
+    return end + position
+
+
+def _absolute(position: int, history: History, start: int, end: int | None) -> int:
     if position < 0 and end is None:
         raise BridgelensError(
             f"position {position} counts back from the end of the first input fed under the edge, "
             "and there is none yet. Feed the last prompt token after adding the edge."
         )
-    absolute = position if position >= 0 or end is None else end + position
+    absolute = position if position >= 0 or end is None else counted_back(position, history, end)
     if absolute < 0:
         raise BridgelensError(f"position {position} lies before the first of {end} tokens.")
     if absolute < start:
