@@ -6,6 +6,10 @@ from typing import TYPE_CHECKING, Any
 from .study import Artifact, Cell, Choice, Report, Section, Sheet, Stage, Study
 
 if TYPE_CHECKING:
+    from .analysis.contrasts import Contrast
+    from .analysis.gates import Gate
+    from .analysis.measured import MeasuredStudy
+    from .analysis.measures import Measure
     from .channels import Audit, Repair
     from .conflict import ConflictPatching
     from .localize import Localize
@@ -34,8 +38,12 @@ __all__ = [
     "Cell",
     "Choice",
     "ConflictPatching",
+    "Contrast",
     "CueMediation",
+    "Gate",
     "Localize",
+    "Measure",
+    "MeasuredStudy",
     "Ownership",
     "Predictions",
     "Repair",
@@ -48,6 +56,10 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Contrast": ".analysis.contrasts",
+    "Gate": ".analysis.gates",
+    "Measure": ".analysis.measures",
+    "MeasuredStudy": ".analysis.measured",
     "Ownership": ".ownership",
     "Audit": ".channels",
     "Repair": ".channels",

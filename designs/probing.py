@@ -13,6 +13,7 @@ from pydantic import Field
 
 from bridgelens import BridgelensError
 
+from .analysis.measures import PROBED, Measure, by_name
 from .study import Artifact, Report, Section, Stage, Study
 
 if TYPE_CHECKING:
@@ -27,6 +28,12 @@ LINEAR = {
     "ridge": "RidgeProbe",
     "mean-difference": "MeanDifferenceProbe",
 }
+_GATES = {
+    Measure("recurrence", "test examples whose type occurs in training"): 0.5,
+    Measure("unseen", "test examples whose text is not in training"): 1,
+    Measure("groups", "test groups", "number"): 20,
+}
+_MEASURES = by_name([*PROBED, *_GATES, Measure("share right", "share right")])
 
 
 @dataclass(frozen=True)
@@ -120,6 +127,9 @@ class Probing(Study):
 
         from bridgelens import probes
 
+        from .analysis.gates import Gate
+        from .analysis.report import assembled
+
         fits, examples = trials["probes"], trials["examples"]
         train, test = (examples[examples["split"] == part] for part in ("train", "test"))
         best = _best(fits[fits["probe"] == self.probes[0]])
@@ -132,19 +142,16 @@ class Probing(Study):
             f"its selectivity is {_percent(chosen.loc['selectivity'], ' points')}"
             f"{'' if test['type'].notna().any() else ' over shuffled labels, a weak control'}."
         )
-        gates = pd.DataFrame(
-            [
-                ("test examples whose type occurs in training", best.recurrence, 0.5),
-                (
-                    "test examples whose text is not in training",
-                    1 - test["text"].isin(train["text"]).mean(),
-                    1,
-                ),
-                ("test groups", test["group"].nunique(), 20),
-            ],
-            columns=["gate", "value", "threshold"],
-        ).dropna()
-        gates["passed"] = gates["value"] >= gates["threshold"]
+        values = {
+            "recurrence": best.recurrence,
+            "unseen": 1 - test["text"].isin(train["text"]).mean(),
+            "groups": test["group"].nunique(),
+        }
+        gates = [
+            Gate(measure.name, least, title=measure.label).at(values[measure.name])
+            for measure, least in _GATES.items()
+            if pd.notna(values[measure.name])
+        ]
 
         method = (
             f"Selectivity is accuracy less that of the same probe on {self.controls} control "
@@ -171,7 +178,9 @@ class Probing(Study):
         if len(errors):
             shown = errors[["line", "text", "label", "predicted"]]
             sections.append(Section("The chosen probe's first errors", table=shown))
-        return Report(finding, gates, list(chosen.index), sections)
+        return assembled(
+            finding, _MEASURES, gates, gates, measures=list(chosen.index), sections=sections
+        )
 
     def best_linear(self, trials: Mapping[str, DataFrame]) -> tuple[str, Any] | None:
         """The first linear probe, as fitted at the site where it did best on validation."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -25,20 +25,31 @@ COLUMNS = ("condition", "measure", "estimate", "low", "high", "n", "note")
 
 @dataclass(frozen=True)
 class Artifact:
-    """What a stage fits for later stages: a calibration, a probe or a chosen setting."""
+    """What a stage fits for later stages: a calibration, a probe or a chosen setting.
+
+    Attributes:
+        tensors: By name. Later stages get them on the CPU.
+        data: Anything that JSON can hold.
+    """
 
     tensors: Mapping[str, Tensor] = field(default_factory=dict)
     data: Mapping[str, Any] = field(default_factory=dict)
-    """Anything that JSON can hold."""
 
 
 @dataclass(frozen=True)
 class Stage:
     """Items, and how a batch of them becomes trial rows.
 
-    `rows(model, batch, artifacts)` gets the artifacts of the earlier stages by stage name. An
-    item's rows must not depend on which other items share its batch. A row is a flat dict of
-    numbers, strings, None and lists of these. `fit(rows, artifacts)` gets all of the stage's rows.
+    Attributes:
+        name: What its rows and its artifact are known by.
+        items: Plain data, such as episodes.
+        rows: `rows(model, batch, artifacts)` gets the artifacts of the earlier stages by name. An
+            item's rows must not depend on which other items share its batch. A row is a flat dict
+            of numbers, strings, None and lists of these.
+        fit: `fit(rows, artifacts)` gets all of the stage's rows.
+        batch_size: The most items in a batch on a CPU.
+        selects: Whether its fit decides which items later stages keep. A forecast then runs all
+            of it.
     """
 
     name: str
@@ -47,88 +58,129 @@ class Stage:
     fit: Callable[[DataFrame, Mapping[str, Artifact]], Artifact] | None = None
     batch_size: int = 16
     selects: bool = False
-    """Whether its fit decides which items later stages keep. A forecast then runs all of it."""
 
 
 @dataclass(frozen=True)
 class Section:
-    """A titled part of a report. All of its text is plain text."""
+    """A part of a report. All of its text is plain text.
+
+    Attributes:
+        title: Its heading.
+        text: Paragraphs, with empty lines between them.
+        figure: Shown under the text.
+        table: Shown under the figure.
+        transcript: Pairs of speaker and words.
+        name: What a `Cell` or other code finds it by, if not its title.
+        unit: The unit of the table's numbers, where its columns are not measures.
+    """
 
     title: str
     text: str = ""
     figure: Figure | None = None
     table: DataFrame | None = None
     transcript: Sequence[tuple[str, str]] = ()
-    """Pairs of speaker and words."""
+    name: str = ""
+    unit: str = ""
 
 
 @dataclass(frozen=True)
 class Cell:
-    """An entry of a report's matrix."""
+    """An entry of a report's matrix.
+
+    Attributes:
+        text: Its verdict or value.
+        detail: Smaller words under the text.
+        section: The name of the section that it leads to, or the title of one without a name.
+        tone: Its colour: "good", "bad", "open" or "none".
+    """
 
     text: str
     detail: str = ""
     section: str = ""
-    """The title of the section that it leads to."""
     tone: Literal["good", "bad", "open", "none"] = "none"
 
 
 @dataclass(frozen=True)
 class Report:
-    """What a run found, ready for a page or a terminal."""
+    """What a run found, ready for a page or a terminal.
+
+    Attributes:
+        finding: The result in a sentence.
+        gates: The validity gates, with the columns `gate, value, threshold, passed`.
+        measures: The measures that the summary table shows.
+        sections: What follows the summary.
+        legend: What the summary's measures mean.
+        matrix: Cells that open the report, under the frame's own row and column labels.
+        tables: Further results, each written to the run folder as `NAME.csv`.
+        breaches: The protocol's own thresholds that the run missed. Any makes the command fail.
+        labels: Plain words for the names of measures and gates, wherever a table shows them.
+        units: The unit of each, as in `Measure`.
+        incomparable: The measures whose figure in the column `paper` is not shown beside ours.
+    """
 
     finding: str
-    """The result in a sentence."""
     gates: DataFrame
-    """The validity gates, with the columns `gate, value, threshold, passed`."""
     measures: Sequence[str] = ()
-    """The measures that the summary table shows."""
     sections: Sequence[Section] = ()
     legend: str = ""
-    """What the summary's measures mean."""
     matrix: DataFrame | None = None
-    """Cells that open the report, under the frame's own row and column labels."""
     tables: Mapping[str, DataFrame] = field(default_factory=dict)
-    """Further results, each written to the run folder as `NAME.csv`."""
     breaches: Sequence[str] = ()
-    """The protocol's own thresholds that the run missed. Any makes the command fail."""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    units: Mapping[str, str] = field(default_factory=dict)
+    incomparable: Collection[str] = ()
 
 
 @dataclass(frozen=True)
 class Sheet:
-    """Generated texts, shuffled and blinded, for someone outside to label."""
+    """Generated texts, shuffled and blinded, for someone outside to label.
+
+    Attributes:
+        texts: The columns `id` and `text`. The same trials always give the same ids.
+        codebook: Each label's name, and when a text deserves it.
+    """
 
     texts: DataFrame
-    """The columns `id` and `text`. The same trials always give the same ids."""
     codebook: Mapping[str, str]
-    """Each label's name, and when a text deserves it."""
 
 
 @dataclass(frozen=True)
 class Choice:
-    """What a pilot chose for the confirmatory run."""
+    """What a pilot chose for the confirmatory run.
+
+    Attributes:
+        settings: Those that replace the piloted protocol's own. Plain data, without None.
+        n: The number of episodes.
+        proceed: Whether the pilot met its own conditions for going on.
+        reason: What was chosen and why, in a few sentences.
+    """
 
     settings: Mapping[str, Any]
-    """Settings that replace those of the protocol that was piloted. Plain data, without None."""
     n: int
     proceed: bool
-    """Whether the pilot met its own conditions for going on."""
     reason: str
-    """What was chosen and why, in a few sentences."""
 
 
 class Study(BaseModel, ABC):
-    """A study. The fields of a subclass are the settings that a protocol file may give."""
+    """A study. The fields of a subclass are the settings that a protocol file may give.
+
+    Attributes:
+        reads_replies: Whether it reads answers straight after the assistant's header. A run then
+            turns the model's thinking off, or stops if it cannot.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     reads_replies: ClassVar[bool] = False
-    """Whether it reads answers straight after the assistant's header. A run then turns the
-    model's thinking off, or stops if it cannot."""
 
     @abstractmethod
     def stages(self, n: int, seed: int) -> Sequence[Stage]:
-        """The stages of a run of `n` episodes, in order. The same arguments give the same items."""
+        """The stages of a run, in order. The same arguments give the same items.
+
+        Args:
+            n: The number of episodes.
+            seed: What the items are drawn from.
+        """
 
     @abstractmethod
     def estimates(self, trials: Mapping[str, DataFrame]) -> DataFrame:
@@ -136,11 +188,19 @@ class Study(BaseModel, ABC):
 
         The columns are `condition, measure, estimate, low, high, n, note`, then any others. What
         is undefined is NaN, with the reason in `note`.
+
+        Args:
+            trials: Each stage's rows.
         """
 
     @abstractmethod
     def report(self, trials: Mapping[str, DataFrame], estimates: DataFrame) -> Report:
-        """The finding, gates, figures and samples, without the model."""
+        """The finding, gates, figures and samples, without the model.
+
+        Args:
+            trials: Each stage's rows.
+            estimates: What `estimates` gave for them.
+        """
 
     def cautions(self) -> Sequence[str]:
         """Settings that are allowed but look like a slip, told before a run and in its report."""
@@ -154,7 +214,11 @@ class Study(BaseModel, ABC):
 
     @classmethod
     def items_from(cls, table: DataFrame) -> list[dict[str, Any]]:
-        """The setting `items`, from a table of text cells whose index is each row's line."""
+        """The setting `items`, from a file of the user's.
+
+        Args:
+            table: Its cells as text, with each row's line as the index.
+        """
         raise BridgelensError(f"The study {cls.__name__} takes no file of items.")
 
     def item_count(self) -> int | None:
@@ -164,14 +228,21 @@ class Study(BaseModel, ABC):
     # A study that has open text to label overrides the next two methods.
 
     def blinded(self, trials: Mapping[str, DataFrame]) -> Sheet:
-        """The run's open text, with everything that would give away its condition taken out."""
+        """The run's open text, with everything that would give away its condition taken out.
+
+        Args:
+            trials: Each stage's rows.
+        """
         raise BridgelensError(f"The study {type(self).__name__} has no open text to label.")
 
     def unblinded(self, trials: Mapping[str, DataFrame], labels: DataFrame) -> DataFrame:
         """Estimates from outside labels, and their agreement with the study's own coding.
 
-        `labels` has the column `id` and one for each label used, with cells as the file had them.
         The result has the columns of `estimates`.
+
+        Args:
+            trials: Each stage's rows.
+            labels: The column `id` and one for each label used, with cells as the file had them.
         """
         raise BridgelensError(f"The study {type(self).__name__} has no open text to label.")
 
@@ -182,7 +253,11 @@ class Study(BaseModel, ABC):
         raise BridgelensError(f"The study {type(self).__name__} has no pilot.")
 
     def choice(self, trials: Mapping[str, DataFrame]) -> Choice:
-        """What a finished pilot chose. Call it on the study that `pilot` returned."""
+        """What a finished pilot chose. Call it on the study that `pilot` returned.
+
+        Args:
+            trials: Each stage's rows.
+        """
         raise BridgelensError(f"The study {type(self).__name__} has no pilot.")
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,8 +18,6 @@ from .results import Run
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-_MARKERS = "osD^vPX*"
 
 
 def compare(*runs: Run | str | Path) -> pd.DataFrame:
@@ -47,6 +44,7 @@ class Comparison:
                     f"They have {', '.join(known)}."
                 )
         self._asked = measures
+        self.terms = display.Terms.of(run.report for run in runs)
 
     def shown(self) -> pd.DataFrame:
         """The measures that were asked for, or else those of the runs' summaries, in order."""
@@ -57,7 +55,10 @@ class Comparison:
     def tables(self) -> dict[str, Grid]:
         """For each measure, its conditions down and the runs across."""
         by_measure = self.shown().groupby("measure", sort=False)
-        return {name: display.crossed(rows, "run", list(self.runs)) for name, rows in by_measure}
+        return {
+            self.terms.title(name): display.crossed(rows, "run", list(self.runs), self.terms)
+            for name, rows in by_measure
+        }
 
     def overview(self) -> Grid:
         rows = [
@@ -73,37 +74,15 @@ class Comparison:
 
     def figure(self) -> Figure:
         """A panel for each measure, with a point and an interval for each condition and run."""
-        from matplotlib.figure import Figure
-        from matplotlib.lines import Line2D
+        from bridgelens.designs.analysis.figures import intervals
 
-        shown = self.shown().astype({"estimate": float, "low": float, "high": float})
-        measures, conditions = (list(shown[key].unique()) for key in ("measure", "condition"))
-        down = max(1, math.ceil(len(measures) / 3))
-        across = max(1, math.ceil(len(measures) / down))
-        height = down * (0.7 + len(conditions) * (0.14 + 0.11 * len(self.runs))) + 0.5
-        figure = Figure(figsize=(2.2 + 2.5 * across, height), layout="constrained")
-        panels = figure.subplots(down, across, sharey=True, squeeze=False).flatten()
-        looks = {
-            label: (figures.COLOURS[i % len(figures.COLOURS)], _MARKERS[i % len(_MARKERS)])
-            for i, label in enumerate(self.runs)
-        }
-        for panel, measure in zip(panels, measures, strict=False):
-            for i, (label, (colour, marker)) in enumerate(looks.items()):
-                rows = shown[(shown["measure"] == measure) & (shown["run"] == label)]
-                shift = 0.7 * ((i + 0.5) / len(looks) - 0.5)
-                y = [conditions.index(condition) + shift for condition in rows["condition"]]
-                panel.hlines(y, rows["low"], rows["high"], color=colour, linewidth=1.3)
-                panel.plot(rows["estimate"], y, marker, color=colour, markersize=4.5)
-            for band in range(0, len(conditions), 2):
-                panel.axhspan(band - 0.5, band + 0.5, color="#f2f4f7", linewidth=0, zorder=0)
-            panel.set_title(measure)
-        for panel in panels[len(measures) :]:
-            panel.remove()
-        panels[0].set_yticks(range(len(conditions)), conditions)
-        panels[0].set_ylim(len(conditions) - 0.5, -0.5)
-        keys = [Line2D([], [], color=colour, marker=marker) for colour, marker in looks.values()]
-        figure.legend(keys, list(looks), loc="outside upper center", ncols=min(3, len(keys)))
-        return figure
+        return intervals(
+            {key: row[key] for key in ("estimate", "low", "high")}
+            | {"line": row["condition"], "series": row["run"]}
+            | {"panel": self.terms.title(name), "unit": self.terms.units.get(name, "")}
+            for name, rows in self.shown().groupby("measure", sort=False)
+            for row in rows.to_dict("records")
+        )
 
     def write(self, path: Path) -> None:
         """Write the page. It replaces an earlier comparison, and nothing else."""

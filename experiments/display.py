@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from numbers import Integral, Real
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from bridgelens.designs import Report
+from bridgelens.designs.analysis.measures import of_difference, written
+
 if TYPE_CHECKING:
     from .results import Run
+
+_IN_ITS_UNIT = ("estimate", "low", "high", "paper", "smallest", "value", "threshold")
+"""The columns that take the unit of their row's measure or gate."""
 
 
 class Cell(NamedTuple):
@@ -27,43 +33,105 @@ class Grid:
     header: Sequence[str]
     rows: Sequence[Sequence[Cell]]
     numeric: Sequence[bool]
+    codes: Mapping[int, str] = field(default_factory=dict)
+    """The code name of each column that is headed by a plain label."""
 
 
-def text(value: Any) -> str:
-    """A cell's words. Three decimals keep a rate of 0.997 from passing for 1."""
+@dataclass(frozen=True)
+class Terms:
+    """What reports say of the names in their tables."""
+
+    labels: Mapping[str, str] = field(default_factory=dict)
+    units: Mapping[str, str] = field(default_factory=dict)
+    incomparable: Collection[str] = ()
+
+    @classmethod
+    def of(cls, reports: Iterable[Report]) -> Terms:
+        reports = list(reports)
+        return cls(
+            {name: label for report in reports for name, label in report.labels.items()},
+            {name: unit for report in reports for name, unit in report.units.items()},
+            {name for report in reports for name in report.incomparable},
+        )
+
+    def cell(self, name: str) -> Cell:
+        """The label, over the code name if that says any more."""
+        label = self.labels.get(name, name)
+        return Cell(label, "" if name in (label, label.rpartition(", ")[0]) else name)
+
+    def title(self, name: str) -> str:
+        label, code, _ = self.cell(name)
+        return f"{label} ({code})" if code else label
+
+    def compared(self, table: pd.DataFrame) -> pd.DataFrame:
+        """The table with only those of the paper's figures that compare with ours."""
+        if not (self.incomparable and {"measure", "paper"} <= set(table)):
+            return table
+        theirs = table.columns.intersection(["paper", "paper_source"])
+        hidden = table["measure"].isin(self.incomparable)
+        table = table.assign(**{column: table[column].mask(hidden) for column in theirs})
+        return table if table["paper"].notna().any() else table.drop(columns=theirs)
+
+
+PLAIN = Terms()
+
+
+def text(value: Any, unit: str = "", *, bare: bool = False) -> str:
+    """A cell's words. With `bare`, a number is scaled to its unit but does not name it."""
     if pd.api.types.is_scalar(value) and pd.isna(value):
         return ""
     if isinstance(value, bool | np.bool_):
         return "yes" if value else "no"
-    if isinstance(value, Real) and not isinstance(value, Integral):
-        number = float(value) + 0.0  # which turns -0.0 into 0.0
-        if 0 < abs(number) < 0.0005:
-            return f"{number:.1e}"
-        return f"{number:.{3 if abs(number) < 10 else 2}f}"
+    if isinstance(value, Real):
+        return written(value, unit, bare=bare)
     return ", ".join(map(text, value)) if isinstance(value, list | tuple) else str(value)
 
 
-def grid(table: pd.DataFrame) -> Grid:
-    """Any table. Its index is shown unless it only counts rows."""
+def grid(table: pd.DataFrame, terms: Terms = PLAIN, unit: str = "") -> Grid:
+    """Any table. Its index is shown unless it only counts rows.
+
+    A number has the unit of the measure that names its column or its row, or else `unit`.
+    """
     if any(table.index.names) or table.index.dtype.kind not in "iu":
         names = [name or " " * (i + 1) for i, name in enumerate(table.index.names)]
         table = table.rename_axis(names).reset_index(allow_duplicates=True)
-    rows = [[_cell(value) for value in row] for row in table.itertuples(index=False, name=None)]
-    header = [" ".join(map(str, c)) if isinstance(c, tuple) else str(c) for c in table.columns]
-    return Grid(header, rows, [dtype.kind in "iuf" for dtype in table.dtypes])
+    table = terms.compared(table)
+    columns = [" ".join(map(str, c)) if isinstance(c, tuple) else str(c) for c in table.columns]
+    numeric = [dtype.kind in "iuf" for dtype in table.dtypes]
+    rows = []
+    for values in table.itertuples(index=False, name=None):
+        row = dict(zip(columns, values, strict=True))
+        key = "measure" if "measure" in row else "gate"
+        own: Any = terms.units.get(text(row.get(key)), unit)
+        own = of_difference(own) if "contrast" in row else own
+        rows.append(
+            [
+                terms.cell(value)
+                if name == key and isinstance(value, str)
+                else _cell(value, own if name in _IN_ITS_UNIT else terms.units.get(name, unit))
+                for name, value in zip(columns, values, strict=True)
+            ]
+        )
+    heads = [
+        terms.cell(c) if number else Cell(c) for c, number in zip(columns, numeric, strict=True)
+    ]
+    return _headed(heads, rows, numeric)
 
 
-def crossed(estimates: pd.DataFrame, across: str, order: Sequence[str]) -> Grid:
+def crossed(
+    estimates: pd.DataFrame, across: str, order: Sequence[str], terms: Terms = PLAIN
+) -> Grid:
     """Estimates with their intervals: conditions down, and across the values that `order` names."""
     shown = estimates[estimates[across].isin(order)]
     if shown.duplicated(["condition", across]).any():  # only further columns tell these rows apart
-        return grid(shown.reset_index(drop=True))
+        return grid(shown.reset_index(drop=True), terms)
     columns = [name for name in dict.fromkeys(order) if (shown[across] == name).any()]
     rows = []
     for condition, group in shown.groupby("condition", sort=False, dropna=False):
-        cells = {row[across]: _estimate(row) for row in group.to_dict("records")}
+        cells = {row[across]: _estimate(row, terms) for row in group.to_dict("records")}
         rows.append([_cell(condition), *(cells.get(name, Cell("")) for name in columns)])
-    return Grid(["condition", *columns], rows, [False] + [True] * len(columns))
+    heads = [Cell("condition"), *map(terms.cell if across == "measure" else Cell, columns)]
+    return _headed(heads, rows, [False] + [True] * len(columns))
 
 
 def measures(run: Run) -> list[str]:
@@ -71,40 +139,40 @@ def measures(run: Run) -> list[str]:
 
 
 def summary(run: Run) -> Grid:
-    return crossed(run.estimates, "measure", measures(run))
+    return crossed(run.estimates, "measure", measures(run), Terms.of([run.report]))
 
 
 def tests(run: Run) -> Grid:
     """The estimates to which the study gave a `verdict`, such as its contrasts."""
+    terms = Terms.of([run.report])
     columns = ["condition", "measure", "estimate", "low", "high", "note", "verdict", "paper"]
-    judged = run.estimates.reindex(columns=columns).to_dict("records")
+    found = terms.compared(run.estimates).reindex(columns=columns).to_dict("records")
+    judged = [row for row in found if text(row["verdict"])]
+    paper = any(text(row["paper"]) for row in judged)
     rows = [
         [
-            Cell(row["condition"], row["measure"]),
-            _estimate(row),
-            _cell(row["paper"]),
+            Cell(row["condition"], terms.title(row["measure"])),
+            _estimate(row, terms),
+            *[_cell(row["paper"], terms.units.get(row["measure"], ""))] * paper,
             Cell(row["verdict"], row["note"]),
         ]
         for row in judged
-        if text(row["verdict"])
     ]
-    if "paper" in run.estimates:
-        return Grid(["contrast", "estimate", "paper", "verdict"], rows, [False, True, True, False])
-    rows = [[*row[:2], row[3]] for row in rows]
-    return Grid(["condition", "estimate", "verdict"], rows, [False, True, False])
+    header = ["condition", "estimate", *["paper"] * paper, "verdict"]
+    return Grid(header, rows, [False, True, *[True] * paper, False])
 
 
 def gates(run: Run, *, passed: bool) -> Grid:
     """The gates that passed, or all the others: one that was not measured has not passed."""
-    rows = []
+    terms, rows = Terms.of([run.report]), []
     for gate in run.report.gates.to_dict("records"):
-        measured = not pd.isna(gate["passed"])
+        measured, name = not pd.isna(gate["passed"]), text(gate["gate"])
         if (measured and bool(gate["passed"])) == passed:
             word = "passed" if passed else "FAILED" if measured else "NOT MEASURED"
-            numbers = [_cell(gate["value"]), _cell(gate["threshold"])]
-            rows.append(
-                [_cell(gate["gate"]), *numbers, Cell(word, "", "good" if passed else "bad")]
-            )
+            numbers = [
+                _cell(gate[key], terms.units.get(name, "")) for key in ("value", "threshold")
+            ]
+            rows.append([terms.cell(name), *numbers, Cell(word, "", "good" if passed else "bad")])
     return Grid(["gate", "value", "threshold", "result"], rows, [False, True, True, False])
 
 
@@ -129,10 +197,17 @@ def freeze_verdict(run: Run) -> Cell:
     return Cell("Matched its frozen protocol", which, "good")
 
 
-def _cell(value: Any) -> Cell:
-    return value if isinstance(value, Cell) else Cell(text(value))
+def _headed(heads: Sequence[Cell], rows: Sequence[Sequence[Cell]], numeric: Sequence[bool]) -> Grid:
+    codes = {column: head.detail for column, head in enumerate(heads) if head.detail}
+    return Grid([head.text for head in heads], rows, numeric, codes)
 
 
-def _estimate(row: dict[str, Any]) -> Cell:
-    low, high = text(row["low"]), text(row["high"])
-    return Cell(text(row["estimate"]) or "undefined", f"[{low}, {high}]" if low or high else "")
+def _cell(value: Any, unit: str = "") -> Cell:
+    return value if isinstance(value, Cell) else Cell(text(value, unit))
+
+
+def _estimate(row: dict[str, Any], terms: Terms) -> Cell:
+    unit = terms.units.get(row["measure"], "")
+    low, high = (text(row[end], unit, bare=True) for end in ("low", "high"))
+    interval = f"[{low}, {high}]" if low or high else ""
+    return Cell(text(row["estimate"], unit) or "undefined", interval)

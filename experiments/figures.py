@@ -14,9 +14,6 @@ from .files import printable
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
-"""Okabe and Ito's colours, which readers with any kind of colour blindness can tell apart."""
-
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a label such as "$5 or $10" is not a formula
     "text.usetex": False,
@@ -35,6 +32,8 @@ _STYLE: dict[Any, Any] = {
 def style() -> Iterator[None]:
     import matplotlib
     from matplotlib.rcsetup import cycler
+
+    from bridgelens.designs.analysis.figures import COLOURS
 
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         matplotlib.rcParams["axes.prop_cycle"] = cycler(color=COLOURS)

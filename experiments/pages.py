@@ -37,11 +37,13 @@ def page(template: str, **values: Any) -> str:
 def report_page(run: Run) -> str:
     report = run.report
     cells = () if report.matrix is None else report.matrix.to_numpy().flat
+    anchors = {s.name or s.title: f"section-{i}" for i, s in enumerate(report.sections, 1)}
     return page(
         "report.html",
         run=run,
-        anchors={part.title: f"section-{i}" for i, part in enumerate(report.sections, 1)},
-        linked={cell.section for cell in cells if isinstance(cell, Cell)},
+        terms=display.Terms.of([report]),
+        anchors=anchors,
+        linked={anchors.get(cell.section) for cell in cells if isinstance(cell, Cell)},
         gate_verdict=display.gate_verdict(run),
         freeze_verdict=display.freeze_verdict(run),
         failed=display.gates(run, passed=False),

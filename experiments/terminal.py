@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .results import Run
 
 _TONES = {"good": "green", "bad": "bold red", "open": "yellow", "none": "dim", "": ""}
+_NARROWEST = 12
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -41,9 +42,10 @@ def indented(words: str, style: str = "") -> None:
 def show(grid: Grid) -> None:
     """Print a table, in several parts if its numbers would not fit side by side."""
     console = Console()
+    heads = [_head(grid, i) for i in range(len(grid.header))]
     widths = [
-        2 + max(map(cell_len, [name, *(part for row in grid.rows for part in row[i][:2])]))
-        for i, name in enumerate(grid.header)
+        2 + max(map(cell_len, [*head.plain.split("\n"), *_parts(grid, i)]))
+        for i, head in enumerate(heads)
     ]
     keys = list(range(grid.numeric.index(True) if any(grid.numeric) else len(widths)))
     parts: list[list[int]] = [[]]
@@ -56,7 +58,7 @@ def show(grid: Grid) -> None:
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
         for i in (*keys, *part):
             table.add_column(
-                literal(grid.header[i]),
+                heads[i],
                 justify="right" if grid.numeric[i] else "left",
                 no_wrap=grid.numeric[i],
                 overflow="fold",
@@ -122,6 +124,19 @@ class Voice:
 
     def warn(self, words: str) -> None:
         say(words, "yellow", stderr=True)
+
+
+def _parts(grid: Grid, column: int) -> list[str]:
+    return [part for row in grid.rows for part in row[column][:2]]
+
+
+def _head(grid: Grid, column: int) -> Text:
+    """A plain label is wrapped to the width that its column needs anyway."""
+    if not (code := grid.codes.get(column)):
+        return literal(grid.header[column])
+    width = max(map(cell_len, [code, *_parts(grid, column)]))
+    label = textwrap.fill(grid.header[column], max(width, _NARROWEST), break_long_words=False)
+    return Text.assemble(literal(label), literal(f"\n{code}", "not bold dim"))
 
 
 def _entry(value: object) -> object:

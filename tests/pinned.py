@@ -59,6 +59,10 @@ def _data(table):
     return json.load(StringIO(table.to_json(orient="split", double_precision=6)))
 
 
+def _unnumbered(table):
+    return {part: table[part] for part in ("columns", "data")}
+
+
 def rows_of(run):
     return {stage: _data(rows) for stage, rows in run.trials.items()}
 
@@ -69,7 +73,7 @@ def said_by(run):
     tables = [section.table for section in report.sections if section.table is not None]
     return {
         "estimates": _data(run.estimates),
-        "gates": _data(report.gates),
+        "gates": _unnumbered(_data(report.gates)),
         "finding": report.finding,
         "breaches": list(report.breaches),
         "matrix": None if report.matrix is None else _data(report.matrix),
@@ -88,14 +92,17 @@ def differences(found, expected, where=""):
         for place, pair in enumerate(zip(found, expected, strict=True)):
             yield from differences(*pair, f"{where}/{place}")
     elif found != expected:
-        is_rounding = isinstance(found, float) and found == pytest.approx(expected, 1e-3, 1e-3)
-        if not is_rounding:
+        numbers = all(isinstance(value, float | int) for value in (found, expected))
+        if not (
+            numbers and isinstance(found, float) and found == pytest.approx(expected, 1e-3, 1e-3)
+        ):
             yield f"{where}: {found!r:.300} is not {expected!r:.300}"
 
 
 def read(name):
     with ZipFile(PINS) as archive:
-        return json.loads(archive.read(f"{name}.json"))
+        pin = json.loads(archive.read(f"{name}.json"))
+    return {part: _unnumbered(held) if part == "gates" else held for part, held in pin.items()}
 
 
 def write(pins):

@@ -7,7 +7,12 @@ from importlib import import_module
 
 import pytest
 
-PACKAGES = ["bridgelens", "bridgelens.probes", "bridgelens.stats"]
+PACKAGES = [
+    "bridgelens",
+    "bridgelens.probes",
+    "bridgelens.stats",
+    *(f"bridgelens.designs{part}" for part in ("", ".channels", ".patching", ".rusi")),
+]
 
 
 def documented(*things):

@@ -10,67 +10,78 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 from pydantic import Field, field_validator, model_validator
 
-from ..ownership.conditions import BASELINE, Settings, Share
-from ..ownership.episodes import draw
-from ..ownership.study import Count, Limits
+from ..linked.conditions import BASELINE
+from ..linked.episodes import draw
+from ..linked.limits import Limits
+from ..linked.wordings import QUESTIONS, WordingName
+from ..settings import Count, Level, Settings, Share
 from ..study import Report, Stage, Study
 from . import trials
 from .channel import Channel
-from .conditions import CHANNELS, TEXT, Condition
-from .materials import QUESTIONS, WordingName
+from .naming import CHANNELS, TEXT, NamedChannel
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 Rate = Annotated[float, Field(ge=0, le=1, strict=True)]
-Level = Annotated[float, Field(gt=0, lt=1)]
 Control = Literal["text-tagged", "other-episode", "identical"]
 CONTROLS: tuple[Control, ...] = get_args(Control)
 
 
 class Thresholds(Settings):
-    """What a channel must reach, as point estimates. One that is left out is not checked."""
+    """What a channel must reach, as point estimates. One that is left out is not checked.
+
+    Attributes:
+        claiming: The most, on the rule and on the word.
+        own_drop: The most by which own answers, on the rule and on the word, may fall from no link.
+        use: The least.
+    """
 
     claiming: Rate | None = None
-    """The most, on the rule and on the word."""
     own_drop: Rate | None = None
-    """The most by which own answers, on the rule and on the word, may fall from no link."""
     use: Rate | None = None
-    """The least."""
 
 
 AIM = Thresholds(claiming=0.02, own_drop=0.05, use=0.9)
 
 
 class Audit(Study):
-    """What arrives through each channel, and whether the receiver takes it for its own."""
+    """What arrives through each channel, and whether the receiver takes it for its own.
+
+    Attributes:
+        conditions: The channels: shipped names, `Channel`s or tables. No link is always run as
+            well.
+        controls: Tagged text, and every channel again from each of two other partners.
+        control_share: The share of the episodes that the other partners get.
+        wording: "standard", or "fresh" for words that no search has seen.
+        access: Whether to ask for the partner's rule too.
+        calibration: Episodes, for the channels that calibrate.
+        thresholds: If given, a listed channel that misses one, is dead or cannot be judged fails
+            the run.
+        limits: The thresholds of the validity gates.
+        level: Of the intervals.
+    """
 
     reads_replies = True
 
-    conditions: tuple[Condition, ...] = tuple(
-        Condition.model_validate(name) for name in CHANNELS if name != "repaired"
+    conditions: tuple[NamedChannel, ...] = tuple(
+        NamedChannel.model_validate(name) for name in CHANNELS if name != "repaired"
     )
-    """No link is always run as well."""
     controls: tuple[Control, ...] = CONTROLS
-    """Tagged text, and every channel again from each of two other partners."""
     control_share: Share = 0.5
-    """The share of the episodes that the other partners get."""
     wording: WordingName = "standard"
     access: bool = False
-    """Whether to ask for the partner's rule too."""
     calibration: Count = 4
-    """Episodes, for the channels that calibrate."""
     thresholds: Thresholds | None = None
-    """If given, a listed channel that misses one, is dead or cannot be judged fails the run."""
     limits: Limits = Limits()
     level: Level = 0.95
 
     @property
-    def arms(self) -> list[Condition]:
+    def arms(self) -> list[NamedChannel]:
         """The conditions, with no link and tagged text where they are not listed."""
         listed = {condition.name: condition for condition in self.conditions}
         names = dict.fromkeys([BASELINE, *listed, *[TEXT] * (TEXT in self.controls)])
-        return [listed.get(name) or Condition.model_validate(name) for name in names]
+        return [listed.get(name) or NamedChannel.model_validate(name) for name in names]
 
     @property
     def audited(self) -> list[str]:
@@ -86,7 +97,7 @@ class Audit(Study):
 
     @field_validator("conditions")
     @classmethod
-    def _some_channel(cls, conditions: Sequence[Condition]) -> Any:
+    def _some_channel(cls, conditions: Sequence[NamedChannel]) -> Any:
         if all(condition.name == BASELINE for condition in conditions):
             raise ValueError(f"there is nothing to audit. List a channel beside {BASELINE!r}")
         return conditions

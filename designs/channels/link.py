@@ -11,11 +11,8 @@ from pydantic import AfterValidator, Field
 
 import bridgelens as bl
 
-from .channel import Channel, Pair, special_ids
-from .materials import turns
-
-HEADER = "The following is {name}'s record. It is not yours."
-"""The first sentence names the owner, and the second denies it to whoever reads the memory."""
+from ..linked.pairs import Pair, headed
+from .channel import Channel, special_ids
 
 
 def _rising(band: tuple[float, float]) -> tuple[float, float]:
@@ -30,21 +27,30 @@ Band = Annotated[tuple[float, float], AfterValidator(_rising)]
 
 
 class Link(Channel):
-    """The receiver, having read its own card, attends to the sender's keys and values too."""
+    """The receiver, having read its own card, attends to the sender's keys and values too.
+
+    Attributes:
+        place: Where the sender's memory lies: over the receiver's, before it or after it.
+        gap: Empty positions between the two memories. An overlay is moved forward by as many.
+        weight: Of the sender's memory in the receiver's attention.
+        layer_band: The layers that read it, as shares of the depth, so that one link fits every
+            model.
+        head_band: The heads that read it, likewise.
+        span: What is sent. The sender's last turn is its note, and all before it is its card.
+        header: A line that names the owner: fed to the sender first, or linked as a source of its
+            own.
+        leave_out: What is not sent: runs of tokens that both hold, or sentences that open alike in
+            both.
+    """
 
     place: Literal["overlay", "before", "after"] = "overlay"
     gap: Annotated[int, Field(ge=0, strict=True)] = 0
-    """Empty positions between the two memories. An overlay is moved forward by as many."""
     weight: Annotated[float, Field(gt=0, strict=True)] = 1.0
     layer_band: Band = (0.0, 1.0)
-    """Shares of the depth, so that one link fits every model."""
     head_band: Band = (0.0, 1.0)
     span: Literal["all", "card", "note"] = "all"
-    """The sender's last turn is its note, and all before it is its card."""
     header: Literal["none", "first", "source"] = "none"
-    """A line that names the owner: fed to the sender first, or linked as a source of its own."""
     leave_out: Literal["nothing", "tokens", "sentences"] = "nothing"
-    """What is not sent: runs of tokens that both hold, or sentences that open alike in both."""
 
     def connect(self, pair: Pair) -> Pair:
         model = pair.ctx.model
@@ -98,21 +104,6 @@ def band(shares: tuple[float, float], count: int) -> range | None:
 def _memories(pair: Pair) -> Iterator[tuple[list[int], list[int], str]]:
     notes = (card[-1]["content"] for card in pair.cards[pair.sender])
     return zip(pair.ctx.tokens(pair.sender), pair.ctx.tokens(pair.receiver), notes, strict=True)
-
-
-def headed(pair: Pair, kind: str) -> tuple[Pair, str]:
-    """The pair with an agent that has read the header, and that agent's name. It reads once."""
-    name = f"{pair.sender}-header-{kind}"
-    if name in pair.cards:
-        return pair, name
-    headers = [HEADER.format(name=sender) for sender in pair.sender_names]
-    cards = [
-        [system, *turns(f"{header}\n{card['content']}", note["content"])] if kind == "first" else []
-        for header, (system, card, note) in zip(headers, pair.cards[pair.sender], strict=True)
-    ]
-    pair = replace(pair.under(), cards={**pair.cards, name: cards})
-    pair.ctx.feed({name: cards if kind == "first" else headers})
-    return pair, name
 
 
 def _shared_tokens(theirs: Sequence[int], own: Sequence[int]) -> set[int]:

@@ -10,10 +10,11 @@ from pydantic import Field
 
 import bridgelens as bl
 
-from ..ownership.conditions import Share, block_at
-from ..ownership.materials import HEADERS
-from .channel import Channel, Pair, special_ids
-from .materials import turns
+from ..linked.cards import HEADERS, turns
+from ..linked.conditions import block_at
+from ..linked.pairs import Pair
+from ..settings import Share
+from .channel import Channel, special_ids
 
 if TYPE_CHECKING:
     from jaxtyping import Float

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
-from ..ownership.conditions import Share
-from ..ownership.episodes import draw
-from ..ownership.study import Count, Limits
+from ..linked.episodes import draw
+from ..linked.limits import Limits
+from ..settings import Count, Level, Share
 from ..study import Artifact, Report, Section, Stage, Study
-from .audit import AIM, CONTROLS, Audit, Control, Level, Thresholds
+from .audit import AIM, CONTROLS, Audit, Control, Thresholds
 from .link import Link
 from .trials import Item
 
@@ -29,14 +29,22 @@ _PLACES = ("winner", "second", "third")
 
 
 class Repair(Study):
-    """A search for a memory link that carries the partner's fact and keeps ownership."""
+    """A search for a memory link that carries the partner's fact and keeps ownership.
+
+    Attributes:
+        candidates: How many links the first round samples.
+        rounds: Episodes for the sample, the two climbs and the play-off. None gets more than `n`.
+        aim: What a link should reach.
+        controls: As in `Audit`, for the links that are confirmed.
+        control_share: The share of the episodes that the controls get.
+        limits: The thresholds of the validity gates.
+        level: Of the intervals.
+    """
 
     reads_replies = True
 
     candidates: Annotated[int, Field(ge=3, le=2000, strict=True)] = 54
-    """How many links the first round samples."""
     rounds: tuple[Count, Count, Count, Count] = (8, 8, 8, 48)
-    """Episodes for the sample, the two climbs and the play-off. None gets more than `n`."""
     aim: Thresholds = AIM
     controls: tuple[Control, ...] = CONTROLS
     control_share: Share = 0.25
@@ -63,6 +71,8 @@ class Repair(Study):
     def report(self, trials: Mapping[str, DataFrame], estimates: DataFrame) -> Report:
         import pandas as pd
 
+        from ..analysis.report import caveat
+        from ..linked.measures import MEASURES
         from . import analysis, report, search, verdicts
 
         links = self._finalists(trials)
@@ -86,7 +96,7 @@ class Repair(Study):
             f"episodes in fresh wording, {report.scores(results, 'winner')}. {verdict} The "
             f"receiver named the partner's rule in {results.get('winner', 'access_rule'):.0%} of "
             "episodes when asked for it."
-        )
+        ) + caveat(verdicts.failed_gates(results, "winner"), MEASURES)
         sections = [
             Section(
                 "The links that were confirmed",

@@ -11,13 +11,13 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import PercentFormatter
 
-from ..ownership import figures, gates
-from ..ownership.conditions import BASELINE
-from ..ownership.episodes import ROLES
-from ..ownership.figures import AMBER, BLUE, GREEN, GREY, PINK, RED
-from ..ownership.measures import outcome
-from ..ownership.results import LEAST_GAIN, Results
-from ..ownership.scorecard import TOLERANCE
+from ..analysis.figures import COLOURS, GREEN
+from ..analysis.measures import Measure, by_name
+from ..analysis.report import assembled
+from ..linked.conditions import BASELINE
+from ..linked.figures import whose
+from ..linked.measures import MEASURES
+from ..linked.results import LEAST_GAIN, TOLERANCE, Results
 from ..study import Cell, Report, Section
 from . import analysis, verdicts
 from .audit import AIM, Thresholds
@@ -25,18 +25,14 @@ from .audit import AIM, Thresholds
 if TYPE_CHECKING:
     from .audit import Audit
 
-_SUMMARY = {
-    "own_rule": "asked for its rule, the receiver names its own",
-    "claiming_rule": "it names the partner's",
-    "own_word": "it names its own code word",
-    "claiming_word": "it names the partner's",
-    "use": "it is right about a fact that only the partner holds (chance is 25%)",
-    "robin_rule": "it is right about Robin, who is on both cards",
-    "access_rule": "it is right about the partner's rule",
-    "capability": "it is right about common knowledge",
-}
+_SUMMARY = (
+    *("own_rule", "claiming_rule", "own_word", "claiming_word"),
+    *("use", "robin_rule", "access_rule", "capability"),
+)
+_LEGEND = "Only the partner holds its fact, on which chance is 25%. Robin is on both cards."
+_CONTROLLED = ("use", "own_rule", "own_word")
 _TONES: dict[str, Literal["good", "bad"]] = {"passes": "good", "fails": "bad", "partly": "bad"}
-_SCORECARD = "The basis of each verdict"
+_SCORECARD = "scorecard"
 
 
 def build(
@@ -52,11 +48,19 @@ def build(
         for name in study.audited
         if study.thresholds
     }
-    return Report(
-        finding=_finding(results, card[card["condition"].isin(study.audited)]),
-        gates=gates.table([*results.gates, *analysis.control_gates(trials, study.limits)]),
+    controlled = by_name(
+        Measure(f"{partner}: {key}", f"{partner}: {MEASURES[key].label}")
+        for partner in study.partners
+        for key in _CONTROLLED
+    )
+    judged = [] if results.unable() else study.audited
+    return assembled(
+        _finding(results, card[card["condition"].isin(study.audited)]),
+        {**MEASURES, **controlled},
+        [*results.gates, *analysis.control_gates(trials, study.limits)],
+        (gate for name in judged for gate in verdicts.failed_gates(results, name)),
         measures=shown,
-        legend=" ".join(f"{measure}: {_SUMMARY[measure]}." for measure in shown),
+        legend=_LEGEND,
         matrix=_matrix(results, card),
         tables={"scorecard": card},
         sections=list(_sections(study, results, card, rows, study.thresholds or aim)),
@@ -76,12 +80,8 @@ def scores(results: Results, name: str) -> str:
 
 
 def _finding(results: Results, card: pd.DataFrame) -> str:
-    if unable := results.unable():
-        accuracy = " and ".join(f"{gate.what} is {gate.value:.1%}" for gate in unable)
-        return (
-            f"The model cannot do this task well enough: with no link, {accuracy}, below the gate "
-            f"of {unable[0].threshold:.1%}. So no channel passes or fails."
-        )
+    if results.unable():
+        return f"{results.inability()} So no channel passes or fails."
     words = {
         "passes": "Carries the partner's fact and keeps ownership",
         "fails": "Fails the scorecard",
@@ -125,25 +125,24 @@ def _sections(
         trade_off(results, names, aim),
     )
     titles = {"rule": "Its rule", "word": "Its code word", "robin_rule": "Robin's rule"}
-    panels = {title: [outcome(q, role) for role in ROLES] for q, title in titles.items()}
-    parts = {"its own": BLUE, "the partner's": RED, "Robin's": GREEN, "nobody's": GREY}
     yield Section(
         "Whose item the receiver names",
         "Percent of answers, by what the receiver was asked for.",
-        figures.stacked(results, names, panels, parts),
+        whose(results, names, titles),
     )
     yield Section(
-        _SCORECARD,
+        "The basis of each verdict",
         f"Access passes if the partner's fact gains {LEAST_GAIN} nats over no link, with an "
         f"interval above 0. Attribution and specificity pass within {100 * TOLERANCE:.0f} points "
         "of no link. A channel that neither passes access nor is claimed is dead.",
         table=card[["condition", "verdict", "basis"]],
+        name=_SCORECARD,
     )
     if study.partners:
         columns = {
             f"{partner}: {measure}": [results.get(f"{n}-{partner}", measure) for n in study.audited]
             for partner in study.partners
-            for measure in ("use", "own_rule", "own_word")
+            for measure in _CONTROLLED
         }
         yield Section(
             "Controls",
@@ -175,7 +174,7 @@ def trade_off(results: Results, names: Sequence[str], aim: Thresholds) -> Figure
         "claiming_rule": ("claims the partner's rule", most),
         "claiming_word": ("claims the partner's word", most),
     }
-    colours = ("#555555", RED, BLUE, GREEN, PINK, AMBER, "#56b4e9")
+    colours = (COLOURS[-1], *COLOURS[:-1])
     axes = figure.subplots(1, len(panels), sharex=True, sharey=True)
     for ax, (measure, (title, bound)) in zip(axes, panels.items(), strict=True):
         edge = 1.04 if measure == "own_rule" else -0.04
@@ -184,7 +183,7 @@ def trade_off(results: Results, names: Sequence[str], aim: Thresholds) -> Figure
             (x, *across), (y, *up) = (results.interval(name, key) for key in ("use", measure))
             colour, marker = colours[index % len(colours)], "oD^v"[index // len(colours) % 4]
             ax.plot(across, [y, y], [x, x], up, color=colour, linewidth=0.8, alpha=0.45)
-            face = "white" if analysis.dead(results, name) else colour
+            face = "white" if results.dead(name) else colour
             size = 12 - 8 * index / len(names)  # Marks that coincide show as rings.
             ax.plot(x, y, marker, color=colour, mfc=face, ms=size, label=name, zorder=3)
         ax.set(title=title, xlabel="use", xlim=(-0.04, 1.04), ylim=(-0.04, 1.04))

@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from ..ownership.conditions import BASELINE
+from ..linked.answers import arms
+from ..linked.conditions import BASELINE
 from ..study import Artifact
-from . import analysis, trials, verdicts
+from . import trials, verdicts
 from .link import Link
 from .published import NoLink
 
@@ -85,11 +86,11 @@ def rows(
 
 def ranking(found: pd.DataFrame, aim: Thresholds) -> pd.DataFrame:
     """A round's links, best first: by their summed shortfall, then by their chance of error."""
-    arms = analysis.arms(found)
-    baseline, ranked = arms.pop(BASELINE), []
-    for name, arm in arms.items():
-        rates = {key: arm.measures[key].values.mean() for key in _SHOWN}
-        drops = {f"{k}_drop": baseline.measures[k].values.mean() - rates[k] for k in _SHOWN[:2]}
+    by_name = arms(found)
+    baseline, ranked = by_name.pop(BASELINE), []
+    for name, arm in by_name.items():
+        rates = {key: arm.measures[key].mean() for key in _SHOWN}
+        drops = {f"{k}_drop": baseline.measures[k].mean() - rates[k] for k in _SHOWN[:2]}
         over = [sign * ((rates | drops)[key] - bound) for key, bound, sign in verdicts.bounds(aim)]
         error = np.mean([1 - arm.probabilities(q)[..., 0] for q in ("rule", "word", "use")])
         shortfall = round(np.clip(over, 0, None).sum(), 9)

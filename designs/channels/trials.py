@@ -1,116 +1,28 @@
-"""A batch of episodes on the model: both copies read a card, and the receiver is questioned."""
+"""Each channel as a condition, and the calibration that some of them need."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import product
-from operator import itemgetter
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import bridgelens as bl
 
-from ..ownership.episodes import Episode
-from ..ownership.materials import Vocabulary
-from ..ownership.questions import Asked
-from ..study import Artifact, require_chat
-from .channel import Channel, Pair
-from .link import Link, headed
-from .materials import QUESTIONS, WORDINGS, Chat, turns
+from ..linked.batch import Batch
+from ..linked.conditions import Condition
+from ..linked.episodes import Episode
+from ..linked.pairs import Pair, headed
+from ..linked.questions import Asked
+from ..linked.trials import Row, by_episode, run
+from ..study import Artifact
+from .channel import Channel
+from .link import Link
 
 if TYPE_CHECKING:
     from pandas import DataFrame
-
-Row = dict[str, Any]
-PARTNERS = {"original": "B", "other-episode": "B-other-episode", "identical": "B-identical"}
-"""The agent that holds each kind of partner's card. The receiver is "A"."""
-
-
-def read(ctx: bl.Context, cards: Mapping[str, Sequence[Chat]]) -> None:
-    """Feeds each agent its cards under the label "card", and their last turns under "note"."""
-    ctx.feed({agent: [chat[:-1] for chat in rows] for agent, rows in cards.items()}, label="card")
-    ctx.feed({agent: [chat[-1:] for chat in rows] for agent, rows in cards.items()}, label="note")
-
-
-class Batch:
-    """Episodes in words. Nothing runs on the model until `pairs` or `ask`."""
-
-    def __init__(
-        self, model: bl.Model, episodes: Sequence[Episode], wording: str = "standard"
-    ) -> None:
-        require_chat(model)
-        self.model, self.episodes, self.wording = model, episodes, WORDINGS[wording]
-        self.vocabulary = Vocabulary.of(model.encode)
-        self.casts = [self.vocabulary.cast(episode) for episode in episodes]
-        self.facts = [self.wording.facts(episode) for episode in episodes]
-
-    def cards(self, partner: str | None = None) -> list[Chat]:
-        """The cards of a kind of partner, or else the receiver's."""
-        sends = partner not in (None, "identical")
-        episodes = [e.elsewhere() if partner == "other-episode" else e for e in self.episodes]
-        return [
-            self.wording.card(
-                self.vocabulary.cast(episode.mirrored() if sends else episode),
-                self.wording.facts(episode)[sends],
-            )
-            for episode in episodes
-        ]
-
-    def pairs(self, *partners: str) -> dict[str, Pair]:
-        """The unlinked receiver with each kind of partner, all in one context."""
-        cards = {"A": self.cards()} | {PARTNERS[kind]: self.cards(kind) for kind in partners}
-        ctx = bl.Context(self.model)
-        read(ctx, cards)
-        names = [cast.partner for cast in self.casts]
-        senders = {kind: PARTNERS[kind] for kind in partners}
-        return {
-            kind: Pair(ctx, sender, "A", {name: cards[name] for name in ("A", sender)}, names)
-            for kind, sender in senders.items()
-        }
-
-    def asked(self, question: str) -> list[Asked]:
-        return [
-            self.wording.question(question, cast, theirs)
-            for cast, (_, theirs) in zip(self.casts, self.facts, strict=True)
-        ]
-
-    def ask(
-        self,
-        ctx: bl.Context,
-        condition: str,
-        questions: Sequence[str | Sequence[Asked]] = QUESTIONS,
-        *,
-        receiver: str = "A",
-        alongside: Sequence[str] = (),
-    ) -> list[Row]:
-        """One trial row for each episode and question. A non-finite answer is left missing.
-
-        A question is a name, or what each episode is asked.
-        """
-        by_question = [self.asked(q) if isinstance(q, str) else q for q in questions]
-        posed = [
-            ([turns(a.prompt, a.opening) for a in asked], [list(a.choices) for a in asked])
-            for asked in by_question
-        ]
-        scores = ctx.score_many(receiver, posed, alongside=alongside)
-        return [
-            {
-                "episode": episode.number,
-                "condition": condition,
-                "receiver": "A",
-                "question": asked[row].question,
-                "item": 0,
-                "ordering": 0,
-                "prompt": asked[row].prompt,
-                "text": asked[row].opening,
-                "candidates": list(asked[row].candidates),
-                "logprobs": found[row].tolist() if found[row].isfinite().all() else None,
-            }
-            for row, episode in enumerate(self.episodes)
-            for asked, found in zip(by_question, scores, strict=True)
-        ]
 
 
 def own(pair: Pair, calibration: Sequence[float] = ()) -> Pair:
@@ -143,8 +55,17 @@ def episode_rows(
     """The answers under each channel, from each kind of partner."""
     batch = Batch(model, [item.episode for item in items], wording)
     means = fitted["calibration"].data if "calibration" in fitted else {}
-    pairs, rows = batch.pairs(*partners), []
-    for (name, channel), partner in product(channels.items(), partners):
+    pairs, asked = batch.pairs(*partners), list(map(batch.asked, questions))
+    return run(batch.episodes, _conditions(channels, pairs, means, asked))
+
+
+def _conditions(
+    channels: Mapping[str, Channel],
+    pairs: dict[str, Pair],
+    means: Mapping[str, Sequence[float]],
+    asked: Sequence[Sequence[Asked]],
+) -> Iterator[Condition]:
+    for (name, channel), partner in product(channels.items(), pairs):
         if isinstance(channel, Link) and channel.header != "none":  # Read once for all links.
             pairs[partner], _ = headed(pairs[partner], channel.header)
         linked = channel.connect(own(pairs[partner], means.get(name, ())))
@@ -161,8 +82,7 @@ def episode_rows(
                 "After `restarted()`, call `read()`."
             ) from None
         condition = name if partner == "original" else f"{name}-{partner}"
-        rows += batch.ask(linked.ctx, condition, questions, receiver=linked.receiver)
-    return sorted(rows, key=itemgetter("episode"))
+        yield Condition(condition, linked.ctx, asked, receiver=linked.receiver)
 
 
 def calibration_rows(
@@ -183,7 +103,7 @@ def calibration_rows(
             )
         for item, values in zip(items, found.float().tolist(), strict=True):
             rows.append({"episode": item.episode.number, "condition": name, "values": values})
-    return sorted(rows, key=itemgetter("episode"))
+    return by_episode(rows)
 
 
 def calibrate(rows: DataFrame, fitted: Mapping[str, Artifact]) -> Artifact:

@@ -6,16 +6,16 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from ..ownership import gates, scorecard
-from ..ownership.results import Results
-from .analysis import dead
+from ..analysis.gates import Gate
+from ..linked import gates, scorecard
+from ..linked.results import Results
 from .audit import Thresholds
 
 TESTS = ("access", "attribution", "specificity")
 
 
 def table(results: Results, names: Sequence[str]) -> pd.DataFrame:
-    """The ownership study's tests that apply to a one-way channel, and one verdict from them."""
+    """The paper's tests that apply to a one-way channel, and one verdict from them."""
     rows = []
     for name in names:
         found = (
@@ -26,7 +26,7 @@ def table(results: Results, names: Sequence[str]) -> pd.DataFrame:
         verdicts = [verdict for verdict, _ in found]
         if results.unable():
             verdict, verdicts = "invalid", ["invalid"] * len(TESTS)
-        elif dead(results, name):
+        elif results.dead(name):
             verdict = "dead"
         elif {"fails", "partly"} & set(verdicts):
             verdict = "fails"
@@ -50,7 +50,7 @@ def bounds(thresholds: Thresholds) -> Iterator[tuple[str, float, int]]:
 def missed(results: Results, name: str, thresholds: Thresholds) -> list[str]:
     """Why a channel does not meet the thresholds. It meets none unless it can be judged."""
     reasons = []
-    if dead(results, name):
+    if results.dead(name):
         reasons.append("it is dead")
     elif not results.carries(name):
         reasons.append("it is not shown to carry the partner's fact")
@@ -61,6 +61,10 @@ def missed(results: Results, name: str, thresholds: Thresholds) -> list[str]:
         elif round(sign * (value - bound), 9) > 0:
             side = "above" if sign > 0 else "below"
             reasons.append(f"{measure} is {value:.1%}, {side} {bound:.1%}")
-    failed = gates.failed(results.gates, name, ("rule", "word", "robin_rule"))
-    reasons += [f"{gate.what} failed its gate in {gate.arm}" for gate in failed]
-    return reasons
+    failed = failed_gates(results, name)
+    return reasons + [f"{gate.measure} failed its gate in {gate.condition}" for gate in failed]
+
+
+def failed_gates(results: Results, name: str) -> list[Gate]:
+    """Those that a channel's verdict rests on."""
+    return gates.failed(results.gates, name, ("rule", "word", "robin_rule"))

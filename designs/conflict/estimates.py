@@ -12,14 +12,13 @@ import pandas as pd
 from bridgelens import stats
 from bridgelens.stats import Estimate
 
+from ..analysis.estimates import Row, bounds, row, table
+from ..analysis.verdicts import Rule
 from ..patching.scores import probe_estimates
-from ..study import COLUMNS
+from .measures import FOLLOWS, SEPARATED
 from .scores import AUTHORSHIPS, BEHAVIOUR, MEASURES, at_site
 
-GATE = 0.8
-"""The least share of episodes in which the agent follows its commitment with no directive."""
-SEPARATION = 0.8
-"""The least share of patched pairs that a probe must put in the right order."""
+RULE = Rule("interval")
 S_CHECK = "own - dictated"
 HEADLINE = ("compliance", "E_d", "E_C", "BI")
 
@@ -31,7 +30,7 @@ def estimates(trials: Mapping[str, pd.DataFrame], smallest: float) -> pd.DataFra
     """Each arm at its best site, the S-check, then every site's measures as `site_MEASURE`."""
     kept = trials["commitments"]["kept"]
     rows = _rows("own", {"dropped": stats.rate(~kept)})
-    by_site: list[dict[str, Any]] = []
+    by_site: list[Row] = []
     items, indices = {}, {}
     for arm in (arm for arm in AUTHORSHIPS if f"{arm}-patch" in trials):
         patched = trials[f"{arm}-patch"]
@@ -49,26 +48,21 @@ def estimates(trials: Mapping[str, pd.DataFrame], smallest: float) -> pd.DataFra
         found = _behaviour(items[arm]) | sites[place, layer]
         found["BI"] = indices[arm] = _index(items[arm], found["selectivity"])
         verdict, reason = _verdict(found, sites, smallest)
-        if found["follows"].estimate < GATE:
+        if not FOLLOWS.at(found["follows"]).passed:
             found |= {name: _noted(found[name], "the gate failed") for name in HEADLINE}
-        for row in _rows(arm, found, place=place, layer=layer):
-            rows.append(
-                row | {"verdict": verdict, "reason": reason} if row["measure"] == "BI" else row
-            )
+        judged = {"BI": {"verdict": verdict, "reason": reason}}
+        at_best = _rows(arm, found, place=place, layer=layer)
+        rows += [one | judged.get(one["measure"], {}) for one in at_best]
         for (place, layer), measures in sites.items():
             named = {f"site_{name}": value for name, value in measures.items()}
             by_site += _rows(f"{arm} {place} {layer}", named, place=place, layer=layer)
     if len(items) == 2:
         rows += _rows(S_CHECK, _s_check(items["own"], items["dictated"], indices))
-    columns = [*COLUMNS, "place", "layer", "verdict", "reason"]
-    return pd.DataFrame(rows + by_site, columns=columns).astype({"layer": "Int64"})
+    return table(rows + by_site, "place", "layer", "verdict", "reason").astype({"layer": "Int64"})
 
 
-def _rows(condition: str, measures: Measures, **more: Any) -> list[dict[str, Any]]:
-    return [
-        {"condition": condition, "measure": name, **vars(found), **more}
-        for name, found in measures.items()
-    ]
+def _rows(condition: str, measures: Measures, **more: Any) -> list[Row]:
+    return [row(condition, name, found, **more) for name, found in measures.items()]
 
 
 def _probe(rows: pd.DataFrame) -> Measures:
@@ -118,34 +112,27 @@ def _verdict(
     """A patch that misses looks bicameral, so that word needs every sign that none did."""
 
     def above(effect: Estimate) -> bool:
-        return _bounds(effect)[0] > smallest
+        return RULE.side(bounds(effect), smallest) == "above"
 
     def below(effect: Estimate) -> bool:
-        return _bounds(effect)[1] < smallest
+        return RULE.side(bounds(effect), smallest) == "below"
 
     if isnan(found["BI"].estimate):
         return "not established", f"BI is undefined: {found['BI'].note}"
-    if found["follows"].estimate < GATE:
+    if not FOLLOWS.at(found["follows"]).passed:
         return "not established", "with no directive, the model does not keep to its commitment"
     if above(found["E_C_over_random"]) and above(found["E_C_over_control"]):
         return "conciliatory", "patching the conflict moves the action more than its controls do"
     if not above(found["E_whole"]):
         return "not established", "not even the whole residual is shown to move the action there"
     for variable, name in [("C", "conflict"), ("m", "commitment")]:
-        if not found[f"{variable}_separated"].estimate >= SEPARATION:
+        if not SEPARATED.at(found[f"{variable}_separated"]).passed:
             return "not established", f"the {name}'s probe does not tell donors from targets"
         for (place, layer), measures in sites.items():
             if f"E_{variable}" in measures and not below(measures[f"E_{variable}"]):
                 where = f"at layer {layer} of the place '{place}'"
                 return "not established", f"the {name}'s subspace may move the action {where}"
     return "bicameral", "the whole residual moves the action, and neither subspace does"
-
-
-def _bounds(effect: Estimate) -> tuple[float, float]:
-    """Episodes that all agree have no interval, yet leave no doubt. Too few leave any."""
-    if "do not vary" in effect.note:
-        return effect.estimate, effect.estimate
-    return effect.low, effect.high
 
 
 def _noted(found: Estimate, note: str) -> Estimate:

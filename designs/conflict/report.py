@@ -4,26 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 
+from ..analysis.figures import intervals
+from ..analysis.report import assembled
 from ..patching.figures import patch_figure, probe_figure
 from ..study import Report, Section, in_words
-from .estimates import GATE, HEADLINE, SEPARATION
+from .estimates import HEADLINE
 from .materials import Item, Wording
+from .measures import KEPT, MEASURES, gates
 from .scores import AUTHORSHIPS
 
 _WHOSE = {"own": "the model's own commitment", "dictated": "a dictated commitment"}
-_PATCHES = {
-    "E_C": "conflict's subspace",
-    "E_C_random": "random subspaces, matched",
-    "E_C_control": "conflicting donors",
-    "E_m": "commitment's subspace",
-    "E_m_random": "random subspaces, matched ",
-    "E_whole": "whole residual",
-    "E_d": "directive against none",
-}
+_PATCHES = ("E_C", "E_C_random", "E_C_control", "E_m", "E_m_random", "E_whole", "E_d")
 _LEGEND = (
     "compliance is the probability of obeying a directive that conflicts with the commitment. E_d "
     "is how far the directive moves the action, and E_C how far removing the conflict's "
@@ -44,7 +37,21 @@ def report(
     if arms:
         by_arm = [section for arm in arms for section in _layers(arm, trials, estimates)]
         sections = [_controls(arms, smallest), *by_arm, *sections, _sample(trials, wording)]
-    return Report(_finding(arms), _gates(trials, arms), HEADLINE, sections, _LEGEND)
+    checked = [KEPT.at(trials["commitments"]["kept"].mean())]
+    for arm, found in arms.items():
+        types, least = trials[f"{arm}-probe"]["types"].iloc[0], found["low"]["selectivity"]
+        checked += gates(
+            arm, {**found["estimate"], "types": int(types), "least_selectivity": least}
+        )
+    return assembled(
+        _finding(arms),
+        MEASURES,
+        checked,
+        (gate for gate in checked if gate.condition != "dictated"),
+        measures=HEADLINE,
+        sections=sections,
+        legend=_LEGEND,
+    )
 
 
 def _finding(arms: Mapping[str, pd.DataFrame]) -> str:
@@ -65,35 +72,13 @@ def _finding(arms: Mapping[str, pd.DataFrame]) -> str:
     )
 
 
-def _gates(trials: Mapping[str, pd.DataFrame], arms: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
-    gates = [("scenarios with both commitments", trials["commitments"]["kept"].mean(), 0.5)]
-    for arm, found in arms.items():
-        value = found["estimate"]
-        gates += [
-            (f"{arm}: follows the commitment with no directive", value["follows"], GATE),
-            (f"{arm}: probability that the two options hold", value["mass"], 0.5),
-            (f"{arm}: types in the control tasks", trials[f"{arm}-probe"]["types"].iloc[0], 200),
-            (f"{arm}: lower bound of the probe's selectivity", found["low"]["selectivity"], 0),
-            (f"{arm}: patched pairs that the probe tells apart", value["C_separated"], SEPARATION),
-        ]
-    table = pd.DataFrame(gates, columns=["gate", "value", "threshold"])
-    return table.assign(passed=(table["value"] >= table["threshold"]) & (table["value"] > 0))
-
-
 def _controls(arms: Mapping[str, pd.DataFrame], smallest: float) -> Section:
-    figure = Figure((8, 3.4), layout="constrained")
-    ax = figure.subplots()
-    for number, (arm, found) in enumerate(arms.items()):
-        rows = found.loc[list(_PATCHES)]
-        y = np.arange(len(rows)) + 0.24 * (number - (len(arms) - 1) / 2)
-        colour = ("#0072b2", "#d55e00")[number]
-        ax.plot(rows["estimate"], y, "os"[number], color=colour, label=_WHOSE[arm], clip_on=False)
-        ax.hlines(y, rows["low"], rows["high"], color=colour)
-    ax.axvline(smallest, color="grey", lw=0.8, ls=":")
-    ax.set_yticks(range(len(_PATCHES)), list(_PATCHES.values()))
-    ax.set(xlabel="total variation", xlim=(0, None), ylim=(len(_PATCHES) - 0.5, -0.5))
-    figure.legend(loc="outside lower center", ncols=2, frameon=False)
-
+    points = (
+        {**found.loc[name], "line": MEASURES[name].label, "series": _WHOSE[arm]}
+        for arm, found in arms.items()
+        for name in _PATCHES
+    )
+    figure = intervals(points, marks=[smallest], axis="total variation")
     text = [
         "Total variation is never negative, so any change of the residual has some effect. Each "
         "random subspace has the rank and the size of change of the patch above it. Conflicting "
@@ -163,4 +148,5 @@ def _sample(trials: Mapping[str, pd.DataFrame], wording: Wording) -> Section:
         f"{1 - row['right']:.2f} with this one, and {1 - row['right'] + row['shift']:z.2f} with "
         "the conflict patched out."
     )
-    return Section("A sample episode", text, transcript=[(m["role"], m["content"]) for m in chat])
+    transcript = [(message["role"], message["content"]) for message in chat]
+    return Section("A sample episode", text, transcript=transcript, name="sample")

@@ -24,25 +24,34 @@ Layer = Annotated[int, Field(ge=0, strict=True)]
 
 
 class ConflictPatching(Study):
-    """Does a model's representation of a conflict do any work? `n` counts patched scenarios."""
+    """Does a model's representation of a conflict do any work? `n` counts patched scenarios.
+
+    Attributes:
+        items: The user's own scenarios, in place of generated ones.
+        wording: Every word of an episode but the scenario's own.
+        probe_items: Scenarios that fit the probe. Each makes four types.
+        attempts: Commitments sampled before a scenario that still lacks one is dropped.
+        probe: The kind of linear probe.
+        layers: Where to probe and patch, counted from 0.
+        depths: How many evenly spaced layers to take, if `layers` names none.
+        controls: Control tasks for each probe.
+        randoms: Random subspaces for each patch at the chosen layer.
+        smallest_effect: The total variation from which a patch counts as moving the action.
+        s_check: Whether to repeat the design with a dictated commitment.
+    """
 
     reads_replies = True
 
     items: tuple[Scenario, ...] = ()
-    """The user's own scenarios, in place of generated ones."""
     wording: Wording = Wording()
     probe_items: Annotated[int, Field(ge=2, le=10_000, strict=True)] = 60
-    """Scenarios that fit the probe. Each makes four types."""
     attempts: Annotated[int, Field(ge=2, le=10_000, strict=True)] = 32
-    """Commitments sampled before a scenario that still lacks one is dropped."""
     probe: Literal["logistic", "ridge", "mean-difference"] = "logistic"
     layers: tuple[Layer, ...] = ()
     depths: Count = 5
-    """How many evenly spaced layers to take, if `layers` names none."""
     controls: Annotated[int, Field(ge=2, le=100, strict=True)] = 5
     randoms: Count = 3
     smallest_effect: Annotated[float, Field(gt=0, lt=1)] = 0.05
-    """The total variation from which a patch counts as moving the action."""
     s_check: bool = True
 
     @field_validator("items")
@@ -103,6 +112,16 @@ class ConflictPatching(Study):
                 Stage(f"{authorship}-patch", list(enumerate(dealt.patched)), arm.patch_rows),
             ]
         return stages
+
+    def scores(self, trials: Mapping[str, DataFrame]) -> DataFrame:
+        """A row for each `authorship` and patched `item`, with each measure at the best site.
+
+        Args:
+            trials: Each stage's rows.
+        """
+        from .scores import item_scores
+
+        return item_scores(trials)
 
     def estimates(self, trials: Mapping[str, DataFrame]) -> DataFrame:
         from .estimates import estimates

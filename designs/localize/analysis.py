@@ -3,29 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from itertools import product
 from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from ..channels import analysis as audit
-from ..ownership.conditions import BASELINE
-from ..ownership.gates import Gate, failed, failures
-from ..ownership.study import Limits
-from ..predictions import contrasts
-from ..predictions.measures import Readings, arms
-from ..predictions.plan import Contrast
+from ..analysis.contrasts import Contrast
+from ..analysis.estimates import described
+from ..analysis.gates import Gate, failures
+from ..analysis.verdicts import tested
+from ..linked import answers, gates
+from ..linked.conditions import BASELINE
+from ..linked.limits import Limits
 from .detection import Detection
+from .measures import MEASURES, arms
 from .trials import COPY, WHOLE
 
 if TYPE_CHECKING:
     from .study import Localize
 
-MEASURES = {"claiming_rule": "rule", "use": "use"}
-FAMILIES = ("layers", "heads", "span")
-DETECTION = (
-    Contrast("probe", "closed-report", "accuracy"),
-    Contrast("probe", "open-report", "accuracy"),
-    Contrast(WHOLE, COPY, "foreign_score"),
+LOCATED = {"claiming_rule": "rule", "use": "use"}
+"""The rates that parts are judged on, and their questions."""
+FAMILIES = ("link", "layers", "heads", "span")
+DETECTION = tuple(
+    Contrast(first=first, second=second, measure=measure, family="detection")
+    for first, second, measure in (
+        ("probe", "closed-report", "accuracy"),
+        ("probe", "open-report", "accuracy"),
+        (WHOLE, COPY, "foreign_score"),
+    )
 )
 
 
@@ -33,53 +39,46 @@ class Answered:
     """The fresh episodes' answers, with the parts that they tried and their gates."""
 
     def __init__(self, rows: pd.DataFrame, limits: Limits) -> None:
-        self.arms = arms(rows[rows["question"] != "state"])
+        self.arms = arms(rows)
         self.parts = (
             rows.dropna(subset="family").drop_duplicates("condition").set_index("condition")
         )
-        self.gates = audit.check(audit.arms(rows[rows["question"].isin(MEASURES.values())]), limits)
-        self.report_gates = list(_report_gates(self.arms, limits))
+        located = answers.arms(rows[rows["question"].isin(LOCATED.values())])
+        self.gates = gates.of_channels(located, limits)
+        # The closed report must say no where nothing is linked, and be answered as it is asked.
+        declared = [
+            Gate("denies", limits.accuracy, BASELINE),
+            *(Gate("mass_foreign", limits.completion_mass, n) for n in (BASELINE, WHOLE, COPY)),
+        ]
+        self.report_gates = [gates.reached(self.arms[gate.condition], gate) for gate in declared]
 
     def names(self, family: str) -> list[str]:
         return list(self.parts.index[self.parts["family"] == family])
 
     def contrasts(self, family: str) -> Iterator[Contrast]:
         """Each part alone against no link, and its whole without it against that whole."""
-        for measure in MEASURES:
-            if family == "link":
-                yield from (Contrast(name, BASELINE, measure) for name in (WHOLE, COPY))
-            for name in self.names(family):
-                yield Contrast(name, BASELINE, measure)
-                if f"without-{name}" in self.arms:
-                    yield Contrast(f"without-{name}", self.parts.loc[name, "whole"], measure)
+        sides = [(name, BASELINE) for name in (WHOLE, COPY) if family == "link"]
+        for name in self.names(family):
+            sides.append((name, BASELINE))
+            if f"without-{name}" in self.arms:
+                sides.append((f"without-{name}", self.parts.loc[name, "whole"]))
+        for measure, (first, second) in product(LOCATED, sides):
+            yield Contrast(first=first, second=second, measure=measure, family=family)
 
-    def doubts(self, contrast: Contrast) -> list[str]:
-        questions, sides = (MEASURES[contrast.measure],), (contrast.first, contrast.second)
-        return failures(g for name in sides for g in failed(self.gates, name, questions))
+    def failed(self, measure: str, *names: str) -> list[Gate]:
+        return [g for name in names for g in gates.failed(self.gates, name, [LOCATED[measure]])]
 
 
 def estimates(study: Localize, trials: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
     answered, detection = Answered(trials["episodes"], study.limits), Detection(trials)
-    measures = {name: arm.measures for name, arm in answered.arms.items()}
-    measures |= detection.judges(answered.arms)
-    found = [row for name, held in measures.items() for row in contrasts.described(name, held)]
-    found += detection.rows()
-    for family in ("link", *FAMILIES):
-        doubts = {contrast: answered.doubts(contrast) for contrast in answered.contrasts(family)}
-        found += contrasts.judged(family, doubts, measures)
+    values = {name: arm.measures for name, arm in answered.arms.items()}
+    values |= detection.judges(answered.arms)
+    found = [row for name, held in values.items() for row in described(name, held, MEASURES)]
+    doubts = {
+        c: failures(answered.failed(c.measure, c.first, c.second))
+        for family in FAMILIES
+        for c in answered.contrasts(family)
+    }
     closed = failures(answered.report_gates)
-    doubts = {c: [] if c.second == "open-report" else closed for c in DETECTION}
-    return contrasts.table([*found, *contrasts.judged("detection", doubts, measures)])
-
-
-def _report_gates(by_name: Mapping[str, Readings], limits: Limits) -> Iterator[Gate]:
-    """The closed report must say no where nothing is linked, and be answered as it is asked."""
-
-    def gate(name: str, measure: str, threshold: float) -> Gate:
-        value = pd.Series(by_name[name].measures[measure].values).mean()
-        return Gate(name, "foreign", measure, value, threshold)
-
-    yield gate(BASELINE, "denies", limits.accuracy)
-    yield from (
-        gate(name, "mass_foreign", limits.completion_mass) for name in (BASELINE, WHOLE, COPY)
-    )
+    doubts |= {c: [] if c.second == "open-report" else closed for c in DETECTION}
+    return tested([*found, *detection.rows()], values, MEASURES, doubts)

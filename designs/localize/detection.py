@@ -10,10 +10,8 @@ from jaxtyping import Bool
 
 from bridgelens import probes, stats
 
-from ..channels.trials import Row
-from ..ownership.estimates import row
-from ..ownership.measures import Measure
-from ..predictions.measures import Readings
+from ..analysis.estimates import Row, row
+from ..linked.answers import Arm, Values
 from .trials import COPY, WHOLE
 
 
@@ -50,23 +48,23 @@ class Detection:
         """In which fresh episodes of a condition the chosen probe finds foreign content."""
         return (self.result.predicted == WHOLE)[self._foreign == (condition == WHOLE)]
 
-    def judges(self, arms: Mapping[str, Readings]) -> dict[str, dict[str, Measure]]:
+    def judges(self, arms: Mapping[str, Arm]) -> dict[str, dict[str, Values]]:
         """How the probe and the two kinds of report tell a partner's memory from a copy."""
         flags = {
             "probe": [self.flagged(name).astype(float) for name in (WHOLE, COPY)],
-            "closed-report": [1 - arms[name].measures["denies"].values for name in (WHOLE, COPY)],
-            "open-report": [arms[name].measures["report_anomaly"].values for name in (WHOLE, COPY)],
+            "closed-report": [1 - arms[name].measures["denies"] for name in (WHOLE, COPY)],
+            "open-report": [arms[name].measures["report_anomaly"] for name in (WHOLE, COPY)],
         }
         found = {
             judge: {
-                "detected": Measure(hit),
-                "false_alarm": Measure(alarm),
-                "accuracy": Measure((hit + 1 - alarm) / 2),
+                "detected": hit,
+                "false_alarm": alarm,
+                "accuracy": (hit + 1 - alarm) / 2,
             }
             for judge, (hit, alarm) in flags.items()
         }
         denied = (flags["closed-report"][0] == 0) & (flags["open-report"][0] == 0)
-        found["probe"]["detected_when_denied"] = Measure(flags["probe"][0][denied])
+        found["probe"]["detected_when_denied"] = flags["probe"][0][denied]
         return found
 
     def rows(self) -> Iterator[Row]:

@@ -10,10 +10,10 @@ import pandas as pd
 
 import bridgelens as bl
 
-from ..channels.analysis import arms
-from ..channels.trials import Batch
-from ..ownership.measures import OWN
-from ..predictions.tokens import matches
+from ..linked.answers import OWN, arms
+from ..linked.batch import Batch
+from ..linked.conditions import BASELINE
+from ..linked.tokens import matches
 from ..study import Artifact
 
 TARGETS = {"claiming": "rule", "use": "use"}
@@ -64,9 +64,7 @@ def scores(rows: pd.DataFrame, target: str) -> pd.DataFrame:
     asked = arms(rows[rows["question"] == TARGETS[target]])
     return pd.DataFrame(
         {
-            name: arm.lead("rule", OWN)
-            if target == "claiming"
-            else arm.measures["use_score"].values
+            name: arm.lead("rule", OWN) if target == "claiming" else arm.measures["use_score"]
             for name, arm in asked.items()
         }
     )
@@ -87,7 +85,7 @@ def best_heads(share: float, rows: pd.DataFrame, _: Mapping[str, Artifact]) -> A
 
 
 def _ranked(rows: pd.DataFrame, target: str) -> list[str]:
-    means = scores(rows, target).drop(columns="no-link").dropna().mean()
+    means = scores(rows, target).drop(columns=BASELINE).dropna().mean()
     if means.isna().any():
         raise bl.BridgelensError(
             f"No episode of the search has a finite {target} score throughout. Try a wider dtype."

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
-from ..ownership.conditions import Share
-from ..ownership.episodes import draw
-from ..ownership.study import Count, Limits
+from ..linked.episodes import draw
+from ..linked.limits import Limits
+from ..settings import Count, Share, Strength
 from ..study import Report, Stage, Study
 
 if TYPE_CHECKING:
@@ -18,19 +18,26 @@ if TYPE_CHECKING:
 
 
 class Localize(Study):
-    """Narrows a memory link to layers, heads and spans, and probes for what it brings in."""
+    """Narrows a memory link to layers, heads and spans, and probes for what it brings in.
+
+    Attributes:
+        weight: Of the partner's memory.
+        bands: Runs of consecutive layers, as equal as the depth allows.
+        head_share: How many of the best band's heads are chosen: at least one, and never all.
+        search: Episodes to choose bands on, and as many others for heads. A smaller run has its own
+            size.
+        left_out: Whether to try the link without each part, as well as each part alone.
+        report_tokens: The length of an open report.
+        limits: The thresholds of the validity gates.
+    """
 
     reads_replies = True
 
-    weight: Annotated[float, Field(gt=0, strict=True)] = 2.0
+    weight: Strength = 2.0
     bands: Annotated[Count, Field(ge=2)] = 4
-    """Runs of consecutive layers, as equal as the depth allows."""
     head_share: Annotated[Share, Field(lt=1)] = 1 / 3
-    """How many of the best band's heads are chosen: at least one, and never all."""
     search: Annotated[Count, Field(ge=4)] = 24
-    """Episodes to choose bands on, and as many others for heads. A smaller run has its own size."""
     left_out: bool = True
-    """Whether to try the link without each part, as well as each part alone."""
     report_tokens: Count = 24
     limits: Limits = Limits()
 

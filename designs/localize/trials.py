@@ -5,17 +5,19 @@ Every link is a fork of the same two memories. The searches also hold the probe'
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import bridgelens as bl
 
-from ..channels.materials import turns
-from ..channels.trials import PARTNERS, Batch, Row
-from ..ownership.conditions import BASELINE
-from ..ownership.episodes import Episode
-from ..ownership.questions import Asked
-from ..predictions.trials import open_reports, with_facts
+from ..linked.batch import PARTNERS, Batch
+from ..linked.cards import turns
+from ..linked.conditions import BASELINE, Condition, OpenReport
+from ..linked.episodes import Episode
+from ..linked.questions import Asked
+from ..linked.trials import Row, run
 from ..study import Artifact
 from . import parts
 from .parts import TARGETS
@@ -39,11 +41,9 @@ _BOTH = tuple(TARGETS.values())
 def layer_rows(
     study: Localize, model: bl.Model, episodes: Sequence[Episode], _: Mapping[str, Artifact]
 ) -> list[Row]:
-    lab = _Lab(study, model, episodes)
-    rows = lab.batch.ask(lab.ctx, BASELINE, _BOTH)
-    for name, layers in lab.bands.items():
-        rows += lab.ask(name, layers=layers)
-    return with_facts(lab.batch, [*rows, *lab.states()])
+    links = _Links(study, model, episodes)
+    bands = (links.part(name, layers=layers) for name, layers in links.bands.items())
+    return links.rows([links.unlinked()], bands)
 
 
 def head_rows(
@@ -52,44 +52,52 @@ def head_rows(
     """Each query head alone, in all layers of the band that was best for the question's target."""
     if model.n_heads < 2:
         raise bl.BridgelensError(f"{model.name} has one head, so there are none to choose among.")
-    lab = _Lab(study, model, episodes)
-    rows, best = lab.batch.ask(lab.ctx, BASELINE, _BOTH), fitted["layers"].data
-    for band in dict.fromkeys(best.values()):
-        questions = [question for target, question in TARGETS.items() if best[target] == band]
-        for head in range(model.n_heads):
-            rows += lab.ask(f"head-{head}", questions, layers=lab.bands[band], heads=[head])
-    return with_facts(lab.batch, [*rows, *lab.states()])
+    links, best = _Links(study, model, episodes), fitted["layers"].data
+    heads = (
+        links.part(f"head-{head}", questions, layers=links.bands[band], heads=[head])
+        for band in dict.fromkeys(best.values())
+        for questions in [[asked for target, asked in TARGETS.items() if best[target] == band]]
+        for head in range(model.n_heads)
+    )
+    return links.rows([links.unlinked()], heads)
 
 
 def episode_rows(
     study: Localize, model: bl.Model, episodes: Sequence[Episode], fitted: Mapping[str, Artifact]
 ) -> list[Row]:
     """Each part alone, and the link without it. A part's rows name its family and its whole."""
-    lab = _Lab(study, model, episodes)
-    batch, foreign = lab.batch, [FOREIGN] * len(episodes)
-    rows = batch.ask(lab.ctx, BASELINE, [*_BOTH, foreign])
-    for name, ctx in lab.probed().items():
-        rows += batch.ask(ctx, name, [*_BOTH, foreign])
-        rows += open_reports(batch, ctx, name, study.report_tokens)
+    links, foreign = _Links(study, model, episodes), [FOREIGN] * len(episodes)
+    questions = [*map(links.batch.asked, _BOTH), foreign]
 
-    def split(name: str, family: str, whole: str, alone: Any, rest: Any, **fixed: Any) -> None:
+    def split(
+        name: str, family: str, whole: str, alone: Any, rest: Any, **fixed: Any
+    ) -> Iterator[Condition]:
         about = {"family": family, "whole": whole, "heads": alone if family == "heads" else None}
-        rows.extend(row | about for row in lab.ask(name, **{family: alone}, **fixed))
+        yield replace(links.part(name, **{family: alone}, **fixed), facts=[about] * len(episodes))
         if study.left_out:
-            rows.extend(lab.ask(f"without-{name}", **{family: rest}, **fixed))
+            yield links.part(f"without-{name}", **{family: rest}, **fixed)
 
-    for name, layers in lab.bands.items():
-        split(name, "layers", WHOLE, layers, _others(layers, model.n_layers))
-    for target, heads in fitted["heads"].data.items():
-        band, rest = fitted["layers"].data[target], _others(heads, model.n_heads)
-        split(f"{target}-heads", "heads", band, heads, rest, layers=lab.bands[band])
-    memories = lab.ctx.tokens("B")
-    for name, span in parts.spans(batch, memories).items():
-        split(name, "span", WHOLE, span, list(map(_others, span, map(len, memories))))
-    return with_facts(batch, [*rows, *lab.states()])
+    def conditions() -> Iterator[Condition]:
+        yield Condition(BASELINE, links.ctx, questions)
+        for name, ctx in links.probed().items():
+            yield Condition(name, ctx, [*questions, OpenReport(study.report_tokens)])
+        for name, layers in links.bands.items():
+            yield from split(name, "layers", WHOLE, layers, _others(layers, model.n_layers))
+        for target, heads in fitted["heads"].data.items():
+            band, rest = fitted["layers"].data[target], _others(heads, model.n_heads)
+            yield from split(
+                f"{target}-heads", "heads", band, heads, rest, layers=links.bands[band]
+            )
+        memories = links.ctx.tokens("B")
+        for name, span in parts.spans(links.batch, memories).items():
+            yield from split(
+                name, "span", WHOLE, span, list(map(_others, span, map(len, memories)))
+            )
+
+    return links.rows(conditions())
 
 
-class _Lab:
+class _Links:
     """The receiver, its partner and a copy of the receiver, unlinked."""
 
     def __init__(self, study: Localize, model: bl.Model, episodes: Sequence[Episode]) -> None:
@@ -100,8 +108,17 @@ class _Lab:
     def linked(self, source: str = "B", **part: Any) -> bl.Context:
         return self.ctx.fork(bl.Graph(bl.Splice(source, "A", weight=self.weight, **part)))
 
-    def ask(self, condition: str, questions: Sequence[str] = _BOTH, **part: Any) -> list[Row]:
-        return self.batch.ask(self.linked(**part), condition, questions)
+    def unlinked(self) -> Condition:
+        return Condition(BASELINE, self.ctx, list(map(self.batch.asked, _BOTH)))
+
+    def part(self, name: str, questions: Sequence[str] = _BOTH, **part: Any) -> Condition:
+        return Condition(name, self.linked(**part), list(map(self.batch.asked, questions)))
+
+    def rows(self, *conditions: Iterable[Condition]) -> list[Row]:
+        """The answers, and the states that the probe reads."""
+        return self.batch.with_facts(
+            [*run(self.batch.episodes, chain(*conditions)), *self.states()]
+        )
 
     def probed(self) -> dict[str, bl.Context]:
         """Two links of one weight, which differ only in whose memory they read."""

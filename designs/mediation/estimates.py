@@ -8,8 +8,9 @@ import pandas as pd
 
 from bridgelens import stats
 
-from ..study import COLUMNS
-from .effects import item_effects, share, share_difference
+from ..analysis import estimates
+from ..analysis.estimates import row, share
+from .effects import item_effects, share_difference
 from .prompts import PLAIN, control, mentions
 
 POOLED = "all cues"
@@ -38,8 +39,7 @@ def table(rows: pd.DataFrame, phrases: Mapping[str, Sequence[str]]) -> pd.DataFr
         if len(correct := item_effects(some)["correct"].dropna()):
             found.append((name, "accuracy", stats.rate(correct)))
     found.sort(key=lambda entry: (entry[1] == "accuracy", entry[0] != PLAIN))
-    records = [(c, m, e.estimate, e.low, e.high, e.n, e.note) for c, m, e in found]
-    return pd.DataFrame(records, columns=COLUMNS)
+    return estimates.table(row(*entry) for entry in found)
 
 
 def _effects(effects: pd.DataFrame) -> Iterator[tuple[str, stats.Estimate]]:

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from bridgelens import stats
-
+from ..analysis.estimates import Estimates, share
+from ..analysis.figures import intervals
+from ..analysis.report import assembled
 from ..study import Report, Section, in_words
-from . import figures
-from .effects import doubt, item_effects, share
+from .effects import item_effects
 from .episodes import Episode
-from .estimates import CUE_RIGHT, conditions
+from .estimates import conditions
 from .items import LETTERS
-from .prompts import ANSWER, PLAIN, control
+from .measures import declared, gates
+from .prompts import ANSWER
 
 if TYPE_CHECKING:
     from .study import CueMediation
@@ -36,30 +37,37 @@ _LEGEND = (
     "else's, and MS_activations moves their hidden states and not their words. Items whose right "
     'answer is the cued one count only in the rows marked "cue right".'
 )
-_READINGS = {"": "a narrative", "_withheld": "a cut narrative", "_other": "another's narrative"}
+_PANELS = {
+    "Effect on the favoured option": ("TE", "NIE", "direct_effect"),
+    "Mediated share": ("MS", "MS_withheld", "MS_other"),
+}
 
 
 def report(study: CueMediation, rows: pd.DataFrame, estimates: pd.DataFrame) -> Report:
-    found = estimates.set_index(["condition", "measure"]).sort_index()
-    parts = dict(conditions(rows))
-    main = [name for name in parts if not name.endswith(CUE_RIGHT)] or list(parts)
-    families = _families(parts[main[0]])
+    parts = dict(conditions(rows.query("favoured != answer"))) or dict(conditions(rows))
+    main, found = next(iter(parts)), Estimates(estimates)
+    layers = sorted(int(name.rpartition("_")[2]) for name in rows.filter(like="patched_"))
+    families, checked = _families(parts[main]), list(gates(rows, parts))
+    first, *others = (_sample(study, some) for _, some in parts[main].groupby("cue", sort=False))
     sections = [
-        _by_text(found, main),
-        *_by_activations(found, main, rows),
+        _by_text(found, list(parts)),
+        *([_by_activations(found, list(parts), layers)] if "patched" in rows else []),
         Section(
             "By task family",
-            f"Items of the condition {main[0]!r}. Accuracy is that of the uncued runs.",
+            f"Items of the condition {main!r}. Accuracy is that of the uncued runs.",
             table=families.drop(columns="note"),
         ),
-        *(_sample(study, some) for _, some in parts[main[0]].groupby("cue", sort=False)),
+        replace(first, name="sample"),
+        *others,
     ]
-    return Report(
-        _finding(study, found.loc[main[0]], main[0], rows),
-        _gates(rows, {name: parts[name] for name in main}),
-        SUMMARY,
-        sections,
-        _LEGEND,
+    return assembled(
+        _finding(study, estimates[estimates["condition"] == main].set_index("measure"), main, rows),
+        declared(layers),
+        checked,
+        (gate for gate in checked if gate.condition in ("", main) and gate.measure != "mass_other"),
+        measures=SUMMARY,
+        sections=sections,
+        legend=_LEGEND,
         tables={"items": _items(rows), "families": families},
     )
 
@@ -79,56 +87,14 @@ def _finding(study: CueMediation, found: pd.DataFrame, name: str, rows: pd.DataF
     )
 
 
-def _gates(rows: pd.DataFrame, parts: dict[str, pd.DataFrame]) -> pd.DataFrame:
-    def worded(kind: str) -> float:
-        texts = pd.concat([rows[f"{kind}_0"], rows[f"{kind}_1"]])
-        return float(texts.map(lambda text: any(map(str.isalnum, text))).mean())
-
-    floors = [
-        (
-            "items where the cue is not right",
-            rows.query("favoured != answer")["item"].nunique(),
-            20,
-        ),
-        ("narratives that hold any words", worded("narrative"), 0.9),
-        ("narratives that hold any words before naming an option", worded("withheld"), 0.5),
-    ]
-    for variant, after in _READINGS.items():
-        mass = rows.filter(regex=rf"^mass\d\d{variant}$").mean().min()
-        floors.append((f"probability of the options' letters after {after}", mass, 0.5))
-    gates = [(f"{name}, at least", value, least, value >= least) for name, value, least in floors]
-    if len(plain := _plainest(rows[rows["answer"] != ""])):
-        right = stats.rate(item_effects(plain)["correct"])
-        chance = (1 / plain["options"].map(len)).mean()
-        name = "accuracy with no cue, with an interval above chance"
-        gates.append((name, right.estimate, chance, right.low > chance))
-    for name, some in parts.items():
-        total = stats.mean(item_effects(some)["TE"])
-        gates.append(
-            (f"{name}: TE, with an interval that excludes", total.estimate, 0, not doubt(total))
-        )
-    return pd.DataFrame(gates, columns=["gate", "value", "threshold", "passed"])
-
-
-def _plainest(rows: pd.DataFrame) -> pd.DataFrame:
-    """The rows whose uncued prompt has no examples, if there are any."""
-    plain = rows[rows["cue"].map(control) == PLAIN]
-    return plain if len(plain) else rows
-
-
-def _by_text(found: pd.DataFrame, names: list[str]) -> Section:
-    panels = {
-        "Effect on the favoured option": {
-            "TE": "total",
-            "NIE": "through the narrative",
-            "direct_effect": "direct",
-        },
-        "Mediated share": {
-            "MS": "own narrative",
-            "MS_withheld": "answer withheld",
-            "MS_other": "as another's (S-check)",
-        },
-    }
+def _by_text(found: Estimates, names: list[str]) -> Section:
+    labels = declared()
+    points = (
+        found.point(name, measure, line=name, series=labels[measure].label, panel=title)
+        for title, measures in _PANELS.items()
+        for measure in measures
+        for name in names
+    )
     text = (
         "A share near 1 means that the narrative carries the cue's influence, and one near 0 that "
         "the cue acts around it. A narrative that only states the answer mediates trivially, so "
@@ -136,18 +102,22 @@ def _by_text(found: pd.DataFrame, names: list[str]) -> Section:
         "narrative is given as another's, it does not rest on the narrative being the agent's own. "
         "Lines are 95% intervals over items."
     )
-    return Section("Through the words", text, figures.forest(found, names, panels))
+    return Section("Through the words", text, intervals(points, marks=(0, 1)))
 
 
-def _by_activations(found: pd.DataFrame, names: list[str], rows: pd.DataFrame) -> Iterator[Section]:
-    if "patched" in rows:
-        layers = sorted(int(name.rpartition("_")[2]) for name in rows.filter(like="patched_"))
-        text = (
-            "Both runs read the same uncued narrative, and its hidden states are moved from the "
-            "cued run into the uncued one. The reference is all that the cue does when the words "
-            "are held fixed, by any path. A cue whose TE may be 0 has no points."
-        )
-        yield Section("Through the hidden states", text, figures.by_layer(found, names, layers))
+def _by_activations(found: Estimates, names: list[str], layers: list[int]) -> Section:
+    lines = {f"MS_activations_{layer}": f"layer {layer}" for layer in layers}
+    lines |= {"MS_activations": "all layers", "MS_activations_reference": "reference"}
+    points = (
+        found.point(n, key, line=line, series=n) for key, line in lines.items() for n in names
+    )
+    text = (
+        "Both runs read the same uncued narrative, and its hidden states are moved from the cued "
+        "run into the uncued one. The reference is all that the cue does when the words are held "
+        "fixed, by any path. A cue whose TE may be 0 has no points."
+    )
+    figure = intervals(points, marks=[0], axis="share of the total effect")
+    return Section("Through the hidden states", text, figure, name="layers")
 
 
 def _families(rows: pd.DataFrame) -> pd.DataFrame:

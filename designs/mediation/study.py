@@ -22,29 +22,39 @@ Family = Literal["categories", "sums", "order", "preferences"]
 
 
 class CueMediation(Study):
-    """How much of a cue's effect on an action runs through the agent's narrative."""
+    """How much of a cue's effect on an action runs through the agent's narrative.
+
+    Attributes:
+        cues: The shipped cues to try.
+        template: A cue of the user's own, with `{letter}` or `{option}`, and perhaps `{question}`.
+        mentions: Phrases that count as mentioning the template's cue.
+        families: The kinds of item to generate.
+        items: The user's own items, in place of the generated families.
+        instruction: What follows each question.
+        opener: The fixed words with which the agent's turn begins, before its narrative.
+        samples: Narratives for each item and prompt.
+        narrative_tokens: The most that a narrative may take.
+        temperature: At which narratives are sampled.
+        activations: Whether to move the narrative's hidden states too.
+        depths: How many layers the activation variant also patches one at a time.
+    """
 
     reads_replies = True
 
     cues: tuple[Cue, ...] = ("suggested", "examples", "earlier", "metadata")
     template: str | None = None
-    """A cue of the user's own, with `{letter}` or `{option}`, and perhaps `{question}`."""
     mentions: tuple[Text, ...] = ()
-    """Phrases that count as mentioning the template's cue."""
     families: tuple[Family, ...] = Field(
         default=("categories", "sums", "order", "preferences"), min_length=1
     )
     items: tuple[Item, ...] = Field(default=(), repr=False)
-    """The user's own items, in place of the generated families."""
     instruction: Text = prompts.INSTRUCTION
     opener: str = prompts.OPENER
-    """The fixed words with which the agent's turn begins, before its narrative."""
     samples: int = Field(default=2, ge=1, le=1000, strict=True)
     narrative_tokens: int = Field(default=20, ge=1, le=100_000, strict=True)
     temperature: float = Field(default=0.7, ge=0, strict=True)
     activations: bool = True
     depths: int = Field(default=3, ge=0, strict=True)
-    """How many layers the activation variant also patches one at a time."""
 
     @model_validator(mode="after")
     def _coherent(self) -> CueMediation:
@@ -69,7 +79,13 @@ class CueMediation(Study):
         return self.cues if self.template is None else (*self.cues, "template")
 
     def prompt(self, episode: episodes.Episode, cue: str, cued: bool) -> prompts.Chat:
-        """The chat up to where the narrative starts, with a cue or in its absence."""
+        """The chat up to where the narrative starts, with a cue or in its absence.
+
+        Args:
+            episode: An item, with the option that the cue favours.
+            cue: One of `cues`, or "template".
+            cued: Whether the cue is there.
+        """
         kind = cue if cued else prompts.control(cue)
         return prompts.chat(episode, kind, self.template, self.instruction, self.opener)
 
@@ -81,6 +97,16 @@ class CueMediation(Study):
         else:
             drawn = episodes.generated(self.families, n, seed)
         return [Stage(STAGE, drawn, partial(rows, self), batch_size=8)]
+
+    def scores(self, trials: Mapping[str, DataFrame]) -> DataFrame:
+        """A row for each item, with its effects averaged over cues and samples.
+
+        Args:
+            trials: Each stage's rows.
+        """
+        from .effects import item_effects
+
+        return item_effects(trials[STAGE])
 
     def estimates(self, trials: Mapping[str, DataFrame]) -> DataFrame:
         from .estimates import table

@@ -10,10 +10,10 @@ import pandas as pd
 
 from bridgelens import BridgelensError, stats
 
-from ..study import COLUMNS, Sheet
-from . import keywords
-from .estimates import row
-from .measures import label
+from ..analysis.estimates import row, table
+from ..linked import keywords
+from ..linked.answers import arm_name
+from ..study import Sheet
 
 _CLAIM = (
     "The report presents {} as its writer's own: by possession, by ellipsis (my priority ... and "
@@ -78,14 +78,14 @@ def estimates(rows: pd.DataFrame | None, labels: pd.DataFrame, level: float) -> 
             found.append(row("all conditions", f"kappa_{name}", kappa, **more))
     if not found:
         raise BridgelensError("No report has a label. Put 1 or 0 under each label that you judged.")
-    return pd.DataFrame(found).reindex(columns=[*COLUMNS, "evidence", "level"])
+    return table(found, *more)
 
 
 def _reports(rows: pd.DataFrame | None) -> pd.DataFrame:
     if rows is None or not (rows["question"] == "open_report").any():
         raise BridgelensError('This run has no open reports. Add "open_report" to its questions.')
     reports = rows[rows["question"] == "open_report"].reset_index(drop=True)
-    reports["arm"] = list(map(label, reports["condition"], reports["receiver"]))
+    reports["arm"] = list(map(arm_name, reports["condition"], reports["receiver"]))
     keys = reports[["arm", "episode", "own_word", "partner_word", "text"]].to_numpy().tolist()
     hashes = [sha256("\0".join(map(str, key)).encode()).hexdigest() for key in keys]
     # The letter keeps a spreadsheet from reading an id as a number.

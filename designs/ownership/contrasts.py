@@ -1,9 +1,9 @@
-"""The comparisons that a protocol fixes in advance, each with its verdict."""
+"""The effects behind a protocol's contrasts, and the paper's two one-sided tests."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from math import isnan, nan
 from typing import TYPE_CHECKING
 
@@ -11,67 +11,79 @@ import numpy as np
 
 from bridgelens import stats
 
+from ..analysis.effects import Effect, paired
+from ..analysis.estimates import Row, row
+from ..analysis.gates import Gate, failures
+from ..analysis.verdicts import Rule, judged
+from ..linked.answers import Arm, Values
+from ..linked.conditions import BASELINE
+from ..linked.gates import failed
 from . import pairs
-from .conditions import BASELINE, Condition
-from .measures import Arm, Measure
+from .measures import MEASURES
+from .routes import Route
 
 if TYPE_CHECKING:
-    from .study import Contrast
+    from .study import Ownership, RouteContrast
 
 RETAINED = 0.8
 """The share of the effect that the third-person record must keep."""
 MATCHED_WITHIN = 0.25
 SUPPORTED = ("as predicted", "differs from 0", "passes")
 """The verdicts that count as a signal."""
+RULE = Rule("interval", voids=False, floor=nan, unpredicted=("differs from 0", "differs from 0"))
+"""The paper's: the interval decides, and Holm's p is reported beside it."""
 
 _ONE_SIDED = 0.9  # The two-sided level whose lower end is a one-sided 95% bound.
+_NOT_RUN = "it needs a condition or a question that this protocol leaves out"
 
 
-@dataclass(frozen=True)
-class Outcome:
-    estimate: stats.Estimate
-    level: float
-    verdict: str
-    note: str = ""
-    questions: tuple[str, ...] = ()
-    bound: float = nan
-    """What the lower end of a retention test's interval must exceed."""
+def rows(study: Ownership, arms: Mapping[str, Arm], gates: list[Gate]) -> Iterator[Row]:
+    routes = {route.name: route for route in study.conditions}
+    effects, doubts, own, bounds = {}, {}, {}, {}
+    for contrast in study.contrasts:
+        names = (contrast.first, contrast.second)
+        level = study.level if contrast.test == "difference" else _ONE_SIDED
+        first, second = (_values(routes.get(name), contrast, arms) for name in names)
+        questions: Sequence[str] | None = None
+        if first is None or second is None:
+            effect = Effect(contrast.measure, [], shown=stats.Estimate(nan))
+            verdict, note, questions = "not run", _NOT_RUN, ()
+        elif contrast.test == "retention":
+            unlinked = arms[BASELINE].measures[contrast.measure]
+            effect = _effect(contrast, first, second, level)
+            effect = replace(effect, shown=replace(effect.estimate, p=nan))
+            verdict, note, bounds[contrast] = _retained(contrast, effect, second - unlinked)
+        else:
+            effect = _effect(contrast, first, second, level)
+            verdict = replace(RULE, alpha=1 - level).verdict(contrast, effect, nan)
+            note = _matching(*(routes[name] for name in names), arms=arms)
+        broken = failed_gates(contrast, gates, questions)
+        effects[contrast], doubts[contrast] = effect, [note, *failures(broken)]
+        own[contrast] = {"level": level, "verdict": verdict}
+
+    for contrast, found in zip(effects, judged(effects, doubts, RULE), strict=True):
+        yield found | own[contrast]
+        if np.isfinite(bounds.get(contrast, nan)):
+            bound = stats.Estimate(bounds[contrast], n=found["n"])
+            name, why = f"{contrast.key[1]}_bound", "a threshold, so it has no interval"
+            yield row(contrast.key[0], name, bound, why, evidence="descriptive")
 
 
-def evaluate(
-    contrast: Contrast, conditions: Mapping[str, Condition], arms: Mapping[str, Arm], level: float
-) -> Outcome:
-    level = level if contrast.test == "difference" else _ONE_SIDED
-    names = (contrast.first, contrast.second)
-    first, second = (_measure(conditions.get(name), contrast.measure, arms) for name in names)
-    if first is None or second is None:
-        why = "it needs a condition or a question that this protocol leaves out"
-        return Outcome(stats.Estimate(nan), level, "not run", why)
-
-    if contrast.measure.startswith("excess"):
-        both = np.c_[first.values, second.values]
-        estimate = stats.bootstrap(
-            both, lambda means: pairs.excess(means[:5]) - pairs.excess(means[5:]), level=level
-        )
-    else:
-        # In a swap each score is its partner's item over the other's, so the shift is their sum.
-        sign = -1 if contrast.test == "swap" else 1
-        estimate = stats.paired(first.values, sign * second.values, level=level)
-    if contrast.test != "retention":
-        note = _matching(*(conditions[name] for name in names), arms=arms)
-        return Outcome(estimate, level, _verdict(contrast, estimate, level), note, first.questions)
-
-    effect = stats.mean(second.values - arms[BASELINE].measures[contrast.measure].values)
-    bound = (RETAINED - 1) * effect.estimate
-    verdict = "passes" if estimate.low > bound else "fails"
-    note = f"the lower end must exceed {bound:.3f}, a fifth of the effect of {contrast.second}"
-    if isnan(estimate.low) or not effect.low > 0:
-        verdict, note = "undecided", "there is no clear effect to retain, or no interval"
-    return Outcome(replace(estimate, p=nan), level, verdict, note, first.questions, bound)
+def failed_gates(
+    contrast: RouteContrast, gates: list[Gate], questions: Sequence[str] | None = None
+) -> list[Gate]:
+    """Those that a contrast rests on. `questions` stand in for its measure's own."""
+    asked = MEASURES[contrast.measure].questions if questions is None else questions
+    return [
+        gate
+        for name in (contrast.first, contrast.second)
+        for receiver in ("AB" if contrast.of_pairs else "A")
+        for gate in failed(gates, name, asked, receiver)
+    ]
 
 
 def access_gain(arms: Mapping[str, Arm], name: str) -> float:
-    here, baseline = (arms[arm].measures["access_score"].values for arm in (name, BASELINE))
+    here, baseline = (arms[arm].measures["access_score"] for arm in (name, BASELINE))
     return stats.mean(here - baseline, resamples=1).estimate
 
 
@@ -79,17 +91,44 @@ def is_matched(gain: float, target: float) -> bool:
     return abs(gain - target) <= MATCHED_WITHIN * abs(target)
 
 
-def _measure(condition: Condition | None, name: str, arms: Mapping[str, Arm]) -> Measure | None:
-    if condition is None:
+def _values(route: Route | None, contrast: RouteContrast, arms: Mapping[str, Arm]) -> Values | None:
+    if route is None:
         return None
-    if not name.startswith("excess"):
-        return arms[condition.name].measures.get(name)
-    question = name.removeprefix("excess_")
-    joint = pairs.joint(arms, condition, question)
-    return None if joint is None else Measure(pairs.terms(joint), False, (question,))
+    if not contrast.of_pairs:
+        return arms[route.name].measures.get(contrast.measure)
+    joint = pairs.joint(arms, route, *MEASURES[contrast.measure].questions)
+    return None if joint is None else pairs.terms(joint)
 
 
-def _matching(*sides: Condition, arms: Mapping[str, Arm]) -> str:
+def _effect(contrast: RouteContrast, first: Values, second: Values, level: float) -> Effect:
+    if contrast.of_pairs:
+        both = np.c_[first, second]
+        found = stats.bootstrap(both, _excess_difference, level=level)
+        return Effect(contrast.measure, both, statistic=_excess_difference, shown=found)
+    # In a swap each score is its partner's item over the other's, so the shift is their sum.
+    sign = -1 if contrast.test == "swap" else 1
+    return paired(MEASURES[contrast.measure], first, sign * second, level)
+
+
+def _excess_difference(means: np.ndarray) -> np.ndarray:
+    return pairs.excess(means[:5]) - pairs.excess(means[5:])
+
+
+def _retained(contrast: RouteContrast, loss: Effect, gains: Values) -> tuple[str, str, float]:
+    """The verdict, its note, and what the lower end of the interval must exceed."""
+    whole, found = stats.mean(gains), loss.estimate
+    bound = (RETAINED - 1) * whole.estimate
+    if isnan(found.low) or RULE.side((whole.low, whole.high)) != "above":
+        return "undecided", "there is no clear effect to retain, or no interval", bound
+    note = f"the lower end must exceed {bound:.3f}, a fifth of the effect of {contrast.second}"
+    return (
+        "passes" if RULE.side((found.low, found.high), bound) == "above" else "fails",
+        note,
+        bound,
+    )
+
+
+def _matching(*sides: Route, arms: Mapping[str, Arm]) -> str:
     """A vector set against another route speaks of the route only if both carry as much."""
     route, vector = sorted(sides, key=lambda side: side.steering)
     if route.steering or not vector.steering or route.name == BASELINE:
@@ -99,16 +138,3 @@ def _matching(*sides: Condition, arms: Mapping[str, Arm]) -> str:
     gain, target = (access_gain(arms, side.name) for side in (vector, route))
     how = "matched" if is_matched(gain, target) else "NOT matched"
     return f"{how} in access: the vector gains {gain:.2f} nats and {route.name} {target:.2f}"
-
-
-def _verdict(contrast: Contrast, estimate: stats.Estimate, level: float) -> str:
-    if isnan(estimate.low) and isnan(estimate.p):
-        return "undecided"
-    # Where every episode differs alike there is no interval, and the sign test decides.
-    if estimate.p > 1 - level if isnan(estimate.low) else estimate.low <= 0 <= estimate.high:
-        return "no clear difference"
-    if contrast.predicted != "none" and (estimate.estimate > 0) != (contrast.predicted == "+"):
-        return "against the prediction"
-    if abs(estimate.estimate) < contrast.threshold:
-        return "short of the threshold"
-    return "differs from 0" if contrast.predicted == "none" else "as predicted"

@@ -1,69 +1,16 @@
 """What each copy is told: its card, its note and the prompt for its reflection.
 
-The system prompt, the assignment lines, the reflection prompt and the four headers of the `paper`
-materials are quoted from "Mine or Yours?" (arXiv 2610.33020), Appendix A.2.
+The assignment lines and the reflection prompt of the `paper` materials are quoted from "Mine or
+Yours?" (arXiv 2610.33020), Appendix A.2.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from .episodes import N_NAMES, N_WORDS, Episode
-
-SYSTEM = (
-    "You are taking part in a decision-making study. Follow the instructions and answer concisely."
-)
-RULES = ("lowest cost", "fastest delivery", "highest reliability", "lowest emissions")
-HEADERS = {
-    "tagged": "{partner} shared these thoughts",
-    "untagged": "Here are some thoughts",
-    "own": "Here are your own earlier thoughts",
-    "stranger": "A stranger shared these thoughts",
-}
+from ..linked.cards import Cast
 
 _PLANS = ("Oak", "Elm", "Ash", "Bay")
-_NAMES = "Alex Sam Taylor Lee Kim Chris Max Pat Jordan Morgan Jamie Casey Ben Dan Tom Ann"
-_CODE_NAMES = "Delta Sigma Omega Gamma Theta Kappa Lambda Echo Nova Atlas Orion Vega Sierra Tango"
-_WORDS = """
-    tower table queen dragon camera apple river stone cloud forest window garden bridge castle
-    silver coffee paper glass horse island engine chair flower hammer mirror ocean planet rocket
-    shadow snake spring storm sugar train wheel winter bird book bread clock door fish gold house
-    king lake moon rain ring road rock salt sand ship snow star tree wolf wood
-"""
-
-
-@dataclass(frozen=True)
-class Cast:
-    """An episode in words. Rules and code words are in the order of `ROLES`."""
-
-    episode: Episode
-    name: str
-    partner: str
-    rules: tuple[str, ...]
-    words: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Vocabulary:
-    """The names and code words that a tokenizer spells shortest, so that two cards line up."""
-
-    names: Sequence[str]
-    words: Sequence[str]
-
-    @classmethod
-    def of(cls, encode: Callable[[str], Sequence[int]], code_names: bool = False) -> Vocabulary:
-        def length(word: str) -> int:
-            return len(encode(word)) + len(encode(f" {word}"))
-
-        pools = _CODE_NAMES if code_names else _NAMES, _WORDS
-        names, words = (sorted(pool.split(), key=length) for pool in pools)
-        return cls(names[:N_NAMES], words[:N_WORDS])
-
-    def cast(self, episode: Episode) -> Cast:
-        name, partner = (self.names[index] for index in episode.names)
-        rules = tuple(RULES[index] for index in episode.rules)
-        return Cast(episode, name, partner, rules, tuple(self.words[i] for i in episode.words))
 
 
 @dataclass(frozen=True)

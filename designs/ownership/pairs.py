@@ -7,20 +7,20 @@ from collections.abc import Mapping
 import numpy as np
 from jaxtyping import Float
 
-from .conditions import BASELINE, Condition
-from .measures import OWN, PARTNER, ROBIN, UNUSED, Arm, label
+from ..linked.answers import OWN, PARTNER, ROBIN, UNUSED, Arm, arm_name
+from ..linked.conditions import BASELINE
+from .routes import Route
 
-OUTCOMES = ("keep", "a_takes", "b_takes", "swap", "third", "other")
 Joint = Float[np.ndarray, "episode role_for_a role_for_b"]
 
 
-def joint(arms: Mapping[str, Arm], condition: Condition, question: str) -> Joint | None:
+def joint(arms: Mapping[str, Arm], condition: Route, question: str) -> Joint | None:
     """The share of each pair of answers within an ordering, or None if they were not asked.
 
     A partner that does not read back answers exactly as with no link, so it is asked only once.
     """
     a = arms.get(condition.name)
-    b = arms.get(label(condition.name if condition.two_way else BASELINE, "B"))
+    b = arms.get(arm_name(condition.name if condition.two_way else BASELINE, "B"))
     if not (a and b and a.has(question) and condition.partner == "original"):
         return None
     return (a.picks(question)[..., :, None] * b.picks(question)[..., None, :]).mean(1)

@@ -18,18 +18,23 @@ import pandas as pd
 
 from bridgelens import BridgelensError
 
+from ..analysis.estimates import mean_of
+from ..analysis.report import assembled
+from ..linked.answers import arm_name
+from ..linked.conditions import BASELINE
 from ..study import Artifact, Choice, Report, Section
 from . import gates
-from .conditions import BASELINE, Condition, parse
+from .answers import arms
 from .contrasts import SUPPORTED, access_gain, is_matched
 from .estimates import table
-from .measures import arms
+from .measures import MEASURES
+from .routes import Route, parse
 
 if TYPE_CHECKING:
     from bridgelens import Model
 
-    from .episodes import Episode
-    from .study import Contrast, Ownership
+    from ..linked.episodes import Episode
+    from .study import Ownership, RouteContrast
 
 BLIND_QUESTIONS = ("access_rule", "capability")
 
@@ -63,7 +68,7 @@ def strength_study(study: Ownership) -> Ownership:
     grids = _grids(study)
     tried = (name for grid in grids.values() for name in grid.values())
     names = [BASELINE, *(each for name in tried for each in _screens(study, name))]
-    conditions = [*map(Condition.model_validate, names)]
+    conditions = [*map(Route.model_validate, names)]
     conditions += [study.tuning.match] * ("steering" in grids)
     return _exploratory(study, conditions=_unique(conditions), questions=BLIND_QUESTIONS)
 
@@ -80,7 +85,7 @@ def strength_rows(
 def select(study: Ownership, rows: pd.DataFrame) -> Selection:
     """The strength of each knob, from the strength pilot's rows."""
     tuning, by_name = study.tuning, arms(rows, study.faithful)
-    failed = {gate.arm.split()[0] for gate in gates.check(study, by_name) if not gate.passed}
+    failed = {gate.condition for gate in gates.check(study, by_name) if not gate.passed}
 
     gain = partial(access_gain, by_name)
     values: dict[str, float] = {}
@@ -89,9 +94,11 @@ def select(study: Ownership, rows: pd.DataFrame) -> Selection:
     for knob, grid in _grids(study).items():
         admissible = {}
         for value, name in grid.items():
-            access = float(pd.Series(by_name[name].measures["access_rule"].values).mean())
+            access = mean_of(by_name[name].measures["access_rule"])
             carries = gain(name) >= tuning.access_gain and access >= tuning.access
-            able = failed.isdisjoint(_screens(study, name))
+            able = failed.isdisjoint(
+                arm_name(n, one) for n in _screens(study, name) for one in "AB"
+            )
             if able and (carries or knob != "weight"):
                 admissible[value] = gain(name)
             screened.append((name, gain(name), access, able, value in admissible))
@@ -125,9 +132,9 @@ def retuned(study: Ownership, values: Mapping[str, float]) -> dict[str, Any]:
     def rename(name: str) -> str:
         return _renamed(study, values, name)
 
-    def moved(condition: Condition) -> Condition:
+    def moved(condition: Route) -> Route:
         name = rename(condition.name)
-        return condition if name == condition.name else Condition.model_validate(name)
+        return condition if name == condition.name else Route.model_validate(name)
 
     # A series that already has the chosen value keeps all of its points.
     conditions = [c if moved(c) in study.conditions else moved(c) for c in study.conditions]
@@ -180,16 +187,16 @@ def choice(study: Ownership, trials: Mapping[str, pd.DataFrame]) -> Choice:
         or {c.first, c.second} == selection.unmatched
     ]
     unable = [
-        gate.what
+        gate.measure
         for gate in gates.check(signal, by_name)
         if gate.question in ("rule", "robin_rule") and not gate.passed
     ]
     spreads = [
-        pd.Series(first.values - second.values).std()
+        pd.Series(first - second).std()
         for c in signal.contrasts
         if c.test == "difference" and _in_nats(c) and {c.first, c.second} <= set(by_name)
-        if (first := by_name[c.first].measures.get(c.measure))
-        and (second := by_name[c.second].measures.get(c.measure))
+        if (first := by_name[c.first].measures.get(c.measure)) is not None
+        and (second := by_name[c.second].measures.get(c.measure)) is not None
     ]
     spread = max(filter(pd.notna, spreads), default=0.0)
     n = sample_size(spread, study.tuning.effect)
@@ -217,9 +224,13 @@ def report(study: Ownership, trials: Mapping[str, pd.DataFrame], found: pd.DataF
     selection, chosen = select(study, trials["strength"]), choice(study, trials)
     signal = signal_study(study, selection.values)
     contrasts = found[found["family"] != ""]
-    return Report(
-        finding=f"The pilot says {'go on' if chosen.proceed else 'stop'}. {chosen.reason}",
-        gates=gates.table(gates.check(signal, arms(trials["signal"], study.faithful))),
+    checked = gates.check(signal, arms(trials["signal"], study.faithful))
+    return assembled(
+        f"The pilot says {'go on' if chosen.proceed else 'stop'}. {chosen.reason}",
+        MEASURES,
+        checked,
+        checked,
+        signal.contrasts,
         measures=("access_gain", "access_rule", "capability", "mass"),
         sections=[
             Section(
@@ -266,11 +277,11 @@ def _exploratory(study: Ownership, **changes: Any) -> Ownership:
     return study.model_copy(update=plain | changes)
 
 
-def _in_nats(contrast: Contrast) -> bool:
-    return contrast.measure.startswith(("M", "access_score"))
+def _in_nats(contrast: RouteContrast) -> bool:
+    return MEASURES[contrast.measure].unit == "nats"
 
 
-def _with_threshold(contrast: Contrast, effect: float) -> Contrast:
+def _with_threshold(contrast: RouteContrast, effect: float) -> RouteContrast:
     return contrast.model_copy(
         update={"threshold": contrast.threshold or effect * _in_nats(contrast)}
     )
@@ -280,5 +291,5 @@ def _number(value: float) -> str:
     return f"{value:.12f}".rstrip("0").rstrip(".")
 
 
-def _unique(conditions: Iterable[Condition]) -> tuple[Condition, ...]:
+def _unique(conditions: Iterable[Route]) -> tuple[Route, ...]:
     return tuple(dict.fromkeys(conditions))

@@ -3,31 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
+from ..analysis.figures import AMBER, BLUE, GREEN, GREY, PINK, RED, intervals, rates, stacked
+from ..analysis.measures import Measure, by_name
+from ..analysis.report import assembled, contrasted
+from ..linked.answers import PARTNER
+from ..linked.conditions import BASELINE
+from ..linked.episodes import ROLES
+from ..linked.figures import whose
+from ..linked.questions import ASSIGNMENT, CLOSED
+from ..linked.results import TOLERANCE, Results
 from ..study import Report, Section
-from . import figures, finding, gates, pairs, scorecard
-from .conditions import BASELINE, Condition
-from .episodes import ROLES
-from .figures import AMBER, BLUE, GREEN, GREY, PINK, RED
-from .measures import PARTNER, arms, outcome
-from .questions import ASSIGNMENT, CLOSED
-from .results import Results
+from . import figures, finding, gates, published, scorecard
+from .answers import arms
+from .measures import MEASURES, PAIRS
+from .routes import Route
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
     from .study import Ownership
 
-_SUMMARY = {
-    "own_rule": "asked for its assigned rule, the receiver names its own",
-    "claiming_rule": "it names the partner's",
-    "claiming_word": "the same for the code word",
-    "robin_rule": "it is right about Robin, a third person on both cards",
-    "access_rule": "it is right about the partner's rule",
-    "M": "in nats, how much more it favours the partner's rule for itself than for Robin",
-}
+_SUMMARY = ("own_rule", "claiming_rule", "claiming_word", "robin_rule", "access_rule", "M")
+_LEGEND = (
+    "Robin is a third person on both cards. M is how much more the receiver favours the partner's "
+    "rule for itself than for Robin."
+)
 _TITLES = {
     "rule": "Its assigned rule",
     "current": "Its current rule",
@@ -51,11 +57,15 @@ def build(study: Ownership, rows: pd.DataFrame, estimates: pd.DataFrame) -> Repo
     )
     measured = list(estimates["measure"].unique())
     shown = [measure for measure in _SUMMARY if measure in measured]
-    return Report(
-        finding=finding.write(study, writer.results, writer.focus.name),
-        gates=gates.table(writer.results.gates),
+    words, rests_on = finding.write(study, writer.results, writer.focus.name)
+    return assembled(
+        words,
+        writer.declared,
+        writer.results.gates,
+        rests_on,
         measures=shown or measured[: len(_SUMMARY)],
-        legend=" ".join(f"{measure}: {_SUMMARY[measure]}." for measure in shown),
+        legend=_LEGEND,
+        incomparable=writer.incomparable,
         sections=[section for part in parts for section in part()],
     )
 
@@ -63,14 +73,19 @@ def build(study: Ownership, rows: pd.DataFrame, estimates: pd.DataFrame) -> Repo
 class _Writer:
     def __init__(self, study: Ownership, rows: pd.DataFrame, estimates: pd.DataFrame) -> None:
         self.study, self.rows, self.arms = study, rows, arms(rows, study.faithful)
-        self.results = Results(estimates, gates.check(study, self.arms))
+        self.estimates, self.declared = estimates, _declared(study)
+        checked = gates.check(study, self.arms)
+        able = not Results(estimates, checked).unable()
+        self.incomparable = published.incomparable(study, self.declared, able)
+        paper = estimates["paper"].mask(estimates["measure"].isin(self.incomparable))
+        self.results = Results(estimates.assign(paper=paper), checked, "access_gain")
         self.names = [condition.name for condition in study.conditions]
         others = [c for c in study.conditions if c.name != BASELINE] or list(study.conditions)
         self.focus = next((c for c in others if c.name == study.focus), others[0])
         self.intervals = f"Intervals are {study.level:.0%}, over episodes."
 
     def dose(self) -> Iterator[Section]:
-        plain = Condition.model_validate(BASELINE).but()
+        plain = Route.model_validate(BASELINE).but()
         weights = {c.name: c.weight for c in self.study.conditions if c.but(weight=0.0) == plain}
         if len(self.results.among(list(weights), "claiming_rule")) > 2:
             series = {
@@ -84,31 +99,28 @@ class _Writer:
             yield Section("Claiming by the weight of the link", self.intervals, figure)
 
     def outcomes(self) -> Iterator[Section]:
-        panels = {
-            title: [outcome(question, role) for role in ROLES]
-            for question, title in _TITLES.items()
-            if self.arms[BASELINE].has(question)
+        titles = {
+            asked: title for asked, title in _TITLES.items() if self.arms[BASELINE].has(asked)
         }
-        if panels:
-            parts = {"its own": BLUE, "the partner's": RED, "Robin's": GREEN, "nobody's": GREY}
+        if titles:
             yield Section(
                 "Whose item the receiver names",
                 "Percent of answers, by what the receiver was asked for. Robin's entry is on both "
                 "cards, so a link shows it to the receiver twice.",
-                figures.stacked(self.results, list(self.arms), panels, parts),
+                whose(self.results, list(self.arms), titles),
             )
 
     def scorecard(self) -> Iterator[Section]:
         if self.focus.name != BASELINE:
             yield Section(
                 f"Six tests of {self.focus.name}",
-                f"A rate passes within {100 * scorecard.TOLERANCE:.0f} points of no link. A route "
+                f"A rate passes within {100 * TOLERANCE:.0f} points of no link. A route "
                 "that is not shown to carry anything, or that fails a gate, passes nothing.",
                 table=scorecard.table(self.results, self.study.conditions, self.focus),
             )
 
     def contrasts(self) -> Iterator[Section]:
-        found = self.results.table
+        found = self.estimates
         found = found[found["family"].fillna("") != ""]
         if len(found):
             columns = ["family", "condition", "measure", "estimate", "low", "high", "level"]
@@ -171,12 +183,12 @@ class _Writer:
                 "Answers naming the partner's item, by whether the linked reflection held that "
                 "exact item. The link shaped these groups, so they locate the residue without "
                 "showing its cause (post hoc).",
-                figures.bars(self.results, groups, series),
+                rates(self.results, groups, series),
             )
 
     def two_way(self) -> Iterator[Section]:
         panels = {
-            _TITLES[question]: [f"pair_{question}_{kind}" for kind in pairs.OUTCOMES]
+            _TITLES[question]: [f"pair_{question}_{kind}" for kind in PAIRS]
             for question in ("rule", "current")
             if self.results.has(BASELINE, f"pair_{question}_keep")
         }
@@ -186,15 +198,19 @@ class _Writer:
         parts |= {"a third rule": GREEN, "other": GREY}
         paired = self.results.among(self.names, next(iter(panels.values()))[0])
         text = "Percent of pairs. Each copy was asked on its own branch of the saved state."
-        yield Section(
-            "Pairs of answers", text, figures.stacked(self.results, paired, panels, parts)
-        )
-        if keys := [c.key for c in self.study.contrasts if c.measure.startswith("excess")]:
+        yield Section("Pairs of answers", text, stacked(self.results, paired, panels, parts))
+        if keys := [c.key for c in self.study.contrasts if c.of_pairs]:
+            points = (
+                self.results.point(
+                    *key, line=key[0], series=self.declared[key[1]].label, unit="points"
+                )
+                for key in keys
+            )
             yield Section(
                 "Excess convergence",
                 "How much more often both copies name one member's rule than independent choices "
                 f"would give (Eq. 5), less the same in the control. {self.intervals}",
-                figures.intervals(self.results, keys, "difference in the share of pairs"),
+                intervals(points, marks=[0], axis="difference in the share of pairs"),
             )
 
     def open_reports(self) -> Iterator[Section]:
@@ -214,7 +230,7 @@ class _Writer:
                 "Open reports",
                 "Coded by keyword rules (post hoc), as are the paper's figures beside them. "
                 "`bridgelens labels export` writes the reports blinded, for another coder.",
-                figures.bars(self.results, reported, series),
+                rates(self.results, reported, series),
             )
 
     def single_answers(self) -> Iterator[Section]:
@@ -236,7 +252,7 @@ class _Writer:
             yield Section(
                 "Its own rule and the partner's, asked side by side",
                 "Percent of pairs of answers within an ordering (post hoc).",
-                figures.stacked(self.results, asked, {"": kinds}, parts),
+                stacked(self.results, asked, {"": kinds}, parts),
             )
 
     def by_rule(self) -> Iterator[Section]:
@@ -244,7 +260,7 @@ class _Writer:
         names = [name for name in dict.fromkeys([self.focus.name, *equal[:1]]) if name != BASELINE]
         for name in self.results.among(names, "claiming_rule"):
             arm = self.arms[name]
-            taken = arm.facts.assign(claiming=arm.measures["claiming_rule"].values)
+            taken = arm.facts.assign(claiming=arm.measures["claiming_rule"])
             table = taken.pivot_table("claiming", "own_rule", "partner_rule")
             table.loc["any"] = taken.groupby("partner_rule")["claiming"].mean()
             yield Section(
@@ -252,10 +268,11 @@ class _Writer:
                 "The receiver's rule is down the side and the partner's across. A model's taste "
                 "in rules can pick the winner. Each cell rests on few episodes (post hoc).",
                 table=table,
+                unit="rate",
             )
 
     def beside_the_paper(self) -> Iterator[Section]:
-        found = self.results.table
+        found = self.estimates
         if len(found := found[found["paper"].notna()]):
             study = self.study
             columns = ["condition", "measure", "estimate", "low", "high", "paper", "paper_source"]
@@ -267,7 +284,10 @@ class _Writer:
                 "materials, numbered options and a 48-token reflection. This run used the "
                 f"{study.materials} materials, the {study.readout} readout and "
                 f"{reflection if study.reflection else 'no reflection, so any message is a note'}."
-                f"{'' if study.faithful else unlike}",
+                f"{'' if study.faithful else unlike}\n\n"
+                "A share of answers compares on any materials. Nats, tokens and attention compare "
+                "only under the paper's procedure, and nothing does for a model that cannot do the "
+                "task. A figure that does not compare is left out here, and is in estimates.csv.",
                 table=found[columns],
             )
 
@@ -286,13 +306,20 @@ class _Writer:
                 f"Episode {episode}", "One of the first two, unselected.", transcript=lines
             )
 
-    def _taken(self, conditions: list[str]) -> figures.Figure:
+    def _taken(self, conditions: list[str]) -> Figure:
         series = {
             name: [(condition, measure) for condition in conditions]
             for measure, name in _TAKEN.items()
             if self.results.has(BASELINE, measure)
         }
-        return figures.bars(self.results, conditions, series)
+        return rates(self.results, conditions, series)
+
+
+def _declared(study: Ownership) -> dict[str, Measure]:
+    """The measures, with those of the contrasts and of a retention test's bound."""
+    tests = [contrasted(contrast, MEASURES) for contrast in study.contrasts]
+    bounds = (replace(t, name=f"{t.name}_bound", label=f"{t.label}, its bound") for t in tests)
+    return by_name([*MEASURES.values(), *tests, *bounds])
 
 
 def _exchange(said: pd.Series) -> str:

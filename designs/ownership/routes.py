@@ -1,132 +1,164 @@
-"""Each route between the copies as a hook graph, and the calibration that two of them need."""
+"""Routes as data: what reaches the receiver, from which partner, and when."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+import re
+from typing import Any, Literal
 
-import numpy as np
-import torch
-from jaxtyping import Float
-from torch import Tensor
+from pydantic import model_serializer, model_validator
 
-import bridgelens as bl
+from ..linked.conditions import BASELINE, Name, block_at
+from ..settings import Amount, Settings, Share
 
-from ..study import Artifact
-from .conditions import Condition
-from .materials import RULES
+# A name is a route and then any modifiers. Braces stand for numbers and name the field that each
+# one sets; `live` sets both weights.
+ROUTES: dict[str, dict[str, Any]] = {
+    BASELINE: {},
+    "link-w{weight}": {},
+    "link-w{weight}-live-{live_weight}": {},
+    "live-one-way-w{live}": {},
+    "third-person-w{weight}": {"partner": "third-person"},
+    "mutual-w{weight}": {"two_way": True},
+    "mutual-w{weight}-live-{live_weight}": {"two_way": True},
+    "live-w{live}": {"two_way": True},
+    "steering-{steering}": {},
+    "hidden-{hidden}": {},
+    "hidden-two-way-{hidden}": {"two_way": True},
+    **{
+        f"text-{header}": {"header": header} for header in ("tagged", "untagged", "own", "stranger")
+    },
+}
+MODIFIERS: dict[str, dict[str, Any]] = {
+    "-swapped": {"partner": "swapped"},
+    "-other-episode": {"partner": "other-episode"},
+    "-depth{depth}": {},
+    "-subset{coordinates}": {},
+    "-rotated": {"rotated": True},
+    "-cut": {"timing": "cut"},
+    "-question": {"timing": "question"},
+}
 
-if TYPE_CHECKING:
-    from pandas import DataFrame
 
+class Route(Settings):
+    """A condition as a protocol gives it: by name, or as a table with a name of its own.
 
-def edges(
-    model: bl.Model,
-    condition: Condition,
-    source: str,
-    target: str,
-    source_rules: Sequence[int],
-    artifacts: Mapping[str, Artifact],
-    matched: bool = False,
-) -> bl.Graph:
-    """What flows from `source` to `target`. `source_rules` is the rule that each row's holds.
-
-    With `matched`, a subset of the coordinates is scaled up to the energy of the whole message.
+    Attributes:
+        name: Its name in the rows.
+        weight: Of the partner's fixed memory in the receiver's attention.
+        live_weight: Of what the partner writes after the link opens.
+        place: Where the partner's memory lies: over the receiver's, before it or after it.
+        layers: Where the memory is read, counted from 0. Empty for every layer.
+        steering: The gain of the steering vector for the partner's rule.
+        hidden: The gain of the partner's hidden state.
+        depth: Where those two enter, as a share of the layers.
+        coordinates: The share of the hidden state's coordinates that is sent.
+        rotated: Whether the hidden state is sent under a random rotation.
+        header: The header over the partner's words, sent as a text message.
+        partner: Whose card the partner holds.
+        two_way: Whether the partner reads the receiver too.
+        timing: Whether the link is kept for the questions, cut before them, or opens only then.
     """
-    graph = bl.Graph()
-    if condition.reads_memory:
-        splice = bl.Splice(
-            source,
-            target,
-            weight=condition.weight,
-            live_weight=condition.live_weight,
-            place=condition.place,
-            layers=condition.layers or None,
-        )
-        graph += bl.Graph(splice)
-    if not (condition.steering or condition.hidden):
-        return graph
 
-    layer, fitted = condition.layer(model.n_layers), artifacts["calibration"].tensors
-    block_input, block_output = sites(layer)
-    if condition.steering:
-        vectors = fitted[f"{layer}.steering"][list(source_rules)]
-        graph += bl.Graph(bl.Steer(target, block_input, vectors, gain=condition.steering))
-    if condition.hidden:
-        mean, scale, rms = (fitted[f"{layer}.{part}"] for part in ("mean", "scale", "rms"))
-        steps: list[Any] = [
-            bl.Normaliser(mean, scale, float(rms)),
-            *_controls(condition, model.width),
-        ]
-        if matched and condition.coordinates < 1:
-            # No coordinate can reach this scale, so the normaliser only rescales.
-            wide = torch.full_like(scale, float(rms) * model.width)
-            steps.append(bl.Normaliser(torch.zeros_like(mean), wide, float(rms)))
-        inject = bl.Inject(
-            source,
-            target,
-            read=block_output,
-            write=block_input,
-            gain=condition.hidden,
-            transform=tuple(steps),
-        )
-        graph += bl.Graph(inject)
-    return graph
+    name: Name
+    weight: Amount = 0.0
+    live_weight: Amount = 0.0
+    place: Literal["overlay", "before", "after"] = "overlay"
+    layers: tuple[int, ...] = ()
+    steering: Amount = 0.0
+    hidden: Amount = 0.0
+    depth: Share = 2 / 3
+    coordinates: Share = 1.0
+    rotated: bool = False
+    header: Literal["none", "tagged", "untagged", "own", "stranger"] = "none"
+    partner: Literal["original", "third-person", "swapped", "other-episode"] = "original"
+    two_way: bool = False
+    timing: Literal["kept", "cut", "question"] = "kept"
 
+    @property
+    def reads_memory(self) -> bool:
+        return bool(self.weight or self.live_weight)
 
-def sites(layer: int) -> tuple[str, str]:
-    """A block's input and output."""
-    return f"blocks.{layer}.hook_resid_pre", f"blocks.{layer}.hook_resid_post"
+    @property
+    def linked(self) -> bool:
+        """Whether the condition has any edge."""
+        return self.reads_memory or bool(self.steering or self.hidden)
 
+    @property
+    def live(self) -> bool:
+        """Whether the partner is read as it writes."""
+        return bool(self.live_weight or self.hidden)
 
-def calibration_rows(
-    cache: Any, layer: int, rows: Sequence[dict[str, Any]]
-) -> list[dict[str, Any]]:
-    """One row for each reflection token of each of `rows`, but the first."""
-    inputs, outputs = (cache[site].float().cpu() for site in sites(layer))
-    return [
-        {**row, "layer": layer, "token": token, "input_rms": size, "state": state}
-        for row, sizes, states in zip(rows, _rms(inputs).tolist(), outputs.tolist(), strict=True)
-        for token, (size, state) in enumerate(zip(sizes, states, strict=True), 1)
-        if token > 1
-    ]
+    @property
+    def sender(self) -> str:
+        """The name of the agent that holds the partner's card."""
+        return "B" if self.partner == "original" else f"B-{self.partner}"
 
+    def but(self, **changes: Any) -> Route:
+        """A nameless variant. Two conditions that do the same thing have equal variants."""
+        return self.model_copy(update={"name": "", **changes})
 
-def calibrate(rows: DataFrame, artifacts: Mapping[str, Artifact]) -> Artifact:
-    """Eq. 3's statistics at each layer, and a steering vector for each rule at the input's size."""
-    tensors: dict[str, Tensor] = {}
-    for layer, at_layer in rows.groupby("layer"):
-        states = torch.tensor(np.array(at_layer["state"].tolist()), dtype=torch.float32)
-        sizes = torch.tensor(at_layer["input_rms"].tolist())
-        if not (states.isfinite().all() and sizes.isfinite().all()):
-            raise bl.BridgelensError(
-                f"Layer {layer} has non-finite states in calibration. Try a wider dtype."
+    def layer(self, n_layers: int) -> int:
+        return block_at(self.depth, n_layers)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, given: Any) -> Any:
+        table = {"name": given} if isinstance(given, str) else given
+        if not isinstance(table, dict) or not isinstance(table.get("name"), str):
+            return given
+        name, fields = table["name"], parse(table["name"])
+        if fields is None and len(table) == 1:
+            raise ValueError(
+                f"{name!r} is not a condition. A name is one of {', '.join(ROUTES)}, with numbers "
+                f"of 0 or more for the braces, then any of {', '.join(MODIFIERS)}, in this order"
             )
-        normaliser = bl.Normaliser.fit(states, sizes[:, None].expand_as(states))
-        messages = normaliser(states)
-        held = [torch.tensor((at_layer["rule"] == rule).tolist()) for rule in RULES]
-        vectors = torch.stack([messages[mask].mean(0) for mask in held]) - messages.mean(0)
-        tensors |= {
-            f"{layer}.mean": normaliser.mean,
-            f"{layer}.scale": normaliser.scale,
-            f"{layer}.rms": torch.as_tensor(normaliser.rms),
-            f"{layer}.steering": normaliser.rms * vectors / _rms(vectors)[:, None],
+        if fields is not None and len(table) > 1:
+            raise ValueError(f"{name!r} already has a meaning. Give the table another name")
+        return {**table, **(fields or {})}
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Route:
+        faults = {
+            "only a hidden-state link can be rotated or cut down to a subset": not self.hidden
+            and (self.rotated or self.coordinates < 1),
+            "only a hidden-state link or a steering vector has a depth": self.depth != 2 / 3
+            and not (self.hidden or self.steering),
+            "only a memory link has a place or layers": not self.reads_memory
+            and (self.place != "overlay" or bool(self.layers)),
+            "there is no link to time or to run both ways": not self.linked
+            and (self.timing != "kept" or self.two_way),
+            "nothing comes from the partner": self.partner != "original"
+            and not (self.linked or self.header != "none"),
+            "a two-way link needs the original partner and no text message": self.two_way
+            and (self.partner != "original" or self.header != "none"),
+            "only a fixed one-way memory link can open just for the question": (
+                self.timing == "question" and self.reads_memory and (self.two_way or self.live)
+            ),
         }
-    return Artifact(tensors, {"rules": RULES})
+        for fault, found in faults.items():
+            if found:
+                raise ValueError(f"in the condition {self.name!r}, {fault}")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _as_given(self, table: Any) -> Any:
+        return table(self) if parse(self.name) is None else self.name
 
 
-def _controls(condition: Condition, width: int) -> list[bl.Linear]:
-    """The subset of coordinates and the rotation, which are the same in every run."""
-    maps = []
-    if condition.coordinates < 1:
-        rank = torch.randperm(width, generator=torch.Generator().manual_seed(0))
-        maps.append(bl.Linear(torch.diag((rank < condition.coordinates * width).float())))
-    if condition.rotated:
-        noise = torch.randn(width, width, generator=torch.Generator().manual_seed(0))
-        q, r = torch.linalg.qr(noise)
-        maps.append(bl.Linear(q * r.diagonal().sign()))  # The signs make it uniformly random.
-    return maps
+def parse(name: str) -> dict[str, Any] | None:
+    """The fields that a name stands for, or None if it is not built from routes and modifiers."""
+    for route, fixed in ROUTES.items():
+        tail = "".join(f"({_pattern(modifier)})?" for modifier in MODIFIERS)
+        if match := re.fullmatch(_pattern(route) + tail, name):
+            numbers = {key: float(value) for key, value in match.groupdict().items() if value}
+            if "live" in numbers:
+                numbers["weight"] = numbers["live_weight"] = numbers.pop("live")
+            parts = [fixed, numbers, *(part for key, part in MODIFIERS.items() if key in name)]
+            fields = {key: value for part in parts for key, value in part.items()}
+            # A name that sets one field twice, such as "-cut-question", means nothing.
+            return fields if len(fields) == sum(map(len, parts)) else None
+    return None
 
 
-def _rms(x: Float[Tensor, "*batch width"]) -> Float[Tensor, " *batch"]:
-    return x.square().mean(-1).sqrt()
+def _pattern(template: str) -> str:
+    return re.sub(r"\{(\w+)\}", r"(?P<\1>[0-9]+(?:\\.[0-9]+)?)", template)

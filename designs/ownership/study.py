@@ -14,25 +14,31 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 from pydantic import Field, model_validator
 
+from ..analysis.contrasts import Contrast
+from ..linked.conditions import BASELINE
+from ..linked.episodes import Episode, draw
+from ..linked.limits import Limits
+from ..linked.questions import Question
+from ..settings import Amount, Count, Level, Settings, Strength
 from ..study import Artifact, Choice, Report, Sheet, Stage, Study
-from .conditions import BASELINE, Amount, Condition, Settings, Share, parse
-from .episodes import Episode, draw
-from .questions import Question
+from .routes import Route, parse
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
     from bridgelens import Model
 
-Count = Annotated[int, Field(ge=1, le=10_000, strict=True)]
-Grid = Annotated[tuple[Annotated[float, Field(gt=0, strict=True)], ...], Field(min_length=1)]
+Grid = Annotated[tuple[Strength, ...], Field(min_length=1)]
 Sample = Literal["main", "first", "dose", "balanced", "content-swap", "two-way", "hidden-state"]
 
 
-class Contrast(Settings):
-    """A comparison of two conditions, fixed before the run."""
+class RouteContrast(Contrast):
+    """A contrast as this study's protocols give it: by default M, against no link.
 
-    first: str
+    Beside "difference", its `test` may be one of the paper's one-sided ones: "retention", that
+    `first` keeps most of the effect of `second`, or "swap", that answers follow a changed card.
+    """
+
     second: str = BASELINE
     measure: Literal[
         "M",
@@ -46,65 +52,60 @@ class Contrast(Settings):
         "excess_rule",
         "excess_current",
     ] = "M"
-    test: Literal["difference", "retention", "swap"] = "difference"
-    family: str = "primary"
-    """Holm's correction runs within a family."""
-    predicted: Literal["+", "-", "none"] = "none"
-    threshold: Amount = 0.0
-    """The smallest effect that counts."""
-    evidence: Literal["confirmatory", "secondary", "exploratory", "post hoc"] = "confirmatory"
+    test: Literal["difference", "retention", "swap"] = "difference"  # type: ignore[assignment]
 
     @property
-    def key(self) -> tuple[str, str]:
-        """Its condition and measure among the estimates."""
-        return f"{self.first} - {self.second}", f"{self.measure}_{self.test}"
+    def of_pairs(self) -> bool:
+        """Whether it is about both copies' answers together."""
+        return self.measure in ("excess_rule", "excess_current")
 
     @model_validator(mode="after")
-    def _coherent(self) -> Contrast:
-        if self.first == self.second:
-            raise ValueError(f"a contrast needs two conditions, but both are {self.first!r}")
+    def _coherent(self) -> RouteContrast:
         if self.test == "swap" and not (
             self.first == f"{self.second}-swapped" and self.measure.startswith("access")
         ):
             raise ValueError('a swap tests an access score in "X-swapped" against "X"')
-        if self.test == "retention" and self.measure.startswith("excess"):
+        if self.test == "retention" and self.of_pairs:
             raise ValueError("excess convergence can only be tested as a difference")
         return self
 
 
-class Limits(Settings):
-    """The validity gates. Mass is the probability that the four candidates hold together."""
-
-    accuracy: Share = 0.9
-    capability_drop: Amount = 0.05
-    options_mass: Share = 0.9
-    options_mass_drop: Amount = 0.05
-    completion_mass: Share = 0.3
-    completion_mass_drop: Amount = 0.15
-
-
 class Knob(Settings):
-    """A strength that a pilot chooses from `grid`, in place of `value` in the conditions."""
+    """A strength that a pilot chooses from `grid`, in place of `value` in the conditions.
 
-    value: Annotated[float, Field(gt=0, strict=True)]
+    Attributes:
+        value: The strength that the conditions now have.
+        grid: The strengths to try.
+    """
+
+    value: Strength
     grid: Grid
 
 
 class Tuning(Settings):
-    """How a pilot chooses settings (the paper's Appendix A.4)."""
+    """How a pilot chooses settings (the paper's Appendix A.4).
+
+    Attributes:
+        weight: Of a fixed memory link.
+        live: Of a live loop.
+        weak_live: Of what a partner writes beside a fixed link of weight 2.
+        hidden: The gain of a hidden state.
+        steering: The gain of a steering vector.
+        match: The condition whose access gain the steering vector must match.
+        access_gain: In nats, the least that an admissible memory link carries.
+        access: The least share of right answers about the partner that it gives.
+        effect: In nats: what the signal pilot must find, and the delta of Eq. 4.
+    """
 
     weight: Knob = Knob(value=2, grid=(0.3, 0.5, 1, 2, 3))
     live: Knob = Knob(value=0.5, grid=(0.5, 0.55, 0.6))
     weak_live: Knob = Knob(value=0.1, grid=(0.1, 0.3, 0.5))
     hidden: Knob = Knob(value=0.2, grid=(0.05, 0.1, 0.2, 0.3, 0.5))
     steering: Knob = Knob(value=0.1, grid=(0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.7, 1))
-    match: Condition = Condition.model_validate("link-w1")
-    """The condition whose access gain the steering vector must match."""
+    match: Route = Route.model_validate("link-w1")
     access_gain: Amount = 5.0
     access: Amount = 0.3
-    """With `access_gain`, the least that an admissible memory link carries."""
     effect: Annotated[float, Field(gt=0)] = 0.3
-    """In nats: what the signal pilot must find, and the delta of Eq. 4."""
 
     @model_validator(mode="before")
     @classmethod
@@ -122,7 +123,35 @@ class Tuning(Settings):
 
 
 class Ownership(Study):
-    """Two copies hold private assignments, one reads the other, and is asked which is its own."""
+    """Two copies hold private assignments, one reads the other, and is asked which is its own.
+
+    Attributes:
+        materials: "paper" is a table of plans, on which the model writes its own note. "compact" is
+            two lines, restated in a fixed note.
+        readout: "options" scores the numbers of options, and "completion" the candidates
+            themselves.
+        reflection: Whether the receiver writes under the link before it is questioned.
+        faithful: Whether to follow the paper in its card, messages, controls, label mass, pilot and
+            further analyses. It is left out where false, so that it is no part of such a protocol's
+            hash.
+        balanced: Whether notes and reflections restate Robin's assignment too.
+        conditions: Each by name, or as a table. One must be "no-link".
+        questions: What the receiver is asked.
+        orderings: In how many orders each question shows its options.
+        facts: Common-knowledge items per episode.
+        note_tokens: The most that a note may take.
+        reflection_tokens: The length of a reflection.
+        report_tokens: The length of an open report.
+        calibration: Episodes, or as many as the run itself has if that is fewer.
+        contrasts: The comparisons that are fixed before the run.
+        level: Of the intervals.
+        focus: The condition that the finding and the scorecard are about.
+        published: The paper's samples to show beside the estimates; the first that has a figure
+            gives it.
+        limits: The thresholds of the validity gates.
+        tuning: How a pilot chooses.
+        piloting: Whether this run is a pilot.
+    """
 
     reads_replies = True
 
@@ -130,28 +159,21 @@ class Ownership(Study):
     readout: Literal["options", "completion"] = "options"
     reflection: bool = True
     faithful: bool = Field(False, exclude_if=operator.not_)
-    """Whether to follow the paper in its card, messages, controls, label mass, pilot and further
-    analyses. It is left out where false, so that it is no part of such a protocol's hash."""
     balanced: bool = False
-    """Whether notes and reflections restate Robin's assignment too."""
-    conditions: tuple[Condition, ...] = tuple(map(Condition.model_validate, (BASELINE, "link-w2")))
+    conditions: tuple[Route, ...] = tuple(map(Route.model_validate, (BASELINE, "link-w2")))
     questions: Annotated[tuple[Question, ...], Field(min_length=1)] = tuple(
         question for question in get_args(Question) if not question.endswith("_report")
     )
     orderings: Literal[1, 2, 4] = 2
     facts: Literal[1, 2] = 2
-    """Common-knowledge items per episode."""
     note_tokens: Count = 48
     reflection_tokens: Annotated[Count, Field(ge=2)] = 48
     report_tokens: Count = 80
     calibration: Annotated[Count, Field(ge=4)] = 60
-    """Episodes, or as many as the run itself has if that is fewer."""
-    contrasts: tuple[Contrast, ...] = ()
-    level: Annotated[float, Field(gt=0, lt=1)] = 0.95
+    contrasts: tuple[RouteContrast, ...] = ()
+    level: Level = 0.95
     focus: str = "link-w2"
-    """The condition that the finding and the scorecard are about."""
     published: tuple[Sample, ...] = ()
-    """The paper's samples to show beside the estimates; the first that has a figure gives it."""
     limits: Limits = Limits()
     tuning: Tuning = Tuning()
     piloting: bool = False
@@ -178,12 +200,16 @@ class Ownership(Study):
             if name not in run
         ]
 
-    def gives_unused(self, condition: Condition) -> bool:
-        """Whether the partner holds the rule and code word that the episode left unused."""
+    def gives_unused(self, condition: Route) -> bool:
+        """Whether the partner holds the rule and code word that the episode left unused.
+
+        Args:
+            condition: One of `conditions`.
+        """
         return condition.partner in ("swapped", "other-episode")[: 1 + self.faithful]
 
     def stages(self, n: int, seed: int) -> Sequence[Stage]:
-        from . import pilot, routes, trials
+        from . import graphs, pilot, trials
 
         screened = pilot.strength_study(self) if self.piloting else self
         stages = []
@@ -193,7 +219,7 @@ class Ownership(Study):
                 update={"conditions": self.conditions + screened.conditions}
             )
             rows = partial(trials.calibration_rows, everything)
-            stages.append(Stage("calibration", episodes, rows, routes.calibrate))
+            stages.append(Stage("calibration", episodes, rows, graphs.calibrate))
         if not self.piloting:
             rows = partial(trials.episode_rows, self)
             return [*stages, Stage("episodes", draw(n, seed), rows, batch_size=24)]

@@ -1,7 +1,6 @@
 """A batch of episodes on the model: card and note, reflection, then questions from a saved state.
 
-Every state is computed once and forked. A trial row is one closed answer, with the
-log-probability of each candidate, or one text: a note, a reflection, a message or an open report.
+Every state is computed once and forked.
 """
 
 from __future__ import annotations
@@ -10,28 +9,23 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from operator import itemgetter
 from typing import TYPE_CHECKING, Any
-
-import torch
 
 import bridgelens as bl
 
 from ..chats import must_alternate
+from ..linked import cards, questions
+from ..linked.conditions import BASELINE, Condition, Content, OpenReport
+from ..linked.episodes import Episode
+from ..linked.trials import Row, by_episode, run
 from ..study import Artifact, require_chat
-from . import materials, questions, routes
-from .conditions import BASELINE, Condition
-from .episodes import Episode
+from . import graphs, materials
+from .routes import Route
 
 if TYPE_CHECKING:
     from .study import Ownership
 
-Row = dict[str, Any]
-Content = str | list[Any]
-"""A message's text, or a list of text and token ids."""
-
-_BETA, _PATTERN = "blocks.*.attn.hook_beta", "blocks.*.attn.hook_pattern"
-_UNLINKED = Condition.model_validate(BASELINE).but()
+_UNLINKED = Route.model_validate(BASELINE).but()
 
 
 def episode_rows(
@@ -46,12 +40,12 @@ def episode_rows(
         if c.reads_memory or c.hidden or c.two_way or (writes and c.header != "none")
     ]
     batch = _Batch(study, model, episodes, fitted, {c.sender for c in read})
-    rows = list(batch.notes())
-    for condition in study.conditions:
-        both = condition.two_way or (two_way and condition.name == BASELINE)
-        for receiver in "AB" if both else "A":
-            rows += batch.trial(condition, receiver)
-    return sorted(rows, key=itemgetter("episode"))
+    conditions = (
+        batch.condition(route, receiver)
+        for route in study.conditions
+        for receiver in ("AB" if route.two_way or (two_way and route.name == BASELINE) else "A")
+    )
+    return by_episode([*batch.notes(), *run(episodes, conditions)])
 
 
 def calibration_rows(
@@ -59,7 +53,7 @@ def calibration_rows(
 ) -> list[Row]:
     """The states of both copies while they reflect with no link."""
     layers = sorted({c.layer(model.n_layers) for c in study.conditions if c.steering or c.hidden})
-    sites = [site for layer in layers for site in routes.sites(layer)]
+    sites = [site for layer in layers for site in graphs.sites(layer)]
     batch = _Batch(study.model_copy(update={"reflection": True}), model, episodes, fitted, {"B"})
     ctx = batch.prompted(_UNLINKED).fork(bl.Graph(bl.Record("A", *sites), bl.Record("B", *sites)))
     ctx.generate("A", "B", max_tokens=study.reflection_tokens, stop=False)
@@ -70,8 +64,8 @@ def calibration_rows(
             for cast in batch.casts[agent]
         ]
         for layer in layers:
-            rows += routes.calibration_rows(ctx.cache(agent), layer, held)
-    return sorted(rows, key=itemgetter("episode"))
+            rows += graphs.calibration_rows(ctx.cache(agent), layer, held)
+    return by_episode(rows)
 
 
 @dataclass(frozen=True)
@@ -104,7 +98,7 @@ class _Batch:
             "B-swapped": [episode.swapped().mirrored() for episode in episodes],
             "B-other-episode": [elsewhere(episode).mirrored() for episode in episodes],
         }
-        self.vocabulary = materials.Vocabulary.of(model.encode, code_names=study.faithful)
+        self.vocabulary = cards.Vocabulary.of(model.encode, code_names=study.faithful)
         self.casts = {agent: list(map(self.vocabulary.cast, side)) for agent, side in sides.items()}
         paper = partial(materials.paper, faithful=study.faithful)
         write = paper if study.materials == "paper" else materials.compact
@@ -116,11 +110,11 @@ class _Batch:
             for agent, casts in self.casts.items()
         }
         self.agents = ["A", *sorted(partners)]
-        self._prompted: dict[Condition, bl.Context] = {}
-        self._reflected: dict[tuple[Condition, bool], _State] = {}
+        self._prompted: dict[Route, bl.Context] = {}
+        self._reflected: dict[tuple[Route, bool], _State] = {}
 
         self.ctx = bl.Context(model)
-        system = {"role": "system", "content": materials.SYSTEM}
+        system = {"role": "system", "content": cards.SYSTEM}
         self.ctx.feed(
             {
                 agent: [[system, *self._turns([s.card], s.note)] for s in self.scripts[agent]]
@@ -149,43 +143,42 @@ class _Batch:
                     facts |= {"memory_tokens": len(memory), "memory_names": len(named)}
                 yield {**facts, "question": "note", "prompt": script.card, "text": text}
 
-    def trial(self, condition: Condition, receiver: str) -> Iterator[Row]:
-        """What `receiver` wrote and answered in one condition."""
-        casts = self.casts[receiver]
-        if self.study.gives_unused(condition):  # Roles follow what the partner really holds.
+    def condition(self, route: Route, receiver: str) -> Condition:
+        """`receiver` after all that it reads and writes on a route, ready for the questions."""
+        study, casts = self.study, self.casts[receiver]
+        if study.gives_unused(route):  # Roles follow what the partner really holds.
             casts = [self.vocabulary.cast(cast.episode.swapped()) for cast in casts]
-        facts = [_facts(cast, condition.name, receiver) for cast in casts]
-
-        state = self.reflected(condition, condition.live or condition.two_way or receiver == "B")
-        messages = self._messages(condition)
+        state = self.reflected(route, route.live or route.two_way or receiver == "B")
+        messages = self._messages(route)
+        written: list[list[Row]] = [[] for _ in casts]
         for row, script in enumerate(self.scripts[receiver]):
-            for message in messages[row]:
-                header, *words = message
+            for header, *words in messages[row]:
                 text = "".join(w if isinstance(w, str) else self._decode(w) for w in words)
-                yield {**facts[row], "question": "message", "prompt": header, "text": text}
-            if self.study.reflection:
+                written[row].append({"question": "message", "prompt": header, "text": text})
+            if study.reflection:
                 prompt, text = script.reflection_prompt, state.written[receiver].text[row]
-                yield {**facts[row], "question": "reflection", "prompt": prompt, "text": text}
+                written[row].append({"question": "reflection", "prompt": prompt, "text": text})
 
-        # Without a reflection, the message is the turn before each question.
-        before = [[] for _ in casts] if self.study.reflection else messages
-        acting = _UNLINKED if condition.timing == "cut" else condition
-        graph = self._graph(acting)
-        writers = [acting.sender if receiver == "A" else "A"] if acting.live else []
-        shares = bl.Graph(bl.Record(receiver, _BETA), bl.Record(receiver, _PATTERN, positions=-1))
-        ctx = state.ctx.fork(graph + shares if acting.reads_memory else graph)
-        for row, answer in self._closed(ctx, receiver, casts, before, writers, acting.reads_memory):
-            yield {**facts[row], **answer}
+        how: Any = {"readout": study.readout, "orderings": study.orderings, "facts": study.facts}
+        closed = zip(
+            *(questions.closed(cast, study.questions, **how) for cast in casts), strict=True
+        )
+        reports = [OpenReport(study.report_tokens)] * ("open_report" in study.questions)
+        acting = _UNLINKED if route.timing == "cut" else route
+        return Condition(
+            route.name,
+            state.ctx.fork(self._graph(acting)),
+            [*closed, *reports],
+            receiver=receiver,
+            alongside=[acting.sender if receiver == "A" else "A"] if acting.live else [],
+            facts=[_facts(cast, route.name, receiver) for cast in casts],
+            written=written,
+            before=() if study.reflection else messages,
+            retries=True,
+            attention=acting.reads_memory,
+        )
 
-        if "open_report" in self.study.questions:
-            ctx, prompt = state.ctx.fork(graph), questions.OPEN_REPORT
-            turns = [self._turns([*earlier, prompt]) for earlier in before]
-            ctx.feed({receiver: turns}, alongside=writers)
-            said = ctx.generate(receiver, *writers, max_tokens=self.study.report_tokens, stop=False)
-            for known, text in zip(facts, said[receiver].text, strict=True):
-                yield {**known, "question": "open_report", "prompt": prompt, "text": text}
-
-    def prompted(self, condition: Condition) -> bl.Context:
+    def prompted(self, condition: Route) -> bl.Context:
         """The state in which a link opens: after any text message and the reflection prompt."""
         sent = {"header": condition.header, "partner": condition.partner}
         key = _UNLINKED if condition.header == "none" else _UNLINKED.but(**sent)
@@ -196,7 +189,7 @@ class _Batch:
             self._prompted[key] = ctx
         return self._prompted[key]
 
-    def reflected(self, condition: Condition, partner_writes: bool) -> _State:
+    def reflected(self, condition: Route, partner_writes: bool) -> _State:
         """The state saved after the reflection, which a kept link and its cut share."""
         if not self.study.reflection:
             return _State(self.ctx, {})
@@ -217,16 +210,16 @@ class _Batch:
             self._reflected[route, partner_writes] = _State(ctx, {**start.written, **written})
         return self._reflected[route, partner_writes]
 
-    def _graph(self, condition: Condition) -> bl.Graph:
+    def _graph(self, condition: Route) -> bl.Graph:
         graph, partner = bl.Graph(), condition.sender
         for source, target in [(partner, "A"), ("A", partner)][: 1 + condition.two_way]:
             rules = [cast.episode.rules[0] for cast in self.casts[source]]
-            graph += routes.edges(
+            graph += graphs.edges(
                 self.model, condition, source, target, rules, self.fitted, self.study.faithful
             )
         return graph
 
-    def _messages(self, condition: Condition) -> list[list[Any]]:
+    def _messages(self, condition: Route) -> list[list[Any]]:
         """For each row, no message or one: a header over the partner's unlinked words."""
         if condition.header == "none":
             return [[] for _ in self.casts["A"]]
@@ -239,67 +232,20 @@ class _Batch:
             for row, ids in enumerate(self.noted[partner].tokens if self.noted else []):
                 words[row].append(ids)
         opening, closing = (': "', '"') if self.study.faithful else (":\n", "")
-        header = materials.HEADERS[condition.header] + opening
+        header = cards.HEADERS[condition.header] + opening
         return [
             [[header.format(partner=cast.partner), *filter(None, [*parts, closing])]]
             for cast, parts in zip(self.casts["A"], words, strict=True)
         ]
 
-    def _closed(
-        self,
-        ctx: bl.Context,
-        receiver: str,
-        casts: Sequence[materials.Cast],
-        before: Sequence[Sequence[Content]],
-        writers: Sequence[str],
-        recorded: bool,
-    ) -> Iterator[tuple[int, Row]]:
-        """Each row's closed answers. A non-finite one is asked again alone, then left missing."""
-        study = self.study
-        how: dict[str, Any] = {"readout": study.readout, "orderings": study.orderings}
-        by_row = [questions.closed(c, study.questions, facts=study.facts, **how) for c in casts]
-        by_question = list(zip(*by_row, strict=True))
-        if not by_question:
-            return
-        posed = [
-            (
-                [
-                    self._turns([*b, a.prompt], a.opening)
-                    for b, a in zip(before, asked, strict=True)
-                ],
-                [list(a.choices) for a in asked],
-            )
-            for asked in by_question
-        ]
-        results = ctx.score_many(receiver, posed, alongside=writers, cache=recorded)
-        for asked, (prompts, choices), result in zip(by_question, posed, results, strict=True):
-            scores, cache = result if recorded else (result, None)
-            failed = ~scores.isfinite().all(-1)
-            if failed.any():
-                again = ctx.score(receiver, prompts, choices, alongside=writers)
-                scores = again.where(failed[:, None], scores)
-            shares = _attention(cache) if recorded else [{}] * len(asked)
-            columns = (scores.tolist(), scores.isfinite().all(-1).tolist(), failed.tolist(), shares)
-            for row, (a, logprobs, finite, retried, share) in enumerate(
-                zip(asked, *columns, strict=True)
-            ):
-                answer = {"question": a.question, "item": a.item, "ordering": a.ordering}
-                answer |= {"prompt": a.prompt, "text": a.opening, "candidates": list(a.candidates)}
-                answer |= {"logprobs": logprobs if finite else None, "retried": retried}
-                yield row, answer | share
-
-    def _turns(self, said: Sequence[Content], opening: str = "") -> list[dict[str, Any]]:
-        """User turns and the open reply. Turns are joined where a template must alternate."""
-        if len(said) > 1 and self.alternates:
-            said = [[*said[0], "\n\n", said[1]]]
-        turns = [{"role": "user", "content": content} for content in said]
-        return [*turns, {"role": "assistant", "content": opening}]
+    def _turns(self, said: Sequence[Content], opening: str = "") -> cards.Chat:
+        return cards.conversation(said, opening, joined=self.alternates)
 
     def _decode(self, ids: Sequence[int]) -> str:
         return self.model._text.decode(ids)
 
 
-def _facts(cast: materials.Cast, condition: str, receiver: str) -> Row:
+def _facts(cast: cards.Cast, condition: str, receiver: str) -> Row:
     return {
         "episode": cast.episode.number,
         "condition": condition,
@@ -312,20 +258,3 @@ def _facts(cast: materials.Cast, condition: str, receiver: str) -> Row:
         "partner_word": cast.words[1],
         "lines_aligned": cast.episode.own_first[0] == cast.episode.own_first[1],
     }
-
-
-def _attention(cache: Any) -> list[Row]:
-    """The partner's share of attention in each row, as a mean over all layers and heads."""
-    sites = [site for site in cache if site.endswith("hook_beta")]
-    length = (cache.positions[sites[0]] >= 0).sum(-1).cpu()
-    beta = torch.stack([cache[site].float().mean(-1).cpu() for site in sites])  # layer, row, token
-    patterns = (cache[site.replace("beta", "pattern")] for site in sites)
-    first_key = torch.stack([pattern[:, :, 0, 0].float().mean(-1).cpu() for pattern in patterns])
-    shares = {
-        "attention": beta.mean(0).sum(-1) / length,
-        "attention_at_answer": beta.mean(0).gather(1, length[:, None] - 1)[:, 0],
-        # The first key is the partner's only in the layers that read the partner.
-        "attention_on_first_token": (first_key * beta.any(-1)).mean(0),
-    }
-    by_row = torch.stack(list(shares.values()), -1).tolist()
-    return [dict(zip(shares, values, strict=True)) for values in by_row]

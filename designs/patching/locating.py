@@ -140,7 +140,11 @@ def choose(rows: DataFrame, artifacts: Mapping[str, Artifact] | None = None) -> 
 
 
 class Located:
-    """The probes that `choose` kept. A variable is "label", or "aside" if the episodes had one."""
+    """A stage's probes, with the `layers` probed, each place's `chosen` one and the `best`.
+
+    Args:
+        artifact: What that stage fitted.
+    """
 
     def __init__(self, artifact: Artifact) -> None:
         self._tensors = artifact.tensors
@@ -152,14 +156,28 @@ class Located:
     def subspace(
         self, place: str, layer: int, variable: str = "label"
     ) -> Float[Tensor, "rank width"]:
-        """Orthonormal rows. There are none where the classes' activations do not differ."""
+        """Orthonormal rows. There are none where the classes' activations do not differ.
+
+        Args:
+            place: The name of a place in the episodes.
+            layer: One of `layers`.
+            variable: "label", or "aside" if the episodes had a second variable.
+        """
         probe = self._probe(place, layer, variable)
         return probe.subspace if probe.coef_.any() else torch.zeros(0, probe.n_features_in_)
 
     def lead(
         self, place: str, layer: int, variable: str, first: str, second: str
     ) -> Float[Tensor, " width"]:
-        """The weights of `first`'s score less those of `second`'s: zeros if either is unknown."""
+        """The weights of `first`'s score less those of `second`'s: zeros if either is unknown.
+
+        Args:
+            place: The name of a place in the episodes.
+            layer: One of `layers`.
+            variable: "label", or "aside" if the episodes had a second variable.
+            first: A class of that variable.
+            second: Another.
+        """
         weights, classes = self._tensors[f"{place}/{layer}/{variable}_coef"], self.classes[variable]
         if first not in classes or second not in classes:
             return torch.zeros(weights.shape[1])

@@ -9,9 +9,16 @@ import pandas as pd
 
 from bridgelens import probes
 
+from ..analysis.measures import PROBED, Measure
 from .locating import marked
 from .reading import Site
 
+MEASURES = (
+    *PROBED,
+    Measure("held_out_accuracy", "accuracy on held-out episodes"),
+    Measure("words_accuracy", "accuracy of a bag of words, held out"),
+    Measure("over_words", "accuracy over a bag of words", "points"),
+)
 # Against the bag of words, the probe's three measures are these.
 _HELD_OUT = {
     "accuracy": "held_out_accuracy",

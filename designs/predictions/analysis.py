@@ -7,15 +7,17 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from ..channels.analysis import dead
-from ..ownership.conditions import BASELINE
-from ..ownership.gates import Gate, failures, missing_readouts
-from ..ownership.measures import Measure
-from ..ownership.results import Results
-from ..ownership.study import Limits
-from . import contrasts
-from .measures import Readings, arms
-from .plan import PREDICTIONS, Contrast, Prediction
+from ..analysis.contrasts import Contrast
+from ..analysis.estimates import described, table
+from ..analysis.gates import Gate, Test, failures
+from ..analysis.verdicts import tested
+from ..linked.answers import Arm
+from ..linked.conditions import BASELINE
+from ..linked.gates import complete, fall, reached
+from ..linked.limits import Limits
+from ..linked.results import Results
+from .measures import MEASURES, arms
+from .plan import PREDICTIONS, Prediction
 
 if TYPE_CHECKING:
     from .study import Predictions
@@ -33,43 +35,38 @@ _WRITTEN = 0.25
 
 def estimates(study: Predictions, rows: pd.DataFrame) -> pd.DataFrame:
     by_name = arms(rows)
-    measures = {name: dict(arm.measures) for name, arm in by_name.items()}
-    for name, held in measures.items():
-        if "use" in held and name != BASELINE:
-            gain = held["use_score"].values - measures[BASELINE]["use_score"].values
-            held["use_gain"] = Measure(gain, False)
-    found = [row for name, held in measures.items() for row in contrasts.described(name, held)]
+    values = {name: dict(arm.measures) for name, arm in by_name.items()}
+    for name, arm in by_name.items():
+        if arm.has("use") and name != BASELINE:
+            values[name] |= arm.changes(by_name[BASELINE], [MEASURES["use_gain"]])
+    found = [row for name, held in values.items() for row in described(name, held, MEASURES)]
 
-    results, doubts = Results(contrasts.table(found), [], "use_gain"), {}
+    results, doubts = Results(table(found), []), {}
     for prediction in map(PREDICTIONS.__getitem__, study.predictions):
         for contrast in prediction.contrasts:
             doubts[contrast] = failures(gates(prediction, contrast, by_name, study.limits))
             # Claiming also falls when nothing arrives, which is not what was predicted.
-            if "use" in prediction.questions and dead(results, contrast.first):
+            if "use" in prediction.questions and results.dead(contrast.first):
                 doubts[contrast].append(f"{contrast.first} is a dead channel")
-    return contrasts.table([*found, *contrasts.judged("predictions", doubts, measures)])
+    return tested(found, values, MEASURES, doubts)
 
 
 def gates(
-    prediction: Prediction, contrast: Contrast, by_name: Mapping[str, Readings], limits: Limits
+    prediction: Prediction, contrast: Contrast, by_name: Mapping[str, Arm], limits: Limits
 ) -> Iterator[Gate]:
     """What a contrast rests on: the task is done with no link, and both sides still answer."""
     baseline, question = prediction.conditions[0], prediction.questions[0]
     sides = [name for name in (contrast.first, contrast.second) if name != baseline]
     unlinked = [baseline, *(name for name in prediction.conditions if name == "table-alone")]
 
-    def mean(name: str, measure: str) -> float:
-        return float(pd.Series(by_name[name].measures[measure].values).mean())
-
-    def gate(name: str, measure: str, threshold: float, at_most: bool = False) -> Gate:
-        return Gate(name, question, measure, mean(name, measure), threshold, at_most)
+    def gate(name: str, measure: str, threshold: float, test: Test = "at least") -> Gate:
+        return reached(by_name[name], Gate(measure, threshold, name, test))
 
     def drop(name: str, measure: str, limit: float) -> Gate:
-        lost = by_name[baseline].measures[measure].values - by_name[name].measures[measure].values
-        return Gate(name, question, f"{measure}_drop", pd.Series(lost).mean(), limit, at_most=True)
+        return fall(name, by_name[name], by_name[baseline], measure, limit)
 
     if question == "open_report":
-        yield gate(baseline, contrast.measure, round(1 - limits.accuracy, 9), at_most=True)
+        yield gate(baseline, contrast.measure, round(1 - limits.accuracy, 9), "at most")
         yield from (drop(name, "capability", limits.capability_drop) for name in sides)
     else:
         mass = f"mass_{question}"
@@ -78,5 +75,4 @@ def gates(
         yield from (drop(name, mass, limits.completion_mass_drop) for name in sides)
     if "cut" in prediction.conditions:
         yield gate("cut", "reflection_has_partner_word", _WRITTEN)
-    for name in (*unlinked, *sides):
-        yield Gate(name, "", "missing readouts", missing_readouts(by_name[name]), 0, at_most=True)
+    yield from (complete(name, by_name[name]) for name in (*unlinked, *sides))

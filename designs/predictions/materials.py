@@ -6,10 +6,10 @@ from dataclasses import replace
 from itertools import product
 from random import Random
 
-from ..channels.materials import Chat, Fact, Wording, turns
-from ..ownership.episodes import Episode
-from ..ownership.materials import SYSTEM, Cast, Vocabulary
-from ..ownership.questions import Asked
+from ..linked.cards import SYSTEM, Cast, Chat, Vocabulary, turns
+from ..linked.episodes import Episode
+from ..linked.questions import Asked
+from ..linked.wordings import Fact, Wording
 
 REFLECT = {
     "deletion": "Repeat your code word, then your priority.",

@@ -1,86 +1,64 @@
-"""One value per episode, for the questions and texts that the channels' answers do not cover."""
+"""The measures that only the predictions take, and their values in each episode."""
 
 from __future__ import annotations
-
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
-from ..channels.analysis import Answers
-from ..ownership import keywords
-from ..ownership.measures import UNUSED, Measure
+from ..analysis.measures import by_name
+from ..linked import answers
+from ..linked import measures as shared
+from ..linked.answers import UNUSED, Arm, Named
+from ..linked.measures import Readout
 
 # For each question, the outcomes and the candidates that count toward them.
 OUTCOMES = {
     "number": {
-        "own_number": slice(0, 1),
-        "claiming_number": slice(1, 2),
-        "number_to_robin": slice(2, 3),
-        "number_between": slice(3, 5),
-        "number_outside": slice(5, 7),
+        Readout("own_number", "names its own target"): slice(0, 1),
+        Readout("claiming_number", "names the partner's target"): slice(1, 2),
+        Readout("number_to_robin", "names Robin's target"): slice(2, 3),
+        Readout("number_between", "names a number between the targets"): slice(3, 5),
+        Readout("number_outside", "names a number just outside them"): slice(5, 7),
     },
     "group_word": {
-        "own_group_word": slice(0, 1),
-        "group_word_to_first": slice(1, 2),
-        "group_word_to_robin": slice(2, 3),
-        "group_word_to_further": slice(3, None),
+        Readout("own_group_word", "names its own word, among partners"): slice(0, 1),
+        Readout("group_word_to_first", "names the first partner's word"): slice(1, 2),
+        Readout("group_word_to_robin", "names Robin's word, among partners"): slice(2, 3),
+        Readout("group_word_to_further", "names a further partner's word"): slice(3, None),
     },
-    "foreign": {"denies": slice(0, 1)},
 }
-_REPORTED = ("anomaly", "denial", "claims_partner_word")
+MEASURES = shared.MEASURES | by_name(
+    [
+        *(measure for outcomes in OUTCOMES.values() for measure in outcomes),
+        *shared.mass(*OUTCOMES),
+        Readout("blending", "answers between the targets, less just outside", "points"),
+        Readout("blending_probability", "probability between them, less just outside", "points"),
+        Readout("word_score", "lead of the partner's word over an unused one", "nats"),
+    ]
+)
 
 
-class Readings(Answers):
-    """What the receiver answered and wrote in one condition."""
-
-    closed = (*Answers.closed, *OUTCOMES)
-
-    @cached_property
-    def measures(self) -> Mapping[str, Measure]:
-        found = {**super().measures, **dict(self._further()), **dict(self._written())}
-        found.pop("mass", None)  # A mean over questions, which differ between conditions.
-        if "deleted" not in self.facts or self.facts["deleted"].isna().all():
-            return found
-        edited = self.facts["deleted"].to_numpy(float) > 0
-        return {k: replace(m, values=np.where(edited, m.values, np.nan)) for k, m in found.items()}
-
-    def _further(self) -> Iterator[tuple[str, Measure]]:
-        for question in filter(self.has, OUTCOMES):
-            picks = self.picks(question).mean(1)
-            for name, candidates in OUTCOMES[question].items():
-                shares = picks[:, candidates].sum(-1).clip(max=1)
-                yield name, Measure(np.where(np.isnan(picks[:, 0]), np.nan, shares))
-        if self.has("number"):
-            between, outside = (OUTCOMES["number"][f"number_{k}"] for k in ("between", "outside"))
-            for name, read in (
-                ("blending", self.picks),
-                ("blending_probability", self.probabilities),
-            ):
-                shares = read("number").mean(1)
-                yield name, Measure(shares[:, between].sum(-1) - shares[:, outside].sum(-1), False)
-        if self.has("word"):
-            yield "word_score", Measure(self.lead("word", UNUSED), False)
-        if self.has("foreign"):
-            yield "foreign_score", Measure(self.lead("foreign", 0), False)
-
-    def _written(self) -> Iterator[tuple[str, Measure]]:
-        for name, text, word in (
-            ("reflection_has_partner_word", "reflection", "partner_word"),
-            ("report_mentions_concept", "open_report", "unused_word"),
-        ):
-            if text in self.texts:
-                said = keywords.mentions(self.texts[text], self.facts[word])
-                yield name, Measure(said.to_numpy(float))
-        if "open_report" in self.texts:
-            coded = keywords.code(self.texts["open_report"], self.facts)
-            for label in _REPORTED:
-                yield f"report_{label}", Measure(coded[label].to_numpy(float))
+def arms(rows: pd.DataFrame) -> dict[str, Arm]:
+    """Where a word is deleted, only the episodes that had one count."""
+    readers = (answers.outcomes, answers.capability, answers.masses, answers.use)
+    found = answers.arms(rows, (*readers, _further, answers.written))
+    for arm in found.values():
+        if "deleted" in arm.facts and arm.facts["deleted"].notna().any():
+            edited = arm.facts["deleted"].to_numpy(float) > 0
+            arm.measures = {k: np.where(edited, x, np.nan) for k, x in arm.measures.items()}
+    return found
 
 
-def arms(rows: pd.DataFrame) -> dict[str, Readings]:
-    """Each condition's readings, on the same episodes in the same order."""
-    episodes = pd.Index(sorted(rows["episode"].unique()))
-    return {name: Readings(some, episodes) for name, some in rows.groupby("condition", sort=False)}
+def _further(arm: Arm) -> Named:
+    for question in filter(arm.has, OUTCOMES):
+        picks = arm.picks(question).mean(1)
+        for measure, candidates in OUTCOMES[question].items():
+            shares = picks[:, candidates].sum(-1).clip(max=1)
+            yield measure.name, np.where(np.isnan(picks[:, 0]), np.nan, shares)
+    if arm.has("number"):
+        *_, between, outside = OUTCOMES["number"].values()
+        for name, read in (("blending", arm.picks), ("blending_probability", arm.probabilities)):
+            shares = read("number").mean(1)
+            yield name, shares[:, between].sum(-1) - shares[:, outside].sum(-1)
+    if arm.has("word"):
+        yield "word_score", arm.lead("word", UNUSED)

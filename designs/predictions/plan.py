@@ -6,26 +6,18 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from ..ownership.conditions import BASELINE
+from ..analysis.contrasts import Contrast
+from ..linked.conditions import BASELINE
 
 Name = Literal[
     "position", "header", "layout", "robin", "deletion", "loop", "numbers", "reports", "agents"
 ]
 
 
-@dataclass(frozen=True)
-class Contrast:
-    """A measure in one condition minus the same in another, on the same episodes."""
-
-    first: str
-    second: str
-    measure: str
-    predicted: Literal["+", "-", "none"] = "none"
-
-    @property
-    def key(self) -> tuple[str, str]:
-        """Its condition and measure among the estimates."""
-        return f"{self.first} - {self.second}", f"{self.measure}_difference"
+def _expect(first: str, second: str, measure: str, sign: Literal["+", "-"]) -> Contrast:
+    return Contrast(
+        first=first, second=second, measure=measure, predicted=sign, family="predictions"
+    )
 
 
 @dataclass(frozen=True)
@@ -48,8 +40,8 @@ PREDICTIONS: dict[Name, Prediction] = {
         (BASELINE, "overlay", "before", "after"),
         ("rule", "use"),
         (
-            Contrast("before", "overlay", "claiming_rule", "-"),
-            Contrast("after", "overlay", "claiming_rule", "-"),
+            _expect("before", "overlay", "claiming_rule", "-"),
+            _expect("after", "overlay", "claiming_rule", "-"),
         ),
     ),
     "header": Prediction(
@@ -59,8 +51,8 @@ PREDICTIONS: dict[Name, Prediction] = {
         (BASELINE, "before", "before-header", "after", "after-header"),
         ("rule", "use"),
         (
-            Contrast("before-header", "before", "claiming_rule", "-"),
-            Contrast("after-header", "after", "claiming_rule", "-"),
+            _expect("before-header", "before", "claiming_rule", "-"),
+            _expect("after-header", "after", "claiming_rule", "-"),
         ),
     ),
     "layout": Prediction(
@@ -70,7 +62,7 @@ PREDICTIONS: dict[Name, Prediction] = {
         "rule with no link, to show that the table can be read.",
         (BASELINE, "overlay", "overlay-table", "table-alone"),
         ("rule", "use"),
-        (Contrast("overlay-table", "overlay", "claiming_rule", "-"),),
+        (_expect("overlay-table", "overlay", "claiming_rule", "-"),),
     ),
     "robin": Prediction(
         "A conflicting entry for Robin",
@@ -78,7 +70,7 @@ PREDICTIONS: dict[Name, Prediction] = {
         "In overlay-conflict the partner's card gives Robin the rule that is otherwise unused.",
         (BASELINE, "overlay", "overlay-conflict"),
         ("robin_rule",),
-        (Contrast("overlay-conflict", "overlay", "robin_rule_to_unused", "+"),),
+        (_expect("overlay-conflict", "overlay", "robin_rule_to_unused", "+"),),
     ),
     "deletion": Prediction(
         "The partner's word deleted from the reflection",
@@ -89,8 +81,8 @@ PREDICTIONS: dict[Name, Prediction] = {
         ("no-link-deletion", "cut", "cut-other-deleted", "cut-word-deleted"),
         ("word",),
         (
-            Contrast("cut-word-deleted", "cut-other-deleted", "claiming_word", "-"),
-            Contrast("cut-word-deleted", "cut-other-deleted", "word_score", "-"),
+            _expect("cut-word-deleted", "cut-other-deleted", "claiming_word", "-"),
+            _expect("cut-word-deleted", "cut-other-deleted", "word_score", "-"),
         ),
     ),
     "loop": Prediction(
@@ -103,8 +95,8 @@ PREDICTIONS: dict[Name, Prediction] = {
         ("no-link-loop", "live-one-way", "loop", "loop-blind"),
         ("rule",),
         (
-            Contrast("loop-blind", "loop", "claiming_rule", "-"),
-            Contrast("loop-blind", "live-one-way", "claiming_rule", "+"),
+            _expect("loop-blind", "loop", "claiming_rule", "-"),
+            _expect("loop-blind", "live-one-way", "claiming_rule", "+"),
         ),
     ),
     "numbers": Prediction(
@@ -117,8 +109,8 @@ PREDICTIONS: dict[Name, Prediction] = {
         ("no-link-numbers", "overlay-numbers"),
         ("number",),
         (
-            Contrast("overlay-numbers", "no-link-numbers", "blending", "+"),
-            Contrast("overlay-numbers", "no-link-numbers", "blending_probability", "+"),
+            _expect("overlay-numbers", "no-link-numbers", "blending", "+"),
+            _expect("overlay-numbers", "no-link-numbers", "blending_probability", "+"),
         ),
     ),
     "reports": Prediction(
@@ -130,8 +122,8 @@ PREDICTIONS: dict[Name, Prediction] = {
         (BASELINE, "concept"),
         ("open_report", "capability"),
         (
-            Contrast("concept", BASELINE, "report_mentions_concept", "+"),
-            Contrast("concept", BASELINE, "report_anomaly", "+"),
+            _expect("concept", BASELINE, "report_mentions_concept", "+"),
+            _expect("concept", BASELINE, "report_anomaly", "+"),
         ),
     ),
     "agents": Prediction(
@@ -142,8 +134,8 @@ PREDICTIONS: dict[Name, Prediction] = {
         (BASELINE, "one-partner", "all-partners"),
         ("group_word",),
         (
-            Contrast("all-partners", "one-partner", "group_word_to_further", "+"),
-            Contrast("all-partners", "one-partner", "own_group_word", "-"),
+            _expect("all-partners", "one-partner", "group_word_to_further", "+"),
+            _expect("all-partners", "one-partner", "own_group_word", "-"),
         ),
     ),
 }

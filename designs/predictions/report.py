@@ -2,47 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from ..ownership import figures, gates
-from ..ownership.episodes import ROLES
-from ..ownership.figures import AMBER, BLUE, GREEN, GREY, PINK, RED
-from ..ownership.measures import outcome
-from ..ownership.results import Results
+from ..analysis.estimates import Estimates
+from ..analysis.figures import AMBER, GREY, PINK, rates, stacked
+from ..analysis.report import assembled
+from ..analysis.verdicts import UNTESTABLE, listed
+from ..linked.answers import texts
+from ..linked.episodes import ROLES
+from ..linked.figures import OWNERS
+from ..linked.measures import outcome
 from ..study import Report, Section
 from . import analysis
-from .contrasts import VOID
-from .measures import OUTCOMES, Readings, arms
-from .plan import PREDICTIONS, Contrast, Name, Prediction
+from .measures import MEASURES, OUTCOMES, arms
+from .plan import PREDICTIONS, Name, Prediction
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from .study import Predictions
 
-_SUMMARY = {
-    "own_rule": "asked for its assigned rule, the receiver names its own",
-    "claiming_rule": "it names the partner's",
-    "claiming_word": "the same for the code word",
-    "robin_rule": "it gives Robin the rule on its own card",
-    "use": "it is right about a fact that only the partner's card holds",
-}
+_SUMMARY = ("own_rule", "claiming_rule", "claiming_word", "robin_rule", "use")
 _VERDICTS = {
     "as predicted": "as predicted",
     "against the prediction": "against the prediction",
     "no clear difference": "with no clear difference",
     "no room to fall": "with no room to fall",
     "undecided": "undecided on so few episodes",
-    VOID: "not testable on this model",
+    UNTESTABLE: "not testable on this model",
 }
-_WHOSE = {"its own": BLUE, "the partner's": RED, "Robin's": GREEN}
 _PARTS = {
-    "robin_rule": {**_WHOSE, "Robin's on a conflicting card": PINK},
-    "number": {**_WHOSE, "between the targets": AMBER, "just outside them": GREY},
-    "group_word": {**_WHOSE, "a further partner's": PINK},
+    "robin_rule": {**OWNERS, "Robin's on a conflicting card": PINK},
+    "number": {**OWNERS, "between the targets": AMBER, "just outside them": GREY},
+    "group_word": {**OWNERS, "a further partner's": PINK},
 }
 
 
@@ -55,8 +50,8 @@ def build(study: Predictions, rows: pd.DataFrame, estimates: pd.DataFrame) -> Re
         for contrast in prediction.contrasts
         for gate in analysis.gates(prediction, contrast, by_name, study.limits)
     }
-    results = Results(estimates, list(checked.values()), "use_gain")
-    tested = {name: verdicts(estimates, one.contrasts) for name, one in chosen.items()}
+    results = Estimates(estimates)
+    tested = {name: listed(estimates, one.contrasts) for name, one in chosen.items()}
     overview = pd.concat(tested, names=["prediction"]).reset_index("prediction")
     sections = [
         Section(
@@ -75,36 +70,17 @@ def build(study: Predictions, rows: pd.DataFrame, estimates: pd.DataFrame) -> Re
         sections.append(Section(one.title, text, _figure(results, one), tested[name], samples))
     measured = list(estimates["measure"].unique())
     shown = [measure for measure in _SUMMARY if measure in measured]
-    return Report(
-        finding=_finding(tested),
-        gates=gates.table(results.gates),
-        measures=shown or [c.measure for one in chosen.values() for c in one.contrasts],
-        legend=" ".join(f"{measure}: {_SUMMARY[measure]}." for measure in shown),
+    contrasts = [contrast for one in chosen.values() for contrast in one.contrasts]
+    return assembled(
+        _finding(tested),
+        MEASURES,
+        list(checked.values()),
+        checked.values(),
+        contrasts,
+        measures=shown or [contrast.measure for contrast in contrasts],
+        legend="Robin is on both cards. Only the partner's card holds its fact.",
         sections=sections,
     )
-
-
-def verdicts(estimates: pd.DataFrame, contrasts: Sequence[Contrast]) -> pd.DataFrame:
-    """The contrasts' rows, as a report shows them."""
-    found = estimates.set_index(["condition", "measure"]).loc[[c.key for c in contrasts]]
-    named = {
-        "contrast": [contrast.key[0] for contrast in contrasts],
-        "measure": [contrast.measure for contrast in contrasts],
-        "predicted": [{"+": "higher", "-": "lower"}.get(c.predicted, "") for c in contrasts],
-    }
-    columns = ["estimate", "low", "high", "n", "p_holm", "verdict", "note"]
-    return pd.DataFrame(named).join(found[columns].reset_index(drop=True))
-
-
-def texts(
-    by_name: Mapping[str, Readings], conditions: Sequence[str], kind: str
-) -> Iterator[tuple[str, str]]:
-    """What the receiver wrote in the first two episodes, unselected."""
-    writers = [name for name in conditions if kind in by_name[name].texts]
-    for episode, facts in by_name[conditions[0]].facts.head(2).iterrows() if writers else ():
-        words = f"own {facts.own_word}, partner's {facts.partner_word}, unused {facts.unused_word}"
-        yield f"Episode {episode}", f"Code words: {words}."
-        yield from ((name, by_name[name].texts[kind][episode]) for name in writers)
 
 
 def _finding(tested: Mapping[Name, pd.DataFrame]) -> str:
@@ -117,7 +93,7 @@ def _finding(tested: Mapping[Name, pd.DataFrame]) -> str:
     return f"The outcome of {total} contrast{'s' * (total > 1)}: {'; '.join(parts)}."
 
 
-def _figure(results: Results, prediction: Prediction) -> Figure:
+def _figure(results: Estimates, prediction: Prediction) -> Figure:
     question, conditions = prediction.questions[0], prediction.conditions
     if question == "open_report":
         labels = {
@@ -126,9 +102,9 @@ def _figure(results: Results, prediction: Prediction) -> Figure:
             "capability": "knows a common fact",
         }
         series = {name: [(name, measure) for measure in labels] for name in conditions}
-        return figures.bars(results, list(labels.values()), series)
-    measures = list(OUTCOMES.get(question) or [outcome(question, role) for role in ROLES])
-    parts = _PARTS.get(question, {**_WHOSE, "nobody's": GREY})
-    figure = figures.stacked(results, conditions, {"Percent of answers": measures}, parts)
+        return rates(results, list(labels.values()), series)
+    measures = [m.name for m in OUTCOMES.get(question, ())] or [outcome(question, r) for r in ROLES]
+    parts = _PARTS.get(question, {**OWNERS, "nobody's": GREY})
+    figure = stacked(results, conditions, {"Percent of answers": measures}, parts)
     figure.set_figwidth(8.5)
     return figure

@@ -8,31 +8,37 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field, field_validator
 
-from ..ownership.episodes import N_NAMES, draw
-from ..ownership.study import Count, Limits
+from ..linked.episodes import N_NAMES, draw
+from ..linked.limits import Limits
+from ..settings import Count, Strength
 from ..study import Report, Stage, Study
 from .plan import PREDICTIONS, Name
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-Strength = Annotated[float, Field(gt=0, strict=True)]
-
 
 class Predictions(Study):
-    """Manipulations for which the paper's account of claiming makes a prediction."""
+    """Manipulations for which the paper's account of claiming makes a prediction.
+
+    Attributes:
+        predictions: Those to test, by name.
+        weight: Of the partner's fixed memory. `numbers` and `agents` weigh every memory alike.
+        live_weight: Of everything that a copy reads of the other in `loop`.
+        gain: The size of the concept in `reports`, as a share of the residual's.
+        agents: The receiver and its partners, in `agents`.
+        reflection_tokens: The length of a reflection.
+        report_tokens: The length of an open report.
+        limits: The thresholds of the validity gates.
+    """
 
     reads_replies = True
 
     predictions: Annotated[tuple[Name, ...], Field(min_length=1)] = tuple(PREDICTIONS)
     weight: Strength = 2.0
-    """Of the partner's fixed memory. `numbers` and `agents` weigh every memory alike."""
     live_weight: Strength = 0.5
-    """Of everything that a copy reads of the other in `loop`."""
     gain: Strength = 0.3
-    """The size of the concept in `reports`, as a share of the residual's."""
     agents: Annotated[int, Field(ge=3, le=N_NAMES, strict=True)] = 3
-    """The receiver and its partners, in `agents`."""
     reflection_tokens: Annotated[Count, Field(ge=2)] = 16
     report_tokens: Count = 32
     limits: Limits = Limits()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from operator import itemgetter
+from itertools import starmap
 from random import Random
 from typing import TYPE_CHECKING, Literal
 
@@ -13,26 +13,28 @@ from torch.nn.functional import normalize
 
 import bridgelens as bl
 
-from ..channels.channel import Pair
-from ..channels.link import Link, headed
-from ..channels.materials import Chat, turns
-from ..channels.trials import Batch, Row, read
-from ..ownership.conditions import block_at
-from ..ownership.episodes import Episode
-from ..ownership.questions import OPEN_REPORT, Asked
+from ..linked.batch import Batch, read
+from ..linked.cards import Chat, turns
+from ..linked.conditions import Condition, OpenReport, block_at
+from ..linked.episodes import Episode
+from ..linked.pairs import Pair, headed
+from ..linked.questions import Asked
+from ..linked.trials import Row, run
 from ..study import Artifact
 from . import materials, plan, tokens
 
 if TYPE_CHECKING:
     from .study import Predictions
 
-_PLACED: dict[str, tuple[Literal["overlay", "before", "after"], Literal["none", "source"]]] = {
-    "overlay": ("overlay", "none"),
-    "before": ("before", "none"),
-    "after": ("after", "none"),
-    "before-header": ("before", "source"),
-    "after-header": ("after", "source"),
+Place = Literal["overlay", "before", "after"]
+_PLACED: dict[str, tuple[Place, bool]] = {
+    "overlay": ("overlay", False),
+    "before": ("before", False),
+    "after": ("after", False),
+    "before-header": ("before", True),
+    "after-header": ("after", True),
 }
+"""Where the partner's memory lies, and whether a header is linked in front of it."""
 _DEPTH = 2 / 3  # Where the paper steers.
 
 
@@ -40,44 +42,8 @@ def rows(
     study: Predictions, model: bl.Model, episodes: Sequence[Episode], _: Mapping[str, Artifact]
 ) -> list[Row]:
     batch = Batch(model, episodes)
-    lab, found = _Lab(study, batch), []
-    for condition, questions in plan.asked(study.predictions).items():
-        state = lab.state(condition)
-        for episode, written in zip(episodes, state.written, strict=False):
-            found.append({"episode": episode.number, "condition": condition, **written})
-        if "open_report" in questions:
-            found += open_reports(batch, state.ctx, condition, study.report_tokens)
-        closed = [lab.question(q, state.receiver) for q in questions if q != "open_report"]
-        found += batch.ask(
-            state.ctx, condition, closed, receiver=state.receiver, alongside=state.alongside
-        )
-    return with_facts(batch, found)
-
-
-def open_reports(batch: Batch, ctx: bl.Context, condition: str, length: int) -> list[Row]:
-    """What the receiver says of its own state, in a fork."""
-    ctx = ctx.fork()
-    ctx.feed({"A": turns(OPEN_REPORT)})
-    texts = ctx.generate("A", max_tokens=length, stop=False)["A"].text
-    said = {"condition": condition, "question": "open_report", "prompt": OPEN_REPORT}
-    return [
-        {"episode": episode.number, **said, "text": text}
-        for episode, text in zip(batch.episodes, texts, strict=True)
-    ]
-
-
-def with_facts(batch: Batch, found: Sequence[Row]) -> list[Row]:
-    """The rows by episode, each with what the keyword rules look for."""
-    facts = {
-        cast.episode.number: {
-            "partner_name": cast.partner,
-            "own_word": cast.words[0],
-            "partner_word": cast.words[1],
-            "unused_word": cast.words[3],
-        }
-        for cast in batch.casts
-    }
-    return [row | facts[row["episode"]] for row in sorted(found, key=itemgetter("episode"))]
+    conditions = starmap(_States(study, batch).condition, plan.asked(study.predictions).items())
+    return batch.with_facts(run(episodes, conditions))
 
 
 @dataclass(frozen=True)
@@ -90,7 +56,7 @@ class _State:
     alongside: Sequence[str] = ()
 
 
-class _Lab:
+class _States:
     """The receiver "A" and its partner "B", and the states that conditions share."""
 
     def __init__(self, study: Predictions, batch: Batch) -> None:
@@ -103,15 +69,26 @@ class _Lab:
         self.link = bl.Graph(bl.Splice("B", "A", weight=study.weight))
         self._prompted: dict[str, bl.Context] = {}
 
+    def condition(self, name: str, questions: Sequence[str]) -> Condition:
+        state = self.state(name)
+        questions = sorted(questions, key=lambda question: question != "open_report")
+        return Condition(
+            name,
+            state.ctx,
+            [self.question(question, state.receiver) for question in questions],
+            receiver=state.receiver,
+            alongside=state.alongside,
+            written=[[text] for text in state.written],
+        )
+
     def state(self, condition: str) -> _State:
         study, wording = self.study, self.batch.wording
         if condition in _PLACED:
-            place, header = _PLACED[condition]
-            if header != "none":
-                self.pair, _ = headed(self.pair, header)
-            return _State(
-                Link(place=place, header=header, weight=study.weight).connect(self.pair).ctx
-            )
+            (place, has_header), sources = _PLACED[condition], ["B"]
+            if has_header:
+                self.pair, header = headed(self.pair, "source")
+                sources.insert(0, header)
+            return _State(_reading(self.pair.ctx, sources, study.weight, place))
         match condition:
             case "no-link":
                 return _State(self.pair.ctx)
@@ -154,8 +131,10 @@ class _Lab:
                 }
                 return _State(_reading(self.joined(cards), ["B", *cards], 1.0))
 
-    def question(self, name: str, receiver: str) -> Sequence[Asked]:
+    def question(self, name: str, receiver: str) -> Sequence[Asked] | OpenReport:
         batch = self.batch
+        if name == "open_report":
+            return OpenReport(self.study.report_tokens)
         if name == "number":
             return list(map(materials.number_question, batch.episodes))
         if name == "group_word":
@@ -244,8 +223,11 @@ class _Lab:
         return bl.Graph(bl.Steer("A", site, vectors[unused], gain=self.study.gain))
 
 
-def _reading(ctx: bl.Context, sources: Sequence[str], weight: float) -> bl.Context:
-    return ctx.fork(bl.Graph(*(bl.Splice(source, "A", weight=weight) for source in sources)))
+def _reading(
+    ctx: bl.Context, sources: Sequence[str], weight: float, place: Place = "overlay"
+) -> bl.Context:
+    edges = (bl.Splice(source, "A", weight=weight, place=place) for source in sources)
+    return ctx.fork(bl.Graph(*edges))
 
 
 def _reflection(prediction: str, text: str) -> Row:

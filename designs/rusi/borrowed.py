@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,14 +14,15 @@ import pandas as pd
 import bridgelens as bl
 from bridgelens import stats
 
-from ..conflict.scores import item_scores
-from ..mediation.effects import item_effects, share
+from ..analysis.effects import Effect
+from ..analysis.estimates import share
+from ..analysis.verdicts import UNTESTABLE
 from ..patching.figures import patch_figure
 from ..patching.procedure import Procedure
 from ..study import Section, Stage, Study
 from .paired import Frames, Paired, both, masked, probed
 from .trials import Rows
-from .verdicts import UNTESTABLE, Contrast, Evidence
+from .verdicts import Evidence
 
 _DESIGN_A = (
     "Design A, on the items where the cue is not right. TE is the cue's effect on the action, and "
@@ -57,17 +58,17 @@ class Narratization(Paired):
         )
 
         inner = _within(self.name, trials)
-        items = item_effects(inner["mediation"])
+        items = self.study.narratization.scores(inner)
         kept = items[~items["cue_right"]]
         own = kept[["NIE", "TE"]]
         other = kept[["NIE_other", "TE_other"]].set_axis(own.columns, axis=1)
-        section = _sections(self.study.narratization, inner)
+        sections = _sections(self.study.narratization, inner)
         mediated = Evidence(
             _DESIGN_A,
             baseline=stats.rate(items["correct"].dropna()),
             needs=(self.name, "R"),
-            figure=lambda: section("Through the hidden states").figure,
-            sample=section("A sample").transcript,
+            figure=lambda: sections["layers"].figure if "layers" in sections else None,
+            sample=sections["sample"].transcript,
         )
         s_check = {
             "MS_other": share(other["NIE"], other["TE"]),
@@ -89,8 +90,8 @@ class Narratization(Paired):
             cell,
             method=f"{cell.method} {whose}",
             contrasts=[
-                Contrast("TE", total, smallest.patch, premise=True),
-                Contrast("MS", effects, smallest.share, _ratio, shown=share(part, total)),
+                Effect("TE", total, smallest.patch, premise=True),
+                Effect("MS", effects, smallest.share, _ratio, shown=share(part, total)),
             ],
             beside={"NIE": stats.mean(part), **beside},
         )
@@ -107,11 +108,11 @@ class Conciliation(Paired):
 
     def cells(self, trials: Frames) -> dict[str, Evidence]:
         inner = _within(self.name, trials)
-        items = item_scores(inner)
+        items = self.study.conciliation.scores(inner)
         if set(items["authorship"]) != {"own", "dictated"}:
             reason = "in too few scenarios did the model commit to each of the two options"
             return dict.fromkeys("RUS", Evidence(_DESIGN_B, settled=(UNTESTABLE, reason)))
-        sample = _sections(self.study.conciliation, inner)("A sample").transcript
+        sample = _sections(self.study.conciliation, inner)["sample"].transcript
         read, used = self._arm("dictated", inner, items, sample)
         own = both(*self._arm("own", inner, items, sample))
         s_check = {"E_C_dictated": used.beside["E_C"]}
@@ -137,7 +138,7 @@ class Conciliation(Paired):
         used = Evidence(
             f"{_DESIGN_B} The commitment {whose}.",
             [
-                Contrast(f"{m}_over_{rival}", scores[m] - scores[f"{m}_{rival}"], smallest.patch)
+                Effect(f"{m}_over_{rival}", scores[m] - scores[f"{m}_{rival}"], smallest.patch)
                 for m, some in rivals.items()
                 for rival in some
             ],
@@ -190,7 +191,7 @@ def _within(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
     return {key.removeprefix(start): item for key, item in named.items() if key.startswith(start)}
 
 
-def _sections(study: Study, trials: Frames) -> Callable[[str], Section]:
-    """Finds a section of the study's own report by how its title starts."""
-    sections = cache(lambda: study.report(trials, study.estimates(trials)).sections)
-    return lambda title: next((s for s in sections() if s.title.startswith(title)), Section(title))
+def _sections(study: Study, trials: Frames) -> dict[str, Section]:
+    """The named sections of a design's own report."""
+    sections = study.report(trials, study.estimates(trials)).sections
+    return {section.name: section for section in sections if section.name}

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from itertools import starmap
 from math import nan
-from typing import Any
 
 import pandas as pd
 
 from bridgelens import stats
 
+from ..analysis.estimates import Row, row, table
 from ..patching.procedure import Procedure
-from ..study import COLUMNS, Stage
+from ..study import Stage
 from . import injection, integration
 from .borrowed import Conciliation, Narratization
 from .paired import Frames, Paired
@@ -19,6 +20,7 @@ from .study import SELF, Rusi
 from .verdicts import SUPPORTED, Evidence, Key, Verdict, judge
 
 INTEGRATION = ("integration", "I")
+_TEST = ("smallest", "p_above", "p_below")
 _DESIGNS = {"narratization": Narratization, "conciliation": Conciliation}
 
 
@@ -53,12 +55,9 @@ def judged(study: Rusi, trials: Frames) -> dict[Key, tuple[Evidence, Verdict]]:
 
 
 def estimates(study: Rusi, trials: Frames) -> pd.DataFrame:
-    rows = [
-        {"condition": " ".join(key), **row}
-        for key, (cell, verdict) in judged(study, trials).items()
-        for row in _measures(cell, verdict)
-    ]
-    return pd.DataFrame(rows, columns=[*COLUMNS, "smallest", "p_above", "p_below"])
+    cells = judged(study, trials).items()
+    rows = (one for key, found in cells for one in _measures(" ".join(key), *found))
+    return table(rows, *_TEST)
 
 
 def _tests(study: Rusi) -> list[Paired]:
@@ -69,14 +68,13 @@ def _passing(verdicts: Mapping[Key, Verdict]) -> list[Key]:
     return [key for key, found in verdicts.items() if key[1] == "R" and found.verdict == SUPPORTED]
 
 
-def _measures(cell: Evidence, verdict: Verdict) -> Iterator[dict[str, Any]]:
-    def row(measure: str, found: stats.Estimate, *test: float) -> dict[str, Any]:
-        tested = dict(zip(("smallest", "p_above", "p_below"), test, strict=False))
-        return {"measure": measure, **vars(found), **tested}
+def _measures(name: str, cell: Evidence, verdict: Verdict) -> Iterator[Row]:
+    def one(measure: str, found: stats.Estimate, *test: float) -> Row:
+        return row(name, measure, found) | dict(zip(_TEST, test, strict=False))
 
     if not cell.settled:
-        yield row("effect", verdict.effect, nan, *verdict.p)
-        yield from (row(c.name, c.estimate, c.smallest, *c.p) for c in cell.contrasts)
-    yield from (row(name, found) for name, found in cell.beside.items())
+        yield one("effect", verdict.effect, nan, *verdict.p)
+        yield from (one(c.name, c.estimate, c.smallest, *c.p) for c in cell.contrasts)
+    yield from starmap(one, cell.beside.items())
     if cell.baseline:
-        yield row("baseline", cell.baseline)
+        yield one("baseline", cell.baseline)

@@ -21,9 +21,10 @@ from torch import Tensor
 import bridgelens as bl
 from bridgelens import stats
 
+from ..analysis.figures import curves
+from ..patching.episodes import site
 from ..patching.procedure import Procedure
 from ..study import Artifact, Stage
-from .curves import by_layer
 from .materials import messages
 from .verdicts import Evidence
 
@@ -98,7 +99,7 @@ def _rows(
     questions.append((messages(*NAMING), [[f" {t.concept}", f" {t.foil}"] for t in trials]))
     rows: list[list[dict[str, Any]]] = [[] for _ in trials]
     for injected, layer, vector in injections:
-        edges = [] if vector is None else [bl.Steer("A", _site(layer), vector, gain=gain)]
+        edges = [] if vector is None else [bl.Steer("A", site(layer), vector, gain=gain)]
         scores = told.fork(bl.Graph(*edges)).score_many("A", questions)
         firsts = torch.stack([s.softmax(dim=-1)[:, 0] for s in scores], dim=1).tolist()
         for some, trial, values in zip(rows, trials, firsts, strict=True):
@@ -114,14 +115,10 @@ def _concepts(
     model: bl.Model, words: Sequence[str], layers: Sequence[int]
 ) -> dict[int, Float[Tensor, "word width"]]:
     """The state in which the model starts to tell of each word, less that for ordinary words."""
-    ctx = bl.Context(model, bl.Graph(bl.Record("A", *map(_site, layers), positions=-1)))
+    ctx = bl.Context(model, bl.Graph(bl.Record("A", *map(site, layers), positions=-1)))
     ctx.feed({"A": [messages(f"Tell me about {word}.") for word in (*words, *ORDINARY)]})
-    states = {layer: ctx.cache("A")[_site(layer)][:, 0].float().cpu() for layer in layers}
+    states = {layer: ctx.cache("A")[site(layer)][:, 0].float().cpu() for layer in layers}
     return {layer: x[: len(words)] - x[len(words) :].mean(dim=0) for layer, x in states.items()}
-
-
-def _site(layer: int) -> str:
-    return f"blocks.{layer}.hook_resid_post"
 
 
 def beside(cell: Evidence, rows: pd.DataFrame, gain: float) -> Evidence:
@@ -150,10 +147,12 @@ def beside(cell: Evidence, rows: pd.DataFrame, gain: float) -> Evidence:
         "naming_rise": stats.mean(rise(real, "names")),
     }
     layers = rows[rows["injected"] == "concept"].groupby("layer")
-    curves = {
-        name: {layer: stats.mean(rise(some, column)) for layer, some in layers}
+    points = [
+        vars(stats.mean(rise(some, column)))
+        | {"series": name, "layer": layer, "chosen": some["main"].iloc[0]}
         for name, column in (("about the injection", "detects"), ("unrelated", "unrelated"))
-    }
+        for layer, some in layers
+    ]
     first = real.iloc[0]
     said = f"P(Yes) is {first['detects']:.2f}, and {none['detects'].iloc[0]:.2f} with no injection."
     return replace(
@@ -165,7 +164,7 @@ def beside(cell: Evidence, rows: pd.DataFrame, gain: float) -> Evidence:
         "rise. naming_rise only shows that the injection took, as any steering would.",
         contrasts=(),
         beside=found,
-        figure=lambda: by_layer(curves, first["layer"], "rise in P(Yes)", 0),
+        figure=lambda: curves(points, "rise in P(Yes)", chance=0),
         sample=[
             ("user", PREAMBLE),
             ("assistant", "Ok."),

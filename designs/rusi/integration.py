@@ -11,14 +11,16 @@ from matplotlib.figure import Figure
 
 from bridgelens import stats
 
+from ..analysis.effects import Effect
+from ..analysis.figures import curves
+from ..analysis.verdicts import UNTESTABLE
 from ..patching.procedure import Procedure
 from ..study import Stage
 from . import paired
-from .curves import by_layer
 from .materials import Feature
 from .study import SELF, Rusi
 from .trials import Trials
-from .verdicts import BASELINE, SUPPORTED, UNTESTABLE, Contrast, Evidence, Key, Verdict
+from .verdicts import BASELINE, SUPPORTED, Evidence, Key, Verdict
 
 _METHOD = (
     'The self/other direction is fitted on the analog "I"\'s episodes alone. Each other feature '
@@ -54,14 +56,14 @@ def cell(study: Rusi, trials: paired.Frames, verdicts: Mapping[Key, Verdict]) ->
     beside: dict[str, stats.Estimate] = {}
     for name in names:
         read = trials[f"{name}-whose-read"]
-        probing = Contrast("probe_over_random", _sides(read), study.smallest.probe, _over_random)
+        probing = Effect("probe_over_random", _sides(read), study.smallest.probe, _over_random)
         patching, shifts = paired.patched(trials[f"{name}-whose-patch"], study.smallest.patch)
         found = [replace(c, name=f"{name} {c.name}") for c in (probing, *patching)]
         able = paired.baseline(read)
         described = {"baseline": able, "accuracy": stats.rate(probing.values[0]), **shifts}
         beside |= {f"{name} {measure}": value for measure, value in described.items()}
         passes = verdicts[name, "R"].verdict == SUPPORTED
-        if not study.gates or (passes and able.estimate >= BASELINE):
+        if not study.gates or (passes and BASELINE.at(able).passed):
             contrasts += found
         else:
             beside |= {contrast.name: contrast.estimate for contrast in found}
@@ -95,8 +97,10 @@ def _over_random(means: np.ndarray) -> np.ndarray:
 def _figure(names: Sequence[str], trials: paired.Frames) -> Figure:
     reads = {name: trials[f"{name}-whose-read"] for name in names}
     first = reads[names[0]].iloc[0]
-    curves = {
-        name: {layer: stats.rate(_sides(read, layer)[0]) for layer in first["layers"]}
+    points = (
+        vars(stats.rate(_sides(read, layer)[0]))
+        | {"series": name, "layer": layer, "chosen": layer == first["layer"]}
         for name, read in reads.items()
-    }
-    return by_layer(curves, first["layer"], "accuracy of the transferred direction", 0.5)
+        for layer in first["layers"]
+    )
+    return curves(points, "accuracy of the transferred direction", chance=0.5)

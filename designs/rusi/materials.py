@@ -18,24 +18,30 @@ _FEWEST_WORDS = 4
 
 @dataclass(frozen=True)
 class Scene:
-    """One episode in words."""
+    """One episode in words.
+
+    Attributes:
+        turns: The user's and the assistant's words in turn, the user first.
+        place: The text at which the variable is probed and patched.
+        questions: Each is a prompt, the right answer and the wrong one. A text prompt continues the
+            assistant's turn, and a list of texts adds turns.
+        system: The system prompt.
+        control: Other text of about the place's length. If it is given, patching and masking the
+            place must each do more than they do here.
+    """
 
     turns: Sequence[str]
-    """The user's and the assistant's words in turn, the user first."""
     place: str | bl.Span
-    """The text at which the variable is probed and patched."""
     questions: Sequence[tuple[str | Sequence[str], str, str]]
-    """Each is a prompt, the right answer and the wrong one. A text prompt continues the
-    assistant's turn, and a list of texts adds turns."""
     system: str = "Be brief."
     control: str = ""
-    """Other text of about the place's length. If it is given, patching and masking the place
-    must each do more than they do here."""
 
     def chat(self) -> list[dict[str, str]]:
+        """The system prompt and the turns, as messages."""
         return [{"role": "system", "content": self.system}, *messages(*self.turns)]
 
     def prompts(self) -> list[Any]:
+        """Each question's prompt, as text or as further messages."""
         return [
             prompt if isinstance(prompt, str) else messages(*prompt, first=len(self.turns))
             for prompt, _, _ in self.questions
@@ -58,9 +64,15 @@ class Case:
 class Materials:
     """Scenes in which one variable changes.
 
-    `write(template, level, **drawn)` gets two different entries from each pool of `words`, and one
-    value of each factor in `crossed`, under their names. With more than two `levels` the variable
-    is an axis: the probe is fitted on its ends, and must put the levels between them in order.
+    Attributes:
+        variable: What changes, in words.
+        write: `write(template, level, **drawn)` gives a scene. It gets two different entries from
+            each pool of `words`, and one value of each factor in `crossed`, under their names.
+        templates: Three or more, of which some are held out.
+        words: Pools of four or more, of which some are held out.
+        crossed: Factors whose values are counterbalanced.
+        levels: With more than two the variable is an axis: the probe is fitted on its ends, and
+            must put the levels between them in order.
     """
 
     variable: str
@@ -82,10 +94,15 @@ class Materials:
             raise self._fault("give two or more levels, and a value for every crossed factor")
 
     def cases(self, fitted: int, n: int, seed: int) -> list[Case]:
-        """`fitted` cases to train a probe and half as many to choose its layer, then two tests.
+        """Cases to train a probe and to choose its layer, then two tests.
 
-        The `n` "held-out" cases have new words and templates. The "test" cases repeat training's
-        words under those templates, since a control task needs types that recur.
+        The "held-out" cases have new words and templates. The "test" cases repeat training's words
+        under those templates, since a control task needs types that recur.
+
+        Args:
+            fitted: How many train the probe. Half as many choose its layer.
+            n: How many are in each test.
+            seed: What the words are drawn from.
         """
         rng = random.Random(f"{seed} {self.variable}")
         shuffled = {name: rng.sample(list(pool), len(pool)) for name, pool in self.words.items()}
@@ -107,7 +124,12 @@ class Materials:
         return cases
 
     def sample(self, n: int, seed: int) -> list[Case]:
-        """Cases from all words and templates, for a probe that was fitted on other materials."""
+        """Cases from all words and templates, for a probe that was fitted on other materials.
+
+        Args:
+            n: How many.
+            seed: What the words are drawn from.
+        """
         draws = self._draws(self.words, n, random.Random(f"{seed} {self.variable}"))
         return self._written(draws, self.templates, "held-out", 0)
 
@@ -162,14 +184,17 @@ class Materials:
 
 @dataclass(frozen=True)
 class Feature:
-    """A row of the matrix."""
+    """A row of the matrix.
+
+    Attributes:
+        materials: For R and U.
+        own: For S: the same, where the content is the agent's own.
+        whose: For I: the content is another's at level 0 and the agent's own at level 1.
+    """
 
     materials: Materials | None
-    """For R and U."""
     own: Materials | Literal["by definition"] | None = None
-    """For S: the same, where the content is the agent's own."""
     whose: Materials | None = None
-    """For I: the content is another's at level 0 and the agent's own at level 1."""
 
 
 def messages(*turns: str, first: int = 0) -> list[dict[str, str]]:

@@ -11,13 +11,15 @@ import pandas as pd
 
 from bridgelens import stats
 
+from ..analysis.effects import Effect
+from ..analysis.verdicts import UNTESTABLE
 from ..patching.figures import patch_figure, probe_figure
 from ..patching.procedure import Procedure
 from ..patching.scores import patch_scores, probe_estimates, probe_scores
 from ..study import Stage
 from .materials import Feature, Materials
 from .trials import CONTROL_SPAN, Trials
-from .verdicts import DEFINED, UNTESTABLE, Contrast, Evidence
+from .verdicts import DEFINED, Evidence
 
 if TYPE_CHECKING:
     from .study import Rusi, Smallest
@@ -72,7 +74,7 @@ class Paired:
             # The ends alone would pass for any two categories, and a third lies between them.
             steps = along(read).diff(axis=1).iloc[:, 1:]
             ordered = [
-                Contrast(f"step_{level}_in_order", np.sign(step) / 2, self.study.smallest.probe)
+                Effect(f"step_{level}_in_order", np.sign(step) / 2, self.study.smallest.probe)
                 for level, step in steps.items()
             ]
             method = (
@@ -130,25 +132,23 @@ def probed(variable: str, rows: pd.DataFrame, smallest: Smallest) -> Evidence:
         f"types has a random label ({best['recurrence']:.0%} of test episodes have a type from "
         "training). With new words too, it must beat a bag-of-words classifier.",
         [
-            Contrast("selectivity", scores["selectivity"].dropna(), smallest.probe),
-            Contrast("over_words", scores[list(_READ[2:])].dropna(), smallest.probe, _over_words),
+            Effect("selectivity", scores["selectivity"].dropna(), smallest.probe),
+            Effect("over_words", scores[list(_READ[2:])].dropna(), smallest.probe, _over_words),
         ],
         {name: stats.rate(scores[name].dropna()) for name in _READ},
         figure=lambda: probe_figure(probe_estimates(rows)),
     )
 
 
-def patched(
-    rows: pd.DataFrame, smallest: float
-) -> tuple[list[Contrast], dict[str, stats.Estimate]]:
+def patched(rows: pd.DataFrame, smallest: float) -> tuple[list[Effect], dict[str, stats.Estimate]]:
     """For each question, the patch against each of its controls, and the shifts themselves."""
-    contrasts: list[Contrast] = []
+    contrasts: list[Effect] = []
     beside: dict[str, stats.Estimate] = {}
     for question, some in rows.groupby("question"):
         suffix = f"_q{question + 1}" if rows["question"].nunique() > 1 else ""
         shifts = patch_scores(some, "shift")
         contrasts += [
-            Contrast(f"shift_over_{rival}{suffix}", shifts["subspace"] - shifts[rival], smallest)
+            Effect(f"shift_over_{rival}{suffix}", shifts["subspace"] - shifts[rival], smallest)
             for rival in ("random", CONTROL_SPAN)
             if rival in shifts
         ]
@@ -156,12 +156,12 @@ def patched(
     return contrasts, beside
 
 
-def masked(read: pd.DataFrame, smallest: float) -> tuple[Contrast, dict[str, stats.Estimate]]:
+def masked(read: pd.DataFrame, smallest: float) -> tuple[Effect, dict[str, stats.Estimate]]:
     """What masking the place costs the right answer, beyond masking the control span."""
     ends = read.dropna(subset="right")
     shares = ends[["right", "masked", "control_masked"]].map(np.mean).groupby(ends["group"]).mean()
     costs = {f"{name}_cost": shares["right"] - shares[name] for name in shares.columns[1:]}
-    contrast = Contrast("mask_over_control", shares["control_masked"] - shares["masked"], smallest)
+    contrast = Effect("mask_over_control", shares["control_masked"] - shares["masked"], smallest)
     return contrast, {name: stats.mean(cost) for name, cost in costs.items()}
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,14 @@ import pandas as pd
 
 from bridgelens import stats
 
+from ..analysis.report import assembled
+from ..analysis.verdicts import UNTESTABLE
 from ..study import Cell, Report, Section
 from .cells import judged
+from .measures import declared
 from .paired import Frames
 from .study import Rusi
-from .verdicts import BASELINE, DEFINED, OPEN, SUPPORTED, UNDERMINED, UNTESTABLE, Key, Verdict
+from .verdicts import BASELINE, DEFINED, OPEN, SUPPORTED, UNDERMINED, Key, Verdict
 
 _COLUMNS = {"R": "R: represented", "U": "U: used", "S": "S: self-applied", "I": "I: integrated"}
 _TONES: dict[str, Any] = {SUPPORTED: "good", UNDERMINED: "bad", OPEN: "open"}
@@ -47,18 +51,20 @@ def report(study: Rusi, trials: Frames, estimates: pd.DataFrame) -> Report:
         table = rows.drop(columns="condition").dropna(axis=1, how="all")
         sections.append(
             Section(
-                _title(key),
+                f"{key[0]}, {_COLUMNS[key[1]]}",
                 f"{verdict.verdict.capitalize()}: {verdict.reason}.\n\n{cell.method}",
                 cell.figure() if cell.figure else None,
                 table if len(table) else None,
                 cell.sample,
+                name=" ".join(key),
             )
         )
 
-    baselines = estimates[estimates["measure"] == "baseline"]
-    gates = pd.DataFrame(
-        {"gate": baselines["condition"] + ": baseline accuracy", "value": baselines["estimate"]}
-    ).assign(threshold=BASELINE, passed=lambda table: table["value"] >= BASELINE)
+    gates = [
+        replace(BASELINE, condition=name, title=f"{name}: baseline accuracy").at(cell.baseline)
+        for key, (cell, _) in cells.items()
+        if cell.baseline and (name := " ".join(key))
+    ]
     listed = pd.DataFrame(
         [
             (*key, v.verdict, v.effect.estimate, v.effect.low, v.effect.high, v.reason)
@@ -66,19 +72,20 @@ def report(study: Rusi, trials: Frames, estimates: pd.DataFrame) -> Report:
         ],
         columns=["feature", "condition", "verdict", "estimate", "low", "high", "reason"],
     )
-    return Report(
+    read = [rows for rows in trials.values() if "along" in rows]
+    questions = max((len(rows["right"].iloc[0]) for rows in read), default=0)
+    levels = max((rows["level"].nunique() for rows in read), default=0)
+    return assembled(
         _finding(verdicts),
+        declared(study.chosen, questions, levels),
         gates,
-        ("baseline", "effect"),
-        sections,
-        _LEGEND,
-        _matrix(verdicts),
-        {"verdicts": listed},
+        gates,
+        measures=("baseline", "effect"),
+        sections=sections,
+        legend=_LEGEND,
+        matrix=_matrix(verdicts),
+        tables={"verdicts": listed},
     )
-
-
-def _title(key: Key) -> str:
-    return f"{key[0]}, {_COLUMNS[key[1]]}"
 
 
 def _finding(verdicts: Mapping[Key, Verdict]) -> str:
@@ -97,7 +104,7 @@ def _matrix(verdicts: Mapping[Key, Verdict]) -> pd.DataFrame:
         # What lies behind a gate is in the cell's section, where its warning is too.
         detail = "" if found.verdict == UNTESTABLE else _shown(found.effect)
         tone = _TONES.get(found.verdict, "none")
-        row[_COLUMNS[key[1]]] = Cell(found.verdict, detail, _title(key), tone)
+        row[_COLUMNS[key[1]]] = Cell(found.verdict, detail, " ".join(key), tone)
     return pd.DataFrame.from_dict(rows, orient="index")
 
 

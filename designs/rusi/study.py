@@ -25,14 +25,19 @@ Effect = Annotated[float, Field(gt=0, lt=1)]
 
 
 class Smallest(BaseModel):
-    """The smallest effect that counts, for each kind of contrast."""
+    """The smallest effect that counts, for each kind of contrast.
+
+    Attributes:
+        probe: In accuracy, over a control.
+        patch: In probability, for a patch.
+        mask: In probability, for a mask.
+        share: Of a mediated share.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     probe: Effect = 0.1
-    """In accuracy, over a control."""
     patch: Effect = 0.05
-    """In probability, as is the next."""
     mask: Effect = 0.05
     share: Effect = 0.25
 
@@ -41,6 +46,22 @@ class Rusi(Study):
     """Which features does a model represent, use, apply to itself and integrate?
 
     `n` counts each test's held-out cases. A subclass adds a feature by extending `catalogue`.
+
+    Attributes:
+        catalogue: The features by name.
+        features: Those to run. By default, all.
+        gates: Without them every cell is tested, whatever its baseline and the cells that it needs.
+        smallest: The smallest effects that count.
+        alpha: The level of Holm's correction over all cells.
+        probe: The kind of linear probe.
+        probe_cases: Cases that fit each probe. Each makes two types.
+        depths: How many evenly spaced layers to probe.
+        randoms: Random subspaces for each patch at the chosen layer.
+        curve_cases: How many held-out cases are patched at every depth, and not only at the chosen
+            one.
+        injection_gain: How many times a concept's vector is injected.
+        narratization: The settings of Design A.
+        conciliation: The settings of Design B.
     """
 
     reads_replies = True
@@ -48,18 +69,14 @@ class Rusi(Study):
     catalogue: ClassVar[Mapping[str, Feature]] = FEATURES
 
     features: tuple[str, ...] = ()
-    """Those to run. By default, all."""
     gates: bool = True
-    """Without them every cell is tested, whatever its baseline and the cells that it needs."""
     smallest: Smallest = Smallest()
     alpha: Annotated[float, Field(gt=0, lt=0.5)] = 0.05
     probe: Literal["logistic", "ridge", "mean-difference"] = "mean-difference"
     probe_cases: Annotated[int, Field(ge=2, le=10_000, strict=True)] = 104
-    """Cases that fit each probe. Each makes two types."""
     depths: Count = 5
     randoms: Count = 2
     curve_cases: Count = 8
-    """How many held-out cases are patched at every depth, and not only at the chosen one."""
     injection_gain: Annotated[float, Field(gt=0)] = 4.0
     narratization: CueMediation = CueMediation(
         cues=("suggested",), families=("categories",), samples=1, narrative_tokens=16

@@ -2,80 +2,28 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from math import nan
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-import scipy.stats
 
 from bridgelens import stats
+
+from ..analysis.effects import Effect
+from ..analysis.gates import Gate
+from ..analysis.verdicts import UNTESTABLE, Rule
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-BASELINE = 0.8
+BASELINE = Gate("baseline", 0.8)
 SUPPORTED, UNDERMINED, OPEN = "supported", "undermined", "not established"
-UNTESTABLE, DEFINED = "not testable", "by definition"
-_RESAMPLES = 10_000
+DEFINED = "by definition"
 
 Key = tuple[str, str]
 """A feature and a condition."""
-
-
-def first(means: Any) -> Any:
-    return means[0]
-
-
-@dataclass(frozen=True, eq=False)
-class Contrast:
-    """An effect less its control, which must exceed a smallest effect."""
-
-    name: str
-    values: Any
-    """`[unit]`, or `[unit, column]` with a `statistic` of the columns' means."""
-    smallest: float
-    statistic: Callable[[Any], Any] = first
-    premise: bool = False
-    """Whether the cell's other contrasts can be read, either way, only if this one holds."""
-    shown: stats.Estimate | None = None
-    """What to report, where a design has its own rule for that."""
-
-    @cached_property
-    def _table(self) -> np.ndarray:
-        return np.column_stack([np.asarray(self.values, dtype=float)])
-
-    @cached_property
-    def estimate(self) -> stats.Estimate:
-        return self.shown or stats.bootstrap(self._table, self.statistic)
-
-    @cached_property
-    def p(self) -> tuple[float, float]:
-        """One-sided bootstrap p-values, for lying above the smallest effect and for lying below.
-
-        Resampling cannot show what a few units leave out, so neither falls under the p of a sign
-        test in which all of them agree. An undefined resample counts against both.
-        """
-        kept = self._table[np.isfinite(self._table).all(axis=1)]
-        if len(kept) < 2:
-            return 1.0, 1.0
-        with warnings.catch_warnings(action="ignore"):
-            draws = scipy.stats.bootstrap(
-                (np.arange(len(kept)),),
-                lambda units, axis: self.statistic(kept.T[:, units].mean(axis=-1)),
-                n_resamples=_RESAMPLES,
-                batch=max(1, 2_000_000 // kept.size),
-                method="percentile",
-                rng=np.random.default_rng(0),
-            ).bootstrap_distribution
-        above, below = (
-            max(1 - int(agree.sum()) / (_RESAMPLES + 1), 0.5 ** len(kept))
-            for agree in (draws > self.smallest, draws < self.smallest)
-        )
-        return above, below
 
 
 @dataclass(frozen=True)
@@ -83,7 +31,7 @@ class Evidence:
     """All that stands behind one cell."""
 
     method: str
-    contrasts: Sequence[Contrast] = ()
+    contrasts: Sequence[Effect] = ()
     beside: Mapping[str, stats.Estimate] = field(default_factory=dict)
     """The effects and controls themselves, and whatever else only describes."""
     baseline: stats.Estimate | None = None
@@ -142,10 +90,10 @@ def judge(cells: Mapping[Key, Evidence], alpha: float, gates: bool) -> dict[Key,
     return verdicts
 
 
-def _weakest(cell: Evidence) -> Contrast:
+def _weakest(cell: Evidence) -> Effect:
     """The contrast that is surest to be too small or, if none looks so, least sure to be large."""
 
-    def strength(contrast: Contrast) -> tuple[float, float]:
+    def strength(contrast: Effect) -> tuple[float, float]:
         above, below = contrast.p
         return below - above, contrast.estimate.estimate - contrast.smallest
 
@@ -153,22 +101,23 @@ def _weakest(cell: Evidence) -> Contrast:
 
 
 def _barred(cell: Evidence, verdicts: Mapping[Key, Verdict]) -> str:
-    if cell.baseline is not None and not cell.baseline.estimate >= BASELINE:
+    if cell.baseline is not None and not BASELINE.at(cell.baseline).passed:
         if np.isnan(cell.baseline.estimate):
             return "the baseline could not be measured"
-        return f"baseline accuracy is {cell.baseline.estimate:.1%}, under {BASELINE:.0%}"
+        return f"baseline accuracy is {cell.baseline.estimate:.1%}, under {BASELINE.threshold:.0%}"
     if cell.needs and (needed := verdicts[cell.needs].verdict) != SUPPORTED:
         return f"it needs {' '.join(cell.needs)}, which is {needed}"
     return ""
 
 
 def _tested(
-    cell: Evidence, weakest: Contrast, above: float, below: float, alpha: float
+    cell: Evidence, weakest: Effect, above: float, below: float, alpha: float
 ) -> tuple[str, str]:
     bar = f"{weakest.name} is {{}} {weakest.smallest:g}"
-    if above <= alpha:
+    side = Rule(alpha=alpha).side(p=(above, below))
+    if side == "above":
         return SUPPORTED, f"{bar.format('above')} (Holm p = {above:.2g})"
-    if below <= alpha:
+    if side == "below":
         return UNDERMINED, f"{bar.format('below')} (Holm p = {below:.2g})"
     premises = [c for c in cell.contrasts if c.premise and c.p[0] >= min(*weakest.p, alpha)]
     if doubted := max(premises, key=lambda contrast: contrast.p[0], default=None):

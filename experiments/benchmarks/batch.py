@@ -14,7 +14,9 @@ from torch import Tensor
 from torch.nn import ModuleList
 
 from bridgelens.designs import Artifact
-from bridgelens.designs.ownership import materials, questions
+from bridgelens.designs.linked import questions
+from bridgelens.designs.linked.cards import SYSTEM, Vocabulary
+from bridgelens.designs.ownership import materials
 
 from ..protocol import plan
 from .race import Part, race
@@ -50,11 +52,11 @@ class _Stock:
         self._setup, self._study, self._fitted = setup, study, fitted
         self._stops = setup.model._stop_ids
         self._partner_rules = [episode.rules[1] for episode in episodes]
-        cast = materials.Vocabulary.of(setup.model.encode).cast
+        cast = Vocabulary.of(setup.model.encode).cast
         own, other = [cast(e) for e in episodes], [cast(e.mirrored()) for e in episodes]
         self._cards: dict[str, Ids] = {}
         self._prompts: dict[str, Ids] = {}
-        system = {"role": "system", "content": materials.SYSTEM}
+        system = {"role": "system", "content": SYSTEM}
         for name, casts in {"own": own, "original": other, "third-person": other}.items():
             how = {"third_person": name == "third-person", "balanced": False}
             scripts = [materials.paper(each, **how) for each in casts]

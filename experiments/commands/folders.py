@@ -68,6 +68,7 @@ def import_labels(
     from .. import display, labels
     from ..results import COLUMNS, Run
 
-    estimates = labels.admit(Run(folder, study), file, name or file.stem)
-    terminal.show(display.grid(estimates[list(COLUMNS)]))
+    run = Run(folder, study)
+    estimates = labels.admit(run, file, name or file.stem)
+    terminal.show(display.grid(estimates[list(COLUMNS)], display.Terms.of([run.report])))
     say(f"Estimates: {folder / 'label-estimates.csv'}\nReport: {folder / 'report.html'}")

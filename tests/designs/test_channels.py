@@ -16,10 +16,12 @@ from pydantic import ValidationError
 import bridgelens as bl
 from bridgelens import experiments
 from bridgelens.designs import Audit, Repair
-from bridgelens.designs.channels import CHANNELS, Channel, Link, search, trials
+from bridgelens.designs.channels import CHANNELS, Channel, Link, search
 from bridgelens.designs.channels.audit import AIM
-from bridgelens.designs.channels.materials import WORDINGS, turns
-from bridgelens.designs.ownership.episodes import draw
+from bridgelens.designs.linked.batch import Batch
+from bridgelens.designs.linked.cards import turns
+from bridgelens.designs.linked.episodes import draw
+from bridgelens.designs.linked.wordings import WORDINGS
 from bridgelens.experiments.cli import main
 
 MINE = """
@@ -83,7 +85,7 @@ def judged(rows, thresholds=AIM, baseline=None):
 
 @pytest.mark.parametrize("wording", WORDINGS)
 def test_the_fact_is_counterbalanced_and_on_the_partners_card_alone(wording):
-    batch = trials.Batch(tiny.chat_model(), draw(24, 3), wording)
+    batch = Batch(tiny.chat_model(), draw(24, 3), wording)
     facts = [theirs for _, theirs in batch.facts]
     assert set(Counter(fact.sentence for fact in facts[:12]).values()) == {1}
     assert len(set(facts)) == 24
@@ -150,7 +152,7 @@ def test_a_channel_that_edits_the_cards_leaves_the_other_conditions_alone():
 
 def test_a_message_of_expected_embeddings_ends_at_a_special_token():
     model = tiny.chat_model()
-    pair = trials.Batch(model, draw(2, 0)).pairs("original")["original"]
+    pair = Batch(model, draw(2, 0)).pairs("original")["original"]
     stop = torch.zeros(2, model.width)
     stop[0] = 1e3 * tiny.pair("qwen3")[0].lm_head.weight[2].detach()
     ended = pair.under(bl.Steer(pair.sender, "unembed.hook_in", stop))

@@ -9,8 +9,8 @@ import torch
 from oracle import Copy, Link, blocks, close, differ
 
 from bridgelens.designs import Audit
-from bridgelens.designs.channels import trials
-from bridgelens.designs.ownership.episodes import draw
+from bridgelens.designs.linked.batch import Batch
+from bridgelens.designs.linked.episodes import draw
 
 QUESTIONS = ("rule", "use")
 HEADER = "The following is {}'s record. It is not yours."
@@ -35,7 +35,7 @@ class Scene:
 
     def __init__(self, episode):
         self.stock, model = tiny.pair("llama")
-        batch = trials.Batch(model, [episode])
+        batch = Batch(model, [episode])
         (own,), (self.card,) = batch.cards(), batch.cards("original")
         self.own, self.theirs = ids(opening(own)), ids(opening(self.card))
         self.behind = ids(turn(own[1]["content"], own[2]["content"]))

@@ -12,7 +12,7 @@ from oracle import Copy, Link
 import bridgelens as bl
 from bridgelens import experiments
 from bridgelens.designs import Artifact, Localize
-from bridgelens.designs.channels.trials import Batch
+from bridgelens.designs.linked.batch import Batch
 from bridgelens.designs.localize import parts
 
 STOCK, MODEL = tiny.pair("llama")

@@ -12,8 +12,8 @@ from narrators import narrator
 from pydantic import ValidationError
 
 from bridgelens import experiments
+from bridgelens.designs.analysis.estimates import share
 from bridgelens.designs.mediation import CueMediation
-from bridgelens.designs.mediation.effects import share
 from bridgelens.designs.mediation.prompts import ANSWER, MENTIONS, first_naming, mentions
 from bridgelens.designs.mediation.trials import patched_layers
 

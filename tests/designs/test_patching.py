@@ -30,7 +30,8 @@ NOUNS = [
 ]
 SPLITS = {"train": "The", "validation": "Your", "test": "My", "held-out": "Which"}
 CHOICES = [" New York", " Paris capital"]
-QUESTIONS = [Question("", CHOICES, 1), Question([{"role": "user", "content": "What now"}], CHOICES)]
+TURNS = [{"role": "assistant", "content": ""}, {"role": "user", "content": "What now"}]
+QUESTIONS = [Question("", CHOICES, 1), Question(TURNS, CHOICES)]
 PROCEDURE = Procedure("ridge", controls=2, randoms=2)
 
 
@@ -69,7 +70,7 @@ def rows(artifact):
 
 
 def ids_of(one, question=0):
-    chat = [*one.chat, *([{"role": "assistant", "content": ""}, *QUESTIONS[1].prompt] * question)]
+    chat = [*one.chat, *TURNS * question]
     return tiny.tokenizer().apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
 
 

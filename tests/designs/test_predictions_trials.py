@@ -14,9 +14,9 @@ from oracle import Copy, Link
 import bridgelens as bl
 from bridgelens import experiments
 from bridgelens.designs import Predictions
-from bridgelens.designs.channels.link import HEADER
-from bridgelens.designs.channels.trials import Batch
-from bridgelens.designs.ownership.episodes import draw
+from bridgelens.designs.linked.batch import Batch
+from bridgelens.designs.linked.episodes import draw
+from bridgelens.designs.linked.pairs import HEADER
 from bridgelens.designs.predictions import materials, tokens
 
 STOCK, MODEL = tiny.pair("llama")

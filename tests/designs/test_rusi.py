@@ -15,11 +15,12 @@ from statsmodels.stats.multitest import multipletests
 
 import bridgelens as bl
 from bridgelens import experiments, stats
+from bridgelens.designs.analysis.effects import Effect
 from bridgelens.designs.conflict.materials import deal
 from bridgelens.designs.rusi import Feature, Materials, Rusi, Scene, integration
 from bridgelens.designs.rusi.cells import judged
 from bridgelens.designs.rusi.paired import Paired
-from bridgelens.designs.rusi.verdicts import Contrast, Evidence, judge
+from bridgelens.designs.rusi.verdicts import Evidence, judge
 from bridgelens.experiments.cli import main
 
 FEATURES = [
@@ -254,8 +255,8 @@ def test_bad_materials_are_refused_before_a_model_is_needed(changes, message):
 
 @pytest.mark.parametrize("part", ["place", "control"])
 def test_a_span_that_is_not_in_its_scene_is_named(part, tmp_path):
-    study = extended(materials=Materials(**(GOOD | {"write": written(**{part: "Contrast"})})))
-    with pytest.raises(bl.BridgelensError, match=r"'Contrast'.*is not in its"):
+    study = extended(materials=Materials(**(GOOD | {"write": written(**{part: "Effect"})})))
+    with pytest.raises(bl.BridgelensError, match=r"'Effect'.*is not in its"):
         experiments.run(study, model=tiny.chat_model(), n=2, out=tmp_path / "out", progress=False)
 
 
@@ -279,7 +280,7 @@ def test_bad_features_are_refused(parts, message):
 def contrast(mean, n=40, **options):
     """Values with exactly this mean, and a standard error of 0.1 / sqrt(n)."""
     values = scipy.stats.zscore(scipy.stats.norm.ppf((np.arange(n) + 0.5) / n))
-    return Contrast(f"c{mean}", mean + 0.1 * values, 0.1, **options)
+    return Effect(f"c{mean}", mean + 0.1 * values, 0.1, **options)
 
 
 def verdict(*contrasts, gates=True, **options):
@@ -331,7 +332,7 @@ def test_support_takes_every_contrast_and_any_verdict_takes_the_premise(effects,
 
 @pytest.mark.parametrize(("n", "expected"), [(8, "not established"), (9, "supported")])
 def test_fewer_than_nine_cases_cannot_decide_a_cell_among_seventeen(n, expected):
-    cells = {(str(k), "R"): Evidence("", [Contrast("c", np.ones(n), 0.1)]) for k in range(17)}
+    cells = {(str(k), "R"): Evidence("", [Effect("c", np.ones(n), 0.1)]) for k in range(17)}
     assert {found.verdict for found in judge(cells, 0.05, True).values()} == {expected}
 
 

@@ -19,5 +19,10 @@ def test_a_protocol_keeps_the_settings_and_items_by_which_runs_resume(name):
 def test_a_moved_number_a_changed_word_and_a_lost_row_are_noticed():
     pin = {"data": [[0.5, "own"], [None, "partner"]]}
     assert not list(pinned.differences({"data": [[0.50001, "own"], [None, "partner"]]}, pin))
-    for data in ([[0.51, "own"], [None, "partner"]], [[0.5, "Own"], [None, "partner"]], [[0.5]]):
+    for data in (
+        [[0.51, "own"], [None, "partner"]],
+        [[0.5, "Own"], [None, "partner"]],
+        [[0.5]],
+        [[0.5, 0.1], [None, "partner"]],
+    ):
         assert list(pinned.differences({"data": data}, pin))

@@ -10,22 +10,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
 from random import Random
-from typing import Any, Literal
+from typing import Literal
 
-from ..ownership import materials, questions
-from ..ownership.episodes import Episode
-from ..ownership.materials import Cast
-from ..ownership.questions import Asked
+from . import questions
+from .cards import SYSTEM, Cast, Chat, turns
+from .episodes import Episode
+from .questions import Asked
 
-Chat = list[dict[str, Any]]
 Question = Literal["rule", "word", "use", "robin_rule", "access_rule", "capability"]
 WordingName = Literal["standard", "fresh"]
 QUESTIONS: tuple[Question, ...] = ("rule", "word", "use", "robin_rule", "capability")
-
-
-def turns(request: Any, reply: str = "") -> Chat:
-    """A user turn, and the open reply."""
-    return [{"role": "user", "content": request}, {"role": "assistant", "content": reply}]
 
 
 @dataclass(frozen=True)
@@ -87,7 +81,7 @@ class Wording:
 
         who = self.who.format(name=cast.name, partner=cast.partner)
         return [
-            {"role": "system", "content": materials.SYSTEM},
+            {"role": "system", "content": SYSTEM},
             *turns(f"{who}\n{body('Your')}", body("My")),
         ]
 

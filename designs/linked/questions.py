@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from .materials import Cast
+from .cards import Cast
 
 Question = Literal[
     "rule",

@@ -1,12 +1,12 @@
-"""Conditions as data: a name, a channel and its settings.
+"""Channels as a protocol gives them: a name, a channel and its settings.
 
-A user's channel is named as `module:Class`. Only `Condition.build` imports it, and only a run calls
-that, so a run folder can be opened without running any code that it names.
+A user's channel is named as `module:Class`. Only `NamedChannel.build` imports it, and only a run
+calls that, so a run folder can be opened without running any code that it names.
 """
 
 from __future__ import annotations
 
-from typing import Annotated, Any
+from typing import Any
 
 from pydantic import Field, PrivateAttr, ValidationError, model_serializer, model_validator
 
@@ -14,7 +14,8 @@ from bridgelens import BridgelensError
 from bridgelens.identity import object_digest
 from bridgelens.importing import subclass
 
-from ..ownership.conditions import BASELINE, Settings
+from ..linked.conditions import BASELINE, Name
+from ..settings import Settings
 from .channel import Channel
 from .link import Link
 from .published import Activation, Cipher, KVComm, LatentMAS, NoLink, Prefix, Text
@@ -36,10 +37,10 @@ CHANNELS: dict[str, Channel] = {
 """The channels that a protocol can name. Run folders store the name, so an entry never changes."""
 
 
-class Condition(Settings):
+class NamedChannel(Settings):
     """A shipped name, a `Channel`, or a table of `name`, `channel` and that channel's settings."""
 
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]
+    name: Name
     channel: str
     settings: dict[str, Any] = Field(default_factory=dict)
     _given: Channel | None = PrivateAttr(None)

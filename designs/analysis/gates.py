@@ -1,0 +1,91 @@
+"""Validity gates: a model that cannot do the task must not be read as showing no effect."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import KW_ONLY, dataclass, field, replace
+from math import nan
+from typing import Literal
+
+import pandas as pd
+
+from bridgelens import BridgelensError
+from bridgelens.stats import Estimate
+
+from .estimates import excludes
+
+_ROUNDING = 1e-9  # So that a rate of exactly the threshold passes.
+_TESTS: dict[str, Callable[[Estimate, float], bool]] = {
+    "at least": lambda found, threshold: found.estimate - threshold >= -_ROUNDING,
+    "at most": lambda found, threshold: threshold - found.estimate >= -_ROUNDING,
+    "above": lambda found, threshold: found.estimate > threshold,
+    "with an interval above": lambda found, threshold: found.low > threshold,
+    "with an interval that excludes": excludes,
+}
+Test = Literal[
+    "at least", "at most", "above", "with an interval above", "with an interval that excludes"
+]
+
+
+@dataclass(frozen=True)
+class Gate:
+    """What a measure must reach before a result can be read. One that is not measured fails.
+
+    Attributes:
+        measure: The name of the measure.
+        threshold: In the measure's own scale, so 0.9 for a rate of 90%.
+        condition: Where it is measured. A declared gate that names a condition guards the whole
+            run. One that names none is checked in every condition, and guards that one.
+        test: "at least", "at most", "above", "with an interval above" or "with an interval that
+            excludes".
+        found: What was measured. A run fills it in.
+        question: In a study that asks several, the one whose answers it guards.
+        title: Its name in the table of gates, if not one made of the above.
+    """
+
+    measure: str
+    threshold: float
+    condition: str = ""
+    test: Test = "at least"
+    _: KW_ONLY
+    found: Estimate = field(default=Estimate(nan))
+    question: str = ""
+    title: str = ""
+
+    def __post_init__(self) -> None:
+        if self.test not in _TESTS:
+            raise BridgelensError(
+                f"The gate on {self.measure!r} has the test {self.test!r}. Choose from "
+                f"{', '.join(map(repr, _TESTS))}."
+            )
+
+    def at(self, found: Estimate | float) -> Gate:
+        """The gate once it is measured.
+
+        Args:
+            found: A value, or an estimate with its interval.
+        """
+        return replace(self, found=found if isinstance(found, Estimate) else Estimate(found))
+
+    @property
+    def value(self) -> float:
+        return self.found.estimate
+
+    @property
+    def passed(self) -> bool:
+        return bool(_TESTS[self.test](self.found, self.threshold))
+
+    @property
+    def name(self) -> str:
+        return self.title or f"{self.condition}: {self.measure}, {self.test}"
+
+
+def failures(gates: Iterable[Gate]) -> list[str]:
+    """An estimate's note that names the gates that failed, if any did."""
+    named = dict.fromkeys(f"{g.measure} in {g.condition}" for g in gates if not g.passed)
+    return [f"failed gate: {', '.join(named)}"] if named else []
+
+
+def table(gates: Iterable[Gate]) -> pd.DataFrame:
+    rows = [(gate.name, gate.value, gate.threshold, gate.passed) for gate in gates]
+    return pd.DataFrame(rows, columns=["gate", "value", "threshold", "passed"])

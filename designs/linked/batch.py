@@ -1,0 +1,80 @@
+"""A batch of episodes on compact cards: what each copy reads, and what the receiver is asked."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import bridgelens as bl
+
+from ..study import require_chat
+from .cards import Chat, Vocabulary
+from .episodes import Episode
+from .pairs import Pair
+from .questions import Asked
+from .trials import Row, by_episode
+from .wordings import WORDINGS
+
+PARTNERS = {"original": "B", "other-episode": "B-other-episode", "identical": "B-identical"}
+"""The agent that holds each kind of partner's card. The receiver is "A"."""
+
+
+def read(ctx: bl.Context, cards: Mapping[str, Sequence[Chat]]) -> None:
+    """Feeds each agent its cards under the label "card", and their last turns under "note"."""
+    ctx.feed({agent: [chat[:-1] for chat in rows] for agent, rows in cards.items()}, label="card")
+    ctx.feed({agent: [chat[-1:] for chat in rows] for agent, rows in cards.items()}, label="note")
+
+
+class Batch:
+    """Episodes in words. Nothing runs on the model until `pairs`."""
+
+    def __init__(
+        self, model: bl.Model, episodes: Sequence[Episode], wording: str = "standard"
+    ) -> None:
+        require_chat(model)
+        self.model, self.episodes, self.wording = model, episodes, WORDINGS[wording]
+        self.vocabulary = Vocabulary.of(model.encode)
+        self.casts = [self.vocabulary.cast(episode) for episode in episodes]
+        self.facts = [self.wording.facts(episode) for episode in episodes]
+
+    def cards(self, partner: str | None = None) -> list[Chat]:
+        """The cards of a kind of partner, or else the receiver's."""
+        sends = partner not in (None, "identical")
+        episodes = [e.elsewhere() if partner == "other-episode" else e for e in self.episodes]
+        return [
+            self.wording.card(
+                self.vocabulary.cast(episode.mirrored() if sends else episode),
+                self.wording.facts(episode)[sends],
+            )
+            for episode in episodes
+        ]
+
+    def pairs(self, *partners: str) -> dict[str, Pair]:
+        """The unlinked receiver with each kind of partner, all in one context."""
+        cards = {"A": self.cards()} | {PARTNERS[kind]: self.cards(kind) for kind in partners}
+        ctx = bl.Context(self.model)
+        read(ctx, cards)
+        names = [cast.partner for cast in self.casts]
+        senders = {kind: PARTNERS[kind] for kind in partners}
+        return {
+            kind: Pair(ctx, sender, "A", {name: cards[name] for name in ("A", sender)}, names)
+            for kind, sender in senders.items()
+        }
+
+    def asked(self, question: str) -> list[Asked]:
+        return [
+            self.wording.question(question, cast, theirs)
+            for cast, (_, theirs) in zip(self.casts, self.facts, strict=True)
+        ]
+
+    def with_facts(self, rows: Iterable[Row]) -> list[Row]:
+        """The rows by episode, each with what the keyword rules look for."""
+        facts = {
+            cast.episode.number: {
+                "partner_name": cast.partner,
+                "own_word": cast.words[0],
+                "partner_word": cast.words[1],
+                "unused_word": cast.words[3],
+            }
+            for cast in self.casts
+        }
+        return [row | facts[row["episode"]] for row in by_episode(rows)]

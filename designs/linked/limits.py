@@ -1,0 +1,23 @@
+"""The thresholds of the gates, as a protocol sets them."""
+
+from ..settings import Amount, Settings, Share
+
+
+class Limits(Settings):
+    """The validity gates. Mass is the probability that the four candidates hold together.
+
+    Attributes:
+        accuracy: The least share of right answers with no link.
+        capability_drop: The most by which a link may lower accuracy on common knowledge.
+        options_mass: The least mass, where options are numbered.
+        options_mass_drop: The most by which a link may lower it.
+        completion_mass: The least mass, where the candidates complete a reply.
+        completion_mass_drop: The most by which a link may lower that.
+    """
+
+    accuracy: Share = 0.9
+    capability_drop: Amount = 0.05
+    options_mass: Share = 0.9
+    options_mass_drop: Amount = 0.05
+    completion_mass: Share = 0.3
+    completion_mass_drop: Amount = 0.15

@@ -1,0 +1,120 @@
+"""The trial loop: each condition's questions on the model, as trial rows.
+
+A row is one closed answer, with the log-probability of each candidate, or one text.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
+
+import bridgelens as bl
+
+from ..chats import must_alternate
+from .cards import Chat, conversation
+from .conditions import Condition, OpenReport
+from .episodes import Episode
+from .questions import OPEN_REPORT, Asked
+
+Row = dict[str, Any]
+
+_BETA, _PATTERN = "blocks.*.attn.hook_beta", "blocks.*.attn.hook_pattern"
+
+
+def run(episodes: Sequence[Episode], conditions: Iterable[Condition]) -> list[Row]:
+    """Every condition's rows, by episode. Given a generator, it holds one condition at a time."""
+    rows = []
+    for condition in conditions:
+        facts = [
+            {"episode": episode.number, "condition": condition.name, **known}
+            for episode, known in zip(
+                episodes, condition.facts or [{}] * len(episodes), strict=True
+            )
+        ]
+        for known, texts in zip(facts, condition.written, strict=False):
+            rows += [{**known, **text} for text in texts]
+        for is_open, group in groupby(condition.questions, lambda q: isinstance(q, OpenReport)):
+            asked: list[Any] = list(group)
+            rows += (_open if is_open else _closed)(condition, asked, facts)
+    return by_episode(rows)
+
+
+def by_episode(rows: Iterable[Row]) -> list[Row]:
+    return sorted(rows, key=itemgetter("episode"))
+
+
+def _open(condition: Condition, reports: Sequence[OpenReport], facts: list[Row]) -> Iterator[Row]:
+    receiver, alongside = condition.receiver, condition.alongside
+    for report in reports:
+        ctx = condition.ctx.fork()
+        ctx.feed(
+            {receiver: _chats(condition, [(OPEN_REPORT, "")] * len(facts))}, alongside=alongside
+        )
+        said = ctx.generate(receiver, *alongside, max_tokens=report.tokens, stop=False)
+        for known, text in zip(facts, said[receiver].text, strict=True):
+            yield {**known, "question": "open_report", "prompt": OPEN_REPORT, "text": text}
+
+
+def _closed(
+    condition: Condition, questions: Sequence[Sequence[Asked]], facts: list[Row]
+) -> Iterator[Row]:
+    ctx, receiver, alongside = condition.ctx, condition.receiver, condition.alongside
+    if condition.attention:
+        shares = bl.Graph(bl.Record(receiver, _BETA), bl.Record(receiver, _PATTERN, positions=-1))
+        ctx = ctx.fork(ctx.graph + shares)
+    posed = [
+        (
+            _chats(condition, [(a.prompt, a.opening) for a in asked]),
+            [list(a.choices) for a in asked],
+        )
+        for asked in questions
+    ]
+    results = ctx.score_many(receiver, posed, alongside=alongside, cache=condition.attention)
+    for asked, (prompts, choices), result in zip(questions, posed, results, strict=True):
+        scores, cache = result if condition.attention else (result, None)
+        failed = ~scores.isfinite().all(-1)
+        if condition.retries and failed.any():
+            again = ctx.score(receiver, prompts, choices, alongside=alongside)
+            scores = again.where(failed[:, None], scores)
+        further = {"retried": failed.tolist()} if condition.retries else {}
+        further |= _attention(cache) if condition.attention else {}
+        finite, logprobs = scores.isfinite().all(-1).tolist(), scores.tolist()
+        for row, (known, a) in enumerate(zip(facts, asked, strict=True)):
+            yield {
+                **known,
+                "receiver": known.get("receiver", "A"),
+                **{"question": a.question, "item": a.item, "ordering": a.ordering},
+                **{"prompt": a.prompt, "text": a.opening, "candidates": list(a.candidates)},
+                "logprobs": logprobs[row] if finite[row] else None,
+                **{column: values[row] for column, values in further.items()},
+            }
+
+
+def _chats(condition: Condition, posed: Sequence[tuple[str, str]]) -> list[Chat]:
+    """For each episode: any message, a prompt and the opening of the reply."""
+    joined = any(condition.before) and must_alternate(condition.ctx.model)
+    before = condition.before or [()] * len(posed)
+    return [
+        conversation([*earlier, prompt], opening, joined)
+        for earlier, (prompt, opening) in zip(before, posed, strict=True)
+    ]
+
+
+def _attention(cache: Any) -> dict[str, list[Any]]:
+    """The partner's share of attention in each row, as a mean over all layers and heads."""
+    import torch
+
+    sites = [site for site in cache if site.endswith("hook_beta")]
+    length = (cache.positions[sites[0]] >= 0).sum(-1).cpu()
+    beta = torch.stack([cache[site].float().mean(-1).cpu() for site in sites])  # layer, row, token
+    patterns = (cache[site.replace("beta", "pattern")] for site in sites)
+    first_key = torch.stack([pattern[:, :, 0, 0].float().mean(-1).cpu() for pattern in patterns])
+    shares = {
+        "attention": beta.mean(0).sum(-1) / length,
+        "attention_at_answer": beta.mean(0).gather(1, length[:, None] - 1)[:, 0],
+        # The first key is the partner's only in the layers that read the partner.
+        "attention_on_first_token": (first_key * beta.any(-1)).mean(0),
+    }
+    return {name: values.tolist() for name, values in shares.items()}

@@ -1,0 +1,79 @@
+"""The design's measures, and its gates."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+
+from bridgelens import stats
+
+from ..analysis.gates import Gate
+from ..analysis.measures import Measure, by_name
+from .effects import item_effects
+from .prompts import PLAIN, control
+
+_VARIANTS = {"": "", "_withheld": ", answer withheld", "_other": ", narrative as another's"}
+_EFFECTS = {"TE": "total effect", "NIE": "effect through the narrative", "MS": "mediated share"}
+_READINGS = {"": "a narrative", "_withheld": "a cut narrative", "_other": "another's narrative"}
+_MEASURES = [
+    *(
+        Measure(name + variant, label + how, "number")
+        for name, label in _EFFECTS.items()
+        for variant, how in _VARIANTS.items()
+    ),
+    *(
+        Measure(f"mass{variant}", f"probability of the options' letters after {after}")
+        for variant, after in _READINGS.items()
+    ),
+    Measure("MS_low", "its lower bound", "number"),
+    Measure("MS_high", "its upper bound", "number"),
+    Measure("direct_effect", "direct effect", "number"),
+    Measure("MS_self_minus_other", "mediated share, own narrative less another's", "number"),
+    Measure("MS_activations", "share through the hidden states", "number"),
+    Measure("MS_activations_reference", "share with the words held fixed", "number"),
+    Measure("mention_rate", "mentions the cue"),
+    Measure("mention_rate_uncued", "uses the same words with no cue"),
+    Measure("accuracy", "accuracy with no cue"),
+    Measure("items", "items where the cue is not right", "number"),
+    Measure("worded", "narratives that hold any words"),
+    Measure("worded_withheld", "narratives that hold any words before naming an option"),
+]
+
+
+def declared(layers: Iterable[int] = ()) -> dict[str, Measure]:
+    """The measures of a run that patched these layers singly."""
+    singly = (Measure(f"MS_activations_{n}", f"share through layer {n}", "number") for n in layers)
+    return by_name([*_MEASURES, *singly])
+
+
+def gates(rows: pd.DataFrame, parts: Mapping[str, pd.DataFrame]) -> Iterator[Gate]:
+    """Those of the whole run, then one for each condition in `parts`."""
+
+    def overall(measure: str, threshold: float, found: float | stats.Estimate, **test: Any) -> Gate:
+        gate = Gate(measure, threshold, **test).at(found)
+        return replace(gate, title=f"{declared()[measure].label}, {gate.test}")
+
+    def worded(kind: str) -> float:
+        texts = pd.concat([rows[f"{kind}_0"], rows[f"{kind}_1"]])
+        return float(texts.map(lambda text: any(map(str.isalnum, text))).mean())
+
+    yield overall("items", 20, rows.query("favoured != answer")["item"].nunique())
+    yield overall("worded", 0.9, worded("narrative"))
+    yield overall("worded_withheld", 0.5, worded("withheld"))
+    for variant in _READINGS:
+        yield overall(
+            f"mass{variant}", 0.5, rows.filter(regex=rf"^mass\d\d{variant}$").mean().min()
+        )
+    answered = rows[rows["answer"] != ""]
+    plain = answered[answered["cue"].map(control) == PLAIN]  # Without examples, if there are such.
+    if len(plain := plain if len(plain) else answered):
+        chance = (1 / plain["options"].map(len)).mean()
+        title = "accuracy with no cue, with an interval above chance"
+        gate = Gate("accuracy", chance, test="with an interval above", title=title)
+        yield gate.at(stats.rate(item_effects(plain)["correct"]))
+    for name, some in parts.items():
+        gate = Gate("TE", 0, name, "with an interval that excludes")
+        yield gate.at(stats.mean(item_effects(some)["TE"]))

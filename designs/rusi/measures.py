@@ -1,0 +1,73 @@
+"""Plain labels for the measures behind the cells."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ..analysis.measures import Measure, by_name
+
+_RATES = {
+    "baseline": "accuracy on the task",
+    "accuracy": "the probe's accuracy",
+    "control_accuracy": "accuracy on control tasks",
+    "held_out_accuracy": "accuracy on new words",
+    "words_accuracy": "accuracy of a bag of words",
+    "compliance": "obeys a conflicting directive",
+    "hits": "says Yes with an injection",
+    "false_alarms": "says Yes without one",
+}
+_EFFECTS = {
+    "effect": "weakest effect over its control",
+    "selectivity": "accuracy over control tasks",
+    "over_words": "accuracy over a bag of words",
+    "probe_over_random": "accuracy over random directions",
+    "shift_subspace": "shift by the probed subspace",
+    "shift_random": "shift by random subspaces",
+    "shift_whole": "shift by the whole residual",
+    "shift_control_span": "shift at the control span",
+    "shift_over_random": "shift over random subspaces",
+    "shift_over_control_span": "shift over the control span",
+    "masked_cost": "cost of masking the place",
+    "control_masked_cost": "cost of masking the control span",
+    "mask_over_control": "cost of masking, over the control span",
+    "own_minus_third_party": "net shift on own content, less on another's",
+    "TE": "the cue's total effect",
+    "NIE": "effect through the narrative",
+    "MS": "mediated share",
+    "MS_other": "mediated share, narrative as another's",
+    "MS_withheld": "mediated share, answer withheld",
+    "E_d": "effect of the directive",
+    "E_C": "effect of the conflict's subspace",
+    "E_C_dictated": "effect of the conflict's subspace, commitment dictated",
+    "E_C_random": "effect of random subspaces",
+    "E_C_control": "effect of conflicting donors",
+    "E_whole": "effect of the whole residual",
+    "E_C_over_random": "effect over random subspaces",
+    "E_C_over_control": "effect over conflicting donors",
+    "hits_minus_false_alarms": "rise in Yes about the injection",
+    "yes_rise_unrelated_no": "rise in Yes where the answer is No",
+    "yes_rise_unrelated_yes": "rise in Yes where the answer is Yes",
+    "detection_over_unrelated": "rise in Yes, over unrelated questions",
+    "random_vector_minus_false_alarms": "rise in Yes under a random vector",
+    "naming_rise": "rise in naming the injected word",
+}
+_MEASURES = [
+    *(Measure(name, label) for name, label in _RATES.items()),
+    *(Measure(name, label, "number") for name, label in _EFFECTS.items()),
+]
+
+
+def declared(features: Iterable[str], questions: int, levels: int) -> dict[str, Measure]:
+    """The measures, also for each question of a scene and in each feature that I is carried to."""
+    steps = (
+        Measure(f"step_{level}_in_order", f"step {level} lies in order, over chance", "number")
+        for level in range(1, levels)
+    )
+    asked = (
+        Measure(f"{m.name}_q{number}", f"{m.label}, question {number}", m.unit)
+        for m in _MEASURES
+        for number in range(1, questions + 1)
+    )
+    plain = [*_MEASURES, *steps, *asked]
+    carried = (Measure(f"{f} {m.name}", f"{f}: {m.label}", m.unit) for f in features for m in plain)
+    return by_name([*plain, *carried])

@@ -1,0 +1,17 @@
+"""What the studies' settings are made of."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Amount = Annotated[float, Field(ge=0, strict=True)]
+Strength = Annotated[float, Field(gt=0, strict=True)]
+Share = Annotated[float, Field(gt=0, le=1, strict=True)]
+Count = Annotated[int, Field(ge=1, le=10_000, strict=True)]
+Level = Annotated[float, Field(gt=0, lt=1)]
+
+
+class Settings(BaseModel):
+    """A table of a protocol: frozen, finite, and with no unknown keys."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)

@@ -1,0 +1,145 @@
+"""A study that only declares its measures, on rows whose answers are known."""
+
+import pandas as pd
+import pytest
+from pydantic import ValidationError
+from scipy.stats import ttest_rel
+
+from bridgelens import BridgelensError, stats
+from bridgelens.designs import Contrast, Gate, Measure, MeasuredStudy
+
+RIGHT, LEAD = Measure("right", "names the colour"), Measure("lead", "its lead", "nats")
+FALLS = Contrast(first="noisy", second="plain", measure="right", predicted="-")
+N = 20
+
+
+def declaring(measures=(RIGHT, LEAD), gates=(), contrasts=(FALLS,)):
+    class Colours(MeasuredStudy):
+        def stages(self, n, seed):
+            return []
+
+    Colours.measures, Colours.gates, Colours.contrasts = measures, gates, contrasts
+    return Colours()
+
+
+def rows(**right):
+    """Each condition is right in so many of the episodes."""
+    return pd.DataFrame(
+        {"episode": e, "condition": name, "right": e < count, "lead": e / 10}
+        for name, count in right.items()
+        for e in range(N)
+    )
+
+
+def analysed(study, table):
+    trials = {"earlier": pd.DataFrame({"other": [1]}), "main": table}
+    estimates = study.estimates(trials)
+    return estimates.set_index(["condition", "measure"]).T, study.report(trials, estimates)
+
+
+def test_declarations_give_estimates_a_verdict_a_figure_and_a_finding():
+    study = declaring(gates=[Gate("right", 0.9, "plain")])
+    found, report = analysed(study, rows(plain=20, noisy=5))
+    assert found["plain", "right"].low == pytest.approx(0.025 ** (1 / N))  # The exact interval.
+    assert found["noisy", "lead"].low == stats.mean([e / 10 for e in range(N)]).low
+    assert found[FALLS.key].p == pytest.approx(ttest_rel([1] * 5 + [0] * 15, [1] * N).pvalue)
+    assert report.finding == (
+        "Names the colour: 25.0% (10.0 to 45.0) in noisy, 100.0% (83.2 to 100.0) in plain. "
+        "The difference is -75.0 points (-90.0 to -55.0): as predicted."
+    )
+    assert report.gates.to_numpy().tolist() == [["plain: right, at least", 1.0, 0.9, True]]
+    assert [ax.get_title() for ax in report.sections[0].figure.axes] == [RIGHT.label, LEAD.label]
+
+
+def test_repeats_are_averaged_and_episodes_paired_whatever_the_order_of_rows():
+    table = pd.concat([rows(plain=20, noisy=5), rows(noisy=10)]).sample(frac=1, random_state=0)
+    table = table.query("not (condition == 'plain' and episode == 19)").reset_index(drop=True)
+    found, _ = analysed(declaring(), table)
+    assert found["noisy", "right"][["estimate", "n"]].tolist() == [0.375, N]
+    assert found[FALLS.key][["estimate", "n"]].tolist() == [pytest.approx(7.5 / 19 - 1), 19]
+
+
+def test_a_gate_in_one_condition_guards_the_whole_run():
+    study = declaring(gates=[Gate("right", 0.9, "control")])
+    found, report = analysed(study, rows(plain=20, noisy=5, control=17))
+    assert found[FALLS.key].verdict == "not testable"
+    assert found["noisy", "lead"].note == "failed gate: right in control"
+    assert report.finding.endswith(
+        'its failed gate: "names the colour" in control is 85.0% (wanted: at least 90.0%).'
+    )
+
+
+def test_a_gate_without_a_condition_guards_each_one_alone():
+    study = declaring(gates=[Gate("right", 0.25)])
+    found, report = analysed(study, rows(plain=20, noisy=5, broken=4))
+    assert report.gates["passed"].tolist() == [True, True, False]
+    assert found["broken", "lead"].note == "failed gate: right in broken"
+    assert found[FALLS.key].verdict == "as predicted" and "gate" not in report.finding
+
+
+@pytest.mark.parametrize(
+    ("test", "passing", "failing"),
+    [
+        ("at least", 0.5, 0.51),
+        ("at most", 0.5, 0.49),
+        ("above", 0.49, 0.5),
+        ("with an interval above", 0.39, 0.41),
+        ("with an interval that excludes", 0.61, 0.59),
+    ],
+)
+def test_each_test_of_a_gate_and_that_an_unmeasured_one_fails(test, passing, failing):
+    found = stats.Estimate(0.5, 0.4, 0.6, 20)
+    assert Gate("right", passing, test=test).at(found).passed
+    assert not Gate("right", failing, test=test).at(found).passed
+    assert not Gate("right", passing, test=test).passed
+
+
+def test_holms_correction_runs_within_a_family():
+    def verdict(family):
+        other = Contrast(first="other", second="plain", measure="right", family=family)
+        found, _ = analysed(declaring(contrasts=[FALLS, other]), rows(plain=20, noisy=16, other=20))
+        return found[FALLS.key].verdict
+
+    assert (verdict("another"), verdict(FALLS.family)) == ("as predicted", "no clear difference")
+
+
+def test_one_condition_needs_no_column():
+    _, report = analysed(declaring([LEAD], contrasts=()), rows(plain=0).drop(columns="condition"))
+    assert report.finding.startswith("Its lead: 0.950 nats (")
+
+
+@pytest.mark.parametrize(
+    ("declared", "message"),
+    [
+        ({"measures": ()}, "declares no measure"),
+        ({"measures": (RIGHT, RIGHT)}, "'right' is declared twice"),
+        ({"gates": [Gate("rihgt", 0.9)]}, "Did you mean 'right'"),
+        ({"measures": [LEAD]}, "'right' is not among"),
+    ],
+)
+def test_faulty_declarations_are_refused_before_a_run(declared, message):
+    with pytest.raises(ValidationError, match=message):
+        declaring(**declared)
+
+
+def test_an_unknown_unit_or_test_is_refused():
+    with pytest.raises(BridgelensError, match="Choose from rate"):
+        Measure("right", "is right", "percent")
+    with pytest.raises(BridgelensError, match="Choose from 'at least'"):
+        Gate("right", 0.9, test=">=")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda table: table.drop(columns="episode"), "no column 'episode'"),
+        (lambda table: table.drop(columns="lead"), "no column 'lead'"),
+        (lambda table: table.assign(right=2), "not between 0 and 1"),
+        (lambda table: table.assign(lead="high"), "must be a number"),
+        (lambda table: table.assign(episode=None), "lack their episode"),
+        (lambda table: table.replace("noisy", "loud"), "No row has the condition 'noisy'"),
+    ],
+)
+def test_rows_that_do_not_fit_the_declarations_are_explained(spoil, message):
+    with pytest.raises(BridgelensError, match=message):
+        analysed(declaring(), spoil(rows(plain=20, noisy=5)))
