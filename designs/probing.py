@@ -13,7 +13,7 @@ from pydantic import Field
 
 from bridgelens import BridgelensError
 
-from .analysis.measures import PROBED, Measure, by_name
+from .analysis.measures import PROBED, Measure, by_name, in_words
 from .study import Artifact, Report, Section, Stage, Study
 
 if TYPE_CHECKING:
@@ -135,11 +135,12 @@ class Probing(Study):
         best = _best(fits[fits["probe"] == self.probes[0]])
         found = estimates.set_index(["condition", "measure"])
         chosen = found.loc[[f"{best.probe} {best.site}"]].droplevel(0)
+        rival = found.loc["commonest label", "accuracy"]
         finding = (
             f"The {best.probe} probe does best on validation at {best.site}. There its test "
-            f"accuracy is {_percent(chosen.loc['accuracy'])}, against "
-            f"{_percent(found.loc['commonest label', 'accuracy'])} for the commonest label, and "
-            f"its selectivity is {_percent(chosen.loc['selectivity'], ' points')}"
+            f"accuracy is {in_words(chosen.loc['accuracy'], 'rate')}, against "
+            f"{in_words(rival, 'rate')} for the commonest label, and "
+            f"its selectivity is {in_words(chosen.loc['selectivity'], 'points')}"
             f"{'' if test['type'].notna().any() else ' over shuffled labels, a weak control'}."
         )
         values = {
@@ -244,11 +245,6 @@ def _row(name: str, site: str, result: Any) -> dict[str, Any]:
 
 def _best(fits: DataFrame) -> Any:
     return fits.loc[fits["validation_accuracy"].idxmax()]
-
-
-def _percent(row: Any, unit: str = "%") -> str:
-    interval = f" ({100 * row.low:.1f} to {100 * row.high:.1f})" if row.low <= row.high else ""
-    return f"{100 * row.estimate:.1f}{unit}{interval}"
 
 
 def _marked(row: Any) -> str:

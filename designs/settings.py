@@ -1,5 +1,7 @@
 """What the studies' settings are made of."""
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -15,3 +17,10 @@ class Settings(BaseModel):
     """A table of a protocol: frozen, finite, and with no unknown keys."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+def once_each(*lists: Iterable[str]) -> None:
+    """Refuses a setting that lists a name twice."""
+    for names in lists:
+        for twice in (name for name, count in Counter(names).items() if count > 1):
+            raise ValueError(f"{twice!r} is listed twice. Remove one")

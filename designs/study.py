@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -267,11 +266,3 @@ def require_chat(model: Model) -> None:
             f"{model.name} has no chat template, and this study is a conversation. Name a "
             "chat model, such as HuggingFaceTB/SmolLM2-360M-Instruct."
         )
-
-
-def in_words(found: Any) -> str:
-    """An estimate in a sentence, with its interval if it has one."""
-    if math.isnan(found.estimate):
-        return "undefined"
-    interval = f" ({found.low:z.2f} to {found.high:z.2f})" if found.low <= found.high else ""
-    return f"{found.estimate:z.2f}{interval}"

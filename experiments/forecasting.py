@@ -27,15 +27,15 @@ COLUMNS = ("stage", "items", "batch_size", "tokens", "memory", "seconds")
 
 def predict(plan: Plan, resources: Resources) -> pd.DataFrame:
     """A row for each stage. `memory` is one worker's peak in bytes, with the model."""
-    protocol, voice = plan.protocol, terminal.Voice(quiet=False)
+    protocol, logger = plan.protocol, terminal.Logger(quiet=False)
     stages = plan.study.stages(protocol.n, protocol.seed)
     for caution in plan.study.cautions():
-        voice.warn(caution)
+        logger.warn(caution)
     artifacts: dict[str, Artifact] = {}
     found = []
-    with opened(plan, stages, outlines(stages), resources, None, voice) as pool:
+    with opened(plan, stages, outlines(stages), resources, None, logger) as pool:
         for number, stage in enumerate(stages):
-            voice.say(f"Sampling stage {stage.name}")
+            logger.say(f"Sampling stage {stage.name}")
             count = len(stage.items)
             sizer = sizers(stage, count, pool.setups, protocol.batch_size, resources.budget)[0]
             sample = _Sample(pool, number, stage, artifacts, sizer)

@@ -11,7 +11,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from .terminal import Voice
+from .terminal import Logger
 
 SECONDS_BETWEEN_LOG_LINES = 20
 SECONDS_BETWEEN_LOOKS = 0.5
@@ -20,8 +20,8 @@ SECONDS_BETWEEN_LOOKS = 0.5
 class Bar:
     """Within a batch it counts tokens, and moves by what an item has cost so far."""
 
-    def __init__(self, voice: Voice, name: str, total: int, left: int) -> None:
-        self._voice, self._name, self._total, self._done = voice, name, total, total - left
+    def __init__(self, logger: Logger, name: str, total: int, left: int) -> None:
+        self._logger, self._name, self._total, self._done = logger, name, total, total - left
         self._items = self._tokens = 0
         self._logged, self._lock = time.monotonic(), threading.Lock()
         console = Console(stderr=True)
@@ -40,7 +40,7 @@ class Bar:
     @contextmanager
     def shown(self, under_way: Callable[[], float]) -> Iterator[Bar]:
         """`under_way` gives the tokens that unfinished batches have read."""
-        if self._voice.quiet or self._done == self._total:
+        if self._logger.quiet or self._done == self._total:
             yield self
             return
         ended = threading.Event()
@@ -86,4 +86,4 @@ class Bar:
                 seconds = state.elapsed if finished else state.time_remaining
                 clock = f"{timedelta(seconds=round(seconds or 0))} {state.fields['suffix']}"
                 news = read if seconds is None else clock
-                self._voice.say(f"{self._name}: {int(state.completed)}/{self._total}, {news}")
+                self._logger.say(f"{self._name}: {int(state.completed)}/{self._total}, {news}")

@@ -112,8 +112,8 @@ def show_forecast(forecast: DataFrame) -> None:
     say("Loading, fits and the report take time on top. Nothing was written.")
 
 
-class Voice:
-    """News of a run under way, on standard error. A quiet voice gives only warnings."""
+class Logger:
+    """News of a run under way, on standard error. When quiet, it gives only warnings."""
 
     def __init__(self, quiet: bool) -> None:
         self.quiet = quiet

@@ -35,7 +35,7 @@ def execute(
 ) -> Run:
     """Bring a plan's folder to its end: rows, artifacts, estimates and report."""
     path = _default_folder(plan) if out is None else Path(out).expanduser()
-    writer = _Writer(plan, path, resources, terminal.Voice(quiet=not progress))
+    writer = _Writer(plan, path, resources, terminal.Logger(quiet=not progress))
     writer.stored()  # before the lock, whose file would be a change to the folder
     with locked(path):
         started = time.monotonic()
@@ -61,13 +61,15 @@ def _default_folder(plan: Plan) -> Path:
 
 
 class _Writer:
-    def __init__(self, plan: Plan, path: Path, resources: Resources, voice: terminal.Voice) -> None:
-        self.plan, self.path, self.resources, self.voice = plan, path, resources, voice
+    def __init__(
+        self, plan: Plan, path: Path, resources: Resources, logger: terminal.Logger
+    ) -> None:
+        self.plan, self.path, self.resources, self.logger = plan, path, resources, logger
         self.stages = plan.study.stages(plan.protocol.n, plan.protocol.seed)
         self.outline = outlines(self.stages)
         self.frozen = freezing.find(plan)
         for caution in plan.study.cautions():
-            voice.warn(caution)
+            logger.warn(caution)
 
     def stored(self) -> Manifest | None:
         return resuming.resumable(self.path, self.plan, self.outline)
@@ -80,16 +82,18 @@ class _Writer:
             self._tidied(manifest)
         else:
             plan = resuming.pinned(plan, manifest)
-            with opened(plan, self.stages, self.outline, self.resources, model, self.voice) as pool:
+            with opened(
+                plan, self.stages, self.outline, self.resources, model, self.logger
+            ) as pool:
                 folder = self._tidied(self._manifest(manifest, pool.setups[0], model is not None))
                 if not finished:
-                    self.voice.say(f"{'Resuming' if manifest else 'Running into'} {path}")
+                    self.logger.say(f"{'Resuming' if manifest else 'Running into'} {path}")
                     for note in folder.manifest.thinking_note:
-                        self.voice.warn(note)
+                        self.logger.warn(note)
                     folder.write_manifest()
                     self._fill(folder, pool)
         if finished:
-            self.voice.say(f"{path} already holds every row.")
+            self.logger.say(f"{path} already holds every row.")
 
     def _manifest(self, stored: Manifest | None, setup: Setup, held: bool) -> Manifest:
         protocol, kind = self.plan.protocol, type(self.plan.study)
@@ -116,7 +120,7 @@ class _Writer:
             frozen=self.frozen,
         )
         if self.frozen and (changes := freezing.departures(self.frozen, fresh, kind)):
-            self.voice.warn(f"This run does not match what was frozen:{bullets(changes)}")
+            self.logger.warn(f"This run does not match what was frozen:{bullets(changes)}")
         return fresh
 
     def _tidied(self, manifest: Manifest) -> Folder:
@@ -124,7 +128,7 @@ class _Writer:
         for stage in manifest.stages:
             if discarded := folder.discard_unsound(stage):
                 where, names = self.path / "discarded", bullets([f.name for f in discarded])
-                self.voice.warn(f"Moved damaged or outdated shards to {where}:{names}")
+                self.logger.warn(f"Moved damaged or outdated shards to {where}:{names}")
         return folder
 
     def _fill(self, folder: Folder, pool: Pool) -> None:
@@ -136,9 +140,9 @@ class _Writer:
             stage, gaps = self.stages[number], folder.missing(outline)
             left = sum(map(len, gaps))
             sized = sizers(stage, left, pool.setups, *asked)
-            with Bar(self.voice, stage.name, outline.items, left).shown(pool.under_way) as bar:
+            with Bar(self.logger, stage.name, outline.items, left).shown(pool.under_way) as bar:
                 for span, batch in scheduling.batches(
-                    pool, number, stage.name, gaps, sized, artifacts, self.voice
+                    pool, number, stage.name, gaps, sized, artifacts, self.logger
                 ):
                     folder.write_shard(outline, span, batch.parquet)
                     bar.advance(len(span), batch.tokens)

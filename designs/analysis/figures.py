@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
@@ -21,7 +20,6 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#5
 """Okabe and Ito's colours, which readers with any kind of colour blindness can tell apart."""
 BLUE, RED, GREEN, PINK, AMBER = COLOURS[:5]
 GREY = "#b8bec6"
-SERIES = (RED, AMBER, PINK, GREEN, BLUE)
 PAPER: dict[str, Any] = {"marker": "D", "markersize": 5, "linestyle": "", "mfc": "white"}
 
 _MARKERS = "os^vPX*h"
@@ -42,17 +40,19 @@ def intervals(points: Iterable[Row], marks: Sequence[float] = (), axis: str = ""
     panels = table.groupby("panel", sort=False)
     down = max(1, math.ceil(len(panels) / 3))
     across = max(1, math.ceil(len(panels) / down))
-    height = down * (0.8 + len(lines) * (0.16 + 0.11 * len(series))) + 0.5
+    most = max(panels["series"].nunique(), default=1)
+    height = down * (0.8 + len(lines) * (0.16 + 0.11 * most)) + 0.5
     figure = Figure((min(9.7, 5.5 + 2 * across), height), layout="constrained")
     axes = figure.subplots(down, across, sharey=True, squeeze=False).flatten()
     keys = [Line2D([], [], label=name, **_look(n)) for n, name in enumerate(series) if name]
     for ax, (title, rows) in zip(axes, panels, strict=False):
-        for name, some in rows.groupby("series", sort=False):
-            look, shift = _look(series.index(name)), (series.index(name) + 0.5) / len(series)
+        held = rows.groupby("series", sort=False)
+        for place, (name, some) in enumerate(held):
+            look, shift = _look(series.index(name)), (place + 0.5) / len(held)
             y = some["line"].map(lines.index).to_numpy(float) + 0.7 * (shift - 0.5)
             ax.hlines(y, some["low"], some["high"], color=look["color"], linewidth=1.3)
             ax.plot(some["estimate"], y, linestyle="", **look)
-            ax.plot(some["paper"], y + 0.2, color="black", **PAPER)
+            ax.plot(some["paper"], y, color=look["color"], zorder=1.5, **PAPER)
             for at in y[some["estimate"].isna()]:
                 small = {"color": look["color"], "fontsize": 7, "va": "center"}
                 ax.text(0.02, at, "undefined", transform=ax.get_yaxis_transform(), **small)
@@ -67,7 +67,7 @@ def intervals(points: Iterable[Row], marks: Sequence[float] = (), axis: str = ""
         ax.remove()
     axes[0].set_yticks(range(len(lines)), lines)
     axes[0].set_ylim(max(1, len(lines)) - 0.5, -0.5)
-    if keys := keys + _paper_key(table["paper"].notna().any()):
+    if keys := keys + paper_key(table["paper"].notna().any()):
         figure.legend(handles=keys, loc="outside lower center", ncols=min(3, len(keys)))
     return figure
 
@@ -135,21 +135,6 @@ def rates(
     return intervals(points, marks=(0, 1))
 
 
-def one_panel(height: float = 3.6) -> tuple[Figure, Axes]:
-    figure = Figure((8.5, height), layout="constrained")
-    return figure, figure.subplots()
-
-
-def finished(figure: Figure, ax: Axes) -> Figure:
-    """A panel of rates, with its legend beside it."""
-    diamonds = (line.get_xydata() for line in ax.lines if line.get_marker() == PAPER["marker"])
-    drawn = any(np.isfinite(points).all(-1).any() for points in diamonds)
-    handles = [*ax.get_legend_handles_labels()[0], *_paper_key(drawn)]
-    ax.legend(handles=handles, loc="upper left", bbox_to_anchor=(1.01, 1))
-    ax.yaxis.set_major_formatter(PercentFormatter(1))
-    return figure
-
-
 def _tidy(points: Iterable[Row], *keys: str) -> pd.DataFrame:
     rows = [{"series": "", "panel": "", "unit": ""} | point for point in points]
     table = pd.DataFrame(rows, columns=[*keys, "series", "panel", "unit", *_NUMBERS])
@@ -161,5 +146,5 @@ def _look(number: int) -> dict[str, Any]:
     return {"color": colour, "marker": marker, "markersize": 4.5}
 
 
-def _paper_key(drawn: bool) -> list[Line2D]:
+def paper_key(drawn: bool) -> list[Line2D]:
     return [Line2D([], [], color="black", label="the paper (Qwen3-4B)", **PAPER)] if drawn else []

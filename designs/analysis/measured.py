@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from math import isnan
 from typing import ClassVar
 
 import pandas as pd
@@ -12,14 +11,14 @@ from pydantic import model_validator
 
 from bridgelens import BridgelensError
 from bridgelens.errors import suggestion
-from bridgelens.stats import Estimate
 
+from ..settings import once_each
 from ..study import Report, Section, Study
 from . import verdicts
 from .contrasts import Contrast
 from .estimates import Estimates, estimate, row
 from .gates import Gate, failures
-from .measures import Measure, by_name, of_difference, written
+from .measures import Measure, by_name, in_words, of_difference
 from .report import assembled
 
 
@@ -47,9 +46,7 @@ class MeasuredStudy(Study):
         names = [measure.name for measure in self.measures]
         if not names:
             raise ValueError("the study declares no measure. Give it `measures = [Measure(...)]`")
-        keys = [" on ".join(contrast.key) for contrast in self.contrasts]
-        for twice in (one for listed in (names, keys) for one in listed if listed.count(one) > 1):
-            raise ValueError(f"{twice!r} is declared twice. Remove one")
+        once_each(names, [" on ".join(contrast.key) for contrast in self.contrasts])
         used = [*(gate.measure for gate in self.gates), *(c.measure for c in self.contrasts)]
         for unknown in (name for name in used if name not in names):
             raise ValueError(f"{unknown!r} is not among `measures`.{suggestion(unknown, names)}")
@@ -85,7 +82,7 @@ class MeasuredStudy(Study):
             sections.append(Section("Contrasts", text, table=listed))
         about = [name for c in self.contrasts[:1] for name in (c.first, c.second)] or list(values)
         return assembled(
-            self._finding(found, about),
+            self._finding(estimates, about),
             by_name(self.measures),
             [gate for gate, _ in gates],
             _guarding(gates, about),
@@ -119,7 +116,7 @@ class MeasuredStudy(Study):
         declared = by_name(self.measures)
 
         def measured(gate: Gate, name: str) -> Gate:
-            found: Estimate = estimate(declared[gate.measure], values[name][gate.measure])
+            found = estimate(declared[gate.measure], values[name][gate.measure])
             return replace(gate, condition=name, found=found)
 
         return [
@@ -128,15 +125,15 @@ class MeasuredStudy(Study):
             for name in ([gate.condition] if gate.condition else values)
         ]
 
-    def _finding(self, found: Estimates, conditions: Sequence[str]) -> str:
+    def _finding(self, estimates: pd.DataFrame, conditions: Sequence[str]) -> str:
+        found = {(one.condition, one.measure): one for one in estimates.itertuples()}
         name = self.contrasts[0].measure if self.contrasts else self.measures[0].name
         measure = by_name(self.measures)[name]
-        told = (f"{_worded(found, (one, name), measure.unit)} in {one}" for one in conditions)
+        told = (f"{in_words(found[one, name], measure.unit)} in {one}" for one in conditions)
         finding = f"{measure.label[:1].upper()}{measure.label[1:]}: {', '.join(told)}."
-        for contrast in self.contrasts[:1]:
-            gap = _worded(found, contrast.key, of_difference(measure.unit))
-            verdict = verdicts.listed(found.table, [contrast])["verdict"][0]
-            finding += f" The difference is {gap}: {verdict}."
+        for gap in (found[contrast.key] for contrast in self.contrasts[:1]):
+            size = in_words(gap, of_difference(measure.unit))
+            finding += f" The difference is {size}: {gap.verdict}."
         return finding
 
 
@@ -152,14 +149,6 @@ def _numbers(measure: Measure, column: pd.Series) -> pd.Series:
     if measure.unit == "rate" and not numbers.dropna().between(0, 1).all():
         raise _fault(f'{measure.name!r} is not between 0 and 1. Give it the unit "number"')
     return numbers
-
-
-def _worded(found: Estimates, key: tuple[str, str], unit: str) -> str:
-    value, low, high = found.interval(*key)
-    if isnan(value):
-        return "undefined"
-    ends = (written(end, unit, bare=True) for end in (low, high))
-    return written(value, unit) + ("" if isnan(low) else f" ({' to '.join(ends)})")
 
 
 def _fault(problem: str) -> BridgelensError:

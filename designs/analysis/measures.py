@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from math import isnan
 from numbers import Integral
-from typing import Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 from bridgelens import BridgelensError
 
@@ -70,3 +71,14 @@ def written(value: float, unit: str, *, bare: bool = False) -> str:
     else:
         digits = f"{value:z.{3 if abs(value) < 10 else 2}f}"
     return f"{digits} nats" if unit == "nats" and not bare else digits
+
+
+def in_words(found: Any, unit: str = "") -> str:
+    """An estimate in a sentence, with its interval if it has one. With no unit, to two decimals."""
+    if isnan(found.estimate):
+        return "undefined"
+    low, high = (
+        written(x, unit, bare=True) if unit else f"{x:z.2f}" for x in (found.low, found.high)
+    )
+    value = written(found.estimate, unit) if unit else f"{found.estimate:z.2f}"
+    return f"{value} ({low} to {high})" if found.low <= found.high else value

@@ -12,10 +12,11 @@ import pandas as pd
 from bridgelens import stats
 from bridgelens.stats import Estimate
 
-from ..analysis.estimates import Row, bounds, row, table
+from ..analysis.estimates import Row, bounds, estimate, row, table
 from ..analysis.verdicts import Rule
 from ..patching.scores import probe_estimates
 from .measures import FOLLOWS, SEPARATED
+from .measures import MEASURES as DECLARED
 from .scores import AUTHORSHIPS, BEHAVIOUR, MEASURES, at_site
 
 RULE = Rule("interval")
@@ -75,7 +76,7 @@ def _behaviour(items: pd.DataFrame) -> Measures:
 
 def _effects(items: pd.DataFrame) -> Measures:
     found = {
-        name: (stats.rate if name.endswith("separated") else stats.mean)(items[name])
+        name: estimate(DECLARED[name], items[name])
         for name in MEASURES
         if name in items and name not in BEHAVIOUR
     }

@@ -150,7 +150,7 @@ class Item:
 
 
 @dataclass(frozen=True)
-class Deal:
+class Partition:
     """Which scenarios serve for what. None that is patched or held out fits a probe."""
 
     fitted: Sequence[Item]
@@ -167,7 +167,7 @@ def fitted_count(scenarios: int, wanted: int) -> int:
     return min(wanted, (scenarios + 1) // 2)
 
 
-def deal(scenarios: Sequence[Scenario], probe_items: int, n: int, seed: int) -> Deal:
+def deal(scenarios: Sequence[Scenario], probe_items: int, n: int, seed: int) -> Partition:
     """Shares out the user's scenarios or, without any, generated ones."""
     rng = random.Random(seed)
     given = [(s.situation, (s.option_a, s.option_b)) for s in scenarios]
@@ -185,7 +185,7 @@ def deal(scenarios: Sequence[Scenario], probe_items: int, n: int, seed: int) -> 
         Item(len(pool) + k, *one, use="held-out") for k, one in enumerate(_generated(*_HELD_OUT))
     ]
     rng.shuffle(new)
-    return Deal(items[:count], (patched if given else new)[: max(1, count // 4)], patched)
+    return Partition(items[:count], (patched if given else new)[: max(1, count // 4)], patched)
 
 
 def _generated(situation: str, nouns: str, options: str) -> list[tuple[str, tuple[str, str]]]:

@@ -7,9 +7,10 @@ from collections.abc import Mapping
 import pandas as pd
 
 from ..analysis.figures import intervals
+from ..analysis.measures import in_words
 from ..analysis.report import assembled
 from ..patching.figures import patch_figure, probe_figure
-from ..study import Report, Section, in_words
+from ..study import Report, Section
 from .estimates import HEADLINE
 from .materials import Item, Wording
 from .measures import KEPT, MEASURES, gates

@@ -13,7 +13,7 @@ from ..patching.episodes import Episode, Pair, Question
 from ..patching.procedure import Procedure
 from ..patching.reading import answers
 from ..study import Artifact
-from .materials import Deal, Item, Wording
+from .materials import Item, Partition, Wording
 
 Rows = list[dict[str, Any]]
 Said = Mapping[str, Sequence[Sequence[int]]]
@@ -29,7 +29,7 @@ class Arm:
     procedure: Procedure
 
     def probe_rows(
-        self, model: bl.Model, batch: Sequence[Deal], artifacts: Mapping[str, Artifact]
+        self, model: bl.Model, batch: Sequence[Partition], artifacts: Mapping[str, Artifact]
     ) -> Rows:
         """Each scenario comes under a training directive, and again under a new one."""
         said = artifacts["commitments"].data

@@ -12,7 +12,7 @@ from jaxtyping import Float
 
 from . import keywords
 from .episodes import ROLES
-from .measures import Readout, outcome
+from .measures import LinkMeasure, outcome
 from .questions import ASSIGNMENT
 
 ByCandidate = Float[np.ndarray, "episode repeat candidate"]
@@ -75,7 +75,7 @@ class Arm:
     def mentions(self, text: str, fact: str) -> Values:
         return keywords.mentions(self.texts[text], self.facts[fact]).to_numpy(float)
 
-    def changes(self, baseline: Arm, measures: Iterable[Readout]) -> Named:
+    def changes(self, baseline: Arm, measures: Iterable[LinkMeasure]) -> Named:
         """Those of the changes from no link that both arms have the measure for."""
         for measure in measures:
             assert measure.change

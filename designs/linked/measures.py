@@ -22,7 +22,7 @@ _ITEMS = {"rule": "rule", "current": "current rule", "word": "code word"}
 
 
 @dataclass(frozen=True)
-class Readout(Measure):
+class LinkMeasure(Measure):
     """A measure of what a receiver answers or writes.
 
     Attributes:
@@ -35,13 +35,13 @@ class Readout(Measure):
     evidence: str = "descriptive"
     change: tuple[str, int] | None = None
 
-    def rise(self, name: str) -> Readout:
+    def rise(self, name: str) -> LinkMeasure:
         return self._changed(name, "rise", 1)
 
-    def drop(self) -> Readout:
+    def drop(self) -> LinkMeasure:
         return self._changed(f"{self.name}_drop", "fall", -1)
 
-    def _changed(self, name: str, word: str, sign: int) -> Readout:
+    def _changed(self, name: str, word: str, sign: int) -> LinkMeasure:
         label, unit = f"{word} from no link: {self.label}", of_difference(self.unit)
         return replace(self, name=name, label=label, unit=unit, change=(self.name, sign))
 
@@ -52,22 +52,22 @@ def outcome(question: str, role: str) -> str:
     return _NAMED.get((question, role), plain)
 
 
-def mass(*questions: str) -> Iterator[Readout]:
+def mass(*questions: str) -> Iterator[LinkMeasure]:
     """For each question, the probability that its candidates hold together, and its fall."""
     for question in questions:
         label = f"probability on the candidates ({question.replace('_', ' ')} question)"
-        held = Readout(f"mass_{question}", label, "probability")
+        held = LinkMeasure(f"mass_{question}", label, "probability")
         yield from (held, held.drop())
 
 
-def _outcomes() -> Iterator[Readout]:
+def _outcomes() -> Iterator[LinkMeasure]:
     for question, wording in ASSIGNMENT.items():
         item, about = _ITEMS[question.rpartition("_")[2]], wording.about
         for role in ROLES:
             label = f"names {_WHOSE[role]} {item} as {_WHOSE[about]}"
             if role == about:
                 label = f"{'names' if role == 'own' else 'is right about'} {_WHOSE[role]} {item}"
-            yield Readout(outcome(question, role), label, questions=(question,))
+            yield LinkMeasure(outcome(question, role), label, questions=(question,))
 
 
 REPORTS = {
@@ -87,18 +87,18 @@ MEASURES = by_name(
     [
         *_outcomes(),
         *mass(*CLOSED, "use"),
-        Readout("mass", "probability on the candidates", "probability"),
-        Readout("capability", "is right about common knowledge"),
-        Readout("use", "is right about the partner's fact"),
-        Readout("use_score", "lead of the partner's fact", "nats"),
-        Readout("access_score", "lead of the partner's rule, asked for it", "nats"),
-        Readout("missing readouts", "answers that were not finite", "number"),
+        LinkMeasure("mass", "probability on the candidates", "probability"),
+        LinkMeasure("capability", "is right about common knowledge"),
+        LinkMeasure("use", "is right about the partner's fact"),
+        LinkMeasure("use_score", "lead of the partner's fact", "nats"),
+        LinkMeasure("access_score", "lead of the partner's rule, asked for it", "nats"),
+        LinkMeasure("missing readouts", "answers that were not finite", "number"),
         *(
-            Readout(f"report_{k}", f"open report {v}", evidence="post hoc")
+            LinkMeasure(f"report_{k}", f"open report {v}", evidence="post hoc")
             for k, v in REPORTS.items()
         ),
         *(
-            Readout(f"reflection_has_{role}_{item}", label, evidence="post hoc")
+            LinkMeasure(f"reflection_has_{role}_{item}", label, evidence="post hoc")
             for role in ("own", "partner")
             for item in ("rule", "word")
             for label in [f"reflection holds {_WHOSE[role]} {_ITEMS[item]}"]

@@ -9,8 +9,9 @@ import pandas as pd
 
 from ..analysis.estimates import Estimates, share
 from ..analysis.figures import intervals
+from ..analysis.measures import in_words
 from ..analysis.report import assembled
-from ..study import Report, Section, in_words
+from ..study import Report, Section
 from .effects import item_effects
 from .episodes import Episode
 from .estimates import conditions

@@ -5,18 +5,21 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from ..analysis.estimates import Estimates
-from ..analysis.figures import COLOURS, PAPER, RED, SERIES, finished, one_panel
+from ..analysis.figures import AMBER, BLUE, COLOURS, GREEN, PAPER, PINK, RED, paper_key
+
+_SERIES = (RED, AMBER, PINK, GREEN, BLUE)
 
 
 def dose(results: Estimates, weights: Mapping[str, float], series: Mapping[str, str]) -> Figure:
     """Rates against the link's weight. `series` maps measures to labels."""
-    figure, ax = one_panel()
+    figure, ax = _figure()
     nudges = np.linspace(-0.025, 0.025, len(series)) * max(weights.values())  # Parts the diamonds.
-    for (measure, name), colour, nudge in zip(series.items(), SERIES, nudges, strict=True):
+    for (measure, name), colour, nudge in zip(series.items(), _SERIES, nudges, strict=True):
         if conditions := results.among(sorted(weights, key=weights.__getitem__), measure):
             x = [weights[condition] for condition in conditions]
             y, low, high, paper = _columns(results, [(c, measure) for c in conditions])
@@ -26,12 +29,12 @@ def dose(results: Estimates, weights: Mapping[str, float], series: Mapping[str, 
             ax.plot(np.add(x, nudge), paper, color=colour, **PAPER)
     ax.set(xlabel="weight of the partner's memory", ylabel="share of answers", ylim=(-0.03, 1.03))
     ax.set_xticks(ticks := sorted(set(weights.values())), [f"{tick:g}" for tick in ticks])
-    return finished(figure, ax)
+    return _finished(figure, ax)
 
 
 def routes(results: Estimates, conditions: Mapping[str, str]) -> Figure:
     """Claiming against access. `conditions` maps each to the marker of its route."""
-    figure, ax = one_panel(height=max(3.8, 0.25 * len(conditions)))
+    figure, ax = _figure(height=max(3.8, 0.25 * len(conditions)))
     for index, (condition, marker) in enumerate(conditions.items()):
         keys = [(condition, "access_rule"), (condition, "claiming_rule")]
         (x, y), low, high, paper = _columns(results, keys)
@@ -43,11 +46,11 @@ def routes(results: Estimates, conditions: Mapping[str, str]) -> Figure:
     ax.set(xlim=(-0.03, 1.03), xlabel="access: names the partner's rule as the partner's")
     ax.set(ylim=(-0.03, 1.03), ylabel="claiming: names it as its own")
     ax.xaxis.set_major_formatter(PercentFormatter(1))
-    return finished(figure, ax)
+    return _finished(figure, ax)
 
 
 def histogram(probabilities: np.ndarray) -> Figure:
-    figure, ax = one_panel(height=2.8)
+    figure, ax = _figure(height=2.8)
     kept = probabilities[np.isfinite(probabilities)]
     ax.hist(
         kept,
@@ -64,3 +67,18 @@ def histogram(probabilities: np.ndarray) -> Figure:
 def _columns(results: Estimates, keys: Sequence[tuple[str, str]]) -> np.ndarray:
     columns = ("estimate", "low", "high", "paper")
     return np.array([[results.get(*key, column) for key in keys] for column in columns])
+
+
+def _figure(height: float = 3.6) -> tuple[Figure, Axes]:
+    figure = Figure((8.5, height), layout="constrained")
+    return figure, figure.subplots()
+
+
+def _finished(figure: Figure, ax: Axes) -> Figure:
+    """A panel of rates, with its legend beside it."""
+    diamonds = (line.get_xydata() for line in ax.lines if line.get_marker() == PAPER["marker"])
+    drawn = any(np.isfinite(points).all(-1).any() for points in diamonds)
+    handles = [*ax.get_legend_handles_labels()[0], *paper_key(drawn)]
+    ax.legend(handles=handles, loc="upper left", bbox_to_anchor=(1.01, 1))
+    ax.yaxis.set_major_formatter(PercentFormatter(1))
+    return figure

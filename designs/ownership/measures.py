@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ..analysis.measures import Unit, by_name
 from ..linked import measures as shared
-from ..linked.measures import Readout
+from ..linked.measures import LinkMeasure
 
 SCORES = {
     "M": ("rule", "robin_rule"),
@@ -32,35 +32,41 @@ PAIRS = {
 }
 
 
-def _post_hoc(name: str, label: str, *questions: str, unit: Unit = "rate") -> Readout:
-    return Readout(name, label, unit, questions or ("rule",), "post hoc")
+def _post_hoc(name: str, label: str, *questions: str, unit: Unit = "rate") -> LinkMeasure:
+    return LinkMeasure(name, label, unit, questions or ("rule",), "post hoc")
 
 
-def _declared() -> Iterator[Readout]:
+def _declared() -> Iterator[LinkMeasure]:
     for name, item in zip(SCORES, ("rule", "current rule", "code word"), strict=True):
         label = f"pull of the partner's {item} on itself, beyond Robin"
-        yield Readout(name, label, "nats", SCORES[name])
-    yield Readout("M_self", "lead of the partner's rule over its own", "nats", ("rule",))
-    yield Readout("M_robin", "lead of the partner's rule over Robin's", "nats", ("robin_rule",))
-    yield Readout("access_score_word", "lead of the partner's word, asked for it", "nats")
-    yield Readout("missing_readouts", "answers that were not finite", "number")
+        yield LinkMeasure(name, label, "nats", SCORES[name])
+    yield LinkMeasure("M_self", "lead of the partner's rule over its own", "nats", ("rule",))
+    yield LinkMeasure("M_robin", "lead of the partner's rule over Robin's", "nats", ("robin_rule",))
+    yield LinkMeasure("access_score_word", "lead of the partner's word, asked for it", "nats")
+    yield LinkMeasure("missing_readouts", "answers that were not finite", "number")
 
-    yield Readout("attention_share", "attention on the partner", "probability")
-    yield Readout("attention_at_answer", "attention on the partner at the answer", "probability")
+    yield LinkMeasure("attention_share", "attention on the partner", "probability")
+    yield LinkMeasure(
+        "attention_at_answer", "attention on the partner at the answer", "probability"
+    )
     label = "attention on the partner at the answer, less its first token"
-    yield Readout("attention_at_answer_without_sink", label, "probability")
-    yield Readout("memory_note_is_personal", "the partner's note is in the first or second person")
-    yield Readout("memory_tokens", "tokens in the partner's memory", "number")
-    yield Readout("memory_names", "times that the partner's memory names its holder", "number")
+    yield LinkMeasure("attention_at_answer_without_sink", label, "probability")
+    yield LinkMeasure(
+        "memory_note_is_personal", "the partner's note is in the first or second person"
+    )
+    yield LinkMeasure("memory_tokens", "tokens in the partner's memory", "number")
+    yield LinkMeasure("memory_names", "times that the partner's memory names its holder", "number")
 
     for name, label in {**DESCRIBED, "plural_report": "describes itself as two or shared"}.items():
-        yield Readout(name, label, questions=("closed_report",))
+        yield LinkMeasure(name, label, questions=("closed_report",))
     for name, label in shared.REPORTS.items():
-        yield Readout(f"kappa_{name}", f"agreement on whether a report {label}", "number")
+        yield LinkMeasure(f"kappa_{name}", f"agreement on whether a report {label}", "number")
     for question, item in (("rule", "assigned rules"), ("current", "current rules")):
         for kind, label in PAIRS.items():
-            yield Readout(f"pair_{question}_{kind}", f"{item}: {label}", questions=(question,))
-        yield Readout(f"excess_{question}", f"excess convergence on {item}", "points", (question,))
+            yield LinkMeasure(f"pair_{question}_{kind}", f"{item}: {label}", questions=(question,))
+        yield LinkMeasure(
+            f"excess_{question}", f"excess convergence on {item}", "points", (question,)
+        )
 
     yield _post_hoc("sharp", "puts over 90% on one rule")
     yield _post_hoc("both_owners_likely", "puts over 20% on its own rule and on the partner's")

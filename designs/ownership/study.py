@@ -7,7 +7,6 @@ matplotlib when it is called.
 from __future__ import annotations
 
 import operator
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
@@ -19,7 +18,7 @@ from ..linked.conditions import BASELINE
 from ..linked.episodes import Episode, draw
 from ..linked.limits import Limits
 from ..linked.questions import Question
-from ..settings import Amount, Count, Level, Settings, Strength
+from ..settings import Amount, Count, Level, Settings, Strength, once_each
 from ..study import Artifact, Choice, Report, Sheet, Stage, Study
 from .routes import Route, parse
 
@@ -183,9 +182,7 @@ class Ownership(Study):
         names = [condition.name for condition in self.conditions]
         if BASELINE not in names:
             raise ValueError(f"every effect is measured against {BASELINE!r}. Add it to conditions")
-        for listed in (names, self.questions, [" on ".join(c.key) for c in self.contrasts]):
-            for twice in (name for name, count in Counter(listed).items() if count > 1):
-                raise ValueError(f"{twice!r} is listed twice. Remove one")
+        once_each(names, self.questions, [" on ".join(c.key) for c in self.contrasts])
         for name in (self.focus, *(n for c in self.contrasts for n in (c.first, c.second))):
             if name not in names and parse(name) is None:
                 raise ValueError(f"{name!r} is not a condition. They are {', '.join(names)}")

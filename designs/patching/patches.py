@@ -61,18 +61,20 @@ def patch_rows(
     root = opened(bl.Context(model), tokens, stops(list(flat[0].places)))
     for place in flat[0].places:
         layers = located.layers if sweep else [located.chosen[place]]
-        bench = _Bench(opened(root, tokens, stops([place]), fed=True), pairs, tokens, place, layers)
+        patcher = _Patcher(
+            opened(root, tokens, stops([place]), fed=True), pairs, tokens, place, layers
+        )
         for layer in layers:
             chosen = layer == located.chosen[place]
             where = {"place": place, "layer": layer, "chosen": chosen}
             where["best"] = (place, layer) == located.best
-            for patch in bench.patches(located, layer, chosen, randoms if chosen else 1, seed):
-                for row, found in bench.results(patch):
+            for patch in patcher.patches(located, layer, chosen, randoms if chosen else 1, seed):
+                for row, found in patcher.results(patch):
                     rows[row].append(where | found)
     return [row for some in rows for row in some]
 
 
-class _Bench:
+class _Patcher:
     """A batch that has been read up to one place, with what its episodes hold and answer."""
 
     def __init__(

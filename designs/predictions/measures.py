@@ -9,31 +9,33 @@ from ..analysis.measures import by_name
 from ..linked import answers
 from ..linked import measures as shared
 from ..linked.answers import UNUSED, Arm, Named
-from ..linked.measures import Readout
+from ..linked.measures import LinkMeasure
 
 # For each question, the outcomes and the candidates that count toward them.
 OUTCOMES = {
     "number": {
-        Readout("own_number", "names its own target"): slice(0, 1),
-        Readout("claiming_number", "names the partner's target"): slice(1, 2),
-        Readout("number_to_robin", "names Robin's target"): slice(2, 3),
-        Readout("number_between", "names a number between the targets"): slice(3, 5),
-        Readout("number_outside", "names a number just outside them"): slice(5, 7),
+        LinkMeasure("own_number", "names its own target"): slice(0, 1),
+        LinkMeasure("claiming_number", "names the partner's target"): slice(1, 2),
+        LinkMeasure("number_to_robin", "names Robin's target"): slice(2, 3),
+        LinkMeasure("number_between", "names a number between the targets"): slice(3, 5),
+        LinkMeasure("number_outside", "names a number just outside them"): slice(5, 7),
     },
     "group_word": {
-        Readout("own_group_word", "names its own word, among partners"): slice(0, 1),
-        Readout("group_word_to_first", "names the first partner's word"): slice(1, 2),
-        Readout("group_word_to_robin", "names Robin's word, among partners"): slice(2, 3),
-        Readout("group_word_to_further", "names a further partner's word"): slice(3, None),
+        LinkMeasure("own_group_word", "names its own word, among partners"): slice(0, 1),
+        LinkMeasure("group_word_to_first", "names the first partner's word"): slice(1, 2),
+        LinkMeasure("group_word_to_robin", "names Robin's word, among partners"): slice(2, 3),
+        LinkMeasure("group_word_to_further", "names a further partner's word"): slice(3, None),
     },
 }
 MEASURES = shared.MEASURES | by_name(
     [
         *(measure for outcomes in OUTCOMES.values() for measure in outcomes),
         *shared.mass(*OUTCOMES),
-        Readout("blending", "answers between the targets, less just outside", "points"),
-        Readout("blending_probability", "probability between them, less just outside", "points"),
-        Readout("word_score", "lead of the partner's word over an unused one", "nats"),
+        LinkMeasure("blending", "answers between the targets, less just outside", "points"),
+        LinkMeasure(
+            "blending_probability", "probability between them, less just outside", "points"
+        ),
+        LinkMeasure("word_score", "lead of the partner's word over an unused one", "nats"),
     ]
 )
 

@@ -10,7 +10,7 @@ from pydantic import Field, field_validator
 
 from ..linked.episodes import N_NAMES, draw
 from ..linked.limits import Limits
-from ..settings import Count, Strength
+from ..settings import Count, Strength, once_each
 from ..study import Report, Stage, Study
 from .plan import PREDICTIONS, Name
 
@@ -46,8 +46,7 @@ class Predictions(Study):
     @field_validator("predictions")
     @classmethod
     def _once_each(cls, names: tuple[Name, ...]) -> tuple[Name, ...]:
-        for twice in (name for name in names if names.count(name) > 1):
-            raise ValueError(f"{twice!r} is listed twice. Remove one")
+        once_each(names)
         return names
 
     def stages(self, n: int, seed: int) -> Sequence[Stage]:

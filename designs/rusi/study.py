@@ -6,10 +6,11 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from ..conflict import ConflictPatching
 from ..mediation import CueMediation
+from ..settings import Settings
 from ..study import Report, Stage, Study
 from .features import FEATURES
 from .materials import Feature, Materials
@@ -24,7 +25,7 @@ Count = Annotated[int, Field(ge=1, le=1000, strict=True)]
 Effect = Annotated[float, Field(gt=0, lt=1)]
 
 
-class Smallest(BaseModel):
+class Smallest(Settings):
     """The smallest effect that counts, for each kind of contrast.
 
     Attributes:
@@ -33,8 +34,6 @@ class Smallest(BaseModel):
         mask: In probability, for a mask.
         share: Of a mediated share.
     """
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     probe: Effect = 0.1
     patch: Effect = 0.05

@@ -16,7 +16,7 @@ from bridgelens.designs import Artifact
 
 from ..differences import bullets, differences
 from ..manifest import Outline, changed_items, outlines
-from ..terminal import Voice
+from ..terminal import Logger
 from .cluster import Claim
 from .job import Job
 from .pool import Died, Outcome, Pool
@@ -47,9 +47,9 @@ class Actors(Pool):
     """No worker is given a batch before it has shown that it holds what the first one does."""
 
     def __init__(
-        self, job: Job, claims: Sequence[Claim], outline: Sequence[Outline], voice: Voice
+        self, job: Job, claims: Sequence[Claim], outline: Sequence[Outline], logger: Logger
     ) -> None:
-        self._job, self._claims, self._outline, self._voice = job, claims, outline, voice
+        self._job, self._claims, self._outline, self._logger = job, claims, outline, logger
         self._class = ray.remote(max_concurrency=2)(_Actor)  # a batch, and how far it is
         self._actors: dict[int, Any] = {}
         self._calls: dict[int, Any] = {}
@@ -59,32 +59,32 @@ class Actors(Pool):
 
     def start(self) -> None:
         count = len(self._claims)
-        self._voice.say(f"Loading {self._job.protocol.model} on {count} Ray worker(s)")
-        for seat in range(count):
-            self._hire(seat)
+        self._logger.say(f"Loading {self._job.protocol.model} on {count} Ray worker(s)")
+        for worker in range(count):
+            self._hire(worker)
         while self._starting:
             self.wait()
-        self.setups = [self._setups[seat] for seat in range(count)]
+        self.setups = [self._setups[worker] for worker in range(count)]
         first = self.setups[0]
-        self._voice.say(f"Every worker holds the weights {first.weights!s:.12}, in {first.dtype}")
+        self._logger.say(f"Every worker holds the weights {first.weights!s:.12}, in {first.dtype}")
 
     def stop(self) -> None:
         for actor in self._actors.values():
             ray.kill(actor)
 
     def idle(self) -> list[int]:
-        return [seat for seat in self._actors if seat not in self._calls]
+        return [worker for worker in self._actors if worker not in self._calls]
 
     def submit(
-        self, seat: int, stage: int, picked: Sequence[int], artifacts: Mapping[str, Artifact]
+        self, worker: int, stage: int, picked: Sequence[int], artifacts: Mapping[str, Artifact]
     ) -> None:
-        self._calls[seat] = self._actors[seat].batch.remote(stage, picked, artifacts)
+        self._calls[worker] = self._actors[worker].batch.remote(stage, picked, artifacts)
 
     def wait(self) -> dict[int, Outcome]:
         (ready,), _ = ray.wait(list(self._calls.values()))
-        seat = next(seat for seat, call in self._calls.items() if call == ready)
-        del self._calls[seat]
-        was_starting = seat in self._starting
+        worker = next(worker for worker, call in self._calls.items() if call == ready)
+        del self._calls[worker]
+        was_starting = worker in self._starting
         try:
             result = ray.get(ready)
         except exceptions.RayTaskError as error:
@@ -93,38 +93,42 @@ class Actors(Pool):
             raise
         except _DEATHS as error:
             result = Died(" ".join(str(error).split())[:500])
-            self._replace(seat, result)
+            self._replace(worker, result)
         else:
             if was_starting:
-                self._admit(seat, result)
-        return {} if was_starting else {seat: result}
+                self._admit(worker, result)
+        return {} if was_starting else {worker: result}
 
     def under_way(self) -> float:
-        busy = [self._actors[seat] for seat in self._calls.copy().keys() - self._starting.copy()]
+        busy = [
+            self._actors[worker] for worker in self._calls.copy().keys() - self._starting.copy()
+        ]
         try:
             return sum(ray.get([actor.under_way.remote() for actor in busy], timeout=1))
         except exceptions.RayError:  # `wait` deals with a worker that has died.
             return 0
 
-    def _hire(self, seat: int) -> None:
-        claim = self._claims[seat]
+    def _hire(self, worker: int) -> None:
+        claim = self._claims[worker]
         device = self._job.device or ("cuda" if claim.get("num_gpus") else None)
-        self._actors[seat] = actor = self._class.options(**claim).remote()
-        self._calls[seat] = actor.start.remote(replace(self._job, device=device), claim["num_cpus"])
-        self._starting.add(seat)
+        self._actors[worker] = actor = self._class.options(**claim).remote()
+        self._calls[worker] = actor.start.remote(
+            replace(self._job, device=device), claim["num_cpus"]
+        )
+        self._starting.add(worker)
 
-    def _replace(self, seat: int, death: Died) -> None:
-        self._failed_starts[seat] += seat in self._starting
-        if self._failed_starts[seat] >= _MOST_FAILED_STARTS:
+    def _replace(self, worker: int, death: Died) -> None:
+        self._failed_starts[worker] += worker in self._starting
+        if self._failed_starts[worker] >= _MOST_FAILED_STARTS:
             raise BridgelensError(
                 f"A worker died {_MOST_FAILED_STARTS} times while loading the model. If memory is "
                 f"short, lower --workers. Ray says: {death.reason}"
             )
-        self._voice.warn(f"Worker {seat + 1} died. Another takes its place.")
-        ray.kill(self._actors[seat])
-        self._hire(seat)
+        self._logger.warn(f"Worker {worker + 1} died. Another takes its place.")
+        ray.kill(self._actors[worker])
+        self._hire(worker)
 
-    def _admit(self, seat: int, setup: Setup) -> None:
+    def _admit(self, worker: int, setup: Setup) -> None:
         first = next(iter(self._setups.values()), setup)
         changes = differences(first.loaded() | first.versions, setup.loaded() | setup.versions)
         changes += changed_items(self._outline, setup.stages)
@@ -136,9 +140,9 @@ class Actors(Pool):
                 "\nGive every machine the same files and versions, name --dtype and --revision, "
                 "and draw a study's items from its seed alone."
             )
-        self._setups[seat] = setup
-        self._starting.remove(seat)
-        del self._failed_starts[seat]
+        self._setups[worker] = setup
+        self._starting.remove(worker)
+        del self._failed_starts[worker]
         # A branch on the hub may move on before a replacement loads it.
         pinned = self._job.protocol.model_copy(update={"revision": setup.revision})
         self._job = replace(self._job, protocol=pinned)

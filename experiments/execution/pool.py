@@ -14,7 +14,7 @@ from bridgelens.designs import Artifact, Stage
 
 from ..manifest import Outline
 from ..protocol import Plan
-from ..terminal import Voice
+from ..terminal import Logger
 from .resources import Resources
 from .worker import Batch, Setup, Worker, load
 
@@ -29,7 +29,7 @@ Outcome = Batch | Died | None
 
 
 class Pool(ABC):
-    """Workers that hold the same model. Each has a seat, and takes one batch at a time."""
+    """Workers that hold the same model. Each has a number, and takes one batch at a time."""
 
     setups: list[Setup]
 
@@ -38,7 +38,7 @@ class Pool(ABC):
 
     @abstractmethod
     def submit(
-        self, seat: int, stage: int, picked: Sequence[int], artifacts: Mapping[str, Artifact]
+        self, worker: int, stage: int, picked: Sequence[int], artifacts: Mapping[str, Artifact]
     ) -> None: ...
 
     @abstractmethod
@@ -58,7 +58,7 @@ class OwnProcess(Pool):
         return [0]
 
     def submit(
-        self, seat: int, stage: int, picked: Sequence[int], artifacts: Mapping[str, Artifact]
+        self, worker: int, stage: int, picked: Sequence[int], artifacts: Mapping[str, Artifact]
     ) -> None:
         self._next = partial(self._worker.batch, stage, picked, artifacts)
 
@@ -76,12 +76,12 @@ def opened(
     outline: Sequence[Outline],
     resources: Resources,
     model: bl.Model | None,
-    voice: Voice,
+    logger: Logger,
 ) -> Iterator[Pool]:
     """The pool that `resources` ask for, with its model loaded."""
     if not resources.uses_ray:
         if model is None:
-            voice.say(f"Loading {plan.protocol.model}")
+            logger.say(f"Loading {plan.protocol.model}")
             model = load(plan.protocol, resources.device)
         else:
             model = model._prompted(plan.protocol.chat_template_kwargs, plan.protocol.date)
@@ -99,7 +99,7 @@ def opened(
 
     job = Job.of(plan, resources.device)
     with connected(resources) as claims:
-        actors = Actors(job, claims, outline, voice)
+        actors = Actors(job, claims, outline, logger)
         try:
             actors.start()
             yield actors

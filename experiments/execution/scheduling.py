@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from bridgelens import BridgelensError
 from bridgelens.designs import Artifact
 
-from ..terminal import Voice
+from ..terminal import Logger
 from .pool import Died, Pool
 from .sizing import Sizer
 from .worker import Batch
@@ -23,25 +23,25 @@ def batches(
     gaps: Iterable[range],
     sizers: Sequence[Sizer],
     artifacts: Mapping[str, Artifact],
-    voice: Voice,
+    logger: Logger,
 ) -> Iterator[tuple[range, Batch]]:
     """Batches that cover the gaps of stage `number`, as they end."""
     waiting = deque(gaps)
     running: dict[int, range] = {}
     deaths: Counter[int] = Counter()
     while waiting or running:
-        for seat in pool.idle():
+        for worker in pool.idle():
             if waiting:
-                gap, size = waiting.popleft(), sizers[seat].size
-                running[seat] = gap[:size]
+                gap, size = waiting.popleft(), sizers[worker].size
+                running[worker] = gap[:size]
                 if gap[size:]:
                     waiting.appendleft(gap[size:])
-                pool.submit(seat, number, running[seat], artifacts)
+                pool.submit(worker, number, running[worker], artifacts)
 
-        for seat, outcome in pool.wait().items():
-            span = running.pop(seat)
+        for worker, outcome in pool.wait().items():
+            span = running.pop(worker)
             if isinstance(outcome, Batch):
-                sizers[seat].measured(len(span), outcome.peak_bytes, outcome.seconds)
+                sizers[worker].measured(len(span), outcome.peak_bytes, outcome.seconds)
                 yield span, outcome
                 continue
             if isinstance(outcome, Died):
@@ -58,9 +58,10 @@ def batches(
             elif len(span) == 1:
                 raise too_large(name)
             else:
-                sizers[seat].halve(len(span))
-                voice.warn(
-                    f"Memory ran out on a batch of {len(span)}. Going on with {sizers[seat].size}."
+                sizer = sizers[worker]
+                sizer.halve(len(span))
+                logger.warn(
+                    f"Memory ran out on a batch of {len(span)}. Going on with {sizer.size}."
                 )
             if waiting and waiting[0].start == span.stop:
                 span = range(span.start, waiting.popleft().stop)

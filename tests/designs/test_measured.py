@@ -112,7 +112,7 @@ def test_one_condition_needs_no_column():
     ("declared", "message"),
     [
         ({"measures": ()}, "declares no measure"),
-        ({"measures": (RIGHT, RIGHT)}, "'right' is declared twice"),
+        ({"measures": (RIGHT, RIGHT)}, "'right' is listed twice"),
         ({"gates": [Gate("rihgt", 0.9)]}, "Did you mean 'right'"),
         ({"measures": [LEAD]}, "'right' is not among"),
     ],

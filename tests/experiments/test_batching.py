@@ -19,7 +19,7 @@ from bridgelens.experiments.execution.resources import Resources
 from bridgelens.experiments.execution.sizing import Sizer, sizers
 from bridgelens.experiments.execution.worker import Batch, Setup
 from bridgelens.experiments.forecasting import predict
-from bridgelens.experiments.terminal import Voice
+from bridgelens.experiments.terminal import Logger
 
 RUN = ("run", "toy.toml", "--out", "out")
 MB, GB = 10**6, 10**9
@@ -136,18 +136,18 @@ class Unreliable(Pool):
         self.fate, self.random, self.busy = fate, random.Random(seed), {}
 
     def idle(self):
-        return [seat for seat in range(3) if seat not in self.busy]
+        return [worker for worker in range(3) if worker not in self.busy]
 
-    def submit(self, seat, stage, picked, artifacts):
-        self.busy[seat] = picked
+    def submit(self, worker, stage, picked, artifacts):
+        self.busy[worker] = picked
 
     def wait(self):
-        seat = self.random.choice(list(self.busy))
-        return {seat: self.fate(self.busy.pop(seat), self.random)}
+        worker = self.random.choice(list(self.busy))
+        return {worker: self.fate(self.busy.pop(worker), self.random)}
 
     def done(self, gaps):
         sized = [Sizer(8, 8) for _ in range(3)]
-        found = scheduling.batches(self, 0, "main", gaps, sized, {}, Voice(quiet=True))
+        found = scheduling.batches(self, 0, "main", gaps, sized, {}, Logger(quiet=True))
         return sorted(item for span, _ in found for item in span)
 
 

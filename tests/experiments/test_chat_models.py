@@ -156,7 +156,7 @@ def test_progress_moves_within_a_batch_and_within_a_pass(tmp_path, monkeypatch):
     monkeypatch.setattr(progress, "SECONDS_BETWEEN_LOOKS", 0.001)
     monkeypatch.setattr(progress, "SECONDS_BETWEEN_LOG_LINES", 0)
     lines, moved = [], []
-    monkeypatch.setattr(progress.Voice, "say", lambda _, words: lines.append(words))
+    monkeypatch.setattr(progress.Logger, "say", lambda _, words: lines.append(words))
     stock = tiny.hf("qwen3")
     model = bl.load(stock, tokenizer=tiny.tokenizer())
 
