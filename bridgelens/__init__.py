@@ -12,16 +12,19 @@ from .errors import BridgelensError
 if _TYPE_CHECKING:
     from .checks import check
     from .context import Context, Generation
-    from .edges import Hook, Inject, Mask, Patch, Record, Rewrite, Splice, Steer
+    from .edges import Ablate, Hook, Inject, Mask, Patch, Record, Rewrite, Splice, Steer
     from .graph import Graph
+    from .grids import grid
     from .loading import load
     from .model import Model
+    from .pictures import attention_map, heat_map, token_map
     from .positions import Span
     from .steering import steering_vector
-    from .sweeps import heat_map, sweep
+    from .sweeps import sweep
     from .transforms import Linear, Normaliser
 
 __all__ = [
+    "Ablate",
     "BridgelensError",
     "Context",
     "Generation",
@@ -38,23 +41,28 @@ __all__ = [
     "Span",
     "Splice",
     "Steer",
+    "attention_map",
     "check",
+    "grid",
     "heat_map",
     "load",
     "steering_vector",
     "sweep",
+    "token_map",
 ]
 
 _HOMES = {
     "checks": ("check",),
     "context": ("Context", "Generation"),
-    "edges": ("Hook", "Inject", "Mask", "Patch", "Record", "Rewrite", "Splice", "Steer"),
+    "edges": ("Ablate", "Hook", "Inject", "Mask", "Patch", "Record", "Rewrite", "Splice", "Steer"),
     "graph": ("Graph",),
+    "grids": ("grid",),
     "loading": ("load",),
     "model": ("Model",),
+    "pictures": ("attention_map", "heat_map", "token_map"),
     "positions": ("Span",),
     "steering": ("steering_vector",),
-    "sweeps": ("heat_map", "sweep"),
+    "sweeps": ("sweep",),
     "transforms": ("Linear", "Normaliser"),
 }
 

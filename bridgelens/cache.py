@@ -2,27 +2,62 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import copy
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, wraps
 from typing import Any
 
-import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 from transformer_lens import ActivationCache
+from transformer_lens.utilities import Slice
 
-from .engine.state.memory import Kept, widen
+from .engine.state.memory import Kept
+from .engine.state.padding import padded
 from .errors import BridgelensError
 from .model import Model
-from .models.sites import by_key, site_name
+from .models.sites import site_name
+from .self_check import relative_error, tolerance
 
 
 class _NotRecorded(BridgelensError, KeyError):
     """Also a KeyError, which TransformerLens's own code expects of a cache."""
 
 
+def _on_real_tokens(method: Callable[..., Any]) -> Callable[..., Any]:
+    """TransformerLens takes an entry for the same token at every site, and never for padding."""
+    signature = inspect.signature(method)
+
+    @wraps(method)
+    def checked(cache: Cache, *args: Any, **kwargs: Any) -> Any:
+        outer, cache._read = cache._read, []
+        try:
+            result = method(cache, *args, **kwargs)
+            used = set(map(id, cache._read or ()))
+            read = [cache._tokens_at(site) for site, x in cache.items() if id(x) in used]
+        finally:
+            cache._read = outer
+        if any(not torch.equal(read[0], other) for other in read):
+            raise BridgelensError(
+                f"{method.__name__} would mix sites that were recorded at different positions. "
+                "Name them all in one Record."
+            )
+        chosen = signature.bind(cache, *args, **kwargs).arguments.get("pos_slice")
+        chosen = chosen if isinstance(chosen, Slice) else Slice(chosen)
+        if read and chosen.mode != "identity" and (chosen.apply(read[0], dim=-1) < 0).any():
+            raise BridgelensError(
+                "The rows differ in length, so these positions are padding in some. To get each "
+                "row's last token, record with positions=-1."
+            )
+        return result
+
+    return checked
+
+
 class Cache(ActivationCache):
-    """Rows are padded with zeros on the right."""
+    """Rows are padded with zeros on the right. TransformerLens's analyses are right, or refuse."""
 
     positions: dict[str, Int[Tensor, "rows position"]]
     """By site, which of the agent's tokens each entry stands for, or -1 for padding."""
@@ -30,11 +65,12 @@ class Cache(ActivationCache):
     def __init__(
         self, model: Model, ends: Sequence[int], recorded: Mapping[str, Sequence[Kept]]
     ) -> None:
+        self._read: list[Tensor] | None = None
+        """The activations that the analysis in progress has read."""
         activations, self.positions, self._ends = {}, {}, tuple(ends)
         for site in model._driver.sites.names:
             if site in recorded:
-                values, self.positions[site] = _padded(recorded[site], len(ends), site)
-                activations[site] = values.transpose(1, 2) if by_key(site) else values
+                activations[site], self.positions[site] = padded(recorded[site], len(ends), site)
         super().__init__(activations, model)
 
     @property
@@ -46,52 +82,121 @@ class Cache(ActivationCache):
     def model(self, model: Model) -> None:
         self._model = model
 
+    def _tokens_at(self, site: str) -> Int[Tensor, "rows position"]:
+        """TransformerLens adds the heads' results to a cache, from hook_z."""
+        return self.positions[site if site in self.positions else site.replace("_result", "_z")]
+
     def __getitem__(self, key: Any) -> Tensor:
         if key != "ln_final.hook_scale":
             try:
-                return super().__getitem__(key)
+                found = super().__getitem__(key)
             except KeyError as error:
                 raise _NotRecorded(f"{error} is not in the cache. Add it to a Record.") from None
+            if self._read is not None:
+                self._read.append(found)
+            return found
         # `apply_ln=True` asks for the final norm's scale, which follows from its input.
         cfg = self.model.cfg
         x = self[site_name("resid_post", cfg.n_layers - 1)].float()
         x = x - x.mean(dim=-1, keepdim=True) if cfg.normalization_type.startswith("LN") else x
         return (x.square().mean(dim=-1, keepdim=True) + cfg.eps).sqrt()
 
+    accumulated_resid = _on_real_tokens(ActivationCache.accumulated_resid)
+    apply_ln_to_stack = _on_real_tokens(ActivationCache.apply_ln_to_stack)
+    get_neuron_results = _on_real_tokens(ActivationCache.get_neuron_results)
+    stack_activation = _on_real_tokens(ActivationCache.stack_activation)
+    stack_head_results = _on_real_tokens(ActivationCache.stack_head_results)
+    stack_neuron_results = _on_real_tokens(ActivationCache.stack_neuron_results)
+    _decompose = _on_real_tokens(ActivationCache.decompose_resid)
+    _decompose_fully = _on_real_tokens(ActivationCache.get_full_resid_decomposition)
 
-def _padded(
-    kept: Sequence[Kept], rows: int, site: str
-) -> tuple[Float[Tensor, "rows position ..."], Int[Tensor, "rows position"]]:
-    row, index, spliced = (
-        np.concatenate([getattr(part, name) for part in kept])
-        for name in ("rows", "index", "spliced")
-    )
-    width = max(part.values.shape[-1] for part in kept)
-    values = torch.cat([widen(part.values, width) for part in kept])
-    if by_key(site):
-        values = _aligned(values, row, index, spliced)
-    order = np.unique(row << 32 | index, return_index=True)[1]
-    row = row[order]
-    column = np.arange(len(row)) - np.searchsorted(row, row)
-    padded = values.new_zeros(rows, column.max() + 1, *values.shape[1:])
-    padded[row, column] = values[order]
-    positions = np.full(padded.shape[:2], -1)
-    positions[row, column] = index[order]
-    return padded, torch.from_numpy(positions)
+    def decompose_resid(
+        self,
+        layer: int | None = None,
+        mlp_input: bool = False,
+        mode: str = "all",
+        apply_ln: bool = False,
+        pos_slice: Any = None,
+        incl_embeds: bool = True,
+        return_labels: bool = False,
+    ) -> Any:
+        if mode == "all" and incl_embeds:
+            self._require_sum(layer, mlp_input, self._decompose)
+        return self._decompose(
+            layer, mlp_input, mode, apply_ln, pos_slice, incl_embeds, return_labels
+        )
 
+    def get_full_resid_decomposition(
+        self, layer: int | None = None, mlp_input: bool = False, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._require_sum(layer, mlp_input, partial(self._decompose_fully, expand_neurons=False))
+        return self._decompose_fully(layer, mlp_input, *args, **kwargs)
 
-def _aligned(
-    patterns: Float[Tensor, "token head key"],
-    row: np.ndarray,
-    index: np.ndarray,
-    spliced: np.ndarray,
-) -> Float[Tensor, "token head key"]:
-    """Starts a row's own keys at one column, though its tokens saw more or fewer spliced ones."""
-    most = np.zeros(row.max() + 1, dtype=np.int64)
-    np.maximum.at(most, row, spliced)
-    own, spliced = most[row][:, None], spliced[:, None]
-    column = np.arange((own[:, 0] + index).max() + 1)
-    source = np.where(column < own, column, column - own + spliced)
-    real = (column < spliced) | ((column >= own) & (column <= own + index[:, None]))
-    at, real = (torch.from_numpy(x).to(patterns.device)[:, None] for x in (source * real, real))
-    return patterns.take_along_dim(at, dim=-1) * real
+    def _require_sum(
+        self, layer: int | None, mlp_input: bool, parts: Callable[..., Tensor]
+    ) -> None:
+        """Where the residual was recorded, its parts must add up to it."""
+        layer = self._decomposition_layer(layer)
+        sites = [site_name("resid_pre", layer)]
+        sites += [site_name("resid_post", layer - 1)] * (layer == self._model.n_layers)
+        for site in {site_name("resid_mid", layer)} if mlp_input else sites:
+            total = parts(layer, mlp_input).sum(dim=0) if site in self.cache_dict else None
+            if total is not None and total.shape == self[site].shape:
+                real = (self.positions[site] >= 0).view(total.shape[:-1]).to(total.device)
+                if relative_error(total[real], self[site][real]) > tolerance(self._model):
+                    raise BridgelensError(
+                        f"The parts do not add up to {site}: hook_embed was not recorded, or an "
+                        "edge or a hook wrote between them. Record it, or edit the parts instead."
+                    )
+
+    def logit_attrs(
+        self,
+        residual_stack: Float[Tensor, "part ... width"],
+        tokens: Any,
+        incorrect_tokens: Any = None,
+        pos_slice: Any = None,
+        batch_slice: Any = None,
+        has_batch_dim: bool = True,
+        incl_bias: bool = False,
+    ) -> Float[Tensor, "part ..."]:
+        """As on a TransformerLens model whose final norm is folded into its unembedding.
+
+        With `incl_bias`, a last part holds what the biases of those two add, so that the parts of
+        a whole decomposition sum to the logit, or the logit difference.
+        """
+        bridge = self.model
+        if getattr(self._model._module.config.get_text_config(), "final_logit_softcapping", None):
+            raise BridgelensError(
+                "This model caps its logits, so they are no sum of parts. Patch the parts instead."
+            )
+        # The norm leaves a vector of mean 0 alone but for its size, which shows its gain and bias.
+        signs = 1 - 2 * (torch.arange(self._model.width, device=self._model.device) % 2)
+        probes = torch.stack([100 * signs, 0 * signs]).to(self._model.dtype)
+        with torch.no_grad():
+            whole, shift = bridge.ln_final(probes[None])[0]
+        scaled = self.apply_ln_to_stack(
+            residual_stack, -1, False, pos_slice, batch_slice, has_batch_dim
+        )
+        parts = scaled * ((whole - shift) * signs).to(scaled.device)
+        if incl_bias:
+            parts = torch.cat([parts, shift.to(parts).expand_as(parts[:1])])
+
+        def logit(of: Any) -> Tensor:
+            ids = torch.as_tensor(bridge.to_single_token(of) if isinstance(of, str) else of)
+            by_row = has_batch_dim and parts.ndim == 4 and ids.shape == parts.shape[1:2]
+            ids = (ids[:, None] if by_row else ids).to(bridge.W_U.device)
+            found = (parts * bridge.W_U.T[ids].detach().to(parts)).sum(dim=-1)
+            if incl_bias:
+                found[-1] += bridge.b_U[ids].detach().to(found)
+            return found * getattr(bridge.adapter, "output_logits_scale", lambda: 1)()
+
+        return logit(tokens) - (0 if incorrect_tokens is None else logit(incorrect_tokens))
+
+    def apply_slice_to_batch_dim(self, batch_slice: Any) -> Cache:
+        sliced, twin = super().apply_slice_to_batch_dim(batch_slice), copy.copy(self)
+        twin.cache_dict, twin.has_batch_dim = sliced.cache_dict, sliced.has_batch_dim
+        chosen = batch_slice if isinstance(batch_slice, Slice) else Slice(batch_slice)
+        rows = chosen.apply(torch.arange(len(self._ends))).view(-1)
+        twin.positions = {site: at[rows] for site, at in self.positions.items()}
+        twin._ends = tuple(self._ends[row] for row in rows)
+        return twin

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from .chat_checks import Line, chat_checks
 from .context import Context
-from .edges import Edge, Hook, Inject, Mask, Patch, Record, Rewrite, Splice, Steer
+from .edges import Ablate, Edge, Hook, Inject, Mask, Patch, Record, Rewrite, Splice, Steer
 from .errors import BridgelensError
 from .graph import Graph
 from .model import Model
 from .models.driver import evaluating, without_user_hooks
-from .models.sites import kind_of, site_name
+from .models.sites import KINDS, kind_of, site_name
 from .self_check import comparable, relative_error, sample_ids, tolerance
 
 Comparison = tuple[Tensor, Tensor]
@@ -64,7 +64,9 @@ class _Checks:
         yield "no edge", stock, lambda: (self.after(), self.stock(self.own + self.more))
         names = self.model._driver.sites.names
         for site in dict.fromkeys(site_name(kind_of(n), "*") if n[0] == "b" else n for n in names):
-            if kind_of(site) != "beta":
+            if KINDS[kind_of(site)].at.startswith("head"):
+                yield site, "the same edit for all heads at once", partial(self.by_head, site)
+            elif kind_of(site) != "beta":
                 yield site, lens, partial(self.recorded, site)
         yield site_name("beta", "*"), "the spliced share of the pattern", self.beta
         masked = "the stock model under a 4D mask"
@@ -74,7 +76,7 @@ class _Checks:
         yield "Splice live", "the same memory as a fixed link", self.live
         yield "Mask", masked, self.mask
         yield "Rewrite", "the stock model on the source's input", self.rewrite
-        for edge in (Steer, Hook, Inject, Patch):
+        for edge in (Steer, Hook, Inject, Patch, Ablate):
             yield edge.__name__, f"a hook in {lens}", partial(self.edit, edge)
 
     def after(self, *edges: Edge) -> Tensor:
@@ -115,7 +117,19 @@ class _Checks:
             torch.stack([cache[name].cpu() for name in names])
             for cache in (ctx.cache("A"), self.lens_caches[0])
         )
-        return ours, theirs
+        return ours.nan_to_num(neginf=0), theirs.where(ours.isfinite(), 0)
+
+    def by_head(self, site: str) -> Comparison:
+        """Takes B's tokens at a site that has a part for each head, and at the whole it feeds."""
+        kind = kind_of(site)
+        whole = site_name("attn_out" if kind == "result" else kind[0], "*")
+
+        def patched(at: str) -> Tensor:
+            ctx = Context(self.model, Graph(Patch("B", "A", at)))
+            ctx.feed({"A": self.own, "B": self.other[:-1] + self.own[-1:]})
+            return comparable(self.model, ctx.logits("A")[0])
+
+        return patched(site), patched(whole)
 
     def beta(self) -> Comparison:
         beta, pattern = site_name("beta", 0), site_name("pattern", 0)
@@ -167,10 +181,11 @@ class _Checks:
             Hook: Hook("A", self.site, lambda x, hook: x + message),
             Inject: Inject("B", "A", read=self.site, write=self.site),
             Patch: Patch(self.lens_caches[1], "A", self.site),
+            Ablate: Ablate("A", self.site, to=states[:, held:]),
         }
 
         def hook(x: Tensor, hook: object) -> Tensor:
-            new = states[:, held:] if kind is Patch else x[:, held:] + message
+            new = states[:, held:] if kind in (Patch, Ablate) else x[:, held:] + message
             return torch.cat([x[:, :held], new], dim=1)
 
         ids = self.tensor(self.own + self.more)

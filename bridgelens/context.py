@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, Literal, cast, overload
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from .engine.calls import audit, decoding, feeding, scoring
+from .engine.calls import audit, decoding, feeding, readout, scoring
+from .engine.calls.sampling import Sampler
 from .engine.calls.schedule import upstream
 from .engine.inputs import encoding
 from .engine.inputs.taking_back import make_room
@@ -20,7 +22,7 @@ from .engine.state.memory import EMBEDDING, Agent, History, ids_of, length
 from .engine.state.selection import counted_back, first_input_end
 from .engine.state.state import State
 from .engine.watching.observers import Observers
-from .errors import BridgelensError, integer, is_integer, number, warn_of_nan
+from .errors import BridgelensError, integer, is_integer, warn_of_nan
 from .graph import Graph
 from .model import Model
 from .models.text import Text
@@ -38,11 +40,13 @@ class Generation:
 
     Attributes:
         tokens: Each row's ids, without the stop token.
+        logprobs: The model's log-probability of each, before any temperature or processor.
     """
 
     tokens: list[list[int]]
     _text: Text = field(repr=False, compare=False)
     _before: list[list[int]] = field(repr=False, compare=False)
+    logprobs: list[list[float]] = field(repr=False, compare=False)
 
     @property
     def text(self) -> list[str]:
@@ -62,16 +66,18 @@ class Context:
     Args:
         model: From `bl.load`.
         graph: The edges that act in it. By default, none.
+        grad: Whether scores, logits and recorded activations are differentiable in the tensors that
+            the edges hold.
     """
 
-    def __init__(self, model: Model, graph: Graph | None = None) -> None:
+    def __init__(self, model: Model, graph: Graph | None = None, *, grad: bool = False) -> None:
         if not isinstance(model, Model):
             raise BridgelensError(
                 f"Context needs a loaded model, not a {type(model).__name__}. "
                 "Write bl.Context(bl.load(model))."
             )
         model._catch_up()
-        self._state = State(model, Observers(model._driver.sites))
+        self._state = State(model, Observers(model._driver.sites, grad), grad=grad)
         self._enter(Graph() if graph is None else graph)
 
     def __repr__(self) -> str:
@@ -85,17 +91,21 @@ class Context:
 
     @property
     def graph(self) -> Graph:
-        return Graph(*(bound.edge for bound in self._state.edges))
+        return Graph(*(bound.entered for bound in self._state.edges))
 
-    def fork(self, graph: Graph | None = None) -> Context:
+    def fork(self, graph: Graph | None = None, *, grad: bool | None = None) -> Context:
         """An independent branch that copies no memory, under `graph` or else the same graph.
 
         Args:
             graph: The branch's edges. One that is in both graphs keeps its state.
+            grad: Whether it takes gradients from here on. By default, as this context does.
         """
         fork = object.__new__(type(self))
         fork._state = self._state.copy()
-        fork._state.observers = self._state.observers.fork()
+        fork._state.grad = self._state.grad if grad is None else grad
+        fork._state.observers = self._state.observers.fork(fork._state.grad)
+        if self._state.grad:
+            fork._state.track()
         if graph is not None:
             fork._enter(graph)
         return fork
@@ -108,7 +118,8 @@ class Context:
         Args:
             inputs: By agent: text, chat messages, token ids or embeddings, or a list of these, one
                 per row.
-            label: A name by which edges can select these tokens.
+            label: A name by which edges can select these tokens. With "generated" they count as
+                generated, as a sampling loop of your own needs.
             alongside: Agents that generate a token for each one that is read.
         """
         named = isinstance(inputs, Mapping) and all(isinstance(n, str) and n for n in inputs)
@@ -118,22 +129,41 @@ class Context:
             )
         with self._call() as state:
             rows = {name: _rows(state, name, given) for name, given in inputs.items()}
-            feeding.feed(state, rows, _label(label), _partners(state, alongside, inputs))
+            label = label if label == "generated" else _label(label)
+            feeding.feed(state, rows, label, _partners(state, alongside, inputs))
+            for name in rows:
+                audit.check_step(state, name)
             state.rewrite()
         self._state = state
 
-    def logits(self, agent: str) -> Float[Tensor, "rows vocab"]:
-        """The agent's next-token logits, in float32.
+    def logits(self, agent: str, input: Any = None) -> Float[Tensor, "rows *position vocab"]:
+        """The agent's next-token logits, in float32. The context is unchanged.
 
         Args:
             agent: Its name.
+            input: If given, the logits are those after each of its tokens, padded with zeros on
+                the right.
         """
+        if input is not None:
+            return self._read_out(readout.logits, agent, input)
         held = self._state.agent(agent)
         self._check_hooks(self._state, agent)
         audit.check_result(self._state, agent, held.histories)
         assert held.logits is not None
         warn_of_nan(held.logits, f"The logits of {agent!r}")
         return held.logits.clone()
+
+    def logprobs(self, agent: str, input: Any) -> Float[Tensor, "rows position"]:
+        """The log-probability of each token of an input. The context is unchanged.
+
+        It is NaN on the padding at the right, and where nothing predicts a token: at an agent's
+        very first, and at an embedding.
+
+        Args:
+            agent: Who reads it.
+            input: As for `feed`.
+        """
+        return self._read_out(readout.logprobs, agent, input)
 
     def tokens(self, agent: str) -> list[list[int]]:
         """The ids in each row of the agent's memory. An embedding counts as -1.
@@ -151,6 +181,12 @@ class Context:
         temperature: float = 0.0,
         seed: int | Sequence[int] = 0,
         label: str | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        stop_strings: str | Sequence[str] | None = None,
+        logits_processor: Any = None,
     ) -> dict[str, Generation]:
         """Decodes the agents in lockstep, starting from the logits that they hold.
 
@@ -162,25 +198,38 @@ class Context:
             temperature: 0 takes the likeliest token.
             seed: One number, or one per row, with which batching does not affect sampling.
             label: A name by which edges can select these tokens.
+            top_k: Samples among so many of the likeliest tokens.
+            top_p: Samples among the fewest tokens that have this much probability.
+            min_p: Samples among the tokens with this share of the likeliest one's probability.
+            repetition_penalty: Above 1, it holds back every token that is in the row's memory.
+            stop_strings: A row ends with the token that completes one of these, and keeps it.
+            logits_processor: A function `(ids, logits) -> logits` as in transformers, or a list of
+                them. The ids are padded on the left.
         """
         if not agents:
             raise BridgelensError("Name who generates, as in ctx.generate('A', max_tokens=20).")
+        cuts = {"top_k": top_k, "top_p": top_p, "min_p": min_p}
+        sampler = Sampler.checked(
+            temperature, repetition_penalty, logits_processor, stop_strings, **cuts
+        )
+        logprobs: dict[str, list[Tensor]] = {}
         with self._call() as state:
             names = _partners(state, agents, ())
             seeds = _seeds(state, seed)
-            own = state.model._stop_ids
+            own = state.model.stop_ids
             decoder = decoding.Decoder(
                 banned=own if stop is False else (),
                 stops=own if stop is True else () if stop is False else _stops(state, stop),
-                temperature=number("temperature", temperature, least=0),
+                sampler=sampler,
                 seeds=seeds,
+                logprobs=logprobs,
             )
             state.start_clock()
             self._check_hooks(state, names[0])
             count = integer("max_tokens", max_tokens, least=0)
             decoding.generate(state, names, count, decoder, _label(label))
         self._state = state
-        return {name: _generation(state, name) for name in names}
+        return {name: _generation(state, name, logprobs.get(name, [])) for name in names}
 
     @overload
     def score(
@@ -308,16 +357,32 @@ class Context:
         if not isinstance(graph, Graph):
             raise BridgelensError(f"Expected a graph, not {graph!r:.80}. Write bl.Graph(*edges).")
         self._state.enter(graph)
-        self._state.rewrite()
+        with torch.set_grad_enabled(self._state.grad and torch.is_grad_enabled()):
+            self._state.rewrite()
+
+    def _read_out(self, read: Callable[..., Tensor], agent: str, given: Any) -> Tensor:
+        with self._call() as state:
+            # A name that is new and that no edge knows is more likely a slip than a new agent.
+            if not isinstance(agent, str) or (
+                state.agents and agent not in {b.target for b in state.edges}
+            ):
+                state.agent(agent)
+            found = read(state, agent, _rows(state, agent, given))
+            self._check_hooks(state, agent)
+        return found
 
     @contextmanager
     def _call(self) -> Iterator[State]:
-        with self.model._attached():
+        grad = self._state.grad and torch.is_grad_enabled()
+        with self.model._attached(), torch.set_grad_enabled(grad):
             if self.model._driver.sites != self._state.observers.sites:
                 raise BridgelensError(
                     "The model's layers have changed since this context was made. Make a new one."
                 )
-            yield self._state.copy()
+            state = self._state.copy()
+            if state.grad:
+                state.track()
+            yield state
 
     @staticmethod
     def _check_hooks(state: State, agent: str) -> None:
@@ -334,10 +399,13 @@ def _rows(state: State, name: str, given: Any) -> list[Any]:
     return rows
 
 
-def _generation(state: State, name: str) -> Generation:
+def _generation(state: State, name: str, ticks: list[Float[Tensor, " rows"]]) -> Generation:
     histories = state.agents[name].histories
+    tokens = [list(history[-1].ids) for history in histories]
     before = [[token for token in ids_of(h[:-1]) if token != EMBEDDING] for h in histories]
-    return Generation([list(h[-1].ids) for h in histories], state.model._text, before)
+    logs = torch.stack(ticks, dim=1).tolist() if ticks else [[]] * len(tokens)
+    logs = [row[: len(ids)] for row, ids in zip(logs, tokens, strict=True)]
+    return Generation(tokens, state.model._text, before, logs)
 
 
 def _label(label: object) -> str | None:

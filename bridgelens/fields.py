@@ -54,14 +54,27 @@ def _subspace(name: str, value: object) -> Tensor | None:
     return basis
 
 
+def _number_or_tensor(name: str, value: Any, *ranks: int) -> float | Tensor:
+    is_many = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+    return frozen_tensor(name, value, *ranks) if is_many else number(name, value)
+
+
+def _weight(name: str, value: Any) -> float | Tensor:
+    weight = _number_or_tensor(name, value, 2)
+    number(name, weight.min() if isinstance(weight, Tensor) else weight, least=0)
+    return weight
+
+
 CHECKS: dict[str, Check] = {
     **dict.fromkeys(("source", "target", "agent", "site", "read", "write"), quoted),
     **dict.fromkeys(("positions", "source_positions", "span"), frozen_positions),
-    **dict.fromkeys(("layers", "heads"), _indices),
-    **dict.fromkeys(("weight", "live_weight"), lambda name, value: number(name, value, least=0)),
+    **dict.fromkeys(("layers", "heads", "units"), _indices),
+    **dict.fromkeys(("weight", "live_weight"), _weight),
     "gain": number,
     "offset": integer,
-    "vector": lambda name, value: frozen_tensor(name, value, 1, 2, 3),
+    "vector": lambda name, value: frozen_tensor(name, value, 1, 2, 3, 4),
+    "to": lambda name, value: _number_or_tensor(name, value, 1, 2, 3, 4),
+    "source_site": lambda name, value: value if value is None else quoted(name, value),
     "subspace": _subspace,
     "fn": _function,
     "transform": _transform,

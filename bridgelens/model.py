@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from .engine.inputs.encoding import encode
+from .engine.passes.interleaving import may_wait
 from .engine.state.memory import History, ids_of, length, truncated
 from .errors import BridgelensError
 from .models.driver import LOCK, user_hooks
@@ -52,6 +53,14 @@ class Model(Loaded):
             history = (*truncated(history, length(history) - piece.replaces), piece)
         return ids_of(history)
 
+    def str_tokens(self, *inputs: Any) -> list[str]:
+        """The text of each token that `tokenize` gives.
+
+        Args:
+            inputs: Each is text, chat messages, token ids or embeddings.
+        """
+        return self._token_texts(self.tokenize(*inputs))
+
     def bridge(self) -> Any:
         """A TransformerLens `TransformerBridge` on the same weights."""
         if self._root is not self._module:
@@ -71,7 +80,7 @@ class Model(Loaded):
                 "model.bridge() carries a hook, which only the bridge's own calls would run. Take "
                 "it off with reset_hooks(), and add it to ctx.hooks(agent) or as a bl.Hook edge."
             )
-        with self._driver.attached():
+        with nullcontext() if may_wait(self) else self._driver.attached():
             yield
 
     def _catch_up(self) -> None:

@@ -54,7 +54,7 @@ def comparable(model: Loaded, logits: Tensor) -> Tensor:
 
 
 def relative_error(found: Tensor, expected: Tensor) -> float:
-    found, expected = found.float().cpu(), expected.float().cpu()
+    found, expected = found.detach().float().cpu(), expected.detach().float().cpu()
     return float((found - expected).norm() / expected.norm().clamp(min=1e-12))
 
 

@@ -14,6 +14,7 @@ from .engine.inputs.encoding import split_rows
 from .errors import BridgelensError
 from .graph import Graph
 from .model import Model
+from .models.sites import by_key
 from .positions import Positions, frozen_positions, row_counts
 
 _BATCH = 32
@@ -34,7 +35,7 @@ def steering_vector(
     """
     graph = Graph(Record("prompt", site, positions=positions))
     start = Context(model, graph)
-    if "*" in site or site.endswith("hook_pattern"):
+    if "*" in site or by_key(site):
         raise BridgelensError(f"{site!r} has no single vector. Name one layer, and not a pattern.")
     per_row = row_counts(frozen_positions("positions", positions))
 

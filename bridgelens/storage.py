@@ -19,7 +19,8 @@ from .positions import Span
 from .transforms import Linear, Normaliser
 from .writing import write_whole
 
-FORMAT = 1
+FORMAT = 2
+"""Format 2 only adds edges and fields that have defaults, so format 1 reads as it is."""
 _KEY = "bridgelens.graph"
 _MOST_BYTES, _DEEPEST = 2**36, 16
 _TYPES: dict[str, Any] = {
@@ -33,7 +34,7 @@ def save(edges: Sequence[Edge], path: Path) -> None:
     def encode(value: Any, edge: Edge) -> Any:
         if isinstance(value, Tensor):
             name = str(len(tensors))
-            tensors[name] = value.cpu().contiguous().clone()
+            tensors[name] = value.detach().cpu().contiguous().clone()
             return {"tensor": name}
         if isinstance(value, tuple):
             return [encode(item, edge) for item in value]
@@ -61,10 +62,10 @@ def load(path: Path) -> list[Edge]:
     try:
         with safe_open(path, "pt") as file:
             document = json.loads(file.metadata()[_KEY])
-            if document["format"] != FORMAT:
+            if document["format"] not in (1, FORMAT):
                 raise BridgelensError(
                     f"{path} is a graph of format {document['format']!r}, and this bridgelens "
-                    f"reads format {FORMAT}. Upgrade bridgelens."
+                    f"reads formats up to {FORMAT}. Upgrade bridgelens."
                 )
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             return [_decode(edge, tensors, 0) for edge in document["edges"]]

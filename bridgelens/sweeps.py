@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -20,9 +20,6 @@ from .graph import Graph
 from .model import Model
 from .models.sites import site_name
 from .values import as_list
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 Logits = Float[Tensor, "rows vocab"]
 Metric = Callable[[Logits], Float[Tensor, " rows"]]
@@ -91,32 +88,6 @@ def sweep(
     grid = DataFrame(values, RangeIndex(model.n_layers, name="layer"), RangeIndex(width, name=by))
     grid.attrs = {"site": site, "clean": high, "corrupted": low}
     return grid
-
-
-def heat_map(grid: DataFrame, *, labels: Sequence[str] | None = None) -> Figure:
-    """A matplotlib figure of a sweep, with zero as white.
-
-    Args:
-        grid: What `sweep` returned.
-        labels: A name for each column.
-    """
-    from matplotlib.figure import Figure
-
-    layers, columns = grid.shape
-    if labels is not None and len(labels) != columns:
-        raise BridgelensError(f"Give one label for each of the {columns} columns.")
-    figure = Figure((min(3 + 0.35 * columns, 16), 2 + 0.22 * layers), layout="constrained")
-    axes = figure.subplots()
-    limit = float(np.nanmax(np.abs(grid.to_numpy()))) or 1.0
-    image = axes.imshow(grid, cmap="RdBu", vmin=-limit, vmax=limit, aspect="auto")
-    figure.colorbar(image, label="share of the clean result restored")
-    step = 1 + columns // 60
-    names = [str(name) for name in (grid.columns if labels is None else labels)]
-    turn = 0 if labels is None and columns < 30 else 90
-    axes.set_xticks(range(0, columns, step), names[::step], rotation=turn, parse_math=False)
-    axes.set_yticks(range(layers), map(str, grid.index))
-    axes.set(xlabel=grid.columns.name, ylabel=grid.index.name, title=grid.attrs.get("site"))
-    return figure
 
 
 def _pairs(model: Model, clean: Any, corrupted: Any) -> Pairs:

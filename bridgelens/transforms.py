@@ -1,4 +1,4 @@
-"""Transforms for `Inject` that are data, so that graphs which use them can be saved."""
+"""Transforms for `Inject` and `Patch` that are data, so that graphs which use them can be saved."""
 
 from __future__ import annotations
 

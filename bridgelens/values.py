@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from dataclasses import MISSING, dataclass, fields
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -14,11 +15,56 @@ from .errors import BridgelensError
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Value:
-    """Compares by content, and prints the shapes of tensors in place of their numbers."""
+    """Compares by content, and prints the shapes of tensors in place of their numbers.
+
+    It holds copies of its tensors, and remembers the originals of those that require gradients.
+    """
 
     def _set(self, **values: object) -> None:
         for name, value in values.items():
+            if _requires_grad(given := vars(self).get(name)):
+                vars(self)["_given"] = {name: given} | self._originals
             object.__setattr__(self, name, value)
+
+    @property
+    def _originals(self) -> dict[str, Any]:
+        return vars(self).get("_given", {})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_given"}
+
+    def _tracked(self) -> Self:
+        """With the originals, as they are now, in place of the copies."""
+
+        def tracked(value: Any) -> Any:
+            if isinstance(value, tuple) and any(isinstance(part, Value) for part in value):
+                parts = tuple(map(tracked, value))
+                return value if all(map(operator.is_, parts, value)) else parts
+            return value._tracked() if isinstance(value, Value) else value
+
+        changes = {k: new for k, old in vars(self).items() if (new := tracked(old)) is not old}
+        for name, given in self._originals.items():
+            held = torch.as_tensor(getattr(self, name))
+            whole = given if isinstance(given, Tensor) else torch.stack(list(given))
+            changes[name] = whole.to(held.device, held.dtype).reshape(held.shape)
+        if not changes:
+            return self
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), **changes)
+        return twin
+
+    def _is_stale(self) -> bool:
+        """Whether an original has changed since it was copied."""
+
+        def stale(value: Any) -> bool:
+            if isinstance(value, tuple):
+                return any(map(stale, value))
+            return isinstance(value, Value) and value._is_stale()
+
+        now = self._tracked() if self._originals else self
+        pairs = ((getattr(x, name) for x in (self, now)) for name in self._originals)
+        changed = any(not torch.equal(torch.as_tensor(old), new) for old, new in pairs)
+        return changed or any(map(stale, vars(self).values()))
 
     def __eq__(self, other: object) -> bool:
         return self is other or (
@@ -38,6 +84,11 @@ class Value:
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
+def _requires_grad(value: object) -> bool:
+    parts = value if isinstance(value, list | tuple) else [value]
+    return any(isinstance(part, Tensor) and part.requires_grad for part in parts)
+
+
 def _same(a: object, b: object) -> bool:
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return a is b or torch.equal(a.cpu(), b.cpu())
@@ -48,7 +99,7 @@ def _same(a: object, b: object) -> bool:
 
 def _show(value: object) -> str:
     if isinstance(value, Tensor):
-        return f"<{' x '.join(map(str, value.shape))}>"
+        return f"<{' x '.join(map(str, value.shape))}>" if value.ndim else f"{value.item():g}"
     return getattr(value, "__name__", None) or repr(value)
 
 

@@ -75,7 +75,8 @@ class Bar:
             finished = self._done == self._total
             guess = self._done + (tokens * self._items / self._tokens if self._tokens else 0)
             reached = self._total if finished else min(guess, self._total - 0.01)
-            self._bar.advance(self._task, max(0, reached - state.completed))
+            if reached > state.completed:  # Idle samples would push the start out of rich's window.
+                self._bar.advance(self._task, reached - state.completed)
             if finished:
                 self._bar.update(self._task, completed=self._total)
             read = f"{self._tokens + tokens:,.0f} tokens read"

@@ -37,12 +37,15 @@ def examples(page):
 
 
 def check_examples(page, folder):
-    """Run the page's examples as one script in `folder`, and compare what each one prints."""
+    """Run the page's examples as one script in `folder`, and compare what each one prints.
+
+    Returns the script's names.
+    """
     found = examples(page)
     script = folder / f"{page.stem}_page.py"  # A file, because nnsight reads a trace's source.
     script.write_text(f"\nprint({_END_OF_EXAMPLE!r})\n".join(example.code for example in found))
     with contextlib.redirect_stdout(io.StringIO()) as stdout:
-        runpy.run_path(str(script), run_name="__main__")
+        names = runpy.run_path(str(script), run_name="__main__")
     printed = stdout.getvalue().split(_END_OF_EXAMPLE)
     assert "".join(printed).strip(), f"{page.name} prints nothing"
     wrong = [
@@ -51,6 +54,7 @@ def check_examples(page, folder):
         if example.stated is not None and not _agree(example.stated, text)
     ]
     assert not wrong, "\n\n".join(wrong)
+    return names
 
 
 def broken_links(page):

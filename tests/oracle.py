@@ -37,7 +37,7 @@ def window(config, layer):
 
 @dataclass
 class Link:
-    """`weights` is one number, or one for each of the source's tokens."""
+    """`weights` is one number, one for each of the source's tokens, or a tensor `[layer, head]`."""
 
     source: "Copy"
     weights: object
@@ -57,6 +57,8 @@ def covers(part, layer):
 
 
 class Copy:
+    grad = False
+
     def __init__(self, model, ids=(), start=0):
         self.model, self.next = model, start
         self.memory, self.positions, self.ids = {}, [], []
@@ -68,7 +70,6 @@ class Copy:
         twin.memory = dict(self.memory)
         return twin
 
-    @torch.no_grad()
     def read(self, ids, links=(), hides=(), edit=None):
         """Reads `ids`. `edit(layer, x, indices)` may change the input of each block."""
         indices = torch.arange(len(self.ids), len(self.ids) + len(ids))
@@ -84,7 +85,7 @@ class Copy:
         def masked(layer, args, kwargs):
             return args, {**kwargs, "attention_mask": self.mask(layer, new, hides)}
 
-        with ExitStack() as stack:
+        with ExitStack() as stack, torch.set_grad_enabled(self.grad):
             for n, block in enumerate(blocks(self.model)):
                 for handle in (
                     block.register_forward_pre_hook(lambda _, args, n=n: enter(n, args)),
@@ -121,7 +122,9 @@ class Copy:
         for link in self.links:
             if covers(link, layer):
                 part = torch.full((heads, len(new), len(link.source.positions)), -math.inf)
-                part[list(link.heads or range(heads))] = torch.tensor(link.weights).float().log()
+                logs = torch.as_tensor(link.weights).float().log()
+                logs = logs[layer, :, None, None] if logs.ndim == 2 else logs
+                part[list(link.heads or range(heads))] = logs
                 parts.append(part)
                 positions += link.source.positions
         distance = new[:, None] - torch.tensor(positions + self.positions)

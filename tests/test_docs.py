@@ -12,6 +12,8 @@ from nbclient import NotebookClient
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RECIPES = sorted((ROOT / "docs" / "recipes").glob("*.md"))
+"""test_recipes.py runs these."""
 EXAMPLES = ROOT / "docs" / "examples"
 
 
@@ -71,7 +73,7 @@ def test_the_notebook_runs_and_draws():
     assert shown.count("image/png") == 2 and "image/svg+xml" in shown
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES + RECIPES, ids=lambda page: page.name)
 def test_links_lead_to_files_and_headings(page):
     assert manual.broken_links(page) == []
 

@@ -1,6 +1,7 @@
 """The kinds of edge. Each file holds all that one kind does."""
 
 from ..engine.state.edge import Edge
+from .ablate import Ablate
 from .hook import Hook
 from .inject import Inject
 from .mask import Mask
@@ -10,7 +11,18 @@ from .rewrite import Rewrite
 from .splice import Splice
 from .steer import Steer
 
-KINDS = (Hook, Inject, Mask, Patch, Record, Rewrite, Splice, Steer)
+KINDS = (Ablate, Hook, Inject, Mask, Patch, Record, Rewrite, Splice, Steer)
 """Those that a saved graph may name."""
 
-__all__ = ["Edge", "Hook", "Inject", "Mask", "Patch", "Record", "Rewrite", "Splice", "Steer"]
+__all__ = [
+    "Ablate",
+    "Edge",
+    "Hook",
+    "Inject",
+    "Mask",
+    "Patch",
+    "Record",
+    "Rewrite",
+    "Splice",
+    "Steer",
+]

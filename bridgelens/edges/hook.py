@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from torch import Tensor
 
 from ..engine.passes.effects import Activations, Editor, Effects
 from ..engine.state.edge import Bound
+from ..positions import Positions
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -21,14 +22,17 @@ class Hook(Editor):
         target: The agent whose activations it gets.
         site: Where it is called, with `*` for every layer.
         fn: Returns the new activation, or None to keep the one given, with any edits in place.
+        positions: The tokens that take its result. By default, all. It is given the others too.
     """
 
     target: str
     site: str
     fn: Callable[..., Tensor | None]
+    _: KW_ONLY
+    positions: Positions = None
 
     _plain = True
 
     def _edit(self, bound: Bound, effects: Effects, site: str, x: Activations) -> Activations:
         point, call = effects.state.observers.for_edge(self.target, site, self.fn)
-        return effects.call(point, call, x)
+        return effects.where_marked(bound, effects.call(point, call, x), x)

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
+from jaxtyping import Float
+from torch import Tensor
 
 from ..engine.passes.effects import Activations, Editor, Effects, require_shape
 from ..engine.state.edge import Bound
@@ -38,7 +40,7 @@ class Inject(Editor):
     _: KW_ONLY
     read: str
     write: str
-    gain: float = 1.0
+    gain: float | Float[Tensor, ""] = 1.0
     transform: Transform | Sequence[Transform] | None = None
 
     @property
@@ -62,6 +64,11 @@ class Inject(Editor):
         """Of all that the source holds, only its last token is still to be sent."""
         if not source.last:
             return bound
+        if late := sorted({*bound.sites.values()} - {*source.last}):
+            raise BridgelensError(
+                f"{self}: the source was fed while no edge named {late[0]}, so it has no first "
+                "message. Feed it under this edge, or under a Record of that site."
+            )
         rows = np.arange(len(source.lengths))
         kept = {
             site: (Kept(rows, source.lengths - 1, source.last[site], rows * 0),)
@@ -82,5 +89,5 @@ class Inject(Editor):
         found = look_up(bound.kept[bound.sites[site]], rows, index.ravel())
         assert found is not None
         message = transformed(self.transform, found.unflatten(0, index.shape))
-        require_shape(f"The message of {self}", message, x)
+        require_shape(f"The message of {self}", message, x.shape)
         return x + (self.gain * message).to(x)

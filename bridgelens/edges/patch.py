@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, NoReturn
 
 import numpy as np
-import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from ..devices import index, sent, taken
-from ..engine.passes.effects import Activations, Editor, Effects
+from ..engine.passes.effects import Activations, Editor, Effects, require_shape
 from ..engine.passes.lane import Thread
 from ..engine.state.edge import Bound
 from ..engine.state.memory import (
@@ -22,9 +21,11 @@ from ..engine.state.memory import (
 from ..engine.state.selection import for_row, numbers
 from ..engine.state.state import State
 from ..errors import BridgelensError
-from ..fields import CHECKS, Check, Indices, quoted, require_within
-from ..models.sites import Sites
+from ..fields import CHECKS, Check, Indices, Transform, quoted
+from ..models.sites import Sites, by_key, no_key
 from ..positions import Positions, Span
+from ..transforms import transformed
+from .replacing import check_part, replaced
 from .stored import Stored, stored
 
 Tokens = Int[np.ndarray, " token"]
@@ -49,6 +50,8 @@ class Patch(Editor):
             same selection in the source.
         heads: The heads to replace, at a site that has heads. By default, all.
         subspace: Directions, `[width]` or `[rank, width]`, in whose span to replace.
+        source_site: Where to read, if not at `site`.
+        transform: First maps what is read, `[rows, position, ...]`. Several apply in order.
     """
 
     source: Any
@@ -59,6 +62,8 @@ class Patch(Editor):
     source_positions: Positions = None
     heads: Indices = None
     subspace: Float[Tensor, "rank width"] | None = None
+    source_site: str | None = None
+    transform: Transform | Sequence[Transform] | None = None
 
     _checks: ClassVar[Mapping[str, Check]] = {**CHECKS, "source": _agent_or_cache}
     _same_tick = True
@@ -66,25 +71,28 @@ class Patch(Editor):
     def __post_init__(self) -> None:
         super().__post_init__()
         if hasattr(self.source, "cache_dict"):
-            self._set(source=stored(self.source, self.site))
+            self._set(source=stored(self.source, self.source_site or self.site))
 
     @property
     def _keeps(self) -> str | None:
         return self._source
 
+    def _sites(self, sites: Sites) -> dict[str, str]:
+        return sites.paired(self.source_site or self.site, self.site)
+
     def _check(self, sites: Sites, site: str) -> None:
-        shape = sites.shape(site)
-        if self.heads and not sites.head_count(site):
-            raise BridgelensError(f"{site} has no heads. Patch hook_z, or leave heads out.")
-        require_within(f"head of {site} numbered", self.heads, sites.head_count(site))
-        if self.subspace is not None and self.subspace.shape[1] != shape[-1]:
-            raise BridgelensError(f"the subspace must be [rank, width of {site}].")
+        check_part(self, sites, site)
+        read = self._sites(sites)[site] if self.source_site else site
+        wanted, found = sites.shape(site), sites.shape(read)
+        if self.transform is None and found != wanted:
+            raise BridgelensError(
+                f"{read} is {list(found)} and {site} is {list(wanted)}. Give a transform."
+            )
         if self._source is None:
-            found = tuple(self._stored(site).values.shape[2:])
-            if len(found) != len(shape) or any(
-                b not in (a, -1) for a, b in zip(found, shape, strict=True)
-            ):
-                raise BridgelensError(f"the cache's {site} is {list(found)}, so of another model.")
+            held = tuple(self._stored(read).values.shape[2:])
+            fits = held[:1] == found[:1] and len(held) == 2 if by_key(read) else held == found
+            if self.transform is None and not fits:
+                raise BridgelensError(f"the cache's {read} is {list(held)}, so of another model.")
 
     def _stored(self, site: str) -> Stored:
         for part in self.source:
@@ -150,27 +158,26 @@ class Patch(Editor):
         marks = effects.lane.marks[bound]
         rows, columns = np.nonzero(marks >= 0)
         wanted = marks[rows, columns]
+        read = bound.sites[site]
         if self._source is None:
-            new = self._stored(site).look_up(rows, wanted)
+            new = self._stored(read).look_up(rows, wanted)
         else:
-            new = look_up(bound.kept.get(site, ()), rows, wanted)
+            new = look_up(bound.kept.get(read, ()), rows, wanted, no_key(read))
         if new is None:
             self._refuse(
-                f"the source has no {site} for some of positions {wanted.min()} to {wanted.max()}. "
+                f"the source has no {read} for some of positions {wanted.min()} to {wanted.max()}. "
                 "Feed it under this graph, before the target or in the same call, or narrow the "
                 "positions (for instance to 'fed')."
             )
-        old = taken(x, rows, columns)
-        new = widen(sent(new, x.device).to(x.dtype), old.shape[-1])
-        if self.subspace is not None:
-            _, sizes, axes = torch.linalg.svd(self.subspace.double(), full_matrices=False)
-            axes = sent(axes[sizes > 1e-6 * sizes[0]].float(), x.device)
-            new = (old.float() + (new.float() - old.float()) @ axes.T @ axes).to(x.dtype)
-        if self.heads is not None:
-            (heads,) = index(x, np.array(self.heads))
-            old[:, heads] = new[:, heads]
-            new = old
-        return x.index_put(index(x, rows, columns), new)
+        old, new = taken(x, rows, columns), sent(new, x.device)
+        if self.transform is not None:
+            cells = index(x, rows, np.arange(len(rows)) - np.searchsorted(rows, rows))
+            grid = new.new_zeros(len(x), np.bincount(rows).max(), *new.shape[1:])
+            mapped = transformed(self.transform, grid.index_put(cells, new))
+            shape = (*grid.shape[:2], *(grid if by_key(site) else x).shape[2:])
+            new = require_shape(f"What the transform of {self} gave", mapped, shape)[cells]
+        new = widen(new.to(x.dtype), old.shape[-1], no_key(site))
+        return x.index_put(index(x, rows, columns), replaced(self, old, new))
 
     def _refuse(self, reason: str) -> NoReturn:
         raise BridgelensError(f"{self}: {reason}")

@@ -113,5 +113,6 @@ def as_placed(state: State, bound: Placed, segment: Segment) -> Segment:
         moved = replace(segment, keys=keys, position=segment.position + shift[:, None])
         for stale in bound.moved.keys() - state.agents[edge.source].segments:
             del bound.moved[stale]
-        bound.moved[segment] = moved
+        if not segment.keys[-1].requires_grad:  # A memo would outlast a backward pass.
+            bound.moved[segment] = moved
     return moved

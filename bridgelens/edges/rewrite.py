@@ -56,7 +56,6 @@ class Rewrite(Rewriter):
     def _shown(self, chosen: Sequence[int], count: int, of_source: bool) -> Sequence[int]:
         return range(count)
 
-    @torch.no_grad()
     def _rewritten(self, target: Agent, source: Agent) -> Agent:
         index = columns(target.segments, "index")
         own_columns, other_columns = index >= 0, columns(source.segments, "index") >= 0

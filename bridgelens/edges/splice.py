@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
-from jaxtyping import Int
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
 
 from ..engine.passes.lane import Lane
 from ..engine.passes.view import Link, Reach
@@ -26,6 +29,11 @@ from ..models.sites import Sites
 from ..positions import Positions
 from .placing import Placed, as_placed, fixed, in_front, place_all
 
+Weight = float | Float[Tensor, "layer head"]
+
+_TINY = 1e-20
+"""Added to a weight that takes gradients, so that one of 0 has them too."""
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Splice(Link):
@@ -39,6 +47,7 @@ class Splice(Link):
         source: The agent whose memory is read.
         target: The agent that reads it.
         weight: The factor on the source's fixed memory, before the softmax. 0 shuts it off.
+            A tensor `[layer, head]` gives one for each.
         live_weight: The factor on what the source writes later.
         place: Where the memory lies: at its own positions, or before or after the target's.
         offset: How many positions further it is moved.
@@ -50,8 +59,8 @@ class Splice(Link):
     source: str
     target: str
     _: KW_ONLY
-    weight: float = 1.0
-    live_weight: float = 0.0
+    weight: Weight = 1.0
+    live_weight: Weight = 0.0
     place: Literal["overlay", "before", "after"] = "overlay"
     offset: int = 0
     layers: Indices = None
@@ -69,27 +78,33 @@ class Splice(Link):
             raise BridgelensError(
                 f"place must be 'overlay', 'before' or 'after', not {self.place!r}."
             )
-        if self.live_weight and self.place != "overlay":
+        if self._live and self.place != "overlay":
             raise BridgelensError(
                 f"live_weight needs place='overlay': a memory placed {self.place!r} cannot grow."
             )
 
     @property
     def _live(self) -> bool:
-        return self.live_weight > 0
+        return _is_on(self.live_weight)
 
     def _needs_source(self, first: bool) -> bool:
         # A first input may come before its source's, as in a two-way link, unless it continues it.
         return self.place != "overlay" or not first
 
     def _bind(self, sites: Sites, pieces: Mapping[str, int]) -> Bound:
+        for weight in (self.weight, self.live_weight):
+            if getattr(weight, "shape", ()) not in ((), (sites.layers, sites.heads)):
+                raise BridgelensError(
+                    f"{self}: a weight must be a number, or [{sites.layers}, {sites.heads}] with "
+                    "one for each layer and head."
+                )
         return Placed(**vars(super()._bind(sites, pieces)))
 
     def _resume(self, fresh: Bound, earlier: list[Bound]) -> Bound:
         """A link keeps its memory and place while its weights, layers, heads or span change."""
         for old in earlier:
             if isinstance(old, Placed) and _ends(old.edge) == _ends(self):
-                return Placed(self, fresh.sites, old.since, shift=old.shift)
+                return Placed(self, self, fresh.sites, old.since, shift=old.shift)
         return fresh
 
     def _positions(self, of_source: bool) -> Positions:
@@ -108,7 +123,7 @@ class Splice(Link):
     _in_front = staticmethod(in_front)
 
     def _reach(self, bound: Any, state: State, lane: Lane) -> Reach | None:
-        if not (state.ready(self.source) and (self.weight or self.live_weight)):
+        if not (state.ready(self.source) and (_is_on(self.weight) or self._live)):
             return None
         source = state.agents[self.source]
         held = np.array([[length(fixed(bound, history))] for history in source.histories])
@@ -131,7 +146,21 @@ class Splice(Link):
             for seen in np.unique(horizon[row]).tolist():
                 chosen = bound.select(state.model, truncated(history, seen), row, of_source=True)
                 bias[row][np.ix_(horizon[row] == seen, ~np.isin(index[row], chosen))] = -np.inf
-        return Reach(self, segments, listed, bias)
+        if not any(isinstance(weight, Tensor) for weight in (self.weight, self.live_weight)):
+            return Reach(self, segments, listed, bias)
+        return Reach(self, segments, listed, bias, partial(self._log_weights, index < held))
+
+    def _log_weights(
+        self, is_fixed: Bool[np.ndarray, "rows key"], layer: int
+    ) -> Float[Tensor, "rows head 1 key"]:
+        logs = []
+        for weight in (self.weight, self.live_weight):
+            of_layer = torch.as_tensor(weight if isinstance(weight, Tensor) else 1.0).cpu()
+            of_layer = of_layer[layer] if of_layer.ndim else of_layer
+            if of_layer.requires_grad and (of_layer < 0).any():
+                raise BridgelensError(f"{self} has a weight below 0. Train its logarithm instead.")
+            logs.append((of_layer + _TINY * of_layer.requires_grad).log().view(-1, 1, 1))
+        return torch.where(torch.from_numpy(is_fixed)[:, None, None], logs[0], logs[1])
 
     def _require_room(self, positions: Int[np.ndarray, "rows token"], limit: int) -> None:
         extent = (positions.max(axis=1) - positions.min(axis=1, initial=0)).max() + 1
@@ -146,5 +175,10 @@ def _ends(edge: Splice) -> tuple[str, str, str]:
     return edge.source, edge.target, edge.place
 
 
-def _log(weight: float) -> float:
-    return math.log(weight) if weight else -math.inf
+def _is_on(weight: Weight) -> bool:
+    return weight.requires_grad or bool(weight.any()) if isinstance(weight, Tensor) else weight > 0
+
+
+def _log(weight: Weight) -> float:
+    """A tensor's weights are added layer by layer."""
+    return 0 if isinstance(weight, Tensor) else math.log(weight) if weight else -math.inf

@@ -16,7 +16,7 @@ from ..engine.state.memory import (
     look_up,
 )
 from ..errors import BridgelensError, suggestion
-from ..models.sites import by_key, matching
+from ..models.sites import by_key, matching, no_key
 from ..values import Value
 
 
@@ -30,6 +30,9 @@ class Stored(Value):
     ends: tuple[int, ...]
     """For each row, the position from which negative ones count back, or 0 if that is unknown."""
 
+    def __post_init__(self) -> None:
+        self._set(values=self.values.detach().clone())
+
     def look_up(
         self, rows: Int[np.ndarray, " token"], index: Int[np.ndarray, " token"]
     ) -> Float[Tensor, "token ..."] | None:
@@ -37,18 +40,18 @@ class Stored(Value):
         positions = self.positions.numpy()
         cells = np.nonzero(positions >= 0)
         kept = Kept(cells[0], positions[cells], taken(self.values, *cells), cells[0] * 0)
-        return look_up([kept], rows * (len(self.values) > 1), index)
+        return look_up([kept], rows * (len(self.values) > 1), index, no_key(self.site))
 
 
 def stored(cache: Any, pattern: str) -> tuple[Stored, ...]:
     """A copy of what any `ActivationCache` holds at the sites that `pattern` names."""
     found = []
     for site in matching(pattern, cache.cache_dict):
-        values = cache.cache_dict[site].detach().clone()
+        values = cache.cache_dict[site]
         values = values if cache.has_batch_dim else values[None]
         values = values.transpose(1, 2) if by_key(site) else values
         if hasattr(cache, "positions"):
-            positions, ends = cache.positions[site].clone(), cache._ends
+            positions, ends = cache._tokens_at(site).clone(), cache._ends
         else:
             ends = _lengths(cache, *values.shape[:2])
             positions = torch.arange(values.shape[1]).repeat(len(values), 1)

@@ -16,7 +16,8 @@ Parts = dict[str, nn.Module]
 """A layer's modules and the model's own, by the names that the table of sites uses.
 
 "attn_out" and "mlp_out" give what is added to the residual, after any norm. "q", "k" and "v" may
-be one module. "mlp" is there if it is a plain function of one tensor.
+be one module, and "norm" comes before them. "o" and "down" are the last projections of attention
+and of the MLP. "mlp" is there if it is a plain function of one tensor.
 """
 
 
@@ -51,7 +52,7 @@ def dissect(model: Any, ids: Tensor) -> Anatomy:
     config = model.config.get_text_config()
     decoder = model.get_decoder()
     layers = layer_stack(model)
-    calls = _watch(model, ids, [child for layer in layers for child in layer.children()])
+    calls = _watch(model, ids, [part for layer in layers for part in layer.modules()])
     embed = model.get_input_embeddings()
     tables = [m for m in decoder.children() if isinstance(m, nn.Embedding) and m is not embed]
     ends = {"embed": embed, "unembed": model.get_output_embeddings()}
@@ -61,6 +62,11 @@ def dissect(model: Any, ids: Tensor) -> Anatomy:
     if _is_sequential(blocks[0], calls):
         blocks = [block | {"before_mlp": block["attn_out"]} for block in blocks]
 
+    inputs = {call.module: call.input for call in calls if call.input is not None}
+    neurons = {inputs[block["down"]].shape[-1] if "down" in block else 0 for block in blocks}
+    if len(neurons) > 1:
+        blocks = [{k: b[k] for k in b.keys() - {"activation", "down"}} for b in blocks]
+
     heads = config.num_attention_heads
     sites = Sites(
         layers=len(blocks),
@@ -68,6 +74,7 @@ def dissect(model: Any, ids: Tensor) -> Anatomy:
         heads=heads,
         key_heads=getattr(config, "num_key_value_heads", None) or heads,
         head_width=getattr(config, "head_dim", None) or config.hidden_size // heads,
+        neurons=max(neurons),
         kinds=tuple(name for name, kind in KINDS.items() if all(kind.part in b for b in blocks)),
     )
     by_head = any(hasattr(blocks[0]["attention"], name) and _FUSED[name] for name in _FUSED)
@@ -135,10 +142,25 @@ def _block(layer: nn.Module, calls: list[_Call]) -> Parts:
             for later in inside:
                 if later.input is last.output:
                     last = later
+            parts["norm"] = next(
+                (c.module for c in inside if c.output is call.input), nn.Identity()
+            )
+            parts["o"] = _calls_in(call.module, calls)[-1].module
+            parts |= _neurons(_calls_in(getattr(layer, "mlp", layer), calls))
             return parts | projections | {"attention": call.module, "attn_out": last.module}
     raise BridgelensError(
         f"a {type(layer).__name__} has no attention with query, key and value projections"
     )
+
+
+def _neurons(inside: list[_Call]) -> Parts:
+    """An MLP's function without weights, if it is as wide as the input of its last projection."""
+    if inside and inside[-1].simple and (read := inside[-1].input) is not None:
+        for call in inside[:-1]:
+            weightless = call.simple and not any(True for _ in call.module.parameters())
+            if weightless and call.input is not None and call.input.shape == read.shape:
+                return {"activation": call.module, "down": inside[-1].module}
+    return {}
 
 
 def _projections(module: nn.Module) -> dict[str, nn.Module]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from contextlib import ExitStack
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from ..errors import BridgelensError
 from .driver import Driver, Running, Tap, only_reads, user_hooks
-from .sites import KINDS, UNEMBED, Sites, kind_of, layer_of, site_name
+from .sites import KINDS, UNEMBED, Sites, by_key, kind_of, layer_of, on_demand, site_name
 
 
 class BridgeDriver(Driver):
@@ -35,10 +36,11 @@ class BridgeDriver(Driver):
             heads=cfg.n_heads,
             key_heads=cfg.n_key_value_heads or cfg.n_heads,
             head_width=cfg.d_head,
+            neurons=cfg.d_mlp,
             kinds=tuple(
                 name
                 for name, kind in KINDS.items()
-                if not kind.absent or site_name(name, 0) in points
+                if not kind.absent or (site_name(name, 0) in points and "head" not in kind.at)
             ),
         )
         self.windows = [None] * self.sites.layers
@@ -62,7 +64,7 @@ class BridgeDriver(Driver):
             self._on_output(stack, self._points[point], partial(_phase, "edit", port), prepend=True)
             self._on_output(stack, self._points[point], partial(_phase, "keep", port))
 
-        for name in self.sites.names:
+        for name in filterfalse(on_demand, self.sites.names):
             kind, layer = kind_of(name), layer_of(name)
             if kind == "resid_pre":
                 around(name, self._resid_pre_port(layer))
@@ -81,6 +83,10 @@ class BridgeDriver(Driver):
                 self._on_output(stack, self._points[name], only_reads)
             elif kind != "beta":
                 around(name, self._port(name))
+
+    def _demand(self, stack: ExitStack, site: str) -> None:
+        port = partial(_scores, layer_of(site)) if by_key(site) else self._port(site)
+        self._on_output(stack, self._points[site], port)
 
 
 class _Memory:
@@ -103,6 +109,10 @@ def _all_keys(
 
 def _add_bias(layer: int, running: Running, scores: Tensor) -> Tensor:
     return scores + running.tap.view.reading.bias.to(scores)
+
+
+def _scores(layer: int, running: Running, scores: Tensor) -> Tensor:
+    return running.tap.scores(layer, scores)
 
 
 def _pattern(layer: int, running: Running, pattern: Tensor) -> Tensor:

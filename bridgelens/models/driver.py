@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -39,6 +39,9 @@ class Tap(ABC):
     """The tokens to unembed."""
     reads_only: bool = False
     """Whether the last layer's output matters at no other token."""
+    demanded: Sequence[str] = ()
+    """The sites to install for this pass, of those that are installed on demand."""
+    grad: bool = False
 
     @abstractmethod
     def site(self, name: str, x: Tokens) -> Tokens:
@@ -100,6 +103,10 @@ class Driver(ABC):
         """Adds the hooks, and their removal to `stack`."""
 
     @abstractmethod
+    def _demand(self, stack: ExitStack, site: str) -> None:
+        """Adds the hooks of a site that is installed on demand."""
+
+    @abstractmethod
     def reference(
         self, ids: Int[Tensor, "rows position"], **inputs: Tensor
     ) -> Float[Tensor, "rows position vocab"]:
@@ -121,15 +128,21 @@ class Driver(ABC):
         with self.attached(), ExitStack() as stack:
             running = Running(self, tap, stack)
             stack.callback(RUNNING.reset, RUNNING.set(running))
+            stack.enter_context(torch.set_grad_enabled(tap.grad))
+            if tap.grad:
+                stack.enter_context(_frozen_unless_chosen(self.module))
+            for site in tap.demanded:
+                self._demand(stack, site)
             output = self.module(
                 input_ids=tap.ids, position_ids=tap.positions, **self._arguments(tap)
             )
+            logits = output.logits[0].float()
         if running.attended != self.sites.layers:
             raise BridgelensError(
                 f"only {running.attended} of its {self.sites.layers} layers use transformers' "
                 "attention interface, so their memory cannot be linked"
             )
-        return output.logits[0].float()
+        return logits
 
     def _hook(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """`fn(running, ...)` as a torch hook that acts in this driver's passes only."""
@@ -215,6 +228,20 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             if module.training:
                 stack.enter_context(setting(module, "training", False))
         yield
+
+
+@contextmanager
+def _frozen_unless_chosen(model: nn.Module) -> Iterator[None]:
+    """Every weight of a new model requires gradients, so that is no request for them."""
+    weights = list(model.parameters())
+    frozen = weights if all(weight.requires_grad for weight in weights) else []
+    try:
+        for weight in frozen:
+            weight.requires_grad_(False)
+        yield
+    finally:
+        for weight in frozen:
+            weight.requires_grad_(True)
 
 
 def user_hooks(model: nn.Module) -> list[tuple[dict[int, Any], int]]:

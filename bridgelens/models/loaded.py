@@ -6,6 +6,7 @@ import copy
 import datetime
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby, pairwise
 from typing import Any, Self
 
 import torch
@@ -119,6 +120,18 @@ class Loaded:
         """
         return self._text.continuing(text)
 
+    def _token_texts(self, ids: Sequence[int]) -> list[str]:
+        """Each token's text. A character that is split between tokens goes with the last."""
+        texts: list[str] = []
+        for is_embedding, group in groupby(ids, key=lambda token: token < 0):
+            run = list(group)
+            if is_embedding or self.tokenizer is None:
+                texts += ["<embedding>" if is_embedding else str(token) for token in run]
+            else:
+                spelling = self._text.spell(run)
+                texts += [spelling.text[a:b] for a, b in pairwise([0, *spelling.finished])]
+        return texts
+
     def find(self, ids: Sequence[int], text: str, *, within: str | None = None) -> list[int]:
         """The positions of the `ids` that overlap a match of `text`, as for `bl.Span`.
 
@@ -135,7 +148,7 @@ class Loaded:
         words = {} if self.tokenizer is None else self.tokenizer.get_vocab()
         template = getattr(self.tokenizer, "chat_template", None)
         settings = filter(None, [template_settings])
-        return fingerprint(self._module, self._stop_ids, words, template, *settings)
+        return fingerprint(self._module, self.stop_ids, words, template, *settings)
 
     def _prompted(self, variables: Mapping[str, Any] | None, date: Any = None) -> Self:
         """The same weights and usage, with more template variables or another date."""
@@ -158,7 +171,8 @@ class Loaded:
         return self._embed.weight
 
     @property
-    def _stop_ids(self) -> list[int]:
+    def stop_ids(self) -> list[int]:
+        """The model's own stop tokens. To add one, generate with `stop=[*model.stop_ids, id]`."""
         settings = getattr(self._module, "generation_config", None) or self._module.config
         ids = getattr(settings, "eos_token_id", None)
         ids = [*(ids if isinstance(ids, list | tuple) else [ids])]

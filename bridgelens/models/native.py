@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from ..errors import BridgelensError
-from .anatomy import dissect
+from .anatomy import Parts, dissect
+from .by_head import affine, head_results
 from .driver import (
     RUNNING,
     Driver,
@@ -24,9 +25,11 @@ from .driver import (
     user_hooks,
 )
 from .shortcuts import faster_products, lean_mlp, linear_layers, replaced
-from .sites import KINDS, kind_of, layer_of, site_name
+from .sites import KINDS, kind_of, layer_of, on_demand, site_name
 
 Port = Callable[[Running, Tensor], Tensor]
+Placed = tuple[nn.Module, str, Callable[..., Any]]
+"""A module, the side of it, and the function to hook there."""
 
 
 class NativeDriver(Driver):
@@ -52,27 +55,28 @@ class NativeDriver(Driver):
         }
         self._z = [site_name("z", layer) for layer in range(self.sites.layers)]
 
-        self._inputs: list[tuple[nn.Module, Callable[..., Any]]] = []
-        self._outputs: list[tuple[nn.Module, Port]] = []
-        for site in self.sites.names:
-            self._add(site)
-        self._inputs.append((layers[0]["unembed"], partial(_first, only_reads)))
+        self._ports = [self._find(site) for site in self.sites.names if not on_demand(site)]
+        self._ports.append((layers[0]["unembed"], "input", partial(_first, only_reads)))
 
-    def _add(self, site: str) -> None:
-        """Puts a site's port where the table of sites says."""
+    def _find(self, site: str) -> Placed:
+        """A site's port, and where the table of sites puts it."""
         kind, layer = KINDS[kind_of(site)], layer_of(site)
         parts = self._anatomy.layers[layer]
-        module = parts[kind.part]
-        if (kind.part, kind.at) == ("block", "input"):
-            self._inputs.append((module, partial(self._enter, layer, self._resid_pre_port(layer))))
-        elif kind.at == "input":
-            self._inputs.append((module, partial(_first, self._port(site))))
-        elif kind.at == "sum":
-            self._outputs.append((module, self._resid_mid_port(layer)))
-        elif module is parts["q"] is parts["k"]:
-            self._outputs.append((module, partial(self._fused, kind.part, self._port(site))))
-        elif kind.at == "output":
-            self._outputs.append((module, self._port(site)))
+        module, port = parts[kind.part], self._port(site)
+        match kind.at:
+            case "input" if kind.part == "block":
+                return module, "input", partial(self._enter, layer, self._resid_pre_port(layer))
+            case "input":
+                return module, "input", partial(_first, port)
+            case "sum":
+                return module, "output", self._resid_mid_port(layer)
+            case "head outputs":
+                return module, "both", partial(self._results, site, module)
+            case "head inputs":
+                port = partial(self._head_inputs, site, parts, kind.part)
+        if module is parts["q"] is parts["k"]:
+            port = partial(self._fused, kind.part, port)
+        return module, kind.at, port
 
     def reference(
         self, ids: Int[Tensor, "rows position"], **inputs: Tensor
@@ -94,24 +98,59 @@ class NativeDriver(Driver):
         stack.enter_context(self._attending("bridgelens"))
         if not self.plain:
             stack.enter_context(replaced(self._mlps | faster_products(self._linears)))
-        for module, port in self._outputs:
-            self._on_output(stack, module, port)
-        for module, enter in self._inputs:
-            hook = self._hook(enter)
-            stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+        for placed in self._ports:
+            self._put(stack, *placed)
+
+    def _demand(self, stack: ExitStack, site: str) -> None:
+        self._put(stack, *self._find(site))
+
+    def _put(self, stack: ExitStack, module: nn.Module, side: str, fn: Callable[..., Any]) -> None:
+        if side == "input":
+            stack.enter_context(module.register_forward_pre_hook(self._hook(fn), with_kwargs=True))
+        elif side == "both":
+            stack.enter_context(module.register_forward_hook(self._hook(fn)))
+        elif side != "attention":
+            self._on_output(stack, module, fn, prepend=side == "head inputs")
+
+    def _qkv(self, x: Float[Tensor, "... fused"]) -> Sequence[Tensor]:
+        """The three parts of what a fused projection puts out."""
+        sites = self.sites
+        if self._anatomy.by_head:
+            return x.unflatten(-1, (sites.heads, -1)).chunk(3, dim=-1)
+        heads = (sites.heads, sites.key_heads, sites.key_heads)
+        return x.split([count * sites.head_width for count in heads], dim=-1)
 
     def _fused(self, part: str, port: Port, running: Running, x: Tensor) -> Tensor:
         """Passes q, k or v through its port, where one projection puts out all three."""
-        sites, which = self.sites, "qkv".index(part)
-        if self._anatomy.by_head:
-            parts = x.unflatten(-1, (sites.heads, -1)).chunk(3, dim=-1)
-        else:
-            heads = (sites.heads, sites.key_heads, sites.key_heads)
-            parts = x.split([count * sites.head_width for count in heads], dim=-1)
+        parts, which = self._qkv(x), "qkv".index(part)
         edited = port(running, parts[which])
         if edited is parts[which]:
             return x
         return torch.cat([*parts[:which], edited, *parts[which + 1 :]], dim=-1).reshape(x.shape)
+
+    def _head_inputs(
+        self, site: str, parts: Parts, part: str, running: Running, x: Tensor
+    ) -> Tensor:
+        """Gives each head a copy of the block's input, and projects again if they are edited."""
+        assert running.resid_pre is not None
+        heads, width = self.sites.shape(site)
+        copies = running.resid_pre.reshape(-1, 1, width).expand(-1, heads, -1)
+        edited = running.tap.site(site, copies)
+        if edited is copies:
+            return x
+        normed = parts["norm"].forward(edited).to(x.device)
+        matrix, bias = affine(parts[part], normed)
+        if parts["q"] is parts["k"]:
+            matrix, bias = (self._qkv(whole)["qkv".index(part)] for whole in (matrix, bias))
+        by_head = torch.einsum("thw,whd->thd", normed, matrix.reshape(width, heads, -1))
+        return (by_head + bias.reshape(heads, -1)).reshape(x.shape)
+
+    def _results(
+        self, site: str, module: nn.Module, running: Running, args: tuple[Tensor], x: Tensor
+    ) -> Tensor:
+        results = head_results(module, args[0], self.sites.heads)
+        edited = running.tap.site(site, results)
+        return x if edited is results else x + (edited - results).sum(dim=1).view(x.shape)
 
     def _enter(
         self,

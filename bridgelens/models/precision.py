@@ -78,6 +78,10 @@ def _linear(
 ) -> Float[Tensor, "... vocab"]:
     if weight.dtype not in (torch.bfloat16, torch.float16) or type(weight.data) is not Tensor:
         return functional.linear(input, weight, bias)
+    if torch.is_grad_enabled():
+        return functional.linear(
+            input.float(), weight.float(), bias if bias is None else bias.float()
+        )
     x = input.flatten(0, -2).float()
     rows = min(len(weight), (_CPU_SLICE if weight.is_cpu else _DEVICE_SLICE) // x.shape[1])
     wide, y = x.new_empty(rows, x.shape[1]), x.new_empty(len(weight), len(x))

@@ -45,6 +45,8 @@ def lean_mlp(mlp: nn.Module, last: bool) -> Forward:
 
     def forward(x: Tensor) -> Tensor:
         running, tokens = RUNNING.get(), x.flatten(0, -2)
+        if running and any(".mlp." in site for site in running.tap.demanded):
+            return type(mlp).forward(mlp, x)
         if last and running and running.tap.reads_only and len(running.tap.reads) < len(tokens):
             reads, y = running.tap.reads.to(x.device), torch.zeros_like(tokens)
             if len(reads):
@@ -86,6 +88,8 @@ def _wide_product() -> Any:
 
 
 def _product(layer: Any, x: Tensor) -> Tensor:
+    if torch.is_grad_enabled():
+        return type(layer).forward(layer, x)
     weight, bias = layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias
     (outputs, width), threads = weight.shape, torch.get_num_threads()
     tokens = x.numel() // width

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -22,10 +23,13 @@ class Kind:
     """The shape of one token's activation: sizes of `Sites`, or "keys", whose number varies."""
     part: str
     """The module at which it is found, as `anatomy` names it."""
-    at: Literal["input", "output", "sum", "attention"]
-    """A "sum" is the module's output plus its block's input. "attention" is the engine's own."""
+    at: Literal["input", "output", "sum", "attention", "head inputs", "head outputs"]
+    """A "sum" is the module's output plus its block's input, and "attention" is the engine's own.
+    The last two take a projection apart by head."""
     absent: str = ""
     """Why a model may not have it, and what to do then."""
+    on_demand: bool = False
+    """Whether it is installed only in a pass in which an edge or a hook names it."""
 
 
 def kind_of(site: str) -> str:
@@ -33,18 +37,27 @@ def kind_of(site: str) -> str:
 
 
 _SIDE_BY_SIDE = "it runs attention and the MLP side by side. Use hook_resid_pre or hook_resid_post"
+_NO_NEURONS = "its MLP is not one layer of neurons, as with experts. Use hook_mlp_out"
+_WHOLE = "its projections cannot be taken apart by head, as in a held bridge. Use hook_q or hook_z"
 _TABLE = (
     Kind(EMBED, "width", "embed", "output"),
     Kind(POS_EMBED, "width", "pos_embed", "output", "it has no table of positions. Use hook_embed"),
     Kind("blocks.*.hook_resid_pre", "width", "block", "input"),
+    Kind("blocks.*.hook_q_input", "heads width", "q", "head inputs", _WHOLE, True),
+    Kind("blocks.*.hook_k_input", "key_heads width", "k", "head inputs", _WHOLE, True),
+    Kind("blocks.*.hook_v_input", "key_heads width", "v", "head inputs", _WHOLE, True),
     Kind("blocks.*.attn.hook_q", "heads head_width", "q", "output"),
     Kind("blocks.*.attn.hook_k", "key_heads head_width", "k", "output"),
     Kind("blocks.*.attn.hook_v", "key_heads head_width", "v", "output"),
+    Kind("blocks.*.attn.hook_attn_scores", "heads keys", "attention", "attention", "", True),
     Kind("blocks.*.attn.hook_pattern", "heads keys", "attention", "attention"),
     Kind("blocks.*.attn.hook_beta", "heads", "attention", "attention"),
     Kind("blocks.*.attn.hook_z", "heads head_width", "attention", "attention"),
+    Kind("blocks.*.attn.hook_result", "heads width", "o", "head outputs", _WHOLE, True),
     Kind("blocks.*.hook_attn_out", "width", "attn_out", "output"),
     Kind("blocks.*.hook_resid_mid", "width", "before_mlp", "sum", _SIDE_BY_SIDE),
+    Kind("blocks.*.mlp.hook_pre", "neurons", "activation", "input", _NO_NEURONS, True),
+    Kind("blocks.*.mlp.hook_post", "neurons", "down", "input", _NO_NEURONS, True),
     Kind("blocks.*.hook_mlp_out", "width", "mlp_out", "output"),
     Kind("blocks.*.hook_resid_post", "width", "block", "output"),
     Kind(UNEMBED, "width", "unembed", "input"),
@@ -67,6 +80,15 @@ def by_key(site: str) -> bool:
     return kind_of(site) in KINDS and "keys" in KINDS[kind_of(site)].axes.split()
 
 
+def no_key(site: str) -> float:
+    """What stands for a key that a token does not have."""
+    return -math.inf if kind_of(site) == "attn_scores" else 0.0
+
+
+def on_demand(site: str) -> bool:
+    return KINDS[kind_of(site)].on_demand
+
+
 def matching(pattern: str, sites: Iterable[str]) -> list[str]:
     """The sites that `pattern` names, where `*` stands for every layer."""
     expression = re.compile(re.escape(pattern).replace(r"blocks\.\*", r"blocks\.\d+"))
@@ -82,6 +104,7 @@ class Sites:
     heads: int
     key_heads: int
     head_width: int
+    neurons: int
     kinds: tuple[str, ...]
 
     @cached_property
@@ -102,9 +125,7 @@ class Sites:
 
     def require_width(self, site: str) -> None:
         if by_key(site):
-            raise BridgelensError(
-                "a pattern has no fixed width to add to. Use Patch, Mask or Hook."
-            )
+            raise BridgelensError(f"{site} has no fixed width to add to. Use Patch, Mask or Hook.")
 
     def expand(self, pattern: str) -> list[str]:
         if found := matching(pattern, self.names):

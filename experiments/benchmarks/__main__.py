@@ -20,6 +20,7 @@ class Name(StrEnum):
     decoding = "decoding"
     forks = "forks"
     sweep = "sweep"
+    circuit = "circuit"
 
 
 class Dtype(StrEnum):
@@ -30,7 +31,7 @@ class Dtype(StrEnum):
 def main(
     names: Annotated[list[Name] | None, typer.Argument(help="Default: all of them.")] = None,
     model: Annotated[
-        str, typer.Option(help=f"A hub name, a folder or {RANDOM}. The sweep uses GPT-2.")
+        str, typer.Option(help=f"A hub name, a folder or {RANDOM}. The last two use GPT-2.")
     ] = MODEL,
     dtype: Dtype = Dtype.float32,
     device: str = "cpu",

@@ -50,7 +50,7 @@ class _Stock:
 
     def __init__(self, setup: Setup, study: Any, episodes: Sequence[Any], fitted: Artifact) -> None:
         self._setup, self._study, self._fitted = setup, study, fitted
-        self._stops = setup.model._stop_ids
+        self._stops = setup.model.stop_ids
         self._partner_rules = [episode.rules[1] for episode in episodes]
         cast = Vocabulary.of(setup.model.encode).cast
         own, other = [cast(e) for e in episodes], [cast(e.mirrored()) for e in episodes]

@@ -17,6 +17,7 @@ import bridgelens as bl
 from bridgelens import designs, experiments
 from bridgelens.designs.chats import answering
 from bridgelens.experiments import progress, protocol
+from bridgelens.experiments.terminal import Voice
 from bridgelens.models import template
 
 SAMPLE = Path(__file__).with_name("samples") / "shipped-v1.zip"
@@ -174,3 +175,13 @@ def test_progress_moves_within_a_batch_and_within_a_pass(tmp_path, monkeypatch):
     assert read[0] > 0
     assert read == sorted(set(read))
     assert {line.split()[1] for line in moved} > {"0/8,", "4/8,", "5/8,"}
+
+
+def test_the_time_left_counts_all_of_a_long_first_batch(monkeypatch, capsys):
+    clock = [0.0]
+    monkeypatch.setattr("rich.console.monotonic", lambda: clock[0])
+    bar = progress.Bar(Voice(quiet=False), "episodes", 48, 48)
+    for clock[0] in range(1, 1801):
+        bar._show(clock[0])
+    bar.advance(16, 1800)
+    assert "16/48, 1:00:00 left" in capsys.readouterr().err

@@ -6,6 +6,7 @@ refused when a result is read while it has matched nothing.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 
 from ...errors import BridgelensError
@@ -32,6 +33,19 @@ def check_input(state: State, agent: str, histories: Sequence[History]) -> None:
         if bound.source in state.agents:
             source = state.agents[bound.edge.source].histories
             _require_match(state, bound, source, of_source=True, spans_only=bound.edge._live)
+
+
+def check_step(state: State, agent: str) -> None:
+    """After a feed. One token at a time is how a user's own sampling loop feeds."""
+    histories = state.agents[agent].histories
+    if all(len(h) > 1 and h[-1].kind == "fed" and len(h[-1].ids) == 1 for h in histories):
+        for bound in state.edges:
+            if bound.target == agent and bound.positions(of_source=False) == "generated":
+                warnings.warn(
+                    f"{bound.edge} leaves this token alone, since it is fed. If you are sampling, "
+                    "feed it with label='generated', or give generate a logits_processor.",
+                    stacklevel=3,
+                )
 
 
 def check_result(

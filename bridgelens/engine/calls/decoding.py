@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
+from torch import Tensor
 
 from ...devices import sent
 from ...errors import BridgelensError
 from ..state.memory import Piece
 from ..state.state import State
 from .audit import check_input, check_result
+from .sampling import Sampler
 from .schedule import advance
 
 
@@ -22,41 +24,55 @@ from .schedule import advance
 class Decoder:
     banned: Sequence[int] = ()
     stops: Sequence[int] = ()
-    temperature: float = 0.0
+    sampler: Sampler = field(default_factory=Sampler)
     seeds: Sequence[tuple[int, ...]] = ()
     """One per row."""
+    logprobs: dict[str, list[Float[Tensor, " rows"]]] | None = None
+    """If wanted: by agent, the model's log-probability of the tokens chosen at each tick."""
 
+    @torch.no_grad()
     def write(self, state: State, name: str, active: Bool[np.ndarray, " rows"]) -> np.ndarray:
         """Adds the next token to each active row's history. Returns the rows that did not stop."""
         agent = state.agents[name]
         assert agent.logits is not None
-        logits = agent.logits.cpu() if agent.logits.is_mps else agent.logits  # MPS has no float64.
+        # MPS has no float64.
+        logits = raw = agent.logits.cpu() if agent.logits.is_mps else agent.logits
         if self.banned:
             logits = logits.index_fill(1, sent(np.array(self.banned), logits.device), -torch.inf)
+        logits = self.sampler.processed(state.model, agent.histories, logits)
         best, picked = logits.max(dim=-1)
-        if self.temperature:
+        if self.sampler.temperature:
             # Each draw has its own stream, so no row depends on the batch or on earlier calls.
             salt = zlib.crc32(name.encode())
             streams = zip(self.seeds, agent.lengths, strict=True)
             draws = [np.random.default_rng([*seed, salt, at]).random() for seed, at in streams]
-            mass = (logits.double() / self.temperature).softmax(dim=-1).cumsum(dim=-1)
+            mass = self.sampler.probabilities(logits).cumsum(dim=-1)
             limits = sent(np.array(draws), mass.device)[:, None] * mass[:, -1:]
             picked = torch.searchsorted(mass, limits, right=True)[:, 0]
-        tokens = picked.where(~best.isnan(), -1).cpu().numpy()  # A tick's one wait for the device.
+        tokens = (
+            picked.where(best > -torch.inf, -1).cpu().numpy()
+        )  # A tick's one wait for the device.
         if (tokens[active] < 0).any():
             raise BridgelensError(
-                f"The logits of {name!r} are NaN, so it has no next token. Lower the gain or "
-                "weight of the edges, or load the model in float32."
+                f"The logits of {name!r} are NaN or rule out every token. Lower the gain or weight "
+                "of the edges, check any logits_processor, or load the model in float32."
             )
         active = active & ~np.isin(tokens, self.stops)
         chosen = [int(token) if on else None for token, on in zip(tokens, active, strict=True)]
-        state.agents[name] = agent.with_tokens(chosen)
+        state.agents[name] = agent = agent.with_tokens(chosen)
+        if self.logprobs is not None:
+            logs = raw.log_softmax(dim=-1).take_along_dim(
+                picked.clamp(max=raw.shape[1] - 1)[:, None], 1
+            )
+            self.logprobs.setdefault(name, []).append(logs[:, 0])
+        for row in np.flatnonzero(active) if self.sampler.stop_strings else ():
+            active[row] = not self.sampler.ends(state.model, agent.histories[row])
         return active
 
 
 def endless(state: State) -> Decoder:
     """How agents decode alongside another: greedily, and never stopping."""
-    return Decoder(banned=state.model._stop_ids)
+    return Decoder(banned=state.model.stop_ids)
 
 
 def begin(state: State, name: str, label: str | None = None) -> None:
@@ -76,6 +92,6 @@ def generate(
     active = {name: np.ones(state.rows, dtype=bool) for name in names}
     for _ in range(max_tokens):
         active = {name: decoder.write(state, name, rows) for name, rows in active.items()}
+        advance(state, {name: state.agents[name].ends for name in names})
         if not any(rows.any() for rows in active.values()):
             break
-        advance(state, {name: state.agents[name].ends for name in names})

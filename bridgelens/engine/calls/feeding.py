@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,8 @@ def feed(
     for wave in waves(state, inputs, in_feed(state)):
         for name in wave:
             pieces = encode_rows(state, name, inputs[name], label)
+            if label == "generated":
+                pieces = [replace(piece, kind=label, label=None) for piece in pieces]
             make_room(state, name, pieces)
             state.agents[name] = state.agents[name].with_pieces(pieces)
     for name in inputs:
@@ -70,7 +73,8 @@ def read(
         ticking = [name for name in wave if name in alongside or loops(state, name, movers)]
         whole = [name for name in wave if name not in ticking]
         # Users' hooks see a whole input at once.
-        while _advance(state, whole, state.model._limit if state.plain else _COLUMNS):
+        most = min(_COLUMNS, state.listener.columns) if state.listener else _COLUMNS
+        while _advance(state, whole, state.model._limit if state.plain else most):
             pass
         for tick in range(int(ticks.max()) if ticking else 0):
             for name in ticking:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from ..passes.interleaving import run
 from ..passes.lane import Thread
-from ..passes.step import run
 from ..passes.view import Link
 from ..state.edge import Bound
 from ..state.memory import PerRow
@@ -80,6 +80,13 @@ def advance(state: State, stops: dict[str, PerRow]) -> None:
         numbers = {bound: number for number, bound in enumerate(state.edges)}
         for name, outcome in run(state, work, store=True).items():
             assert outcome.agent is not None
+            if state.listener and state.listener.agent == name:
+                held = state.agents[name].lengths
+                heard = zip(work[name], outcome.reads, strict=True)
+                state.listener.hear(
+                    outcome.logits,
+                    [(t.row, t.history, range(held[t.row], t.stop), r) for t, r in heard],
+                )
             state.agents[name] = outcome.agent
             for _, bound, site, kept in outcome.kept:
                 now = state.edges[numbers[bound]]
@@ -90,8 +97,9 @@ def advance(state: State, stops: dict[str, PerRow]) -> None:
 def _threads(state: State, name: str, stops: PerRow) -> list[Thread]:
     agent = state.agents[name]
     rows = enumerate(zip(agent.histories, agent.lengths, stops.tolist(), agent.ends, strict=True))
+    every = state.listener and state.listener.agent == name
     return [
-        Thread(row, history, stop, reads=int(stop == end))
+        Thread(row, history, stop, reads=int(stop - held if every else stop == end))
         for row, (history, held, stop, end) in rows
         if stop > held
     ]

@@ -11,8 +11,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from ..passes.interleaving import run
 from ..passes.lane import Thread
-from ..passes.step import run
 from ..passes.view import Hider
 from ..state.edge import Recorder
 from ..state.memory import History, Kept, Piece, length
@@ -92,12 +92,15 @@ def _batches(state: State, name: str, questions: Sequence[Question]) -> Iterator
     batch: list[Question] = []
     columns = logits = 0
     masked = None
+    # Each question's cache needs gradients of its own, also on the tokens that questions share.
+    apart = state.grad and state.acting(Recorder)
     for question in questions:
         before, masked = masked, _masked(state, name, question)
         extra = [sum(len(choice) - 1 for choice in choices) for choices in question.choices]
         width = max(len(history[-1].ids) for history in question.histories) + max(extra)
         reads = (sum(extra) + state.rows) * state.model._vocabulary
-        if batch and (columns + width > _COLUMNS or logits + reads > _LOGITS or masked != before):
+        is_full = columns + width > _COLUMNS or logits + reads > _LOGITS
+        if batch and (is_full or masked != before or apart):
             yield batch
             batch, columns, logits = [], 0, 0
         batch.append(question)

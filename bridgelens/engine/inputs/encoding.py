@@ -116,7 +116,7 @@ def _is_embedding(x: Any) -> bool:
 
 
 def _embeddings(model: Loaded, given: Tensor | np.ndarray) -> Tensor:
-    x = torch.as_tensor(given).detach().to(model.device, model.dtype, copy=True)
+    x = torch.as_tensor(given).to(model.device, model.dtype, copy=True)
     if x.ndim != 2 or x.shape[1] != model.width:
         raise BridgelensError(
             f"A row of embeddings must be [position, {model.width}], not {list(x.shape)}. "

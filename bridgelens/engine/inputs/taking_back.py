@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...devices import taken
 from ...errors import BridgelensError
 from ..state.edge import Bound
 from ..state.memory import LINEAGES, Agent, Kept, PerRow, Piece, columns, truncated
@@ -55,11 +54,7 @@ def _shortened(agent: Agent, lengths: PerRow) -> Agent:
 
 def _earlier(parts: Sequence[Kept], lengths: PerRow) -> tuple[Kept, ...]:
     staying = ((part, np.flatnonzero(part.index < lengths[part.rows])) for part in parts)
-    return tuple(
-        Kept(part.rows[at], part.index[at], taken(part.values, at), part.spliced[at])
-        for part, at in staying
-        if len(at)
-    )
+    return tuple(part.only(at) for part, at in staying if len(at))
 
 
 def _require_same_tokens(state: State, bound: Bound, name: str, old: Agent, new: Agent) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,10 +16,9 @@ from torch import Tensor
 from ...devices import sent, taken
 from ...errors import BridgelensError
 from ...models.driver import Scoring
-from ...models.sites import Sites, by_key, site_name
-from ..state.edge import Bound
+from ...models.sites import Sites, by_key, no_key, site_name
+from ..state.edge import Bound, Recorder
 from ..state.memory import Kept
-from ..state.state import State
 from . import kernel
 from .lane import Cells, Lane, Marker
 from .view import View
@@ -40,8 +40,9 @@ class Editor(Marker):
 
 
 class Effects:
-    def __init__(self, state: State, lane: Lane) -> None:
-        self.state, self.lane = state, lane
+    def __init__(self, lane: Lane, grad: bool) -> None:
+        self.state = state = lane.state
+        self.lane, self._grad = lane, grad
         self.view = View(state, lane)
         self.keepers = lane.keepers()
         self.kept: list[tuple[int, Bound, str, Kept]] = []
@@ -51,8 +52,15 @@ class Effects:
             if (lane.marks[bound] >= 0).any():
                 for site in bound.sites:
                     self.editors.setdefault(site, []).append(partial(bound.edge._edit, bound))
-        for site, point in state.observers.points(lane.name):
+        for site, point in state.observers.points(lane.name, {*self.editors, *self.keepers}):
             self.editors.setdefault(site, []).append(partial(_observe, point))
+        self.origins: dict[str, Activations] = {}
+        """With gradients, each recorded site's activations as they lie on the model's path."""
+        self.retains = grad and bool(state.acting(Recorder, lane.name))
+        for bound in state.acting(Recorder, lane.name) if grad else ():
+            for site in bound.sites.keys() & self.keepers.keys():
+                if _retain not in (acts := self.editors.setdefault(site, [])):
+                    acts.append(_retain)
 
     def edit(self, site: str, x: Activations) -> Activations:
         for act in self.editors[site]:
@@ -73,6 +81,9 @@ class Effects:
                 values = _compact(values, listed)
                 spliced = listed[:, : self.view.reading.spliced].sum(axis=-1)
             kept = Kept(cells[0], self.lane.index[cells], values, spliced)
+            if site in self.origins:
+                flat = np.ravel_multi_index(cells, self.lane.shape)
+                kept = replace(kept, origin=self.origins[site], cells=flat)
             self.kept.append((group, bound, site, kept))
 
     def attend(self, layer: int, q: kernel.Queries, scoring: Scoring) -> kernel.Queries:
@@ -80,8 +91,10 @@ class Effects:
         if not (self.editors or self.keepers):
             return kernel.attend(q, reading, scoring)[0]
         pattern, beta = site_name("pattern", layer), site_name("beta", layer)
-        if pattern in self.editors or beta in self.editors:
-            weights = self.edit_pattern(layer, kernel.weights(q, reading, scoring))
+        scores = site_name("attn_scores", layer)
+        if {scores, pattern, beta} & self.editors.keys() or scores in self.keepers:
+            found = self.at_scores(layer, kernel.scores(q, reading, scoring))
+            weights = self.edit_pattern(layer, kernel.normalised(found, scoring))
             self.keep_pattern(layer, weights)
             return kernel.mix(weights, reading)
         z, share = kernel.attend(q, reading, scoring, with_share=beta in self.keepers)
@@ -89,6 +102,20 @@ class Effects:
             self.keep(beta, lambda cells: taken(share, *cells))
         self.keep(pattern, partial(_weights_at, q, reading, scoring), layer)
         return z
+
+    def at_scores(self, layer: int, scores: kernel.Weights) -> kernel.Weights:
+        """Edits and keeps the scores. No edit shows a key that is hidden."""
+        site = site_name("attn_scores", layer)
+        hidden = self.view.reading.bias.isneginf()
+        if site in self.editors:
+            scores = self._edit_by_key(site, layer, scores).masked_fill(hidden, -torch.inf)
+        self.keep(site, lambda cells: taken(scores.transpose(1, 2), *cells), layer)
+        return scores
+
+    def _edit_by_key(self, site: str, layer: int, x: kernel.Weights) -> kernel.Weights:
+        listed = self.view.listed(layer)
+        edited = self.edit(site, _compact(x.transpose(1, 2), listed))
+        return _spread(edited, listed, no_key(site)).transpose(1, 2)
 
     def keep_pattern(self, layer: int, weights: kernel.Weights) -> None:
         pattern, beta = site_name("pattern", layer), site_name("beta", layer)
@@ -98,9 +125,7 @@ class Effects:
     def edit_pattern(self, layer: int, weights: kernel.Weights) -> kernel.Weights:
         pattern, beta = site_name("pattern", layer), site_name("beta", layer)
         if pattern in self.editors:
-            listed = self.view.listed(layer)
-            edited = self.edit(pattern, _compact(weights.transpose(1, 2), listed))
-            weights = _spread(edited, listed).transpose(1, 2)
+            weights = self._edit_by_key(pattern, layer, weights)
         if beta in self.editors:
             old = kernel.share(weights, self.view.reading)
             weights = self._reweigh(beta, weights, old, self.edit(beta, old))
@@ -109,15 +134,17 @@ class Effects:
     def _reweigh(self, site: str, weights: Tensor, old: Tensor, new: Tensor) -> kernel.Weights:
         """Gives the spliced keys the share `new`, and the agent's own the rest (Eq. 1)."""
         changed = (new != old) & self.valid(old)
-        if not changed.any():
+        if not (changed.any() or new.requires_grad):
             return weights
-        if (changed & ((old == 0) | (old == 1))).any():
+        movable = (old > 0) & (old != 1)
+        if (changed & ~movable).any():
             raise BridgelensError(
                 f"{site} was changed for a head that reads only its own keys or only spliced ones, "
                 "so there is no attention to move. Edit it only where a Splice acts."
             )
+        old, new = (share.where(movable & self.valid(share), 0.5) for share in (old, new))
         spliced, own = (
-            rearrange(factor.where(changed, 1), "rows query head -> rows head query 1")
+            rearrange(factor, "rows query head -> rows head query 1")
             for factor in (new / old, (1 - new) / (1 - old))
         )
         count = self.view.reading.spliced
@@ -128,27 +155,40 @@ class Effects:
         grid = sent(self.lane.valid if cells is None else cells, x.device)
         return grid.view(*grid.shape, *[1] * (x.ndim - 2))
 
+    def where_marked(self, bound: Bound, new: Activations, old: Activations) -> Activations:
+        return new.where(self.valid(old, self.lane.marks[bound] >= 0), old)
+
     def call(self, point: Any, call: Callable[[Tensor], object], x: Activations) -> Activations:
         """Hands user code a copy in TransformerLens's layout, which it may edit in place."""
         name, context = point.name, point.ctx
         turned = by_key(name)
+        if point.bwd_hooks and self._grad and not x.requires_grad:
+            x = x.detach().requires_grad_()
         given = (x.transpose(1, 2) if turned else x).clone()
         context["positions"] = sent(self.lane.index.copy(), x.device)
         result = call(given)
         result = require_shape(
-            f"What a hook at {name} returned", given if result is None else result, given
+            f"What a hook at {name} returned", given if result is None else result, given.shape
         )
         return (result.transpose(1, 2) if turned else result).to(x).where(self.valid(x), x)
+
+
+def _retain(effects: Effects, site: str, x: Activations) -> Activations:
+    origin = effects.origins[site] = (
+        x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+    )
+    origin.retain_grad()
+    return origin
 
 
 def _observe(point: Any, effects: Effects, site: str, x: Activations) -> Activations:
     return effects.call(point, point, x)
 
 
-def require_shape(what: str, given: object, like: Tensor) -> Tensor:
-    if not isinstance(given, Tensor) or given.shape != like.shape:
+def require_shape(what: str, given: object, shape: Sequence[int]) -> Tensor:
+    if not isinstance(given, Tensor) or given.shape != tuple(shape):
         found = list(given.shape) if isinstance(given, Tensor) else f"a {type(given).__name__}"
-        raise BridgelensError(f"{what} must be a tensor of shape {list(like.shape)}, not {found}.")
+        raise BridgelensError(f"{what} must be a tensor of shape {list(shape)}, not {found}.")
     return given
 
 
@@ -173,8 +213,8 @@ def _compact(weights: Float[Tensor, "... head key"], listed: np.ndarray) -> Tens
     return weights.take_along_dim(sent(order, weights.device), dim=-1)
 
 
-def _spread(weights: Float[Tensor, "... head key"], listed: np.ndarray) -> Tensor:
+def _spread(weights: Float[Tensor, "... head key"], listed: np.ndarray, fill: float) -> Tensor:
     """Undoes `_compact`. Weight that an edit put on padding or on later tokens is dropped."""
     place = sent((listed.cumsum(axis=-1) - 1).clip(min=0), weights.device)
     spread = weights.take_along_dim(place.unsqueeze(-2), dim=-1)
-    return spread.where(sent(listed, weights.device).unsqueeze(-2), 0)
+    return spread.where(sent(listed, weights.device).unsqueeze(-2), fill)

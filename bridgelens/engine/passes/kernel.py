@@ -52,18 +52,25 @@ class Reading:
         return Reading(keys, values, self.bias[rows], self.spliced)
 
 
-def weights(q: Queries, reading: Reading, scoring: Scoring) -> Weights:
+def scores(q: Queries, reading: Reading, scoring: Scoring) -> Weights:
     # Grouped heads are folded into the queries, so keys are never repeated.
     folded = (q * scoring.scale).reshape(len(q), reading.keys[0].shape[1], -1, q.shape[-1])
-    scores = _joined([folded @ block.mT for block in reading.keys], -1)
-    scores = scores.view(*q.shape[:-1], -1).float()
+    found = _joined([folded @ block.mT for block in reading.keys], -1)
+    found = found.view(*q.shape[:-1], -1).float()
     if scoring.softcap:
-        scores = scores.div_(scoring.softcap).tanh_().mul_(scoring.softcap)
-    scores += reading.bias
+        found = found.div_(scoring.softcap).tanh_() * scoring.softcap
+    return found.add_(reading.bias)
+
+
+def normalised(found: Weights, scoring: Scoring) -> Weights:
     if scoring.sinks is None:
-        return scores.softmax(dim=-1)
-    sinks = scoring.sinks.float()[:, None, None].expand(*q.shape[:-1], 1)
-    return torch.cat([scores, sinks], dim=-1).softmax(dim=-1)[..., :-1]
+        return found.softmax(dim=-1)
+    sinks = scoring.sinks.float()[:, None, None].expand(*found.shape[:-1], 1)
+    return torch.cat([found, sinks], dim=-1).softmax(dim=-1)[..., :-1]
+
+
+def weights(q: Queries, reading: Reading, scoring: Scoring) -> Weights:
+    return normalised(scores(q, reading, scoring), scoring)
 
 
 def mix(pattern: Weights, reading: Reading) -> Queries:
@@ -87,11 +94,14 @@ def attend(
 ) -> tuple[Queries, Share | None]:
     """Each head's output and, if asked for, its `share`."""
     rows, heads, queries, _ = q.shape
-    if queries >= _FUSE_FROM and not scoring.softcap and scoring.sinks is None:
-        if q.is_cpu and q.dtype == torch.bfloat16:
-            return _in_bfloat16(q, reading, scoring.scale, with_share)
-        if q.is_cpu and _CPU_FLASH is not None:
-            return _block_by_block(q, reading, scoring.scale, with_share)
+    is_usual = not (scoring.softcap or scoring.sinks is not None or reading.bias.requires_grad)
+    if queries >= _FUSE_FROM and is_usual:
+        # The log-sum-exp by which the CPU's blocks are merged carries no gradient.
+        if q.is_cpu and not torch.is_grad_enabled():
+            if q.dtype == torch.bfloat16:
+                return _in_bfloat16(q, reading, scoring.scale, with_share)
+            if _CPU_FLASH is not None:
+                return _block_by_block(q, reading, scoring.scale, with_share)
         if not with_share:
             keys, values = _joined(reading.keys, 2), _joined(reading.values, 2)
             fused = torch.nn.functional.scaled_dot_product_attention

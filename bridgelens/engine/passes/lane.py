@@ -50,7 +50,7 @@ class Lane:
     def __init__(self, state: State, name: str, threads: Sequence[Thread]) -> None:
         self.name, self.threads = name, threads
         self.agent = state.agents[name]
-        self._state = state
+        self.state = state
         self.markers = state.acting(Marker, name)
         offset = self.agent.next_position - self.agent.lengths
         needed = max(length(thread.history) + offset[thread.row] for thread in threads)
@@ -72,7 +72,7 @@ class Lane:
         self.tick: Grid = np.where(self.valid, self.index - state.starts[name][:, None], 0)
 
     def _pack(self, thread_marks: list[list[np.ndarray]]) -> None:
-        trees: list[dict[tuple[int, ...], int]] = [{} for _ in range(self._state.rows)]
+        trees: list[dict[tuple[int, ...], int]] = [{} for _ in range(self.state.rows)]
         self.paths: list[Int[np.ndarray, " token"]] = []
         """The columns of each thread's new tokens."""
         self.vectors: dict[tuple[int, int], Tensor] = {}
@@ -115,7 +115,7 @@ class Lane:
     def keepers(self) -> dict[str, list[tuple[int, Bound, Cells]]]:
         """By site, the cells that each edge keeps for each group of threads."""
         found: dict[str, list[tuple[int, Bound, Cells]]] = {}
-        for bound in self._state.edges:
+        for bound in self.state.edges:
             if bound.edge._keeps == self.name:
                 for group, cells in self._selected(bound, bound.source == self.name).items():
                     for site in dict.fromkeys(bound.sites.values()):
@@ -126,7 +126,7 @@ class Lane:
         groups: dict[int, list[np.ndarray]] = {}
         for thread, path in zip(self.threads, self.paths, strict=True):
             if thread.group is not None:
-                chosen = bound.select(self._state.model, thread.history, thread.row, of_source)
+                chosen = bound.select(self.state.model, thread.history, thread.row, of_source)
                 columns = path[np.isin(self.index[thread.row, path], chosen)]
                 if len(columns):
                     cells = np.stack([np.full_like(columns, thread.row), columns])

@@ -7,7 +7,7 @@ does it get a plain padded batch instead, an agent at a time.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -17,14 +17,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ...devices import index, sent, taken
+from ...errors import BridgelensError
 from ...models.driver import Scoring, Tap, Tokens
-from ...models.sites import EMBED, UNEMBED, site_name
+from ...models.sites import EMBED, UNEMBED, by_key, on_demand, site_name
 from ..state.edge import Bound
 from ..state.memory import LINEAGES, Agent, Kept
-from ..state.state import State
 from . import kernel
 from .effects import Effects
-from .lane import Grid, Lane, Thread
+from .lane import Grid, Lane
 
 
 @dataclass
@@ -61,24 +61,20 @@ def _picked(x: Tokens, which: Tensor | slice) -> Tokens:
     return x[which] if isinstance(which, slice) else x.index_select(0, which.to(x.device))
 
 
-def run(state: State, work: Mapping[str, Sequence[Thread]], store: bool) -> dict[str, Outcome]:
-    """Processes each agent's threads. All read the state as it is now; none is changed yet."""
-    lanes = [Lane(state, name, threads) for name, threads in work.items()]
-    plain = state.plain
-    outcomes: dict[str, Outcome] = {}
-    for together in [[lane] for lane in lanes] if plain else [lanes]:
-        outcomes |= Step(state, together, plain, store).run()
-    return outcomes
-
-
 class Step(Tap):
-    def __init__(self, state: State, lanes: Sequence[Lane], plain: bool, store: bool) -> None:
-        self._state, self._store = state, store
+    """Its lanes may belong to different contexts on one model."""
+
+    def __init__(self, lanes: Sequence[Lane], plain: bool, store: bool) -> None:
+        state = lanes[0].state
+        self._model, self._store = state.model, store
+        self.grad = state.grad and torch.is_grad_enabled()
         self._phases: tuple[str, ...] = ("edit", "keep")
         tokens: dict[object, tuple[int, int]] = {}
-        self._parts = parts = [_share(Effects(state, lane), tokens, plain) for lane in lanes]
+        self._parts = parts = [_share(Effects(lane, self.grad), tokens, plain) for lane in lanes]
         self.view = parts[0].effects.view
         self._watched = {site for p in parts for site in (*p.effects.editors, *p.effects.keepers)}
+        self.demanded = sorted(filter(on_demand, self._watched))
+        self._reached: set[str] = set()
 
         last = state.model.n_layers - 1
         outputs = {site_name("mlp_out", last), site_name("resid_post", last), UNEMBED}
@@ -119,21 +115,23 @@ class Step(Tap):
                 part.last = {}
                 part.ending = (picker if is_tick else tensor)(_at_end(part.flat, lane).clip(min=0))
 
-    def run(self) -> dict[str, Outcome]:
-        logits = self._state.model._driver.run(self)
-        usage = self._state.model.usage
+    def run(self) -> list[Outcome]:
+        logits = self._model._driver.run(self)
+        if missed := [s for s in self.demanded if s not in self._reached and not by_key(s)]:
+            raise BridgelensError(f"This model's forward pass never reaches {missed[0]}.")
+        usage = self._model.usage
         usage.tokens += self.ids.numel()
         usage.passes += 1
         usage.stored_bytes += sum(part.effects.view.stored_bytes for part in self._parts)
-        return {
-            part.effects.lane.name: Outcome(
+        return [
+            Outcome(
                 logits,
                 reads,
                 part.effects.kept,
                 _advanced(part, logits, reads) if self._store else None,
             )
             for part, reads in zip(self._parts, self._reads, strict=True)
-        }
+        ]
 
     @contextmanager
     def only(self, phase: str) -> Iterator[None]:
@@ -143,6 +141,7 @@ class Step(Tap):
         self._phases = both
 
     def site(self, name: str, x: Tokens) -> Tokens:
+        self._reached.add(name)
         if "edit" in self._phases:
             x = self._embed(x) if name == EMBED else x
             x = self._edit(name, x) if name in self._watched else x
@@ -173,6 +172,10 @@ class Step(Tap):
                 x = x.index_put(index(x, part.flat[cells]), taken(edited, *cells))
         return x
 
+    def scores(self, layer: int, scores: kernel.Weights) -> kernel.Weights:
+        """The site of the scores, for a driver that computes attention itself."""
+        return self._parts[0].effects.at_scores(layer, scores)
+
     def pattern(self, layer: int, weights: kernel.Weights) -> kernel.Weights:
         """The pattern and beta sites, for a driver that computes attention itself."""
         effects = self._parts[0].effects
@@ -198,7 +201,8 @@ class Step(Tap):
 def _share(effects: Effects, tokens: dict[object, tuple[int, int]], plain: bool) -> _Part:
     """Gives each cell its place in the flat sequence, beside the `tokens` already there."""
     lane = effects.lane
-    private = np.full(lane.shape, plain or bool(effects.view.links))
+    # A token that is recorded with gradients needs its own, and not the sum over those like it.
+    private = np.full(lane.shape, plain or bool(effects.view.links) or effects.retains)
     for marks in lane.marks.values():
         private |= marks >= 0
     flat, lineage = np.full(lane.shape, -1), np.zeros(lane.shape, dtype=np.int64)
@@ -233,7 +237,7 @@ def _advanced(part: _Part, logits: Tensor, reads: Sequence[np.ndarray]) -> Agent
         return agent
     read = np.full(len(added), -1)
     for thread, rows in zip(lane.threads, reads, strict=True):
-        read[thread.row] = rows[0] if thread.reads else -1
+        read[thread.row] = rows[-1] if thread.reads else -1
     stale = np.flatnonzero(read < 0)
 
     def merged(new: Tensor, old: Tensor | None) -> Tensor:
@@ -241,5 +245,9 @@ def _advanced(part: _Part, logits: Tensor, reads: Sequence[np.ndarray]) -> Agent
             return new
         return new.index_put(index(new, stale), taken(old, stale))
 
-    last = {site: merged(new, agent.last.get(site)) for site, new in part.last.items()}
+    last = {
+        site: merged(new, agent.last.get(site))
+        for site, new in part.last.items()
+        if site in agent.last or not (len(stale) and agent.last)
+    }
     return replace(agent, logits=merged(taken(logits, read.clip(min=0)), agent.logits), last=last)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ...devices import sent
 from ..state.edge import Bound, Edge
@@ -63,6 +64,8 @@ class Reach:
     listed: Visible
     """The keys that a pattern lists: all that the link could read, inside its span or not."""
     bias: Float[np.ndarray, "rows query key"]
+    by_layer: Callable[[int], Float[Tensor, "rows head 1 key"]] | None = None
+    """More bias, where weights are tensors."""
 
 
 class View:
@@ -105,12 +108,19 @@ class View:
         if case not in self._biases:
             self._biases[case] = sent(self._bias(links, masks, window), keys.device), {}
         bias, plans = self._biases[case]
+        start = 0
+        for link in links:
+            stop = start + link.listed.shape[-1]
+            if link.by_layer:
+                more = link.by_layer(layer).to(bias.device)
+                bias, plans = bias + pad(more, (start, bias.shape[-1] - stop)), {}
+            start = stop
         segments = [*(segment for link in links for segment in link.segments), *self._held]
         self.reading = Reading(
             [*(segment.keys[layer] for segment in segments), keys],
             [*(segment.values[layer] for segment in segments), values],
             bias,
-            sum(link.listed.shape[-1] for link in links),
+            start,
             plans,
         )
         return self.reading

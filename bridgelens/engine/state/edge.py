@@ -91,12 +91,14 @@ class Edge(Value):
             for site in acting:
                 self._check(sites, site)
         agents = filter(None, (self._source, self._target))
-        return Bound(self, acting, {agent: pieces.get(agent, 0) for agent in agents})
+        return Bound(self, self, acting, {agent: pieces.get(agent, 0) for agent in agents})
 
     def _resume(self, fresh: Bound, earlier: list[Bound]) -> Bound:
         """Takes its state out of the `earlier` graph's, if it was there."""
-        same = next((bound for bound in earlier if bound.edge == self), None)
-        return fresh if same is None else earlier.pop(earlier.index(same))
+        same = next((bound for bound in earlier if self in (bound.entered, bound.edge)), None)
+        if same is None:
+            return fresh
+        return replace(earlier.pop(earlier.index(same)), edge=self, entered=self)
 
     def _catch_up(self, bound: Bound, source: Agent) -> Bound:
         """Its state as a call's clock starts."""
@@ -157,6 +159,8 @@ class Bound:
     """An edge inside a context, with the state that it gathers there."""
 
     edge: Any
+    entered: Edge
+    """The edge as the graph has it. With gradients, `edge` is its twin with live tensors."""
     sites: Mapping[str, str]
     """Each site at which the edge acts, with the site that it reads for it."""
     since: Mapping[str, int]

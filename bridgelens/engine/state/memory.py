@@ -149,6 +149,15 @@ class Kept:
     values: Float[Tensor, "token ..."]
     spliced: Int[np.ndarray, " token"]
     """In an attention pattern, how many of the keys are spliced ones."""
+    origin: Float[Tensor, "rows column ..."] | None = None
+    """With gradients: the tensor on the model's path from which they were copied."""
+    cells: Int[np.ndarray, " token"] | None = None
+    """Their places in its rows and columns, flattened, unless one row came to stand for many."""
+
+    def only(self, tokens: Int[np.ndarray, " token"]) -> Kept:
+        parts = self.rows[tokens], self.index[tokens], taken(self.values, tokens)
+        cells = None if self.cells is None else self.cells[tokens]
+        return Kept(*parts, self.spliced[tokens], self.origin, cells)
 
     def broadcast(self, rows: int) -> Kept:
         return Kept(
@@ -156,11 +165,15 @@ class Kept:
             np.tile(self.index, rows),
             torch.cat([self.values] * rows),
             np.tile(self.spliced, rows),
+            self.origin,
         )
 
 
 def look_up(
-    kept: Sequence[Kept], rows: Int[np.ndarray, " token"], index: Int[np.ndarray, " token"]
+    kept: Sequence[Kept],
+    rows: Int[np.ndarray, " token"],
+    index: Int[np.ndarray, " token"],
+    fill: float = 0,
 ) -> Float[Tensor, "token ..."] | None:
     """The activations of these tokens, or None unless all were kept."""
     wanted = rows << 32 | index
@@ -176,11 +189,11 @@ def look_up(
         missing &= ~hit
         if not missing.any():
             size = max(x.shape[-1] for x in found)
-            joined = torch.cat([widen(x, size) for x in found])
+            joined = torch.cat([widen(x, size, fill) for x in found])
             return taken(joined, np.argsort(np.concatenate(places)))
     return None
 
 
-def widen(x: Tensor, size: int) -> Tensor:
-    """Pads the last axis with zeros: patterns differ in their number of keys."""
-    return torch.nn.functional.pad(x, (0, size - x.shape[-1]))
+def widen(x: Tensor, size: int, fill: float = 0) -> Tensor:
+    """Pads the last axis: patterns differ in their number of keys."""
+    return torch.nn.functional.pad(x, (0, size - x.shape[-1]), value=fill)

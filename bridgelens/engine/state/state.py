@@ -2,14 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+import warnings
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
+
+import numpy as np
+from torch import Tensor
 
 from ...errors import BridgelensError, suggestion
 from ...models.loaded import Loaded
 from ..watching.observers import Observers
 from .edge import Bound, Edge, Rewriter
-from .memory import Agent, PerRow
+from .memory import Agent, History, PerRow
+
+
+@dataclass(frozen=True)
+class Listener:
+    """Gets the logits after every token that one agent reads in a call."""
+
+    agent: str
+    columns: int
+    """The most tokens of a row that one pass may read."""
+    hear: Callable[[Tensor, list[tuple[int, History, range, np.ndarray]]], None]
+    """Takes a pass's logits, and each row with its history, its new tokens and their logits."""
 
 
 @dataclass
@@ -22,6 +37,8 @@ class State:
     starts: dict[str, PerRow] = field(default_factory=dict)
     """The clock of a call. An agent's token `starts[agent] + t` is processed at tick t, and sees
     the tokens of a live source that come before `starts[source] + t`."""
+    grad: bool = False
+    listener: Listener | None = None
 
     def copy(self) -> State:
         return replace(
@@ -78,7 +95,17 @@ class State:
         earlier = list(self.edges)
         self.edges = [edge._resume(edge._bind(sites, pieces), earlier) for edge in edges]
         for bound in list(self.edges):
+            if not self.grad and bound.edge._is_stale():
+                warnings.warn(
+                    f"{bound.edge} acts with its tensors as they were when it was made, and one "
+                    "has changed since. Make the edge again.",
+                    stacklevel=4,
+                )
             self.spread(bound.edge._rows(bound, sites), str(bound.edge))
+
+    def track(self) -> None:
+        """Lets the edges act with the tensors that they were given, as these are now."""
+        self.edges = [replace(bound, edge=bound.entered._tracked()) for bound in self.edges]
 
     def rewrite(self) -> None:
         """Runs, in graph order, each rewrite that has not run and whose agents hold a memory."""

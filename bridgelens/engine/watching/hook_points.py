@@ -11,13 +11,13 @@ from transformer_lens import HookedRootModule
 from transformer_lens.hook_points import HookPoint
 
 from ...errors import BridgelensError
-from ...models.sites import Sites
+from ...models.sites import Sites, on_demand
 
 
 class HookPoints(HookedRootModule):
-    def __init__(self, sites: Sites) -> None:
+    def __init__(self, sites: Sites, grad: bool = False) -> None:
         super().__init__()
-        self._sites = sites
+        self._sites, self._grad = sites, grad
         for name in sites.names:
             parent: Any = self
             *path, leaf = name.split(".")
@@ -49,11 +49,15 @@ class HookPoints(HookedRootModule):
         return super().get_caching_hooks(self._named(names_filter), *args, **kwargs)
 
     def _named(self, name: Any) -> list[str]:
-        """As in TransformerLens a name may be a filter. It may also have `*` for every layer."""
+        """As in TransformerLens a name may be a filter. It may also have `*` for every layer.
+
+        A filter takes the sites that are installed on demand only if it matches no other.
+        """
         if isinstance(name, str):
             return self._sites.expand(name)
         if name is None or callable(name):
             found = list(filter(name, self.hook_dict))
+            found = [site for site in found if not on_demand(site)] or found
         else:
             found = [site for each in name for site in self._named(each)]
         if not found:
@@ -66,15 +70,16 @@ class HookPoints(HookedRootModule):
 
     def hooked(self) -> Iterator[tuple[str, HookPoint]]:
         for site, point in self.hook_dict.items():
-            if point.bwd_hooks:
+            if point.bwd_hooks and not self._grad:
                 raise BridgelensError(
-                    f"{site} has a backward hook, but a context computes no gradients. "
-                    "Use model.bridge() for those."
+                    f"{site} has a backward hook, but this context computes no gradients. "
+                    "Make it with grad=True."
                 )
-            if point._forward_hooks or point._forward_pre_hooks:
+            if point._forward_hooks or point._forward_pre_hooks or point.bwd_hooks:
                 yield site, point
 
     def copy_to(self, other: HookPoints) -> None:
         for site, point in self.hooked():
-            for handle in point.fwd_hooks:
-                other.hook_dict[site].add_hook(handle.user_hook, is_permanent=handle.is_permanent)
+            for way, handles in (("fwd", point.fwd_hooks), ("bwd", point.bwd_hooks)):
+                for handle in handles:
+                    other.hook_dict[site].add_hook(handle.user_hook, way, handle.is_permanent)

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from ...models.sites import Sites
+from ...models.sites import Sites, on_demand
 
 
 class Observers:
     """One context's hook points. Made on first use, as TransformerLens is slow to import."""
 
-    def __init__(self, sites: Sites) -> None:
-        self.sites = sites
+    def __init__(self, sites: Sites, grad: bool = False) -> None:
+        self.sites, self._grad = sites, grad
         self._roots: dict[str, Any] = {}
         self.trace: Any = None
 
@@ -24,16 +24,16 @@ class Observers:
         if agent not in self._roots:
             from .hook_points import HookPoints
 
-            self._roots[agent] = HookPoints(self.sites)
+            self._roots[agent] = HookPoints(self.sites, self._grad)
         return self._roots[agent]
 
     def hooked(self) -> list[str]:
         """The agents that have hooks."""
         return [agent for agent, root in self._roots.items() if any(root.hooked())]
 
-    def fork(self) -> Observers:
+    def fork(self, grad: bool) -> Observers:
         """The same hooks, on hook points of its own."""
-        fork = Observers(self.sites)
+        fork = Observers(self.sites, grad)
         fork.trace = self.trace
         for agent in self.hooked():
             self._roots[agent].copy_to(fork.root(agent))
@@ -43,12 +43,17 @@ class Observers:
     def active(self) -> bool:
         return self._tracing or bool(self.hooked())
 
-    def points(self, agent: str) -> Iterator[tuple[str, Any]]:
-        """The hook points to call in a pass of `agent`, each with its site."""
+    def points(self, agent: str, named: Container[str]) -> Iterator[tuple[str, Any]]:
+        """The hook points to call in a pass of `agent`, each with its site.
+
+        Of the sites that are installed on demand, a trace gets those that an edge has `named`.
+        """
         if agent in self._roots:
             yield from self._roots[agent].hooked()
         if self.trace and self._tracing:
-            yield from self.trace.root(agent).hook_dict.items()
+            for site, point in self.trace.root(agent).hook_dict.items():
+                if site in named or not on_demand(site):
+                    yield site, point
 
     def for_edge(
         self, agent: str, site: str, fn: Callable[..., object]

@@ -1,0 +1,61 @@
+"""Setting activations to a constant."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ..engine.passes.effects import Activations, Effects
+from ..engine.state.edge import Bound
+from ..errors import BridgelensError
+from ..fields import Indices
+from ..models.sites import Sites
+from ..positions import Positions
+from .given import Giving
+from .replacing import check_part, replaced
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Ablate(Giving):
+    """Sets an activation to `to`: all of it, some units or heads, or its part in a subspace.
+
+    Args:
+        target: The agent to ablate in.
+        site: Where, with `*` for every layer.
+        to: A number, or a tensor such as a mean, shaped like a `Steer`'s vector.
+        units: Indices on the site's last axis, such as neurons. By default, all.
+        heads: The heads, at a site that has heads. By default, all.
+        subspace: Directions, `[width]` or `[rank, width]`, in whose span to set it.
+        positions: The tokens to act on: numbers, "fed", "generated", a label or a `Span`.
+            By default, all that come once the edge is in the context.
+    """
+
+    target: str
+    site: str
+    _: KW_ONLY
+    to: float | Float[Tensor, "*rows width"] = 0.0
+    units: Indices = None
+    heads: Indices = None
+    subspace: Float[Tensor, "rank width"] | None = None
+    positions: Positions = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.units and self.subspace is not None:
+            raise BridgelensError("Ablate takes units or a subspace, not both. Use two edges.")
+
+    @property
+    def _tensor(self) -> Tensor:
+        return torch.as_tensor(self.to)
+
+    def _check(self, sites: Sites, site: str) -> None:
+        super()._check(sites, site)
+        check_part(self, sites, site)
+
+    def _edit(self, bound: Bound, effects: Effects, site: str, x: Activations) -> Activations:
+        values = self._values(bound, effects, x).to(x).expand_as(x)
+        new = replaced(self, x.flatten(0, 1), values.flatten(0, 1)).view(x.shape)
+        return effects.where_marked(bound, new, x)

@@ -1,0 +1,83 @@
+"""Logits and log-probabilities at every token of an input."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ...devices import index, taken
+from ...errors import warn_of_nan
+from ..state.edge import Recorder
+from ..state.memory import EMBEDDING, History, Piece, length
+from ..state.state import Listener, State
+from . import audit, feeding
+
+_LOGITS = 2**25
+"""The most that one pass holds."""
+
+
+def logits(state: State, name: str, rows: Sequence[Any]) -> Float[Tensor, "rows position vocab"]:
+    found: list[tuple[np.ndarray, Tensor]] = []
+
+    def keep(logits: Tensor, cells: np.ndarray, reads: np.ndarray, following: np.ndarray) -> None:
+        found.append((cells, taken(logits, reads)))
+
+    whole = _assembled(found, _read(state, name, rows, keep), 0)
+    warn_of_nan(whole.flatten(1), f"The logits of {name!r}")
+    return whole
+
+
+def logprobs(state: State, name: str, rows: Sequence[Any]) -> Float[Tensor, "rows position"]:
+    """NaN where no logits come before a token, or it is an embedding."""
+    found: list[tuple[np.ndarray, Tensor]] = []
+
+    def keep(logits: Tensor, cells: np.ndarray, reads: np.ndarray, following: np.ndarray) -> None:
+        real = following != EMBEDDING
+        logs = taken(logits, reads[real], following[real]) - taken(
+            logits.logsumexp(-1), reads[real]
+        )
+        found.append((cells[real] + [0, 1], logs.cpu()))
+
+    held = state.agents[name].logits if name in state.agents else None
+    pieces = _read(state, name, rows, keep)
+    if held is not None:
+        first = np.array([EMBEDDING if piece.replaces else piece.ids[0] for piece in pieces])
+        every = np.arange(len(pieces))
+        keep(held, np.stack([every, every * 0 - 1], axis=1), every, first)
+    faults = [(cells, logs.detach()) for cells, logs in found]
+    warn_of_nan(_assembled(faults, pieces, 0), f"The log-probabilities of {name!r}")
+    return _assembled(found, pieces, torch.nan)
+
+
+def _read(state: State, name: str, rows: Sequence[Any], keep: Callable[..., None]) -> list[Piece]:
+    """Feeds the rows. `keep` gets each pass's logits and, for each token, its row and place in the
+    input, the row of its logits, and the id that follows it."""
+
+    def hear(logits: Tensor, heard: list[tuple[int, History, range, np.ndarray]]) -> None:
+        tokens = []
+        for row, history, read, reads in heard:
+            start, ids = length(history[:-1]), (*history[-1].ids, EMBEDDING)
+            places = zip(range(read.start - start, read.stop - start), reads, strict=True)
+            tokens += [(row, place, at, ids[place + 1]) for place, at in places]
+        table = np.array(tokens)
+        keep(logits, table[:, :2], table[:, 2], table[:, 3])
+
+    state.drop(state.acting(Recorder))
+    state.listener = Listener(name, max(1, _LOGITS // (state.rows * state.model._vocabulary)), hear)
+    feeding.feed(state, {name: rows}, None, ())
+    audit.check_result(state, name, state.agents[name].histories, scored=True)
+    return [history[-1] for history in state.agents[name].histories]
+
+
+def _assembled(found: list[tuple[np.ndarray, Tensor]], pieces: list[Piece], fill: float) -> Tensor:
+    like = found[0][1]
+    whole = like.new_full((len(pieces), max(len(p.ids) for p in pieces), *like.shape[1:]), fill)
+    while found:
+        cells, values = found.pop()
+        whole[index(whole, *cells.T)] = values
+    return whole

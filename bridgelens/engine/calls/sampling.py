@@ -1,0 +1,112 @@
+"""What comes between the logits and the draw: transformers' processors, in its order."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from os.path import commonprefix
+from typing import Any
+
+import torch
+import transformers
+from jaxtyping import Float
+from torch import Tensor
+
+from ...errors import BridgelensError, integer, number
+from ...models.loaded import Loaded
+from ..state.memory import EMBEDDING, History, ids_of
+
+Logits = Float[Tensor, "rows vocab"]
+Processor = Callable[[Any, Logits], Logits]
+
+
+@dataclass(frozen=True)
+class Sampler:
+    temperature: float = 0.0
+    penalty: Processor | None = None
+    processors: Sequence[Processor] = ()
+    filters: Sequence[Processor] = ()
+    stop_strings: Sequence[str] = ()
+
+    @classmethod
+    def checked(
+        cls,
+        temperature: float,
+        repetition_penalty: float | None,
+        logits_processor: Any,
+        stop_strings: Any,
+        **cuts: float | None,
+    ) -> Sampler:
+        temperature = number("temperature", temperature, least=0)
+        filters = [_filter(name, value) for name, value in cuts.items() if value is not None]
+        if filters and not temperature:
+            warnings.warn(
+                "top_k, top_p and min_p change nothing at temperature 0. Give a temperature.",
+                stacklevel=3,
+            )
+        penalty = None
+        if repetition_penalty is not None:
+            factor = number("repetition_penalty", repetition_penalty, least=1e-6)
+            penalty = transformers.RepetitionPenaltyLogitsProcessor(factor)
+        processors, strings = _listed(logits_processor), _listed(stop_strings)
+        if not all(map(callable, processors)):
+            raise BridgelensError(
+                "logits_processor must be a function of ids and logits, or a list of such."
+            )
+        if not all(isinstance(string, str) and string for string in strings):
+            raise BridgelensError(f"stop_strings must be text, none empty, not {stop_strings!r}.")
+        return cls(temperature, penalty, processors, [f for f in filters if f], strings)
+
+    def processed(self, model: Loaded, histories: Sequence[History], logits: Logits) -> Logits:
+        """The logits before the temperature. The penalty goes row by row, and sees no padding."""
+        if not (self.penalty or self.processors):
+            return logits
+        rows = [
+            torch.tensor(_real(history), dtype=torch.long).to(logits.device)
+            for history in histories
+        ]
+        if self.penalty:
+            pairs = zip(rows, logits, strict=True)
+            logits = torch.cat([self.penalty(ids[None], row[None]) for ids, row in pairs])
+        pad = getattr(model.tokenizer, "pad_token_id", None) or 0
+        padded = torch.nn.utils.rnn.pad_sequence(rows, True, pad, "left")
+        for processor in self.processors:
+            shape, logits = logits.shape, processor(padded, logits.clone())
+            if getattr(logits, "shape", None) != shape:
+                raise BridgelensError(f"A logits_processor must return a tensor {list(shape)}.")
+        return logits
+
+    def probabilities(self, logits: Logits) -> Logits:
+        logits = logits.double() / self.temperature
+        for cut in self.filters:
+            logits = cut(None, logits)
+        return logits.softmax(dim=-1)
+
+    def ends(self, model: Loaded, history: History) -> bool:
+        """Whether the last token completes a stop string, which may begin in the prompt."""
+        ids = _real(history)[-4 - max(len(string.encode()) for string in self.stop_strings) :]
+        text = model._text.decode(ids)
+        old = len(commonprefix([text, model._text.decode(ids[:-1])]))
+        return any(string in text[max(old - len(string) + 1, 0) :] for string in self.stop_strings)
+
+
+def _filter(name: str, value: float) -> Processor | None:
+    if name == "top_k":  # As in transformers, 0 turns it off.
+        count = integer(name, value, least=0)
+        return transformers.TopKLogitsWarper(count) if count else None
+    if (share := number(name, value, least=0)) > 1:
+        raise BridgelensError(f"{name} must lie between 0 and 1, not {value!r}.")
+    return (
+        transformers.TopPLogitsWarper(share)
+        if name == "top_p"
+        else transformers.MinPLogitsWarper(share)
+    )
+
+
+def _listed(given: Any) -> list[Any]:
+    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+
+
+def _real(history: History) -> list[int]:
+    return [token for token in ids_of(history) if token != EMBEDDING]

@@ -1,0 +1,135 @@
+"""Runs passes, and lets several computations on one model share theirs.
+
+Each computation is a greenlet that stops where it needs a pass. When all have stopped, their lanes
+go through the weights together.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from contextvars import copy_context
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+from greenlet import getcurrent, greenlet
+
+from ...models.driver import user_hooks
+from ...models.fingerprint import switches
+from ...models.loaded import Loaded
+from ..state.state import State
+from .lane import Lane, Thread
+from .step import Outcome, Step
+
+_WORKERS, _TOKENS, _LOGITS = 64, 2048, 2**26
+"""The most that share a pass."""
+
+
+def run(state: State, work: Mapping[str, Sequence[Thread]], store: bool) -> dict[str, Outcome]:
+    """Processes each agent's threads. All read the state as it is now; none is changed yet."""
+    lanes = [Lane(state, name, threads) for name, threads in work.items()]
+    worker, outcomes = getcurrent(), None
+    if state.plain:
+        outcomes = [Step([lane], True, store).run()[0] for lane in lanes]
+    elif isinstance(worker, _Worker) and not (state.grad or state.model._driver._attached):
+        outcomes = worker.wait(_Request(lanes, store))
+    return dict(zip(work, outcomes or Step(lanes, False, store).run(), strict=True))
+
+
+def may_wait(model: Loaded) -> bool:
+    """Whether a call may leave its passes to be shared, so that it must not keep the model hooked.
+
+    It may not if its computation has changed the model, as by turning an adapter off.
+    """
+    worker = getcurrent()
+    return isinstance(worker, _Worker) and worker.stamp == _stamp(model)
+
+
+def interleaved(model: Loaded, calls: Iterable[Callable[[], Any]]) -> list[Any]:
+    """The results of the calls. They take turns, each going on until it needs the model."""
+    with model._driver.attached():
+        is_plain = model._driver.plain
+    if is_plain:
+        return [call() for call in calls]
+    stamp, grad = _stamp(model), torch.is_grad_enabled()
+    workers = [_Worker(call, stamp) for call in calls]
+    fresh, waiting = iter(workers), list[_Worker]()
+    try:
+        while True:
+            while sum(worker.load for worker in waiting) < 1 and (new := [*islice(fresh, 1)]):
+                torch.set_grad_enabled(grad)
+                waiting += filter(_Worker.resume, new)
+            if not waiting:
+                return [worker.result for worker in workers]
+            batches, waiting = list(_batches(waiting)), []
+            for batch in batches:
+                answers = zip(batch, _shared([worker.request for worker in batch]), strict=True)
+                waiting += [worker for worker, outcomes in answers if worker.resume(outcomes)]
+    finally:
+        for worker in filter(None, workers):  # A greenlet is true from its start to its end.
+            worker.throw()
+        torch.set_grad_enabled(grad)
+
+
+@dataclass(frozen=True)
+class _Request:
+    lanes: list[Lane]
+    store: bool
+
+
+class _Worker(greenlet):
+    request: _Request
+    result: Any
+    load: float
+    """Its request as a share of what one pass holds."""
+
+    def __init__(self, call: Callable[[], Any], stamp: object) -> None:
+        super().__init__(call)
+        self.stamp, self.gr_context = stamp, copy_context()
+
+    def resume(self, *outcomes: list[Outcome] | None) -> bool:
+        """Lets it go on. Returns whether it then waits again."""
+        self.result = self.switch(*outcomes)
+        return not self.dead
+
+    def wait(self, request: _Request) -> list[Outcome] | None:
+        lanes, grad = request.lanes, torch.is_grad_enabled()
+        tokens = sum(lane.index.size for lane in lanes)
+        logits = sum(t.reads * lane.state.model._vocabulary for lane in lanes for t in lane.threads)
+        self.request, self.load = request, max(1 / _WORKERS, tokens / _TOKENS, logits / _LOGITS)
+        outcomes = self.parent.switch()
+        del self.request
+        torch.set_grad_enabled(grad)
+        return outcomes
+
+
+def _batches(waiting: Sequence[_Worker]) -> Iterator[list[_Worker]]:
+    for store in (True, False):
+        batch: list[_Worker] = []
+        for worker in (worker for worker in waiting if worker.request.store == store):
+            if batch and sum(each.load for each in (*batch, worker)) > 1:
+                yield batch
+                batch = []
+            batch.append(worker)
+        if batch:
+            yield batch
+
+
+def _shared(requests: Sequence[_Request]) -> Sequence[list[Outcome] | None]:
+    """None leaves a request to its own worker, so that a fault is raised where it belongs."""
+    if len(requests) > 1:
+        with suppress(Exception), torch.no_grad():
+            lanes = [lane for request in requests for lane in request.lanes]
+            outcomes = iter(Step(lanes, False, requests[0].store).run())
+            return [list(islice(outcomes, len(request.lanes))) for request in requests]
+    return [None] * len(requests)
+
+
+def _stamp(model: Loaded) -> object:
+    """All that a computation may change for a while, and that a pass depends on."""
+    module = model._module
+    edits = [weight.is_inference() or weight._version for weight in module.parameters()]
+    modes = torch.is_inference_mode_enabled(), torch.is_autocast_enabled(model.device.type)
+    return model._driver, switches(module), edits, len(user_hooks(module)), modes

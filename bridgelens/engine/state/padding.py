@@ -1,0 +1,104 @@
+"""A site's kept activations as one padded tensor, which takes their gradients."""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from ...devices import index, sent, taken
+from ...models.sites import by_key, no_key
+from .memory import Kept, widen
+
+Tokens = Int[np.ndarray, " token"]
+
+
+def padded(
+    kept: Sequence[Kept], rows: int, site: str
+) -> tuple[Float[Tensor, "rows ..."], Int[Tensor, "rows position"]]:
+    """The activations in TransformerLens's layout, and which token each entry is, or -1."""
+    layout = _Layout(kept, rows, site)
+    width = max(part.values.shape[-1] for part in kept)
+    values = torch.cat([widen(part.values, width) for part in kept])
+    tokens = np.flatnonzero(layout.column >= 0)
+    values = layout.aligned(taken(values, tokens), tokens, no_key(site))
+    whole = values.new_zeros(*layout.positions.shape, *values.shape[1:])
+    whole[index(whole, layout.row[tokens], layout.column[tokens])] = values
+    whole = layout.turned(whole)
+
+    ends = np.cumsum([len(part.rows) for part in kept])
+    for part, tokens in zip(kept, np.split(np.arange(ends[-1]), ends[:-1]), strict=True):
+        if part.origin is not None and whole.requires_grad:
+            # The hook holds no activations, since the graph that holds it would then hold itself.
+            take = partial(layout.take_gradient, weakref.ref(whole), tokens, part.cells)
+            part.origin.register_hook(take)
+            if part.origin.grad is not None:
+                take(part.origin.grad)
+    return whole, torch.from_numpy(layout.positions)
+
+
+class _Layout:
+    """Where each kept token lies. One that two edges kept has its second column at -1."""
+
+    def __init__(self, kept: Sequence[Kept], rows: int, site: str) -> None:
+        self._site = site
+        self.row, self._index, self._spliced = (
+            np.concatenate([getattr(part, name) for part in kept])
+            for name in ("rows", "index", "spliced")
+        )
+        order = np.unique(self.row << 32 | self._index, return_index=True)[1]
+        self.column = np.full(len(self.row), -1)
+        self.column[order] = np.arange(len(order)) - np.searchsorted(
+            self.row[order], self.row[order]
+        )
+        self.positions = np.full((rows, self.column.max() + 1), -1)
+        self.positions[self.row[order], self.column[order]] = self._index[order]
+        self._own = np.zeros(rows, dtype=np.int64)
+        """The column at which each row's own keys start."""
+        np.maximum.at(self._own, self.row, self._spliced)
+
+    def turned(self, x: Tensor) -> Tensor:
+        return x.transpose(1, 2) if by_key(self._site) else x
+
+    def aligned(self, x: Float[Tensor, "token ..."], tokens: Tokens, fill: float) -> Tensor:
+        """Starts a row's own keys at one column, however many spliced ones its tokens saw."""
+        if not by_key(self._site):
+            return x
+        own, spliced = self._own[self.row[tokens], None], self._spliced[tokens, None]
+        column = np.arange((self._own[self.row] + self._index).max() + 1)
+        source = np.where(column < own, column, column - own + spliced)
+        real = (column < spliced) | ((column >= own) & (column <= own + self._index[tokens, None]))
+        found = x.take_along_dim(sent(source * real, x.device)[:, None], dim=-1)
+        return found.where(sent(real, x.device)[:, None], fill)
+
+    def take_gradient(
+        self,
+        holder: weakref.ref[Tensor],
+        tokens: Tokens,
+        cells: Tokens | None,
+        gradient: Float[Tensor, "rows column ..."] | None,
+    ) -> None:
+        """Adds to the padded tensor's gradient what some of its tokens got in the model."""
+        if (whole := holder()) is None or gradient is None:
+            return
+        counted = self.column[tokens] >= 0
+        tokens, gradient = tokens[counted], gradient.detach().flatten(0, 1)
+        if cells is None:
+            warnings.warn(
+                f"Some tokens at {self._site} were read as one row that later became many, so they "
+                "have no gradient for each row, and get NaN. Feed them once for each row.",
+                stacklevel=1,
+            )
+            values = gradient.new_tensor(torch.nan)
+        else:
+            values = self.aligned(taken(gradient, cells[counted]), tokens, 0)
+        with warnings.catch_warnings(action="ignore"):  # Of reading a .grad that is not there yet.
+            total = torch.zeros_like(whole) if whole.grad is None else whole.grad
+        self.turned(total)[index(total, self.row[tokens], self.column[tokens])] += values
+        whole.grad = total
