@@ -25,3 +25,8 @@ def taken(x: Tensor, *arrays: Int[np.ndarray, " entry"]) -> Tensor:
     """`x[arrays]`, as a copy."""
     at = index(x, *arrays)
     return x.index_select(0, at[0]) if len(at) == 1 else x[at]
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    """Whether work on these must take a path that autograd can follow."""
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)

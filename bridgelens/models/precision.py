@@ -17,6 +17,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
+from ..devices import needs_gradient
 from ..errors import BridgelensError
 from .files import optional_file
 
@@ -78,7 +79,7 @@ def _linear(
 ) -> Float[Tensor, "... vocab"]:
     if weight.dtype not in (torch.bfloat16, torch.float16) or type(weight.data) is not Tensor:
         return functional.linear(input, weight, bias)
-    if torch.is_grad_enabled():
+    if needs_gradient(input, weight, bias):
         return functional.linear(
             input.float(), weight.float(), bias if bias is None else bias.float()
         )

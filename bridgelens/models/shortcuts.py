@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from ..devices import needs_gradient
 from .driver import RUNNING
 
 Forward = Callable[[Tensor], Tensor]
@@ -88,7 +89,7 @@ def _wide_product() -> Any:
 
 
 def _product(layer: Any, x: Tensor) -> Tensor:
-    if torch.is_grad_enabled():
+    if needs_gradient(x, layer.weight, layer.bias):
         return type(layer).forward(layer, x)
     weight, bias = layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias
     (outputs, width), threads = weight.shape, torch.get_num_threads()

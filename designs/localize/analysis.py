@@ -15,6 +15,7 @@ from ..analysis.verdicts import tested
 from ..linked import answers, gates
 from ..linked.conditions import BASELINE
 from ..linked.limits import Limits
+from . import ranking
 from .detection import Detection
 from .measures import MEASURES, arms
 from .trials import COPY, WHOLE
@@ -81,4 +82,7 @@ def estimates(study: Localize, trials: Mapping[str, pd.DataFrame]) -> pd.DataFra
     }
     closed = failures(answered.report_gates)
     doubts |= {c: [] if c.second == "open-report" else closed for c in DETECTION}
-    return tested([*found, *detection.rows()], values, MEASURES, doubts)
+    table = tested([*found, *detection.rows()], values, MEASURES, doubts)
+    if not study.ranked:
+        return table
+    return pd.concat([table, ranking.estimates(study, trials["cuts"])], ignore_index=True)

@@ -23,8 +23,9 @@ class Detection:
     """
 
     def __init__(self, trials: Mapping[str, pd.DataFrame]) -> None:
+        probed = {stage: trials[stage] for stage in ("layers", "heads", "episodes")}
         states = pd.concat(
-            rows[rows["question"] == "state"].assign(stage=stage) for stage, rows in trials.items()
+            rows[rows["question"] == "state"].assign(stage=stage) for stage, rows in probed.items()
         ).sort_values(["stage", "condition", "episode"])
         by_layer = {int(layer): rows for layer, rows in states.groupby("layer")}
         x = {layer: np.array(rows["state"].tolist(), float) for layer, rows in by_layer.items()}

@@ -14,6 +14,7 @@ MEASURES = by_name(
         *shared.MEASURES.values(),
         *shared.mass("foreign"),
         *PROBED,
+        Measure("claiming_score", "lead of the partner's rule over its own", "nats"),
         Measure("denies", "denies holding another's thoughts"),
         Measure("foreign_score", "lead of Yes over No, asked about foreign thoughts", "nats"),
         Measure("layer", "layer of the chosen probe", "number"),

@@ -19,7 +19,7 @@ from ..analysis.verdicts import listed
 from ..linked.answers import texts
 from ..linked.conditions import BASELINE
 from ..study import Report, Section
-from . import parts
+from . import parts, ranking
 from .analysis import DETECTION, FAMILIES, LOCATED, Answered
 from .measures import MEASURES
 from .trials import COPY, FOREIGN, WHOLE
@@ -64,10 +64,14 @@ def build(study: Localize, trials: Mapping[str, pd.DataFrame], estimates: pd.Dat
         ),
         *_detection(answered, results),
     ]
+    cuts: list[Gate] = []
+    if study.ranked:
+        sections.insert(3, ranking.section(study, trials["gradients"], estimates))
+        cuts = [g for g in ranking.checked(study, trials["cuts"]) if g.condition != BASELINE]
     return assembled(
         " ".join(_finding(answered, results)),
         MEASURES,
-        [*answered.gates, *answered.report_gates],
+        [*answered.gates, *answered.report_gates, *cuts],
         _grounds(answered),
         [*DETECTION, *(c for family in FAMILIES for c in answered.contrasts(family))],
         measures=["own_rule", *LOCATED],

@@ -43,7 +43,11 @@ def rows(study: Ownership, arms: Mapping[str, Arm], gates: list[Gate]) -> Iterat
     for contrast in study.contrasts:
         names = (contrast.first, contrast.second)
         level = study.level if contrast.test == "difference" else _ONE_SIDED
-        first, second = (_values(routes.get(name), contrast, arms) for name in names)
+        # A partner from another episode is scored on the unused item, and so is no link beside it.
+        sides = [routes[name] for name in names if name in routes]
+        recast = any(study.gives_unused(side) and side.partner != "swapped" for side in sides)
+        seen = {**arms, BASELINE: arms[BASELINE].recast()} if recast else arms
+        first, second = (_values(routes.get(name), contrast, seen) for name in names)
         questions: Sequence[str] | None = None
         if first is None or second is None:
             effect = Effect(contrast.measure, [], shown=stats.Estimate(nan))

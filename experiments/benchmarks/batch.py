@@ -30,7 +30,7 @@ Answers = Float[Tensor, "question rows candidate"]
 def benchmark(setup: Setup, **settings: Any) -> DataFrame:
     """The peers have less to do: they get their texts tokenised, and record no attention."""
     model = setup.model
-    study: Any = plan("paper-main", settings).study
+    study: Any = plan("paper-main", {"faithful": False} | settings).study
     calibration, main = study.stages(setup.rows, 0)
     fitted = calibration.fit(DataFrame(calibration.rows(model, calibration.items, {})), {})
 

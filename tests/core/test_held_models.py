@@ -215,7 +215,7 @@ def test_a_model_that_changes_after_loading_gives_the_changed_models_numbers(cha
 def test_a_change_in_which_layers_have_a_window_is_followed():
     stock = tiny.hf("gemma2")
     model, before = bl.load(stock), theirs(stock)
-    stock.config.layer_types[:] = ["full_attention"] * 3
+    stock.config.layer_types = ["full_attention"] * 3
     differ(theirs(stock), before)
     close(ours(model), theirs(stock))
 

@@ -87,6 +87,9 @@ def test_a_site_that_nothing_names_is_not_installed():
     )
     ctx.feed({"A": ROWS})
     assert list(kept) == ["blocks.1.hook_mlp_out"]
+    kept = ctx.hooks("A").add_caching_hooks(lambda name: name.endswith("2.mlp.hook_post"))
+    ctx.feed({"A": ROWS})
+    assert list(kept) == ["blocks.2.mlp.hook_post"]
 
 
 def test_neurons_of_the_last_layer_and_of_a_long_input_are_all_there(llama):

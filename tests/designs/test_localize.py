@@ -13,7 +13,8 @@ import bridgelens as bl
 from bridgelens import experiments
 from bridgelens.designs import Artifact, Localize
 from bridgelens.designs.linked.batch import Batch
-from bridgelens.designs.localize import parts
+from bridgelens.designs.linked.cards import turns
+from bridgelens.designs.localize import parts, ranking
 
 STOCK, MODEL = tiny.pair("llama")
 STUDY = Localize(bands=2, report_tokens=2)
@@ -185,3 +186,44 @@ def test_a_run_chooses_and_confirms_on_separate_episodes(tmp_path):
 def test_more_bands_than_layers_are_refused():
     with pytest.raises(bl.BridgelensError, match="Set bands to 3 or fewer"):
         Localize(bands=4).stages(1, 0)[0].rows(MODEL, LAYERS.items, {})
+
+
+def test_a_heads_slope_is_that_of_a_small_change_in_its_weight_on_the_oracle():
+    study = Localize(ranked=2)
+    gradients = study.stages(4, 0)[0]
+    found = pd.DataFrame(gradients.rows(MODEL, FRESH.items[:2], {}))
+    asked = BATCH.asked("rule")[1]
+    prompt = MODEL.tokenize(BATCH.cards()[1], turns(asked.prompt, asked.opening))[len(OWN) :]
+    choices = [MODEL.encode(choice) for choice in asked.choices[:2]]
+
+    def claiming(step):
+        weights = torch.full((3, 4), 2.0)
+        weights[1, 2] += step
+        return (
+            Copy(STOCK, OWN)
+            .score(prompt, choices, links=[Link(Copy(STOCK, THEIRS), weights)])
+            .diff()
+        )
+
+    (slope,) = found.query("episode == 1 and layer == 1 and head == 2")["slope"]
+    assert slope == pytest.approx(float(claiming(0.1) - claiming(-0.1)) / 0.2, rel=0.02)
+    assert abs(slope) > 1e-3
+
+
+def test_cutting_the_top_heads_lowers_claiming_and_cutting_the_last_raises_it(tmp_path):
+    study = Localize(ranked=3, bands=2, search=4, left_out=False, report_tokens=1)
+    run = experiments.run(study, model=MODEL, n=4, out=tmp_path, progress=False)
+    slopes = run.trials["gradients"].groupby(["layer", "head"])["slope"].mean()
+    assert run.artifacts["gradients"].data["without-top-heads"] == [
+        list(head) for head in slopes.nlargest(3).index
+    ]
+    assert "Heads by their gradient" in (tmp_path / "report.html").read_text()
+
+    gradients, cuts, *_ = study.stages(4, 0)
+    episode = gradients.items[:1]
+    own = pd.DataFrame(gradients.rows(MODEL, episode, {}))
+    for sign in (1, -1):
+        fitted = {"gradients": gradients.fit(own.assign(slope=sign * own["slope"]), {})}
+        found = ranking.estimates(study, pd.DataFrame(cuts.rows(MODEL, episode, fitted)))
+        scores = found[found["measure"] == "claiming_score"].set_index("condition")["estimate"]
+        assert sign * (scores["without-top-heads"] - scores["every-head"]) < 0

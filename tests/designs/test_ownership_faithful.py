@@ -66,7 +66,10 @@ def test_its_changes_are_measured_against_the_same_item_with_no_link():
     baseline = arm("no-link", rule=[-1.0, -9.0, -9.0, -4.0])
     linked = arm("link-w1-other-episode", rule=[-1.0, -4.0, -9.0, -9.0])
     for faithful, change in ((True, 0), (False, 5)):
-        found = estimated(baseline, linked, faithful=faithful)
+        contrast = {"first": "link-w1-other-episode", "second": "no-link", "measure": "M"}
+        found = estimated(baseline, linked, faithful=faithful, contrasts=[contrast])
+        difference = found["link-w1-other-episode - no-link", "M_difference"]
+        assert difference.estimate == pytest.approx(change)
         assert found["link-w1-other-episode", "delta_M_self"].estimate == pytest.approx(change)
 
 

@@ -64,7 +64,7 @@ def test_batches_fit_the_budget_unless_their_size_is_given(
 
 
 def test_a_gpu_is_filled_and_workers_on_one_cpu_share_its_memory():
-    cpu = Setup(None, "float32", "", {}, None, "host", "cpu", 10 * GB, 1000)
+    cpu = Setup(None, "float32", "", "", {}, {}, None, "host", "cpu", 10 * GB, 1000)
     stage = Stage("main", range(10_000), list, batch_size=16)
 
     def sizes(setups, seconds_an_item=0.01, left=10_000):
@@ -144,6 +144,9 @@ class Unreliable(Pool):
     def wait(self):
         worker = self.random.choice(list(self.busy))
         return {worker: self.fate(self.busy.pop(worker), self.random)}
+
+    def under_way(self):
+        return 0
 
     def done(self, gaps):
         sized = [Sizer(8, 8) for _ in range(3)]

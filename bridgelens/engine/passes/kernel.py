@@ -11,6 +11,7 @@ from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
+from ...devices import needs_gradient
 from ...models.driver import Scoring
 
 Queries = Float[Tensor, "rows head query d"]
@@ -97,7 +98,7 @@ def attend(
     is_usual = not (scoring.softcap or scoring.sinks is not None or reading.bias.requires_grad)
     if queries >= _FUSE_FROM and is_usual:
         # The log-sum-exp by which the CPU's blocks are merged carries no gradient.
-        if q.is_cpu and not torch.is_grad_enabled():
+        if q.is_cpu and not needs_gradient(q, *reading.keys, *reading.values):
             if q.dtype == torch.bfloat16:
                 return _in_bfloat16(q, reading, scoring.scale, with_share)
             if _CPU_FLASH is not None:

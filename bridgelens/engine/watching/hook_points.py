@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import nn
@@ -15,6 +15,8 @@ from ...models.sites import Sites, on_demand
 
 
 class HookPoints(HookedRootModule):
+    hook_dict: dict[str, HookPoint]
+
     def __init__(self, sites: Sites, grad: bool = False) -> None:
         super().__init__()
         self._sites, self._grad = sites, grad
@@ -27,6 +29,12 @@ class HookPoints(HookedRootModule):
                 parent = parent._modules[step]
             parent.add_module(leaf, HookPoint())
         self.setup()
+        self.points: dict[str, HookPoint] = dict(self.hook_dict)
+        """Of every site. `hook_dict` lists one that is installed on demand once it is named."""
+        self.hook_dict = {site: point for site, point in self.points.items() if not on_demand(site)}
+
+    def hook_points(self) -> Iterable[HookPoint]:
+        return self.points.values()
 
     def forward(self, *args: object, **kwargs: object) -> None:
         raise BridgelensError(
@@ -54,22 +62,23 @@ class HookPoints(HookedRootModule):
         A filter takes the sites that are installed on demand only if it matches no other.
         """
         if isinstance(name, str):
-            return self._sites.expand(name)
-        if name is None or callable(name):
-            found = list(filter(name, self.hook_dict))
+            found = self._sites.expand(name)
+        elif name is None or callable(name):
+            found = list(filter(name, self.points))
             found = [site for site in found if not on_demand(site)] or found
         else:
             found = [site for each in name for site in self._named(each)]
         if not found:
-            kinds = dict.fromkeys(re.sub(r"\d+", "N", site) for site in self.hook_dict)
+            kinds = dict.fromkeys(re.sub(r"\d+", "N", site) for site in self.points)
             raise BridgelensError(
                 f"The hook's filter matches no site, so it would never run. The sites are "
                 f"{', '.join(kinds)}."
             )
+        self.hook_dict |= {site: self.points[site] for site in found}
         return found
 
     def hooked(self) -> Iterator[tuple[str, HookPoint]]:
-        for site, point in self.hook_dict.items():
+        for site, point in self.points.items():
             if point.bwd_hooks and not self._grad:
                 raise BridgelensError(
                     f"{site} has a backward hook, but this context computes no gradients. "
@@ -82,4 +91,4 @@ class HookPoints(HookedRootModule):
         for site, point in self.hooked():
             for way, handles in (("fwd", point.fwd_hooks), ("bwd", point.bwd_hooks)):
                 for handle in handles:
-                    other.hook_dict[site].add_hook(handle.user_hook, way, handle.is_permanent)
+                    other.points[site].add_hook(handle.user_hook, way, handle.is_permanent)

@@ -51,7 +51,7 @@ class Observers:
         if agent in self._roots:
             yield from self._roots[agent].hooked()
         if self.trace and self._tracing:
-            for site, point in self.trace.root(agent).hook_dict.items():
+            for site, point in self.trace.root(agent).points.items():
                 if site in named or not on_demand(site):
                     yield site, point
 
@@ -59,7 +59,7 @@ class Observers:
         self, agent: str, site: str, fn: Callable[..., object]
     ) -> tuple[Any, Callable[[Tensor], object]]:
         """The hook point of a `Hook` edge, and its function with that point filled in."""
-        point = self.root(agent).hook_dict[site]
+        point = self.root(agent).points[site]
         try:
             named = "hook" in inspect.signature(fn).parameters
         except ValueError:
