@@ -19,6 +19,7 @@ if _TYPE_CHECKING:
     from .model import Model
     from .pictures import attention_map, heat_map, token_map
     from .positions import Span
+    from .sharing import together
     from .steering import steering_vector
     from .sweeps import sweep
     from .transforms import Linear, Normaliser
@@ -48,6 +49,7 @@ __all__ = [
     "load",
     "steering_vector",
     "sweep",
+    "together",
     "token_map",
 ]
 
@@ -61,6 +63,7 @@ _HOMES = {
     "model": ("Model",),
     "pictures": ("attention_map", "heat_map", "token_map"),
     "positions": ("Span",),
+    "sharing": ("together",),
     "steering": ("steering_vector",),
     "sweeps": ("sweep",),
     "transforms": ("Linear", "Normaliser"),

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from .errors import BridgelensError
 
+_LONGEST_RANGE = 2**20
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Value:
@@ -126,4 +128,8 @@ def as_list(value: Any) -> Any:
     """Arrays, ranges and tuples as lists; anything else as it is."""
     if isinstance(value, Tensor | np.ndarray):
         return value.tolist()
+    if isinstance(value, range) and value[_LONGEST_RANGE:]:
+        raise BridgelensError(
+            f"{value} has over {_LONGEST_RANGE:,} numbers. To select all, leave the argument out."
+        )
     return list(value) if isinstance(value, range | tuple) else value

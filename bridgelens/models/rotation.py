@@ -59,6 +59,7 @@ class Rotation:
         positions = torch.stack([shift, torch.zeros_like(shift)], dim=1).to(keys.device)
         typed = "layer_type" in inspect.signature(type(self._rotary).forward).parameters
         cos, sin = self._rotary(keys, positions, *[self._layer_types[layer]] if typed else [])
+        cos, sin = cos.to(keys.device), sin.to(keys.device)  # A device map may have moved them.
         # Some families scale cos and sin. The keys carry that scale already.
         scale = cos[:, 1:]
         return self._apply(keys, keys, cos[:, :1] / scale, sin[:, :1] / scale)[1]

@@ -19,6 +19,7 @@ class Name(StrEnum):
     questions = "questions"
     decoding = "decoding"
     forks = "forks"
+    growth = "growth"
     sweep = "sweep"
     circuit = "circuit"
 
@@ -40,7 +41,7 @@ def main(
 ) -> None:
     """Times bridgelens and its peers in turn. `difference` is the largest from our numbers."""
     setup = Setup(model, dtype, device, rows, repeats)
-    offline = [Name.questions, Name.decoding, Name.forks]
+    offline = [Name.questions, Name.decoding, Name.forks, Name.growth]
     try:
         if model == RANDOM and Name.batch in (names or ()):
             raise bl.BridgelensError(f"{RANDOM} has no tokenizer, so `batch` needs another model.")

@@ -17,7 +17,7 @@ import bridgelens as bl
 from bridgelens import designs, experiments
 from bridgelens.designs.chats import answering
 from bridgelens.experiments import progress, protocol
-from bridgelens.experiments.terminal import Voice
+from bridgelens.experiments.terminal import Logger
 from bridgelens.models import template
 
 SAMPLE = Path(__file__).with_name("samples") / "shipped-v1.zip"
@@ -180,7 +180,7 @@ def test_progress_moves_within_a_batch_and_within_a_pass(tmp_path, monkeypatch):
 def test_the_time_left_counts_all_of_a_long_first_batch(monkeypatch, capsys):
     clock = [0.0]
     monkeypatch.setattr("rich.console.monotonic", lambda: clock[0])
-    bar = progress.Bar(Voice(quiet=False), "episodes", 48, 48)
+    bar = progress.Bar(Logger(quiet=False), "episodes", 48, 48)
     for clock[0] in range(1, 1801):
         bar._show(clock[0])
     bar.advance(16, 1800)

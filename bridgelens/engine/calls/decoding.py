@@ -86,6 +86,14 @@ def generate(
     state: State, names: Sequence[str], max_tokens: int, decoder: Decoder, label: str | None
 ) -> None:
     for name in names:
+        # A row that can stop may never reach the end of the context.
+        can_stop = decoder.stops or decoder.sampler.stop_strings
+        room = state.model._limit - (0 if can_stop else state.agents[name].next_position.max())
+        if max_tokens > room:
+            raise BridgelensError(
+                f"max_tokens={max_tokens} would take {name!r} past the model's context of "
+                f"{state.model._limit} tokens. Give at most {room}."
+            )
         begin(state, name, label)
     for name in names:
         check_result(state, name, state.agents[name].histories, ahead=max_tokens)

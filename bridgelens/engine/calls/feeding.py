@@ -14,7 +14,7 @@ from ..state.memory import Agent, History, PerRow, Piece
 from ..state.state import State
 from . import decoding
 from .audit import check_input
-from .schedule import advance, in_feed, link_kinds, loops, waves
+from .schedule import advance, in_feed, link_kinds, looping, waves
 
 _COLUMNS = 1024
 """Tokens a row in one pass: the attention bias grows with this times the memory's length."""
@@ -69,8 +69,9 @@ def read(
         ticks = np.max([state.agents[n].ends - state.agents[n].lengths for n in readers], axis=0)
     movers = [*readers, *alongside]
     decoder = decoding.endless(state)
-    for wave in list(waves(state, movers, in_feed(state))):
-        ticking = [name for name in wave if name in alongside or loops(state, name, movers)]
+    for wave in waves(state, movers, in_feed(state)):
+        stepping = {*alongside, *looping(state, wave)}
+        ticking = [name for name in wave if name in stepping]
         whole = [name for name in wave if name not in ticking]
         # Users' hooks see a whole input at once.
         most = min(_COLUMNS, state.listener.columns) if state.listener else _COLUMNS

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -20,23 +20,40 @@ def upstream(
     state: State, agent: str, test: Test = bool, among: Collection[str] | None = None
 ) -> set[str]:
     """The agents from which a chain of edges that pass `test` leads to `agent`."""
+    return _reached(_sources(state, test, among), agent)
+
+
+def _sources(state: State, test: Test, among: Collection[str] | None) -> dict[str, set[str]]:
+    sources: dict[str, set[str]] = {}
+    allowed = None if among is None else set(among)
+    for bound in state.edges:
+        if bound.source and (allowed is None or bound.source in allowed) and test(bound):
+            sources.setdefault(bound.target, set()).add(bound.source)
+    return sources
+
+
+def _reached(sources: Mapping[str, set[str]], agent: str) -> set[str]:
     found: set[str] = set()
-    frontier = {agent}
+    frontier = [agent]
     while frontier:
-        sources = {b.source for b in state.edges if b.source and b.target in frontier and test(b)}
-        frontier = {name for name in sources - found if among is None or name in among}
-        found |= frontier
+        new = sources.get(frontier.pop(), set()) - found
+        found |= new
+        frontier += new
     return found
 
 
-def waves(state: State, agents: Iterable[str], test: Test) -> Iterator[list[str]]:
+def waves(state: State, agents: Collection[str], test: Test) -> list[list[str]]:
     """The agents in batches, each after all that it depends on. A cycle stays in one batch."""
-    waiting = list(agents)
-    sources = {name: upstream(state, name, test, waiting) for name in waiting}
-    while waiting:
-        wave = [a for a in waiting if all(a in sources[b] for b in sources[a] if b in waiting)]
-        yield wave
-        waiting = [name for name in waiting if name not in wave]
+    sources = _sources(state, test, agents)
+    before = {name: _reached(sources, name) | {name} for name in agents}
+    depths: dict[str, int] = {}
+    for name in sorted(agents, key=lambda name: len(before[name])):
+        earlier = (depths[other] for other in before[name] if name not in before[other])
+        depths[name] = 1 + max(earlier, default=-1)
+    found: list[list[str]] = [[] for _ in set(depths.values())]
+    for name in agents:
+        found[depths[name]].append(name)
+    return found
 
 
 def follows(bound: Bound) -> bool:
@@ -49,16 +66,16 @@ def in_feed(state: State) -> Test:
     return lambda b: follows(b) or (isinstance(b.edge, Link) and not state.ready(b.source))
 
 
-def loops(state: State, agent: str, among: Collection[str]) -> bool:
-    """Whether `agent` is in a cycle with a live edge, so that it must go a token at a time."""
-    test = in_feed(state)
-    cycle = {
-        a for a in upstream(state, agent, test, among) if agent in upstream(state, a, test, among)
-    }
-    return any(
-        b.edge._live and {b.source, b.target} <= cycle and state.ready(b.source)
-        for b in state.edges
-    )
+def looping(state: State, agents: Collection[str]) -> set[str]:
+    """Those of the agents that are in a cycle with a live edge, and so go a token at a time."""
+    sources = _sources(state, in_feed(state), agents)
+    before = {name: _reached(sources, name) for name in agents}
+    found: set[str] = set()
+    for bound in state.edges:
+        closes = bound.target in before.get(bound.source or "", ()) and bound.target not in found
+        if closes and bound.edge._live and state.ready(bound.source):
+            found |= {name for name in before[bound.target] if bound.target in before[name]}
+    return found
 
 
 def link_kinds(state: State, target: str) -> list[Any]:

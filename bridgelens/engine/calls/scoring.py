@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import pairwise, takewhile
+from os.path import commonprefix
 
 import numpy as np
 import torch
@@ -18,13 +19,14 @@ from ..state.edge import Recorder
 from ..state.memory import History, Kept, Piece, length
 from ..state.state import State
 from . import audit, decoding, feeding
-from .schedule import follows, loops, place, upstream
+from .schedule import follows, looping, place, upstream
 
 Recorded = dict[str, list[Kept]]
 Answer = tuple[Float[Tensor, "rows choices"], Recorded]
 
 _COLUMNS = 384
 """Tokens a row in one pass. Beyond this, scoring other questions' keys costs more than it saves."""
+_CHOICE_COLUMNS = 128
 _LOGITS = 2**27
 
 
@@ -65,8 +67,8 @@ def score(
     for partner in partners:
         decoding.begin(state, partner)
     replies = name in upstream(state, name, follows, [name, *partners])
-    if state.plain or (replies and (partners or loops(state, name, [name]))):
-        if not state.plain and loops(state, name, [name, *partners]):
+    if state.plain or (replies and (partners or looping(state, [name]))):
+        if not state.plain and name in looping(state, [name, *partners]):
             _read_opening(state, name, questions, partners)
         return [_in_turn(state, name, question, partners) for question in questions]
 
@@ -80,8 +82,33 @@ def score(
     return [
         answer
         for batch in _batches(state, name, questions)
-        for answer in _packed(state, name, batch)
+        for answer in (
+            _packed(state, name, batch) if batch[1:] else [_in_parts(state, name, *batch)]
+        )
     ]
+
+
+def _in_parts(state: State, name: str, question: Question) -> Answer:
+    """One question, with only so many choices in a pass that its prompt is a small part of it."""
+    room = max(_CHOICE_COLUMNS, 3 * max(len(history[-1].ids) for history in question.histories))
+    # The prompt's gradients would be split among passes, of which a cache has one.
+    room = 2**62 if state.grad and state.acting(Recorder) else room
+    columns = list(zip(*question.choices, strict=True))
+    order = sorted(range(len(columns)), key=columns.__getitem__)
+    parts: list[list[int]] = [[]]
+    used = 0
+    for before, choice in pairwise([order[0], *order]):
+        pairs = zip(columns[before], columns[choice], strict=True)
+        new = max(len(ids) - 1 - len(commonprefix([old[:-1], ids[:-1]])) for old, ids in pairs)
+        if (used := used + new) > room:
+            parts.append([])
+            used = max(map(len, columns[choice])) - 1
+        parts[-1].append(choice)
+    answers = []
+    for part in parts:
+        choices = [[row[choice] for choice in part] for row in question.choices]
+        answers += _packed(state, name, [Question(question.histories, choices)])
+    return torch.cat([scores for scores, _ in answers], dim=1)[:, np.argsort(order)], answers[0][1]
 
 
 def _rows(question: Question) -> Iterator[tuple[History, Sequence[Sequence[int]]]]:
@@ -126,17 +153,20 @@ def _packed(state: State, name: str, questions: Sequence[Question]) -> list[Answ
     for number, question in enumerate(questions):
         for row, (history, choices) in enumerate(_rows(question)):
             threads.append(Thread(row, history, length(history), group=number))
+            begun: dict[tuple[int, ...], int] = {}
             for choice in choices:
                 # A choice is scored as if generated. Its last token is predicted, never read.
-                branch = (*history, Piece(tuple(choice[:-1]), "generated"))
-                scored.append((len(threads), choice))
-                threads.append(Thread(row, branch, length(branch), len(choice), group=None))
+                if (read := tuple(choice[:-1])) not in begun:
+                    begun[read], branch = len(threads), (*history, Piece(read, "generated"))
+                    threads.append(Thread(row, branch, length(branch), len(choice), group=None))
+                scored.append((begun[read], choice))
     outcome = run(state, {name: threads}, store=False)[name]
 
     reads = np.concatenate([outcome.reads[thread] for thread, _ in scored])
     tokens = np.concatenate([choice for _, choice in scored])
     logs = (outcome.logits[reads, tokens] - outcome.logits.logsumexp(dim=-1)[reads]).cpu()
-    sums = torch.stack([part.sum() for part in logs.split([len(c) for _, c in scored])])
+    owners = torch.from_numpy(np.arange(len(scored)).repeat([len(c) for _, c in scored]))
+    sums = logs.new_zeros(len(scored)).index_add(0, owners, logs)
     sizes = [state.rows * len(question.choices[0]) for question in questions]
     answers: list[Answer] = [(part.view(state.rows, -1).clone(), {}) for part in sums.split(sizes)]
     for number, bound, site, kept in outcome.kept:

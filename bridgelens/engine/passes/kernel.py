@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 
 import torch
@@ -104,22 +104,44 @@ def attend(
             if _CPU_FLASH is not None:
                 return _block_by_block(q, reading, scoring.scale, with_share)
         if not with_share:
-            keys, values = _joined(reading.keys, 2), _joined(reading.values, 2)
-            fused = torch.nn.functional.scaled_dot_product_attention
-            bias = reading.bias.to(q.dtype)
-            return fused(q, keys, values, bias, scale=scoring.scale, enable_gqa=True), None
+            return _fused(q, reading, scoring.scale), None
 
-    budget = _CPU_SCORES if q.is_cpu else _GPU_SCORES
-    step = max(1, budget // (heads * queries * reading.bias.shape[-1]))
+    budget = (_CPU_SCORES if q.is_cpu else _GPU_SCORES) // (heads * reading.bias.shape[-1])
+    step = max(1, budget // queries)
     outputs, shares = [], []
     for start in range(0, rows, step):
         part = slice(start, start + step)
         some, asking = (reading.of_rows(part), q[part]) if step < rows else (reading, q)
-        pattern = weights(asking, some, scoring)
-        outputs.append(mix(pattern, some))
-        if with_share:
-            shares.append(share(pattern, some))
+        done = []
+        for few, bias in zip(
+            *(x.split(max(budget, 1), 2) for x in (asking, some.bias)), strict=True
+        ):
+            pattern = weights(few, replace(some, bias=bias), scoring)
+            done.append((mix(pattern, some), share(pattern, some) if with_share else few))
+        outputs.append(_joined([z for z, _ in done], 2))
+        shares += [_joined([beta for _, beta in done], 1)] if with_share else []
     return _joined(outputs, 0), _joined(shares, 0) if with_share else None
+
+
+def _fused(q: Queries, reading: Reading, scale: float) -> Queries:
+    """CUDA has a fused kernel for a bias or for grouped heads, but none for both.
+
+    So a group's heads are folded into its queries. Those go a few at a time, which also bounds the
+    scores that a device without such a kernel holds.
+    """
+    keys, values = _joined(reading.keys, 2), _joined(reading.values, 2)
+    (rows, heads, _, d), groups = q.shape, keys.shape[1]
+    step = max(1, _GPU_SCORES // (rows * heads * keys.shape[2]))
+    outputs = []
+    for few, bias in zip(q.split(step, 2), reading.bias.to(q.dtype).split(step, 2), strict=True):
+        bias = bias.expand(-1, max(bias.shape[1], heads // groups), -1, -1)
+        folded = few.reshape(rows, groups, -1, d)
+        bias = bias.reshape(rows, -1, folded.shape[2], keys.shape[2])
+        z = torch.nn.functional.scaled_dot_product_attention(
+            folded, keys, values, bias, scale=scale
+        )
+        outputs.append(z.reshape(*few.shape[:-1], -1))
+    return _joined(outputs, 2)
 
 
 def _in_bfloat16(

@@ -22,8 +22,8 @@ from .lane import Cells, Lane, Marker
 
 Visible = Bool[np.ndarray, "rows query key"]
 
-_TAIL = 128
-"""Decoded tokens are joined into segments this long: few blocks to score, and little to copy."""
+_TAIL, _SHORT = 128, 32
+"""Short inputs are joined into longer segments: few blocks to score, and little to copy."""
 
 
 class Link(Edge):
@@ -78,7 +78,7 @@ class View:
         self.links: list[Reach] = list(filter(None, reaches))
         self._masks = state.acting(Hider, lane.name)
         self._held = held = lane.agent.segments
-        self._new = Segment((), (), lane.index, lane.position, growing=lane.shape[1] == 1)
+        self._new = Segment((), (), lane.index, lane.position, growing=lane.shape[1] <= _SHORT)
         self._tail: Segment | None = None
         if self._new.growing and held and held[-1].growing and held[-1].index.shape[1] < _TAIL:
             self._held, self._tail = held[:-1], held[-1]

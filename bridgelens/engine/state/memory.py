@@ -72,7 +72,7 @@ class Segment:
     position: Int[np.ndarray, "rows column"]
     """The position that the model saw."""
     growing: bool = False
-    """Whether it is a short tail of single tokens, to which the next one is joined."""
+    """Whether it is a tail of short inputs, to which the next one is joined."""
 
 
 @dataclass(frozen=True, eq=False)

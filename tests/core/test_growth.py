@@ -1,0 +1,124 @@
+"""Shared or cut-up work gives the same numbers, and what is too large is refused at once."""
+
+import pytest
+import torch
+from oracle import Copy, close
+
+import bridgelens as bl
+from bridgelens.engine.calls import schedule
+from bridgelens.engine.passes import kernel
+from bridgelens.models.driver import Scoring
+
+ROWS, SITE = [[5, 6, 7], [8, 9]], "blocks.1.hook_resid_pre"
+
+
+def forks(model):
+    ctx = bl.Context(model)
+    ctx.feed({"A": ROWS, "B": ROWS[::-1]})
+    edges = [bl.Splice("B", "A", weight=3), bl.Splice("B", "A", live_weight=1), bl.Mask("A", 0)]
+    return [ctx.fork(bl.Graph(*chosen)) for chosen in ([], edges[:1], edges[1:])]
+
+
+def test_contexts_together_give_what_each_gives_alone_in_the_passes_of_one(llama):
+    model, questions = llama[1], [([10, 11], [[3, 4], [5]]), ([12], [[6], [7]])]
+
+    def calls(ctx):
+        ctx.feed({"A": [20, 21]})
+        said = ctx.generate("A", "B", max_tokens=4, stop=False, temperature=1)
+        return said, ctx.score("A", *questions[0]), ctx.score_many("A", iter(questions))
+
+    alone, shared = forks(model), forks(model)
+    start = model.usage.passes
+    expected = list(map(calls, alone))
+    middle = model.usage.passes
+    found = zip(*calls(bl.together(*shared)), strict=True)
+    assert 3 * (model.usage.passes - middle) == middle - start
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours[0] == theirs[0]
+        close(ours[1:], theirs[1:])
+    assert len({str(said["A"].tokens) for said, *_ in expected}) == 3
+
+
+def test_a_fault_in_one_context_leaves_all_as_they_were(llama):
+    good = forks(llama[1])[0]
+    bad = good.fork(bl.Graph(bl.Hook("A", SITE, lambda x, hook: x[0])))
+    hooked = good.fork(bl.Graph(bl.Hook("A", SITE, lambda x, hook: x)))
+    with pytest.raises(bl.BridgelensError, match="must be a tensor of shape"):
+        bl.together(good, hooked, bad).feed({"A": [5]})
+    assert good.tokens("A") == hooked.tokens("A") == ROWS
+    with pytest.raises(bl.BridgelensError, match="given twice"):
+        bl.together(good, good)
+
+
+def test_many_choices_go_a_few_at_a_time_in_their_own_order(llama, monkeypatch):
+    (stock, model), sizes = llama, []
+    choices = [[5 + n * 7 % 300, 9, 3][: 1 + n % 3] for n in range(600)]
+    ctx, run = forks(model)[0].fork(bl.Graph(bl.Record("A", SITE))), model._driver.run
+    monkeypatch.setattr(model._driver, "run", lambda tap: sizes.append(len(tap.reads)) or run(tap))
+    scores, cache = ctx.score("A", [10, 11], [choices, choices[::-1]], cache=True)
+    assert len(sizes) > 1 and max(sizes) < 300 and cache[SITE].shape == (2, 2, 32)
+    close(scores[0, ::47], Copy(stock, ROWS[0]).score([10, 11], choices[::47]))
+    close(scores[1, ::47], Copy(stock, ROWS[1]).score([10, 11], choices[::-47]))
+
+
+def test_many_small_feeds_leave_few_segments(llama):
+    (stock, model), ids = llama, list(range(100, 250))
+    ctx = bl.Context(model)
+    for first in range(0, len(ids), 3):
+        ctx.feed({"A": ids[first : first + 3]})
+    assert len(ctx._state.agents["A"].segments) == 2
+    close(ctx.logits("A")[0], Copy(stock, ids).logits)
+
+
+def test_a_ring_of_live_agents_is_scheduled_with_a_few_looks_at_each_link(llama, monkeypatch):
+    names, looks, follows = [f"agent {n}" for n in range(40)], [], schedule.follows
+    ring = (
+        bl.Splice(a, b, live_weight=1) for a, b in zip(names, [*names[1:], names[0]], strict=True)
+    )
+    ctx = bl.Context(llama[1], bl.Graph(*ring))
+    ctx.feed(dict.fromkeys(names, [5]))  # noqa: RUF024
+    monkeypatch.setattr(schedule, "follows", lambda bound: looks.append(1) or follows(bound))
+    passes = llama[1].usage.passes
+    ctx.feed(dict.fromkeys(names, [6, 7]))  # noqa: RUF024
+    assert len(looks) <= 4 * len(names) and llama[1].usage.passes == passes + 2
+
+
+@pytest.mark.parametrize("bias_heads", [1, 4])
+@pytest.mark.parametrize("key_heads", [1, 2, 4])
+def test_attention_in_chunks_equals_torchs(monkeypatch, key_heads, bias_heads):
+    torch.manual_seed(0)
+    q, (k, v) = torch.randn(2, 4, 11, 8), torch.randn(2, 2, key_heads, 13, 8)
+    bias = torch.randn(2, bias_heads, 11, 13) + torch.full((11, 13), -torch.inf).triu(3)
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        q, k, v, bias, scale=0.3, enable_gqa=True
+    )
+    reading = kernel.Reading(k.tensor_split([4], 2), v.tensor_split([4], 2), bias, spliced=4)
+    whole = kernel.attend(q.requires_grad_(), reading, Scoring(0.3), with_share=True)
+    monkeypatch.setattr(kernel, "_GPU_SCORES", 400)
+    monkeypatch.setattr(kernel, "_CPU_SCORES", 200)
+    close(kernel.attend(q, reading, Scoring(0.3))[0], expected)
+    close(kernel.attend(q, reading, Scoring(0.3), with_share=True), (expected, whole[1]))
+
+
+def test_keys_move_on_another_device_than_the_rotation(llama, monkeypatch):
+    rotation = llama[1]._rotation
+    rotary = rotation._rotary
+
+    class Mapped(torch.nn.Module):
+        def forward(self, keys, positions):
+            return rotary(torch.zeros(1), torch.tensor([[3, 0]]))
+
+    monkeypatch.setattr(rotation, "_rotary", Mapped())
+    assert rotation.move([torch.zeros(1, 2, 5, 8, device="meta")], torch.tensor([3]))[0].is_meta
+
+
+def test_what_is_too_large_is_refused_before_any_work(llama):
+    ctx, usage = forks(llama[1])[0], llama[1].usage
+    passes = usage.passes
+    for make in (bl.Mask, lambda agent, huge: bl.Splice("B", agent, layers=huge)):
+        with pytest.raises(bl.BridgelensError, match="leave the argument out"):
+            make("A", range(10**30))
+    for options in ({"max_tokens": 10**9}, {"max_tokens": 4094, "stop": False}):
+        with pytest.raises(bl.BridgelensError, match="past the model's context"):
+            ctx.generate("A", **options)
+    assert usage.passes == passes
