@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial, wraps
 from typing import Any
 
@@ -18,7 +18,7 @@ from .engine.state.memory import Kept
 from .engine.state.padding import padded
 from .errors import BridgelensError
 from .model import Model
-from .models.sites import site_name
+from .models.sites import by_key, site_name
 from .self_check import relative_error, tolerance
 
 
@@ -37,13 +37,16 @@ def _on_real_tokens(method: Callable[..., Any]) -> Callable[..., Any]:
             result = method(cache, *args, **kwargs)
             used = set(map(id, cache._read or ()))
             read = [cache._tokens_at(site) for site, x in cache.items() if id(x) in used]
+        except KeyError as error:
+            if "hook_scale" not in str(error) or "ln_final" in str(error):
+                raise
+            raise _NotRecorded(
+                f"{method.__name__} needs the hook_scale of a norm inside a block, which a context "
+                "does not record. Use decompose_resid, with apply_ln at the last layer only."
+            ) from None
         finally:
-            cache._read = outer
-        if any(not torch.equal(read[0], other) for other in read):
-            raise BridgelensError(
-                f"{method.__name__} would mix sites that were recorded at different positions. "
-                "Name them all in one Record."
-            )
+            cache._read = None if outer is None else outer + (cache._read or [])
+        _require_aligned(method.__name__, read)
         chosen = signature.bind(cache, *args, **kwargs).arguments.get("pos_slice")
         chosen = chosen if isinstance(chosen, Slice) else Slice(chosen)
         if read and chosen.mode != "identity" and (chosen.apply(read[0], dim=-1) < 0).any():
@@ -56,6 +59,14 @@ def _on_real_tokens(method: Callable[..., Any]) -> Callable[..., Any]:
     return checked
 
 
+def _require_aligned(analysis: str, positions: Sequence[Tensor]) -> None:
+    if any(not torch.equal(positions[0], other) for other in positions):
+        raise BridgelensError(
+            f"{analysis} would mix sites that were recorded at different positions. Name them all "
+            "in one Record."
+        )
+
+
 class Cache(ActivationCache):
     """Rows are padded with zeros on the right. TransformerLens's analyses are right, or refuse."""
 
@@ -63,8 +74,13 @@ class Cache(ActivationCache):
     """By site, which of the agent's tokens each entry stands for, or -1 for padding."""
 
     def __init__(
-        self, model: Model, ends: Sequence[int], recorded: Mapping[str, Sequence[Kept]]
+        self,
+        model: Model,
+        ends: Sequence[int],
+        recorded: Mapping[str, Sequence[Kept]],
+        written: Collection[str],
     ) -> None:
+        self._written = written
         self._read: list[Tensor] | None = None
         """The activations that the analysis in progress has read."""
         activations, self.positions, self._ends = {}, {}, tuple(ends)
@@ -109,6 +125,26 @@ class Cache(ActivationCache):
     stack_neuron_results = _on_real_tokens(ActivationCache.stack_neuron_results)
     _decompose = _on_real_tokens(ActivationCache.decompose_resid)
     _decompose_fully = _on_real_tokens(ActivationCache.get_full_resid_decomposition)
+
+    def _ensure_head_results(self) -> Any:
+        """Where hook_result was not recorded, TransformerLens works it out from the weights."""
+        for site in (site_name("result", layer) for layer in range(self._model.n_layers)):
+            if site not in self.cache_dict:
+                if site in self._written:
+                    raise BridgelensError(f"An edge wrote at {site}. Record that site too.")
+                self._require_plain("o", "Record blocks.*.attn.hook_result")
+        return super()._ensure_head_results()
+
+    def _check_neurons_expandable(self, *args: Any, **kwargs: Any) -> None:
+        self._require_plain("down", "Merge it")
+        super()._check_neurons_expandable(*args, **kwargs)
+
+    def _require_plain(self, part: str, fix: str) -> None:
+        layers = getattr(getattr(self._model._driver, "_anatomy", None), "layers", ())
+        if any(hasattr(parts.get(part), "base_layer") for parts in layers):
+            raise BridgelensError(
+                f"This analysis reads a projection's weights, and would miss its adapter. {fix}."
+            )
 
     def decompose_resid(
         self,
@@ -165,6 +201,8 @@ class Cache(ActivationCache):
         a whole decomposition sum to the logit, or the logit difference.
         """
         bridge = self.model
+        self._require_plain("unembed", "Merge it")
+        _require_aligned("logit_attrs", [at for s, at in self.positions.items() if not by_key(s)])
         if getattr(self._model._module.config.get_text_config(), "final_logit_softcapping", None):
             raise BridgelensError(
                 "This model caps its logits, so they are no sum of parts. Patch the parts instead."

@@ -104,8 +104,6 @@ class Context:
         fork._state = self._state.copy()
         fork._state.grad = self._state.grad if grad is None else grad
         fork._state.observers = self._state.observers.fork(fork._state.grad)
-        if self._state.grad:
-            fork._state.track()
         if graph is not None:
             fork._enter(graph)
         return fork
@@ -204,7 +202,7 @@ class Context:
             repetition_penalty: Above 1, it holds back every token that is in the row's memory.
             stop_strings: A row ends with the token that completes one of these, and keeps it.
             logits_processor: A function `(ids, logits) -> logits` as in transformers, or a list of
-                them. The ids are padded on the left.
+                them. Prompts are padded on the left.
         """
         if not agents:
             raise BridgelensError("Name who generates, as in ctx.generate('A', max_tokens=20).")
@@ -380,8 +378,7 @@ class Context:
                     "The model's layers have changed since this context was made. Make a new one."
                 )
             state = self._state.copy()
-            if state.grad:
-                state.track()
+            state.track()
             yield state
 
     @staticmethod
@@ -453,4 +450,5 @@ def _cache(
         )
     audit.check_recorded(state, agent, histories)
     ends = [counted_back(-1, h, first_input_end(h, since) or length(h)) + 1 for h in histories]
-    return Cache(cast(Model, state.model), ends, recorded)
+    written = {site for name, site in state.written if name == agent}
+    return Cache(cast(Model, state.model), ends, recorded, written)

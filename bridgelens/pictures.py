@@ -142,6 +142,7 @@ def _table(grid: Any) -> DataFrame:
                 f"A heat map shows two axes, and this grid has {', '.join(axes)}. Select a value "
                 "of the others, and drop their columns."
             )
+        grid = grid.astype({name: str for name in axes if grid[name].dtype == object})
         means = grid.groupby(axes, sort=False, dropna=False)["value"].mean(skipna=False)
         return means.unstack(sort=False) if len(axes) == 2 else means.to_frame("").T
     try:
@@ -182,5 +183,7 @@ def _spliced_names(ctx: Context, agent: str, site: str, row: int) -> list[str]:
         history = state.agents[link.edge.source].histories[row]
         texts = ctx.model._token_texts(ids_of(history)[: link.edge._settled(link, history)])
         names += [f"{link.source}: {text}" for text in texts]
-    is_known = len(names) == count or (len(links) == 1 and len(names) > count)
+    began = min(b.since[agent] for b in state.edges if b.target == agent and site in b.kept)
+    fits = len(names) == count or (len(links) == 1 and len(names) > count)
+    is_known = fits and all(link.since[agent] <= began for link in links)
     return names[:count] if is_known else [f"spliced {key}" for key in range(count)]

@@ -50,7 +50,7 @@ def save(edges: Sequence[Edge], path: Path) -> None:
             "bl.Linear as the transform, or save the other edges and add this one in code."
         )
 
-    document = {"format": FORMAT, "edges": [encode(edge, edge) for edge in edges]}
+    document = {"format": FORMAT, "edges": [encode(edge._current(), edge) for edge in edges]}
     write_whole(path, serialise(tensors, {_KEY: json.dumps(document)}))
 
 

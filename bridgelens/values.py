@@ -33,7 +33,19 @@ class Value:
         return vars(self).get("_given", {})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_given"}
+        held = vars(self._current()).items()
+        return {
+            name: value.detach() if isinstance(value, Tensor) else value
+            for name, value in held
+            if name not in ("_given", "_trained")
+        }
+
+    def _current(self, grad: bool = False) -> Self:
+        """Once it has run with gradients, it follows its originals wherever it is used or saved."""
+        if not (grad or "_trained" in vars(self)) or (tracked := self._tracked()) is self:
+            return self
+        vars(self)["_trained"] = True
+        return tracked
 
     def _tracked(self) -> Self:
         """With the originals, as they are now, in place of the copies."""

@@ -14,6 +14,7 @@ from ..errors import BridgelensError
 from ..fields import Indices
 from ..models.sites import Sites
 from ..positions import Positions
+from ..values import as_list
 from .given import Giving
 from .replacing import check_part, replaced
 
@@ -56,6 +57,10 @@ class Ablate(Giving):
         check_part(self, sites, site)
 
     def _edit(self, bound: Bound, effects: Effects, site: str, x: Activations) -> Activations:
+        if self.units and min(as_list(self.units)) >= x.shape[-1]:
+            raise BridgelensError(
+                f"{self}: these tokens have only {x.shape[-1]} keys. Select later positions."
+            )
         values = self._values(bound, effects, x).to(x).expand_as(x)
         new = replaced(self, x.flatten(0, 1), values.flatten(0, 1)).view(x.shape)
         return effects.where_marked(bound, new, x)

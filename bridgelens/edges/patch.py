@@ -163,6 +163,11 @@ class Patch(Editor):
             new = self._stored(read).look_up(rows, wanted)
         else:
             new = look_up(bound.kept.get(read, ()), rows, wanted, no_key(read))
+        if new is None and self._source == self.target:
+            self._refuse(
+                "an agent can take only from tokens of its earlier calls. Feed the same input to a "
+                "second agent, and patch from that."
+            )
         if new is None:
             self._refuse(
                 f"the source has no {read} for some of positions {wanted.min()} to {wanted.max()}. "

@@ -1,5 +1,6 @@
 """The cache's TransformerLens analyses are right, or refuse."""
 
+import peft
 import pytest
 import tiny
 import torch
@@ -25,7 +26,7 @@ def test_attributions_sum_to_the_logit_difference(family):
     expected = ctx.logits("A")[[0, 1], right] - ctx.logits("A")[[0, 1], wrong]
     stacks = [cache.decompose_resid(pos_slice=-1)]
     if family in ("gemma3_text", "olmo2"):
-        with pytest.raises((bl.BridgelensError, KeyError), match="hook_scale"):
+        with pytest.raises(bl.BridgelensError, match="norm inside a block"):
             cache.stack_head_results()
     else:
         stacks.append(cache.get_full_resid_decomposition(pos_slice=-1))
@@ -77,3 +78,26 @@ def test_analyses_that_would_be_wrong_are_refused(llama):
     capped = recorded(tiny.pair("gemma2")[1]).cache("A")
     with pytest.raises(bl.BridgelensError, match="caps its logits"):
         capped.logit_attrs(capped.decompose_resid(), 5)
+
+
+def test_heads_and_neurons_are_not_worked_out_from_weights_that_do_not_tell(llama):
+    config = peft.LoraConfig(target_modules=["o_proj", "down_proj"], init_lora_weights=False)
+    adapted, result = (
+        bl.load(peft.get_peft_model(tiny.hf("llama"), config)),
+        "blocks.*.attn.hook_result",
+    )
+    cache = recorded(adapted).cache("A")
+    for analyse in (cache.stack_head_results, cache.stack_neuron_results):
+        with pytest.raises(bl.BridgelensError, match="miss its adapter"):
+            analyse(3)
+    cache = recorded(adapted, sites=[*PARTS, result]).cache("A")
+    close(cache.stack_head_results().sum(0), cache.stack_activation("attn_out").sum(0))
+    with pytest.raises(bl.BridgelensError, match="An edge wrote"):
+        recorded(llama[1], bl.Ablate("A", result, heads=2)).cache("A").stack_head_results()
+
+    first = bl.Record("A", "blocks.*.attn.hook_z", positions=0)
+    mixed = recorded(llama[1], first, sites=["blocks.2.hook_resid_post"]).cache("A")
+    with pytest.raises(bl.BridgelensError, match="different positions"):
+        mixed.stack_head_results(apply_ln=True)
+    with pytest.raises(bl.BridgelensError, match="different positions"):
+        mixed.logit_attrs(mixed.stack_head_results(), 5)

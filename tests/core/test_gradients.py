@@ -241,22 +241,33 @@ def test_a_row_that_became_many_has_no_gradient_for_each(llama):
     assert gradient[:, :-1].isnan().all() and gradient[:, -1].isfinite().all()
 
 
-def test_a_graph_follows_its_tensors_with_gradients_and_keeps_its_copies_without(llama):
-    model, vector = llama[1], leaf(32)
-    graph = bl.Graph(bl.Steer("A", SITE, vector))
-    training, before = (
-        bl.Context(model, graph, grad=True),
-        bl.Context(model, graph).logits("A", OWN),
-    )
+def test_tokens_that_were_recorded_without_gradients_get_none(llama):
+    ctx = bl.Context(llama[1], bl.Graph(bl.Record("A", SITE)))
+    ctx.feed({"A": OWN})
+    fork = ctx.fork(grad=True)
+    fork.feed({"A": [5]})
+    fork.logits("A")[0, 9].backward()
+    with pytest.warns(UserWarning, match="without gradients"):
+        assert fork.cache("A")[SITE].grad[0].isnan().all(1).tolist() == [True] * 12 + [False]
+
+
+def test_a_graph_that_was_trained_follows_its_tensors_and_another_keeps_its_copies(llama, tmp_path):
+    model, vector, gain = llama[1], leaf(32), leaf()
+    graph, other = (bl.Graph(bl.Steer("A", SITE, vector, gain=gain)) for _ in range(2))
+    base = bl.Context(model, graph)
+    training, before = base.fork(grad=True), base.logits("A", OWN)
     for _ in range(2):
         training.logprobs("A", OWN).nansum().backward()
-        torch.optim.SGD([vector], lr=0.1).step()
-    after = bl.Context(model, bl.Graph(bl.Steer("A", SITE, vector))).logits("A", OWN)
+        torch.optim.SGD([vector, gain], lr=0.1).step()
+    after = bl.Context(model, bl.Graph(bl.Steer("A", SITE, vector, gain=gain))).logits("A", OWN)
     assert not after.requires_grad
-    close(training.logits("A", OWN), after)
     differ(after, before)
+    graph.save(tmp_path / "graph")
+    copies = bl.Graph.load(tmp_path / "graph"), copy.deepcopy(graph)
+    for ctx in (training, base, *(bl.Context(model, each) for each in copies)):
+        close(ctx.logits("A", OWN), after)
     with pytest.warns(UserWarning, match="has changed since"):
-        close(bl.Context(model, copy.copy(graph)).logits("A", OWN), before)
+        close(bl.Context(model, other).logits("A", OWN), before)
 
 
 def test_weights_that_were_singled_out_and_input_embeddings_get_gradients():

@@ -91,6 +91,19 @@ def test_a_measure_may_change_the_model_for_a_while_or_call_it():
     close(torch.tensor(found), looped(ctx, steering, measure))
 
 
+def test_a_graph_may_set_up_one_module_for_each_point(llama):
+    module = torch.nn.Linear(32, 32, bias=False)
+
+    def graph(layer, gain):
+        module.weight.data = torch.eye(32) * (layer + gain)
+        return bl.Graph(
+            bl.Inject("B", "A", read="hook_embed", write="hook_embed", transform=module)
+        )
+
+    ctx = fed(llama[1])
+    close(torch.tensor(bl.grid(ctx, graph, asking, **AXES)["value"]), looped(ctx, graph, asking))
+
+
 def test_a_fault_names_its_point_and_leaves_torch_as_it_was(llama):
     def graph(width):
         return bl.Inject(
@@ -129,6 +142,7 @@ def test_a_heat_map_takes_any_grid(llama):
     assert [label.get_text() for label in figure.axes[0].get_yticklabels()] == ["2", "0", "1"]
     assert drawn(bl.heat_map(table.query("gain == 4").drop(columns="gain"))).shape == (1, 3)
     assert drawn(bl.heat_map(torch.ones(2, 3, requires_grad=True))).shape == (2, 3)
+    assert drawn(bl.heat_map(table.assign(gain=[[g] for g in table["gain"]]))).shape == (3, 2)
     for bad, message in ((table.assign(seed=0), "two axes"), (torch.ones(2, 2, 2), "dimensions")):
         with pytest.raises(bl.BridgelensError, match=message):
             bl.heat_map(bad)
@@ -142,6 +156,10 @@ def test_an_attention_map_marks_and_names_the_spliced_keys(llama):
     assert np.allclose(drawn(figure), ctx.cache("A")[site][1, 2, :1, :3])
     labels = [(t.get_text(), t.get_color() == "black") for t in figure.axes[0].get_xticklabels()]
     assert labels == [("B:  tower", False), ("B:  queen", False), (" lemon", True)]
+    ctx.feed({"D": " piano rabbit"})
+    other = ctx.fork(bl.Graph(bl.Splice("D", "A"), bl.Record("A", site)))
+    labels = bl.attention_map(other, "A", site, heads=2, row=1).axes[0].get_xticklabels()
+    assert labels[0].get_text() == "spliced 0"
 
 
 def test_tokens_show_as_text_with_their_values(llama):

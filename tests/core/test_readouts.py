@@ -112,6 +112,14 @@ def test_a_row_ends_with_the_token_that_completes_a_stop_string(llama):
         close(ctx.logits("A")[0], Copy(stock, ids[:1] + found.tokens[0]).logits)
 
 
+def test_a_processors_ids_keep_growing_once_the_longest_row_has_ended(llama):
+    def script(held, logits):
+        return 1e4 * torch.eye(tiny.VOCAB)[[2, 100 + held.shape[1]]]
+
+    found = fed(llama[1], ROWS).generate("A", max_tokens=3, logits_processor=script)
+    assert found["A"].tokens == [[], [110, 111, 112]]
+
+
 def test_a_stop_token_is_added_to_the_models_own(llama):
     model = llama[1]
 

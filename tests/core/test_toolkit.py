@@ -82,9 +82,8 @@ def test_a_site_that_nothing_names_is_not_installed():
     fed(model, watch), fed(model, watch, bl.Record("A", POST))
     assert seen == [0, 1]
     ctx = bl.Context(model)
-    kept = ctx.hooks("A").add_caching_hooks(
-        lambda name: name.startswith("blocks.1.") and "mlp" in name
-    )
+    with pytest.warns(UserWarning, match="list it by name"):
+        kept = ctx.hooks("A").add_caching_hooks(lambda name: ".1." in name and "mlp" in name)
     ctx.feed({"A": ROWS})
     assert list(kept) == ["blocks.1.hook_mlp_out"]
     kept = ctx.hooks("A").add_caching_hooks(lambda name: name.endswith("2.mlp.hook_post"))
@@ -174,6 +173,8 @@ def test_a_link_takes_a_weight_for_each_layer_and_head(llama):
     [
         (lambda: bl.Ablate("A", POST, units=48), "no unit .* 48"),
         (lambda: bl.Ablate("A", POST, heads=0), "has no heads"),
+        (lambda: bl.Ablate("A", "blocks.1.attn.hook_pattern", units=50), "only 10 keys"),
+        (lambda: bl.Patch("A", "A", SITE, source_site="hook_embed"), "second agent"),
         (lambda: bl.Ablate("A", SITE, to=torch.ones(31)), r"must be \[32\]"),
         (lambda: bl.Ablate("A", SITE, units=1, subspace=torch.ones(32)), "not both"),
         (lambda: bl.Steer("A", SITE, noise(1, 3, 32), positions=[1, 2]), "3 tokens, but selects 2"),

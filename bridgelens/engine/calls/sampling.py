@@ -12,6 +12,7 @@ import torch
 import transformers
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from ...errors import BridgelensError, integer, number
 from ...models.loaded import Loaded
@@ -62,15 +63,17 @@ class Sampler:
         """The logits before the temperature. The penalty goes row by row, and sees no padding."""
         if not (self.penalty or self.processors):
             return logits
-        rows = [
-            torch.tensor(_real(history), dtype=torch.long).to(logits.device)
-            for history in histories
-        ]
+        prompts, written = (
+            [torch.tensor(_real(history[part]), dtype=torch.long) for history in histories]
+            for part in (slice(-1), slice(-1, None))
+        )
         if self.penalty:
+            rows = (torch.cat(row).to(logits.device) for row in zip(prompts, written, strict=True))
             pairs = zip(rows, logits, strict=True)
             logits = torch.cat([self.penalty(ids[None], row[None]) for ids, row in pairs])
         pad = getattr(model.tokenizer, "pad_token_id", None) or 0
-        padded = torch.nn.utils.rnn.pad_sequence(rows, True, pad, "left")
+        parts = pad_sequence(prompts, True, pad, "left"), pad_sequence(written, True, pad)
+        padded = torch.cat(parts, dim=1).to(logits.device)
         for processor in self.processors:
             shape, logits = logits.shape, processor(padded, logits.clone())
             if getattr(logits, "shape", None) != shape:

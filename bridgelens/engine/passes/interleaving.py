@@ -33,9 +33,15 @@ def run(state: State, work: Mapping[str, Sequence[Thread]], store: bool) -> dict
     worker, outcomes = getcurrent(), None
     if state.plain:
         outcomes = [Step([lane], True, store).run()[0] for lane in lanes]
-    elif isinstance(worker, _Worker) and not (state.grad or state.model._driver._attached):
+    elif isinstance(worker, _Worker) and not _must_run_now(state):
         outcomes = worker.wait(_Request(lanes, store))
     return dict(zip(work, outcomes or Step(lanes, False, store).run(), strict=True))
+
+
+def _must_run_now(state: State) -> bool:
+    """Another computation could change a user's function, or a tensor that is being trained."""
+    changeable = (b.edge._holds_code or b.edge is not b.entered for b in state.edges)
+    return state.grad or state.model._driver._attached or any(changeable)
 
 
 def may_wait(model: Loaded) -> bool:

@@ -65,6 +65,12 @@ class Edge(Value):
         """Whether the target sees what the source does, tick by tick."""
         return False
 
+    @property
+    def _holds_code(self) -> bool:
+        """Whether it holds a function of the user's, which may act otherwise from call to call."""
+        parts = (p for v in vars(self).values() for p in (v if isinstance(v, tuple) else [v]))
+        return any(callable(part) and not isinstance(part, Value) for part in parts)
+
     def _needs_source(self, first: bool) -> bool:
         """Whether the source must exist when the target is fed: for the `first` time, or later."""
         return not first

@@ -59,6 +59,9 @@ class _Layout:
         )
         self.positions = np.full((rows, self.column.max() + 1), -1)
         self.positions[self.row[order], self.column[order]] = self._index[order]
+        unknown = np.concatenate([[part.cells is None] * len(part.rows) for part in kept])
+        self._unknown = np.flatnonzero(unknown & (self.column >= 0))
+        """The tokens that have no gradient of their own."""
         self._own = np.zeros(rows, dtype=np.int64)
         """The column at which each row's own keys start."""
         np.maximum.at(self._own, self.row, self._spliced)
@@ -87,18 +90,23 @@ class _Layout:
         """Adds to the padded tensor's gradient what some of its tokens got in the model."""
         if (whole := holder()) is None or gradient is None:
             return
-        counted = self.column[tokens] >= 0
-        tokens, gradient = tokens[counted], gradient.detach().flatten(0, 1)
-        if cells is None:
-            warnings.warn(
-                f"Some tokens at {self._site} were read as one row that later became many, so they "
-                "have no gradient for each row, and get NaN. Feed them once for each row.",
-                stacklevel=1,
-            )
-            values = gradient.new_tensor(torch.nan)
-        else:
-            values = self.aligned(taken(gradient, cells[counted]), tokens, 0)
         with warnings.catch_warnings(action="ignore"):  # Of reading a .grad that is not there yet.
-            total = torch.zeros_like(whole) if whole.grad is None else whole.grad
-        self.turned(total)[index(total, self.row[tokens], self.column[tokens])] += values
+            total = whole.grad
+        if total is None:
+            total = torch.zeros_like(whole)
+            self._add(total, self._unknown, torch.nan)
+            if len(self._unknown):
+                warnings.warn(
+                    f"Some tokens at {self._site} have no gradient, and get NaN: they were read "
+                    "without gradients, or as one row that later became many. Feed them with "
+                    "grad=True, once for each row.",
+                    stacklevel=1,
+                )
+        if cells is not None:
+            counted = self.column[tokens] >= 0
+            values = taken(gradient.detach().flatten(0, 1), cells[counted])
+            self._add(total, tokens[counted], self.aligned(values, tokens[counted], 0))
         whole.grad = total
+
+    def _add(self, total: Tensor, tokens: Tokens, values: Tensor | float) -> None:
+        self.turned(total)[index(total, self.row[tokens], self.column[tokens])] += values

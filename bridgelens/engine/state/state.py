@@ -38,6 +38,8 @@ class State:
     """The clock of a call. An agent's token `starts[agent] + t` is processed at tick t, and sees
     the tokens of a live source that come before `starts[source] + t`."""
     grad: bool = False
+    written: frozenset[tuple[str, str]] = frozenset()
+    """Each agent and site at which an edge of this graph or an earlier one writes."""
     listener: Listener | None = None
 
     def copy(self) -> State:
@@ -94,8 +96,11 @@ class State:
         pieces = {name: len(agent.histories[0]) for name, agent in self.agents.items()}
         earlier = list(self.edges)
         self.edges = [edge._resume(edge._bind(sites, pieces), earlier) for edge in edges]
+        self.written |= {
+            (b.target, s) for b in self.edges if b.edge._role == "edit" for s in b.sites
+        }
         for bound in list(self.edges):
-            if not self.grad and bound.edge._is_stale():
+            if not self.grad and bound.edge._current() is bound.edge and bound.edge._is_stale():
                 warnings.warn(
                     f"{bound.edge} acts with its tensors as they were when it was made, and one "
                     "has changed since. Make the edge again.",
@@ -104,8 +109,10 @@ class State:
             self.spread(bound.edge._rows(bound, sites), str(bound.edge))
 
     def track(self) -> None:
-        """Lets the edges act with the tensors that they were given, as these are now."""
-        self.edges = [replace(bound, edge=bound.entered._tracked()) for bound in self.edges]
+        """Lets edges that are trained act with their tensors as these are now."""
+        for number, bound in enumerate(self.edges):
+            if (edge := bound.entered._current(self.grad)) is not bound.edge:
+                self.edges[number] = replace(bound, edge=edge)
 
     def rewrite(self) -> None:
         """Runs, in graph order, each rewrite that has not run and whose agents hold a memory."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -64,8 +65,14 @@ class HookPoints(HookedRootModule):
         if isinstance(name, str):
             found = self._sites.expand(name)
         elif name is None or callable(name):
-            found = list(filter(name, self.points))
-            found = [site for site in found if not on_demand(site)] or found
+            matched = list(filter(name, self.points))
+            found = [site for site in matched if not on_demand(site)] or matched
+            if len(found) < len(matched) < len(self.points):
+                warnings.warn(
+                    f"The filter also matches {next(filter(on_demand, matched))}, which it leaves "
+                    "out since it matches usual sites too. To hook such a site, list it by name.",
+                    stacklevel=3,
+                )
         else:
             found = [site for each in name for site in self._named(each)]
         if not found:
