@@ -6,18 +6,20 @@ Each is the same in every process, and is stored with runs, so none may change i
 from __future__ import annotations
 
 import ast
+import builtins
 import copyreg
 import dataclasses
 import hashlib
 import json
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from enum import Enum
 from functools import lru_cache
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
@@ -113,44 +115,78 @@ def object_digest(holder: object) -> str:
     return hashed(holder)
 
 
-def source_digest(files: Iterable[Path]) -> str:
+class _Statement(NamedTuple):
+    name: str
+    """The name that it defines, if any."""
+    content: str
+    origin: str | None = None
+    """For an import of a name as it is: the top package, or "" if the import is relative."""
+    calls: tuple[str, ...] = ()
+    """Its decorators, or "" if it is an assignment that calls something."""
+
+
+def source_digest(files: Iterable[Path], packages: Collection[str] = ()) -> str:
     """A hash of Python files that comments, docstrings, layout and moved definitions leave alone.
 
-    A file whose layout can matter keeps it: one with a statement that defines no name, or with a
-    name that stands for something else in another place.
+    Statements that may act on one another keep their order. A file keeps its whole layout if a
+    statement of its defines no name, or one that stands for something else in another place.
+    `packages` are the names by which the files import one another.
     """
     parsed = [(file.stem, _statements(file.read_bytes())) for file in files]
     statements = [statement for _, found in parsed for statement in found]
-    defined = {name for name, _, borrowed in statements if not borrowed}
-    meanings = {(n, text) for n, text, borrowed in statements if not (borrowed and n in defined)}
+    inner = {"", *packages}
+    defined = {s.name for s in statements if s.origin is None}
+    movable = defined - {*vars(builtins)}
+    meanings = {
+        (s.name, s.content) for s in statements if not (s.origin in inner and s.name in movable)
+    }
     counts = Counter(name for name, _ in meanings)
-    fixed = [
-        [stem, *found]
-        for stem, found in parsed
-        if any(not name or counts[name] > 1 for name, _, _ in found)
-    ]
-    return digest([sorted(meanings), sorted(fixed)])
+    fixed, orders = [], []
+    for stem, found in parsed:
+        if any(not s.name or counts[s.name] > 1 for s in found):
+            fixed.append([stem, *(s.content for s in found)])
+        if len(acting := [s.content for s in found if {"", *defined}.intersection(s.calls)]) > 1:
+            orders.append(acting)
+    return digest([sorted(meanings), sorted(fixed), sorted(orders)])
+
+
+def imported(file: Path) -> Iterator[tuple[int, list[str]]]:
+    """Each module that a file may import, anywhere in it: how many dots lead, and its path."""
+    for node in ast.walk(_parsed(file.read_bytes()) or ast.Pass()):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            package = getattr(node, "module", None)
+            for alias in node.names:
+                yield (
+                    getattr(node, "level", 0),
+                    ".".join(filter(None, [package, alias.name])).split("."),
+                )
+
+
+def _parsed(source: bytes) -> ast.Module | None:
+    with suppress(SyntaxError, ValueError):  # Such as a draft that lies in the study's package.
+        return ast.parse(source)
+    return None
 
 
 @lru_cache(maxsize=1024)
-def _statements(source: bytes) -> list[tuple[str, str, bool]]:
-    """The name that each defines, its content, and whether it imports a neighbour's name as is."""
-    try:
-        body = ast.parse(source).body
-    except (SyntaxError, ValueError):  # Such as a draft that lies in the study's package.
-        return [("", digest(None, source), False)]
+def _statements(source: bytes) -> list[_Statement]:
+    if (tree := _parsed(source)) is None:
+        return [_Statement("", digest(None, source))]
     found = []
-    for node in filter(_is_code, body):
+    for node in filter(_is_code, tree.body):
         if isinstance(node, ast.Import | ast.ImportFrom):
             module = "." * getattr(node, "level", 0) + (getattr(node, "module", None) or "")
-            found += [
-                (a.asname or a.name, f"{module} {a.name}", module[:1] == "." and not a.asname)
-                for a in node.names
-            ]
-        else:
-            target = getattr(node, "targets", [getattr(node, "target", None)])[0]
-            name = getattr(node, "name", None) or getattr(target, "id", "")
-            found.append((name, digest(None, repr(_tree(node)).encode()), False))
+            for alias in node.names:
+                origin = None if alias.asname or not module else module.partition(".")[0]
+                found.append(
+                    _Statement(alias.asname or alias.name, f"{module} {alias.name}", origin)
+                )
+            continue
+        target = getattr(node, "targets", [getattr(node, "target", None)])[0]
+        name = getattr(node, "name", None) or getattr(target, "id", "")
+        calls = [re.split(r"\W", ast.unparse(d))[0] for d in getattr(node, "decorator_list", ())]
+        calls += [""] * (bool(target) and any(isinstance(n, ast.Call) for n in ast.walk(node)))
+        found.append(_Statement(name, digest(None, repr(_tree(node)).encode()), None, (*calls,)))
     return found
 
 

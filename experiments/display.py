@@ -207,7 +207,8 @@ def _cell(value: Any, unit: str = "") -> Cell:
 
 
 def _estimate(row: dict[str, Any], terms: Terms) -> Cell:
-    unit = terms.units.get(row["measure"], "")
+    unit: Any = terms.units.get(row["measure"], "")
+    unit = of_difference(unit) if " - " in str(row["condition"]) else unit
     low, high = (text(row[end], unit, bare=True) for end in ("low", "high"))
     interval = f"[{low}, {high}]" if low or high else ""
     return Cell(text(row["estimate"], unit) or "undefined", interval)

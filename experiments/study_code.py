@@ -16,7 +16,7 @@ from typing import Any
 import bridgelens
 from bridgelens import designs
 from bridgelens.designs import Study
-from bridgelens.identity import compiled, digest, source_digest
+from bridgelens.identity import compiled, digest, imported, source_digest
 
 from .studies import is_own, name_of
 
@@ -26,7 +26,10 @@ _SIBLING = re.compile(rb"^ *from \.\.(\w+)", re.MULTILINE)
 
 def code_digest(kind: type[Study]) -> str:
     files, typed, parts = _sources(kind)
-    return digest([source_digest(files), typed, _editions(parts)])
+    files = _with_imports(files)
+    parts |= {"probes" for file in files if _PROBES.search(file.read_bytes())}
+    packages = {_top(file).stem for file in files}
+    return digest([source_digest(files, packages), typed, _editions(parts)])
 
 
 def digests(kind: type[Study]) -> set[str]:
@@ -92,6 +95,35 @@ def _sources(kind: type[Study]) -> tuple[set[Path], list[Any], set[str]]:
         files |= borrowed
         unread += borrowed
     return files, typed, parts
+
+
+def _with_imports(files: set[Path]) -> set[Path]:
+    """With every module that they import from their own package, or from beside it."""
+    found, unread = set(files), list(files)
+    while unread:
+        file = unread.pop()
+        top = _top(file)
+        for dots, path in imported(file):
+            # Beside an installed package lie only libraries.
+            is_library = (
+                top.parent.name in ("site-packages", "dist-packages") and path[0] != top.stem
+            )
+            if not dots and (is_library or path[0] == "bridgelens"):
+                continue
+            start = file.parents[min(dots, len(file.parents)) - 1] if dots else top.parent
+            modules = (start.joinpath(*path[:count]) for count in range(1, len(path) + 1))
+            files = {f for m in modules for f in (m / "__init__.py", m.with_name(f"{m.name}.py"))}
+            new = set(filter(Path.is_file, files)) - found
+            found |= new
+            unread += new
+    return found
+
+
+def _top(file: Path) -> Path:
+    """A file's outermost package, or the file if it is in none."""
+    while file.with_name("__init__.py").is_file():
+        file = file.parent
+    return file
 
 
 def _read(name: str) -> Any:

@@ -19,7 +19,7 @@ class Contrast(Settings):
         test: What kind of comparison it is, which ends its name among the estimates.
         family: Holm's correction runs within a family.
         predicted: The sign that is expected: "+", "-" or "none".
-        threshold: The smallest effect that counts.
+        threshold: The smallest effect that counts, in the measure's own scale: 0.05 for 5 points.
         evidence: "confirmatory" or "secondary", which hold only if the run matches a freeze, or
             "exploratory" or "post hoc".
     """

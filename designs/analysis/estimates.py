@@ -21,7 +21,7 @@ Row = dict[str, Any]
 
 DESCRIPTIVE_RESAMPLES = 4_000
 """For the many estimates of a study that decide nothing."""
-_ROUNDING = 1e-5  # An effect below this is float32's noise, however steady it is.
+ROUNDING = 1e-5  # An effect below this is float32's noise, however steady it is.
 
 
 def estimate(measure: Measure, values: ArrayLike, **how: Any) -> Estimate:
@@ -43,7 +43,7 @@ def bounds(mean: Estimate) -> tuple[float, float]:
 def excludes(mean: Estimate, value: float = 0.0) -> bool:
     """Whether a mean can be told from a value."""
     low, high = bounds(mean)
-    return (low > value or high < value) and abs(mean.estimate - value) >= _ROUNDING
+    return (low > value or high < value) and abs(mean.estimate - value) >= ROUNDING
 
 
 def share(part: ArrayLike, total: ArrayLike) -> Estimate:
@@ -52,7 +52,7 @@ def share(part: ArrayLike, total: ArrayLike) -> Estimate:
     if excludes(whole):
         return stats.bootstrap(np.column_stack([part, total]), lambda means: means[0] / means[1])
     why = "the total effect's interval includes 0"
-    if isnan(bounds(whole)[0]) and not abs(whole.estimate) < _ROUNDING:
+    if isnan(bounds(whole)[0]) and not abs(whole.estimate) < ROUNDING:
         why = "too few items for an interval of the total effect"
     return Estimate(nan, n=whole.n, note=f"undefined: {why}")
 

@@ -12,14 +12,14 @@ import pandas as pd
 from bridgelens import BridgelensError
 from bridgelens.stats import Estimate
 
-from .estimates import excludes
+from .estimates import bounds, excludes
 
 _ROUNDING = 1e-9  # So that a rate of exactly the threshold passes.
 _TESTS: dict[str, Callable[[Estimate, float], bool]] = {
     "at least": lambda found, threshold: found.estimate - threshold >= -_ROUNDING,
     "at most": lambda found, threshold: threshold - found.estimate >= -_ROUNDING,
     "above": lambda found, threshold: found.estimate > threshold,
-    "with an interval above": lambda found, threshold: found.low > threshold,
+    "with an interval above": lambda found, threshold: bounds(found)[0] > threshold,
     "with an interval that excludes": excludes,
 }
 Test = Literal[

@@ -16,10 +16,15 @@ from ..settings import once_each
 from ..study import Report, Section, Study
 from . import verdicts
 from .contrasts import Contrast
-from .estimates import Estimates, estimate, row
+from .estimates import ROUNDING, Estimates, estimate, row
 from .gates import Gate, failures
-from .measures import Measure, by_name, in_words, of_difference
+from .measures import HUNDREDTHS, Measure, by_name, in_words, of_difference
 from .report import assembled
+
+_COLUMNS = {
+    *("episode", "condition", "contrast", "measure", "gate", "value", "threshold", "passed"),
+    *("estimate", "low", "high", "n", "p", "p_holm", "note", "verdict", "evidence", "family"),
+}
 
 
 class MeasuredStudy(Study):
@@ -50,6 +55,14 @@ class MeasuredStudy(Study):
         used = [*(gate.measure for gate in self.gates), *(c.measure for c in self.contrasts)]
         for unknown in (name for name in used if name not in names):
             raise ValueError(f"{unknown!r} is not among `measures`.{suggestion(unknown, names)}")
+        for name in _COLUMNS.intersection(names):
+            raise ValueError(f"tables have a column {name!r} of their own. Rename that measure")
+        checks: list[Gate | Contrast] = [*self.gates, *self.contrasts]
+        for one in checks:
+            if by_name(self.measures)[one.measure].unit in HUNDREDTHS and abs(one.threshold) > 1:
+                raise ValueError(f"a threshold on {one.measure!r} is a share: write 0.05 for 5%")
+        if not all(contrast.family for contrast in self.contrasts):
+            raise ValueError("a contrast's family needs a name, for Holm's correction")
         return self
 
     def estimates(self, trials: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
@@ -60,7 +73,11 @@ class MeasuredStudy(Study):
             for name, held in values.items()
             for m in self.measures
         ]
-        doubts = {c: failures(_guarding(gates, [c.first, c.second])) for c in self.contrasts}
+        # A steady difference as small as rounding would pass a t-test.
+        planned = (
+            c.model_copy(update={"threshold": max(c.threshold, ROUNDING)}) for c in self.contrasts
+        )
+        doubts = {c: failures(_guarding(gates, [c.first, c.second])) for c in planned}
         return verdicts.tested(rows, values, declared, doubts)
 
     def report(self, trials: Mapping[str, pd.DataFrame], estimates: pd.DataFrame) -> Report:
@@ -146,7 +163,10 @@ def _numbers(measure: Measure, column: pd.Series) -> pd.Series:
         numbers = column.astype(float)
     except (TypeError, ValueError):
         raise _fault(f"The measure {measure.name!r} must be a number or a bool in a row") from None
-    if measure.unit == "rate" and not numbers.dropna().between(0, 1).all():
+    if (
+        measure.unit in ("rate", "probability")
+        and not numbers.dropna().between(0, 1 + ROUNDING).all()
+    ):
         raise _fault(f'{measure.name!r} is not between 0 and 1. Give it the unit "number"')
     return numbers
 

@@ -10,7 +10,7 @@ from ..study import Report
 from . import gates as gating
 from .contrasts import Contrast
 from .gates import Gate
-from .measures import Measure, of_difference, written
+from .measures import Measure, in_words, of_difference, written
 
 _MOST_NAMED = 3
 
@@ -68,4 +68,7 @@ def _told(gate: Gate, measure: Measure) -> str:
     if isnan(gate.value):
         return f'"{measure.label}"{where} was not measured'
     value, threshold = (written(x, measure.unit) for x in (gate.value, gate.threshold))
+    value = (
+        in_words(gate.found, measure.unit) if gate.test.startswith("with an interval") else value
+    )
     return f'"{measure.label}"{where} is {value} (wanted: {gate.test} {threshold})'

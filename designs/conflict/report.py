@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import pandas as pd
 
 from ..analysis.figures import intervals
-from ..analysis.measures import in_words
+from ..analysis.measures import HUNDREDTHS, in_words
 from ..analysis.report import assembled
 from ..patching.figures import patch_figure, probe_figure
 from ..study import Report, Section
@@ -93,7 +93,9 @@ def _controls(arms: Mapping[str, pd.DataFrame], smallest: float) -> Section:
             f"place '{index.place}'. Verdict: {index.verdict} ({index.reason})."
         )
     shown = [m for m in arms["own"].index if m not in (*HEADLINE, "dropped")]
-    table = pd.DataFrame({a: f.loc[shown].apply(in_words, axis=1) for a, f in arms.items()})
+    units = {m: MEASURES[m].unit if MEASURES[m].unit in HUNDREDTHS else "" for m in shown}
+    cells = {a: [in_words(f.loc[m], units[m]) for m in shown] for a, f in arms.items()}
+    table = pd.DataFrame(cells, pd.Index(shown, name="measure"))
     return Section("The patch and its controls", "\n\n".join(text), figure, table.reset_index())
 
 

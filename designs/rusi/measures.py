@@ -16,11 +16,13 @@ _RATES = {
     "hits": "says Yes with an injection",
     "false_alarms": "says Yes without one",
 }
-_EFFECTS = {
-    "effect": "weakest effect over its control",
+_LEADS = {
     "selectivity": "accuracy over control tasks",
     "over_words": "accuracy over a bag of words",
     "probe_over_random": "accuracy over random directions",
+}
+_EFFECTS = {
+    "effect": "weakest effect over its control",
     "shift_subspace": "shift by the probed subspace",
     "shift_random": "shift by random subspaces",
     "shift_whole": "shift by the whole residual",
@@ -53,6 +55,7 @@ _EFFECTS = {
 }
 _MEASURES = [
     *(Measure(name, label) for name, label in _RATES.items()),
+    *(Measure(name, label, "points") for name, label in _LEADS.items()),
     *(Measure(name, label, "number") for name, label in _EFFECTS.items()),
 ]
 

@@ -143,3 +143,29 @@ def test_an_unknown_unit_or_test_is_refused():
 def test_rows_that_do_not_fit_the_declarations_are_explained(spoil, message):
     with pytest.raises(BridgelensError, match=message):
         analysed(declaring(), spoil(rows(plain=20, noisy=5)))
+
+
+@pytest.mark.parametrize(
+    ("declared", "message"),
+    [
+        ({"measures": [RIGHT, Measure("n", "says no")]}, "column 'n' of their own"),
+        ({"gates": [Gate("right", 90)]}, "0.05 for 5%"),
+        ({"contrasts": [FALLS.model_copy(update={"threshold": 5})]}, "0.05 for 5%"),
+        ({"contrasts": [FALLS.model_copy(update={"family": ""})]}, "needs a name"),
+    ],
+)
+def test_declarations_that_would_be_misread_are_refused(declared, message):
+    with pytest.raises(ValidationError, match=message):
+        declaring(**declared)
+
+
+def test_steady_values_pass_an_interval_gate_and_rounding_is_no_effect():
+    rises = Contrast(first="noisy", second="plain", measure="lead", predicted="+")
+    study = declaring(gates=[Gate("lead", 0, test="with an interval above")], contrasts=[rises])
+    table = rows(plain=20, noisy=20)
+    for step, verdict in ((1e-7, "short of the threshold"), (1e-2, "as predicted")):
+        lead = 5 + step * (table["condition"] == "noisy") * (1 + table["episode"] / 100)
+        found, report = analysed(study, table.assign(lead=lead))
+        assert report.gates["passed"].all() and found[rises.key].verdict == verdict
+    with pytest.raises(BridgelensError, match="not between 0 and 1"):
+        analysed(declaring([RIGHT, Measure("lead", "its chance", "probability")]), table)

@@ -65,20 +65,28 @@ def test_a_new_edition_changes_the_hash_of_those_who_use_it_alone(toy, monkeypat
             assert (study_code.code_digest(kind) != old) == (kind is affected)
 
 
-def test_a_users_package_is_frozen_with_those_that_it_borrows_from(tmp_path, monkeypatch):
-    files = {
-        "lab/mine/__init__.py": "from bridgelens.designs import Study\n"
-        "from ..tools import LEVEL\nclass Mine(Study): ...",
-        "lab/tools/__init__.py": "LEVEL = 0.95",
-        "lab/other/__init__.py": "",
-    }
-    write(tmp_path, files)
+@pytest.mark.parametrize(
+    ("study", "line", "helper"),
+    [
+        ("lab_a/mine/s", "from ..tools import LEVEL", "lab_a/tools/__init__"),
+        ("lab_b/mine/s", "from .sub.h import LEVEL", "lab_b/mine/sub/h"),
+        ("lab_c/mine/s", "from ..h import LEVEL", "lab_c/h"),
+        ("lab_d/mine/s", "from lab_d.tools.h import LEVEL", "lab_d/tools/h"),
+        ("loose_study", "from loose_helper import LEVEL", "loose_helper"),
+    ],
+)
+def test_a_definition_may_move_to_a_helper_where_it_is_still_watched(
+    tmp_path, monkeypatch, study, line, helper
+):
+    source = "from bridgelens.designs import Study\n{}\nclass Mine(Study): ...".format
+    write(tmp_path, {f"{folder}/__init__.py": "" for folder in Path(study).parents[:-1]})
+    write(tmp_path, {f"{study}.py": source("LEVEL = 0.95")})
     monkeypatch.syspath_prepend(tmp_path)
-    kind = importlib.import_module("lab.mine").Mine
+    kind = importlib.import_module(study.replace("/", ".")).Mine
     before = study_code.code_digest(kind)
-    write(tmp_path, {"lab/other/__init__.py": "LEVEL = 0.5"})
+    write(tmp_path, {f"{study}.py": source(line), f"{helper}.py": "LEVEL = 0.95", "x.py": "X = 1"})
     assert study_code.code_digest(kind) == before
-    write(tmp_path, {"lab/tools/__init__.py": "LEVEL = 0.5"})
+    write(tmp_path, {f"{helper}.py": "LEVEL = 0.5"})
     assert study_code.code_digest(kind) != before
 
 
@@ -122,6 +130,8 @@ TWO = {"b.py": "N = 1", "c.py": "N = 2"}
         ({"a.py": "N = 0"}, {"a.py": "N = None"}),
         ({"a.py": "N = 1\nN = 2"}, {"a.py": "N = 2\nN = 1"}),
         ({"a.py": "L = []\nL.append(1)\nM = L[:]"}, {"a.py": "L = []\nM = L[:]\nL.append(1)"}),
+        ({"a.py": "A = draw()\nB = draw()"}, {"a.py": "B = draw()\nA = draw()"}),
+        ({"a.py": "from .b import round", "b.py": "round = 1"}, {"b.py": "round = 1"}),
         (TWO, {"b.py": "N = 2", "c.py": "N = 1"}),
         (TWO | {"a.py": "from .b import N"}, TWO | {"a.py": "from .c import N"}),
         (
