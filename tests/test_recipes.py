@@ -90,7 +90,7 @@ def test_logit_lens_and_attribution(recipe):
 
 def test_attribution_patching(recipe):
     page, site, kept = recipe("attribution-patching"), "blocks.8.attn.hook_z", []
-    bridge, hooks = page.model.bridge(), [(site, lambda x, hook: kept.append(x))]
+    bridge, hooks = page.model.bridge(), [(site, lambda x, hook: kept.append(x) or x)]
     for prompts in (page.clean, page.swapped):
         logits = bridge.run_with_hooks(ids(page, prompts), fwd_hooks=hooks)
     (gradient,) = torch.autograd.grad(difference(page, logits, page.names).mean(), kept[1])

@@ -78,7 +78,12 @@ class Text:
         return self.ids(text, **options)
 
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
-        """The text that `ids` add to other text, with any space that they begin with."""
+        """The text that `ids` add to other text, with any space that they begin with.
+
+        After a special token, such as a reply's header, they begin a text of their own.
+        """
+        if after and self.special.fullmatch(self._fragment(after[-1:]).strip()):
+            return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
         spelling = self.spell([*after, *ids])
         return spelling.text[spelling.finished[len(after) - 1] if after else 0 :]
 

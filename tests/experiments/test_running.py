@@ -111,7 +111,7 @@ def test_a_run_resumes_on_its_own_commit_and_dtype_when_the_defaults_have_moved(
 ):
     latest, load = {"revision": "first", "dtype": "float32"}, bl.load
 
-    def from_hub(name, dtype, device, revision):
+    def from_hub(name, dtype, device, revision, **template):
         model = load("tiny-model", dtype=dtype or latest["dtype"])
         model.revision = revision or latest["revision"]
         return model
