@@ -65,6 +65,7 @@ def build(study: Localize, trials: Mapping[str, pd.DataFrame], estimates: pd.Dat
         *_detection(answered, results),
     ]
     cuts: list[Gate] = []
+    ranked = ranking.CONTRASTS if study.ranked else ()
     if study.ranked:
         sections.insert(3, ranking.section(study, trials["gradients"], estimates))
         cuts = [g for g in ranking.checked(study, trials["cuts"]) if g.condition != BASELINE]
@@ -73,7 +74,7 @@ def build(study: Localize, trials: Mapping[str, pd.DataFrame], estimates: pd.Dat
         MEASURES,
         [*answered.gates, *answered.report_gates, *cuts],
         _grounds(answered),
-        [*DETECTION, *(c for family in FAMILIES for c in answered.contrasts(family))],
+        [*DETECTION, *ranked, *(c for family in FAMILIES for c in answered.contrasts(family))],
         measures=["own_rule", *LOCATED],
         legend="Only the partner's card holds its fact.",
         sections=sections,

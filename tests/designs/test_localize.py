@@ -217,6 +217,7 @@ def test_cutting_the_top_heads_lowers_claiming_and_cutting_the_last_raises_it(tm
     assert run.artifacts["gradients"].data["without-top-heads"] == [
         list(head) for head in slopes.nlargest(3).index
     ]
+    assert run.report.units["claiming_score_difference"] == "nats"
     assert "Heads by their gradient" in (tmp_path / "report.html").read_text()
 
     gradients, cuts, *_ = study.stages(4, 0)
