@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 import torch
 from jaxtyping import Int
@@ -30,3 +33,10 @@ def taken(x: Tensor, *arrays: Int[np.ndarray, " entry"]) -> Tensor:
 def needs_gradient(*tensors: Tensor | None) -> bool:
     """Whether work on these must take a path that autograd can follow."""
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def cpu_features() -> Mapping[str, Any]:
+    """What torch knows of the CPU. Version 2.10 does not know its name."""
+    if hasattr(torch.cpu, "get_capabilities"):
+        return torch.cpu.get_capabilities()
+    return {"cpu_name": "", "avx512_bf16": torch.cpu._is_avx512_bf16_supported()}

@@ -143,7 +143,9 @@ def _table(grid: Any) -> DataFrame:
                 "of the others, and drop their columns."
             )
         grid = grid.astype({name: str for name in axes if grid[name].dtype == object})
-        means = grid.groupby(axes, sort=False, dropna=False)["value"].mean(skipna=False)
+        means = grid.groupby(axes, sort=False, dropna=False)["value"].agg(
+            lambda rows: rows.mean(skipna=False)
+        )
         return means.unstack(sort=False) if len(axes) == 2 else means.to_frame("").T
     try:
         table = grid if isinstance(grid, DataFrame) else DataFrame(np.atleast_2d(as_list(grid)))

@@ -6,6 +6,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import MISSING, fields
 from typing import Any
 
 import torch
@@ -80,7 +81,10 @@ def _fetched(module: nn.Module, name: str) -> Tensor:
 def _settings(config: Any) -> dict[str, Any]:
     """What differs from the family's defaults, so that a key new to transformers does not count."""
     config = config.get_text_config()
-    usual = config.default_config_fields()
+    declared = {
+        field.name: field.default for field in fields(config) if field.default is not MISSING
+    }
+    usual = getattr(config, "default_config_fields", lambda: declared)()  # New since 5.17.
     idle = ("_", "architectures", "dtype", "output_", "transformers_version", "use_cache")
     given = config.to_dict().items()
     return {k: v for k, v in given if v != usual.get(k) and not k.startswith(idle)}

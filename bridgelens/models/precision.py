@@ -17,7 +17,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from ..devices import needs_gradient
+from ..devices import cpu_features, needs_gradient
 from ..errors import BridgelensError
 from .files import optional_file
 
@@ -39,7 +39,7 @@ def default_dtype(stored: torch.dtype, device: str) -> torch.dtype:
     if device.startswith("cuda") or (device == "auto" and torch.cuda.is_available()):
         fast = stored != torch.bfloat16 or torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        features = torch.cpu.get_capabilities()
+        features = cpu_features()
         fast = device != "mps" and stored == torch.bfloat16
         fast = fast and any(features.get(name) for name in ("amx_bf16", "avx512_bf16"))
     return stored if fast else torch.float32

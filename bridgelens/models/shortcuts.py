@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ..devices import needs_gradient
+from ..devices import cpu_features, needs_gradient
 from .driver import RUNNING
 
 Forward = Callable[[Tensor], Tensor]
@@ -79,7 +79,7 @@ def faster_products(layers: list[Any]) -> dict[nn.Module, Forward]:
 
 
 def _mkl_on_amd() -> bool:
-    return torch.backends.mkl.is_available() and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
+    return torch.backends.mkl.is_available() and "AMD" in cpu_features()["cpu_name"]
 
 
 @cache

@@ -74,7 +74,9 @@ def _attention(arm: Arm) -> Named:
     asked = arm.rows[arm.rows["question"].isin(ASSIGNMENT)]
     if "attention" in asked and asked["attention"].notna().any():
         columns = ["attention", "attention_at_answer", "attention_on_first_token"]
-        means = asked[columns].astype(float).groupby(asked["episode"]).mean(skipna=False)
+        values = asked[columns].astype(float)
+        gaps = values.isna().groupby(asked["episode"]).any()
+        means = values.groupby(asked["episode"]).mean().mask(gaps)
         share, at_answer, sink = means.reindex(arm.facts.index).to_numpy().T
         yield "attention_share", share
         yield "attention_at_answer", at_answer

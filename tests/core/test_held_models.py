@@ -9,11 +9,16 @@ import tiny
 import torch
 import transformers
 from oracle import close, differ
+from packaging.version import Version
 
 import bridgelens as bl
 
 IDS = list(range(5, 25))
 SITE = "blocks.1.hook_resid_pre"
+
+NEWEST = pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.23"), reason="refused on this transformers"
+)
 
 
 def ours(model, *edges):
@@ -115,7 +120,9 @@ SEEING = {
 }
 
 
-@pytest.mark.parametrize("family", SEEING)
+@pytest.mark.parametrize(
+    "family", [pytest.param(f, marks=[NEWEST] * ("qwen" in f)) for f in SEEING]
+)
 def test_the_text_side_of_a_model_that_sees_is_loaded_from_its_folder(family, tmp_path):
     text, vision = SEEING[family]
     text = {**tiny.GROUPED, **text, "vocab_size": tiny.VOCAB, "initializer_range": 0.2}
@@ -142,7 +149,7 @@ GEMMA_4 = {"head_dim": 8, "num_key_value_heads": 2, "num_hidden_layers": 6}
             "normalises its values",
         ),
         ("qwen3_5_text", {**tiny.GROUPED, "num_hidden_layers": 4}, "3 of its 4 .* recurrent state"),
-        ("llama", {"layer_types": ["indexed_attention"] * 3}, "indexed_attention layers choose"),
+        ("llama", {"layer_types": ["compressed_sparse_attention"] * 3}, "attention layers choose"),
     ],
 )
 def test_a_refusal_gives_the_true_cause(family, changes, cause):
@@ -168,7 +175,7 @@ def test_an_offloaded_model_has_its_fingerprint_and_says_what_cannot_be_checked(
 
 
 @pytest.mark.parametrize("window", [3, 8])
-@pytest.mark.parametrize("family", ["moshi", "mistral"])
+@pytest.mark.parametrize("family", [pytest.param("moshi", marks=NEWEST), "mistral"])
 def test_a_window_holds_only_if_the_models_own_mask_has_it(family, window):
     stock = tiny.hf(family, sliding_window=window, ffn_dim=64)
     close(ours(bl.load(stock)), theirs(stock))
@@ -237,8 +244,8 @@ def test_a_context_refuses_a_model_that_has_lost_a_layer():
 def test_the_default_dtype_holds_the_stored_one_whatever_the_config_says(
     stored, fast, tmp_path, monkeypatch
 ):
-    features = {**torch.cpu.get_capabilities(), "amx_bf16": False, "avx512_bf16": fast}
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    features = {"cpu_name": "", "amx_bf16": False, "avx512_bf16": fast}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features, raising=False)
     tiny.hf().to(stored).save_pretrained(tmp_path, max_shard_size="100KB")
     config = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}))
