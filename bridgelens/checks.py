@@ -117,7 +117,9 @@ class _Checks:
             torch.stack([cache[name].cpu() for name in names])
             for cache in (ctx.cache("A"), self.lens_caches[0])
         )
-        return ours.nan_to_num(neginf=0), theirs.where(ours.isfinite(), 0)
+        # A hidden key's score is minus infinity here, and any very low number in TransformerLens.
+        hidden = ours.isneginf() & (theirs < -1e4)
+        return ours.masked_fill(hidden, 0), theirs.masked_fill(hidden, 0)
 
     def by_head(self, site: str) -> Comparison:
         """Takes B's tokens at a site that has a part for each head, and at the whole it feeds."""

@@ -223,3 +223,16 @@ def test_it_works_without_a_script_and_imports_nothing_it_does_not_need(tmp_path
 def test_rounding_in_bfloat16_does_not_get_gpt2_refused():
     """Its logits lie near -100, where bfloat16 steps by 0.5."""
     assert bl.load("openai-community/gpt2", dtype="bfloat16").dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("fault", [torch.nan, -torch.inf])
+def test_the_full_check_fails_a_site_that_is_not_finite(fault, monkeypatch):
+    cache = bl.Context.cache
+
+    def broken(ctx, agent):
+        found = cache(ctx, agent)
+        found.cache_dict.get("hook_embed", torch.zeros(1)).view(-1)[0] = fault
+        return found
+
+    monkeypatch.setattr(bl.Context, "cache", broken)
+    assert bl.check(tiny.pair("llama")[1]).set_index("check")["status"]["hook_embed"] == "failed"
