@@ -11,8 +11,9 @@ from .errors import BridgelensError
 
 if _TYPE_CHECKING:
     from .checks import check
-    from .context import Context, Generation
+    from .context import Context
     from .edges import Ablate, Hook, Inject, Mask, Patch, Record, Rewrite, Splice, Steer
+    from .generation import Generation
     from .graph import Graph
     from .grids import grid
     from .loading import load
@@ -55,8 +56,9 @@ __all__ = [
 
 _HOMES = {
     "checks": ("check",),
-    "context": ("Context", "Generation"),
+    "context": ("Context",),
     "edges": ("Ablate", "Hook", "Inject", "Mask", "Patch", "Record", "Rewrite", "Splice", "Steer"),
+    "generation": ("Generation",),
     "graph": ("Graph",),
     "grids": ("grid",),
     "loading": ("load",),

@@ -4,58 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Literal, cast, overload
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from .engine.calls import audit, decoding, feeding, readout, scoring
+from .engine.calls import arguments, audit, decoding, feeding, readout, scoring
+from .engine.calls.arguments import Agents
 from .engine.calls.sampling import Sampler
 from .engine.calls.schedule import upstream
 from .engine.inputs import encoding
 from .engine.inputs.taking_back import make_room
 from .engine.state.edge import Recorder
-from .engine.state.memory import EMBEDDING, Agent, History, ids_of, length
+from .engine.state.memory import Agent, History, ids_of, length
 from .engine.state.selection import counted_back, first_input_end
 from .engine.state.state import State
 from .engine.watching.observers import Observers
-from .errors import BridgelensError, integer, is_integer, warn_of_nan
+from .errors import BridgelensError, integer, warn_of_nan
+from .generation import Generation, generation
 from .graph import Graph
 from .model import Model
-from .models.text import Text
-from .positions import KINDS
-from .values import as_list
 
 Scores = Float[Tensor, "rows choices"]
 Questions = Iterable[tuple[Any, Any]]
-Agents = str | Sequence[str]
-
-
-@dataclass(frozen=True)
-class Generation:
-    """What one agent generated, row by row.
-
-    Attributes:
-        tokens: Each row's ids, without the stop token.
-        logprobs: The model's log-probability of each, before any temperature or processor.
-    """
-
-    tokens: list[list[int]]
-    _text: Text = field(repr=False, compare=False)
-    _before: list[list[int]] = field(repr=False, compare=False)
-    logprobs: list[list[float]] = field(repr=False, compare=False)
-
-    @property
-    def text(self) -> list[str]:
-        """What each row added to the agent's text, with any space that it begins with."""
-        return list(self._decoded)
-
-    @cached_property
-    def _decoded(self) -> list[str]:
-        return list(map(self._text.decode, self.tokens, self._before))
 
 
 class Context:
@@ -126,9 +99,9 @@ class Context:
                 "feed takes inputs by agent name, as in ctx.feed({'A': 'Hello'})."
             )
         with self._call() as state:
-            rows = {name: _rows(state, name, given) for name, given in inputs.items()}
-            label = label if label == "generated" else _label(label)
-            feeding.feed(state, rows, label, _partners(state, alongside, inputs))
+            rows = {name: arguments.rows(state, name, given) for name, given in inputs.items()}
+            label = label if label == "generated" else arguments.label(label)
+            feeding.feed(state, rows, label, arguments.partners(state, alongside, inputs))
             for name in rows:
                 audit.check_step(state, name)
             state.rewrite()
@@ -212,12 +185,16 @@ class Context:
         )
         logprobs: dict[str, list[Tensor]] = {}
         with self._call() as state:
-            names = _partners(state, agents, ())
-            seeds = _seeds(state, seed)
+            names = arguments.partners(state, agents, ())
+            seeds = arguments.seeds(state, seed)
             own = state.model.stop_ids
             decoder = decoding.Decoder(
                 banned=own if stop is False else (),
-                stops=own if stop is True else () if stop is False else _stops(state, stop),
+                stops=own
+                if stop is True
+                else ()
+                if stop is False
+                else arguments.stops(state, stop),
                 sampler=sampler,
                 seeds=seeds,
                 logprobs=logprobs,
@@ -225,9 +202,9 @@ class Context:
             state.start_clock()
             self._check_hooks(state, names[0])
             count = integer("max_tokens", max_tokens, least=0)
-            decoding.generate(state, names, count, decoder, _label(label))
+            decoding.generate(state, names, count, decoder, arguments.label(label))
         self._state = state
-        return {name: _generation(state, name, logprobs.get(name, [])) for name in names}
+        return {name: generation(state, name, logprobs.get(name, [])) for name in names}
 
     @overload
     def score(
@@ -281,10 +258,10 @@ class Context:
             if any(feeding.continued(state, agent)):
                 state.agents.setdefault(agent, Agent.empty(state.rows))
             held = len(state.agent(agent).histories[0])
-            prompts = [_rows(state, "A prompt", prompt) for prompt, _ in pairs]
+            prompts = [arguments.rows(state, "A prompt", prompt) for prompt, _ in pairs]
             options = [encoding.encode_choices(state.model, choices) for _, choices in pairs]
             state.spread(map(len, options), "A list of choices")
-            partners = _partners(state, alongside, [agent])
+            partners = arguments.partners(state, alongside, [agent])
             state.start_clock()
             self._check_hooks(state, agent)
             # Prompts that take back the same tokens of the memory are scored together.
@@ -365,7 +342,7 @@ class Context:
                 state.agents and agent not in {b.target for b in state.edges}
             ):
                 state.agent(agent)
-            found = read(state, agent, _rows(state, agent, given))
+            found = read(state, agent, arguments.rows(state, agent, given))
             self._check_hooks(state, agent)
         return found
 
@@ -386,55 +363,6 @@ class Context:
         for name in state.observers.hooked():
             if agent not in upstream(state, name):
                 state.agent(name)
-
-
-def _rows(state: State, name: str, given: Any) -> list[Any]:
-    rows = encoding.split_rows(given)
-    if not rows:
-        raise BridgelensError("An input is empty. Give it at least one row.")
-    state.spread([len(rows)], name if name == "A prompt" else f"The input for {name!r}")
-    return rows
-
-
-def _generation(state: State, name: str, ticks: list[Float[Tensor, " rows"]]) -> Generation:
-    histories = state.agents[name].histories
-    tokens = [list(history[-1].ids) for history in histories]
-    before = [[token for token in ids_of(h[:-1]) if token != EMBEDDING] for h in histories]
-    logs = torch.stack(ticks, dim=1).tolist() if ticks else [[]] * len(tokens)
-    logs = [row[: len(ids)] for row, ids in zip(logs, tokens, strict=True)]
-    return Generation(tokens, state.model._text, before, logs)
-
-
-def _label(label: object) -> str | None:
-    if label is None or (isinstance(label, str) and label and label not in KINDS):
-        return label
-    raise BridgelensError(f"A label is any text but 'fed' and 'generated', not {label!r}.")
-
-
-def _partners(state: State, agents: Agents, readers: Iterable[str]) -> list[str]:
-    names = [agents] if isinstance(agents, str) else list(agents or ())
-    for place, name in enumerate(names):
-        state.agent(name)
-        if name in (*readers, *names[:place]):
-            raise BridgelensError(f"Agent {name!r} is named twice in one call. Name it once.")
-    return names
-
-
-def _seeds(state: State, seed: Any) -> list[tuple[int, int]]:
-    listed = as_list(seed)
-    if not isinstance(listed, list) or not listed:
-        return [(integer("seed", listed, least=0), row) for row in range(state.rows)]
-    state.spread([len(listed)], "seed")
-    if len(listed) != state.rows:
-        raise BridgelensError(f"Give one seed for each of the {state.rows} rows, or a single int.")
-    return [(integer("Each seed", each, least=0), 0) for each in listed]
-
-
-def _stops(state: State, stop: Any) -> list[int]:
-    ids = as_list(stop)
-    if not isinstance(ids, list) or not all(map(is_integer, ids)):
-        raise BridgelensError(f"stop must be True, False or a list of token ids, not {stop!r}.")
-    return encoding.token_ids(state.model, ids)
 
 
 def _cache(

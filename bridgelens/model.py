@@ -11,7 +11,7 @@ from .engine.inputs.encoding import encode
 from .engine.passes.interleaving import may_wait
 from .engine.state.memory import History, ids_of, length, truncated
 from .errors import BridgelensError
-from .models.driver import LOCK, modules, user_hooks
+from .models.driver import LOCK, user_hooks
 from .models.fingerprint import switches
 from .models.loaded import Loaded
 from .self_check import checked_bridge, examine
@@ -88,7 +88,7 @@ class Model(Loaded):
         config = self._module.config.get_text_config()
         with LOCK:
             settings = {name: value for name, value in vars(config).items() if name[0] != "_"}
-            now = [settings, self._vocabulary, *modules(self._root)]
+            now = [settings, self._vocabulary, *self._root.modules()]
             if now != self._checked:
                 examine(self)
                 self._checked = [copy.deepcopy(settings), *now[1:]]

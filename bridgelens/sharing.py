@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from .context import Context, Generation, Questions
+from .context import Context, Questions
 from .engine.passes.interleaving import interleaved
 from .errors import BridgelensError
+from .generation import Generation
 
 
 def together(*contexts: Context) -> Together:

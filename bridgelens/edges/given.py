@@ -44,7 +44,7 @@ class Giving(Editor):
         count = (*self._leading(bound, state.model._driver.sites), 1, 1)[1]
         if count == 1:
             return super()._marks(bound, state, thread)
-        chosen = np.array(bound.select(state.model, thread.history, thread.row, False), np.int64)
+        chosen = thread.selected(bound, state)
         for_all_rows = isinstance(at := self._positions(False), tuple) and isinstance(at[0], int)
         if len(chosen) > count or (for_all_rows and len(chosen) < count):
             raise BridgelensError(

@@ -112,7 +112,7 @@ class Patch(Editor):
 
     def _marks(self, bound: Bound, state: State, thread: Thread) -> Tokens:
         """The source token that each token takes."""
-        chosen = np.array(bound.select(state.model, thread.history, thread.row, False), np.int64)
+        chosen = thread.selected(bound, state)
         due = (chosen < thread.stop) & (chosen >= state.agents[self.target].lengths[thread.row])
         marks = np.full(thread.stop, -1)
         marks[chosen[due]] = self._donors(bound, state, thread.row, chosen, due)

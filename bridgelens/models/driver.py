@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 from jaxtyping import Float, Int
@@ -220,22 +220,11 @@ def setting(owner: object, name: str, value: object) -> Iterator[None]:
         setattr(owner, name, before)
 
 
-def modules(model: nn.Module) -> list[nn.Module]:
-    """Several times as fast as torch's own walk, which builds names. Every call walks the model."""
-    found, seen = [model], {id(model), id(None)}
-    for module in found:
-        for child in module._modules.values():
-            if id(child) not in seen:
-                seen.add(id(child))
-                found.append(cast(nn.Module, child))
-    return found
-
-
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """No gradients and no dropout."""
     with torch.no_grad(), ExitStack() as stack:
-        for module in modules(model):
+        for module in model.modules():
             if module.training:
                 stack.enter_context(setting(module, "training", False))
         yield
@@ -260,7 +249,7 @@ def user_hooks(model: nn.Module) -> list[tuple[dict[int, Any], int]]:
     libraries = ("transformers.", "transformer_lens.model_bridge.")
     return [
         (hooks, key)
-        for module in modules(model)
+        for module in model.modules()
         for hooks in (module._forward_hooks, module._forward_pre_hooks)
         for key, hook in hooks.items()
         if not (getattr(hook, "__module__", None) or "").startswith(libraries)

@@ -49,9 +49,8 @@ class Decoder:
             mass = self.sampler.probabilities(logits).cumsum(dim=-1)
             limits = sent(np.array(draws), mass.device)[:, None] * mass[:, -1:]
             picked = torch.searchsorted(mass, limits, right=True)[:, 0]
-        tokens = (
-            picked.where(best > -torch.inf, -1).cpu().numpy()
-        )  # A tick's one wait for the device.
+        # A tick's one wait for the device.
+        tokens = picked.where(best > -torch.inf, -1).cpu().numpy()
         if (tokens[active] < 0).any():
             raise BridgelensError(
                 f"The logits of {name!r} are NaN or rule out every token. Lower the gain or weight "

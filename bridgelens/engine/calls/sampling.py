@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ...errors import BridgelensError, integer, number
 from ...models.loaded import Loaded
-from ..state.memory import EMBEDDING, History, ids_of
+from ..state.memory import History, real_ids
 
 Logits = Float[Tensor, "rows vocab"]
 Processor = Callable[[Any, Logits], Logits]
@@ -64,7 +64,7 @@ class Sampler:
         if not (self.penalty or self.processors):
             return logits
         prompts, written = (
-            [torch.tensor(_real(history[part]), dtype=torch.long) for history in histories]
+            [torch.tensor(real_ids(history[part]), dtype=torch.long) for history in histories]
             for part in (slice(-1), slice(-1, None))
         )
         if self.penalty:
@@ -88,7 +88,7 @@ class Sampler:
 
     def ends(self, model: Loaded, history: History) -> bool:
         """Whether the last token completes a stop string, which may begin in the prompt."""
-        ids = _real(history)[-4 - max(len(string.encode()) for string in self.stop_strings) :]
+        ids = real_ids(history)[-4 - max(len(string.encode()) for string in self.stop_strings) :]
         text = model._text.decode(ids)
         old = len(commonprefix([text, model._text.decode(ids[:-1])]))
         return any(string in text[max(old - len(string) + 1, 0) :] for string in self.stop_strings)
@@ -109,7 +109,3 @@ def _filter(name: str, value: float) -> Processor | None:
 
 def _listed(given: Any) -> list[Any]:
     return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
-
-
-def _real(history: History) -> list[int]:
-    return [token for token in ids_of(history) if token != EMBEDDING]

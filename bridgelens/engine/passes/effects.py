@@ -56,8 +56,9 @@ class Effects:
             self.editors.setdefault(site, []).append(partial(_observe, point))
         self.origins: dict[str, Activations] = {}
         """With gradients, each recorded site's activations as they lie on the model's path."""
-        self.retains = grad and bool(state.acting(Recorder, lane.name))
-        for bound in state.acting(Recorder, lane.name) if grad else ():
+        recorders = state.acting(Recorder, lane.name) if grad else []
+        self.retains = bool(recorders)
+        for bound in recorders:
             for site in bound.sites.keys() & self.keepers.keys():
                 if _retain not in (acts := self.editors.setdefault(site, [])):
                     acts.append(_retain)
@@ -106,8 +107,8 @@ class Effects:
     def at_scores(self, layer: int, scores: kernel.Weights) -> kernel.Weights:
         """Edits and keeps the scores. No edit shows a key that is hidden."""
         site = site_name("attn_scores", layer)
-        hidden = self.view.reading.bias.isneginf()
         if site in self.editors:
+            hidden = self.view.reading.bias.isneginf()
             scores = self._edit_by_key(site, layer, scores).masked_fill(hidden, -torch.inf)
         self.keep(site, lambda cells: taken(scores.transpose(1, 2), *cells), layer)
         return scores

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from greenlet import getcurrent, greenlet
 
-from ...models.driver import modules, user_hooks
+from ...models.driver import user_hooks
 from ...models.fingerprint import switches
 from ...models.loaded import Loaded
 from ..state.state import State
@@ -136,7 +136,6 @@ def _shared(requests: Sequence[_Request]) -> Sequence[list[Outcome] | None]:
 def _stamp(model: Loaded) -> object:
     """All that a computation may change for a while, and that a pass depends on."""
     module = model._module
-    weights = (w for part in modules(module) for w in part._parameters.values() if w is not None)
-    edits = [weight.is_inference() or weight._version for weight in weights]
+    edits = [weight.is_inference() or weight._version for weight in module.parameters()]
     modes = torch.is_inference_mode_enabled(), torch.is_autocast_enabled(model.device.type)
     return model._driver, switches(module), edits, len(user_hooks(module)), modes

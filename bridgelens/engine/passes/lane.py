@@ -34,13 +34,17 @@ class Thread:
     group: int | None = 0
     """Under which number its activations are kept, if at all."""
 
+    def selected(self, bound: Bound, state: State) -> Int[np.ndarray, " token"]:
+        """The tokens of its history that an edge acts on."""
+        return np.array(bound.select(state.model, self.history, self.row, False), np.int64)
+
 
 class Marker(Edge):
     """An edge that acts on single tokens. Those that it marks differently are computed apart."""
 
     def _marks(self, bound: Bound, state: State, thread: Thread) -> Int[np.ndarray, " token"]:
         """For each token, -1 if the edge leaves it alone, or what it needs to know of it."""
-        chosen = np.array(bound.select(state.model, thread.history, thread.row, False), np.int64)
+        chosen = thread.selected(bound, state)
         marks = np.full(thread.stop, -1)
         marks[chosen[chosen < thread.stop]] = 0
         return marks

@@ -61,6 +61,11 @@ def ids_of(history: Sequence[Piece]) -> list[int]:
     return list(itertools.chain.from_iterable(piece.ids for piece in history))
 
 
+def real_ids(history: Sequence[Piece]) -> list[int]:
+    """Without the embeddings."""
+    return [token for token in ids_of(history) if token != EMBEDDING]
+
+
 @dataclass(frozen=True, eq=False)
 class Segment:
     """Rotated keys and values, by layer, for a stretch of an agent's tokens."""

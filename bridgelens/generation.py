@@ -1,0 +1,47 @@
+"""What `Context.generate` returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from .engine.state.memory import real_ids
+from .engine.state.state import State
+from .models.text import Text
+
+
+@dataclass(frozen=True)
+class Generation:
+    """What one agent generated, row by row.
+
+    Attributes:
+        tokens: Each row's ids, without the stop token.
+        logprobs: The model's log-probability of each, before any temperature or processor.
+    """
+
+    tokens: list[list[int]]
+    _text: Text = field(repr=False, compare=False)
+    _before: list[list[int]] = field(repr=False, compare=False)
+    logprobs: list[list[float]] = field(repr=False, compare=False)
+
+    @property
+    def text(self) -> list[str]:
+        """What each row added to the agent's text, with any space that it begins with."""
+        return list(self._decoded)
+
+    @cached_property
+    def _decoded(self) -> list[str]:
+        return list(map(self._text.decode, self.tokens, self._before))
+
+
+def generation(state: State, name: str, ticks: list[Float[Tensor, " rows"]]) -> Generation:
+    histories = state.agents[name].histories
+    tokens = [list(history[-1].ids) for history in histories]
+    before = [real_ids(history[:-1]) for history in histories]
+    logs = torch.stack(ticks, dim=1).tolist() if ticks else [[]] * len(tokens)
+    logs = [row[: len(ids)] for row, ids in zip(logs, tokens, strict=True)]
+    return Generation(tokens, state.model._text, before, logs)
