@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import torch
+
 from .engine.inputs.encoding import encode
 from .engine.passes.interleaving import may_wait
 from .engine.state.memory import History, ids_of, length, truncated
@@ -70,6 +72,20 @@ class Model(Loaded):
         if self._twin is None or self._twin[1] != state:
             self._twin = checked_bridge(self), state
         return self._twin[0]
+
+    def _untrained(self, seed: int) -> Model:
+        """A model of this one's shape, tokenizer and template, with weights as before training.
+
+        They are drawn on the CPU, so that a seed gives the same model on any device.
+        """
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            config = copy.deepcopy(self._module.config)
+            module = type(self._module)._from_config(config, dtype=self.dtype)
+        module.generation_config = copy.deepcopy(self._module.generation_config)
+        twin = Model(module.to(self.device).eval(), self.tokenizer, f"untrained {self.name}", None)
+        twin.usage = self.usage
+        return twin._prompted(self._template.variables, self.date)
 
     @contextmanager
     def _attached(self) -> Iterator[None]:

@@ -236,3 +236,18 @@ def test_the_full_check_fails_a_site_that_is_not_finite(fault, monkeypatch):
 
     monkeypatch.setattr(bl.Context, "cache", broken)
     assert bl.check(tiny.pair("llama")[1]).set_index("check")["status"]["hook_embed"] == "failed"
+
+
+def test_an_untrained_twin_follows_its_seed_and_leaves_the_rest_alone(family):
+    model, chat = family[1], [{"role": "user", "content": "Plan apple"}]
+
+    def logits(which):
+        return bl.Context(which).logits("A", chat)
+
+    before, state = logits(model), torch.get_rng_state()
+    first, again, other = (logits(model._untrained(seed)) for seed in (0, 0, 1))
+    assert torch.equal(torch.get_rng_state(), state)
+    assert torch.equal(first, again)
+    differ(first, other)
+    differ(first, before)
+    assert torch.equal(logits(model), before)
