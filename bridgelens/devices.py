@@ -30,6 +30,16 @@ def taken(x: Tensor, *arrays: Int[np.ndarray, " entry"]) -> Tensor:
     return x.index_select(0, at[0]) if len(at) == 1 else x[at]
 
 
+def picker(at: Int[np.ndarray, " entry"], device: torch.device) -> Tensor | slice:
+    """Indices that are ready for `picked`. A run of neighbours needs no copy."""
+    is_range = (np.diff(at) == 1).all()
+    return slice(int(at[0]), int(at[-1]) + 1) if is_range else sent(at, device)
+
+
+def picked(x: Tensor, which: Tensor | slice) -> Tensor:
+    return x[which] if isinstance(which, slice) else x.index_select(0, which.to(x.device))
+
+
 def needs_gradient(*tensors: Tensor | None) -> bool:
     """Whether work on these must take a path that autograd can follow."""
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
+from jaxtyping import Int
 
 from ..devices import sent
 from ..engine.state.edge import Bound
 from ..engine.state.memory import (
+    Agent,
     History,
     PerRow,
     Segment,
@@ -67,7 +69,7 @@ def _line_up(state: State, target: str, side: str, sources: list[list[Placed]]) 
     """`sources` has each source's links, which share one place."""
     agent = state.agents[target]
     backward = side == "before" and bool(agent.segments)
-    cursor = agent.segments[0].position[:, 0] if backward else agent.next_position
+    cursor = _positions(agent, 0) if backward else agent.next_position
     placed = [links for links in sources if links[0].shift is not None]
     waiting = [links for links in sources if links not in placed]
     for links in placed + (waiting[::-1] if backward else waiting):
@@ -96,9 +98,12 @@ def _line_up(state: State, target: str, side: str, sources: list[list[Placed]]) 
 def _extent(state: State, bound: Placed) -> tuple[PerRow, PerRow]:
     """The first position of a link's fixed memory, and the one after its last."""
     source = state.agents[bound.edge.source]
-    index, position = columns(source.segments, "index"), columns(source.segments, "position")
-    last = np.array([length(fixed(bound, history)) - 1 for history in source.histories])
-    return position[index == 0], position[index == last[:, None]] + 1
+    last = np.array([[length(fixed(bound, history)) - 1] for history in source.histories])
+    return _positions(source, 0), _positions(source, last) + 1
+
+
+def _positions(agent: Agent, token: int | Int[np.ndarray, "rows 1"]) -> PerRow:
+    return columns(agent.segments, "position")[columns(agent.segments, "index") == token]
 
 
 def as_placed(state: State, bound: Placed, segment: Segment) -> Segment:
@@ -109,7 +114,9 @@ def as_placed(state: State, bound: Placed, segment: Segment) -> Segment:
     if not shift.any():
         return segment
     if (moved := bound.moved.get(segment)) is None:
-        keys = state.model._rotation.move(segment.keys, sent(shift, state.model.device))
+        keys = state.model._rotation.move(
+            segment.keys, sent(shift[segment.rows], state.model.device)
+        )
         moved = replace(segment, keys=keys, position=segment.position + shift[:, None])
         for stale in bound.moved.keys() - state.agents[edge.source].segments:
             del bound.moved[stale]

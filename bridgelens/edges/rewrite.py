@@ -81,9 +81,10 @@ class Rewrite(Rewriter):
 
 
 def _joined(agent: Agent, layer: int) -> Memory:
+    whole = [segment.of_rows(np.arange(len(agent.lengths))) for segment in agent.segments]
     return Memory(
-        torch.cat([segment.keys[layer] for segment in agent.segments], dim=2),
-        torch.cat([segment.values[layer] for segment in agent.segments], dim=2),
+        torch.cat([segment.keys[layer] for segment in whole], dim=2),
+        torch.cat([segment.values[layer] for segment in whole], dim=2),
     )
 
 

@@ -19,6 +19,7 @@ from ..engine.state.edge import Bound
 from ..engine.state.memory import (
     History,
     columns,
+    holding,
     length,
     truncated,
 )
@@ -126,25 +127,27 @@ class Splice(Link):
         if not (state.ready(self.source) and (_is_on(self.weight) or self._live)):
             return None
         source = state.agents[self.source]
-        held = np.array([[length(fixed(bound, history))] for history in source.histories])
+        histories = [source.histories[row] for row in lane.rows]
+        held = np.array([[length(fixed(bound, history))] for history in histories])
         segments = [
-            as_placed(state, bound, segment)
-            for segment in source.segments
-            if self._live or ((segment.index >= 0) & (segment.index < held)).any()
+            as_placed(state, bound, segment).of_rows(lane.rows)
+            for segment in holding(source.segments, lane.rows)
+            if self._live or (((at := segment.index[lane.rows]) >= 0) & (at < held)).any()
         ]
         index = columns(segments, "index")
         if self.offset or self.place != "overlay":
             placed = np.where(index >= 0, columns(segments, "position"), 0)
             self._require_room(np.concatenate([placed, lane.position], axis=1), state.model._limit)
-        clock = state.starts[self.source][:, None] + lane.tick
+        clock = state.starts[self.source][lane.rows, None] + lane.tick
         horizon = clock if self._live else np.broadcast_to(held, clock.shape)
         listed = (index[:, None] >= 0) & (index[:, None] < horizon[..., None])
         bias = np.where(index < held, _log(self.weight), _log(self.live_weight)).astype(np.float32)
         bias = np.where(listed, bias[:, None], -np.inf)
-        for row, history in enumerate(source.histories if self.span is not None else ()):
+        for row, history in enumerate(histories if self.span is not None else ()):
             # A live source may have run ahead, and a match counts only once it is complete.
             for seen in np.unique(horizon[row]).tolist():
-                chosen = bound.select(state.model, truncated(history, seen), row, of_source=True)
+                known = truncated(history, seen)
+                chosen = bound.select(state.model, known, int(lane.rows[row]), of_source=True)
                 bias[row][np.ix_(horizon[row] == seen, ~np.isin(index[row], chosen))] = -np.inf
         if not any(isinstance(weight, Tensor) for weight in (self.weight, self.live_weight)):
             return Reach(self, segments, listed, bias)

@@ -61,6 +61,42 @@ def test_many_choices_go_a_few_at_a_time_in_their_own_order(llama, monkeypatch):
     close(scores[1, ::47], Copy(stock, ROWS[1]).score([10, 11], choices[::-47]))
 
 
+def test_a_long_row_pads_neither_the_memory_nor_the_attention_of_short_ones(llama, monkeypatch):
+    model, scored, attend = llama[1], [], kernel.attend
+    rows = [[5 + row, *range(100, 400 if row == 2 else 109)] for row in range(6)]
+    monkeypatch.setattr(kernel, "attend", lambda *a: scored.append(a[1].bias.numel()) or attend(*a))
+    ctx, before = bl.Context(model), model.usage.stored_bytes
+    ctx.feed({"A": rows, "B": rows[::-1]})
+    token = 3 * 2 * 2 * 8 * 4  # Layers, keys and values, heads, width and bytes.
+    assert model.usage.stored_bytes - before == 2 * (301 + 5 * 10) * token
+    assert sum(scored) == 2 * 3 * (301**2 + 5 * 10**2)
+    linked, scored[:] = ctx.fork(bl.Graph(bl.Splice("B", "A", weight=2))), []
+    linked.generate("A", max_tokens=1, stop=False)
+    assert sum(scored) == 3 * (2 * (301 + 5 * 10) + 6)
+
+
+@pytest.mark.parametrize("also", [None, "blocks.1.attn.hook_pattern", "blocks.*.attn.hook_beta"])
+def test_ragged_rows_give_each_rows_own_numbers_and_gradients(llama, also):
+    rows = [[5 + row, *range(100, 400 if row == 1 else 105 + row)] for row in range(4)]
+
+    def results(own, other):
+        vector = torch.ones(32, requires_grad=True)
+        ctx = bl.Context(llama[1], bl.Graph(bl.Steer("B", SITE, vector)), grad=True)
+        ctx.feed({"A": own, "B": other})
+        watching = [bl.Record("A", also, positions=-1)] if also else []
+        ctx = ctx.fork(bl.Graph(bl.Splice("B", "A", place="before"), *watching))
+        ctx.feed({"A": other})
+        ctx.generate("A", max_tokens=2, stop=False)
+        scores = ctx.score("A", [10], [[3, 4], [5]])
+        return scores, torch.autograd.grad(scores.sum(), vector)[0]
+
+    scores, gradient = results(rows, rows[::-1])
+    alone = [results([own], [other]) for own, other in zip(rows, rows[::-1], strict=True)]
+    close(scores, torch.cat([each for each, _ in alone]))
+    close(gradient, sum(each for _, each in alone))
+    assert gradient.abs().max() > 1e-2
+
+
 def test_many_small_feeds_leave_few_segments(llama):
     (stock, model), ids = llama, list(range(100, 250))
     ctx = bl.Context(model)

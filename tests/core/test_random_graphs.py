@@ -8,6 +8,7 @@ import torch
 from oracle import close
 
 import bridgelens as bl
+from bridgelens.engine.passes import bands
 
 ROWS, AGENTS = 3, "ABC"
 WIDE = ["hook_embed", *(f"blocks.{n}.hook_{k}" for n in range(3) for k in ("resid_pre", "mlp_out"))]
@@ -78,10 +79,13 @@ def case(request):
     return Case(request.param)
 
 
-def test_a_batch_equals_its_rows_alone_and_packing_equals_plain_passes(case):
+def test_a_batch_equals_its_rows_alone_and_packing_equals_plain_passes(case, monkeypatch):
     together = case.results([0, 1, 2])
     close(together, torch.cat([case.results([row]) for row in range(ROWS)]))
     close(together, case.results([0, 1, 2], bl.Hook("A", "hook_embed", lambda x, hook: x)))
+    monkeypatch.setattr(bands, "_GAP", 1)
+    monkeypatch.setattr(bands, "_SAVED", 1)
+    close(together, case.results([0, 1, 2]))
 
 
 def test_cached_decoding_equals_reading_the_same_tokens_in_one_feed(case):

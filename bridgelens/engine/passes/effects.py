@@ -16,10 +16,11 @@ from torch import Tensor
 from ...devices import sent, taken
 from ...errors import BridgelensError
 from ...models.driver import Scoring
-from ...models.sites import Sites, by_key, no_key, site_name
+from ...models.sites import Sites, by_key, kind_of, no_key, site_name
 from ..state.edge import Bound, Recorder
 from ..state.memory import Kept
 from . import kernel
+from .bands import bands
 from .lane import Cells, Lane, Marker
 from .view import View
 
@@ -40,10 +41,9 @@ class Editor(Marker):
 
 
 class Effects:
-    def __init__(self, lane: Lane, grad: bool) -> None:
+    def __init__(self, lane: Lane, grad: bool, plain: bool) -> None:
         self.state = state = lane.state
         self.lane, self._grad = lane, grad
-        self.view = View(state, lane)
         self.keepers = lane.keepers()
         self.kept: list[tuple[int, Bound, str, Kept]] = []
         # Not bound methods: a cycle would keep dropped forks alive until the collector runs.
@@ -62,6 +62,12 @@ class Effects:
             for site in bound.sites.keys() & self.keepers.keys():
                 if _retain not in (acts := self.editors.setdefault(site, [])):
                     acts.append(_retain)
+        # Users' code, and the sites inside attention, need all rows in one grid.
+        whole = plain or any(map(_in_attention, [*self.editors, *self.keepers]))
+        parts = [lane.rows] if whole else bands(lane)
+        self.views = [View(state, lane.band(rows)) for rows in parts]
+        self.view = self.views[0]
+        """For where there is only one."""
 
     def edit(self, site: str, x: Activations) -> Activations:
         for act in self.editors[site]:
@@ -87,8 +93,9 @@ class Effects:
                 kept = replace(kept, origin=self.origins[site], cells=flat)
             self.kept.append((group, bound, site, kept))
 
-    def attend(self, layer: int, q: kernel.Queries, scoring: Scoring) -> kernel.Queries:
-        reading = self.view.reading
+    def attend(
+        self, layer: int, q: kernel.Queries, reading: kernel.Reading, scoring: Scoring
+    ) -> kernel.Queries:
         if not (self.editors or self.keepers):
             return kernel.attend(q, reading, scoring)[0]
         pattern, beta = site_name("pattern", layer), site_name("beta", layer)
@@ -172,6 +179,10 @@ class Effects:
             f"What a hook at {name} returned", given if result is None else result, given.shape
         )
         return (result.transpose(1, 2) if turned else result).to(x).where(self.valid(x), x)
+
+
+def _in_attention(site: str) -> bool:
+    return by_key(site) or kind_of(site) == "beta"
 
 
 def _retain(effects: Effects, site: str, x: Activations) -> Activations:

@@ -6,6 +6,7 @@ tree, so that tokens with the same past and the same edges acting on them take o
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from ...errors import BridgelensError
 from ..state.edge import Bound, Edge
-from ..state.memory import History, ids_of, length
+from ..state.memory import History, Rows, ids_of, length
 from ..state.state import State
 
 Grid = Int[np.ndarray, "rows column"]
@@ -55,6 +56,7 @@ class Lane:
         self.name, self.threads = name, threads
         self.agent = state.agents[name]
         self.state = state
+        self.rows: Rows = np.arange(state.rows)
         self.markers = state.acting(Marker, name)
         offset = self.agent.next_position - self.agent.lengths
         needed = max(length(thread.history) + offset[thread.row] for thread in threads)
@@ -105,6 +107,20 @@ class Lane:
     @property
     def shape(self) -> tuple[int, int]:
         return self.index.shape
+
+    def band(self, rows: Rows) -> Lane:
+        """What attention needs of some rows, with no more columns than they fill."""
+        if len(rows) == len(self.rows):
+            return self
+        band, cells = copy.copy(self), np.s_[rows, : self.valid[rows].sum(axis=1).max()]
+        band.rows = rows
+        for grid in ("parent", "index", "valid", "position", "tick"):
+            setattr(band, grid, getattr(self, grid)[cells])
+        band.marks = {bound: marks[cells] for bound, marks in self.marks.items()}
+        band.row_marks = {
+            place: self.row_marks[row] for place, row in enumerate(rows) if row in self.row_marks
+        }
+        return band
 
     def ancestry(self) -> Bool[np.ndarray, "rows query key"]:
         """Which new tokens each one sees. Padding sees itself, so that no softmax is empty."""

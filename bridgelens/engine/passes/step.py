@@ -7,16 +7,16 @@ does it get a plain padded batch instead, an agent at a time.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from ...devices import index, sent, taken
+from ...devices import index, picked, picker, sent, taken
 from ...errors import BridgelensError
 from ...models.driver import Scoring, Tap, Tokens
 from ...models.sites import EMBED, UNEMBED, by_key, on_demand, site_name
@@ -25,6 +25,7 @@ from ..state.memory import LINEAGES, Agent, Kept
 from . import kernel
 from .effects import Effects
 from .lane import Grid, Lane
+from .view import View
 
 
 @dataclass
@@ -46,19 +47,20 @@ class _Part:
     flat: Grid
     """Where each cell's token lies in the flat sequence."""
     lineage: Grid
-    gather: Tensor | slice = field(init=False)
-    """`flat`, ready to pick with."""
+    gathers: dict[Lane, Tensor | slice] = field(default_factory=dict)
+    """For the lane and each of its bands, its part of `flat`, ready to pick with."""
     ending: Tensor | slice = field(init=False)
     """Each row's last token."""
     last: dict[str, Tensor] | None = None
     """Their activations, if the pass ends the input of some row."""
 
-    def grid(self, x: Tokens) -> Float[Tensor, "rows column ..."]:
-        return _picked(x, self.gather).unflatten(0, self.flat.shape)
+    def within(self, grid: Grid, band: Lane) -> Int[np.ndarray, " cell"]:
+        return grid[band.rows, : band.shape[1]].ravel()
 
-
-def _picked(x: Tokens, which: Tensor | slice) -> Tokens:
-    return x[which] if isinstance(which, slice) else x.index_select(0, which.to(x.device))
+    def grid(self, x: Tokens, band: Lane) -> Float[Tensor, "rows column ..."]:
+        if band not in self.gathers:
+            self.gathers[band] = picker(self.within(self.flat, band).clip(min=0), x.device)
+        return picked(x, self.gathers[band]).unflatten(0, band.shape)
 
 
 class Step(Tap):
@@ -70,7 +72,8 @@ class Step(Tap):
         self.grad = state.grad and torch.is_grad_enabled()
         self._phases: tuple[str, ...] = ("edit", "keep")
         tokens: dict[object, tuple[int, int]] = {}
-        self._parts = parts = [_share(Effects(lane, self.grad), tokens, plain) for lane in lanes]
+        parts = [_share(Effects(lane, self.grad, plain), tokens, plain) for lane in lanes]
+        self._parts, self._bands = parts, [(p, view) for p in parts for view in p.effects.views]
         self.view = parts[0].effects.view
         self._watched = {site for p in parts for site in (*p.effects.editors, *p.effects.keepers)}
         self.demanded = sorted(filter(on_demand, self._watched))
@@ -83,19 +86,21 @@ class Step(Tap):
         def tensor(array: np.ndarray) -> Tensor:
             return sent(array, state.model.device)
 
-        def picker(array: np.ndarray) -> Tensor | slice:
-            is_range = (np.diff(array) == 1).all()
-            return slice(int(array[0]), int(array[-1]) + 1) if is_range else tensor(array)
+        def banded(grid: Callable[[_Part], Grid]) -> Int[np.ndarray, " cell"]:
+            return np.concatenate([p.within(grid(p), view.lane) for p, view in self._bands])
 
         # The first cell that holds a token stands for it. In a plain batch padding has tokens too.
-        cells = np.concatenate([part.flat.ravel() for part in parts])
+        cells = banded(lambda part: part.flat)
         real = np.flatnonzero(cells >= 0)
         first = real[np.unique(cells[real], return_index=True)[1]]
-        self._first = picker(first)
+        self._first = picker(first, state.model.device)
         shape = lanes[0].shape if plain else (1, -1)
+        ids, positions = (
+            banded(lambda p: p.effects.lane.ids),
+            banded(lambda p: p.effects.lane.position),
+        )
         self.ids, self.positions = (
-            tensor(np.concatenate([grid.ravel() for grid in grids])[first].clip(min=0)).view(shape)
-            for grids in ([lane.ids for lane in lanes], [lane.position for lane in lanes])
+            tensor(x[first].clip(min=0)).view(shape) for x in (ids, positions)
         )
         reads = [
             [
@@ -110,10 +115,10 @@ class Step(Tap):
         # A slice would keep all of a long input's activations alive, so only a tick takes one.
         is_tick = not plain and all(lane.shape[1] == 1 for lane in lanes)
         for part, lane in zip(parts, lanes, strict=True):
-            part.gather = picker(part.flat.clip(min=0).ravel())
             if store and any(thread.reads for thread in lane.threads):
                 part.last = {}
-                part.ending = (picker if is_tick else tensor)(_at_end(part.flat, lane).clip(min=0))
+                ends = _at_end(part.flat, lane).clip(min=0)
+                part.ending = (picker if is_tick else sent)(ends, state.model.device)
 
     def run(self) -> list[Outcome]:
         logits = self._model._driver.run(self)
@@ -122,7 +127,7 @@ class Step(Tap):
         usage = self._model.usage
         usage.tokens += self.ids.numel()
         usage.passes += 1
-        usage.stored_bytes += sum(part.effects.view.stored_bytes for part in self._parts)
+        usage.stored_bytes += sum(view.stored_bytes for _, view in self._bands)
         return [
             Outcome(
                 logits,
@@ -150,7 +155,7 @@ class Step(Tap):
                 if name in self._watched:
                     part.effects.keep(name, lambda cells, flat=part.flat: taken(x, flat[cells]))  # type: ignore[misc]
                 if part.last is not None:
-                    part.last[name] = _picked(x, part.ending)
+                    part.last[name] = picked(x, part.ending)
         return x
 
     def _embed(self, x: Tokens) -> Tokens:
@@ -167,7 +172,7 @@ class Step(Tap):
     def _edit(self, name: str, x: Tokens) -> Tokens:
         for part in self._parts:
             if name in part.effects.editors:
-                edited = part.effects.edit(name, part.grid(x))
+                edited = part.effects.edit(name, part.grid(x, part.effects.lane))
                 cells = np.nonzero(part.effects.lane.valid)
                 x = x.index_put(index(x, part.flat[cells]), taken(edited, *cells))
         return x
@@ -189,20 +194,20 @@ class Step(Tap):
         self, layer: int, q: Tokens, k: Tokens, v: Tokens, scoring: Scoring, window: int | None
     ) -> Tokens:
         outputs = []
-        for part in self._parts:
-            queries, keys, values = (part.grid(x).transpose(1, 2) for x in (q, k, v))
-            part.effects.view.read(layer, keys, values, window, self._store)
-            outputs.append(
-                part.effects.attend(layer, queries, scoring).transpose(1, 2).flatten(0, 1)
-            )
-        return _picked(outputs[0] if len(outputs) == 1 else torch.cat(outputs), self._first)
+        for part, view in self._bands:
+            queries, keys, values = (part.grid(x, view.lane).transpose(1, 2) for x in (q, k, v))
+            reading = view.read(layer, keys, values, window, self._store)
+            z = part.effects.attend(layer, queries, reading, scoring)
+            outputs.append(z.transpose(1, 2).flatten(0, 1))
+        return picked(outputs[0] if len(outputs) == 1 else torch.cat(outputs), self._first)
 
 
 def _share(effects: Effects, tokens: dict[object, tuple[int, int]], plain: bool) -> _Part:
     """Gives each cell its place in the flat sequence, beside the `tokens` already there."""
     lane = effects.lane
     # A token that is recorded with gradients needs its own, and not the sum over those like it.
-    private = np.full(lane.shape, plain or bool(effects.view.links) or effects.retains)
+    linked = any(view.links for view in effects.views)
+    private = np.full(lane.shape, plain or linked or effects.retains)
     for marks in lane.marks.values():
         private |= marks >= 0
     flat, lineage = np.full(lane.shape, -1), np.zeros(lane.shape, dtype=np.int64)
@@ -226,9 +231,11 @@ def _at_end(grid: Grid, lane: Lane) -> np.ndarray:
 def _advanced(part: _Part, logits: Tensor, reads: Sequence[np.ndarray]) -> Agent:
     lane = part.effects.lane
     agent, added = lane.agent, lane.valid.sum(axis=1)
+    views = part.effects.views
+    held = (segment for segment in agent.segments if all(segment is not v.tail for v in views))
     agent = replace(
         agent,
-        segments=part.effects.view.segments(),
+        segments=(*held, *map(View.segment, views)),
         lengths=agent.lengths + added,
         next_position=agent.next_position + added,
         lineage=np.where(added > 0, _at_end(part.lineage, lane), agent.lineage),

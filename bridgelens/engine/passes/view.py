@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 
 from ...devices import sent
 from ..state.edge import Bound, Edge
-from ..state.memory import History, Segment, columns
+from ..state.memory import History, Segment, columns, holding
 from ..state.state import State
 from .kernel import Plan, Reading
 from .lane import Cells, Lane, Marker
@@ -69,19 +69,24 @@ class Reach:
 
 
 class View:
+    """Of one band of a lane."""
+
     reading: Reading
     """What the current layer reads."""
 
     def __init__(self, state: State, lane: Lane) -> None:
-        self._state, self._lane = state, lane
+        self._state, self.lane = state, lane
         reaches = (b.edge._reach(b, state, lane) for b in state.acting(Link, lane.name))
         self.links: list[Reach] = list(filter(None, reaches))
         self._masks = state.acting(Hider, lane.name)
-        self._held = held = lane.agent.segments
+        held = holding(lane.agent.segments, lane.rows)
+        self._memory = self._held = [segment.of_rows(lane.rows) for segment in held]
         self._new = Segment((), (), lane.index, lane.position, growing=lane.shape[1] <= _SHORT)
-        self._tail: Segment | None = None
-        if self._new.growing and held and held[-1].growing and held[-1].index.shape[1] < _TAIL:
-            self._held, self._tail = held[:-1], held[-1]
+        self.tail: Segment | None = None
+        """The agent's segment that the new tokens join."""
+        has_room = held and held[-1].growing and held[-1].index.shape[1] < _TAIL
+        if self._new.growing and has_room and np.array_equal(held[-1].rows, lane.rows):
+            self._held, self.tail = self._memory[:-1], held[-1]
         self._keys: list[Tensor] = []
         self._values: list[Tensor] = []
         self._biases: dict[object, tuple[Tensor, dict[bool, Plan]]] = {}
@@ -95,9 +100,9 @@ class View:
         store: bool = True,
     ) -> Reading:
         """Takes a layer's new keys and values, and returns all that the layer attends to."""
-        if self._tail:
-            keys = torch.cat([self._tail.keys[layer], keys], dim=2)
-            values = torch.cat([self._tail.values[layer], values], dim=2)
+        if self.tail:
+            keys = torch.cat([self.tail.keys[layer], keys], dim=2)
+            values = torch.cat([self.tail.values[layer], values], dim=2)
         if store:
             keys, values = keys.contiguous(), values.contiguous()
             self._keys.append(keys)
@@ -128,12 +133,12 @@ class View:
     @property
     def stored_bytes(self) -> int:
         """The size of the new keys and values, without the tail that they joined."""
-        new = self._lane.shape[1]
+        new = self.lane.shape[1]
         return sum(x.nbytes // x.shape[2] * new for x in (*self._keys, *self._values))
 
-    def segments(self) -> tuple[Segment, ...]:
-        """The agent's memory after the pass."""
-        parts = [self._tail, self._new] if self._tail else [self._new]
+    def segment(self) -> Segment:
+        """What the pass has stored, in place of any `tail`."""
+        parts = [self._memory[-1], self._new] if self.tail else [self._new]
         new = replace(
             self._new,
             keys=tuple(self._keys),
@@ -141,7 +146,7 @@ class View:
             index=columns(parts, "index"),
             position=columns(parts, "position"),
         )
-        return (*self._held, new)
+        return new.among(self.lane.rows, self._state.rows)
 
     def listed(self, layer: int, cells: Cells | tuple[()] = ()) -> Bool[np.ndarray, "... key"]:
         """Which keys belong in the pattern of each of these tokens, or of all."""
@@ -153,16 +158,14 @@ class View:
 
     @cached_property
     def _own(self) -> Visible:
-        lane = self._lane
-        held = [
-            np.repeat(s.index[:, None] >= 0, lane.shape[1], axis=1) for s in lane.agent.segments
-        ]
+        lane = self.lane
+        held = [np.repeat(s.index[:, None] >= 0, lane.shape[1], axis=1) for s in self._memory]
         return np.concatenate([*held, lane.ancestry()], axis=-1)
 
     def _bias(
         self, links: Sequence[Reach], masks: Sequence[Bound], window: int | None
     ) -> Float[np.ndarray, "rows heads_or_1 query key"]:
-        lane = self._lane
+        lane = self.lane
         by_head = any(link.edge.heads for link in links) or any(mask.edge.heads for mask in masks)
         heads = np.arange(self._state.model.n_heads if by_head else 1)
 
@@ -171,13 +174,13 @@ class View:
 
         own = np.repeat(self._own[:, None], len(heads), axis=1)
         for bound in masks:
-            index = columns([*lane.agent.segments, self._new], "index")
+            index = columns([*self._memory, self._new], "index")
             own &= ~(bound.edge._hidden(bound, lane, index)[:, None] & chosen(bound.edge))
         blocks = [np.where(chosen(link.edge), link.bias[:, None], -np.inf) for link in links]
         bias = np.concatenate([*blocks, np.where(own, np.float32(0), -np.inf)], axis=-1)
         if window:
             spliced = [segment for link in links for segment in link.segments]
-            position = columns([*spliced, *lane.agent.segments, self._new], "position")
+            position = columns([*spliced, *self._memory, self._new], "position")
             distance = lane.position[:, None, :, None] - position[:, None, None]
             bias = np.where(distance < window, bias, -np.inf)
         return bias

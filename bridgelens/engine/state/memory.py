@@ -12,13 +12,15 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from ...devices import taken
+from ...devices import picked, picker, taken
 
 EMBEDDING = -1
 """The id of a token that was given as an embedding."""
 LINEAGES = itertools.count(1)
 
 PerRow: TypeAlias = Int[np.ndarray, " rows"]
+Rows: TypeAlias = Int[np.ndarray, " some"]
+"""The numbers of some rows, in rising order."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,14 +72,55 @@ def real_ids(history: Sequence[Piece]) -> list[int]:
 class Segment:
     """Rotated keys and values, by layer, for a stretch of an agent's tokens."""
 
-    keys: tuple[Float[Tensor, "rows key_head column d"], ...]
-    values: tuple[Float[Tensor, "rows key_head column d"], ...]
+    keys: Sequence[Float[Tensor, "stored key_head column d"]]
+    values: Sequence[Float[Tensor, "stored key_head column d"]]
     index: Int[np.ndarray, "rows column"]
     """Which of the agent's tokens each column holds, or -1 for padding."""
     position: Int[np.ndarray, "rows column"]
     """The position that the model saw."""
     growing: bool = False
     """Whether it is a tail of short inputs, to which the next one is joined."""
+    stored: Rows | None = None
+    """The rows that its keys and values are of, if not all. The others have only padding."""
+
+    @property
+    def rows(self) -> Rows:
+        return np.arange(len(self.index)) if self.stored is None else self.stored
+
+    def of_rows(self, rows: Rows) -> Segment:
+        """As if there were only these rows. One that it lacks gets another's keys, as padding."""
+        if self.stored is None and len(rows) == len(self.index):
+            return self
+        at = np.searchsorted(self.rows, rows).clip(max=len(self.rows) - 1)
+        keys, values = _Picked(self.keys, at), _Picked(self.values, at)
+        return Segment(keys, values, self.index[rows], self.position[rows], self.growing)
+
+    def among(self, rows: Rows, count: int) -> Segment:
+        """Undoes `of_rows`: its rows are these, of `count` in all."""
+        if len(rows) == count:
+            return self
+        shape = count, self.index.shape[1]
+        index, position = np.full(shape, -1), np.zeros(shape, dtype=np.int64)
+        index[rows], position[rows] = self.index, self.position
+        return replace(self, index=index, position=position, stored=rows)
+
+
+class _Picked(Sequence[Tensor]):
+    """Some rows of each layer's tensor. Any copy is made when that layer needs it."""
+
+    def __init__(self, layers: Sequence[Tensor], at: Rows) -> None:
+        self._layers, self._at = layers, picker(at, layers[0].device)
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+    def __getitem__(self, layer: Any) -> Any:
+        return picked(self._layers[layer], self._at)
+
+
+def holding(segments: Sequence[Segment], rows: Rows) -> list[Segment]:
+    """Those that store any of these rows."""
+    return [s for s in segments if s.stored is None or np.isin(rows, s.stored).any()]
 
 
 @dataclass(frozen=True, eq=False)

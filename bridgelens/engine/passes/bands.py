@@ -1,0 +1,41 @@
+"""Sorts a lane's rows into bands of like length, so that no row is padded far past its own."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..state.memory import PerRow, Rows
+from .lane import Lane
+from .view import Link
+
+_GAP, _SAVED = 32, 512
+"""A band costs operations of its own, so it must spare that many cells in a row, and in all."""
+
+
+def bands(lane: Lane) -> list[Rows]:
+    """The rows of a band are alike in their new tokens, and in the segments that they read.
+
+    A band with no new token is left out.
+    """
+    state, widths = lane.state, lane.valid.sum(axis=1)
+    read = [lane.name, *(bound.source for bound in state.acting(Link, lane.name))]
+    traits = [
+        np.isin(lane.rows, segment.stored)
+        for name in read
+        if name in state.agents
+        for segment in state.agents[name].segments
+        if segment.stored is not None
+    ]
+    groups = [lane.rows]
+    if traits:
+        kinds = np.unique(traits, axis=1, return_inverse=True)[1].ravel()
+        groups = [np.flatnonzero(kinds == kind) for kind in range(kinds.max() + 1)]
+    return [band for rows in groups for band in _by_width(rows, widths) if widths[band].any()]
+
+
+def _by_width(rows: Rows, widths: PerRow) -> list[Rows]:
+    top = widths[rows].max()
+    is_short = widths[rows] <= min(2 * top // 3, top - _GAP)
+    if (top - widths[rows[is_short]]).sum() < _SAVED:
+        return [rows]
+    return [rows[~is_short], *_by_width(rows[is_short], widths)]
