@@ -55,6 +55,11 @@ class Condition:
     retries: bool = False
     attention: bool = False
 
+    @property
+    def decodes(self) -> bool:
+        """Whether some agent writes while it is questioned."""
+        return bool(self.alongside) or any(isinstance(q, OpenReport) for q in self.questions)
+
 
 def block_at(depth: float, n_layers: int) -> int:
     """The block at a share of the depth, counted from 0: two thirds of the paper's 36 is 23."""

@@ -6,7 +6,8 @@ A row is one closed answer, with the log-probability of each candidate, or one t
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from functools import partial
+from itertools import chain, groupby
 from operator import itemgetter
 from typing import Any
 
@@ -21,24 +22,51 @@ from .questions import OPEN_REPORT, Asked
 Row = dict[str, Any]
 
 _BETA, _PATTERN = "blocks.*.attn.hook_beta", "blocks.*.attn.hook_pattern"
+_SHARING = 64
+"""With this many rows in a pass, reading the weights is a small part of it."""
 
 
 def run(episodes: Sequence[Episode], conditions: Iterable[Condition]) -> list[Row]:
-    """Every condition's rows, by episode. Given a generator, it holds one condition at a time."""
+    """Every condition's rows, by episode.
+
+    Those that go a token at a time share their passes, a few at once. Given a generator, it holds
+    the others one at a time.
+    """
+    from bridgelens.sharing import interleaved
+
+    found: list[list[Row]] = []
+    waiting: dict[int, Condition] = {}
+
+    def flush() -> None:
+        calls = [partial(_rows, episodes, condition) for condition in waiting.values()]
+        model = next(iter(waiting.values())).ctx.model
+        for number, rows in zip(waiting, interleaved(model, calls), strict=True):
+            found[number] = rows
+        waiting.clear()
+
+    for number, condition in enumerate(conditions):
+        found.append([] if condition.decodes else _rows(episodes, condition))
+        if condition.decodes:
+            waiting[number] = condition
+            if len(waiting) * len(episodes) >= _SHARING:
+                flush()
+    if waiting:
+        flush()
+    return by_episode(chain(*found))
+
+
+def _rows(episodes: Sequence[Episode], condition: Condition) -> list[Row]:
+    facts = [
+        {"episode": episode.number, "condition": condition.name, **known}
+        for episode, known in zip(episodes, condition.facts or [{}] * len(episodes), strict=True)
+    ]
     rows = []
-    for condition in conditions:
-        facts = [
-            {"episode": episode.number, "condition": condition.name, **known}
-            for episode, known in zip(
-                episodes, condition.facts or [{}] * len(episodes), strict=True
-            )
-        ]
-        for known, texts in zip(facts, condition.written, strict=False):
-            rows += [{**known, **text} for text in texts]
-        for is_open, group in groupby(condition.questions, lambda q: isinstance(q, OpenReport)):
-            asked: list[Any] = list(group)
-            rows += (_open if is_open else _closed)(condition, asked, facts)
-    return by_episode(rows)
+    for known, texts in zip(facts, condition.written, strict=False):
+        rows += [{**known, **text} for text in texts]
+    for is_open, group in groupby(condition.questions, lambda q: isinstance(q, OpenReport)):
+        asked: list[Any] = list(group)
+        rows += (_open if is_open else _closed)(condition, asked, facts)
+    return rows
 
 
 def by_episode(rows: Iterable[Row]) -> list[Row]:

@@ -6,9 +6,10 @@ Every state is computed once and forked.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import starmap
 from typing import TYPE_CHECKING, Any
 
 import bridgelens as bl
@@ -40,11 +41,13 @@ def episode_rows(
         if c.reads_memory or c.hidden or c.two_way or (writes and c.header != "none")
     ]
     batch = _Batch(study, model, episodes, fitted, {c.sender for c in read})
-    conditions = (
-        batch.condition(route, receiver)
+    asked = [
+        (route, receiver)
         for route in study.conditions
         for receiver in ("AB" if route.two_way or (two_way and route.name == BASELINE) else "A")
-    )
+    ]
+    batch.reflect(starmap(_reflection, asked))
+    conditions = starmap(batch.condition, asked)
     return by_episode([*batch.notes(), *run(episodes, conditions)])
 
 
@@ -66,6 +69,20 @@ def calibration_rows(
         for layer in layers:
             rows += graphs.calibration_rows(ctx.cache(agent), layer, held)
     return by_episode(rows)
+
+
+_Reflection = tuple[Route, bool]
+"""The route that holds while the receiver reflects, and whether its partner writes too."""
+
+
+def _reflection(condition: Route, receiver: str) -> _Reflection:
+    """A kept link and its cut have the same one."""
+    partner_writes = condition.live or condition.two_way or receiver == "B"
+    route = condition.but(timing="kept")
+    if condition.timing == "question":
+        route = _UNLINKED.but(header=condition.header, partner=condition.partner)
+    is_plain = not (route.linked or partner_writes or route.header != "none")
+    return _UNLINKED if is_plain else route, partner_writes
 
 
 @dataclass(frozen=True)
@@ -111,7 +128,7 @@ class _Batch:
         }
         self.agents = ["A", *sorted(partners)]
         self._prompted: dict[Route, bl.Context] = {}
-        self._reflected: dict[tuple[Route, bool], _State] = {}
+        self._reflected: dict[_Reflection, _State] = {}
 
         self.ctx = bl.Context(model)
         system = {"role": "system", "content": cards.SYSTEM}
@@ -148,7 +165,7 @@ class _Batch:
         study, casts = self.study, self.casts[receiver]
         if study.gives_unused(route):  # Roles follow what the partner really holds.
             casts = [self.vocabulary.cast(cast.episode.swapped()) for cast in casts]
-        state = self.reflected(route, route.live or route.two_way or receiver == "B")
+        state = self.reflected(_reflection(route, receiver))
         messages = self._messages(route)
         written: list[list[Row]] = [[] for _ in casts]
         for row, script in enumerate(self.scripts[receiver]):
@@ -189,26 +206,31 @@ class _Batch:
             self._prompted[key] = ctx
         return self._prompted[key]
 
-    def reflected(self, condition: Route, partner_writes: bool) -> _State:
-        """The state saved after the reflection, which a kept link and its cut share."""
-        if not self.study.reflection:
-            return _State(self.ctx, {})
-        route = condition.but(timing="kept")
-        if condition.timing == "question":
-            route = _UNLINKED.but(header=condition.header, partner=condition.partner)
-        if not (route.linked or partner_writes or route.header != "none"):
-            route = _UNLINKED
-        if (route, partner_writes) not in self._reflected:
-            partner = route.sender
-            if partner_writes and not route.linked:
-                start, writers = self.reflected(route, False), [partner]
-            else:
-                start = _State(self.prompted(route), {})
-                writers = ["A", partner] if partner_writes else ["A"]
-            ctx = start.ctx.fork(self._graph(route))
-            written = ctx.generate(*writers, max_tokens=self.study.reflection_tokens, stop=False)
-            self._reflected[route, partner_writes] = _State(ctx, {**start.written, **written})
-        return self._reflected[route, partner_writes]
+    def reflected(self, reflection: _Reflection) -> _State:
+        self.reflect([reflection])
+        return self._reflected.get(reflection, _State(self.ctx, {}))
+
+    def reflect(self, reflections: Iterable[_Reflection]) -> None:
+        """Saves the state after each. Those with the same writers share their passes."""
+        groups: dict[tuple[str, ...], dict[_Reflection, _State]] = {}
+        for reflection in reflections if self.study.reflection else ():
+            if reflection not in self._reflected:
+                writers, start = self._start(*reflection)
+                groups.setdefault(writers, {})[reflection] = start
+        for writers, group in groups.items():
+            # One may have been needed meanwhile, for the start of another.
+            if starts := {key: group[key] for key in group if key not in self._reflected}:
+                forks = [start.ctx.fork(self._graph(route)) for (route, _), start in starts.items()]
+                tokens = self.study.reflection_tokens
+                written = bl.together(*forks).generate(*writers, max_tokens=tokens, stop=False)
+                for (key, start), ctx, new in zip(starts.items(), forks, written, strict=True):
+                    self._reflected[key] = _State(ctx, {**start.written, **new})
+
+    def _start(self, route: Route, partner_writes: bool) -> tuple[tuple[str, ...], _State]:
+        """Who writes in a reflection, and from which state."""
+        if partner_writes and not route.linked:
+            return (route.sender,), self.reflected(_reflection(route, "A"))
+        return ("A", route.sender)[: 1 + partner_writes], _State(self.prompted(route), {})
 
     def _graph(self, condition: Route) -> bl.Graph:
         graph, partner = bl.Graph(), condition.sender
@@ -225,7 +247,7 @@ class _Batch:
             return [[] for _ in self.casts["A"]]
         partner = condition.sender
         if self.study.reflection:
-            unlinked = self.reflected(_UNLINKED.but(partner=condition.partner), True)
+            unlinked = self.reflected(_reflection(_UNLINKED.but(partner=condition.partner), "B"))
             words = [[ids] for ids in unlinked.written[partner].tokens]
         else:
             words = [[script.note] for script in self.scripts[partner]]

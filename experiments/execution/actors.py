@@ -10,6 +10,8 @@ from typing import Any
 import ray
 import torch
 from ray import exceptions
+from ray.util import remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from bridgelens import BridgelensError
 from bridgelens.designs import Artifact
@@ -17,6 +19,7 @@ from bridgelens.designs import Artifact
 from ..differences import bullets, differences
 from ..manifest import Outline, changed_items, outlines
 from ..terminal import Logger
+from . import places
 from .cluster import Claim
 from .job import Job
 from .pool import Died, Outcome, Pool
@@ -51,6 +54,7 @@ class Actors(Pool):
     ) -> None:
         self._job, self._claims, self._outline, self._logger = job, claims, outline, logger
         self._class = ray.remote(max_concurrency=2)(_Actor)  # a batch, and how far it is
+        self._places: dict[int, Any] = {}
         self._actors: dict[int, Any] = {}
         self._calls: dict[int, Any] = {}
         self._starting: set[int] = set()
@@ -58,19 +62,27 @@ class Actors(Pool):
         self._setups: dict[int, Setup] = {}
 
     def start(self) -> None:
-        count = len(self._claims)
-        self._logger.say(f"Loading {self._job.protocol.model} on {count} Ray worker(s)")
-        for worker in range(count):
+        places.patience()  # A bad value is refused now, and not when the last node has gone.
+        found = places.free_now(self._claims) or [places.awaited(self._claims[0], self._logger)]
+        self._places = dict(enumerate(found))
+        if len(found) < len(self._claims):
+            self._logger.warn(f"Ray has room for {len(found)} of {len(self._claims)} workers now.")
+        self._logger.say(f"Loading {self._job.protocol.model} on {len(found)} Ray worker(s)")
+        for worker in self._places:
             self._hire(worker)
         while self._starting:
             self.wait()
-        self.setups = [self._setups[worker] for worker in range(count)]
-        first = self.setups[0]
-        self._logger.say(f"Every worker holds the weights {first.weights!s:.12}, in {first.dtype}")
+        first = next(iter(self._setups.values()))
+        # One that lost its node while it loaded is given no batch, but keeps its number.
+        self.setups = [self._setups.get(worker, first) for worker in range(len(found))]
+        self._logger.say(
+            f"Every worker holds the weights {first.weights!s:.12}, in {first.dtype} on "
+            f"{first.device.partition(':')[0]}"
+        )
 
     def stop(self) -> None:
-        for actor in self._actors.values():
-            ray.kill(actor)
+        for worker in list(self._places):
+            self._dismiss(worker)
 
     def idle(self) -> list[int]:
         return [worker for worker in self._actors if worker not in self._calls]
@@ -81,9 +93,14 @@ class Actors(Pool):
         self._calls[worker] = self._actors[worker].batch.remote(stage, picked, artifacts)
 
     def wait(self) -> dict[int, Outcome]:
-        (ready,), _ = ray.wait(list(self._calls.values()))
-        worker = next(worker for worker, call in self._calls.items() if call == ready)
-        del self._calls[worker]
+        while True:
+            if lost := [w for w in self._starting if places.is_lost(self._places[w])]:
+                self._move(lost[0])
+                return {}
+            if ended := ray.wait(list(self._calls.values()), timeout=1)[0]:
+                break
+        worker = next(worker for worker, call in self._calls.items() if call == ended[0])
+        ready = self._calls.pop(worker)
         was_starting = worker in self._starting
         try:
             result = ray.get(ready)
@@ -100,22 +117,42 @@ class Actors(Pool):
         return {} if was_starting else {worker: result}
 
     def under_way(self) -> float:
-        busy = [
-            self._actors[worker] for worker in self._calls.copy().keys() - self._starting.copy()
-        ]
+        actors, calls = self._actors.copy(), self._calls.copy()
+        busy = [actors[worker] for worker in (actors.keys() & calls) - self._starting.copy()]
         try:
             return sum(ray.get([actor.under_way.remote() for actor in busy], timeout=1))
         except exceptions.RayError:  # `wait` deals with a worker that has died.
             return 0
 
     def _hire(self, worker: int) -> None:
-        claim = self._claims[worker]
-        device = self._job.device or ("cuda" if claim.get("num_gpus") else None)
-        self._actors[worker] = actor = self._class.options(**claim).remote()
-        self._calls[worker] = actor.start.remote(
-            replace(self._job, device=device), claim["num_cpus"]
-        )
+        place = self._places[worker]
+        cores, gpus = (int(place.bundle_specs[0].get(kind, 0)) for kind in ("CPU", "GPU"))
+        job = replace(self._job, device=self._job.device or ("cuda" if gpus else None))
+        there = PlacementGroupSchedulingStrategy(place)
+        options = self._class.options(num_cpus=cores, num_gpus=gpus, scheduling_strategy=there)
+        self._actors[worker] = actor = options.remote()
+        self._calls[worker] = actor.start.remote(job, cores)
         self._starting.add(worker)
+
+    def _dismiss(self, worker: int) -> None:
+        if actor := self._actors.pop(worker, None):
+            ray.kill(actor)
+        remove_placement_group(self._places.pop(worker))
+        self._calls.pop(worker, None)
+        self._starting.discard(worker)
+
+    def _move(self, worker: int) -> None:
+        """Finds room for a worker whose node has gone. Only the last worker waits for it."""
+        self._dismiss(worker)
+        claim = self._claims[worker]
+        if (found := places.free_now([claim])) or not self._actors:
+            self._places[worker] = found[0] if found else places.awaited(claim, self._logger)
+            self._hire(worker)
+        else:
+            self._logger.warn(
+                f"Worker {worker + 1} has lost its node, and no other has room. Going on with "
+                f"{len(self._actors)}."
+            )
 
     def _replace(self, worker: int, death: Died) -> None:
         self._failed_starts[worker] += worker in self._starting

@@ -8,30 +8,22 @@ import os
 import socket
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
-from unittest.mock import patch
 
 import ray
 import torch
 
 from bridgelens import BridgelensError
 
+from ..terminal import Logger
+from .confinement import confined
 from .resources import Resources
 
 Claim = dict[str, int]
-"""What Ray sets aside for one worker: `num_cpus` and `num_gpus`."""
-
-_ENVIRONMENT = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this means loopback only
-    "RAY_worker_niceness": "0",  # at Ray's own 15, any other program would starve the run
-    "RAY_enable_worker_prestart": "0",
-    "RAY_prestart_worker_first_driver": "0",
-}
+"""What Ray sets aside for one worker: how many of `CPU` and of `GPU`."""
 
 
 @contextmanager
-def connected(resources: Resources) -> Iterator[list[Claim]]:
+def connected(resources: Resources, logger: Logger) -> Iterator[list[Claim]]:
     """A claim for each worker. A Ray that the caller has started is used, and left running."""
     if resources.device not in (None, "cpu", "cuda", "mps", "auto"):
         raise BridgelensError(
@@ -44,33 +36,43 @@ def connected(resources: Resources) -> Iterator[list[Claim]]:
             f"This process is connected to another Ray than {resources.ray}. Use that one with "
             "ray='auto', or call ray.shutdown() first."
         )
+    is_local = ours and resources.ray in (None, "local")
+    if is_local and resources.device == "cuda" and not torch.cuda.is_available():
+        raise BridgelensError("This machine has no GPU. Give --device cpu, or join a cluster.")
     try:
-        if ours and resources.ray in (None, "local"):
+        if is_local:
             start_local(resources.workers or 1)
+            if not (at := ray.get_runtime_context().gcs_address).startswith(("127.", "[::1]")):
+                logger.warn(
+                    f"Ray listens at {at}, and not on loopback alone, since it was imported before "
+                    "this run. To keep it there, set RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0."
+                )
         elif ours:
             _join(str(resources.ray))
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        yield claims(nodes, resources.workers, resources.device)
+        wanted = claims(nodes, resources.workers, resources.device)
+        if not is_local and resources.device in (None, "auto") and "GPU" not in wanted[0]:
+            logger.warn(
+                "No node of this Ray has a GPU, so the run is on CPUs. Give --device cuda to wait "
+                "for one, or --device cpu if you mean this."
+            )
+        yield wanted
     finally:
         if ours:
             ray.shutdown()
 
 
 def start_local(workers: int) -> None:
-    """A Ray that listens on loopback and contacts no other address.
-
-    Even with the dashboard and usage reports off, Ray starts the dashboard's process, which asks
-    the metadata services of three clouds where it is. No option stops that, so the method that
-    starts it is replaced. Ray also asks Google's about any TPUs, unless told that there are none.
-    """
-    with patch.dict(os.environ, _ENVIRONMENT), patch("ray._private.node.Node.start_api_server"):
-        _init(
+    with confined() as own:
+        ray.init(
             "local",
             num_cpus=max(min(workers, os.cpu_count() or 1), torch.get_num_threads()),
             num_gpus=torch.cuda.device_count(),
-            resources={"TPU": 0},
+            resources={"TPU": 0},  # or Ray would look for some
             object_store_memory=256 << 20,  # only rows and artifacts pass, and more spills to disk
             include_dashboard=False,
+            runtime_env={"env_vars": own},
+            logging_level=logging.ERROR,
         )
 
 
@@ -83,6 +85,8 @@ def claims(
     counts = [int(node[kind]) for node in nodes if node.get(kind, 0) >= 1]
     whole = kind == "GPU" and device != "auto"
     workers = workers or max(1, sum(counts) if whole else len(counts))
+    if kind == "GPU" and not counts:  # A cluster may add nodes once it is asked for them.
+        return [{"CPU": 1, "GPU": 1}] * workers
     if workers > sum(counts):
         raise BridgelensError(
             f"Ray has {sum(counts)} {kind}s, and {workers} workers need one each. Lower --workers"
@@ -90,8 +94,7 @@ def claims(
         )
     shares = range(1 if whole else math.ceil(sum(counts) / workers), 0, -1)
     share = next(k for k in shares if sum(count // k for count in counts) >= workers)
-    claim = {"num_cpus": 1, "num_gpus": share} if kind == "GPU" else {"num_cpus": share}
-    return [claim] * workers
+    return [{"CPU": 1, kind: share}] * workers
 
 
 def _join(address: str) -> None:
@@ -101,15 +104,9 @@ def _join(address: str) -> None:
             if not (host and port.isdecimal() and int(port) < 2**16):
                 raise ValueError("it is not HOST:PORT")
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-        _init(address)
+        ray.init(address, logging_level=logging.ERROR)
     except (OSError, ValueError, ImportError, RuntimeError) as error:
         raise BridgelensError(
             f"Cannot join Ray at {address}: {error}. On a machine of the cluster, give --ray the "
             "address that `ray start --head` printed, or auto."
         ) from None
-
-
-def _init(address: str, **options: Any) -> None:
-    # Otherwise Ray finds this machine's address by opening a socket to a public DNS server.
-    with patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False):
-        ray.init(address, logging_level=logging.ERROR, **options)

@@ -15,6 +15,7 @@ from bridgelens.designs import Artifact, Stage
 from ..manifest import Outline
 from ..protocol import Plan
 from ..terminal import Logger
+from .confinement import confined
 from .resources import Resources
 from .worker import Batch, Setup, Worker, load
 
@@ -93,12 +94,13 @@ def opened(
             "pip install '.[ray]'."
         )
 
-    from .actors import Actors
-    from .cluster import connected
-    from .job import Job
+    with confined():  # Ray reads some settings when it is imported.
+        from .actors import Actors
+        from .cluster import connected
+        from .job import Job
 
     job = Job.of(plan, resources.device)
-    with connected(resources) as claims:
+    with connected(resources, logger) as claims:
         actors = Actors(job, claims, outline, logger)
         try:
             actors.start()

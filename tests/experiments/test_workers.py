@@ -13,11 +13,12 @@ import sys
 import time
 from dataclasses import replace
 from pathlib import Path
+from urllib.request import getproxies
 
 import pandas as pd
 import psutil
 import pytest
-import ray
+import requests
 import tiny
 import together
 
@@ -25,9 +26,15 @@ import bridgelens as bl
 from bridgelens import experiments
 from bridgelens.designs.probing import Probing
 from bridgelens.experiments import protocol
-from bridgelens.experiments.execution import cluster
-from bridgelens.experiments.execution.job import Job
+from bridgelens.experiments.execution.confinement import confined
 from bridgelens.experiments.probe_files import read_examples
+
+with confined():
+    import ray
+    from ray.cluster_utils import Cluster
+
+    from bridgelens.experiments.execution import cluster
+    from bridgelens.experiments.execution.job import Job
 
 RUN = ("run", "toy.toml", "--out", "out")
 MAIN = "from bridgelens.experiments.cli import main; main()"
@@ -46,7 +53,7 @@ def mortal(toy, here, last_act=lambda: None):
 
     class Mortal(toy):
         def measure(self, model, batch, artifacts):
-            (here / f"worker-{os.getpid()}").write_text(str(os.nice(0)))
+            (here / f"worker-{os.getpid()}").write_text(f"{os.nice(0)} {getproxies().get('http')}")
             try:
                 (here / "died").touch(exist_ok=False)
             except FileExistsError:
@@ -60,14 +67,14 @@ def mortal(toy, here, last_act=lambda: None):
 def test_a_dead_worker_is_replaced_and_ray_keeps_to_loopback(
     toy, here, capsys, monkeypatch, assert_unbroken
 ):
-    commands, addresses, written, fsync = [], [], [], os.fsync
+    commands, addresses, written, fsync = {}, [], [], os.fsync
     before = {(c.laddr, c.raddr) for c in psutil.Process().net_connections()}
 
     def watched(descriptor):
         written.append(descriptor)
         if len(written) == 3:
             for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
-                commands.append(" ".join(process.cmdline()))
+                commands[" ".join(process.cmdline())] = process.environ().get("http_proxy")
                 ends = {(c.laddr, c.raddr) for c in process.net_connections()} - before
                 addresses.extend(end.ip for pair in ends for end in pair if end)
         fsync(descriptor)
@@ -85,14 +92,32 @@ def test_a_dead_worker_is_replaced_and_ray_keeps_to_loopback(
 
     workers = {int(file.name.partition("-")[2]) for file in here.glob("worker-*")}
     assert len(workers) >= 2 and os.getpid() not in workers
-    assert {file.read_text() for file in here.glob("worker-*")} == {str(os.nice(0))}
+    assert {file.read_text() for file in here.glob("worker-*")} == {
+        f"{os.nice(0)} {getproxies().get('http')}"
+    }
     files = [file for file in (here / "out").rglob("[!.]*") if file.is_file()]
     assert len(written) == len(files) + 1  # this process wrote them all, the manifest twice
 
     assert any("raylet" in command for command in commands)
-    assert not any("dashboard.py" in command for command in commands)  # it asks cloud metadata
+    assert {proxy for command, proxy in commands.items() if "dashboard.py" in command} == {
+        "http://"
+    }
     plain = {address.removeprefix("::ffff:") for address in addresses}
     assert plain and all(ipaddress.ip_address(address).is_loopback for address in plain)
+
+
+def test_no_plain_request_leaves_a_confined_process(monkeypatch):
+    monkeypatch.setenv("NO_PROXY", "*")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.setblocking(False)
+        url = f"http://127.0.0.1:{server.getsockname()[1]}"
+        with confined(), pytest.raises(requests.exceptions.InvalidProxyURL):
+            requests.get(url, timeout=0.1)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+        with pytest.raises(requests.ReadTimeout):
+            requests.get(url, timeout=0.1)
+        server.accept()[0].close()
 
 
 STUCK = """
@@ -184,6 +209,67 @@ class TestOnARunningRay:
         )
 
 
+def fatal_to(toy, node, raylet):
+    """The sample study, whose first batch of `main` on that node takes the node down."""
+
+    class Fatal(toy):
+        def measure(self, model, batch, artifacts):
+            if ray.get_runtime_context().get_node_id() == node:
+                os.kill(raylet, signal.SIGKILL)
+                os.kill(os.getpid(), signal.SIGKILL)
+            while all(each["Alive"] for each in ray.nodes()):  # Until Ray has noticed.
+                time.sleep(0.1)
+            time.sleep(0.5)
+            return super().measure(model, batch, artifacts)
+
+    return Fatal()
+
+
+class TestOnTwoNodes:
+    """Each node has one core."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def nodes(cls, own_token):
+        node = {"num_cpus": 1, "num_gpus": 0, "resources": {"TPU": 0}}
+        node |= {"object_store_memory": 80 << 20}
+        soon = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 300}
+        with confined():
+            head = node | {"include_dashboard": False, "no_monitor": True, "_system_config": soon}
+            nodes = Cluster(initialize_head=True, head_node_args=head)
+            nodes.add_node(**node)
+        ray.init(nodes.address)
+        yield nodes
+        ray.shutdown()
+        nodes.shutdown()
+
+    def test_a_run_takes_what_is_free_and_times_out_if_nothing_is(
+        self, nodes, toy, here, command, monkeypatch, assert_unbroken
+    ):
+        monkeypatch.setenv("BRIDGELENS_RAY_WAIT", "1")
+        said = command(*RUN, "--ray", "auto", "--device", "cuda", status=1)
+        assert "Waiting up to 1 s for 1 CPU and 1 GPU" in said and "0 of 0 GPUs" in said
+        others = [ray.util.placement_group([{"CPU": 1}]) for _ in range(2)]
+        assert all(other.wait(30) for other in others)
+        said = command(*RUN, "--ray", "auto", status=1)
+        assert "no node with 1 CPU free in 1 s. Free now: 0 of 2 CPUs" in said
+        ray.util.remove_placement_group(others.pop())
+        said = command(*RUN, "--ray", "auto")
+        ray.util.remove_placement_group(others.pop())
+        assert "room for 1 of 2 workers" in said and "so the run is on CPUs" in said
+        assert_unbroken()
+
+    def test_a_run_outlives_a_node(self, nodes, toy, here, capsys, assert_unbroken):
+        [node] = nodes.worker_nodes
+        study = fatal_to(toy, node.node_id, node.all_processes["raylet"][0].process.pid)
+        options = {"model": "tiny-model", "dtype": "float32", "n": 6, "seed": 3, "device": "cpu"}
+        experiments.run(study, **options, ray="auto", out="out")
+        printed = capsys.readouterr().err
+        assert "on 2 Ray worker" in printed and "no other has room. Going on with 1" in printed
+        assert "on CPUs" not in printed
+        assert_unbroken()
+
+
 def test_a_users_modules_reach_a_machine_that_lacks_them(toy, here, monkeypatch):
     (here / "code/far_away").mkdir(parents=True)
     (here / "code/its_helper.py").write_text("GAIN = 7.0")
@@ -208,11 +294,11 @@ def test_a_users_modules_reach_a_machine_that_lacks_them(toy, here, monkeypatch)
 @pytest.mark.parametrize(
     ("workers", "device", "count", "claim"),
     [
-        (None, None, 6, {"num_cpus": 1, "num_gpus": 1}),
-        (2, "cuda", 2, {"num_cpus": 1, "num_gpus": 1}),
-        (None, "auto", 2, {"num_cpus": 1, "num_gpus": 2}),
-        (None, "cpu", 3, {"num_cpus": 8}),
-        (5, "cpu", 5, {"num_cpus": 5}),
+        (None, None, 6, {"CPU": 1, "GPU": 1}),
+        (2, "cuda", 2, {"CPU": 1, "GPU": 1}),
+        (None, "auto", 2, {"CPU": 1, "GPU": 2}),
+        (None, "cpu", 3, {"CPU": 8}),
+        (5, "cpu", 5, {"CPU": 5}),
     ],
 )
 def test_each_worker_claims_its_own_device(workers, device, count, claim):
@@ -237,7 +323,7 @@ def test_what_ray_cannot_do_is_refused_before_it_starts(toy, command, monkeypatc
 
 def test_a_local_ray_offers_no_more_cores_than_there_are(monkeypatch):
     asked = {}
-    monkeypatch.setattr(cluster, "_init", lambda address, **options: asked.update(options))
+    monkeypatch.setattr(ray, "init", lambda address, **options: asked.update(options))
     cluster.start_local(4000)
     with pytest.raises(bl.BridgelensError, match="Lower --workers"):
         cluster.claims([{"CPU": asked["num_cpus"]}], 4000, "cpu")
