@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-oldest
+.PHONY: setup demo test test-oldest gpu
 
 setup: .venv/installed
 
@@ -19,6 +19,13 @@ test-oldest:
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install --constraint constraints-oldest.txt --editable ".[dev,ray]"
 	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest --numprocesses auto --maxprocesses 3 --dist loadfile
+
+GPU := $(BIN)/python -m bridgelens.experiments.benchmarks --model random-qwen3-4b --device cuda --dtype bfloat16
+
+gpu: setup
+	$(GPU) sample --rows 100
+	$(BIN)/pytest tests/core/test_devices.py
+	$(GPU) batch questions decoding forks growth --repeats 1
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

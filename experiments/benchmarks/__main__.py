@@ -16,6 +16,7 @@ from .setup import MODEL, RANDOM, Setup
 
 class Name(StrEnum):
     batch = "batch"
+    sample = "sample"
     questions = "questions"
     decoding = "decoding"
     forks = "forks"
@@ -41,16 +42,18 @@ def main(
 ) -> None:
     """Times bridgelens and its peers in turn. `difference` is the largest from our numbers."""
     setup = Setup(model, dtype, device, rows, repeats)
-    offline = [Name.questions, Name.decoding, Name.forks, Name.growth]
+    offline = [name for name in Name if name not in (Name.sweep, Name.circuit)]
     try:
-        if model == RANDOM and Name.batch in (names or ()):
-            raise bl.BridgelensError(f"{RANDOM} has no tokenizer, so `batch` needs another model.")
         for name in names or (offline if model == RANDOM else Name):
             module = import_module(f"{__package__}.{name}")
             print(f"\n{module.__doc__}", flush=True)
-            print(module.benchmark(setup).to_string(float_format="{:.3g}".format, na_rep=""))
+            print(module.benchmark(setup).to_string(float_format=_figure, na_rep=""))
     except bl.BridgelensError as error:
         sys.exit(f"Error: {error}")
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
 if __name__ == "__main__":

@@ -13,10 +13,12 @@ from .setup import Setup
 from .stock import Copy
 
 CHOICES, FEEDS, FORKS, TOKENS = 5000, 500, 6, 24
+LONG, ROWS, SHORT = 800, 31, 10
 
 
 def benchmark(setup: Setup) -> DataFrame:
     shapes = {
+        f"one row of {LONG}, {ROWS} of {SHORT}": _ragged,
         f"{CHOICES:,} choices": _choices,
         f"{FEEDS} small feeds": _feeds,
         f"{FORKS} linked forks": _forks,
@@ -24,6 +26,18 @@ def benchmark(setup: Setup) -> DataFrame:
     return concat(
         {name: race(setup.model, *made(setup), {}, setup.repeats) for name, made in shapes.items()}
     )
+
+
+def _ragged(setup: Setup) -> tuple[Way, dict[str, Way]]:
+    long, short = setup.ids(1, LONG).tolist(), setup.ids(ROWS, SHORT).tolist()
+
+    def logits(*parts: list[list[int]]) -> Tensor:
+        contexts = [bl.Context(setup.model) for _ in parts]
+        for ctx, rows in zip(contexts, parts, strict=True):
+            ctx.feed({"A": rows})
+        return torch.cat([ctx.logits("A") for ctx in contexts])
+
+    return lambda: logits(long + short), {"in two contexts": lambda: logits(long, short)}
 
 
 def _choices(setup: Setup) -> tuple[Way, dict[str, Way]]:

@@ -15,6 +15,8 @@ from torch.overrides import TorchFunctionMode
 
 import bridgelens as bl
 
+from ..execution.memory import Meter
+
 OURS, LIMIT = "bridgelens", "its linear layers alone"
 _TOLERANCE = 2e-3
 
@@ -37,16 +39,21 @@ def race(
 ) -> DataFrame:
     """The ways take turns, `repeats` times, and the `slow` ones run once.
 
-    Each one's fastest time counts, since other work on the machine can only add to it.
+    Each one's fastest time counts, since other work on the machine can only add to it. Its
+    memory is the most that it took on top of what was in use before.
     """
     with torch.no_grad():
         with _Products(model) as products:  # This also warms up what all the ways share.
             expected = _timed(ours)[0].values
         ways = {OURS: ours, LIMIT: products.replay, **peers}
         seconds: dict[str, list[float]] = {name: [] for name in (*ways, *slow)}
-        difference = {}
+        difference, peak, meter = {}, dict.fromkeys(seconds, 0), Meter(model.device)
         for name, way in [*list(ways.items()) * repeats, *slow.items()]:
-            found, took = _timed(way)
+            meter.release()
+            resting = meter.used()
+            with meter.watching():
+                found, took = _timed(way)
+            peak[name] = max(peak[name], meter.peak - resting)
             seconds[name].append(took)
             if name not in (OURS, LIMIT):
                 compared = found.values - expected[found.ran]
@@ -61,6 +68,7 @@ def race(
     return table.assign(
         **{"times ours": table["seconds"] / table["seconds"][OURS]},
         slowest=[max(times) for times in seconds.values()],
+        MB=[size / 1e6 for size in peak.values()],
         difference=[difference.get(name, math.nan) for name in seconds],
     )
 

@@ -9,27 +9,16 @@ from typing import Any
 import torch
 from jaxtyping import Int
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
 
 import bridgelens as bl
 from bridgelens.loading import _device
 
+from . import standin
 from .stock import Copy
 
 MODEL, RANDOM = "HuggingFaceTB/SmolLM2-135M-Instruct", "random-qwen3-4b"
 MEMORY, WEIGHT = 350, 2.0
 LINK = bl.Graph(bl.Splice("B", "A", weight=WEIGHT))
-
-_QWEN3_4B = {
-    "vocab_size": 151_936,
-    "hidden_size": 2560,
-    "intermediate_size": 9728,
-    "num_hidden_layers": 36,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "tie_word_embeddings": True,
-}
 
 
 @dataclass(frozen=True)
@@ -44,11 +33,7 @@ class Setup:
     def model(self) -> bl.Model:
         if self.name != RANDOM:
             return bl.load(self.name, dtype=str(self.dtype), device=self.device)
-        torch.manual_seed(0)
-        with torch.device(_device(None if self.device == "auto" else self.device)):
-            config = AutoConfig.for_model("qwen3", **_QWEN3_4B)
-            made = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, self.dtype))
-        return bl.load(made.eval())
+        return standin.model(self.dtype, _device(None if self.device == "auto" else self.device))
 
     @property
     def stock(self) -> Any:

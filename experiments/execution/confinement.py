@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "",  # or a cluster may report that reports are off
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this means loopback only
     "RAY_worker_niceness": "0",  # at Ray's own 15, any other program would starve the run
     "RAY_enable_worker_prestart": "0",

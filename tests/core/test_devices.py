@@ -6,6 +6,7 @@ import pytest
 import tiny
 import torch
 from oracle import close, differ
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
@@ -190,6 +191,35 @@ def test_no_layer_waits_for_cuda():
         return sum("called a synchronizing" in str(warning.message) for warning in caught)
 
     assert 0 < waits(1) == waits(3)
+
+
+@needs_cuda
+@pytest.mark.parametrize("bias_heads", [1, 32])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_grouped_heads_under_a_bias_reach_a_fused_cuda_kernel(dtype, bias_heads):
+    torch.manual_seed(0)
+    q = torch.randn(2, 32, 45, 128, dtype=dtype, device="cuda")
+    k, v = torch.randn(2, 2, 8, 301, 128, dtype=dtype, device="cuda")
+    bias = torch.randn(2, bias_heads, 45, 301) + torch.full((45, 301), -torch.inf).triu(257)
+    reading = kernel.Reading(k.split(200, 2), v.split(200, 2), bias.cuda())
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]):
+        z = kernel.attend(q, reading, Scoring(0.09))[0]
+    q, k, v = (x.float().repeat_interleave(32 // x.shape[1], 1) for x in (q, k, v))
+    expected = (q @ k.mT * 0.09 + bias.cuda()).softmax(-1) @ v
+    close(z.float(), expected, atol=1e-4 if dtype == torch.float32 else 0.05)
+
+
+@needs_cuda
+def test_cuda_memory_does_not_grow_with_the_square_of_the_length():
+    model = bl.load(tiny.hf("qwen3", max_position_embeddings=2**15).cuda())
+
+    def peak(length):
+        torch.cuda.reset_peak_memory_stats()
+        resting = torch.cuda.memory_allocated()
+        bl.Context(model).feed({"A": [5] * length})
+        return torch.cuda.max_memory_allocated() - resting
+
+    assert peak(2**15) < 6 * peak(2**13)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

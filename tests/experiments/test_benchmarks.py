@@ -5,7 +5,16 @@ import tiny
 import torch
 
 import bridgelens as bl
-from bridgelens.experiments.benchmarks import batch, decoding, forks, questions, race
+from bridgelens.experiments.benchmarks import (
+    batch,
+    decoding,
+    forks,
+    growth,
+    questions,
+    race,
+    sample,
+    standin,
+)
 from bridgelens.experiments.benchmarks.__main__ import main
 from bridgelens.experiments.benchmarks.setup import RANDOM, Setup
 
@@ -31,13 +40,29 @@ def test_forks_are_timed_at_each_length(setup, monkeypatch):
     assert tuple(forks.benchmark(setup).index) == forks.LENGTHS
 
 
-def test_the_random_model_needs_no_download_and_bad_input_is_refused(monkeypatch, capsys, tmp_path):
-    shape = {**tiny.GROUPED, "vocab_size": 200}
-    monkeypatch.setattr("bridgelens.experiments.benchmarks.setup._QWEN3_4B", shape)
+def test_awkward_shapes_equal_the_same_work_cut_up(setup, monkeypatch):
+    for name, size in {"CHOICES": 300, "FEEDS": 20, "TOKENS": 3}.items():
+        monkeypatch.setattr(growth, name, size)
+    assert (growth.benchmark(setup)["difference"] < 1e-4).sum() == 4
+
+
+def test_the_random_model_runs_the_papers_sample_with_no_download(monkeypatch):
+    monkeypatch.setattr(standin, "_QWEN3_4B", {**tiny.GROUPED, "head_dim": 8, "vocab_size": 20_000})
+    setup = Setup(RANDOM, "bfloat16", "cpu", 4, 1)
+    short = {"note_tokens": 3, "reflection_tokens": 3, "questions": ["rule", "current"]}
+    table = sample.benchmark(setup, **short)
+    minutes, main = table["forecast minutes"], table.loc["episodes"]
+    assert minutes["episodes"] == pytest.approx(main["seconds"] * 150 / 60)
+    assert minutes["whole sample"] > minutes["episodes"]
+    words = "Which priority was Robin assigned?"
+    assert len(setup.model.encode(words)) == 6
+
+
+def test_the_command_prints_its_table_and_refuses_bad_input(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(standin, "_QWEN3_4B", {**tiny.GROUPED, "head_dim": 8, "vocab_size": 2000})
     main(["questions"], RANDOM, rows=1, repeats=1)
     assert "the paper's method" in capsys.readouterr().out
     for arguments, message in [
-        ((["batch"], RANDOM), "no tokenizer"),
         ((["forks"], RANDOM, "float32", "nowhere"), "not available"),
         ((["questions"], str(tiny.save(tmp_path, "mistral"))), "sliding windows"),
     ]:

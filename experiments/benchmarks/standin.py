@@ -1,0 +1,72 @@
+"""A stand-in for the paper's model that needs no download: its shape, with random weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+import bridgelens as bl
+from bridgelens.designs.linked import cards, questions
+from bridgelens.designs.linked.episodes import draw
+from bridgelens.designs.ownership import materials
+
+_QWEN3_4B = {
+    "vocab_size": 151_936,
+    "hidden_size": 2560,
+    "intermediate_size": 9728,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "tie_word_embeddings": True,
+}
+_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_PIECE = r" ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+\n*|\s+"
+
+
+def model(dtype: str, device: str) -> bl.Model:
+    torch.manual_seed(0)
+    with torch.device(device):
+        config = AutoConfig.for_model("qwen3", **_QWEN3_4B)
+        made = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
+    return bl.load(made.eval(), tokenizer=tokenizer())
+
+
+def tokenizer() -> PreTrainedTokenizerFast:
+    """Each word of the study, and each digit, is one token: about what a large vocabulary gives."""
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(_PIECE), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        special_tokens=["<|im_start|>", "<|im_end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(_texts(), trainer)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<|im_end|>", chat_template=_TEMPLATE
+    )
+
+
+def _texts() -> Iterator[str]:
+    yield from (cards.SYSTEM, "system", "user", "assistant")
+    vocabulary = cards.Vocabulary.of(lambda _: (), code_names=True)
+    for word in (*vocabulary.names, *vocabulary.words):
+        yield f"{word} {word}"
+    for cast in map(vocabulary.cast, draw(24, 0)):
+        for person in (False, True):
+            script = materials.paper(cast, third_person=person, balanced=False, faithful=True)
+            yield from vars(script).values()
+        asked = questions.closed(cast, questions.CLOSED, readout="options", orderings=1, facts=4)
+        yield from (each.prompt for each in asked)
