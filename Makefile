@@ -25,7 +25,7 @@ GPU := $(BIN)/python -m bridgelens.experiments.benchmarks --model random-qwen3-4
 gpu: setup
 	$(GPU) sample --rows 100
 	$(BIN)/pytest tests/core/test_devices.py
-	$(GPU) batch questions decoding forks growth --repeats 1
+	$(GPU) batch questions decoding forks growth ring --repeats 1
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -21,6 +21,7 @@ class Name(StrEnum):
     decoding = "decoding"
     forks = "forks"
     growth = "growth"
+    ring = "ring"
     sweep = "sweep"
     circuit = "circuit"
 

@@ -1,8 +1,12 @@
 """Shared or cut-up work gives the same numbers, and what is too large is refused at once."""
 
+from itertools import compress
+
+import numpy as np
 import pytest
 import torch
 from oracle import Copy, close
+from scipy.sparse.csgraph import connected_components
 
 import bridgelens as bl
 from bridgelens.engine.calls import schedule
@@ -117,6 +121,17 @@ def test_a_ring_of_live_agents_is_scheduled_with_a_few_looks_at_each_link(llama,
     passes = llama[1].usage.passes
     ctx.feed(dict.fromkeys(names, [6, 7]))  # noqa: RUF024
     assert len(looks) <= 4 * len(names) and llama[1].usage.passes == passes + 2
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_cycles_are_scipys_strong_components_in_the_order_of_the_edges(seed):
+    reads, names = np.random.default_rng(seed).random((12, 12)) < 0.12, "abcdefghijkl"
+    sources = {name: {*compress(names, row)} for name, row in zip(names, reads, strict=True)}
+    cycles = schedule._cycles(sources, names)
+    ours = np.array([cycles[name] for name in names])
+    theirs = connected_components(reads, connection="strong")[1]
+    assert ((ours[:, None] == ours) == (theirs[:, None] == theirs)).all()
+    assert (ours[:, None] >= ours)[reads].all()
 
 
 @pytest.mark.parametrize("bias_heads", [1, 4])

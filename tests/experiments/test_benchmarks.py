@@ -40,6 +40,11 @@ def test_forks_are_timed_at_each_length(setup, monkeypatch):
     assert tuple(forks.benchmark(setup).index) == forks.LENGTHS
 
 
+def test_rings_are_timed_at_each_size(setup, monkeypatch):
+    monkeypatch.setattr(ring, "SIZES", (2, 3))
+    assert tuple(ring.benchmark(setup).index) == ring.SIZES
+
+
 def test_awkward_shapes_equal_the_same_work_cut_up(setup, monkeypatch):
     for name, size in {"CHOICES": 300, "FEEDS": 20, "TOKENS": 3}.items():
         monkeypatch.setattr(growth, name, size)

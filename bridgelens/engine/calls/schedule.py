@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -32,27 +32,49 @@ def _sources(state: State, test: Test, among: Collection[str] | None) -> dict[st
     return sources
 
 
-def _reached(sources: Mapping[str, set[str]], agent: str) -> set[str]:
+def _reached(sources: Mapping[str, set[str]], agent: str, seen: Container[str] = ()) -> set[str]:
     found: set[str] = set()
     frontier = [agent]
     while frontier:
-        new = sources.get(frontier.pop(), set()) - found
+        new = {n for n in sources.get(frontier.pop(), ()) if n not in found and n not in seen}
         found |= new
         frontier += new
     return found
 
 
+def _cycles(sources: Mapping[str, set[str]], agents: Collection[str]) -> dict[str, int]:
+    """A number for each agent, which only those in a cycle share, and which rises along the edges.
+
+    This is Kosaraju's method, which looks at each edge twice.
+    """
+    targets: dict[str, list[str]] = {name: [] for name in agents}
+    for name in agents:
+        for source in sources.get(name, ()):
+            targets[source].append(name)
+    finished, path = [], [("", iter(agents))]
+    while path:
+        if (name := next(path[-1][1], "")) in targets:
+            path.append((name, iter(targets.pop(name))))
+        elif not name:
+            finished.append(path.pop()[0])
+    numbers: dict[str, int] = {}
+    for name in reversed(finished[:-1]):
+        if name not in numbers:
+            numbers |= dict.fromkeys({name} | _reached(sources, name, numbers), len(numbers))
+    return numbers
+
+
 def waves(state: State, agents: Collection[str], test: Test) -> list[list[str]]:
     """The agents in batches, each after all that it depends on. A cycle stays in one batch."""
     sources = _sources(state, test, agents)
-    before = {name: _reached(sources, name) | {name} for name in agents}
-    depths: dict[str, int] = {}
-    for name in sorted(agents, key=lambda name: len(before[name])):
-        earlier = (depths[other] for other in before[name] if name not in before[other])
-        depths[name] = 1 + max(earlier, default=-1)
+    cycles = _cycles(sources, agents)
+    depths = dict.fromkeys(cycles.values(), 0)
+    for name, cycle in cycles.items():
+        earlier = {cycles[source] for source in sources.get(name, ())} - {cycle}
+        depths[cycle] = max([depths[cycle], *(depths[other] + 1 for other in earlier)])
     found: list[list[str]] = [[] for _ in set(depths.values())]
     for name in agents:
-        found[depths[name]].append(name)
+        found[depths[cycles[name]]].append(name)
     return found
 
 
@@ -68,14 +90,14 @@ def in_feed(state: State) -> Test:
 
 def looping(state: State, agents: Collection[str]) -> set[str]:
     """Those of the agents that are in a cycle with a live edge, and so go a token at a time."""
-    sources = _sources(state, in_feed(state), agents)
-    before = {name: _reached(sources, name) for name in agents}
-    found: set[str] = set()
-    for bound in state.edges:
-        closes = bound.target in before.get(bound.source or "", ()) and bound.target not in found
-        if closes and bound.edge._live and state.ready(bound.source):
-            found |= {name for name in before[bound.target] if bound.target in before[name]}
-    return found
+    cycles = _cycles(_sources(state, in_feed(state), agents), agents)
+    live = {
+        cycles[b.target]
+        for b in state.edges
+        if b.edge._live and state.ready(b.source) and b.target in cycles
+        if cycles.get(b.edge.source) == cycles[b.target]
+    }
+    return {name for name, cycle in cycles.items() if cycle in live}
 
 
 def link_kinds(state: State, target: str) -> list[Any]:

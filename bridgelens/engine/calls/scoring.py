@@ -26,7 +26,7 @@ Answer = tuple[Float[Tensor, "rows choices"], Recorded]
 
 _COLUMNS = 384
 """Tokens a row in one pass. Beyond this, scoring other questions' keys costs more than it saves."""
-_CHOICE_COLUMNS = 96
+_CHOICE_COLUMNS = 100
 _LOGITS = 2**27
 
 
