@@ -12,7 +12,7 @@ from .errors import BridgelensError
 if _TYPE_CHECKING:
     from .checks import check
     from .context import Context
-    from .edges import Ablate, Hook, Inject, Mask, Patch, Record, Rewrite, Splice, Steer
+    from .edges import Ablate, Erase, Hook, Inject, Mask, Patch, Record, Rewrite, Splice, Steer
     from .generation import Generation
     from .graph import Graph
     from .grids import grid
@@ -29,6 +29,7 @@ __all__ = [
     "Ablate",
     "BridgelensError",
     "Context",
+    "Erase",
     "Generation",
     "Graph",
     "Hook",
@@ -57,7 +58,10 @@ __all__ = [
 _HOMES = {
     "checks": ("check",),
     "context": ("Context",),
-    "edges": ("Ablate", "Hook", "Inject", "Mask", "Patch", "Record", "Rewrite", "Splice", "Steer"),
+    "edges": (
+        *("Ablate", "Erase", "Hook", "Inject", "Mask"),
+        *("Patch", "Record", "Rewrite", "Splice", "Steer"),
+    ),
     "generation": ("Generation",),
     "graph": ("Graph",),
     "grids": ("grid",),

@@ -2,6 +2,7 @@
 
 from ..engine.state.edge import Edge
 from .ablate import Ablate
+from .erase import Erase
 from .hook import Hook
 from .inject import Inject
 from .mask import Mask
@@ -11,12 +12,13 @@ from .rewrite import Rewrite
 from .splice import Splice
 from .steer import Steer
 
-KINDS = (Ablate, Hook, Inject, Mask, Patch, Record, Rewrite, Splice, Steer)
+KINDS = (Ablate, Erase, Hook, Inject, Mask, Patch, Record, Rewrite, Splice, Steer)
 """Those that a saved graph may name."""
 
 __all__ = [
     "Ablate",
     "Edge",
+    "Erase",
     "Hook",
     "Inject",
     "Mask",

@@ -1,0 +1,90 @@
+"""Erasing a concept: an oblique projection about the mean."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ..devices import sent
+from ..engine.passes.effects import Activations, Editor, Effects
+from ..engine.state.edge import Bound
+from ..errors import BridgelensError, integer
+from ..fields import CHECKS
+from ..models.sites import Sites
+from ..positions import Positions
+from ..values import frozen_tensor
+
+_CHECKS = CHECKS | {
+    **dict.fromkeys(("subspace", "readout"), lambda name, value: frozen_tensor(name, value, 2)),
+    "mean": lambda name, value: frozen_tensor(name, value, 1),
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Erase(Editor):
+    """Takes `(x - mean) @ readout.T @ subspace` from an activation. `probes.leace` fits one.
+
+    Unlike `Ablate`, it measures along other directions than it removes. Heads lie side by side.
+
+    Args:
+        target: The agent to erase in.
+        site: Where, with `*` for every layer.
+        subspace: The directions that are removed, `[rank, width]`.
+        readout: For each, what measures how much of it to remove.
+        mean: The activation that is left as it is.
+        positions: The tokens to act on: numbers, "fed", "generated", a label or a `Span`.
+            By default, all that come once the edge is in the context.
+    """
+
+    target: str
+    site: str
+    subspace: Float[Tensor, "rank width"]
+    readout: Float[Tensor, "rank width"]
+    mean: Float[Tensor, " width"]
+    _: KW_ONLY
+    positions: Positions = None
+
+    _checks = _CHECKS
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.subspace.shape == self.readout.shape == (len(self.subspace), len(self.mean)):
+            raise BridgelensError(
+                "Erase needs a subspace and a readout of [rank, width], and a mean of [width]."
+            )
+
+    def erased(self, x: Any) -> Float[Tensor, "... width"]:
+        """What the edge makes of activations, in float32.
+
+        Args:
+            x: A tensor or array `[..., width]`.
+        """
+        x = torch.as_tensor(x).float()
+        if x.shape[-1:] != self.mean.shape:
+            raise BridgelensError(f"{self} takes [..., {len(self.mean)}], not {list(x.shape)}.")
+        held = (self.subspace, self.readout, self.mean)
+        subspace, readout, mean = (sent(part, x.device) for part in held)
+        return x - (x - mean) @ readout.T @ subspace
+
+    def at_random(self, seed: int) -> Erase:
+        """The control: it removes a random subspace of the same rank, about the same mean.
+
+        Args:
+            seed: Seeds the subspace.
+        """
+        generator = torch.Generator().manual_seed(integer("seed", seed, least=0))
+        basis = torch.linalg.qr(torch.randn(self.subspace.T.shape, generator=generator)).Q.T
+        return replace(self, subspace=basis, readout=basis)
+
+    def _check(self, sites: Sites, site: str) -> None:
+        sites.require_width(site)
+        if (width := math.prod(sites.shape(site))) != len(self.mean):
+            raise BridgelensError(f"{site} has a width of {width}. Fit the eraser at that site.")
+
+    def _edit(self, bound: Bound, effects: Effects, site: str, x: Activations) -> Activations:
+        return effects.where_marked(bound, self.erased(x.flatten(2)).to(x).reshape(x.shape), x)
