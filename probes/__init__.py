@@ -1,29 +1,44 @@
 """Probes with control tasks."""
 
 from .activations import Activations
+from .baselines import text_baseline, untrained
+from .coding import description_length
 from .collection import collect
+from .erasing import erasure, leace
 from .estimators import LogisticProbe, MeanDifferenceProbe, MLPProbe, RidgeProbe
+from .regression import RegressionProbe
+from .results import RegressionResult, Result
 from .scores import estimates
 from .storage import load, save
 from .sweeps import Sweep, plot, sweep
 from .tasks import control_task, grouped_split
-from .training import Result, train
+from .texts import near_copies, text_groups
+from .training import train
 
 __all__ = [
     "Activations",
     "LogisticProbe",
     "MLPProbe",
     "MeanDifferenceProbe",
+    "RegressionProbe",
+    "RegressionResult",
     "Result",
     "RidgeProbe",
     "Sweep",
     "collect",
     "control_task",
+    "description_length",
+    "erasure",
     "estimates",
     "grouped_split",
+    "leace",
     "load",
+    "near_copies",
     "plot",
     "save",
     "sweep",
+    "text_baseline",
+    "text_groups",
     "train",
+    "untrained",
 ]

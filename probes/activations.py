@@ -5,8 +5,10 @@ from __future__ import annotations
 import tempfile
 import weakref
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from threading import Lock
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +16,10 @@ from jaxtyping import Float
 
 from bridgelens import BridgelensError
 
+from .texts import text_groups
+
 Block = Float[np.ndarray, "example width"]
+FEWEST_GROUPS = 10
 
 
 class Store:
@@ -56,6 +61,16 @@ class Store:
         return start
 
 
+@dataclass(frozen=True)
+class Inputs:
+    """What the model read."""
+
+    texts: list[str]
+    ids: list[list[int]]
+    read: list[list[int]]
+    """For each example, the positions whose activations it is made of."""
+
+
 class Activations(Mapping[str, Block]):
     """What `collect` returns: for each site, a float32 array with one row for each example.
 
@@ -66,12 +81,32 @@ class Activations(Mapping[str, Block]):
         examples: Describes the rows, and is kept as `.examples`: the `input` that each came
             from, the `position` of its last token, and its `text`.
         places: For each row of `store`, its row in `examples`.
+        inputs: The texts and tokens that the model read.
     """
 
-    def __init__(self, store: Store, examples: pd.DataFrame, places: np.ndarray) -> None:
+    def __init__(
+        self, store: Store, examples: pd.DataFrame, places: np.ndarray, inputs: Inputs | None = None
+    ) -> None:
         self.examples = examples
         self._store = store
         self._places = places
+        self._inputs = inputs
+
+    @cached_property
+    def groups(self) -> Any:
+        """Each example's group: its input, with those that differ from it only in case, spacing
+        or punctuation."""
+        return None if self._texts is None else text_groups(self._texts)
+
+    def _grouping(self, groups: Any, split: Any) -> Any:
+        """The user's groups, or else these, unless there are too few to split."""
+        is_open = groups is None and split is None and self.groups is not None
+        return self.groups if is_open and len(np.unique(self.groups)) >= FEWEST_GROUPS else groups
+
+    @cached_property
+    def _texts(self) -> list[str] | None:
+        """Each example's whole input."""
+        return [self._inputs.texts[i] for i in self.examples["input"]] if self._inputs else None
 
     def __getitem__(self, site: str) -> Block:
         if site not in self:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from numbers import Integral
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -15,11 +15,14 @@ from tokenizers.pre_tokenizers import Whitespace
 
 import bridgelens as bl
 
-from .activations import Activations, Block, Store
+from .activations import Activations, Block, Inputs, Store
 from .inputs import DataError
+from .tokens import chat_text, of_chat, of_text
 
 POOLS = {"last": slice(-1, None), "first": slice(0, 1), "mean": slice(None)}
 _AGENT = "probed"
+
+Row = TypeVar("Row")
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class _Row:
 
     index: int
     name: str
+    text: str
     fed: Any
     length: int
     pieces: list[tuple[str, list[int]]] | None = None
@@ -54,7 +58,7 @@ def collect(
         sites: A site or several, with `*` for every layer.
         at: What an example is: a position or a `bl.Span` in each input; each of its "tokens";
             each of its "words"; or, for each text, a list of `(start, stop)` ranges of
-            characters.
+            characters. In a chat, words and ranges are those of its last message.
         pool: Which of an example's tokens to read: the "last", the "first" or their "mean".
         literal: Whether the spelling of a special token in a text stays text.
         batch_tokens: Bounds the tokens in a pass.
@@ -71,10 +75,10 @@ def collect(
         raise DataError("batch_tokens must be 1 or more, and max_bytes 0 or more.")
     bl.Context(model, bl.Graph(bl.Record(_AGENT, *sites)))  # a bad site is no input's fault
 
-    store, examples = Store(max_bytes), []
-    for batch in _batches(_rows(model, inputs, at, literal), batch_tokens):
+    store, examples, rows, ids = Store(max_bytes), [], _rows(model, inputs, at, literal), {}
+    for batch in batches(rows, batch_tokens, lambda row: row.length):
         try:
-            found, blocks = _record(model, batch, sites, at, pool)
+            found, blocks, tokens = _record(model, batch, sites, at, pool)
         except bl.BridgelensError:
             for row in batch:  # the message counts the batch's rows, so find the input at fault
                 try:
@@ -83,12 +87,17 @@ def collect(
                     raise DataError(f"In {row.name}: {error}") from None
             raise
         examples += found
+        ids |= {row.index: held for row, held in zip(batch, tokens, strict=True)}
         for site, block in blocks.items():
             store.add(site, block)
 
-    table = pd.DataFrame(examples, columns=["input", "position", "text"])
+    table = pd.DataFrame(examples, columns=["input", "position", "text", "read"])
     table = table.sort_values("input", kind="stable")
-    return Activations(store, table.reset_index(drop=True), np.argsort(table.index.to_numpy()))
+    read = Inputs(
+        [row.text for row in rows], [ids[row.index] for row in rows], table.pop("read").tolist()
+    )
+    places = np.argsort(table.index.to_numpy())
+    return Activations(store, table.reset_index(drop=True), places, read)
 
 
 def _rows(model: bl.Model, inputs: Any, at: Any, literal: bool) -> list[_Row]:
@@ -128,22 +137,28 @@ def _rows(model: bl.Model, inputs: Any, at: Any, literal: bool) -> list[_Row]:
 
 def _prepared(
     model: bl.Model, given: Any, where: Any, at: Any, literal: bool
-) -> tuple[Any, int, list[tuple[str, list[int]]] | None]:
-    """What to feed, about how many tokens it has, and its words or spans."""
+) -> tuple[str, Any, int, list[tuple[str, list[int]]] | None]:
+    """Its text, what to feed, about how many tokens it has, and its words or spans."""
     given = given.tolist() if isinstance(given, np.ndarray | torch.Tensor) else given
     if not (isinstance(given, str | list | tuple) and given):
         raise DataError(f"{given!r} is not an input. Give text, words, token ids or a chat.")
     by_words, by_ranges = at == "words", isinstance(at, list | tuple)
-    if not all(isinstance(part, str) for part in given):
-        if by_words or by_ranges:
-            raise DataError("words and ranges need text. For ids or a chat, use a bl.Span.")
-        is_chat = isinstance(given[0], dict)
-        return list(given), len(str(given)) // 3 if is_chat else len(given), None
+    if all(isinstance(part, dict) for part in given):
+        whole = chat_text(given)
+        if not (by_words or by_ranges):
+            return whole, list(given), len(str(given)) // 3, None
+        ids, offsets = of_chat(model, given)
+        text = given = given[-1]["content"]
+    elif all(isinstance(part, str) for part in given):
+        text = whole = given if isinstance(given, str) else " ".join(given)
+        ids, offsets = of_text(model, text, literal)
+        if not (by_words or by_ranges):
+            return text, ids, len(ids), None
+    elif by_words or by_ranges:
+        raise DataError("words and ranges need text or a chat. For ids, use a bl.Span.")
+    else:
+        return " ".join(f"t{token}" for token in given), list(given), len(given), None
 
-    text = given if isinstance(given, str) else " ".join(given)
-    ids, offsets = _tokenised(model, text, literal)
-    if not (by_words or by_ranges):
-        return ids, len(ids), None
     if by_ranges:
         ranges = np.asarray(where, dtype=object)
         ranges = ranges[None] if ranges.shape == (2,) else ranges
@@ -164,34 +179,22 @@ def _prepared(
                 f"{len(text)}. Correct the word or range."
             )
         pieces.append((text[start:stop], tokens))
-    return ids, len(ids), pieces
+    return whole, ids, len(ids), pieces
 
 
-def _tokenised(model: bl.Model, text: str, literal: bool) -> tuple[list[int], np.ndarray]:
-    """The ids that `feed` would give a first text, and each one's range of characters."""
-    tokenizer = model.tokenizer
-    if not getattr(tokenizer, "is_fast", False):
-        raise DataError("text needs a fast tokenizer. Pass one to bl.load, or give token ids.")
-    options = {"add_special_tokens": False, "split_special_tokens": literal, "verbose": False}
-    encoded = tokenizer(text, return_offsets_mapping=True, **options)
-    ids = model._text.started(encoded["input_ids"])
-    offsets = [(0, 0)] * (len(ids) - len(encoded["input_ids"])) + encoded["offset_mapping"]
-    return ids, np.array(offsets).reshape(-1, 2)
-
-
-def _batches(rows: Sequence[_Row], tokens: int) -> Iterator[Sequence[_Row]]:
+def batches(rows: Sequence[Row], tokens: int, length: Callable[[Row], int]) -> Iterator[list[Row]]:
     """Rows of like length. The longest go first, so that one too long fails at once."""
-    rows, start = sorted(rows, key=lambda row: -row.length), 0
+    rows, start = sorted(rows, key=lambda row: -length(row)), 0
     while start < len(rows):
-        size = max(1, tokens // max(1, rows[start].length))
+        size = max(1, tokens // max(1, length(rows[start])))
         yield rows[start : start + size]
         start += size
 
 
 def _record(
     model: bl.Model, batch: Sequence[_Row], sites: Sequence[str], at: Any, pool: str
-) -> tuple[list[tuple[int, int, str]], dict[str, Block]]:
-    """A batch's examples, and their activations at each site."""
+) -> tuple[list[tuple[int, int, str, list[int]]], dict[str, Block], list[list[int]]]:
+    """A batch's examples, their activations at each site, and its rows' ids."""
     positions: Any = at if isinstance(at, Integral) else None
     if isinstance(at, bl.Span):
         positions = bl.Span(_for(batch, at.text), within=_for(batch, at.within))
@@ -200,9 +203,9 @@ def _record(
     cache = ctx.cache(_AGENT)
     recorded = next(iter(cache.positions.values())).tolist()
 
-    examples: list[tuple[int, int, str]] = []
-    picks = []
-    for place, (row, ids, held) in enumerate(zip(batch, ctx.tokens(_AGENT), recorded, strict=True)):
+    examples: list[tuple[int, int, str, list[int]]] = []
+    picks, tokens = [], ctx.tokens(_AGENT)
+    for place, (row, ids, held) in enumerate(zip(batch, tokens, recorded, strict=True)):
         columns = [column for column, position in enumerate(held) if position >= 0]
         parts = [[column] for column in columns] if at == "tokens" else [columns]
         pieces = row.pieces or [
@@ -210,7 +213,7 @@ def _record(
         ]
         for text, part in pieces:
             picks += [(len(examples), place, column) for column in part[POOLS[pool]]]
-            examples.append((row.index, held[part[-1]], text))
+            examples.append((row.index, held[part[-1]], text, [held[c] for c in part[POOLS[pool]]]))
 
     example, place, column = torch.tensor(picks).T
     sizes = torch.bincount(example)[:, None]
@@ -221,7 +224,7 @@ def _record(
         picked = values[place, column].flatten(1).float().cpu()
         sums = picked.new_zeros(len(examples), picked.shape[1]).index_add_(0, example, picked)
         blocks[site] = (sums / sizes).numpy()
-    return examples, blocks
+    return examples, blocks, tokens
 
 
 def _for(batch: Sequence[_Row], value: Any) -> Any:

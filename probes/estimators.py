@@ -30,6 +30,13 @@ Features = Float[np.ndarray, "example width"]
 Codes = Int[np.ndarray, " example"]
 
 
+def validated(probe: BaseEstimator, *data: Any, **options: Any) -> Any:
+    try:
+        return validate_data(probe, *map(as_array, data), **options)
+    except ValueError as error:
+        raise DataError(str(error)) from None
+
+
 class Probe(ClassifierMixin, BaseEstimator, ABC):
     """A classifier of activations. Tensors of any dtype and device serve as arrays.
 
@@ -47,8 +54,8 @@ class Probe(ClassifierMixin, BaseEstimator, ABC):
             X: Activations `[example, width]`.
             y: Each example's label, of two or more classes.
         """
+        x, y = validated(self, X, y, dtype=[np.float32, np.float64])
         try:
-            x, y = validate_data(self, as_array(X), as_array(y), dtype=[np.float32, np.float64])
             check_classification_targets(y)
         except ValueError as error:
             raise DataError(str(error)) from None
@@ -68,10 +75,7 @@ class Probe(ClassifierMixin, BaseEstimator, ABC):
             X: Activations `[example, width]`.
         """
         check_is_fitted(self)
-        try:
-            x = validate_data(self, as_array(X), reset=False, dtype=np.float64)
-        except ValueError as error:
-            raise DataError(str(error)) from None
+        x = validated(self, X, reset=False, dtype=np.float64)
         scores = self._features(x) @ self.coef_.T + self.intercept_
         return scores[:, 0] if len(self.classes_) == 2 else scores
 
@@ -164,7 +168,7 @@ class LogisticProbe(LinearProbe, SoftmaxProbe):
 
     def _fit(self, x: Features, codes: Codes) -> None:
         self._require_positive("C")
-        scaler = _Scaler(x)
+        scaler = Scaler(x)
         # Two softmax rows of ±w/2 bear half the penalty of scikit-learn's one row w.
         penalty = (2 if len(self.classes_) == 2 else 1) / self.C
         self.coef_, self.intercept_ = scaler.undo(*solvers.logistic(scaler(x), codes, penalty))
@@ -182,7 +186,7 @@ class RidgeProbe(LinearProbe):
 
     def _fit(self, x: Features, codes: Codes) -> None:
         self._require_positive("alpha")
-        scaler = _Scaler(x)
+        scaler = Scaler(x)
         targets = 2 * np.eye(len(self.classes_))[codes] - 1
         if len(self.classes_) == 2:
             targets /= 2  # the two rows' difference is what is kept
@@ -194,7 +198,7 @@ class MeanDifferenceProbe(LinearProbe):
     """The nearest class mean, unscaled. With two classes `coef_` is the means' difference."""
 
     def _fit(self, x: Features, codes: Codes) -> None:
-        scaler = _Scaler(x)
+        scaler = Scaler(x)
         means = [x[codes == code].mean(axis=0, dtype=np.float64) for code in np.unique(codes)]
         self.coef_ = (np.stack(means) - scaler.mean) * (scaler.gain > 0)
         self.intercept_ = -self.coef_ @ scaler.mean - np.square(self.coef_).sum(axis=1) / 2
@@ -234,7 +238,7 @@ class MLPProbe(SoftmaxProbe):
             self._require_positive("epochs")
         if self.weight_decay != 0:
             self._require_positive("weight_decay")
-        scaler = _Scaler(x)
+        scaler = Scaler(x)
         weight, bias, self.coef_, self.intercept_ = solvers.mlp(
             scaler(x), codes, **self.get_params()
         )
@@ -244,7 +248,7 @@ class MLPProbe(SoftmaxProbe):
         return np.maximum(x @ self.hidden_coef_.T + self.hidden_intercept_, 0)
 
 
-class _Scaler:
+class Scaler:
     """Standardises activations, and takes weights fitted on the result back to the model's."""
 
     def __init__(self, x: Features) -> None:
@@ -262,11 +266,3 @@ class _Scaler:
     def undo(self, weight: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         weight = weight * self.gain
         return weight, bias - weight @ self.mean
-
-
-PROBES: dict[str, type[Probe]] = {
-    "logistic": LogisticProbe,
-    "ridge": RidgeProbe,
-    "mean-difference": MeanDifferenceProbe,
-    "mlp": MLPProbe,
-}

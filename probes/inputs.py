@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
@@ -10,6 +10,8 @@ import torch
 from jaxtyping import Float, Int
 
 from bridgelens import BridgelensError
+
+TaskName = Literal["classification", "regression"]
 
 
 class DataError(BridgelensError, ValueError):
@@ -55,17 +57,38 @@ def as_labels(y: Any, n: int | None = None) -> np.ndarray:
     if labels.ndim != 1 or labels.dtype.kind not in "biufU":
         raise DataError("Each example's label must be one string, integer or boolean.")
     if labels.dtype.kind == "f" and not (np.isfinite(labels) & (labels == labels.round())).all():
-        raise DataError("The labels are continuous, and probes classify. Bin them into classes.")
+        raise DataError('The labels are continuous. Give task="regression", or bin them.')
     if (classes := len(np.unique(labels))) > max(20, len(labels) / 2):
         raise DataError(
             f"There are {classes} classes among {len(labels)} examples, so most have one example. "
-            "Check that these are the labels, and bin numbers into classes."
+            'Check that these are the labels. For numbers, give task="regression".'
         )
     if classes < 2:
         raise DataError(
             f"There is only one class, {labels[0].item()!r}. A probe needs examples of two or more."
         )
     return labels
+
+
+def as_targets(y: Any, n: int | None, task: TaskName) -> np.ndarray:
+    """Classes, or for regression finite numbers that vary."""
+    if task not in get_args(TaskName):
+        raise DataError(f"task is {task!r}. Choose from {list(get_args(TaskName))}.")
+    if task == "classification":
+        return as_labels(y, n)
+    numbers = pd.to_numeric(column := _column(y, "labels", n), errors="coerce").to_numpy(float)
+    if len(bad := np.flatnonzero(~(np.abs(numbers) < 1e100))):
+        raise DataError(f"The label of example {bad[0]} is {column[bad[0]]!r}. Give a number.")
+    if not np.ptp(numbers):
+        raise DataError(f"Every label is {numbers[0]}. Regression needs numbers that vary.")
+    return numbers
+
+
+def as_texts(texts: Any, n: int | None = None) -> list[str]:
+    listed = _column(texts, "texts", n).tolist()
+    if not all(isinstance(text, str) for text in listed):
+        raise DataError("The texts must be a list of strings.")
+    return listed
 
 
 def as_codes(values: Any, name: str, n: int) -> Int[np.ndarray, " example"]:

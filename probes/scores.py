@@ -1,7 +1,8 @@
-"""Accuracy, control accuracy and selectivity, with intervals."""
+"""Accuracy or R², their controls and selectivity, and the effects of erasing, with intervals."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -15,6 +16,8 @@ from bridgelens import stats
 from .inputs import DataError, as_array, as_codes
 
 MEASURES = ("accuracy", "control_accuracy", "selectivity")
+R2_MEASURES = ("r2", "control_r2", "selectivity")
+ERASED = ("concept", "random", "concept - random")
 
 
 def estimates(correct: Any, control_correct: Any, groups: Any = None) -> pd.DataFrame:
@@ -38,24 +41,91 @@ def estimates(correct: Any, control_correct: Any, groups: Any = None) -> pd.Data
         )
     groups = as_codes(groups, "groups", len(real))
     control = controls.mean(axis=0)
-    margin = 0.0
-    if len(controls) > 1:
-        margin = scipy.stats.t.ppf(0.975, len(controls) - 1) * scipy.stats.sem(controls.mean(1))
+    margin = _margin(controls.mean(axis=1))
     found = [
         _rate(real, groups),
-        _widened(_rate(control, groups), margin, floor=0),
-        _widened(_mean(real - control, groups), margin, floor=-1),
+        _widened(_rate(control, groups), margin, 0, 1),
+        _widened(_mean(real - control, groups), margin, -1, 1),
     ]
-    table = pd.DataFrame(map(asdict, found), index=pd.Index(MEASURES, name="measure"))
+    return _table(found, MEASURES)
+
+
+def r2(true: Float[np.ndarray, " example"], predicted: Float[np.ndarray, " example"]) -> float:
+    """The share of these labels' variance that is explained, or NaN if they have none."""
+    return float(1 - np.mean((true - predicted) ** 2) / true.var()) if np.ptp(true) else np.nan
+
+
+def r2_estimates(
+    true: Any, predicted: Any, control_true: Any, control_predicted: Any, groups: Any
+) -> pd.DataFrame:
+    """What `estimates` gives, for regression."""
+    true, predicted = np.vstack([true, control_true]), np.vstack([predicted, control_predicted])
+    groups = as_codes(groups, "groups", true.shape[1])
+    centred = true - true.mean(axis=1, keepdims=True)
+
+    def estimate(weights: np.ndarray) -> stats.Estimate:
+        """Of a weighted sum of the tasks' R², each of which is a function of four sums."""
+        used = weights != 0
+        parts = [*centred[used], *centred[used] ** 2, *(true - predicted)[used] ** 2]
+        sums = [np.bincount(groups), *(np.bincount(groups, part) for part in parts)]
+
+        def statistic(means: np.ndarray) -> np.ndarray:
+            mean, square, error = np.split(means[1:] / means[0], 3)
+            return np.tensordot(weights[used], 1 - error / (square - mean**2), 1)
+
+        return _of_groups(stats.bootstrap(np.column_stack(sums), statistic))
+
+    real = np.eye(len(true))[0]
+    control = (1 - real) / (len(true) - 1)
+    margin = _margin(np.array(list(map(r2, true[1:], predicted[1:]))))
+    found = [
+        _widened(estimate(real), 0, most=1),
+        _widened(estimate(control), margin, most=1),
+        _widened(estimate(real - control), margin),
+    ]
+    return _table(found, R2_MEASURES)
+
+
+def against_random(effects: Mapping[str, Any], groups: Any) -> pd.DataFrame:
+    """Each effect `[eraser, example]` of the first eraser, of the others, and the difference."""
+    tables = {}
+    for name, values in effects.items():
+        values = np.array(values, dtype=float)
+        if not (known := ~np.isnan(values[0])).any():
+            continue
+        own, others = values[0, known], values[1:, known]
+        codes = as_codes(np.asarray(groups)[known], "groups", len(own))
+        margin, least = _margin(others.mean(axis=1)), -np.inf if name == "loss" else 0
+        found = [
+            _widened(_mean(own, codes), 0, least),
+            _widened(_mean(others.mean(axis=0), codes), margin, least),
+            _widened(_mean(own - others.mean(axis=0), codes), margin),
+        ]
+        tables[name] = _table(found, ERASED)
+    return pd.concat(tables, names=["measure", "condition"]).swaplevel()
+
+
+def _table(found: Sequence[stats.Estimate], names: Sequence[str]) -> pd.DataFrame:
+    table = pd.DataFrame(map(asdict, found), index=pd.Index(names, name="measure"))
     return table[["estimate", "low", "high", "n", "note"]]
+
+
+def _margin(draws: Float[np.ndarray, " draw"]) -> float:
+    """Half the t interval of a mean over random controls."""
+    if len(draws) < 2:
+        return 0.0
+    return scipy.stats.t.ppf(0.975, len(draws) - 1) * scipy.stats.sem(draws)
+
+
+def _of_groups(found: stats.Estimate) -> stats.Estimate:
+    return replace(found, note=found.note.replace("episodes", "test groups"))
 
 
 def _mean(
     values: Float[np.ndarray, " example"], groups: Int[np.ndarray, " example"]
 ) -> stats.Estimate:
     sums = np.column_stack([np.bincount(groups, values), np.bincount(groups)])
-    found = stats.bootstrap(sums, lambda means: means[0] / means[1])
-    return replace(found, note=found.note.replace("episodes", "test groups"))
+    return _of_groups(stats.bootstrap(sums, lambda means: means[0] / means[1]))
 
 
 def _rate(
@@ -66,8 +136,10 @@ def _rate(
     return stats.rate(shares) if np.ptp(shares) == 0 else _mean(values, groups)
 
 
-def _widened(found: stats.Estimate, margin: float, floor: int) -> stats.Estimate:
+def _widened(
+    found: stats.Estimate, margin: float, least: float = -np.inf, most: float = np.inf
+) -> stats.Estimate:
     """Independent errors add in quadrature. A missing interval stays missing."""
     low = found.estimate - np.hypot(found.estimate - found.low, margin)
     high = found.estimate + np.hypot(found.high - found.estimate, margin)
-    return replace(found, low=float(np.maximum(low, floor)), high=float(np.minimum(high, 1)))
+    return replace(found, low=float(np.maximum(low, least)), high=float(np.minimum(high, most)))

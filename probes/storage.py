@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -12,14 +13,22 @@ import safetensors.numpy
 from bridgelens import BridgelensError
 from bridgelens.writing import write_whole
 
-from .estimators import PROBES, Probe
+from .estimators import LogisticProbe, MeanDifferenceProbe, MLPProbe, RidgeProbe
+from .regression import RegressionProbe
 
 FORMAT = 1
+PROBES: dict[str, Any] = {
+    "logistic": LogisticProbe,
+    "ridge": RidgeProbe,
+    "mean-difference": MeanDifferenceProbe,
+    "mlp": MLPProbe,
+    "regression": RegressionProbe,
+}
 _KEY = "bridgelens.probe"
 _WEIGHTS = ("coef_", "intercept_", "hidden_coef_", "hidden_intercept_")
 
 
-def save(probe: Probe, path: str | Path) -> None:
+def save(probe: Any, path: str | Path) -> None:
     """Write a fitted probe. A file that is already there is replaced only by a whole one.
 
     Args:
@@ -34,14 +43,14 @@ def save(probe: Probe, path: str | Path) -> None:
         "format": FORMAT,
         "kind": kind,
         "settings": probe.get_params(),
-        "classes": probe.classes_.tolist(),
+        "classes": None if kind == "regression" else probe.classes_.tolist(),
     }
     weights = {k: np.ascontiguousarray(v) for k, v in vars(probe).items() if k in _WEIGHTS}
     data = safetensors.numpy.save(weights, {_KEY: json.dumps(about, default=np.generic.item)})
     write_whole(Path(path), data)
 
 
-def load(path: str | Path) -> Probe:
+def load(path: str | Path) -> Any:
     """Read a probe that `save` wrote.
 
     Args:
@@ -58,15 +67,7 @@ def load(path: str | Path) -> Probe:
             probe = PROBES[about["kind"]](**about["settings"])
             names = _WEIGHTS if about["kind"] == "mlp" else _WEIGHTS[:2]
             weights = {name: file.get_tensor(name) for name in names}
-        probe.__dict__.update(
-            weights,
-            classes_=np.array(about["classes"]),
-            n_features_in_=weights.get("hidden_coef_", weights["coef_"]).shape[1],
-        )
-        # One prediction shows whether the parts fit together.
-        scores = probe._class_scores(np.zeros((1, probe.n_features_in_)))
-        if scores.shape[1:] != probe.classes_.shape or not np.isfinite(scores).all():
-            raise ValueError
+        restore(probe, weights, about["classes"])
     except OSError:
         raise BridgelensError(f"Cannot read {path}. Check the path.") from None
     except (safetensors.SafetensorError, LookupError, TypeError, ValueError, RecursionError):
@@ -74,3 +75,16 @@ def load(path: str | Path) -> Probe:
             f"{path} is damaged, or is not a probe. Give a file that probes.save wrote."
         ) from None
     return probe
+
+
+def restore(probe: Any, weights: dict[str, np.ndarray], classes: list[Any] | None) -> None:
+    """Give a new probe its fitted state. A ValueError means that the parts do not fit together."""
+    width = weights.get("hidden_coef_", weights["coef_"]).shape[-1]
+    vars(probe).update(weights, n_features_in_=width)
+    if isinstance(probe, RegressionProbe):
+        scores, shape = probe.predict(np.zeros((1, width))), ()
+    else:
+        probe.classes_ = np.array(classes)
+        scores, shape = probe._class_scores(np.zeros((1, width))), probe.classes_.shape
+    if scores.shape != (1, *shape) or not np.isfinite(scores).all():
+        raise ValueError

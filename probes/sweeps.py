@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from .inputs import DataError, as_features
-from .scores import MEASURES
-from .training import ProbeSpec, Result, Task, candidates
+from .activations import Activations
+from .inputs import DataError, TaskName, as_features
+from .results import Result
+from .scores import MEASURES, R2_MEASURES
+from .training import ProbeSpec, Task, candidates, default_probe
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -23,12 +25,12 @@ class Sweep:
     """The results of several probes at several sites, on one split and one set of controls.
 
     Attributes:
-        results: Each `Result`, by probe and then by site.
+        results: Each `Result` or `RegressionResult`, by probe and then by site.
     """
 
-    results: Mapping[str, Mapping[Any, Result]] = field(repr=False)
+    results: Mapping[str, Mapping[Any, Any]] = field(repr=False)
 
-    def best(self, probe: str | None = None) -> tuple[Any, Result]:
+    def best(self, probe: str | None = None) -> tuple[Any, Any]:
         """The site where a probe did best on the validation split, and its result there.
 
         Args:
@@ -37,7 +39,7 @@ class Sweep:
         probe = next(iter(self.results)) if probe is None else probe
         if probe not in self.results:
             raise DataError(f"The sweep has no probe {probe!r}. Choose from {list(self.results)}.")
-        return max(self.results[probe].items(), key=lambda item: item[1].validation_accuracy)
+        return max(self.results[probe].items(), key=lambda item: _on_validation(item[1]))
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -61,9 +63,10 @@ def sweep(
     types: Any = None,
     groups: Any = None,
     seed: int = 0,
-    probes: str | Sequence[str] | Mapping[str, ProbeSpec] = "logistic",
+    probes: str | Sequence[str] | Mapping[str, ProbeSpec] | None = None,
     controls: int = 5,
     split: Any = None,
+    task: TaskName | None = None,
 ) -> Sweep:
     """`train` at every site of `activations`, with one site in memory at a time.
 
@@ -75,42 +78,46 @@ def sweep(
             control task. Without types, the labels are shuffled among the examples, which is
             a weaker control.
         groups: Each example's group, such as its sentence, which stays on one side of the
-            split. By default each example is its own.
+            split. By default the `groups` of what `collect` returned, or else each is its own.
         seed: Seeds the split, the control tasks and the "mlp" probe.
         probes: A name or several, or a mapping from names of your own to what `train` takes
-            as `probe`.
+            as `probe`. By default "logistic", or for regression "ridge".
         controls: The number of control tasks.
         split: Each example's part, "train", "validation" or "test", in place of
             `grouped_split(y, groups, seed=seed)`.
+        task: "classification", which is the default, or "regression".
     """
+    probes = default_probe(task) if probes is None else probes
     if not isinstance(probes, Mapping):
         names = probes if isinstance(probes, list | tuple) else [probes]
         if not all(isinstance(name, str) for name in names):
             raise DataError('Give your own probes names, as in probes={"mine": classifier}.')
         probes = {str(name): name for name in names}
-    choices = {name: candidates(probe, seed) for name, probe in probes.items()}
+    choices = {name: candidates(probe, seed, task) for name, probe in probes.items()}
     if not (choices and hasattr(activations, "keys") and len(activations)):
         raise DataError("A sweep needs a probe, and a mapping from sites to their activations.")
 
-    task = None
-    results: dict[str, dict[Any, Result]] = {name: {} for name in choices}
+    shared, texts = None, None
+    if isinstance(activations, Activations):
+        groups, texts = activations._grouping(groups, split), activations._texts
+    results: dict[str, dict[Any, Any]] = {name: {} for name in choices}
     for site, values in activations.items():
         try:
             x = as_features(values)
         except DataError as error:
             raise DataError(f"At {site}: {error}") from None
-        task = task or Task(y, len(x), types, groups, seed, controls, split)
-        if len(x) != len(task.y):
+        shared = shared or Task(y, len(x), types, groups, seed, controls, split, task, texts)
+        if len(x) != len(shared.y):
             raise DataError(
-                f"{site} has {len(x)} examples, not {len(task.y)}. Give one for each label."
+                f"{site} has {len(x)} examples, not {len(shared.y)}. Give one for each label."
             )
         for name, choice in choices.items():
-            results[name][site] = task.fit(x, choice)
+            results[name][site] = shared.fit(x, choice)
     return Sweep(results)
 
 
 def plot(table: pd.DataFrame) -> Figure:
-    """Plot accuracy, control accuracy and selectivity by site, with intervals as bands.
+    """Plot accuracy or R², its control and selectivity by site, with intervals as bands.
 
     Args:
         table: A table with the columns of `Sweep.table`.
@@ -123,24 +130,36 @@ def plot(table: pd.DataFrame) -> Figure:
     ticks = _layers(list(sites))
     figure = Figure(figsize=(9, 3.6 if ticks else 4.6), layout="constrained")
     left, right = figure.subplots(1, 2, sharex=True)
-    lines = zip(MEASURES, (left, left, right), ("o-", "s--", "o-"), strict=True)
-    for measure, axes, style in lines:
+    score, control, selectivity = R2_MEASURES if "r2" in set(table["measure"]) else MEASURES
+    lines = [
+        (score, left, "o-", ""),
+        (control, left, "s--", ", control"),
+        (f"untrained_{score}", left, "^:", ", untrained"),
+        (selectivity, right, "o-", ""),
+    ]
+    for measure, axes, style, kind in lines:
         curves = table[table["measure"] == measure].groupby("probe", sort=False)
         for index, (probe, rows) in enumerate(curves):
-            x, colour = rows["site"].map(sites), f"C{index}"
-            label = f"{probe}, control" if measure == "control_accuracy" else probe
+            x, colour, label = rows["site"].map(sites), f"C{index}", f"{probe}{kind}"
             axes.plot(x, rows["estimate"], style, color=colour, markersize=3.5, label=label)
             axes.fill_between(x, rows["low"], rows["high"], color=colour, alpha=0.15, linewidth=0)
 
     right.axhline(0, color="grey", linewidth=0.8)
     names = ticks or [re.sub(r"^blocks\.|hook_", "", str(site)) for site in sites]
     step = 1 + len(sites) // 17
-    for axes, title in [(left, "Test accuracy"), (right, "Selectivity")]:
+    for axes, title in [
+        (left, "Test R²" if score == "r2" else "Test accuracy"),
+        (right, "Selectivity"),
+    ]:
         axes.set(title=title, xlabel="layer" if ticks else "site")
         axes.set_xticks(range(0, len(sites), step), names[::step], rotation=0 if ticks else 90)
     handles = left.get_legend_handles_labels()
     figure.legend(*handles, loc="outside lower center", ncols=4, frameon=False)
     return figure
+
+
+def _on_validation(result: Any) -> float:
+    return result.validation_accuracy if isinstance(result, Result) else result.validation_r2
 
 
 def _layers(sites: Sequence[Any]) -> list[str] | None:

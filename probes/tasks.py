@@ -8,13 +8,21 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
-from .inputs import DataError, as_codes, as_labels
+from .inputs import DataError, TaskName, as_codes, as_targets
 
 PARTS = ("train", "validation", "test")
 _DEAL = np.array(["train", "test", "validation", "train", "train"])
+_DEAL_BESIDE_TEST = _DEAL[_DEAL != "test"]
 
 
-def grouped_split(y: Any, groups: Any = None, *, seed: int = 0) -> np.ndarray:
+def grouped_split(
+    y: Any,
+    groups: Any = None,
+    *,
+    seed: int = 0,
+    test: Any = None,
+    task: TaskName = "classification",
+) -> np.ndarray:
     """Each example's part: "train", "validation" or "test", for 60, 20 and 20% of the groups.
 
     A group stays whole. Groups are shuffled, sorted by their rarest label and dealt out in turn,
@@ -25,16 +33,26 @@ def grouped_split(y: Any, groups: Any = None, *, seed: int = 0) -> np.ndarray:
         groups: Each example's group, such as its sentence, which stays on one side of the
             split. By default each example is its own.
         seed: Seeds the shuffle.
+        test: Whether each example is in a test set that is given, such as a published one. The
+            others' groups then go to training and validation, 75 and 25%.
+        task: For "regression", groups are sorted by the fifth that their mean label lies in.
     """
-    y = as_labels(y)
-    groups = as_codes(groups, "groups", len(y))
-    labels = as_codes(y, "labels", len(y))
-    ranks = np.bincount(labels).argsort(kind="stable").argsort()
-    rarest = pd.Series(ranks[labels]).groupby(groups).min().to_numpy()
-    order = generator(seed, 0).permutation(len(rarest))
-    order = order[np.argsort(rarest[order], kind="stable")]
-    split = _DEAL[np.argsort(order) % len(_DEAL)][groups]
-    for part in PARTS:
+    y = as_targets(y, None, task)
+    given = np.zeros(len(y), bool) if test is None else np.asarray(test)
+    if test is not None and (given.shape != y.shape or given.dtype != bool or len(set(given)) < 2):
+        raise DataError(f"test must be true or false for each of the {len(y)} examples, with both.")
+    groups = pd.factorize(as_codes(groups, "groups", len(y))[~given])[0]
+    if task == "regression":
+        strata = np.ceil(5 * pd.Series(y[~given]).groupby(groups).mean().rank(pct=True)).to_numpy()
+    else:
+        labels = pd.factorize(y[~given])[0]
+        ranks = np.bincount(labels).argsort(kind="stable").argsort()
+        strata = pd.Series(ranks[labels]).groupby(groups).min().to_numpy()
+    order = generator(seed, 0).permutation(len(strata))
+    order = order[np.argsort(strata[order], kind="stable")]
+    deal, split = _DEAL if test is None else _DEAL_BESIDE_TEST, np.full(len(y), "test", _DEAL.dtype)
+    split[~given] = deal[np.argsort(order) % len(deal)][groups]
+    for part in PARTS[: 3 if test is None else 2]:
         if len(np.unique(y[split == part])) < 2:
             raise DataError(
                 f"There are too few groups: with {len(order)}, the {part} split does not get two "
@@ -63,7 +81,9 @@ def checked_split(split: Any, y: np.ndarray, groups: Int[np.ndarray, " example"]
     return split
 
 
-def control_task(y: Any, types: Any = None, *, seed: int = 0) -> np.ndarray:
+def control_task(
+    y: Any, types: Any = None, *, seed: int = 0, task: TaskName = "classification"
+) -> np.ndarray:
     """Labels that can only be memorised: each type gets one, drawn from the distribution of `y`.
 
     Args:
@@ -71,8 +91,9 @@ def control_task(y: Any, types: Any = None, *, seed: int = 0) -> np.ndarray:
         types: Each example's type, such as its word. Without types, the labels are shuffled
             among the examples, which is a weaker control.
         seed: Seeds the draw.
+        task: "classification" or "regression".
     """
-    y = as_labels(y)
+    y = as_targets(y, None, task)
     if types is None:
         return generator(seed, 1).permutation(y)
     types = as_codes(types, "types", len(y))

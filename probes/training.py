@@ -3,75 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float, Int
-from sklearn.base import BaseEstimator, clone, is_classifier
-from torch import Tensor
+from jaxtyping import Bool
+from sklearn.base import BaseEstimator, clone, is_classifier, is_regressor
 
 from . import scores
-from .estimators import LinearProbe, LogisticProbe, MeanDifferenceProbe, MLPProbe, RidgeProbe
-from .inputs import DataError, as_codes, as_features, as_labels
+from .estimators import Features, LogisticProbe, MeanDifferenceProbe, MLPProbe, RidgeProbe
+from .inputs import DataError, TaskName, as_codes, as_features, as_targets
+from .regression import RegressionProbe
+from .results import RegressionResult, Result
 from .tasks import PARTS, checked_split, control_task, generator, grouped_split
+from .texts import near_copies
 
 ProbeSpec: TypeAlias = str | BaseEstimator | Sequence[BaseEstimator]
 """A probe's name, a scikit-learn classifier, or several to choose among."""
-
-
-@dataclass(frozen=True, eq=False)
-class Result:
-    """A probe fitted on the training split, and how it and its controls did on the test split.
-
-    Attributes:
-        probe: The fitted classifier, with the settings that validation chose.
-        accuracy: The share of test examples that it got right.
-        control_accuracy: The same, as a mean over the control tasks.
-        selectivity: `accuracy` less `control_accuracy`.
-        validation_accuracy: What to choose a layer or a probe by, leaving the test split
-            untouched.
-        majority: The test accuracy of always giving the commonest training label.
-        recurrence: The share of test examples whose type occurs in training. NaN without
-            types.
-        notes: Reasons to read the numbers with care.
-        split: Each example's part. The arrays below cover the test examples only.
-        groups: Each test example's group, as a number.
-        predicted: The probe's label for each.
-        correct: Whether that label is right.
-        control_correct: The same for each control task, `[control task, example]`.
-    """
-
-    probe: Any
-    accuracy: float
-    control_accuracy: float
-    selectivity: float
-    validation_accuracy: float
-    majority: float
-    recurrence: float
-    notes: tuple[str, ...]
-    split: np.ndarray = field(repr=False)
-    groups: Int[np.ndarray, " test"] = field(repr=False)
-    predicted: np.ndarray = field(repr=False)
-    correct: Bool[np.ndarray, " test"] = field(repr=False)
-    control_correct: Bool[np.ndarray, "control test"] = field(repr=False)
-
-    @property
-    def subspace(self) -> Float[Tensor, "rank width"]:
-        """Orthonormal rows in the model's coordinates, for `Patch(subspace=...)`."""
-        if not isinstance(self.probe, LinearProbe):
-            raise DataError(
-                f"{type(self.probe).__name__} has no subspace. "
-                "Train a 'logistic', 'ridge' or 'mean-difference' probe."
-            )
-        return self.probe.subspace
-
-    @cached_property
-    def estimates(self) -> pd.DataFrame:
-        """Accuracy, control accuracy and selectivity, with 95% intervals."""
-        return scores.estimates(self.correct, self.control_correct, self.groups)
 
 
 def train(
@@ -81,11 +30,14 @@ def train(
     types: Any = None,
     groups: Any = None,
     seed: int = 0,
-    probe: ProbeSpec = "logistic",
+    probe: ProbeSpec | None = None,
     controls: int = 5,
     split: Any = None,
-) -> Result:
+    task: TaskName | None = None,
+) -> Any:
     """Fit a probe and its control tasks, and judge both on held-out groups.
+
+    It returns a `Result`, or for regression a `RegressionResult`.
 
     Args:
         x: Activations `[example, width]`.
@@ -96,18 +48,27 @@ def train(
         groups: Each example's group, such as its sentence, which stays on one side of the
             split. By default each example is its own.
         seed: Seeds the split, the control tasks and the "mlp" probe.
-        probe: "logistic", "ridge", "mean-difference", "mlp", a scikit-learn classifier or a
-            list of such classifiers. Its settings are chosen on the validation split, and
-            serve the controls too.
+        probe: "logistic" (the default), "ridge", "mean-difference", "mlp", a scikit-learn
+            classifier or a list of such classifiers. Its settings are chosen on the validation
+            split, and serve the controls too.
         controls: The number of control tasks.
         split: Each example's part, "train", "validation" or "test", in place of
             `grouped_split(y, groups, seed=seed)`.
+        task: "classification", which is the default, or "regression", whose probe is "ridge"
+            or a scikit-learn regressor.
     """
     x = as_features(x)
-    return Task(y, len(x), types, groups, seed, controls, split).fit(x, candidates(probe, seed))
+    shared = Task(y, len(x), types, groups, seed, controls, split, task)
+    return shared.fit(x, candidates(probe, seed, task))
 
 
-def candidates(probe: ProbeSpec, seed: int) -> Sequence[BaseEstimator]:
+def default_probe(task: TaskName | None) -> str:
+    return "ridge" if task == "regression" else "logistic"
+
+
+def candidates(
+    probe: ProbeSpec | None, seed: int, task: TaskName | None
+) -> Sequence[BaseEstimator]:
     """The settings to choose among. A tie goes to the first.
 
     The least regularised go first: they memorise best, so a tie never flatters selectivity.
@@ -118,14 +79,19 @@ def candidates(probe: ProbeSpec, seed: int) -> Sequence[BaseEstimator]:
         "mean-difference": [MeanDifferenceProbe()],
         "mlp": [MLPProbe(random_state=seed)],
     }
+    kind, is_kind = "classifier", is_classifier
+    if task == "regression":
+        kind, is_kind = "regressor", is_regressor
+        named = {"ridge": [RegressionProbe(10.0**power) for power in range(-1, 7)]}
+    probe = default_probe(task) if probe is None else probe
     if isinstance(probe, str):
         found = named.get(probe, [])
     else:
         found = probe if isinstance(probe, list | tuple) else [probe]
-    if not (found and all(isinstance(one, BaseEstimator) and is_classifier(one) for one in found)):
+    if not (found and all(isinstance(one, BaseEstimator) and is_kind(one) for one in found)):
         raise DataError(
-            f"{probe!r} is not a probe. Give one of {list(named)}, a scikit-learn classifier, or "
-            "a list of classifiers to choose among."
+            f"{probe!r} is not a probe. Give one of {list(named)}, a scikit-learn {kind}, or "
+            f"a list of {kind}s to choose among."
         )
     return found
 
@@ -134,50 +100,89 @@ class Task:
     """Labels, control labels and a split, which every layer and probe of a sweep shares."""
 
     def __init__(
-        self, y: Any, n: int, types: Any, groups: Any, seed: int, controls: int, split: Any
+        self,
+        y: Any,
+        n: int,
+        types: Any,
+        groups: Any,
+        seed: int,
+        controls: int,
+        split: Any,
+        task: TaskName | None = None,
+        texts: Sequence[str] | None = None,
     ) -> None:
         if not isinstance(controls, int | np.integer) or controls < 1:
             raise DataError(f"controls is {controls!r}. Ask for one control task or more.")
-        self.y = as_labels(y, n)
+        self.is_regression, self._is_stated, self._texts = task == "regression", bool(task), texts
+        task = task or "classification"
+        self.y = as_targets(y, n, task)
         self.types = None if types is None else as_codes(types, "types", n)
         self.groups = as_codes(groups, "groups", n)
         if split is None:
-            split = grouped_split(self.y, self.groups, seed=seed)
+            split = grouped_split(self.y, self.groups, seed=seed, task=task)
         self.split = checked_split(split, self.y, self.groups)
         self.train, self.validation, self.test = (self.split == part for part in PARTS)
         seeds = generator(seed, 2).integers(2**32, size=controls)
-        self.controls = [control_task(self.y, self.types, seed=one) for one in seeds]
+        self.controls = [control_task(self.y, self.types, seed=one, task=task) for one in seeds]
 
-    def fit(self, x: Float[np.ndarray, "example width"], probes: Sequence[BaseEstimator]) -> Result:
-        """Choose among the probes, then give each control task the chosen settings."""
-        train, validation, test = x[self.train], x[self.validation], x[self.test]
+    def score(self, predicted: np.ndarray, part: Bool[np.ndarray, " example"]) -> float:
+        """Accuracy or R² on a part of the split."""
+        true = self.y[part]
+        return (
+            scores.r2(true, predicted) if self.is_regression else float(np.mean(predicted == true))
+        )
+
+    def chosen(self, x: Features, probes: Sequence[BaseEstimator]) -> tuple[Any, float]:
+        """The fitted probe that does best on validation, and its score there."""
+        train, validation = x[self.train], x[self.validation]
         fitted = [clone(probe).fit(train, self.y[self.train]) for probe in probes]
-        found = [np.mean(probe.predict(validation) == self.y[self.validation]) for probe in fitted]
-        probe = fitted[np.argmax(found)]
+        found = [self.score(probe.predict(validation), self.validation) for probe in fitted]
+        return fitted[np.argmax(found)], max(found)
+
+    def fit(self, x: Features, probes: Sequence[BaseEstimator]) -> Any:
+        """Choose among the probes, then give each control task the chosen settings."""
+        probe, validation = self.chosen(x, probes)
+        train, test = x[self.train], x[self.test]
         predicted = probe.predict(test)
-        correct = predicted == self.y[self.test]
 
         def guesses(labels: np.ndarray) -> np.ndarray:
             if (labels == labels[0]).all():  # every type happened to draw the same label
-                return labels[:1]
+                return np.repeat(labels[:1], len(predicted))
             return clone(probe).fit(train, labels).predict(test)
 
-        control_correct = np.stack([guesses(y[self.train]) == y[self.test] for y in self.controls])
-        commonest = pd.Series(self.y[self.train]).mode()[0]
+        control_true = np.stack([y[self.test] for y in self.controls])
+        control_predicted = np.stack([guesses(y[self.train]) for y in self.controls])
+        true, score = self.y[self.test], self.score(predicted, self.test)
+        shared: dict[str, Any] = {
+            "probe": probe,
+            "recurrence": self.recurrence,
+            "notes": self.notes,
+            "split": self.split,
+            "groups": self.groups[self.test],
+            "predicted": predicted,
+        }
+        if self.is_regression:
+            control = float(np.mean(list(map(scores.r2, control_true, control_predicted))))
+            return RegressionResult(
+                r2=score,
+                control_r2=control,
+                selectivity=score - control,
+                validation_r2=validation,
+                true=true,
+                control_true=control_true,
+                control_predicted=control_predicted,
+                **shared,
+            )
+        control_correct = control_predicted == control_true
         return Result(
-            probe=probe,
-            accuracy=float(correct.mean()),
+            accuracy=score,
             control_accuracy=float(control_correct.mean()),
-            selectivity=float(correct.mean() - control_correct.mean()),
-            validation_accuracy=float(max(found)),
-            majority=float(np.mean(self.y[self.test] == commonest)),
-            recurrence=self.recurrence,
-            notes=self.notes,
-            split=self.split,
-            groups=self.groups[self.test],
-            predicted=predicted,
-            correct=correct,
+            selectivity=score - float(control_correct.mean()),
+            validation_accuracy=validation,
+            majority=float(np.mean(true == pd.Series(self.y[self.train]).mode()[0])),
+            correct=predicted == true,
             control_correct=control_correct,
+            **shared,
         )
 
     @cached_property
@@ -199,7 +204,20 @@ class Task:
                 f"Only {self.recurrence:.0%} of test examples have a type that occurs in "
                 "training. The control is mostly guesswork, and selectivity is overstated."
             )
-        if unseen := np.setdiff1d(self.y[self.test], self.y[self.train]).tolist():
+        if self._texts is not None:
+            texts = np.array(self._texts, dtype=object)
+            if near := np.sum(near_copies(texts[self.test], texts[self.train]) >= 0):
+                notes.append(
+                    f"{near} of the {self.test.sum()} test examples come from a near-copy of a "
+                    "training text. Give such texts one group."
+                )
+        if not self._is_stated and self.y.dtype.kind in "iuf" and len(np.unique(self.y)) > 2:
+            notes.append(
+                'The labels are numbers, and were taken as classes. task="regression" reads them '
+                "as amounts."
+            )
+        unseen = np.setdiff1d(self.y[self.test], self.y[self.train]).tolist()
+        if unseen and not self.is_regression:
             notes.append(
                 f"{len(unseen)} of the test split's classes, such as {unseen[0]!r}, never occur "
                 "in training. Their examples count as errors."

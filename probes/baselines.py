@@ -1,0 +1,108 @@
+"""What a probe must beat: a classifier of the text alone, and a model that has learnt nothing."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import Ridge
+from sklearn.svm import LinearSVC
+
+import bridgelens as bl
+
+from .inputs import DataError, TaskName, as_texts
+from .tasks import generator
+from .texts import text_groups
+from .training import Task
+
+_TOKEN = re.compile(r"\w+|[^\w\s]")
+
+
+def untrained(model: bl.Model, seed: int = 0) -> bl.Model:
+    """A model of the same shape and tokenizer, with random weights as before training.
+
+    Args:
+        model: The result of `bl.load`.
+        seed: Seeds the weights.
+    """
+    if not isinstance(model, bl.Model):
+        raise DataError("untrained needs the result of bl.load.")
+    return model._untrained(int(generator(seed, 3).integers(2**32)))
+
+
+def text_baseline(
+    texts: Any,
+    y: Any,
+    *,
+    before: Any = None,
+    types: Any = None,
+    groups: Any = None,
+    seed: int = 0,
+    controls: int = 5,
+    split: Any = None,
+    task: TaskName = "classification",
+) -> Any:
+    """What `train` gives, for a linear model of the words and letters of the text alone.
+
+    It reads TF-IDF weights of words, pairs of words and runs of two to four characters.
+
+    Args:
+        texts: Each example's text, or its word or span.
+        y: Each example's label.
+        before: The text that comes before each. Its words count apart, and the last two by place.
+        types: As for `train`.
+        groups: As for `train`. By default, the `text_groups` of the texts.
+        seed: Seeds the split and the control tasks.
+        controls: The number of control tasks.
+        split: As for `train`. Give the probe's own, `result.split`.
+        task: "classification" or "regression".
+    """
+    texts = as_texts(texts)
+    before = [""] * len(texts) if before is None else as_texts(before, len(texts))
+    if groups is None and split is None:
+        groups = text_groups([first + text for first, text in zip(before, texts, strict=True)])
+    shared = Task(y, len(texts), types, groups, seed, controls, split, task)
+    with _quiet():
+        return shared.fit(*_weighted(shared, texts, before))
+
+
+def text_predictions(task: Task, texts: list[str], before: list[str]) -> np.ndarray:
+    """The same model's predictions for the test split, with no control tasks."""
+    x, choices = _weighted(task, texts, before)
+    with _quiet():
+        return task.chosen(x, choices)[0].predict(x[task.test])
+
+
+def _quiet() -> warnings.catch_warnings:
+    """The weakest penalty may not converge on noise, and then loses on validation."""
+    return warnings.catch_warnings(action="ignore", category=ConvergenceWarning)
+
+
+def _weighted(task: Task, texts: list[str], before: list[str]) -> tuple[Any, list[Any]]:
+    """A sparse matrix, with columns from the training split, and the models to choose among."""
+    pairs = list(zip(before, texts, strict=True))
+    counter = TfidfVectorizer(analyzer=_features, sublinear_tf=True)
+    counter.fit([pair for pair, is_used in zip(pairs, task.train, strict=True) if is_used])
+    if task.is_regression:
+        return counter.transform(pairs), [Ridge(alpha) for alpha in (0.01, 0.1, 1.0, 10.0)]
+    return counter.transform(pairs), [LinearSVC(C=C, random_state=0) for C in (10.0, 1.0, 0.1)]
+
+
+def _features(example: tuple[str, str]) -> Iterator[str]:
+    before, text = example
+    earlier, words = _TOKEN.findall(before.casefold()), _TOKEN.findall(text.casefold())
+    yield from (f"word {word}" for word in words)
+    yield from (
+        f"pair {a} {b}" for a, b in zip(["", *earlier][-1:] + words, [*words, ""], strict=True)
+    )
+    yield from (f"place {at} {word}" for at, word in enumerate(reversed(earlier[-2:])))
+    # A long text before a word would drown the word itself.
+    yield from (f"earlier {word}" for word in earlier[-max(4, 4 * len(words)) :])
+    padded = f"\2{text}\3"
+    for size in (2, 3, 4):
+        yield from (padded[at : at + size] for at in range(len(padded) - size + 1))

@@ -1,0 +1,63 @@
+"""The probe that reads a number."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Self
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.linear_model import Ridge
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from .estimators import Scaler, validated
+from .inputs import DataError
+
+
+class RegressionProbe(RegressorMixin, BaseEstimator):
+    """Ridge regression on standardised activations, with weights in the model's own coordinates.
+
+    Args:
+        alpha: The L2 penalty. Larger is more regularised.
+    """
+
+    coef_: Float[np.ndarray, " width"]
+    intercept_: Float[np.ndarray, ""]
+
+    def __init__(self, alpha: float = 1.0) -> None:
+        self.alpha = alpha
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Fit the probe, and return it.
+
+        Args:
+            X: Activations `[example, width]`.
+            y: Each example's number.
+        """
+        if not 0 < self.alpha < math.inf:
+            raise DataError(f"alpha is {self.alpha}. Give a finite number above 0.")
+        x, y = validated(self, X, y, dtype=[np.float32, np.float64], y_numeric=True)
+        scaler = Scaler(x)
+        ridge = Ridge(self.alpha).fit(scaler(x).astype(np.float64), y)
+        self.coef_, self.intercept_ = scaler.undo(ridge.coef_, ridge.intercept_)
+        return self
+
+    def predict(self, X: Any) -> Float[np.ndarray, " example"]:
+        """The number for each example.
+
+        Args:
+            X: Activations `[example, width]`.
+        """
+        check_is_fitted(self)
+        return validated(self, X, reset=False, dtype=np.float64) @ self.coef_ + self.intercept_
+
+    @property
+    def subspace(self) -> Float[Tensor, "1 width"]:
+        """The unit row along which the number rises, for `Patch(subspace=...)` or `Steer`."""
+        check_is_fitted(self)
+        if not self.coef_.any():
+            raise DataError("The probe has no direction. Probe a later layer or position.")
+        return torch.nn.functional.normalize(torch.tensor(self.coef_)[None]).float()
