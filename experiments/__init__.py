@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .comparison import compare
+    from .probe_runs import apply_probe, probe
     from .results import Run
     from .runner import run
 
-__all__ = ["Run", "compare", "run"]
+__all__ = ["Run", "apply_probe", "compare", "probe", "run"]
 
 _HOMES = {"Run": ".results", "compare": ".comparison", "run": ".runner"}
+_HOMES |= dict.fromkeys(["apply_probe", "probe"], ".probe_runs")
 
 
 def __getattr__(name: str) -> Any:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202d\u202e]")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
@@ -35,17 +36,18 @@ def write_new(contents: dict[Path, str], fix: str) -> None:
 
 
 def csv_text(table: DataFrame) -> str:
-    """CSV in which text that a spreadsheet would run as a formula follows an apostrophe."""
+    """Printable CSV. Text that a spreadsheet would run as a formula follows an apostrophe."""
     safe = table.rename(columns=_inert)
     for i, (_, column) in enumerate(table.items()):
         if column.dtype.kind not in "biuf":
             safe.isetitem(i, column.astype(object).map(_inert))
-    return safe.to_csv(index=False, lineterminator="\r\n")
+    return printable(safe.to_csv(index=False, lineterminator="\r\n"))
 
 
 def printable(text: str) -> str:
-    """Text without the control characters that XML forbids and spreadsheets choke on."""
-    return re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f]", "\ufffd", text)
+    """Text without the control characters that XML forbids and spreadsheets choke on, that
+    a terminal would obey, or that turn the text around."""
+    return _CONTROL.sub("\ufffd", text)
 
 
 def slug(text: str) -> str:

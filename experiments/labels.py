@@ -21,8 +21,7 @@ def export(run: Run, path: Path) -> Path:
     if path.is_dir():
         raise BridgelensError(f"{path} is a folder. Give --out a file, such as sheet.csv.")
     sheet = run.study.blinded(run.trials)
-    texts = sheet.texts["text"].map(files.printable)
-    table = sheet.texts[["id"]].assign(text=texts, **dict.fromkeys(sheet.codebook, ""))
+    table = sheet.texts[["id", "text"]].assign(**dict.fromkeys(sheet.codebook, ""))
     codebook = path.with_name(f"{path.stem}.codebook.txt")
     entries = "".join(f"\n{name}\n    {meaning}\n" for name, meaning in sheet.codebook.items())
     guide = (
@@ -35,23 +34,23 @@ def export(run: Run, path: Path) -> Path:
     return codebook
 
 
-def admit(run: Run, path: Path, name: str) -> pd.DataFrame:
+def admit(run: Run, path: Path, name: str, encoding: str | None = None) -> pd.DataFrame:
     """Check a labelled sheet, keep its labels with the run, and give their estimates."""
     sheet = run.study.blinded(run.trials)
-    table = read_table(path, ["id"])
+    table = read_table(path, ["id"], encoding=encoding)
     texts = dict(zip(sheet.texts["id"].astype(str), sheet.texts["text"], strict=True))
     seen: dict[str, int] = {}
     for line, row in zip(table.index, table.to_dict("records"), strict=True):
         id_ = str(row["id"])
         if id_ in seen:
             problem = f"the id {id_!r} is also on line {seen[id_]}. Keep one of the two rows."
-            raise line_error(path, line, problem)
+            raise line_error(path, line, problem, table.index.name)
         if id_ not in texts or (row.get("text") and _gist(row["text"]) != _gist(texts[id_])):
             problem = (
                 f"the run in {run.folder} has no such text with the id {id_!r}. Use the sheet "
                 "that this run exported, with its ids and texts unchanged."
             )
-            raise line_error(path, line, problem)
+            raise line_error(path, line, problem, table.index.name)
         seen[id_] = line
 
     used = {column_name(label): label for label in sheet.codebook if column_name(label) in table}

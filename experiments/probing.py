@@ -1,34 +1,54 @@
-"""The `probe` command: from a user's labelled file to a run folder."""
+"""The commands `probe` and `apply`."""
 
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from bridgelens.designs.probing import Probing
+from bridgelens import BridgelensError
 
-from . import options, studies, terminal
+from . import files, options, terminal
+from .commands.overrides import template_kwargs
 
 
 def _column(flag: str, help: str) -> object:
     return Option(flag, metavar="COLUMN", help=help)
 
 
+File = Annotated[
+    Path, Argument(metavar="FILE", help="CSV, TSV, JSON, JSON Lines, Parquet, xlsx or CoNLL.")
+]
+Text = Annotated[str | None, _column("--text", "The texts or chats. Default: text, or messages.")]
+Label = Annotated[str | None, _column("--label", "The labels. Default: label, or in CoNLL-U upos.")]
+Span = Annotated[
+    str | None, _column("--span", "The part of the text to probe. Default: span, if it exists.")
+]
+Start = Annotated[str | None, _column("--start", "The span's first character. Default: start.")]
+KeepSpaces = Annotated[
+    bool, Option("--keep-spaces", help="Let the model read the spaces around each text.")
+]
+
+
 def probe(
-    file: Annotated[Path, Argument(metavar="FILE", help="CSV, TSV, JSON Lines or CoNLL-U.")],
+    file: File,
     model: options.Model = "openai-community/gpt2",
-    text: Annotated[str | None, _column("--text", "The texts. Default: text.")] = None,
-    label: Annotated[
-        str | None, _column("--label", "The classes. Default: label, or in CoNLL-U upos.")
+    test: Annotated[
+        Path | None, Option(metavar="FILE", help="The test split. Default: a fifth of FILE.")
     ] = None,
-    span: Annotated[
-        str | None, _column("--span", "The part of the text to probe. Default: span, if it exists.")
-    ] = None,
+    text: Text = None,
+    label: Label = None,
+    span: Span = None,
+    start: Start = None,
     types: Annotated[
         str | None, _column("--types", "What control labels follow. Default: type, or the span.")
     ] = None,
     groups: Annotated[
         str | None, _column("--groups", "What a split keeps whole. Default: group, or the text.")
+    ] = None,
+    encoding: options.Encoding = None,
+    keep_spaces: KeepSpaces = False,
+    task: Annotated[
+        str | None, Option(help="classification or regression. Default: from the labels.")
     ] = None,
     site: Annotated[
         list[str] | None,
@@ -43,47 +63,107 @@ def probe(
     ] = None,
     pool: Annotated[str, Option(help="Of an example's tokens: last, first or mean.")] = "last",
     controls: Annotated[int, Option(help="The number of control tasks.")] = 3,
+    baselines: Annotated[
+        bool, Option(help="Add the text alone, random weights and description length.")
+    ] = True,
+    erase: Annotated[
+        int, Option(help="Erase the label, against this many random subspaces. 0 leaves it out.")
+    ] = 5,
     n: Annotated[int | None, Option("--n", help="Sample this many texts. Default: all.")] = None,
     seed: options.Seed = None,
     dtype: options.Dtype = None,
     out: options.Out = None,
     device: options.Device = None,
     revision: options.Revision = None,
+    chat_template_kwargs: options.TemplateKwargs = None,
+    date: options.Date = None,
     memory: options.Memory = None,
     workers: options.Workers = None,
     ray: options.Ray = None,
 ) -> None:
-    """Probe every layer for the labels in your file, beside control tasks."""
-    from .probe_files import read_examples
+    """Probe every layer for the labels in your file, beside control tasks and baselines."""
+    from . import probe_runs
 
-    examples, source = read_examples(file, text, label, span, types, groups)
-    given = {"sites": site, "probes": kinds, "pool": pool, "controls": controls}
-    settings = {key: value for key, value in given.items() if value is not None}
-    study = studies.validate(
-        Probing, {"examples": examples, "source": source, **settings}, "The command"
-    )
-    terminal.say(source, stderr=True)
-
-    from bridgelens import probes
-
-    from .runner import run
-
-    n = len({example.text for example in examples}) if n is None else n
-    result = run(
-        study,
-        model=model,
+    result = probe_runs.probe(
+        file,
+        test=test,
+        model=model or probe_runs.DEFAULT_MODEL,
+        text=text,
+        label=label,
+        span=span,
+        start=start,
+        types=types,
+        groups=groups,
+        encoding=encoding,
+        keep_spaces=keep_spaces,
+        task=task,
+        sites=site,
+        probes=kinds,
+        pool=pool,
+        controls=controls,
+        baselines=baselines,
+        erase=erase,
         n=n,
         seed=seed,
         dtype=dtype,
         device=device,
         revision=revision,
+        chat_template_kwargs=template_kwargs(chat_template_kwargs),
+        date=date,
         memory=memory,
         workers=workers,
         ray=ray,
         out=out,
     )
     terminal.show_run(result)
-    if best := study.best_linear(result.trials):
-        path = result.folder / f"{best[0]}.safetensors"
-        probes.save(best[1], path)
+    for path in probe_runs.saved_probes(result.folder):
         terminal.say(f"Probe: {path}")
+
+
+def apply(
+    saved: Annotated[Path, Argument(metavar="PROBE", help="A probe's file, or its run folder.")],
+    file: File,
+    out: Annotated[Path, Option(metavar="FILE", help="The CSV to write.")] = Path(
+        "predictions.csv"
+    ),
+    model: options.Model = None,
+    site: Annotated[str | None, Option(help="Where the probe reads. Default: the run's.")] = None,
+    pool: Annotated[str | None, Option(help="last, first or mean. Default: the run's.")] = None,
+    text: Text = None,
+    label: Label = None,
+    span: Span = None,
+    start: Start = None,
+    encoding: options.Encoding = None,
+    keep_spaces: KeepSpaces = False,
+    device: options.Device = None,
+) -> None:
+    """Write a saved probe's predictions for new text, and score them if it has labels."""
+    from .probe_runs import apply_probe
+
+    if out.is_dir() or (out.exists() and not out.read_bytes().startswith(b"line,text,start,stop,")):
+        raise BridgelensError(f"{out} is there, and holds no predictions. Give --out another file.")
+    table = apply_probe(
+        saved,
+        file,
+        model=model,
+        site=site,
+        pool=pool,
+        text=text,
+        label=label,
+        span=span,
+        start=start,
+        encoding=encoding,
+        keep_spaces=keep_spaces,
+        device=device,
+    )
+    files.write(out, files.csv_text(table))
+    if "label" in table:
+        from bridgelens.probes.scores import r2
+
+        true, predicted = table["label"], table["predicted"]
+        if true.dtype.kind == "f":
+            terminal.say(f"R² on {len(table)} examples: {r2(true.to_numpy(), predicted):.3f}")
+        else:
+            right = (true == predicted.astype(str)).mean()
+            terminal.say(f"Accuracy on {len(table)} examples: {right:.1%}")
+    terminal.say(f"Predictions: {out}")

@@ -1,9 +1,10 @@
 import json
 
+import pandas as pd
 import pytest
 
 from bridgelens import BridgelensError
-from bridgelens.experiments.probe_files import read_examples
+from bridgelens.experiments.probe_files import Layout, read_examples, read_labelled
 
 
 def word(number, form, upos="X", feats="_"):
@@ -39,7 +40,6 @@ def brief(examples):
 def test_a_plain_table_labels_whole_texts_and_says_that_it_has_no_types(read):
     examples, source = read("t.csv", "Text;Label\nSo good;NA\nSo bad;no\n")
     assert brief(examples) == [(2, "So good", "NA", None), (3, "So bad", "no", None)]
-    assert [example.group for example in examples] == ["So good", "So bad"]
     assert "There are no types" in source
 
 
@@ -77,7 +77,7 @@ def test_a_treebank_gives_its_words_without_ranges_or_empty_nodes(read, end, enc
         (8, "#", "SYM", "#"),
         (9, "_", "PUNCT", "_"),
     ]
-    assert {example.group for example in examples} == {"Cats do n't", "# _"}
+    assert {example.text for example in examples} == {"Cats do n't", "# _"}
 
 
 def test_a_treebanks_feature_can_be_the_label(read):
@@ -112,3 +112,141 @@ def test_a_treebanks_feature_can_be_the_label(read):
 def test_a_malformed_item_is_named_with_its_line(read, name, content, message):
     with pytest.raises(BridgelensError, match=message):
         read(name, content)
+
+
+@pytest.fixture
+def labelled(tmp_path):
+    def labelled(content, name="t.csv", task=None, **layout):
+        (tmp_path / name).write_text(content, "utf-8")
+        return read_labelled(tmp_path / name, None, Layout(**layout), task=task)
+
+    return labelled
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("t.csv", "text,label\nI saw ,a\n  I see,b\n"),
+        ("t.jsonl", '{"text": "I saw ", "label": "a "}\n{"text": "  I see", "label": "b"}'),
+    ],
+)
+def test_dropped_spaces_are_told_and_can_be_kept(labelled, name, content):
+    found = labelled(content, name)
+    assert [example.text for example in found.examples] == ["I saw", "I see"]
+    assert "2 of the 2 texts" in found.notes[0] and "--keep-spaces" in found.notes[0]
+    found = labelled(content, name, keep_spaces=True)
+    assert [(e.text, e.stop, e.label) for e in found.examples] == [
+        ("I saw ", 6, "a"),
+        ("  I see", 7, "b"),
+    ]
+    assert found.notes == []
+
+
+def test_a_space_after_every_separator_is_no_part_of_the_text(labelled):
+    found = labelled("label, text\na, I saw \n", keep_spaces=True)
+    assert found.examples[0].text == "I saw "
+
+
+@pytest.mark.parametrize("keep_spaces", [False, True])
+@pytest.mark.parametrize("text", ["  a a a", "\xa0 a a a", "e\u0301e\u0301 a a a"])
+def test_start_counts_in_the_text_as_written(labelled, text, keep_spaces):
+    content = f"text,span,at,label\n{text},a,{len(text) - 3},x\n"
+    (example,) = labelled(content, start="at", keep_spaces=keep_spaces).examples
+    assert example.text[example.start :] == "a a"
+
+
+@pytest.mark.parametrize(
+    ("content", "layout"),
+    [
+        ("#tag\tO\nOslo\tB-LOC\n\t\n#\tO\n", {}),
+        ("-DOCSTART- -X- O\n\n#tag NN O\nOslo NNP B-LOC\n\n# # O\n", {}),
+        ("# id = 1\n1\t#tag\tO\t-\n2\tOslo\tB-LOC\tme\n\n1\t#\tO\t-\n", {"label": "3"}),
+    ],
+)
+def test_plain_conll_gives_its_words_and_their_tags(labelled, content, layout):
+    found = labelled(content, "t.conll", **layout)
+    assert [(e.text, e.type, e.label) for e in found.examples] == [
+        ("#tag Oslo", "#tag", "O"),
+        ("#tag Oslo", "Oslo", "B-LOC"),
+        ("#", "#", "O"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "sentence"), [("t.conll", "a\tX\nb\tY\n"), ("t.conllu", word(1, "a") + word(2, "b"))]
+)
+def test_a_sentence_with_a_malformed_line_is_left_out_whole(labelled, name, sentence):
+    found = labelled(f"{sentence}\n{sentence}stray\n\n{sentence}", name)
+    assert [example.line for example in found.examples] == [1, 2, 8, 9]
+    assert "1 of the 3 sentences is malformed and left out:\n  line 6" in found.notes[0]
+
+
+def test_words_and_tags_that_datasets_saved_as_csv_are_lists_again(labelled):
+    content = 'tokens,tags,id\n"[\'It\' ""\'s""\n \'Oslo\']",[0 0 5],7\n'
+    found = labelled(content, text="tokens", label="tags")
+    assert [(e.type, e.label) for e in found.examples] == [("It", "0"), ("'s", "0"), ("Oslo", "5")]
+    assert found.notes[-1] == "These columns of t.csv were not read: 'id'."
+
+
+CHAT = [("system", "Be kind."), ("user", "Well?"), ("assistant", " No, no"), ("user", "Oh")]
+
+
+def test_a_chat_is_probed_in_its_last_reply_whatever_its_form(labelled):
+    messages = [{"role": role, "content": content} for role, content in CHAT]
+    names = {"user": "human", "assistant": "gpt"}
+    shared = [{"from": names.get(role, role), "value": content} for role, content in CHAT]
+    row = {"label": "x", "span": "o", "start": 2}
+    for found in [
+        labelled(json.dumps(row | {"messages": messages}), "t.jsonl"),
+        labelled(json.dumps(row | {"conversations": shared}), "t.jsonl"),
+        read_labelled(pd.DataFrame([row | {"text": messages}]), None, Layout()),
+    ]:
+        (example,) = found.examples
+        assert (example.text, example.start) == ("No, no", 1)
+        assert json.loads(example.chat) == [
+            *messages[:2],
+            {"role": "assistant", "content": "No, no"},
+        ]
+        assert "--keep-spaces" in found.notes[0]
+    saved = pd.DataFrame([{"chat": messages, "label": "x"}]).to_csv(index=False)
+    assert labelled(saved).examples[0].chat == example.chat
+
+
+def column(labels):
+    return "text;label\n" + "".join(f"t{n};{label}\n" for n, label in enumerate(labels))
+
+
+@pytest.mark.parametrize(
+    ("labels", "task"),
+    [
+        ([0, 1] * 5, "classification"),
+        ([1, 2, 3, 4, 5] * 3, "classification"),
+        (list(range(77)) * 3, "classification"),
+        (list(range(1900, 1977)) * 3, "regression"),
+        ([0.5, 1, 1.5] * 5, "regression"),
+    ],
+)
+def test_labels_that_look_like_numbers_say_which_task_was_chosen(labelled, labels, task):
+    found = labelled(column(labels))
+    assert found.task == task and f"{task} was chosen" in found.notes[0]
+    for stated in ("classification", "regression"):
+        found = labelled(column(labels), task=stated)
+        assert (found.task, found.notes) == (stated, [])
+
+
+def test_amounts_are_read_as_spreadsheets_write_them(labelled):
+    found = labelled(column(["1,5", "\u22122", "3E+02", "n/a", *range(7)]))
+    assert [float(example.label) for example in found.examples[:4]] == [1.5, -2, 300, 0]
+    assert "line 5: the label 'n/a' is not a number" in found.notes[1]
+    for labels in (["1,500", "2,250", "3"], ["1,5", "2.5", "3"]):
+        with pytest.raises(BridgelensError, match="decimals or thousands"):
+            labelled(column(labels))
+
+
+def test_a_test_file_must_agree_with_the_training_file():
+    train = pd.DataFrame({"text": ["a", "b"], "label": ["yes", "no"]})
+    assert [e.held_out for e in read_labelled(train, train[:1], Layout()).examples] == [0, 0, 1]
+    with pytest.raises(BridgelensError, match="'Yes' looks like 'yes'"):
+        read_labelled(train, train.assign(label="Yes"), Layout())
+    with pytest.raises(BridgelensError, match="same columns"):
+        read_labelled(train, train.assign(type="t"), Layout())

@@ -1,12 +1,14 @@
 import csv
+import io
 import json
 import random
 import unicodedata
 
+import pandas as pd
 import pytest
 
 from bridgelens import BridgelensError
-from bridgelens.experiments import tables
+from bridgelens.experiments import delimited, sources, tables
 from bridgelens.experiments.tables import read_table
 
 CLEAN = 'text,label\n"The café, at last",NA\nIt’s 007,007\n'
@@ -24,7 +26,22 @@ def read(tmp_path):
     return read
 
 
+def written(method, frame=None, **options):
+    frame = pd.DataFrame(RECORDS) if frame is None else frame
+    getattr(frame, method)(file := io.BytesIO(), **options)
+    return file.getvalue()
+
+
 SAVED = {
+    "parquet": written("to_parquet"),
+    "parquet with an index": written("to_parquet", pd.DataFrame(RECORDS, index=[7, 3])),
+    "workbook": written("to_excel", index=False),
+    "workbook with a margin": written("to_excel", startrow=2, startcol=1),
+    "json with no breaks": "".join(map(json.dumps, RECORDS)),
+    "json from jq": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+    "json with a last comma": json.dumps(RECORDS)[:-1] + ",]",
+    "json in an object": json.dumps({"about": {"tags": ["a"]}, "Data": RECORDS}, indent=0),
+    "spaces before a quote": CLEAN.replace('\n"', '\n  "'),
     "clean": CLEAN,
     **{
         encoding: CLEAN.encode(encoding)
@@ -61,7 +78,13 @@ def test_a_file_reads_the_same_however_it_was_saved(read, form):
 def test_rows_keep_the_line_where_they_begin(read):
     table = read('Title\n\ntext,label\n"two\nlines",a\n\nthird,b\n')
     assert table["text"].to_dict() == {4: "two\nlines", 7: "third"}
-    assert list(read("\n" + json.dumps(RECORDS, indent=2)).index) == [3, 7]
+    assert list(read("\n" + "\n".join(json.dumps(r, indent=2) for r in RECORDS)).index) == [2, 6]
+
+
+@pytest.mark.parametrize("form", ["indented json", "parquet", "json with no breaks"])
+def test_rows_without_a_line_of_their_own_are_counted(read, form):
+    index = read(SAVED[form]).index
+    assert (index.name, list(index)) == ("row", [1, 2])
 
 
 def test_asked_columns_are_named_as_asked_and_the_others_follow(read):
@@ -88,7 +111,7 @@ def test_a_column_may_be_allowed_empty_cells(read):
     assert list(read("text,label\na,\nb,x\n", may_be_empty=["label"])["label"]) == ["", "x"]
 
 
-@pytest.mark.parametrize("separator", tables.SEPARATORS)
+@pytest.mark.parametrize("separator", delimited.SEPARATORS)
 def test_whatever_the_csv_module_writes_is_read_back(tmp_path, separator):
     rng = random.Random(0)
     pieces = ['"', ",", ";", "\t", "\n", "|", " ", "é", "#", "=", "\u2028"]
@@ -110,11 +133,11 @@ def test_whatever_the_csv_module_writes_is_read_back(tmp_path, separator):
         ("text,label\na,b\nc\n", "line 3: the header has 2 columns but this row has 1"),
         ("text,label\nWell, yes,b\n", "line 2: the header has 2 columns but this row has 3"),
         ("text,label,note\na,b,\nWell, yes,b,\n", "line 3: the header has 3 columns"),
-        ("text,label\na,b\nc,\nd,\n", r"line 3: 'label' is empty in this row \(and in 1 more\)"),
+        ("text,label\na,b\nc,\nd,\n", "line 3: 'label' is empty .*\n2 of the 3 rows .*\n  line 4"),
         ('text,label\na,b\n"open,c\nd,e\n', "line 3: a quoted cell is malformed"),
         ("text,label\na\0,b\n", "line 2: there is a NUL"),
-        ("text,label\nпривет,b\n".encode("cp1251"), "line 2: the encoding"),
-        ("text,label\né,b\n".encode() + b"\xe9,c\n", "line 3: the encoding"),
+        (b"PAR1 cut off PAR1", "is damaged"),
+        (b"\xd0\xcf\x11\xe0", "old workbook"),
         (b"PK\x03\x04", "workbook"),
         ('{"text": "a", "label": "b"}\n{"text": "c"}', "line 2: 'label' is empty"),
         ('{"text": "a", "label": "b"}\n{"text": "c"\n{}', "line 2: this is not JSON"),
@@ -132,6 +155,110 @@ def test_a_malformed_file_is_refused_with_its_line_and_cause(read, content, mess
 def test_a_missing_or_oversized_file_is_refused(read, tmp_path, monkeypatch):
     with pytest.raises(BridgelensError, match="No such file"):
         read_table(tmp_path / "absent.csv", ["text"])
-    monkeypatch.setattr(tables, "MAX_BYTES", 10)
+    monkeypatch.setattr(sources, "MAX_BYTES", 10)
     with pytest.raises(BridgelensError, match="over the limit"):
         read(CLEAN)
+
+
+def leniently(tmp_path, content, wanted=("text", "label"), encoding=None):
+    path = tmp_path / "t"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    source = sources.Source(path, encoding)
+    table = tables.tidy(source, tables.as_written(source, wanted))
+    source.finish(len(table))
+    return table, source
+
+
+def test_valid_utf_8_is_never_taken_for_another_encoding(tmp_path):
+    rng, words = random.Random(0), ["Ã©", "░▒▓", "привет", "餐憾", "\x1b[31m", "∀x∈ℝ", "ça", "€"]
+    for _ in range(40):
+        text = "".join(rng.choices(words, k=rng.randint(1, 4)))
+        table, source = leniently(tmp_path, f"text,label\n{text},a")
+        assert (list(table["text"]), source.encoding, source.notes) == ([text], "utf-8", [])
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("Żółta łódka", "cp1250"), ("привет", "cp1251"), ("γεια", "cp1253")]
+)
+def test_another_code_page_is_read_when_named_and_pointed_out_when_not(tmp_path, text, encoding):
+    content = f"text,label\n{text},a".encode(encoding)
+    table, source = leniently(tmp_path, content, encoding=encoding)
+    assert (list(table["text"]), source.encoding, source.notes) == ([text], encoding, [])
+    (note,) = leniently(tmp_path, content)[1].notes
+    garbled = text.encode(encoding).decode("cp1252")
+    assert f"read as cp1252, which gives {garbled!r}" in note and "--encoding" in note
+
+
+@pytest.mark.parametrize(
+    ("encoding", "message"), [("utf-8", "line 2: the encoding is not utf-8"), ("x", "no encoding")]
+)
+def test_a_wrong_encoding_is_refused(tmp_path, encoding, message):
+    with pytest.raises(BridgelensError, match=message):
+        leniently(tmp_path, CLEAN.encode("cp1252"), encoding=encoding)
+
+
+@pytest.mark.parametrize(
+    ("head", "good", "bad", "why"),
+    [
+        ("text,label\n", '"a\nb",x\n', '"c\nd",e,f\n', "but this row has 3"),
+        ("\n", '{"text": "a",\n "label": "x"}\n', '{"text": "cut\n\n', "not JSON"),
+    ],
+)
+def test_a_few_malformed_rows_are_left_out_by_name_and_many_are_refused(
+    tmp_path, head, good, bad, why
+):
+    table, source = leniently(tmp_path, head + good * 2 + bad + good)
+    assert list(table.index) == [2, 4, 8]
+    assert "1 of the 4 rows is malformed and left out:\n  line 6: " in source.notes[0]
+    assert why in source.notes[0]
+
+    table, source = leniently(tmp_path, head + bad * 25 + good * 1225)
+    assert len(table) == 1225 and source.notes[0].endswith("and lines 42, 44, 46, 48, 50.")
+    for some, others in [(26, 1224), (4, 40), (1, 1)]:
+        with pytest.raises(
+            BridgelensError, match=f"{some} of the {some + others} rows .* too many"
+        ):
+            leniently(tmp_path, head + good * others + bad * some)
+
+
+@pytest.mark.parametrize("wanted", [(), ("text",)])
+def test_a_very_long_cell_is_read_whole(tmp_path, wanted):
+    text = 'a; "long"|one,\n' * 30 + "word " * 400_000 + "end"
+    content = pd.DataFrame({"text": [text] + ["b"] * 40, "label": "x"}).to_csv(index=False)
+    assert leniently(tmp_path, content, wanted)[0]["text"].iloc[0] == text
+
+
+def test_columns_without_a_header_go_by_number(tmp_path):
+    table, source = leniently(tmp_path, "gj04\t1\t\tOne more.\ngj04\t0\t*\tMore one.\n", ["4", "2"])
+    assert table[["4", "2"]].to_numpy().tolist() == [["One more.", "1"], ["More one.", "0"]]
+    assert "no header" in source.notes[0]
+    table, _ = leniently(tmp_path, pd.DataFrame(ROWS).to_csv(), ["0", "1"])
+    assert table.to_numpy().tolist() == ROWS
+
+
+def test_a_workbook_gives_the_sheet_that_has_the_columns(tmp_path):
+    with pd.ExcelWriter(file := io.BytesIO()) as book:
+        pd.DataFrame({"about": ["us", "them"], "on": "a"}).to_excel(book, sheet_name="Notes")
+        pd.DataFrame({"text": ["a", 7, 2.5], "label": [True, None, 1]}).to_excel(book)
+    table, source = leniently(tmp_path, file.getvalue())
+    assert table.to_numpy().tolist() == [["a", "true"], ["7", ""], ["2.5", "1"]]
+    assert list(table.index) == [2, 3, 4] and "'Sheet1' was read" in source.notes[0]
+
+
+def test_a_data_frame_or_a_dataset_reads_as_its_file_would(tmp_path):
+    import datasets
+
+    rows = {"Text": [["a", "b"], ["c"], ["d"]], "label": [1, 0, None], "tags": [[0, 1], [1], [0]]}
+    expected = [[["a", "b"], "1", ["0", "1"]], [["c"], "0", ["1"]], [["d"], "", ["0"]]]
+    data = datasets.Dataset.from_dict(rows)
+    for given in (pd.DataFrame(rows, index=[5, 5, 2]), data, data.to_pandas()):
+        assert read_table(given).to_numpy().tolist() == expected
+
+    names = datasets.ClassLabel(names=["no", "yes"])
+    data = data.cast_column("label", names).cast_column("tags", datasets.Sequence(names))
+    data.select([1, 0]).to_parquet(tmp_path / "t.parquet")
+    for given in (data.select([1, 0]), tmp_path / "t.parquet"):
+        table = read_table(given)[["label", "tags"]]
+        assert table.to_numpy().tolist() == [["no", ["yes"]], ["yes", ["no", "yes"]]]
+    with pytest.raises(BridgelensError, match=r'data\["train"\]'):
+        read_table(datasets.DatasetDict(train=data))

@@ -1,0 +1,120 @@
+"""Estimates from the rows. Runs of format 1 have no baselines or erasure, so each is optional."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from math import log2
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bridgelens.probes import scores
+from bridgelens.probes.erasing import EFFECTS
+
+TEXT, UNCOPIED = "the text alone", "without near-copies"
+ERASED = dict(
+    zip(scores.ERASED, ("concept erased", "random erased", "concept - random"), strict=True)
+)
+REFITTED = {
+    "predicted_before": "new probe, nothing erased",
+    "predicted_after": "new probe, concept erased",
+}
+
+
+def best(fits: pd.DataFrame, probe: str) -> Any:
+    """A probe's row at the site where it did best on validation."""
+    fits = fits[fits["probe"] == probe]
+    return fits.loc[fits.filter(like="validation_").iloc[:, 0].idxmax()]
+
+
+class Judge:
+    """Scores predictions of the test examples' labels: by accuracy, or by R²."""
+
+    def __init__(self, test: pd.DataFrame, is_regression: bool) -> None:
+        self.true = test["label"].to_numpy(float if is_regression else object)
+        self.groups, self.is_regression = test["group"], is_regression
+        self.score = "r2" if is_regression else "accuracy"
+
+    def controlled(self, row: Any) -> pd.DataFrame:
+        if self.is_regression:
+            control = row.control_true, row.control_predicted
+            return scores.r2_estimates(self.true, row.predicted, *control, self.groups)
+        return scores.estimates(self._right(row.predicted), row.control_correct, self.groups)
+
+    def against(self, predicted: Any, rival: Any, name: str) -> pd.DataFrame:
+        """The rival's score, and the lead over it on the same examples."""
+        names = {f"control_{self.score}": f"{name}_{self.score}", "selectivity": f"over_{name}"}
+        return self._paired(predicted, rival).iloc[1:].rename(names)
+
+    def alone(self, predicted: Any) -> pd.DataFrame:
+        return self._paired(predicted, predicted).iloc[:1]
+
+    def _paired(self, predicted: Any, rival: Any) -> pd.DataFrame:
+        if self.is_regression:
+            return scores.r2_estimates(self.true, predicted, self.true, rival, self.groups)
+        return scores.estimates(self._right(predicted), self._right(rival), self.groups)
+
+    def _right(self, predicted: Any) -> np.ndarray:
+        return self.true == np.asarray(predicted, dtype=object)
+
+
+def estimates(trials: Mapping[str, pd.DataFrame], is_regression: bool) -> pd.DataFrame:
+    fits, examples = trials["probes"], trials["examples"]
+    train, test = (examples[examples["split"] == part] for part in ("train", "test"))
+    judge = Judge(test, is_regression)
+    text = trials["text"].iloc[0] if "text" in trials else None
+
+    tables = []
+    for row in fits.itertuples():
+        found = [judge.controlled(row)]
+        if text is not None:
+            found.append(judge.against(row.predicted, row.untrained_predicted, "untrained"))
+            found.append(judge.against(row.predicted, text.predicted, "text").iloc[1:])
+            if row.probe == "logistic":
+                found += [_code(row.bits, train), _code(row.untrained_bits, train, "untrained_")]
+        where = {"condition": f"{row.probe} {row.site}", "probe": row.probe, "site": row.site}
+        tables.append(pd.concat(found).assign(**where))
+
+    for place, (name, guess) in enumerate(_guesses(train, test, is_regression)):
+        tables.append(judge.alone(guess).assign(condition=name))
+        if not place and text is not None and not is_regression:
+            tables.append(_code(text.bits, train).assign(condition=name))
+    if text is not None:
+        tables.append(judge.alone(text.predicted).assign(condition=TEXT))
+
+    if "near_copy" in test and 0 < (new := test["near_copy"].isna().to_numpy()).sum() < len(test):
+        predicted = np.array(best(fits, fits["probe"].iloc[0]).predicted)[new]
+        tables.append(Judge(test[new], is_regression).alone(predicted).assign(condition=UNCOPIED))
+    for row in trials.get("erasure", pd.DataFrame()).itertuples():
+        effects = scores.against_random(
+            {name: getattr(row, name) for name in EFFECTS}, test["group"]
+        )
+        tables.append(effects.rename(ERASED, level="condition").reset_index("condition"))
+        tables += [judge.alone(getattr(row, k)).assign(condition=c) for k, c in REFITTED.items()]
+    return pd.concat(tables).reset_index().set_index("condition").reset_index()
+
+
+def _guesses(
+    train: pd.DataFrame, test: pd.DataFrame, is_regression: bool
+) -> Iterator[tuple[str, Any]]:
+    """What the training labels alone would predict."""
+    if is_regression:
+        labels = train["label"].astype(float)
+        name, usual, by_type = "mean label", labels.mean(), labels.groupby(train["type"]).mean()
+    else:
+        counted = train.value_counts(["type", "label"]).reset_index().drop_duplicates("type")
+        name, usual = "commonest label", train["label"].mode()[0]
+        by_type = counted.set_index("type")["label"]
+    yield name, [usual] * len(test)
+    if len(by_type):
+        yield f"{name} of the type", test["type"].map(by_type).fillna(usual)
+
+
+def _code(bits: float, train: pd.DataFrame, prefix: str = "") -> pd.DataFrame:
+    uniform = len(train) * log2(train["label"].nunique())
+    names = pd.Index([f"{prefix}kilobits", f"{prefix}compression"], name="measure")
+    note = "no interval: one order of the training examples"
+    return pd.DataFrame(
+        {"estimate": [bits / 1000, uniform / bits], "n": len(train), "note": note}, names
+    )

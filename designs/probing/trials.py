@@ -1,0 +1,156 @@
+"""The rows: probes at each site with their baselines, the text alone, and the erasure."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from sklearn.base import clone
+from sklearn.dummy import DummyClassifier
+
+from bridgelens import Model, probes
+from bridgelens.probes.baselines import text_predictions
+from bridgelens.probes.erasing import NothingToErase
+from bridgelens.probes.inputs import DataError, as_features
+from bridgelens.probes.training import Task, candidates
+
+from ..study import Artifact, Stage
+from .estimates import best
+from .examples import Dealt, collect
+
+if TYPE_CHECKING:
+    from .study import Probing
+
+# Items are fixed before the model is known, so an item is one share of however many sites it has.
+SHARES = 12
+Rows = list[dict[str, Any]]
+Artifacts = Mapping[str, Artifact]
+
+
+class Trials:
+    """A row's lists follow the test examples, in the order of their own rows."""
+
+    def __init__(self, study: Probing, dealt: Dealt, seed: int) -> None:
+        self.study, self.dealt, self.seed = study, dealt, seed
+        y, types = [e.label for e in dealt.examples], [e.type for e in dealt.examples]
+        # A published split may part a group. The report says so, and the split stands.
+        groups = list(zip(dealt.groups, (e.held_out for e in dealt.examples), strict=True))
+        self.task = Task(
+            y,
+            len(y),
+            types if any(types) else None,
+            groups,
+            seed,
+            study.controls,
+            dealt.split,
+            study.task,
+        )
+        self._collected: dict[tuple[Model, bool], probes.Activations] = {}
+
+    def stages(self) -> list[Stage]:
+        def site(rows: pd.DataFrame, _: Artifacts) -> Artifact:
+            return Artifact(data={"site": best(rows, self.study.probes[0]).site})
+
+        stages = [Stage("probes", range(SHARES), self._probes, site, batch_size=1)]
+        if self.study.baselines:
+            stages.append(Stage("text", [0], self._text))
+        if self.study.erase:
+            stages.append(Stage("erasure", [0], self._erasure))
+        rows = self.dealt.rows()
+        return [
+            *stages,
+            Stage("examples", rows, lambda _, batch, __: list(batch), batch_size=100_000),
+        ]
+
+    def _activations(self, model: Model, untrained: bool = False) -> probes.Activations:
+        if (model, untrained) not in self._collected:
+            reader = probes.untrained(model, self.seed) if untrained else model
+            found = collect(reader, self.dealt.examples, self.study.sites, self.study.pool)
+            self._collected[model, untrained] = found
+        return self._collected[model, untrained]
+
+    def _probes(self, model: Model, shares: Sequence[int], _: Artifacts) -> Rows:
+        sites = list(self._activations(model))
+        return [
+            self._fitted(model, site, name)
+            for depth, site in enumerate(sites)
+            if depth * SHARES // len(sites) in shares
+            for name in dict.fromkeys(self.study.probes)
+        ]
+
+    def _fitted(self, model: Model, site: str, name: str) -> dict[str, Any]:
+        task, choices = self.task, candidates(name, self.seed, self.study.task)
+        x = _features(self._activations(model), site)
+        result = task.fit(x, choices)
+        probe, is_linear = result.probe, name != "mlp"
+        row = {"probe": name, "site": site, "settings": json.dumps(probe.get_params())}
+        if task.is_regression:
+            kept = ["validation_r2", "control_true", "control_predicted"]
+        else:
+            kept, row["classes"] = (
+                ["validation_accuracy", "control_correct"],
+                probe.classes_.tolist(),
+            )
+        for key in (*kept, "recurrence", "notes", "predicted"):
+            row[key] = np.asarray(getattr(result, key)).tolist()
+        row["coef"] = probe.coef_.tolist() if is_linear else None
+        row["intercept"] = probe.intercept_.tolist() if is_linear else None
+        if self.study.baselines:
+            blank = _features(self._activations(model, untrained=True), site)
+            rival, _ = task.chosen(blank, choices)
+            row["untrained_predicted"] = rival.predict(blank[task.test]).tolist()
+            if name == "logistic":  # An MLP would take ten times its own time.
+                row |= {"bits": self._bits(x, probe), "untrained_bits": self._bits(blank, rival)}
+        return row
+
+    def _bits(self, x: np.ndarray, probe: Any) -> float:
+        task, train = self.task, self.task.train
+        return probes.description_length(
+            x[train], task.y[train], groups=task.groups[train], seed=self.seed, probe=probe
+        ).bits
+
+    def _text(self, model: Model, batch: Sequence[int], _: Artifacts) -> Rows:
+        """A span's baseline sees what a causal model has seen: nothing after the span."""
+        texts = [e.text[e.start : e.stop] for e in self.dealt.examples]
+        before = [e.whole.removesuffix(e.text[e.start :]) for e in self.dealt.examples]
+        row: dict[str, Any] = {"predicted": text_predictions(self.task, texts, before).tolist()}
+        if not self.task.is_regression:
+            row["bits"] = self._bits(np.zeros((len(texts), 1)), DummyClassifier())
+        return [row]
+
+    def _erasure(self, model: Model, batch: Sequence[int], artifacts: Artifacts) -> Rows:
+        site, task, study = artifacts["probes"].data["site"], self.task, self.study
+        activations = self._activations(model)
+        options = {
+            "groups": task.groups,
+            "split": task.split,
+            "seed": self.seed,
+            "task": study.task,
+        }
+        try:
+            found = probes.erasure(model, activations, site, task.y, randoms=study.erase, **options)
+        except NothingToErase:
+            return []
+
+        # The eraser leaves nothing in the training split by construction, so a new probe is fitted
+        # on the validation split.
+        x, choices = activations[site], candidates(None, self.seed, study.task)
+        probe, _ = task.chosen(x, choices)
+
+        def read(values: np.ndarray) -> list[Any]:
+            fitted = clone(probe).fit(values[task.validation], task.y[task.validation])
+            return fitted.predict(values[task.test]).tolist()
+
+        row = {"site": site, "rank": len(found.edge.subspace)}
+        row |= {"predicted_before": read(x), "predicted_after": read(found.edge.erased(x).numpy())}
+        return [row | {name: values.tolist() for name, values in found.effects.items()}]
+
+
+def _features(activations: probes.Activations, site: str) -> np.ndarray:
+    try:
+        return as_features(activations[site])
+    except DataError as error:
+        raise DataError(f"At {site}: {error}") from None

@@ -1,0 +1,151 @@
+"""Labelled words, one a line: CoNLL-U treebanks, and the plain columns of CoNLL-2003."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+from conllu.exceptions import ParseException
+from conllu.parser import DEFAULT_FIELDS, parse_line
+
+from bridgelens import BridgelensError
+
+from .sources import Source
+
+SUFFIXES = (".conllu", ".conll", ".iob", ".iob2", ".bio")
+_COMMENT = re.compile(r"# ?[\w. -]+ ?= ")
+
+Sentence = list[tuple[int, Any]]
+Words = list[tuple[int, str, str]]
+"""A sentence: each word's line, form and label."""
+
+
+def read(source: Source, text: str | None, label: str | None) -> tuple[list[Words], str]:
+    """The sentences, and the name of their label. One with a malformed line is left out whole."""
+    content = unicodedata.normalize("NFC", source.text(source.bytes()))
+    lines = [(number, line.strip()) for number, line in enumerate(content.split("\n"), 1)]
+    worded = (line for _, line in lines if line and not line.startswith("#"))
+    widths = Counter((line.count("\t"), len(line.split())) for line in worded)
+    if not widths:
+        raise BridgelensError(f"{source} has no words. Export it again.")
+    tabs, width = widths.most_common(1)[0][0]
+    if source.suffix == ".conllu" or tabs + 1 == len(DEFAULT_FIELDS):
+        if text:
+            raise BridgelensError("A CoNLL-U file has fixed columns. Choose only its --label.")
+        label = label or "upos"
+        sentences = _labelled(source, _treebank(source, lines), label)
+    else:
+        sentences, label = _columns(
+            source, lines, "\t" if tabs else None, tabs + 1 if tabs else width, text, label
+        )
+    source.counted = "sentences"
+    source.require_few_faults(len(sentences))
+    return sentences, label
+
+
+def _columns(
+    source: Source,
+    lines: list[tuple[int, str]],
+    separator: str | None,
+    width: int,
+    text: str | None,
+    label: str | None,
+) -> tuple[list[Words], str]:
+    """By default the word is in the first column, or after a number, and its label in the last."""
+    blocks = []
+    for is_sentence, block in groupby(lines, key=lambda line: bool(line[1])):
+        rows = [
+            (number, cells)
+            for number, line in block
+            if is_sentence and not (line.startswith("-DOCSTART-") or _COMMENT.match(line))
+            if len(cells := [cell.strip() for cell in line.split(separator)]) == width
+            or not re.match(r"#(?: |$)", line)  # A word may be "#", or a hashtag.
+        ]
+        blocks += [rows] * bool(rows)
+    is_numbered = width > 2 and all(rows[0][1][0] == "1" for rows in blocks)
+    named = [text or ("2" if is_numbered else "1"), label or str(width)]
+    if len(set(named) & set(map(str, range(1, width + 1)))) < 2:
+        raise BridgelensError(
+            f"{source} has {width} column{'s' * (width > 1)} and no header. It needs one of words "
+            "and another of labels: give --text and --label their numbers, from 1."
+        )
+    word, tag = (int(name) - 1 for name in named)
+    if others := [str(n) for n in range(1 + is_numbered, width + 1) if str(n) not in named]:
+        source.notes.append(f"These columns of {source.name} were not read: {', '.join(others)}.")
+
+    sentences = []
+    for rows in blocks:
+        if odd := [
+            n for n, cells in rows if len(cells) != width or not (cells[word] and cells[tag])
+        ]:
+            source.leave_out(odd[0], f"a word needs {width} columns, as the others have.")
+        else:
+            sentences.append([(number, cells[word], cells[tag]) for number, cells in rows])
+    return sentences, f"column {tag + 1}"
+
+
+def _labelled(source: Source, sentences: list[Sentence], label: str) -> list[Words]:
+    column = label.lower()
+    features = {name for s in sentences for _, word in s for name in word["feats"] or ()}
+    if column not in ("upos", "xpos", "deprel") and label not in features:
+        raise BridgelensError(
+            f"{source} has no {label!r}. Give --label upos, xpos, deprel, or one of its features: "
+            f"{sorted(features)}."
+        )
+
+    def value(word: Any) -> Any:
+        return (word["feats"] or {}).get(label, "none") if label in features else word[column]
+
+    kept = []
+    for sentence in sentences:
+        words = [(line, word["form"], value(word)) for line, word in sentence]
+        if lacking := [line for line, _, found in words if found in (None, "_")]:
+            source.leave_out(lacking[0], f"the word has no {label}. Fill it in.")
+        else:
+            kept.append(words)
+    return kept
+
+
+def _treebank(source: Source, lines: list[tuple[int, str]]) -> list[Sentence]:
+    """Each sentence's words with their lines, without multiword ranges and empty nodes."""
+    sentences = []
+    for block in _blocks(lines):
+        sentence: Sentence = []
+        try:
+            for number, line in block:
+                if not isinstance((word := _word(line))["id"], tuple):
+                    if word["id"] != len(sentence) + 1:
+                        raise ValueError(f"word {word['id']} is out of turn. Number words from 1.")
+                    sentence.append((number, word))
+        except ValueError as error:
+            source.leave_out(number, str(error))
+        else:
+            sentences += [sentence] * bool(sentence)
+    return sentences
+
+
+def _blocks(lines: list[tuple[int, str]]) -> Iterator[list[tuple[int, str]]]:
+    """A sentence begins at its first word, whatever empty lines there are."""
+    block: list[tuple[int, str]] = []
+    for number, line in lines:
+        if line.split(maxsplit=1)[:1] == ["1"]:
+            yield block
+            block = []
+        if line and not line.startswith("#"):
+            block.append((number, line))
+    yield block
+
+
+def _word(line: str) -> Any:
+    cells = [cell.strip() for cell in line.split("\t")]
+    if len(cells) != len(DEFAULT_FIELDS) or not all(cells):
+        raise ValueError("a word needs 10 columns between tabs, with _ for none.")
+    try:
+        # The parser would take two spaces inside a cell for a tab.
+        return parse_line(re.sub(" +", " ", "\t".join(cells)), DEFAULT_FIELDS)
+    except ParseException as error:
+        raise ValueError(f"this is not CoNLL-U ({error}). Correct it.") from None

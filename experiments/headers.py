@@ -1,0 +1,108 @@
+"""Finding the header of a sheet or a delimited file, and naming its columns."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from statistics import median_low
+from string import ascii_uppercase
+from typing import TYPE_CHECKING
+
+from .sources import Source, are_few
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+MAX_TITLE_ROWS = 50
+SAMPLED_ROWS = 200
+
+Rows = Sequence[tuple[int, Sequence[str]]]
+"""A file's opening rows, each with its place."""
+
+
+def column_name(header: str) -> str:
+    """The name that a header stands for: "Gold label " is `gold_label`."""
+    return re.sub(r"[\s_-]+", "_", header.strip()).casefold()
+
+
+def column_names(headers: Sequence[str]) -> list[str]:
+    names = [column_name(header) for header in headers]
+    for name, count in Counter(names).items():
+        if name and count > 1:
+            raise ValueError(f"{count} columns are called {name!r}. Rename one.")
+    return names
+
+
+def naming(rows: Rows, wanted: Sequence[str]) -> int | None:
+    """The place of the first row that names all the wanted columns."""
+    names = set(map(column_name, wanted))
+    if not names or _by_number(wanted):
+        return None
+    return next(
+        (at for at, row in rows[:MAX_TITLE_ROWS] if names <= {*map(column_name, row)}), None
+    )
+
+
+def fullest(rows: Rows) -> tuple[tuple[int, int], int]:
+    """How many rows agree on which width, and the place of the first that is as full as most.
+
+    The first cell does not count, since that of an index has no name.
+    """
+    counted = [(at, len(row), sum(bool(cell.strip()) for cell in row[1:])) for at, row in rows]
+    if not (counted := [row for row in counted if row[2]]):
+        return (0, 0), next((at for at, row in rows if "".join(row).strip()), 0)
+    agreement = max((n, width) for width, n in Counter(row[1] for row in counted).items())
+    usual = median_low(filled for _, _, filled in counted)
+    return agreement, next(at for at, _, filled in counted if filled >= usual)
+
+
+def headed(source: Source, grid: DataFrame, wanted: Sequence[str]) -> DataFrame:
+    """A table from a grid of text that starts at its header, or at its first row if it has none."""
+    import pandas as pd
+
+    bare = pd.DataFrame({k: [c.strip() for c in grid[k].tolist()] for k in grid}, dtype=object)
+    cells = bare.to_numpy()
+    filled = (cells != "").any(axis=1)
+    grid, cells = grid[filled], cells[filled]
+    if grid.empty:
+        return grid
+    header = cells[0].tolist()
+    numbered = _by_number(wanted) and not all(cell.isdecimal() for cell in header if cell)
+    if numbered or (not wanted and _ends_in_answers(cells[:SAMPLED_ROWS].tolist())):
+        source.notes.append(
+            f"{source.name} was read as having no header, with its columns numbered from 1."
+        )
+        grid = grid.set_axis([str(number) for number in range(1, len(header) + 1)], axis=1)
+        return grid.loc[:, (cells != "").any(axis=0)]
+
+    try:
+        names = column_names(header)
+    except ValueError as error:
+        raise source.error(grid.index[0], str(error)) from None
+    named = max(place for place, name in enumerate(names) if name) + 1
+    shifted = (cells[:, named:] != "").any(axis=1)
+    for line in grid.index[shifted]:
+        source.leave_out(line, miscounted(named, len(names)))
+    # Files that were joined end to end repeat their header.
+    grid = grid[~shifted & (cells != cells[0]).any(axis=1)].set_axis(names, axis=1)
+    return grid[list(filter(None, names))]
+
+
+def miscounted(columns: int, cells: int) -> str:
+    return (
+        f"the header has {columns} columns but this row has {cells}. Give it one cell for each, "
+        "and put quotes around a cell that holds the separator."
+    )
+
+
+def _by_number(wanted: Sequence[str]) -> bool:
+    return bool(wanted) and all(name.strip().isdecimal() for name in wanted)
+
+
+def _ends_in_answers(rows: list[list[str]]) -> bool:
+    """Whether even the first row is a question, options and the right one's letter, as in MMLU."""
+    last = max(place for place, cell in enumerate(rows[0]) if cell)
+    lettered = [row[last] in set(ascii_uppercase[: max(0, last - 1)]) for row in rows]
+    is_name = re.fullmatch(r"\w*", rows[0][0], re.ASCII)
+    return last > 2 and lettered[0] and not is_name and are_few(lettered.count(False), len(rows))

@@ -1,0 +1,119 @@
+"""The examples in one row of a table: a text, a span, labelled words, or a turn of a chat."""
+
+from __future__ import annotations
+
+import json
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from bridgelens.designs.literals import literal
+from bridgelens.designs.probing import Example
+
+from .probe_labels import spelled_number
+
+_ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's
+_WORD_CHARACTER = re.compile(r"\w")
+
+
+def examples_in(line: int, row: dict[str, Any], written: Any) -> list[Example]:
+    """`written` is the text before it was tidied. A ValueError says what is wrong with the row."""
+    text, label, chat = row["text"], row["label"], None
+    if type(text) is str and text[0] == "[":  # CSV holds a list as text
+        parsed = literal(text), literal(label) if type(label) is str else None
+        if _is_chat(parsed[0]):
+            text = written = parsed[0]
+        elif all(isinstance(part, list) and part for part in parsed):
+            text, label = parsed
+    if not all(type(cell) is str for role, cell in row.items() if role not in ("text", "label")):
+        raise ValueError("a cell holds more than one value. Correct it.")
+    if _is_chat(text):
+        messages = _until_reply(text)
+        turn = written[len(messages) - 1] if isinstance(written, list) else None
+        written = turn.get("content", turn.get("value")) if isinstance(turn, dict) else None
+        text, chat = messages[-1]["content"], json.dumps(messages, ensure_ascii=False)
+    if type(text) is str and type(label) is str:
+        span = row.get("span")
+        start, stop = _located(text, span, row.get("start"), written) if span else (0, len(text))
+        return [
+            Example(line, text, start, stop, label, row.get("type", span), row.get("group"), chat)
+        ]
+
+    if not (isinstance(text, list) and isinstance(label, list)):
+        raise ValueError("the text or the label holds more than one value. Correct it.")
+    if len(text) != len(label) or "span" in row:
+        raise ValueError(
+            f"there are {len(text)} words and {len(label)} labels. Give one each, and no span."
+        )
+    if not all(type(cell) is str and cell.strip() for cell in (*text, *label)):
+        raise ValueError("a word or label is empty, or is more than one value. Correct it.")
+    words = [(line, word, tag) for word, tag in zip(text, label, strict=True)]
+    return list(of_words(words, row.get("type"), row.get("group")))
+
+
+def of_words(
+    words: Sequence[tuple[int, str, str]], type_: str | None = None, group: str | None = None
+) -> Iterator[Example]:
+    """Spaces between all words give each its own tokens, even in "do n't"."""
+    text, start = " ".join(word for _, word, _ in words), 0
+    for line, word, label in words:
+        yield Example(line, text, start, start + len(word), label, type_ or word, group)
+        start += len(word) + 1
+
+
+def _is_chat(cell: Any) -> bool:
+    return type(cell) is list and bool(cell) and all(isinstance(part, dict) for part in cell)
+
+
+def _until_reply(chat: list[dict[str, Any]]) -> list[dict[str, str]]:
+    """The messages up to the assistant's last, or all if it has none."""
+    messages = []
+    for message in chat:
+        role, content = (
+            message.get("role", message.get("from")),
+            message.get("content", message.get("value")),
+        )
+        if not (role and isinstance(role, str) and isinstance(content, str)):
+            raise ValueError("a message needs a role and its content, both as text.")
+        messages.append({"role": _ROLES.get(role.lower(), role.lower()), "content": content})
+    replies = [place for place, message in enumerate(messages, 1) if message["role"] == "assistant"]
+    messages = messages[: max(replies, default=len(messages))]
+    if not messages[-1]["content"].strip():
+        raise ValueError("the message to probe is empty. Fill it in.")
+    return messages
+
+
+def _located(text: str, span: str, start: str | None, written: Any) -> tuple[int, int]:
+    """Where a span is: at `start`, or at its one match. Whole words go before parts."""
+    starts, at = [], -1
+    while (at := text.find(span, at + 1)) >= 0:
+        starts.append(at)
+    if not starts:
+        raise ValueError(f"the span {span!r:.80} is not in the text. Copy it exactly.")
+    # Tidying took spaces from the front, and composed accents.
+    written = written if isinstance(written, str) else text
+    lead = _spaces(written) - _spaces(text)
+    if start:
+        number = spelled_number(start)
+        number = int(number) if isinstance(number, float) and number.is_integer() else -1
+        moved = len(unicodedata.normalize("NFC", written[:number])) - lead if number >= 0 else -1
+        # A file whose spaces were added later counts in the tidied text.
+        chosen = [at for at in (moved, number) if at in starts][:1]
+    else:
+        chosen = [at for at in starts if _is_whole(text, at, at + len(span))] or starts
+    if len(chosen) != 1:
+        given = f", not at {start!r:.40}" if start else ""
+        raise ValueError(
+            f"the span {span!r:.80} starts at characters {[at + lead for at in starts[:10]]} of "
+            f"the text{given}. Give the one that you mean in a column called start."
+        )
+    return chosen[0], chosen[0] + len(span)
+
+
+def _spaces(text: str) -> int:
+    return len(text) - len(text.lstrip())
+
+
+def _is_whole(text: str, start: int, stop: int) -> bool:
+    return not _WORD_CHARACTER.search(text[max(0, start - 1) : start] + text[stop : stop + 1])
