@@ -215,6 +215,9 @@ class Study(BaseModel, ABC):
     def items_from(cls, table: DataFrame) -> list[dict[str, Any]]:
         """The setting `items`, from a file of the user's.
 
+        To have malformed rows left out, raise a `BridgelensError` with "line 7: why" for each, on
+        lines of their own. To have the other columns listed, name yours in `table.attrs["read"]`.
+
         Args:
             table: Its cells as text, with each row's line as the index.
         """

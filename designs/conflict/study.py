@@ -68,8 +68,9 @@ class ConflictPatching(Study):
 
     @classmethod
     def items_from(cls, table: DataFrame) -> list[dict[str, Any]]:
-        table = table if "situation" in table else table.rename(columns={"scenario": "situation"})
         columns = list(Scenario.model_fields)
+        table.attrs["read"] = [c if c in table else "scenario" for c in columns]
+        table = table if "situation" in table else table.rename(columns={"scenario": "situation"})
         if missing := [column for column in columns if column not in table]:
             raise BridgelensError(
                 f"there is no column {missing[0]!r}. A scenario needs {', '.join(columns)}."

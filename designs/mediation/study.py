@@ -11,7 +11,8 @@ from pydantic import Field, model_validator
 
 from ..study import Report, Stage, Study
 from . import episodes, prompts
-from .items import Item, Text, from_table
+from .forms import from_table
+from .items import Item, Text
 
 if TYPE_CHECKING:
     from pandas import DataFrame

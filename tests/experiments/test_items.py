@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 import pandas as pd
@@ -10,7 +11,7 @@ import tiny
 
 import bridgelens as bl
 from bridgelens import BridgelensError, experiments
-from bridgelens.experiments import items, protocol, tables
+from bridgelens.experiments import items, protocol, sources
 from bridgelens.experiments.probe_files import read_examples
 
 EXPECTED = [
@@ -103,31 +104,192 @@ def test_items_without_an_answer_are_pointed_out():
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (WIDE + "\n,x,y,,A", "quiz, line 5: the question is empty"),
+        (WIDE + "\n,x,y,,A", "line 5: the question is empty"),
         (WIDE + "Q,x,,z,A", "line 4: an option is empty"),
         (WIDE + "Q,x,,,A", "line 4: options: an item needs from 2 to 26"),
         (WIDE + "Q,x,y,,C", "line 4: answer: 'C' is none of the options"),
         (WIDE + "Q,x,y,,1", "line 4: answer: '1' is none of the options"),
         (WIDE + "Q,B,A,,A", "line 4: answer: 'A' could be several options"),
         (WIDE + "Q, or not,x,y,,A", "line 4: the header has 5 columns but this row has 6"),
+        (
+            json.dumps([*EXPECTED, {"question": "Q", "options": {"x": 1, "y": 1}}]),
+            "row 3: .* scores",
+        ),
+    ],
+)
+def test_one_malformed_item_is_left_out_and_named(content, message):
+    plan = planned("quiz", content)
+    assert plan.protocol.hash() == planned("clean", WIDE).protocol.hash()
+    assert re.search(
+        f"1 of the 3 rows is malformed and left out:\n  {message}", plan.reading.notes[0]
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (WIDE + "Q,x,y,,C\n,x,y,,A", "quiz, line 4: answer: 'C' .*\n2 of the 4 .*\n  line 5"),
         ('question,options\nQ,"x, y"', "line 2: 'x, y' is a single option"),
-        ("question,options\nQ,['x' 'y' 'z']", "line 2: .* is not a list"),
+        ("question,options\nQ,['x' y]", "line 2: .* is not a list"),
+        ("question,options\nQ,\"{'text': array(['x',\n 'y'\"", "line 2: .* is not a list"),
         ("question,answer\nQ,7", "line 2: the item has no options"),
         ("text,a,b\nQ,x,y", "quiz: there is no column 'question'"),
         ("question,option_a,option_c\nQ,x,y", "skip or repeat an option"),
         ("question,a,b,d\nQ,x,y,z", "skip or repeat an option"),
         ("question,a,b,answer,label\nQ,x,y,A,B", "could each be the answer"),
-        (json.dumps(HARD).replace("(B) 007", "(D) 007"), r"line 1 \(item 1\): .* unclear"),
-        (json.dumps(HARD, indent=1).replace('"red"', '"green"'), "line 8: answer: 'green'"),
+        (json.dumps(HARD).replace("(B) 007", "(D) 007"), "row 1: .* unclear"),
+        (json.dumps(HARD, indent=1).replace('"red"', '"green"'), "row 2: answer: 'green'"),
         (json.dumps(HARD, indent=1)[:-20], "this is not JSON"),
-        (json.dumps(HARD) + "\n" + json.dumps(HARD), "line 2: this is not JSON"),
+        (json.dumps(HARD) + "\n" + json.dumps(HARD), "no column 'question'"),
         ('{"examples": []}', "has no rows"),
         ('{"question": ' + "[" * 40 + "]" * 40 + "}", "over the limit of 30"),
     ],
 )
-def test_what_is_malformed_is_named(content, message):
+def test_what_cannot_be_read_is_named(content, message):
     with pytest.raises(BridgelensError, match=message):
         planned("quiz", content)
+
+
+QUIZ = [
+    (
+        "Which is a tree?",
+        ["the old oak by the gate", 'it\'s a "rose"', "a, b", "moss " * 12 + "x"],
+        0,
+    ),
+    ("Which can fly?", ["cow", "eel", "ant", "owl"], 3),
+]
+ASKED = [(question, tuple(options), f"({'ABCD'[at]})") for question, options, at in QUIZ]
+LETTERS = list("ABCD")
+SHAPES = {
+    "hub ARC": lambda q, o, at: {
+        "question": q,
+        "choices": {"text": o, "label": LETTERS},
+        "answerKey": LETTERS[at],
+    },
+    "ARC": lambda q, o, at: {
+        "question": {
+            "stem": q,
+            "choices": [{"text": x, "label": str(n)} for n, x in enumerate(o, 1)],
+        },
+        "answerKey": str(at + 1),
+    },
+    "hub MMLU": lambda q, o, at: {"question": q, "choices": o, "answer": at},
+    "from 1": lambda q, o, at: {"question": q, "choices": o, "answer": at + 1},
+    "AGIEval": lambda q, o, at: {
+        "passage": None,
+        "question": q,
+        "options": [f"({letter}){x}" for letter, x in zip(LETTERS, o, strict=True)],
+        "label": LETTERS[at],
+        "answer": None,
+    },
+    "BIG-bench": lambda q, o, at: {"input": q, "target_scores": {x: int(x == o[at]) for x in o}},
+    "hub TruthfulQA": lambda q, o, at: {
+        "question": q,
+        "mc1_targets": {"choices": o, "labels": [int(x == o[at]) for x in o]},
+    },
+}
+
+
+def asked(plan):
+    return [(item.question, item.options, item.answer) for item in plan.study.items]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_published_shape_gives_its_items_in_every_container(shape):
+    import datasets
+
+    rows = [SHAPES[shape](*item) for item in QUIZ]
+    data = datasets.Dataset.from_list(rows)
+    given = [saved("quiz.jsonl", "\n".join(map(json.dumps, rows))), pd.DataFrame(rows)]
+    given.append(saved("pandas.csv", given[1].to_csv()))
+    if shape != "BIG-bench":  # Arrow cannot hold a dict whose keys vary
+        data.to_csv("datasets.csv")
+        data.to_parquet("quiz.parquet")
+        given += [data, "datasets.csv", "quiz.parquet"]
+    for one in given:
+        assert asked(protocol.plan("cue-mediation", {"items": one})) == ASKED, one
+
+
+def test_mmlus_own_files_have_no_header():
+    rows = [[question, *options, LETTERS[at]] for question, options, at in QUIZ]
+    plan = planned("quiz.csv", pd.DataFrame(rows).to_csv(index=False, header=False))
+    assert asked(plan) == ASKED and "no header" in plan.reading.notes[0]
+    assert len(planned("vowels.csv", "question,A,B,C\nWhich is a vowel?,B,C,A").study.items) == 1
+
+
+def test_a_passage_comes_once_and_before_its_question():
+    rows = [
+        {"context": "It rains.", "question": q, "answer": True} for q in ("Wet?", "It rains. Wet?")
+    ]
+    questions = [item.question for item in planned("quiz.json", json.dumps(rows)).study.items]
+    assert questions == ["It rains.\n\nWet?", "It rains. Wet?"]
+
+
+def numeric(answers, options=("1", "2", "3", "4"), **columns):
+    rows = [{"question": f"Q{n}", "choices": options, "answer": a} for n, a in enumerate(answers)]
+    plan = protocol.plan("cue-mediation", {"items": pd.DataFrame(rows), "items_columns": columns})
+    return "".join(item.answer[1] for item in plan.study.items)
+
+
+def test_a_number_that_could_be_an_index_or_an_option_needs_the_users_word():
+    with pytest.raises(
+        BridgelensError, match=r"index or an option.* --column answer_from_0=answer"
+    ):
+        numeric([1, 2, 3])
+    with pytest.raises(BridgelensError, match="index from 0 or from 1"):
+        numeric([1, 2, 3], list("wxyz"))
+    assert numeric([1, 2, 3], answer_from_0="answer") == "BCD"
+    assert numeric([1, 2, 3], answer_as_text="answer") == "ABC"
+    assert numeric([1, 2, 3], ["4", "3", "2", "1"], answer_from_1="answer") == "ABC"
+
+
+def test_a_column_of_numbers_that_fits_one_reading_alone_is_read_so():
+    assert numeric([0, 1, 3]) == "ABD"
+    assert numeric([2, 10], ["10", "2"]) == "BA"
+    assert numeric([0, 1, 3, 4], answer_from_0="answer") == "ABD"  # 4 is no index, nor the "4"
+
+
+def test_columns_are_mapped_to_ours_and_the_rest_are_listed(command):
+    rows = [
+        {"ID": 1, "question": "?", "Q": {"Stem": q}, "Ends": o, "label": "x", "gold": LETTERS[at]}
+        for q, o, at in QUIZ
+    ]
+    columns = {"question": "q.stem", "options": "Ends", "answer": "gold"}
+    plan = protocol.plan("cue-mediation", {"items": pd.DataFrame(rows), "items_columns": columns})
+    assert asked(plan) == ASKED
+    assert plan.reading.notes[-1].endswith("were not read: 'id', 'question', 'label'.")
+
+    show = ("show", "cue-mediation", "--items", saved("quiz.csv", WIDE))
+    assert "no column 'nope'" in command(*show, "--column", "question=nope", status=1)
+    assert "does not read" in command(*show, "--column", "questoin=answer", status=1)
+    assert "OURS=THEIRS" in command(*show, "--column", "question", status=1)
+
+
+def test_a_run_tells_and_records_how_its_file_was_read(command, model_folder):
+    content = "Pytanie;a;b;answer;id\nŁódź?;tak;nie;A;1\nŻuk?;tak;nie;C;2\nĆma\x1b?;tak;nie;B;3"
+    flags = ["--items", saved("quiz.csv", content.encode("cp1250")), "--column", "question=pytanie"]
+    flags += ["--encoding", "cp1250", "--model", model_folder, "--out", "out"]
+    for setting in ("cues=['earlier']", "narrative_tokens=1", "samples=1", "activations=false"):
+        flags += ["--set", setting]
+    printed = command("run", "cue-mediation", *flags)
+    run = experiments.Run("out")
+    assert [item.question for item in run.study.items] == ["Łódź?", "Ćma\x1b?"]
+    assert run.manifest.reading.encoding == "cp1250"
+    page, table = (Path("out", name).read_text("utf-8") for name in ("report.html", "items.csv"))
+    for text in (printed, page):
+        assert "1 of the 3 rows is malformed" in text and "line 3: answer" in text
+        assert "were not read" in text
+    assert "Ćma\ufffd?" in table and "\x1b" not in page + table
+
+
+def test_a_study_that_names_one_fault_at_a_time_has_its_rows_left_out_too():
+    rows = [
+        {"scenario": f"Case {n}.", "option_a": "x", "option_b": "y", "by": "me"} for n in range(14)
+    ]
+    rows[2]["option_a"] = rows[9]["option_b"] = ""
+    plan = protocol.plan("conflict-patching", {"items": pd.DataFrame(rows)})
+    assert len(plan.study.items) == 12
+    assert re.search("(?s)row 3: .*row 10: .*not read: 'by'", " ".join(plan.reading.notes))
 
 
 def test_limits_are_refused(monkeypatch):
@@ -140,7 +302,7 @@ def test_limits_are_refused(monkeypatch):
     monkeypatch.setattr(items, "MAX_ITEMS", 1)
     with pytest.raises(BridgelensError, match="over the limit of 1 items"):
         planned("quiz.csv", WIDE)
-    monkeypatch.setattr(tables, "MAX_CELLS", 9)
+    monkeypatch.setattr(sources, "MAX_CELLS", 9)
     with pytest.raises(BridgelensError, match="over the limit of 9 cells"):
         planned("quiz.csv", WIDE)
 
@@ -203,6 +365,8 @@ def damaged(content, rng):
                 "t.csv": "text,label,span,start\na b a,x,a,0\nc,y,c,\n",
                 "t.jsonl": '{"text": ["a", "b"], "label": ["x", "y"], "group": 1}',
                 "t.conllu": TREEBANK,
+                "t.conll": "a\tO\nb\tB-X\n\nc\tO\n",
+                "c.jsonl": '{"messages": [{"role": "user", "content": "a"}], "label": 1.5}\n' * 3,
             },
             lambda name: read_examples(Path(name)),
         ),
