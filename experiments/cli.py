@@ -26,6 +26,7 @@ app.command()(running.check)
 app.command()(running.pilot)
 app.command()(protocols.freeze)
 app.command()(probing.probe)
+app.command()(probing.apply)
 
 labels = Typer(no_args_is_help=True, help="Have open reports labelled blind by someone else.")
 labels.command("export")(folders.export_labels)

@@ -19,6 +19,7 @@ from bridgelens.designs.chats import is_negative
 from bridgelens.identity import digest
 
 from . import studies
+from .items import Reading
 from .protocol import Protocol
 
 FORMAT = 1
@@ -138,6 +139,7 @@ class Manifest(Sitting, Record):
     """Whether the caller held the model, and so may have changed it since it was loaded."""
     seed: int
     frozen: Frozen | None = None
+    reading: Reading | None = None
     resumed: list[Sitting] = []
 
     @property

@@ -60,6 +60,18 @@ Features = Annotated[
 Items = Annotated[
     Path | None, Option("--items", metavar="FILE", help="Your own items: --set items=FILE.")
 ]
+Encoding = Annotated[
+    str | None,
+    Option("--encoding", metavar="NAME", help="That of your file, such as cp1250 or shift_jis."),
+]
+Columns = Annotated[
+    list[str] | None,
+    Option(
+        "--column",
+        metavar="OURS=THEIRS",
+        help="Read a column of the items under our name, as in question=stem. Repeat it for more.",
+    ),
+]
 Out = Annotated[
     Path | None,
     Option("--out", metavar="DIR", help="The run folder. Default: this run's own, under runs/."),

@@ -23,7 +23,9 @@ from bridgelens.errors import day, suggestion
 from bridgelens.identity import digest, plain
 
 from . import studies
-from .items import read_items, takes_items
+from .items import Reading, read_items, takes_items
+from .model_names import normalised
+from .sources import is_data
 from .tables import MAX_DEPTH, read_text
 
 FORMAT = 1
@@ -79,6 +81,7 @@ class Plan:
     study: Study
     path: Path | None = None
     """The protocol's file, if it has one."""
+    reading: Reading | None = None
 
     @property
     def home(self) -> Path:
@@ -116,6 +119,7 @@ def plan(
     A path in the setting `items` is replaced by the items in that file.
     """
     own: dict[Path, dict[str, Any]] = {}
+    reading = None
     if isinstance(source, Study):
         kind, path = type(source), None
         name = studies.name_of(kind).rpartition(":")[2]
@@ -131,18 +135,19 @@ def plan(
         study = source
     else:
         given = overridden(protocol.settings, settings or {}, kind)
-        if isinstance(file := given.get("items"), str | os.PathLike) and takes_items(kind):
+        if is_data(file := given.get("items")) and takes_items(kind):
             overruled = any(_steps(key) == ["items"] for key in settings or ())
             homes = (f.parent for f, layer in own.items() if "items" in layer.get("settings", ()))
             home = Path() if overruled else next(homes, SHIPPED)
-            given["items"] = read_items(kind, _within(home, file), given)
+            file = _within(home, file) if isinstance(file, str | os.PathLike) else file
+            given, reading = read_items(kind, file, given)
         study = studies.validate(kind, given, f"The protocol {name}", "settings")
     if study.modules():
         studies.look_in([file.parent for file in own])
     asked = options.get("n") is not None or any("n" in layer for layer in own.values())
     n = protocol.n if asked else study.item_count() or protocol.n
     resolved = protocol.model_copy(update={"n": n, "settings": studies.settings_of(study)})
-    return Plan(name, resolved, study, path)
+    return Plan(name, resolved, study, path, reading)
 
 
 def assignments(texts: Sequence[str], flag: str = "--set") -> dict[str, Any]:

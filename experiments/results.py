@@ -116,6 +116,7 @@ class Run:
         """What a reader should know about how the rows were made."""
         first, *later = self.manifest.sittings
         cautions = [*self.study.cautions(), *self.manifest.thinking_note]
+        cautions += self.manifest.reading.notes if self.manifest.reading else []
         today = study_code.digests(type(self.study))
         others = {s.code_hash if s.code_hash not in today else None for s in (first, *later)}
         if len(others) > 1:

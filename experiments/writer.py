@@ -68,7 +68,7 @@ class _Writer:
         self.stages = plan.study.stages(plan.protocol.n, plan.protocol.seed)
         self.outline = outlines(self.stages)
         self.frozen = freezing.find(plan)
-        for caution in plan.study.cautions():
+        for caution in [*(plan.reading.notes if plan.reading else ()), *plan.study.cautions()]:
             logger.warn(caution)
 
     def stored(self) -> Manifest | None:
@@ -118,6 +118,7 @@ class _Writer:
             held=held,
             seed=protocol.seed,
             frozen=self.frozen,
+            reading=self.plan.reading,
         )
         if self.frozen and (changes := freezing.departures(self.frozen, fresh, kind)):
             self.logger.warn(f"This run does not match what was frozen:{bullets(changes)}")

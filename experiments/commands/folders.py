@@ -63,12 +63,13 @@ def import_labels(
         str | None, Option(help="Whose labels these are. Default: the file's name.")
     ] = None,
     study: options.OwnStudy = None,
+    encoding: options.Encoding = None,
 ) -> None:
     """Unblind outside labels: their rates, and Cohen's kappa against the study's own coding."""
     from .. import display, labels
     from ..results import COLUMNS, Run
 
     run = Run(folder, study)
-    estimates = labels.admit(run, file, name or file.stem)
+    estimates = labels.admit(run, file, name or file.stem, encoding)
     terminal.show(display.grid(estimates[list(COLUMNS)], display.Terms.of([run.report])))
     say(f"Estimates: {folder / 'label-estimates.csv'}\nReport: {folder / 'report.html'}")

@@ -12,6 +12,7 @@ from bridgelens import BridgelensError
 
 from .. import protocol as protocols
 from .. import studies
+from ..items import COLUMNS, ENCODING, OPTIONS, column_pairs
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Overrides:
     no_gates: bool = False
     features: Sequence[str] | None = None
     items: Path | None = None
+    encoding: str | None = None
+    columns: Sequence[str] | None = None
 
     def settings(self) -> dict[str, Any]:
         settings = protocols.assignments(self.assignments or ())
@@ -35,6 +38,7 @@ class Overrides:
         for flag, (key, _) in self._shorthands().items():
             protocol, files = protocols.read(source, **options)
             near = [file.parent for file in files if file.parent != protocols.SHIPPED]
+            key = "items" if key in OPTIONS else key
             if key not in studies.find(protocol.study, near).model_fields:
                 raise BridgelensError(
                     f"{flag} gives the setting {key!r}, which the study {protocol.study} does not "
@@ -50,6 +54,10 @@ class Overrides:
             given["--feature"] = "features", list(self.features)
         if self.items is not None:
             given["--items"] = "items", str(self.items)
+        if self.encoding:
+            given["--encoding"] = ENCODING, self.encoding
+        if self.columns:
+            given["--column"] = COLUMNS, column_pairs(self.columns)
         return given
 
 

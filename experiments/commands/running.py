@@ -35,13 +35,15 @@ def run(
     no_gates: options.NoGates = False,
     features: options.Features = None,
     items: options.Items = None,
+    encoding: options.Encoding = None,
+    columns: options.Columns = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Only print the tokens, memory and time to expect.")
     ] = False,
 ) -> None:
     """Run a protocol and write its report. The same command again resumes."""
     resources = Resources(device, memory, workers, ray)
-    plan = Overrides(set_, no_gates, features, items).plan(
+    plan = Overrides(set_, no_gates, features, items, encoding, columns).plan(
         protocol,
         model=model,
         n=n,
