@@ -10,7 +10,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from bridgelens.designs import Cell
 
-from . import display, figures
+from . import display, figures, files
 
 if TYPE_CHECKING:
     from .results import Run
@@ -31,7 +31,7 @@ _TEMPLATES.filters.update(
 
 
 def page(template: str, **values: Any) -> str:
-    return _TEMPLATES.get_template(template).render(values)
+    return files.printable(_TEMPLATES.get_template(template).render(values))
 
 
 def report_page(run: Run) -> str:
