@@ -11,6 +11,7 @@ from bridgelens.designs import Study
 from . import files, study_code
 from .differences import bullets, differences
 from .manifest import Frozen, Record, changed_items, outlines
+from .model_names import respelled
 from .protocol import Plan
 
 
@@ -48,7 +49,8 @@ def departures(
 ) -> list[str]:
     """How a run differs from what was frozen, under today's code and any that made its rows."""
     left_open = {} if frozen.protocol.date else {"date": None}
-    changes = differences(*(x.protocol.essence() | left_open for x in (frozen, actual)))
+    old, new = (x.protocol.essence() | left_open for x in (frozen, actual))
+    changes = differences(old | {"model": respelled(old["model"], like=new["model"])}, new)
     changes = changes or changed_items(frozen.stages, actual.stages)
     if not {frozen.code_hash, *code_hashes} <= study_code.digests(kind):
         changes.append("the study's code")

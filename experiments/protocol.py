@@ -282,8 +282,8 @@ def _checked(data: dict[str, Any], options: Mapping[str, Any], where: str) -> Pr
     data = _extended(data, _without_none(dict(options)))
     if data.get("dtype") == "auto":
         del data["dtype"]
-    if isinstance(model := data.get("model"), str) and model.endswith("/"):
-        data["model"] = model.rstrip("/")  # as a shell completes a folder
+    if isinstance(model := data.get("model"), str):
+        data["model"] = normalised(model)
     return studies.validate(Protocol, data, where)
 
 

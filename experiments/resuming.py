@@ -12,6 +12,7 @@ from .differences import bullets, differences
 from .execution.worker import Setup
 from .folder import Folder, stored_manifest
 from .manifest import Manifest, Outline, changed_items
+from .model_names import respelled
 from .protocol import Plan
 
 
@@ -23,6 +24,7 @@ def resumable(path: Path, plan: Plan, outline: Sequence[Outline]) -> Manifest | 
     # Two names may stand for one commit, so revisions are compared once the model is loaded.
     old, new = manifest.protocol.essence(), plan.protocol.essence()
     old |= {"revision": new["revision"], "dtype": new["dtype"] and manifest.dtype}
+    old["model"] = respelled(old["model"], like=new["model"])
     old["date"] = new.setdefault("date", None) and (manifest.date or new["date"])
     _refuse_if(path, differences(old, new) or changed_items(manifest.stages, outline))
     return manifest

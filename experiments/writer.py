@@ -21,6 +21,7 @@ from .execution.sizing import sizers
 from .execution.worker import Setup
 from .folder import Folder, locked, stored_manifest
 from .manifest import Manifest, Sitting, outlines
+from .model_names import spellings
 from .progress import Bar
 from .protocol import Plan
 from .results import Run
@@ -52,12 +53,17 @@ def execute(
 def _default_folder(plan: Plan) -> Path:
     """A run from before protocols had dates goes on in its folder, though it now inherits one."""
     name = f"{files.slug(plan.name)}-{files.slug(plan.protocol.model)}"
-    dated, undated = (
-        Path("runs", f"{name}-{protocol.hash()[:8]}")
-        for protocol in (plan.protocol, plan.protocol.model_copy(update={"date": None}))
-    )
-    earlier = None if dated.exists() else stored_manifest(undated)
-    return undated if earlier and earlier.date is None else dated
+
+    def folder(**changes: str | None) -> Path:
+        return Path("runs", f"{name}-{plan.protocol.model_copy(update=changes).hash()[:8]}")
+
+    for model in spellings(plan.protocol.model):
+        if (dated := folder(model=model)).exists():
+            return dated
+        earlier = stored_manifest(undated := folder(model=model, date=None))
+        if earlier and earlier.date is None:
+            return undated
+    return folder()
 
 
 class _Writer:
