@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import scipy.sparse
+from sklearn.compose import ColumnTransformer
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import Ridge
+from sklearn.pipeline import make_pipeline
 from sklearn.svm import LinearSVC
 
 import bridgelens as bl
@@ -20,6 +24,8 @@ from .tasks import generator
 from .texts import text_groups
 from .training import Task
 
+CONTEXT = 2000
+"""How many characters before an example count."""
 _TOKEN = re.compile(r"\w+|[^\w\s]")
 
 
@@ -54,7 +60,8 @@ def text_baseline(
     Args:
         texts: Each example's text, or its word or span.
         y: Each example's label.
-        before: The text that comes before each. Its words count apart, and the last two by place.
+        before: The text that comes before each. Its last two words count by their place, and the
+            others if that helps on validation.
         types: As for `train`.
         groups: As for `train`. By default, the `text_groups` of the texts.
         seed: Seeds the split and the control tasks.
@@ -85,24 +92,40 @@ def _quiet() -> warnings.catch_warnings:
 
 def _weighted(task: Task, texts: list[str], before: list[str]) -> tuple[Any, list[Any]]:
     """A sparse matrix, with columns from the training split, and the models to choose among."""
-    pairs = list(zip(before, texts, strict=True))
-    counter = TfidfVectorizer(analyzer=_features, sublinear_tf=True)
-    counter.fit([pair for pair, is_used in zip(pairs, task.train, strict=True) if is_used])
+    pairs = [(first[-CONTEXT:], text) for first, text in zip(before, texts, strict=True)]
+    train = [pair for pair, is_used in zip(pairs, task.train, strict=True) if is_used]
+
+    def block(features: Callable[[tuple[str, str]], Iterator[str]]) -> Any:
+        return TfidfVectorizer(analyzer=features, sublinear_tf=True).fit(train).transform(pairs)
+
     if task.is_regression:
-        return counter.transform(pairs), [Ridge(alpha) for alpha in (0.01, 0.1, 1.0, 10.0)]
-    return counter.transform(pairs), [LinearSVC(C=C, random_state=0) for C in (10.0, 1.0, 0.1)]
+        models = [Ridge(alpha) for alpha in (0.01, 0.1, 1.0, 10.0)]
+    else:
+        models = [LinearSVC(C=C, random_state=0) for C in (10.0, 1.0, 0.1)]
+    own = block(_own_features)
+    if not any(before):
+        return own, models
+    # The earlier text may hold the label, or may only drown the example's own. Validation tells.
+    alone = ColumnTransformer([("own", "passthrough", slice(own.shape[1]))], sparse_threshold=1)
+    both = scipy.sparse.hstack([own, block(_earlier_features)], format="csr")
+    return both, [*models, *(make_pipeline(alone, model) for model in models)]
 
 
-def _features(example: tuple[str, str]) -> Iterator[str]:
+def _own_features(example: tuple[str, str]) -> Iterator[str]:
     before, text = example
-    earlier, words = _TOKEN.findall(before.casefold()), _TOKEN.findall(text.casefold())
-    yield from (f"word {word}" for word in words)
-    yield from (
-        f"pair {a} {b}" for a, b in zip(["", *earlier][-1:] + words, [*words, ""], strict=True)
-    )
-    yield from (f"place {at} {word}" for at, word in enumerate(reversed(earlier[-2:])))
-    # A long text before a word would drown the word itself.
-    yield from (f"earlier {word}" for word in earlier[-max(4, 4 * len(words)) :])
+    yield from _words_and_pairs(text)
+    earlier = _TOKEN.findall(before[-100:].casefold())[-2:]
+    yield from (f"place {at} {word}" for at, word in enumerate(reversed(earlier)))
     padded = f"\2{text}\3"
     for size in (2, 3, 4):
         yield from (padded[at : at + size] for at in range(len(padded) - size + 1))
+
+
+def _earlier_features(example: tuple[str, str]) -> Iterator[str]:
+    return _words_and_pairs(example[0])
+
+
+def _words_and_pairs(text: str) -> Iterator[str]:
+    words = _TOKEN.findall(text.casefold())
+    yield from (f"word {word}" for word in words)
+    yield from (f"pair {first} {second}" for first, second in pairwise(["", *words, ""]))

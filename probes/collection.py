@@ -75,7 +75,8 @@ def collect(
         raise DataError("batch_tokens must be 1 or more, and max_bytes 0 or more.")
     bl.Context(model, bl.Graph(bl.Record(_AGENT, *sites)))  # a bad site is no input's fault
 
-    store, examples, rows, ids = Store(max_bytes), [], _rows(model, inputs, at, literal), {}
+    store, examples, rows = Store(max_bytes), [], _rows(model, inputs, at, literal)
+    ids: dict[int, list[int]] = {}
     for batch in batches(rows, batch_tokens, lambda row: row.length):
         try:
             found, blocks, tokens = _record(model, batch, sites, at, pool)
@@ -144,11 +145,12 @@ def _prepared(
         raise DataError(f"{given!r} is not an input. Give text, words, token ids or a chat.")
     by_words, by_ranges = at == "words", isinstance(at, list | tuple)
     if all(isinstance(part, dict) for part in given):
-        whole = chat_text(given)
+        chat: list[Any] = list(given)
+        whole = chat_text(chat)
         if not (by_words or by_ranges):
-            return whole, list(given), len(str(given)) // 3, None
-        ids, offsets = of_chat(model, given)
-        text = given = given[-1]["content"]
+            return whole, chat, len(str(chat)) // 3, None
+        ids, offsets = of_chat(model, chat)
+        text = given = chat[-1]["content"]
     elif all(isinstance(part, str) for part in given):
         text = whole = given if isinstance(given, str) else " ".join(given)
         ids, offsets = of_text(model, text, literal)

@@ -12,7 +12,7 @@ from sklearn.base import clone
 from sklearn.dummy import DummyClassifier
 
 from bridgelens import Model, probes
-from bridgelens.probes.baselines import text_predictions
+from bridgelens.probes.baselines import CONTEXT, text_predictions
 from bridgelens.probes.erasing import NothingToErase
 from bridgelens.probes.inputs import DataError, as_features
 from bridgelens.probes.training import Task, candidates
@@ -86,7 +86,8 @@ class Trials:
         x = _features(self._activations(model), site)
         result = task.fit(x, choices)
         probe, is_linear = result.probe, name != "mlp"
-        row = {"probe": name, "site": site, "settings": json.dumps(probe.get_params())}
+        row: dict[str, Any] = {"probe": name, "site": site}
+        row["settings"] = json.dumps(probe.get_params())
         if task.is_regression:
             kept = ["validation_r2", "control_true", "control_predicted"]
         else:
@@ -115,7 +116,7 @@ class Trials:
     def _text(self, model: Model, batch: Sequence[int], _: Artifacts) -> Rows:
         """A span's baseline sees what a causal model has seen: nothing after the span."""
         texts = [e.text[e.start : e.stop] for e in self.dealt.examples]
-        before = [e.whole.removesuffix(e.text[e.start :]) for e in self.dealt.examples]
+        before = [e.whole.removesuffix(e.text[e.start :])[-CONTEXT:] for e in self.dealt.examples]
         row: dict[str, Any] = {"predicted": text_predictions(self.task, texts, before).tolist()}
         if not self.task.is_regression:
             row["bits"] = self._bits(np.zeros((len(texts), 1)), DummyClassifier())

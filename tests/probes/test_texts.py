@@ -71,6 +71,8 @@ def test_the_text_alone_wins_where_words_give_the_label_away():
     cues, y = ["good", "bad"], [rng.randrange(2) for _ in range(200)]
     spans, before = rng.choices(WORDS, k=200), [f"{n} {cues[label]} " for n, label in enumerate(y)]
     assert probes.text_baseline(spans, y, before=before, controls=1).accuracy > 0.95
+    distant = [text + "and then " * 20 for text in before]
+    assert probes.text_baseline(spans, y, before=distant, controls=1).accuracy > 0.9
     assert probes.text_baseline(spans, y, controls=1).accuracy < 0.7
     assert probes.text_baseline(before, y, task="regression", controls=1).r2 > 0.9
 
