@@ -79,9 +79,8 @@ def _columns(
 
     sentences = []
     for rows in blocks:
-        if odd := [
-            n for n, cells in rows if len(cells) != width or not (cells[word] and cells[tag])
-        ]:
+        odd = [n for n, cells in rows if len(cells) != width or not (cells[word] and cells[tag])]
+        if odd:
             source.leave_out(odd[0], f"a word needs {width} columns, as the others have.")
         else:
             sentences.append([(number, cells[word], cells[tag]) for number, cells in rows])

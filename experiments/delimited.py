@@ -95,11 +95,11 @@ def _is_quoted(source: Source, body: str, start: int, separator: str) -> bool:
 
 
 def _unpadded(body: str, separator: str, everywhere: bool) -> str:
-    """Without the spaces between a separator and a quoted cell, or any cell if the header has
-    them too. Other spaces are the cell's own."""
+    """Without the spaces between a separator and a quoted cell, and without one after every
+    separator if the header has it too. Other spaces are the cell's own."""
     if not (everywhere or ' "' in body):
         return body
-    padding = " *+" if everywhere else ' *+(?=")'
+    padding = '(?: *+(?=")' + f"|(?<=[{separator}]) " * everywhere + ")"
     return re.sub(rf"(?<![^{separator}\n]){padding}({_QUOTED})?", r"\1", body)
 
 
@@ -131,9 +131,8 @@ def _grid(
     fits[[row.number - 1 for row in others]] = False
     heights = np.ones(len(fits), dtype=int)
     if len(fits) < data.count(b"\n"):
-        heights[fits] += np.array([[c.count("\n") for c in x] for x in columns.values()], int).sum(
-            0
-        )
+        for cells in columns.values():
+            heights[fits] += np.array([cell.count("\n") for cell in cells], int)
         heights[~fits] += np.array([row.text.count("\n") for row in others], int)
     lines = start + 1 + heights.cumsum() - heights
     uneven = {

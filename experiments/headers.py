@@ -103,6 +103,6 @@ def _by_number(wanted: Sequence[str]) -> bool:
 def _ends_in_answers(rows: list[list[str]]) -> bool:
     """Whether even the first row is a question, options and the right one's letter, as in MMLU."""
     last = max(place for place, cell in enumerate(rows[0]) if cell)
-    lettered = [row[last] in set(ascii_uppercase[: max(0, last - 1)]) for row in rows]
+    lettered = [row[last].upper() in set(ascii_uppercase[: max(0, last - 1)]) for row in rows]
     is_name = re.fullmatch(r"\w*", rows[0][0], re.ASCII)
     return last > 2 and lettered[0] and not is_name and are_few(lettered.count(False), len(rows))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 
 def normalised(model: str) -> str:
@@ -12,7 +13,7 @@ def normalised(model: str) -> str:
     return str(Path(model)) if model and os.path.isdir(model) else model.rstrip("/")  # noqa: PTH112
 
 
-def respelled(model: str, like: str) -> str:
+def respelled(model: Any, like: Any) -> str:
     """`like` if the two are the same folder, and else `model`. The weights are checked apart."""
     with suppress(OSError, ValueError, RuntimeError):
         if Path(model) == Path(like) or Path(model).expanduser().samefile(Path(like).expanduser()):

@@ -16,6 +16,7 @@ from .sources import Source
 MOST_CLASSES = 20
 """Whole numbers of more values than this are amounts, unless they count up without a gap."""
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?")
+_TOTAL = re.compile(r"(?i)((grand )?totals?|sum):?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
@@ -23,7 +24,12 @@ def inferred_task(source: Source, examples: Sequence[Example]) -> str:
     """Classification, unless nine labels in ten are numbers that do not look like names."""
     counts = Counter(example.label for example in examples)
     numbers = {label: value for label in counts if (value := _number(label)) is not None}
-    if sum(map(counts.__getitem__, numbers)) < 0.9 * len(examples):
+    if (share := sum(map(counts.__getitem__, numbers)) / len(examples)) < 0.9:
+        if share >= 0.5:
+            source.notes.append(
+                f"Most labels look like numbers, but {min(counts.keys() - numbers)!r:.40} does "
+                "not, and classification was chosen. For the other, give --task regression."
+            )
         return "classification"
     values = set(numbers.values())
     is_numbering = min(values) in (0, 1) and max(values) - min(values) == len(values) - 1
@@ -49,6 +55,8 @@ def as_amounts(source: Source, examples: Sequence[Example]) -> list[Example]:
                 f"In {source}, the comma in the label {commas[0]!r} could mark decimals or "
                 "thousands. Write decimals with a point, and thousands with no mark."
             )
+    if _TOTAL.fullmatch(examples[-1].text):
+        source.leave_out(examples[-1].line, "it is a row of totals.")
     for example in examples:
         if example.label not in numbers:
             source.leave_out(example.line, f"the label {example.label!r:.40} is not a number.")

@@ -95,7 +95,7 @@ def _located(text: str, span: str, start: str | None, written: Any) -> tuple[int
     written = written if isinstance(written, str) else text
     lead = _spaces(written) - _spaces(text)
     if start:
-        number = spelled_number(start)
+        number = spelled_number(unicodedata.normalize("NFKC", start))
         number = int(number) if isinstance(number, float) and number.is_integer() else -1
         moved = len(unicodedata.normalize("NFC", written[:number])) - lead if number >= 0 else -1
         # A file whose spaces were added later counts in the tidied text.

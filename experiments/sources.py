@@ -18,6 +18,7 @@ MAX_BYTES = 200 * 2**20
 MAX_CELLS = 20_000_000
 FEW_ROWS, FEW_SHARE = 3, 0.02
 _MOST_NAMED = 20
+_RECODE = "Save the file as UTF-8, or name a table's encoding with --encoding."
 
 
 def is_data(value: Any) -> bool:
@@ -80,31 +81,32 @@ class Source:
         """Its bytes as text, with "\\n" line ends."""
         from bs4 import UnicodeDammit
 
+        if not data:
+            raise BridgelensError(f"{self} is empty. Export it again.")
         # These are tried in turn. A detector that weighs them takes some valid UTF-8 for cp1252.
         likely, named = [json.detect_encoding(data), "cp1252"], self._named_encoding
         found = named or UnicodeDammit(data, user_encodings=likely).original_encoding or "utf-8"
-        fix = "Save the file as UTF-8, or name a table's encoding with --encoding."
         try:
             text, self.encoding = data.decode(found), codecs.lookup(found).name
         except LookupError:
             raise BridgelensError(f"{found!r} is no encoding. Give one such as cp1250.") from None
         except ValueError as error:
             line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
-            raise self.error(line, f"the encoding is not {found}. {fix}") from None
+            raise self.error(line, f"the encoding is not {found}. {_RECODE}") from None
 
         # Files that were joined end to end have a byte-order mark at the start of each part.
         text = text.replace("\r\n", "\n").replace("\r", "\n")
         text = re.sub("(?m)^\ufeff+", "", text) if "\ufeff" in text else text
         if "\0" in text:
             line = text.count("\n", 0, text.index("\0")) + 1
-            raise self.error(line, f"there is a NUL character. {fix}")
+            raise self.error(line, f"there is a NUL character. {_RECODE}")
         if not text.strip():
-            raise BridgelensError(f"{self} is empty. Export it again.")
+            raise BridgelensError(f"{self} is empty but for spaces. Export it again.")
         if not (named or found.startswith("utf")):
             shown = re.search(r"[^\s,;]{0,15}[^\0-\x7f][^\n,;]{0,25}", text)
             self.notes.append(
                 f"{self.name} is not UTF-8, and was read as {self.encoding}, which gives "
-                f"{shown and shown[0]!r}. If that is garbled, name its encoding with --encoding."
+                f"{shown and shown[0]!r}. Is that garbled? {_RECODE}"
             )
         return text
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
+import warnings
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -47,7 +48,10 @@ def read_table(
 def read_text(path: str | Path, limit: int | None = None) -> str:
     """A file's text, with composed accents and "\\n" line ends."""
     source = Source(path)
-    return unicodedata.normalize("NFC", source.text(source.bytes(limit)))
+    text = source.text(source.bytes(limit))
+    for note in source.notes:
+        warnings.warn(note, UnicodeWarning, stacklevel=2)
+    return unicodedata.normalize("NFC", text)
 
 
 def as_written(source: Source, wanted: Sequence[str] = (), *, demanded: bool = True) -> DataFrame:

@@ -143,8 +143,8 @@ def test_dropped_spaces_are_told_and_can_be_kept(labelled, name, content):
 
 
 def test_a_space_after_every_separator_is_no_part_of_the_text(labelled):
-    found = labelled("label, text\na, I saw \n", keep_spaces=True)
-    assert found.examples[0].text == "I saw "
+    found = labelled("label, text\na, I saw \nb,  I see\n", keep_spaces=True)
+    assert [example.text for example in found.examples] == ["I saw ", " I see"]
 
 
 @pytest.mark.parametrize("keep_spaces", [False, True])
@@ -235,7 +235,9 @@ def test_labels_that_look_like_numbers_say_which_task_was_chosen(labelled, label
 
 
 def test_amounts_are_read_as_spreadsheets_write_them(labelled):
-    found = labelled(column(["1,5", "\u22122", "3E+02", "n/a", *range(7)]))
+    found = labelled(column(["1,5", "\u22122", "3E+02", "n/a", *range(7)]) + "Total;320,5")
+    assert len(found.examples) == 10 and "line 13: it is a row of totals" in found.notes[1]
+    assert "but '(2)' does not" in labelled(column([1.5, "(2)", 3])).notes[0]
     assert [float(example.label) for example in found.examples[:4]] == [1.5, -2, 300, 0]
     assert "line 5: the label 'n/a' is not a number" in found.notes[1]
     for labels in (["1,500", "2,250", "3"], ["1,5", "2.5", "3"]):

@@ -187,6 +187,8 @@ def test_another_code_page_is_read_when_named_and_pointed_out_when_not(tmp_path,
     (note,) = leniently(tmp_path, content)[1].notes
     garbled = text.encode(encoding).decode("cp1252")
     assert f"read as cp1252, which gives {garbled!r}" in note and "--encoding" in note
+    with pytest.warns(UnicodeWarning, match="read as cp1252"):
+        tables.read_text(tmp_path / "t")
 
 
 @pytest.mark.parametrize(
