@@ -49,7 +49,7 @@ def description_length(
             By default `LogisticProbe()`.
     """
     x = as_features(x)
-    classes, codes = np.unique(as_labels(y, len(x)), return_inverse=True)
+    classes, codes = np.unique(as_labels(y, len(x), is_part=True), return_inverse=True)
     probe = LogisticProbe() if probe is None else probe
     if not hasattr(probe, "predict_proba"):
         raise DataError(f"{probe!r} gives no probabilities. Use a LogisticProbe or an MLPProbe.")

@@ -77,7 +77,7 @@ def leace(
     from concept_erasure import LeaceEraser
 
     x = as_features(x)
-    y = as_targets(y, len(x), task)
+    y = as_targets(y, len(x), task, is_part=True)
     z = y[:, None] if task == "regression" else y[:, None] == np.unique(y)
     # The package's defaults leave rare classes in, and give up exactness to bound the variance.
     fitted = LeaceEraser.fit(

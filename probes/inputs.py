@@ -51,14 +51,14 @@ def as_features(x: Any) -> Float[np.ndarray, "example width"]:
     return x
 
 
-def as_labels(y: Any, n: int | None = None) -> np.ndarray:
-    """The labels of two or more classes."""
+def as_labels(y: Any, n: int | None = None, *, is_part: bool = False) -> np.ndarray:
+    """The labels of two or more classes. A part of a data set may have few examples of each."""
     labels = np.asarray(_column(y, "labels", n).tolist())
     if labels.ndim != 1 or labels.dtype.kind not in "biufU":
         raise DataError("Each example's label must be one string, integer or boolean.")
     if labels.dtype.kind == "f" and not (np.isfinite(labels) & (labels == labels.round())).all():
         raise DataError('The labels are continuous. Give task="regression", or bin them.')
-    if (classes := len(np.unique(labels))) > max(20, len(labels) / 2):
+    if (classes := len(np.unique(labels))) > max(20, len(labels) / 2) and not is_part:
         raise DataError(
             f"There are {classes} classes among {len(labels)} examples, so most have one example. "
             'Check that these are the labels. For numbers, give task="regression".'
@@ -70,12 +70,12 @@ def as_labels(y: Any, n: int | None = None) -> np.ndarray:
     return labels
 
 
-def as_targets(y: Any, n: int | None, task: TaskName) -> np.ndarray:
+def as_targets(y: Any, n: int | None, task: TaskName, *, is_part: bool = False) -> np.ndarray:
     """Classes, or for regression finite numbers that vary."""
     if task not in get_args(TaskName):
         raise DataError(f"task is {task!r}. Choose from {list(get_args(TaskName))}.")
     if task == "classification":
-        return as_labels(y, n)
+        return as_labels(y, n, is_part=is_part)
     numbers = pd.to_numeric(column := _column(y, "labels", n), errors="coerce").to_numpy(float)
     if len(bad := np.flatnonzero(~(np.abs(numbers) < 1e100))):
         raise DataError(f"The label of example {bad[0]} is {column[bad[0]]!r}. Give a number.")

@@ -91,10 +91,8 @@ class Trials:
         if task.is_regression:
             kept = ["validation_r2", "control_true", "control_predicted"]
         else:
-            kept, row["classes"] = (
-                ["validation_accuracy", "control_correct"],
-                probe.classes_.tolist(),
-            )
+            kept = ["validation_accuracy", "control_correct"]
+            row["classes"] = probe.classes_.tolist()
         for key in (*kept, "recurrence", "notes", "predicted"):
             row[key] = np.asarray(getattr(result, key)).tolist()
         row["coef"] = probe.coef_.tolist() if is_linear else None
