@@ -26,7 +26,8 @@ COLUMNS = {
     ),
     "family": ("family", "task", "category", "subject"),
 }
-_LAST_RESORTS = {"options": ("mc1_targets", "target_scores"), "answer": ("answer_index",)}
+_SCORED = ("mc1_targets", "target_scores")
+_LAST_RESORTS = {"options": _SCORED, "answer": ("answer_index",)}
 _OPTION_COLUMN = re.compile(r"(?:option|choice|answer)(?!s)_?([a-z]|\d{1,2})|([a-z])")
 _YES_OR_NO = (("Yes", "No"), ("True", "False"), ("valid", "invalid"))
 
@@ -34,12 +35,12 @@ _YES_OR_NO = (("Yes", "No"), ("True", "False"), ("valid", "invalid"))
 def from_table(table: DataFrame) -> list[dict[str, Any]]:
     """One item for each row. `Item` checks what is left to check."""
     named, apart = _layout(table)
-    items, faults = [], []
+    items, faults, scored = [], [], named.get("options") in _SCORED
     columns = {role: table[name].tolist() for role, name in named.items()}
     for row, (line, cells) in enumerate(zip(table.index, table[apart].to_numpy(), strict=True)):
         item = {role: column[row] for role, column in columns.items() if column[row]}
         try:
-            items.append(_with_passage(_completed(_unnested(item), cells.tolist())))
+            items.append(_with_passage(_completed(_unnested(item), cells.tolist(), scored)))
         except ValueError as error:
             faults.append(f"line {line}: {error}.")
     if faults:
@@ -63,7 +64,7 @@ def _layout(table: DataFrame) -> tuple[dict[str, str], list[str]]:
             f"there is no column 'question' or 'input', only {names!s:.200}. Name the columns in "
             "a header row, or with --column question=NAME."
         )
-    if apart and named.get("options") in _LAST_RESORTS["options"]:
+    if apart and named.get("options") in _SCORED:
         del named["options"]
     if apart and "options" in named:
         raise BridgelensError(f"both {named['options']!r} and {apart[0]!r} hold options. Keep one.")
@@ -117,14 +118,16 @@ def _unnested(item: dict[str, Any]) -> dict[str, Any]:
     return item
 
 
-def _completed(item: dict[str, Any], cells: list[Any]) -> dict[str, Any]:
+def _completed(item: dict[str, Any], cells: list[Any], scored: bool) -> dict[str, Any]:
     """The item with its options: from their own columns, from one cell, or from the question."""
     if not item.get("question") or not isinstance(item["question"], str):
         raise ValueError("the question is empty, or is not text. Fill it in")
     while cells and cells[-1] == "":
         cells.pop()
     if cells or "options" in item:
-        options, place = (cells, None) if cells else _listed(item["options"], item.get("answer"))
+        options, place = cells, None
+        if not cells:
+            options, place = _listed(item["options"], item.get("answer"), scored)
         if not all(isinstance(option, str) and option for option in options):
             raise ValueError("an option is empty, or is not text. Fill it in or close the gap")
         if place is not None and place < len(LETTERS):
@@ -151,7 +154,7 @@ def _with_passage(item: dict[str, Any]) -> dict[str, Any]:
     return item
 
 
-def _listed(cell: Any, answer: Any) -> tuple[list[Any], int | None]:
+def _listed(cell: Any, answer: Any, scored: bool) -> tuple[list[Any], int | None]:
     """The options in one cell, and the right one's place if the cell's labels or scores tell."""
     if isinstance(cell, str):
         cell = _parsed(cell)
@@ -166,12 +169,11 @@ def _listed(cell: Any, answer: Any) -> tuple[list[Any], int | None]:
         if isinstance(labels, list) and answer in labels:
             return texts, labels.index(answer)
         return texts, _best(scores) if isinstance(scores, list) and not answer else None
-    is_lettered = sorted(map(str.upper, cell)) == list(LETTERS[: len(cell)])
-    is_marked = not answer and {*map(str, cell.values())} == {"0", "1"} and len(cell) > 2
-    if is_lettered and not is_marked:
+    if not scored and sorted(map(str.upper, cell)) == list(LETTERS[: len(cell)]):
         return [cell[key] for key in sorted(cell, key=str.upper)], None
-    scored = {option: score for option, score in cell.items() if score != ""}
-    return list(scored), _best(list(scored.values()))
+    # Arrow gives each row every row's options, with no score for the others.
+    own = {option: score for option, score in cell.items() if score != ""}
+    return list(own), _best(list(own.values()))
 
 
 def _best(scores: Sequence[Any]) -> int:

@@ -58,6 +58,8 @@ def run(
     if dry_run:
         from ..forecasting import predict
 
+        for note in plan.reading.notes if plan.reading else ():
+            say(note, "yellow", stderr=True)
         terminal.show_forecast(predict(plan, resources))
         return
     from ..writer import execute

@@ -210,6 +210,11 @@ def test_a_published_shape_gives_its_items_in_every_container(shape):
         assert asked(protocol.plan("cue-mediation", {"items": one})) == ASKED, one
 
 
+def test_scored_options_that_are_letters_stay_options():
+    content = json.dumps({"input": "Which is first?", "target_scores": {"B": 0, "A": 1}})
+    assert asked(planned("task.json", content)) == [("Which is first?", ("B", "A"), "(B)")]
+
+
 def test_mmlus_own_files_have_no_header():
     rows = [[question, *options, LETTERS[at]] for question, options, at in QUIZ]
     plan = planned("quiz.csv", pd.DataFrame(rows).to_csv(index=False, header=False))
