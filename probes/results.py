@@ -76,7 +76,7 @@ class RegressionResult:
         probe: The fitted regressor, with the settings that validation chose.
         r2: The share of the test split's variance that it explains. It can be below 0.
         control_r2: The same, as a mean over the control tasks.
-        selectivity: `r2` less `control_r2`.
+        selectivity: `r2` less `control_r2`, if that is above 0.
         validation_r2: What to choose a layer or a probe by.
         recurrence: The share of test examples whose type occurs in training. NaN without
             types.

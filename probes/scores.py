@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -55,6 +55,11 @@ def r2(true: Float[np.ndarray, " example"], predicted: Float[np.ndarray, " examp
     return float(1 - np.mean((true - predicted) ** 2) / true.var()) if np.ptp(true) else np.nan
 
 
+def r2_lead(real: Any, control: Any) -> Any:
+    """A control below 0 has only overfitted, and must not add to the lead."""
+    return real - np.maximum(control, 0)
+
+
 def r2_estimates(
     true: Any, predicted: Any, control_true: Any, control_predicted: Any, groups: Any
 ) -> pd.DataFrame:
@@ -63,25 +68,24 @@ def r2_estimates(
     groups = as_codes(groups, "groups", true.shape[1])
     centred = true - true.mean(axis=1, keepdims=True)
 
-    def estimate(weights: np.ndarray) -> stats.Estimate:
-        """Of a weighted sum of the tasks' R², each of which is a function of four sums."""
-        used = weights != 0
-        parts = [*centred[used], *centred[used] ** 2, *(true - predicted)[used] ** 2]
-        sums = [np.bincount(groups), *(np.bincount(groups, part) for part in parts)]
+    parts = [*centred, *centred**2, *(true - predicted) ** 2]
+    sums = np.column_stack([np.bincount(groups), *(np.bincount(groups, part) for part in parts)])
+
+    def estimate(of: Callable[[Any, Any], Any]) -> stats.Estimate:
+        """Of a function of the real and the mean control R², each of which follows from sums."""
 
         def statistic(means: np.ndarray) -> np.ndarray:
             mean, square, error = np.split(means[1:] / means[0], 3)
-            return np.tensordot(weights[used], 1 - error / (square - mean**2), 1)
+            found = 1 - error / (square - mean**2)
+            return of(found[0], found[1:].mean(axis=0))
 
-        return _of_groups(stats.bootstrap(np.column_stack(sums), statistic))
+        return _of_groups(stats.bootstrap(sums, statistic))
 
-    real = np.eye(len(true))[0]
-    control = (1 - real) / (len(true) - 1)
-    margin = _margin(np.array(list(map(r2, true[1:], predicted[1:]))))
+    controls = np.array(list(map(r2, true[1:], predicted[1:])))
     found = [
-        _widened(estimate(real), 0, most=1),
-        _widened(estimate(control), margin, most=1),
-        _widened(estimate(real - control), margin),
+        _widened(estimate(lambda real, _: real), 0, most=1),
+        _widened(estimate(lambda _, control: control), _margin(controls), most=1),
+        _widened(estimate(r2_lead), _margin(controls.clip(min=0))),
     ]
     return _table(found, R2_MEASURES)
 

@@ -166,7 +166,7 @@ class Task:
             return RegressionResult(
                 r2=score,
                 control_r2=control,
-                selectivity=score - control,
+                selectivity=float(scores.r2_lead(score, control)),
                 validation_r2=validation,
                 true=true,
                 control_true=control_true,

@@ -41,7 +41,9 @@ def test_numbers_that_can_only_be_memorised_are_not_selective():
     x, y = rng.normal(size=(50, 64))[types], rng.normal(size=50)[types]
     result = probes.train(x, y, types=types, task="regression")
     assert result.r2 > 0.99 and abs(result.selectivity) < 0.01
-    assert probes.train(x, y, task="regression").selectivity > 0.9
+    shuffled = probes.train(x, y, task="regression")
+    assert shuffled.control_r2 < -0.05 and shuffled.selectivity == shuffled.r2
+    assert shuffled.estimates.loc["selectivity", "estimate"] == pytest.approx(shuffled.r2)
 
 
 def test_the_interval_of_r2_is_scipys_over_groups():
