@@ -23,7 +23,9 @@ if _TYPE_CHECKING:
     from .sharing import together
     from .steering import steering_vector
     from .sweeps import sweep
+    from .training import train
     from .transforms import Linear, Normaliser
+    from .translator import Translator
 
 __all__ = [
     "Ablate",
@@ -43,6 +45,7 @@ __all__ = [
     "Span",
     "Splice",
     "Steer",
+    "Translator",
     "attention_map",
     "check",
     "grid",
@@ -52,6 +55,7 @@ __all__ = [
     "sweep",
     "together",
     "token_map",
+    "train",
 ]
 
 _HOMES = {
@@ -68,7 +72,9 @@ _HOMES = {
     "sharing": ("together",),
     "steering": ("steering_vector",),
     "sweeps": ("sweep",),
+    "training": ("train",),
     "transforms": ("Linear", "Normaliser"),
+    "translator": ("Translator",),
 }
 
 # In a checkout, probes/, designs/ and experiments/ lie beside this package, not inside it.

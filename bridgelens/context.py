@@ -1,9 +1,9 @@
-"""The context: several agents on one model, and the graph that runs between them."""
+"""The context: several agents, and the graph that runs between them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, Literal, cast, overload
 
@@ -21,7 +21,6 @@ from .engine.state.edge import Recorder
 from .engine.state.memory import Agent, History, ids_of, length
 from .engine.state.selection import counted_back, first_input_end
 from .engine.state.state import State
-from .engine.watching.observers import Observers
 from .errors import BridgelensError, integer, warn_of_nan
 from .generation import Generation, generation
 from .graph import Graph
@@ -32,25 +31,28 @@ Questions = Iterable[tuple[Any, Any]]
 
 
 class Context:
-    """Named agents that share a model's weights, each with a memory of its own.
+    """Named agents, each with a memory of its own. Those on one model share its weights.
 
     A call that fails or is interrupted leaves the context as it was.
 
     Args:
-        model: From `bl.load`.
+        model: From `bl.load`. Or one for each agent, by name, with "*" for all other agents.
         graph: The edges that act in it. By default, none.
         grad: Whether scores, logits and recorded activations are differentiable in the tensors that
             the edges hold.
     """
 
-    def __init__(self, model: Model, graph: Graph | None = None, *, grad: bool = False) -> None:
-        if not isinstance(model, Model):
-            raise BridgelensError(
-                f"Context needs a loaded model, not a {type(model).__name__}. "
-                "Write bl.Context(bl.load(model))."
-            )
-        model._catch_up()
-        self._state = State(model, Observers(model._driver.sites, grad), grad=grad)
+    def __init__(
+        self, model: Model | Mapping[str, Model], graph: Graph | None = None, *, grad: bool = False
+    ) -> None:
+        for each in (model.values() or [model]) if isinstance(model, Mapping) else [model]:
+            if not isinstance(each, Model):
+                raise BridgelensError(
+                    f"Context needs a loaded model, not a {type(each).__name__}. Write "
+                    "bl.Context(bl.load(model)), or bl.Context({'A': large, 'B': small})."
+                )
+            each._catch_up()
+        self._state = State.on(model, grad)
         self._enter(Graph() if graph is None else graph)
 
     def __repr__(self) -> str:
@@ -60,7 +62,15 @@ class Context:
 
     @property
     def model(self) -> Model:
-        return cast(Model, self._state.model)
+        return cast(Model, self._state.models.main)
+
+    def model_of(self, agent: str) -> Model:
+        """The model that an agent runs on.
+
+        Args:
+            agent: Its name.
+        """
+        return cast(Model, self._state.models[agent])
 
     @property
     def graph(self) -> Graph:
@@ -187,18 +197,8 @@ class Context:
         with self._call() as state:
             names = arguments.partners(state, agents, ())
             seeds = arguments.seeds(state, seed)
-            own = state.model.stop_ids
-            decoder = decoding.Decoder(
-                banned=own if stop is False else (),
-                stops=own
-                if stop is True
-                else ()
-                if stop is False
-                else arguments.stops(state, stop),
-                sampler=sampler,
-                seeds=seeds,
-                logprobs=logprobs,
-            )
+            stops = arguments.stops(state, names, stop)
+            decoder = decoding.Decoder(stops, sampler, seeds, logprobs)
             state.start_clock()
             self._check_hooks(state, names[0])
             count = integer("max_tokens", max_tokens, least=0)
@@ -259,7 +259,9 @@ class Context:
                 state.agents.setdefault(agent, Agent.empty(state.rows))
             held = len(state.agent(agent).histories[0])
             prompts = [arguments.rows(state, "A prompt", prompt) for prompt, _ in pairs]
-            options = [encoding.encode_choices(state.model, choices) for _, choices in pairs]
+            options = [
+                encoding.encode_choices(state.models[agent], choices) for _, choices in pairs
+            ]
             state.spread(map(len, options), "A list of choices")
             partners = arguments.partners(state, alongside, [agent])
             state.start_clock()
@@ -325,7 +327,7 @@ class Context:
                 "trace takes a call on the same context, as in "
                 "ctx.trace(ctx.generate, 'A', max_tokens=8)."
             )
-        self._state.observers.trace = trace = Trace(self.model)
+        self._state.observers.trace = trace = Trace(self._state.models)
         return trace.around(partial(call, *args, **kwargs))
 
     def _enter(self, graph: Graph) -> None:
@@ -349,11 +351,11 @@ class Context:
     @contextmanager
     def _call(self) -> Iterator[State]:
         grad = self._state.grad and torch.is_grad_enabled()
-        with self.model._attached(), torch.set_grad_enabled(grad):
-            if self.model._driver.sites != self._state.observers.sites:
-                raise BridgelensError(
-                    "The model's layers have changed since this context was made. Make a new one."
-                )
+        with ExitStack() as stack:
+            for model in self._state.models:
+                stack.enter_context(cast(Model, model)._attached())
+            stack.enter_context(torch.set_grad_enabled(grad))
+            self._state.models.require_unchanged()
             state = self._state.copy()
             state.track()
             yield state
@@ -379,4 +381,4 @@ def _cache(
     audit.check_recorded(state, agent, histories)
     ends = [counted_back(-1, h, first_input_end(h, since) or length(h)) + 1 for h in histories]
     written = {site for name, site in state.written if name == agent}
-    return Cache(cast(Model, state.model), ends, recorded, written)
+    return Cache(cast(Model, state.models[agent]), ends, recorded, written)

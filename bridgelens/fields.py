@@ -41,7 +41,7 @@ def _function(name: str, value: object) -> object:
 
 def _transform(name: str, value: object) -> object:
     if isinstance(value, list | tuple):
-        return tuple(_function(name, item) for item in value)
+        return tuple(_function(name, item) for item in value) or None
     return value if value is None else _function(name, value)
 
 

@@ -44,4 +44,4 @@ def generation(state: State, name: str, ticks: list[Float[Tensor, " rows"]]) -> 
     before = [real_ids(history[:-1]) for history in histories]
     logs = torch.stack(ticks, dim=1).tolist() if ticks else [[]] * len(tokens)
     logs = [row[: len(ids)] for row, ids in zip(logs, tokens, strict=True)]
-    return Generation(tokens, state.model._text, before, logs)
+    return Generation(tokens, state.models[name]._text, before, logs)

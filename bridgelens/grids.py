@@ -55,7 +55,7 @@ def grid(
             error.add_note(f"In bl.grid, at {point!r:.200}.")
             raise
 
-    results = interleaved(ctx.model, (partial(measured, point) for point in points))
+    results = interleaved(ctx._state.models, (partial(measured, point) for point in points))
     lines = [
         (*point.values(), row, value)
         for point, result in zip(points, results, strict=True)

@@ -76,16 +76,16 @@ def attention_map(
         heads: The heads to show. By default, all.
         row: The row to show.
     """
-    cache, state = ctx.cache(agent), ctx._state
+    cache, state, model = ctx.cache(agent), ctx._state, ctx.model_of(agent)
     if kind_of(site) != "pattern" or site not in cache.positions:
         raise BridgelensError(f"Name one layer's hook_pattern that was recorded, not {site!r}.")
-    chosen = range(ctx.model.n_heads) if heads is None else np.atleast_1d(as_list(heads)).tolist()
-    require_within("head", sorted(integer("A head", head, 0) for head in chosen), ctx.model.n_heads)
+    chosen = range(model.n_heads) if heads is None else np.atleast_1d(as_list(heads)).tolist()
+    require_within("head", sorted(integer("A head", head, 0) for head in chosen), model.n_heads)
     require_within("row", [integer("row", row, least=0)], state.rows)
     queries = [at for at in cache.positions[site][row].tolist() if at >= 0]
     if not queries:
         raise BridgelensError(f"No token of row {row} was recorded at {site}.")
-    own = ctx.model._token_texts(ctx.tokens(agent)[row])[: queries[-1] + 1]
+    own = model._token_texts(ctx.tokens(agent)[row])[: queries[-1] + 1]
     spliced = _spliced_names(ctx, agent, site, row)
     pattern = cache[site][row, :, : len(queries), : len(spliced) + len(own)].detach().float().cpu()
 
@@ -183,7 +183,7 @@ def _spliced_names(ctx: Context, agent: str, site: str, row: int) -> list[str]:
     names = []
     for link in links:
         history = state.agents[link.edge.source].histories[row]
-        texts = ctx.model._token_texts(ids_of(history)[: link.edge._settled(link, history)])
+        texts = link.source_model._token_texts(ids_of(history)[: link.edge._settled(link, history)])
         names += [f"{link.source}: {text}" for text in texts]
     began = min(b.since[agent] for b in state.edges if b.target == agent and site in b.kept)
     fits = len(names) == count or (len(links) == 1 and len(names) > count)

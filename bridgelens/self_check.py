@@ -17,7 +17,6 @@ from .engine.calls import feeding
 from .engine.passes.branching import Branch, Branching
 from .engine.state.memory import Agent
 from .engine.state.state import State
-from .engine.watching.observers import Observers
 from .errors import BridgelensError
 from .models.anatomy import require_plain_layers
 from .models.bridged import BridgeDriver, build_bridge
@@ -120,7 +119,7 @@ def _self_check(model: Loaded, ids: Int[Tensor, "1 position"]) -> None:
     A second row reads the same tokens at later positions, to learn how keys move.
     """
     expected = model._driver.reference(ids)[0, -1]
-    state = State(model, Observers(model._driver.sites), rows=2)
+    state = replace(State.on(model), rows=2)
     state.agents["A"] = replace(Agent.empty(2), next_position=np.array([0, _OFFSET]))
     with model._driver.attached():
         for part in (ids[0, :-1], ids[0, -1:]):

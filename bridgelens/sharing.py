@@ -52,7 +52,7 @@ class Together:
         before = [ctx._state for ctx in self._contexts]
         calls = (partial(getattr(ctx, method), *arguments, **options) for ctx in self._contexts)
         try:
-            return interleaved(self._contexts[0].model, calls)
+            return interleaved((model for state in before for model in state.models), calls)
         except BaseException:
             for ctx, state in zip(self._contexts, before, strict=True):
                 ctx._state = state

@@ -6,29 +6,35 @@ import json
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save as serialise
-from torch import Tensor
+from torch import Tensor, nn
 
 from .edges import KINDS, Edge
 from .edges.stored import Stored
 from .errors import BridgelensError
 from .positions import Span
 from .transforms import Linear, Normaliser
+from .translator import Translator
 from .writing import write_whole
 
 FORMAT = 2
 """Format 2 only adds edges and fields that have defaults, so format 1 reads as it is."""
-_KEY = "bridgelens.graph"
+_KEY, TRAINING = "bridgelens.graph", "bridgelens.training"
 _MOST_BYTES, _DEEPEST = 2**36, 16
 _TYPES: dict[str, Any] = {
-    kind.__name__: kind for kind in (*KINDS, Stored, Span, Normaliser, Linear)
+    kind.__name__: kind for kind in (*KINDS, Stored, Span, Normaliser, Linear, Translator)
 }
 
 
 def save(edges: Sequence[Edge], path: Path) -> None:
+    write_whole(path, serialise(*encoded(edges)))
+
+
+def encoded(edges: Sequence[Edge]) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """A file's tensors and metadata."""
     tensors: dict[str, Tensor] = {}
 
     def encode(value: Any, edge: Edge) -> Any:
@@ -39,19 +45,25 @@ def save(edges: Sequence[Edge], path: Path) -> None:
         if isinstance(value, tuple):
             return [encode(item, edge) for item in value]
         if type(value) in _TYPES.values():
-            parts = {
-                field.name: encode(getattr(value, field.name), edge) for field in fields(value)
-            }
+            parts = {name: encode(part, edge) for name, part in _parts(value).items()}
             return {"type": type(value).__name__, **parts}
         if value is None or isinstance(value, str | int | float):
             return value
         raise BridgelensError(
-            f"{edge} holds a function, and graphs are saved as data only. Use bl.Normaliser or "
-            "bl.Linear as the transform, or save the other edges and add this one in code."
+            f"{edge} holds a function, and graphs are saved as data only. Use bl.Normaliser, "
+            "bl.Linear or bl.Translator as the transform, or save the other edges and add this one "
+            "in code."
         )
 
     document = {"format": FORMAT, "edges": [encode(edge._current(), edge) for edge in edges]}
-    write_whole(path, serialise(tensors, {_KEY: json.dumps(document)}))
+    return tensors, {_KEY: json.dumps(document)}
+
+
+def _parts(value: Any) -> dict[str, Any]:
+    if isinstance(value, nn.Module):
+        return cast(Any, value)._fields()
+    parts = {field.name: getattr(value, field.name) for field in fields(value)}
+    return parts | ({"fits": value._fits} if getattr(value, "_fits", ()) else {})
 
 
 def load(path: Path) -> list[Edge]:
@@ -61,6 +73,11 @@ def load(path: Path) -> list[Edge]:
         raise BridgelensError(f"{path} is over the 64 GiB that a graph may take. Check the path.")
     try:
         with safe_open(path, "pt") as file:
+            if set(file.metadata() or ()) == {TRAINING}:
+                raise BridgelensError(
+                    f"{path} holds the parameters of a graph with functions of yours. Give it to "
+                    "the same call of bl.train, which puts them back."
+                )
             document = json.loads(file.metadata()[_KEY])
             if document["format"] not in (1, FORMAT):
                 raise BridgelensError(
@@ -87,5 +104,8 @@ def _decode(value: Any, tensors: dict[str, Tensor], depth: int) -> Any:
     if "tensor" in value:
         return tensors.pop(value["tensor"]).clone()
     parts = {name: _decode(part, tensors, depth + 1) for name, part in value.items()}
-    kind = _TYPES[parts.pop("type")]
-    return getattr(kind, "_from_fields", kind)(**parts)
+    kind, fits = _TYPES[parts.pop("type")], parts.pop("fits", ())
+    made = getattr(kind, "_from_fields", kind)(**parts)
+    if fits:
+        vars(made)["_fits"] = tuple(map(str, fits))
+    return made

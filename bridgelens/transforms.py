@@ -100,8 +100,12 @@ def _require_width(transform: Value, state: Tensor, width: int) -> None:
         )
 
 
+def steps(transform: Any) -> tuple[Any, ...]:
+    """An edge's `transform` is none, one, or several in order."""
+    return transform if isinstance(transform, tuple) else (transform,) * (transform is not None)
+
+
 def transformed(transform: Any, x: Tensor) -> Tensor:
-    """`x` through an edge's `transform`: none, one, or several in order."""
-    for step in transform if isinstance(transform, tuple) else [transform]:
-        x = x if step is None else step(x)
+    for step in steps(transform):
+        x = step(x)
     return x

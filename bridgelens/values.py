@@ -114,6 +114,10 @@ def _same(a: object, b: object) -> bool:
 def _show(value: object) -> str:
     if isinstance(value, Tensor):
         return f"<{' x '.join(map(str, value.shape))}>" if value.ndim else f"{value.item():g}"
+    if isinstance(value, tuple) and any(map(callable, value)):
+        return f"({', '.join(map(_show, value))})"
+    if isinstance(value, torch.nn.Module):
+        return type(value).__name__
     return getattr(value, "__name__", None) or repr(value)
 
 

@@ -23,8 +23,9 @@ class Giving(Editor):
     def _tensor(self) -> Tensor:
         raise NotImplementedError
 
-    def _leading(self, bound: Bound, sites: Sites) -> tuple[int, ...]:
+    def _leading(self, bound: Bound) -> tuple[int, ...]:
         """Its numbers of rows and of tokens, as far as it has them."""
+        sites = bound.model._driver.sites
         return tuple(self._tensor.shape[: -len(sites.shape(next(iter(bound.sites))))])
 
     def _check(self, sites: Sites, site: str) -> None:
@@ -36,15 +37,15 @@ class Giving(Editor):
                 f"the vector must be {list(shape)}, or one such per row, or per row and token."
             )
 
-    def _rows(self, bound: Bound, sites: Sites) -> list[int]:
-        return [*super()._rows(bound, sites), *self._leading(bound, sites)[:1]]
+    def _rows(self, bound: Bound) -> list[int]:
+        return [*super()._rows(bound), *self._leading(bound)[:1]]
 
     def _marks(self, bound: Bound, state: State, thread: Thread) -> Int[np.ndarray, " token"]:
         """Which of the values for single tokens each token takes."""
-        count = (*self._leading(bound, state.model._driver.sites), 1, 1)[1]
+        count = (*self._leading(bound), 1, 1)[1]
         if count == 1:
             return super()._marks(bound, state, thread)
-        chosen = thread.selected(bound, state)
+        chosen = thread.selected(bound)
         for_all_rows = isinstance(at := self._positions(False), tuple) and isinstance(at[0], int)
         if len(chosen) > count or (for_all_rows and len(chosen) < count):
             raise BridgelensError(

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Float
 from torch import Tensor
 
+from ..devices import sent
 from ..engine.passes.effects import Activations, Editor, Effects, require_shape
 from ..engine.state.edge import Bound
 from ..engine.state.memory import (
@@ -51,8 +52,8 @@ class Inject(Editor):
     def _keeps(self) -> str:
         return self.source
 
-    def _sites(self, sites: Sites) -> dict[str, str]:
-        return sites.paired(self.read, self.write)
+    def _sites(self, sites: Sites, of_source: Sites) -> dict[str, str]:
+        return sites.paired(self.read, self.write, of_source)
 
     def _check(self, sites: Sites, site: str) -> None:
         sites.require_width(self.read)
@@ -88,6 +89,6 @@ class Inject(Editor):
         rows = np.arange(state.rows).repeat(index.shape[1])
         found = look_up(bound.kept[bound.sites[site]], rows, index.ravel())
         assert found is not None
-        message = transformed(self.transform, found.unflatten(0, index.shape))
+        message = transformed(self.transform, sent(found, x.device).unflatten(0, index.shape))
         require_shape(f"The message of {self}", message, x.shape)
         return x + (self.gain * message).to(x)

@@ -77,22 +77,28 @@ class Patch(Editor):
     def _keeps(self) -> str | None:
         return self._source
 
-    def _sites(self, sites: Sites) -> dict[str, str]:
-        return sites.paired(self.source_site or self.site, self.site)
+    def _sites(self, sites: Sites, of_source: Sites) -> dict[str, str]:
+        return sites.paired(self.source_site or self.site, self.site, of_source)
 
     def _check(self, sites: Sites, site: str) -> None:
         check_part(self, sites, site)
-        read = self._sites(sites)[site] if self.source_site else site
-        wanted, found = sites.shape(site), sites.shape(read)
-        if self.transform is None and found != wanted:
-            raise BridgelensError(
-                f"{read} is {list(found)} and {site} is {list(wanted)}. Give a transform."
-            )
-        if self._source is None:
-            held = tuple(self._stored(read).values.shape[2:])
-            fits = held[:1] == found[:1] and len(held) == 2 if by_key(read) else held == found
-            if self.transform is None and not fits:
-                raise BridgelensError(f"the cache's {read} is {list(held)}, so of another model.")
+
+    def _check_source(self, bound: Bound) -> None:
+        super()._check_source(bound)
+        for site, read in bound.sites.items():
+            wanted = bound.model._driver.sites.shape(site)
+            found = bound.source_model._driver.sites.shape(read)
+            if self.transform is None and found != wanted:
+                raise BridgelensError(
+                    f"{read} is {list(found)} and {site} is {list(wanted)}. Give a transform."
+                )
+            if self._source is None:
+                held = tuple(self._stored(read).values.shape[2:])
+                fits = held[:1] == found[:1] and len(held) == 2 if by_key(read) else held == found
+                if self.transform is None and not fits:
+                    raise BridgelensError(
+                        f"the cache's {read} is {list(held)}, so of another model."
+                    )
 
     def _stored(self, site: str) -> Stored:
         for part in self.source:
@@ -100,8 +106,8 @@ class Patch(Editor):
                 return part
         raise BridgelensError(f"the cache has no {site}. Record it, or name the layers it has.")
 
-    def _rows(self, bound: Bound, sites: Sites) -> list[int]:
-        return [*super()._rows(bound, sites), 1 if self._source else len(self.source[0].values)]
+    def _rows(self, bound: Bound) -> list[int]:
+        return [*super()._rows(bound), 1 if self._source else len(self.source[0].values)]
 
     def _positions(self, of_source: bool) -> Positions:
         given = of_source and self.source_positions is not None
@@ -112,7 +118,7 @@ class Patch(Editor):
 
     def _marks(self, bound: Bound, state: State, thread: Thread) -> Tokens:
         """The source token that each token takes."""
-        chosen = thread.selected(bound, state)
+        chosen = thread.selected(bound)
         due = (chosen < thread.stop) & (chosen >= state.agents[self.target].lengths[thread.row])
         marks = np.full(thread.stop, -1)
         marks[chosen[due]] = self._donors(bound, state, thread.row, chosen, due)
@@ -128,7 +134,7 @@ class Patch(Editor):
             return chosen[due]
         if self._source is not None:
             history = state.agent(self._source).histories[row]
-            offered = list(bound.select(state.model, history, row, of_source=True))
+            offered = list(bound.select(history, row, of_source=True))
         elif (listed := numbers(positions, row)) is not None:
             end = for_row(self.source[0].ends, row)
             if not end and min(listed, default=0) < 0:

@@ -20,6 +20,7 @@ from ..engine.state.memory import (
     length,
 )
 from ..engine.state.state import State
+from .translating import converted, translated
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +52,9 @@ def in_front(state: State, target: str) -> Iterator[Sequence[History]]:
     for side in ("after", "before"):
         for link in reversed(_on_side(state, target, side)):
             if source := state.agents.get(link.edge.source):
-                yield [fixed(link, history) for history in source.histories]
+                # A text cannot go on in another tokenizer's words, so the target begins its own.
+                goes_on = state.models.same_words(link.edge.source, target)
+                yield [fixed(link, history) if goes_on else () for history in source.histories]
 
 
 def place_all(state: State, target: str) -> None:
@@ -111,15 +114,21 @@ def as_placed(state: State, bound: Placed, segment: Segment) -> Segment:
     edge = bound.edge
     shift = np.full(state.rows, -edge.offset if edge.place == "before" else edge.offset)
     shift += 0 if bound.shift is None else bound.shift
-    if not shift.any():
+    is_foreign = bound.source_model._driver is not bound.model._driver
+    if not (shift.any() or is_foreign or edge.transform is not None):
         return segment
     if (moved := bound.moved.get(segment)) is None:
-        keys = state.model._rotation.move(
-            segment.keys, sent(shift[segment.rows], state.model.device)
-        )
-        moved = replace(segment, keys=keys, position=segment.position + shift[:, None])
+        if edge.transform is not None:
+            moved = translated(bound, segment, shift)
+        else:
+            moved = converted(segment, bound.model) if is_foreign else segment
+            if shift.any():
+                by = sent(shift[segment.rows], bound.model.device)
+                keys = bound.model._rotation.move(moved.keys, by)
+                moved = replace(moved, keys=keys, position=segment.position + shift[:, None])
         for stale in bound.moved.keys() - state.agents[edge.source].segments:
             del bound.moved[stale]
-        if not segment.keys[-1].requires_grad:  # A memo would outlast a backward pass.
+        # A memo would outlast a backward pass, unless it is a transform's, which lasts one call.
+        if edge.transform is not None or not segment.keys[-1].requires_grad:
             bound.moved[segment] = moved
     return moved

@@ -45,7 +45,7 @@ class Record(Recorder):
 
     _keeps = _target
 
-    def _sites(self, sites: Sites) -> dict[str, str]:
+    def _sites(self, sites: Sites, of_source: Sites) -> dict[str, str]:
         names = [name for pattern in self.sites for name in sites.expand(pattern)]
         # Without the positional part, a decomposition of the residual would not add up.
         names += [POS_EMBED] * (EMBED in names and POS_EMBED in sites.names)

@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..engine.state.edge import Rewriter
+from ..engine.state.edge import Bound, Rewriter
 from ..engine.state.memory import (
     LINEAGES,
     Agent,
@@ -33,13 +33,14 @@ class Rewrite(Rewriter):
     """Once both agents hold a memory, replaces the target's with `fn(own, other, layer)`.
 
     `fn` is called a row at a time, so it never sees padding. `own`, `other` and its result are
-    pairs of keys and values, each `[1, key head, position, head width]`.
+    pairs of keys and values, each `[1, key head, position, head width]`. Between models of
+    different depths, layers are paired from the last backward.
 
     Args:
         source: The agent whose memory `fn` gets as `other`.
         target: The agent whose memory is replaced.
         fn: Gives a layer's new keys and values.
-        layers: The layers to replace. By default, all.
+        layers: The layers to replace. By default, all that are paired.
     """
 
     source: str
@@ -56,12 +57,22 @@ class Rewrite(Rewriter):
     def _shown(self, chosen: Sequence[int], count: int, of_source: bool) -> Sequence[int]:
         return range(count)
 
-    def _rewritten(self, target: Agent, source: Agent) -> Agent:
+    def _check_source(self, bound: Bound) -> None:
+        """Any source will do, since `fn` is a transform."""
+        if self.layers and self.layers[0] < (first := _first_paired(bound)):  # type: ignore[index]
+            raise BridgelensError(
+                f"layers are paired from the last backward, and the source has none for those "
+                f"below {first}. Leave them out."
+            )
+
+    def _rewritten(self, bound: Bound, target: Agent, source: Agent) -> Agent:
         index = columns(target.segments, "index")
         own_columns, other_columns = index >= 0, columns(source.segments, "index") >= 0
         layers = [_joined(target, layer) for layer in range(len(target.segments[0].keys))]
-        for layer in as_list(self.layers) or range(len(layers)):
-            whole, theirs = layers[layer], _joined(source, layer)
+        first = _first_paired(bound)
+        for layer in as_list(self.layers) or range(max(first, 0), len(layers)):
+            whole = layers[layer]
+            theirs = Memory(*(x.to(whole.keys) for x in _joined(source, layer - first)))
             for row in range(len(index)):
                 own, other = _row(whole, row, own_columns), _row(theirs, row, other_columns)
                 new = self.fn(own, other, layer)
@@ -78,6 +89,11 @@ class Rewrite(Rewriter):
         return replace(
             target, segments=(segment,), lineage=np.array([next(LINEAGES) for _ in index])
         )
+
+
+def _first_paired(bound: Bound) -> int:
+    """The target's layer that goes with the source's layer 0."""
+    return bound.model.n_layers - bound.source_model.n_layers
 
 
 def _joined(agent: Agent, layer: int) -> Memory:

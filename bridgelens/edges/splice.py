@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -17,6 +17,7 @@ from ..engine.passes.lane import Lane
 from ..engine.passes.view import Link, Reach
 from ..engine.state.edge import Bound
 from ..engine.state.memory import (
+    Agent,
     History,
     columns,
     holding,
@@ -26,8 +27,10 @@ from ..engine.state.memory import (
 from ..engine.state.state import State
 from ..errors import BridgelensError
 from ..fields import Indices
-from ..models.sites import Sites
+from ..models.assignment import Models
 from ..positions import Positions
+from ..transforms import steps
+from ..values import Value
 from .placing import Placed, as_placed, fixed, in_front, place_all
 
 Weight = float | Float[Tensor, "layer head"]
@@ -55,6 +58,9 @@ class Splice(Link):
         layers: The layers that have the link. By default, all.
         heads: The query heads that have it. By default, all.
         span: The source's tokens that can be read. By default, all.
+        transform: Maps the source's unrotated keys and values, each `[token, layer, key head, d]`,
+            to the target's, as a `bl.Translator` does. Several apply in order. One that has an
+            argument `index` gets each token's place in the source's memory.
     """
 
     source: str
@@ -67,6 +73,9 @@ class Splice(Link):
     layers: Indices = None
     heads: Indices = None
     span: Positions = None
+    transform: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None
+
+    _translation = "bl.Translator.fit(source_model, target_model, texts)"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -92,20 +101,37 @@ class Splice(Link):
         # A first input may come before its source's, as in a two-way link, unless it continues it.
         return self.place != "overlay" or not first
 
-    def _bind(self, sites: Sites, pieces: Mapping[str, int]) -> Bound:
+    def _bind(self, models: Models, pieces: Mapping[str, int]) -> Bound:
+        bound = super()._bind(models, pieces)
+        sites = bound.model._driver.sites
         for weight in (self.weight, self.live_weight):
             if getattr(weight, "shape", ()) not in ((), (sites.layers, sites.heads)):
                 raise BridgelensError(
                     f"{self}: a weight must be a number, or [{sites.layers}, {sites.heads}] with "
                     "one for each layer and head."
                 )
-        return Placed(**vars(super()._bind(sites, pieces)))
+        return Placed(**vars(bound))
 
-    def _resume(self, fresh: Bound, earlier: list[Bound]) -> Bound:
-        """A link keeps its memory and place while its weights, layers, heads or span change."""
+    def _check_source(self, bound: Bound) -> None:
+        self._require_transform(bound)
+        for step in steps(self.transform):
+            if isinstance(step, Value):
+                raise BridgelensError(
+                    f"{step} maps states, not keys and values. Use bl.Translator."
+                )
+        if fitted := [step._models for step in steps(self.transform) if hasattr(step, "_models")]:
+            bound.source_model._require_identity(fitted[0][0])
+            bound.model._require_identity(fitted[-1][1])
+
+    def _catch_up(self, bound: Any, source: Agent) -> Bound:
+        """A transform may have been trained since the last call."""
+        return bound if self.transform is None else replace(bound, moved={})
+
+    def _resume(self, fresh: Any, earlier: list[Bound]) -> Bound:
+        """A link keeps its memory and place while its weights, layers, heads and so on change."""
         for old in earlier:
             if isinstance(old, Placed) and _ends(old.edge) == _ends(self):
-                return Placed(self, self, fresh.sites, old.since, shift=old.shift)
+                return replace(fresh, since=old.since, shift=old.shift)
         return fresh
 
     def _positions(self, of_source: bool) -> Positions:
@@ -137,7 +163,7 @@ class Splice(Link):
         index = columns(segments, "index")
         if self.offset or self.place != "overlay":
             placed = np.where(index >= 0, columns(segments, "position"), 0)
-            self._require_room(np.concatenate([placed, lane.position], axis=1), state.model._limit)
+            self._require_room(np.concatenate([placed, lane.position], axis=1), lane.model._limit)
         clock = state.starts[self.source][lane.rows, None] + lane.tick
         horizon = clock if self._live else np.broadcast_to(held, clock.shape)
         listed = (index[:, None] >= 0) & (index[:, None] < horizon[..., None])
@@ -147,7 +173,7 @@ class Splice(Link):
             # A live source may have run ahead, and a match counts only once it is complete.
             for seen in np.unique(horizon[row]).tolist():
                 known = truncated(history, seen)
-                chosen = bound.select(state.model, known, int(lane.rows[row]), of_source=True)
+                chosen = bound.select(known, int(lane.rows[row]), of_source=True)
                 bias[row][np.ix_(horizon[row] == seen, ~np.isin(index[row], chosen))] = -np.inf
         if not any(isinstance(weight, Tensor) for weight in (self.weight, self.live_weight)):
             return Reach(self, segments, listed, bias)

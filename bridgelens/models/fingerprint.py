@@ -31,6 +31,15 @@ def fingerprint(module: Any, *about: Any) -> str:
     return digest.hexdigest()
 
 
+def identity(module: nn.Module) -> str:
+    """A short hash of a sample of each weight, which is the same in any dtype and on any device."""
+    digest = hashlib.sha256()
+    for _, weight in _weights(module):
+        flat = weight.detach().flatten()
+        digest.update(flat[:: len(flat) // 61 + 1].bfloat16().float().cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
 def switches(module: nn.Module) -> dict[str, str]:
     """The plain settings of added modules, such as whether an adapter is on, and its scale."""
     found = {}

@@ -14,8 +14,9 @@ from accelerate.utils import align_module_device
 from jaxtyping import Float
 from torch import Tensor
 
+from ..errors import BridgelensError
 from .driver import Driver, user_hooks
-from .fingerprint import fingerprint
+from .fingerprint import fingerprint, identity
 from .rotation import Rotation
 from .template import Template
 from .text import Text
@@ -149,6 +150,18 @@ class Loaded:
         template = getattr(self.tokenizer, "chat_template", None)
         settings = filter(None, [template_settings])
         return fingerprint(self._module, self.stop_ids, words, template, *settings)
+
+    @property
+    def _identity(self) -> str:
+        """How something that was fitted to these weights names them."""
+        return f"{self.name} ({identity(self._module)})"
+
+    def _require_identity(self, wanted: str) -> None:
+        if (found := self._identity).rpartition(" ")[2] != wanted.rpartition(" ")[2]:
+            raise BridgelensError(
+                f"it was fitted to the weights of {wanted}, and here it meets {found}. Use that "
+                "model, or fit it again."
+            )
 
     def _prompted(self, variables: Mapping[str, Any] | None, date: Any = None) -> Self:
         """The same weights and usage, with more template variables or another date."""

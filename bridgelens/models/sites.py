@@ -138,9 +138,14 @@ class Sites:
             f"0 to {self.layers - 1}, and its sites are {', '.join(general)}."
         )
 
-    def paired(self, read: str, write: str) -> dict[str, str]:
+    def paired(self, read: str, write: str, source: Sites) -> dict[str, str]:
         """Each site that `write` names, with its site of `read`: the only one, or its layer's."""
-        reads, writes = self.expand(read), self.expand(write)
+        reads, writes = source.expand(read), self.expand(write)
+        if 1 not in (len(reads), len(writes)) and len(reads) != len(writes):
+            raise BridgelensError(
+                f"the source has {len(reads)} layers and the target {len(writes)}, so * cannot "
+                "pair them. Give an edge for each pair of layers."
+            )
         if len(reads) not in (1, len(writes)):
             raise BridgelensError("it reads many layers but writes one. Use * in both or neither.")
         return dict(zip(writes, reads * (len(writes) // len(reads)), strict=True))

@@ -39,8 +39,8 @@ def run(episodes: Sequence[Episode], conditions: Iterable[Condition]) -> list[Ro
 
     def flush() -> None:
         calls = [partial(_rows, episodes, condition) for condition in waiting.values()]
-        model = next(iter(waiting.values())).ctx.model
-        for number, rows in zip(waiting, interleaved(model, calls), strict=True):
+        models = [model for each in waiting.values() for model in each.ctx._state.models]
+        for number, rows in zip(waiting, interleaved(models, calls), strict=True):
             found[number] = rows
         waiting.clear()
 

@@ -47,8 +47,14 @@ def seeds(state: State, seed: Any) -> list[tuple[int, int]]:
     return [(integer("Each seed", each, least=0), 0) for each in listed]
 
 
-def stops(state: State, stop: Any) -> list[int]:
+def stops(state: State, names: Sequence[str], stop: Any) -> bool | list[int]:
+    if isinstance(stop, bool):
+        return stop
     ids = as_list(stop)
     if not isinstance(ids, list) or not all(map(is_integer, ids)):
         raise BridgelensError(f"stop must be True, False or a list of token ids, not {stop!r}.")
-    return encoding.token_ids(state.model, ids)
+    if ids and not all(state.models.same_words(names[0], name) for name in names):
+        raise BridgelensError(
+            "stop lists ids, and these agents' tokenizers differ. Give True, False or stop_strings."
+        )
+    return encoding.token_ids(state.models[names[0]], ids)

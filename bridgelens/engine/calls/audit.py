@@ -65,8 +65,7 @@ def check_result(
             _require_match(state, bound, histories, of_source=False, ahead=ahead)
             idle = scored and not ahead and bound.positions(of_source=False) == "generated"
             if idle and not any(
-                bound.select(state.model, history, row, of_source=False)
-                for row, history in enumerate(histories)
+                bound.select(history, row, of_source=False) for row, history in enumerate(histories)
             ):
                 raise BridgelensError(
                     f"{bound.edge} selects no token: nothing was generated, and one-token choices "
@@ -103,7 +102,7 @@ def _require_match(
     if isinstance(positions, Span) and positions.missing == "skip":
         return
     for row, history in enumerate(histories):
-        chosen = bound.select(state.model, history, row, of_source)
+        chosen = bound.select(history, row, of_source)
         if spans_only and not isinstance(positions, Span):
             continue
         known = bound.edge._settled(bound, history) if fixed else length(history) + ahead

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ...devices import sent
 from ...errors import BridgelensError
+from ...models.loaded import Loaded
 from ..state.memory import Piece
 from ..state.state import State
 from .audit import check_input, check_result
@@ -22,24 +23,27 @@ from .schedule import advance
 
 @dataclass(frozen=True)
 class Decoder:
-    banned: Sequence[int] = ()
-    stops: Sequence[int] = ()
+    stop: bool | Sequence[int] = False
+    """True for each model's own stop tokens, False to mask those, or ids."""
     sampler: Sampler = field(default_factory=Sampler)
     seeds: Sequence[tuple[int, ...]] = ()
     """One per row."""
     logprobs: dict[str, list[Float[Tensor, " rows"]]] | None = None
     """If wanted: by agent, the model's log-probability of the tokens chosen at each tick."""
 
+    def stops(self, model: Loaded) -> Sequence[int]:
+        return model.stop_ids if self.stop is True else self.stop or ()
+
     @torch.no_grad()
     def write(self, state: State, name: str, active: Bool[np.ndarray, " rows"]) -> np.ndarray:
         """Adds the next token to each active row's history. Returns the rows that did not stop."""
-        agent = state.agents[name]
+        agent, model = state.agents[name], state.models[name]
         assert agent.logits is not None
         # MPS has no float64.
         logits = raw = agent.logits.cpu() if agent.logits.is_mps else agent.logits
-        if self.banned:
-            logits = logits.index_fill(1, sent(np.array(self.banned), logits.device), -torch.inf)
-        logits = self.sampler.processed(state.model, agent.histories, logits)
+        if self.stop is False and (banned := model.stop_ids):
+            logits = logits.index_fill(1, sent(np.array(banned), logits.device), -torch.inf)
+        logits = self.sampler.processed(model, agent.histories, logits)
         best, picked = logits.max(dim=-1)
         if self.sampler.temperature:
             # Each draw has its own stream, so no row depends on the batch or on earlier calls.
@@ -56,7 +60,7 @@ class Decoder:
                 f"The logits of {name!r} are NaN or rule out every token. Lower the gain or weight "
                 "of the edges, check any logits_processor, or load the model in float32."
             )
-        active = active & ~np.isin(tokens, self.stops)
+        active = active & ~np.isin(tokens, self.stops(model))
         chosen = [int(token) if on else None for token, on in zip(tokens, active, strict=True)]
         state.agents[name] = agent = agent.with_tokens(chosen)
         if self.logprobs is not None:
@@ -65,13 +69,8 @@ class Decoder:
             )
             self.logprobs.setdefault(name, []).append(logs[:, 0])
         for row in np.flatnonzero(active) if self.sampler.stop_strings else ():
-            active[row] = not self.sampler.ends(state.model, agent.histories[row])
+            active[row] = not self.sampler.ends(model, agent.histories[row])
         return active
-
-
-def endless(state: State) -> Decoder:
-    """How agents decode alongside another: greedily, and never stopping."""
-    return Decoder(banned=state.model.stop_ids)
 
 
 def begin(state: State, name: str, label: str | None = None) -> None:
@@ -86,12 +85,13 @@ def generate(
 ) -> None:
     for name in names:
         # A row that can stop may never reach the end of the context.
-        can_stop = decoder.stops or decoder.sampler.stop_strings
-        room = state.model._limit - (0 if can_stop else state.agents[name].next_position.max())
+        model = state.models[name]
+        can_stop = decoder.stops(model) or decoder.sampler.stop_strings
+        room = model._limit - (0 if can_stop else state.agents[name].next_position.max())
         if max_tokens > room:
             raise BridgelensError(
                 f"max_tokens={max_tokens} would take {name!r} past the model's context of "
-                f"{state.model._limit} tokens. Give at most {room}."
+                f"{model._limit} tokens. Give at most {room}."
             )
         begin(state, name, label)
     for name in names:

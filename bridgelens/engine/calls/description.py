@@ -8,6 +8,7 @@ from itertools import groupby
 
 from pandas import DataFrame
 
+from ...models.loaded import Loaded
 from ..passes.view import Link
 from ..state.edge import Bound, Edge
 from ..state.memory import EMBEDDING, ids_of
@@ -38,10 +39,10 @@ def _side(state: State, bound: Bound, row: int, of_source: bool) -> str:
         return f"{name}: not fed yet"
     history = state.agents[name].histories[row]
     ids = ids_of(history)
-    selected = {i for i in bound.select(state.model, history, row, of_source) if i < len(ids)}
+    selected = {i for i in bound.select(history, row, of_source) if i < len(ids)}
     chosen = edge._shown(sorted(selected), len(ids), of_source)
     runs = [[i for _, i in run] for _, run in groupby(enumerate(chosen), lambda p: p[1] - p[0])]
-    shown = [f"{_range(run)} {_text(state, [ids[i] for i in run])}" for run in runs]
+    shown = [f"{_range(run)} {_text(state.models[name], [ids[i] for i in run])}" for run in runs]
     if bound.positions(of_source) is None and not of_source and edge._lasting:
         shown.append("every later token")
     return f"{name}: {', '.join(shown) or 'no token yet'}"
@@ -51,9 +52,9 @@ def _range(run: Sequence[int]) -> str:
     return str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}"
 
 
-def _text(state: State, ids: Sequence[int]) -> str:
-    if state.model.tokenizer is None:
+def _text(model: Loaded, ids: Sequence[int]) -> str:
+    if model.tokenizer is None:
         return str(list(ids))
     stretches = groupby(ids, key=lambda token: token == EMBEDDING)
-    decode = state.model._text.decode
+    decode = model._text.decode
     return repr("".join("<embeddings>" if given else decode(list(run)) for given, run in stretches))

@@ -36,7 +36,7 @@ def encode_rows(state: State, name: str, rows: Sequence[Any], label: str | None)
     for row, past in zip(list(rows) * (state.rows // len(rows)), before, strict=True):
         case = (id(row), tuple(piece.said for piece in past))
         if case not in encoded:
-            encoded[case] = encode(state.model, row, past, label, own)
+            encoded[case] = encode(state.models[name], row, past, label, own)
         pieces.append(encoded[case])
     return pieces
 
@@ -68,14 +68,14 @@ def read(
     if ticks is None:
         ticks = np.max([state.agents[n].ends - state.agents[n].lengths for n in readers], axis=0)
     movers = [*readers, *alongside]
-    decoder = decoding.endless(state)
+    decoder = decoding.Decoder()
     for wave in waves(state, movers, in_feed(state)):
         stepping = {*alongside, *looping(state, wave)}
         ticking = [name for name in wave if name in stepping]
         whole = [name for name in wave if name not in ticking]
         # Users' hooks see a whole input at once.
         most = min(_COLUMNS, state.listener.columns) if state.listener else _COLUMNS
-        while _advance(state, whole, state.model._limit if state.plain else most):
+        while _advance(state, whole, max(m._limit for m in state.models) if state.plain else most):
             pass
         for tick in range(int(ticks.max()) if ticking else 0):
             for name in ticking:

@@ -68,7 +68,9 @@ def _read(state: State, name: str, rows: Sequence[Any], keep: Callable[..., None
         keep(logits, table[:, :2], table[:, 2], table[:, 3])
 
     state.drop(state.acting(Recorder))
-    state.listener = Listener(name, max(1, _LOGITS // (state.rows * state.model._vocabulary)), hear)
+    state.listener = Listener(
+        name, max(1, _LOGITS // (state.rows * state.models[name]._vocabulary)), hear
+    )
     feeding.feed(state, {name: rows}, None, ())
     audit.check_result(state, name, state.agents[name].histories, scored=True)
     return [history[-1] for history in state.agents[name].histories]

@@ -125,7 +125,7 @@ def _batches(state: State, name: str, questions: Sequence[Question]) -> Iterator
         before, masked = masked, _masked(state, name, question)
         extra = [sum(len(choice) - 1 for choice in choices) for choices in question.choices]
         width = max(len(history[-1].ids) for history in question.histories) + max(extra)
-        reads = (sum(extra) + state.rows) * state.model._vocabulary
+        reads = (sum(extra) + state.rows) * state.models[name]._vocabulary
         is_full = columns + width > _COLUMNS or logits + reads > _LOGITS
         if batch and (is_full or masked != before or apart):
             yield batch
@@ -140,7 +140,7 @@ def _masked(state: State, name: str, question: Question) -> list[set[int]]:
     """The held tokens that masks select. Questions that differ in these cannot share a pass."""
     held = state.agents[name].lengths
     return [
-        {token for token in bound.select(state.model, history, row, False) if token < held[row]}
+        {token for token in bound.select(history, row, False) if token < held[row]}
         for bound in state.acting(Hider, name)
         for row, history in enumerate(question.histories)
     ]
@@ -181,7 +181,7 @@ def _read_opening(
     """Ticks once through the tokens that all prompts begin with, and on which edges act alike."""
     sides = [(b, False) for b in state.edges if b.target == name]
     sides += [(b, True) for b in state.edges if b.source == name and b.edge._same_tick]
-    opening = state.model._limit
+    opening = state.models[name]._limit
     for row, (first, *others) in enumerate(zip(*(q.histories for q in questions), strict=True)):
         held = int(state.agents[name].lengths[row])
         opening = min(opening, len(first[-1].ids) - 1, *first[-1].vectors)
@@ -189,7 +189,7 @@ def _read_opening(
             tokens = zip(first[-1].ids, other[-1].ids[:-1], strict=False)
             opening = min(opening, len(list(takewhile(lambda pair: pair[0] == pair[1], tokens))))
             for bound, of_source in sides:
-                one, two = ({*bound.select(state.model, h, row, of_source)} for h in (first, other))
+                one, two = ({*bound.select(h, row, of_source)} for h in (first, other))
                 opening = min([opening, *(token - held for token in one ^ two)])
     state.agents[name] = replace(state.agents[name], histories=tuple(questions[0].histories))
     feeding.read(state, [name], partners, np.full(state.rows, max(opening, 0)))

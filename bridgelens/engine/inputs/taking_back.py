@@ -64,7 +64,7 @@ def _require_same_tokens(state: State, bound: Bound, name: str, old: Agent, new:
         for of_source in sides:
             counts_back = min(numbers(bound.positions(of_source), row) or [0]) < 0
             if counts_back and len(histories[0]) > bound.since[name]:
-                was, now = (bound.select(state.model, h, row, of_source) for h in histories)
+                was, now = (bound.select(h, row, of_source) for h in histories)
                 staying = range(new.lengths[row])
                 if {*was}.intersection(staying) != {*now}.intersection(staying):
                     raise BridgelensError(

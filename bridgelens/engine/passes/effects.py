@@ -32,7 +32,7 @@ class Editor(Marker):
 
     _role = "edit"
 
-    def _sites(self, sites: Sites) -> dict[str, str]:
+    def _sites(self, sites: Sites, of_source: Sites) -> dict[str, str]:
         return {site: site for site in sites.expand(vars(self)["site"])}
 
     def _edit(self, bound: Bound, effects: Effects, site: str, x: Activations) -> Activations:

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from greenlet import getcurrent, greenlet
 
-from ...models.driver import user_hooks
+from ...models.driver import Driver, user_hooks
 from ...models.fingerprint import switches
 from ...models.loaded import Loaded
 from ..state.state import State
@@ -30,18 +30,24 @@ _WORKERS, _TOKENS, _LOGITS = 64, 2048, 2**26
 def run(state: State, work: Mapping[str, Sequence[Thread]], store: bool) -> dict[str, Outcome]:
     """Processes each agent's threads. All read the state as it is now; none is changed yet."""
     lanes = [Lane(state, name, threads) for name, threads in work.items()]
-    worker, outcomes = getcurrent(), None
     if state.plain:
-        outcomes = [Step([lane], True, store).run()[0] for lane in lanes]
-    elif isinstance(worker, _Worker) and not _must_run_now(state):
-        outcomes = worker.wait(_Request(lanes, store))
-    return dict(zip(work, outcomes or Step(lanes, False, store).run(), strict=True))
+        return {lane.name: Step([lane], True, store).run()[0] for lane in lanes}
+    by_driver: dict[Driver, list[Lane]] = {}
+    for lane in lanes:
+        by_driver.setdefault(lane.model._driver, []).append(lane)
+    worker, found = getcurrent(), dict[Lane, Outcome]()
+    for driver, some in by_driver.items():
+        outcomes = None
+        if isinstance(worker, _Worker) and not _must_run_now(state):
+            outcomes = worker.wait(_Request(some, store, driver))
+        found |= dict(zip(some, outcomes or Step(some, False, store).run(), strict=True))
+    return {lane.name: found[lane] for lane in lanes}
 
 
 def _must_run_now(state: State) -> bool:
     """Another computation could change a user's function, or a tensor that is being trained."""
     changeable = (b.edge._holds_code or b.edge is not b.entered for b in state.edges)
-    return state.grad or state.model._driver._attached or any(changeable)
+    return state.grad or any(model._driver._attached for model in state.models) or any(changeable)
 
 
 def may_wait(model: Loaded) -> bool:
@@ -50,17 +56,19 @@ def may_wait(model: Loaded) -> bool:
     It may not if its computation has changed the model, as by turning an adapter off.
     """
     worker = getcurrent()
-    return isinstance(worker, _Worker) and worker.stamp == _stamp(model)
+    return isinstance(worker, _Worker) and worker.stamps.get(model._driver) == _stamp(model)
 
 
-def interleaved(model: Loaded, calls: Iterable[Callable[[], Any]]) -> list[Any]:
-    """The results of the calls. They take turns, each going on until it needs the model."""
-    with model._driver.attached():
-        is_plain = model._driver.plain
-    if is_plain:
-        return [call() for call in calls]
-    stamp, grad = _stamp(model), torch.is_grad_enabled()
-    workers = [_Worker(call, stamp) for call in calls]
+def interleaved(models: Iterable[Loaded], calls: Iterable[Callable[[], Any]]) -> list[Any]:
+    """The results of the calls. They take turns, each going on until it needs a model."""
+    stamps, grad = {}, torch.is_grad_enabled()
+    for model in {model._driver: model for model in models}.values():
+        with model._driver.attached():
+            is_plain = model._driver.plain
+        if is_plain:
+            return [call() for call in calls]
+        stamps[model._driver] = _stamp(model)
+    workers = [_Worker(call, stamps) for call in calls]
     fresh, waiting = iter(workers), list[_Worker]()
     try:
         while True:
@@ -83,6 +91,7 @@ def interleaved(model: Loaded, calls: Iterable[Callable[[], Any]]) -> list[Any]:
 class _Request:
     lanes: list[Lane]
     store: bool
+    driver: Driver
 
 
 class _Worker(greenlet):
@@ -91,9 +100,9 @@ class _Worker(greenlet):
     load: float
     """Its request as a share of what one pass holds."""
 
-    def __init__(self, call: Callable[[], Any], stamp: object) -> None:
+    def __init__(self, call: Callable[[], Any], stamps: Mapping[Driver, object]) -> None:
         super().__init__(call)
-        self.stamp, self.gr_context = stamp, copy_context()
+        self.stamps, self.gr_context = stamps, copy_context()
 
     def resume(self, *outcomes: list[Outcome] | None) -> bool:
         """Lets it go on. Returns whether it then waits again."""
@@ -103,7 +112,7 @@ class _Worker(greenlet):
     def wait(self, request: _Request) -> list[Outcome] | None:
         lanes, grad = request.lanes, torch.is_grad_enabled()
         tokens = sum(lane.index.size for lane in lanes)
-        logits = sum(t.reads * lane.state.model._vocabulary for lane in lanes for t in lane.threads)
+        logits = sum(t.reads * lane.model._vocabulary for lane in lanes for t in lane.threads)
         self.request, self.load = request, max(1 / _WORKERS, tokens / _TOKENS, logits / _LOGITS)
         outcomes = self.parent.switch()
         del self.request
@@ -112,15 +121,17 @@ class _Worker(greenlet):
 
 
 def _batches(waiting: Sequence[_Worker]) -> Iterator[list[_Worker]]:
-    for store in (True, False):
+    kinds: dict[object, list[_Worker]] = {}
+    for worker in waiting:
+        kinds.setdefault((worker.request.driver, worker.request.store), []).append(worker)
+    for workers in kinds.values():
         batch: list[_Worker] = []
-        for worker in (worker for worker in waiting if worker.request.store == store):
+        for worker in workers:
             if batch and sum(each.load for each in (*batch, worker)) > 1:
                 yield batch
                 batch = []
             batch.append(worker)
-        if batch:
-            yield batch
+        yield batch
 
 
 def _shared(requests: Sequence[_Request]) -> Sequence[list[Outcome] | None]:
@@ -138,4 +149,4 @@ def _stamp(model: Loaded) -> object:
     module = model._module
     edits = [weight.is_inference() or weight._version for weight in module.parameters()]
     modes = torch.is_inference_mode_enabled(), torch.is_autocast_enabled(model.device.type)
-    return model._driver, switches(module), edits, len(user_hooks(module)), modes
+    return switches(module), edits, len(user_hooks(module)), modes

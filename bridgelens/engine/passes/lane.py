@@ -35,9 +35,9 @@ class Thread:
     group: int | None = 0
     """Under which number its activations are kept, if at all."""
 
-    def selected(self, bound: Bound, state: State) -> Int[np.ndarray, " token"]:
+    def selected(self, bound: Bound) -> Int[np.ndarray, " token"]:
         """The tokens of its history that an edge acts on."""
-        return np.array(bound.select(state.model, self.history, self.row, False), np.int64)
+        return np.array(bound.select(self.history, self.row, False), np.int64)
 
 
 class Marker(Edge):
@@ -45,7 +45,7 @@ class Marker(Edge):
 
     def _marks(self, bound: Bound, state: State, thread: Thread) -> Int[np.ndarray, " token"]:
         """For each token, -1 if the edge leaves it alone, or what it needs to know of it."""
-        chosen = thread.selected(bound, state)
+        chosen = thread.selected(bound)
         marks = np.full(thread.stop, -1)
         marks[chosen[chosen < thread.stop]] = 0
         return marks
@@ -54,16 +54,16 @@ class Marker(Edge):
 class Lane:
     def __init__(self, state: State, name: str, threads: Sequence[Thread]) -> None:
         self.name, self.threads = name, threads
-        self.agent = state.agents[name]
+        self.agent, self.model = state.agents[name], state.models[name]
         self.state = state
         self.rows: Rows = np.arange(state.rows)
         self.markers = state.acting(Marker, name)
         offset = self.agent.next_position - self.agent.lengths
         needed = max(length(thread.history) + offset[thread.row] for thread in threads)
-        if needed > state.model._limit:
+        if needed > self.model._limit:
             raise BridgelensError(
                 f"Agent {name!r} would reach {needed} tokens, past the model's context of "
-                f"{state.model._limit}. Use less text, or a model with a longer context."
+                f"{self.model._limit}. Use less text, or a model with a longer context."
             )
         thread_marks = [[b.edge._marks(b, state, t) for b in self.markers] for t in threads]
         self._pack(thread_marks)
@@ -146,7 +146,7 @@ class Lane:
         groups: dict[int, list[np.ndarray]] = {}
         for thread, path in zip(self.threads, self.paths, strict=True):
             if thread.group is not None:
-                chosen = bound.select(self.state.model, thread.history, thread.row, of_source)
+                chosen = bound.select(thread.history, thread.row, of_source)
                 columns = path[np.isin(self.index[thread.row, path], chosen)]
                 if len(columns):
                     cells = np.stack([np.full_like(columns, thread.row), columns])

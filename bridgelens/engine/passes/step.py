@@ -67,9 +67,8 @@ class Step(Tap):
     """Its lanes may belong to different contexts on one model."""
 
     def __init__(self, lanes: Sequence[Lane], plain: bool, store: bool) -> None:
-        state = lanes[0].state
-        self._model, self._store = state.model, store
-        self.grad = state.grad and torch.is_grad_enabled()
+        self._model, self._store = lanes[0].model, store
+        self.grad = lanes[0].state.grad and torch.is_grad_enabled()
         self._phases: tuple[str, ...] = ("edit", "keep")
         tokens: dict[object, tuple[int, int]] = {}
         parts = [_share(Effects(lane, self.grad, plain), tokens, plain) for lane in lanes]
@@ -79,12 +78,12 @@ class Step(Tap):
         self.demanded = sorted(filter(on_demand, self._watched))
         self._reached: set[str] = set()
 
-        last = state.model.n_layers - 1
+        last = self._model.n_layers - 1
         outputs = {site_name("mlp_out", last), site_name("resid_post", last), UNEMBED}
         self.reads_only = not plain and not outputs & self._watched
 
         def tensor(array: np.ndarray) -> Tensor:
-            return sent(array, state.model.device)
+            return sent(array, self._model.device)
 
         def banded(grid: Callable[[_Part], Grid]) -> Int[np.ndarray, " cell"]:
             return np.concatenate([p.within(grid(p), view.lane) for p, view in self._bands])
@@ -93,7 +92,7 @@ class Step(Tap):
         cells = banded(lambda part: part.flat)
         real = np.flatnonzero(cells >= 0)
         first = real[np.unique(cells[real], return_index=True)[1]]
-        self._first = picker(first, state.model.device)
+        self._first = picker(first, self._model.device)
         shape = lanes[0].shape if plain else (1, -1)
         ids, positions = (
             banded(lambda p: p.effects.lane.ids),
@@ -118,7 +117,7 @@ class Step(Tap):
             if store and any(thread.reads for thread in lane.threads):
                 part.last = {}
                 ends = _at_end(part.flat, lane).clip(min=0)
-                part.ending = (picker if is_tick else sent)(ends, state.model.device)
+                part.ending = (picker if is_tick else sent)(ends, self._model.device)
 
     def run(self) -> list[Outcome]:
         logits = self._model._driver.run(self)

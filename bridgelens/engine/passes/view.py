@@ -122,8 +122,8 @@ class View:
             start = stop
         segments = [*(segment for link in links for segment in link.segments), *self._held]
         self.reading = Reading(
-            [*(segment.keys[layer] for segment in segments), keys],
-            [*(segment.values[layer] for segment in segments), values],
+            [*(segment.keys[layer].to(keys.device) for segment in segments), keys],
+            [*(segment.values[layer].to(keys.device) for segment in segments), values],
             bias,
             start,
             plans,
@@ -167,7 +167,7 @@ class View:
     ) -> Float[np.ndarray, "rows heads_or_1 query key"]:
         lane = self.lane
         by_head = any(link.edge.heads for link in links) or any(mask.edge.heads for mask in masks)
-        heads = np.arange(self._state.model.n_heads if by_head else 1)
+        heads = np.arange(lane.model.n_heads if by_head else 1)
 
         def chosen(edge: Any) -> Bool[np.ndarray, "head 1 1"]:
             return np.isin(heads, edge.heads or heads)[:, None, None]

@@ -9,9 +9,11 @@ from typing import Any, ClassVar, Self
 
 from ...errors import BridgelensError
 from ...fields import CHECKS, Check, require_within
+from ...models.assignment import Models, alike
 from ...models.loaded import Loaded
 from ...models.sites import Sites
 from ...positions import Positions, row_counts
+from ...transforms import steps
 from ...values import Value
 from .memory import Agent, History, Kept
 from .selection import first_input_end, select
@@ -33,6 +35,9 @@ class Edge(Value):
     """Whether it goes on to act on later tokens."""
     _plain: ClassVar[bool] = False
     """Whether it runs users' code, which must see ordinary padded batches."""
+    _translation: ClassVar[str] = "a bl.Linear from the one site's width to the other's"
+    _fits: ClassVar[tuple[str, ...]] = ()
+    """Once it is trained: the identity of its target's model, and of any source's."""
 
     def __post_init__(self) -> None:
         for part in fields(self):
@@ -75,29 +80,50 @@ class Edge(Value):
         """Whether the source must exist when the target is fed: for the `first` time, or later."""
         return not first
 
-    def _sites(self, sites: Sites) -> dict[str, str]:
+    def _sites(self, sites: Sites, of_source: Sites) -> dict[str, str]:
         """Each site at which it acts, with the site that it reads for that one."""
         return {}
 
     def _check(self, sites: Sites, site: str) -> None:
         """Refuses a site that it cannot act at."""
 
-    def _bind(self, sites: Sites, pieces: Mapping[str, int]) -> Bound:
-        """Checks it against a model, in a context whose agents hold so many pieces."""
+    def _check_source(self, bound: Bound) -> None:
+        """Refuses a source whose activations do not fit the target."""
+        self._require_transform(bound)
+        if any(hasattr(step, "_models") for step in steps(vars(self).get("transform"))):
+            raise BridgelensError("its transform maps keys and values, so give it to a Splice.")
+
+    def _require_transform(self, bound: Bound) -> None:
+        if not alike(bound.source_model, bound.model) and vars(self).get("transform") is None:
+            raise BridgelensError(
+                f"{bound.source!r} runs on {bound.source_model.name} and {bound.target!r} on "
+                f"{bound.model.name}, which are built differently. Give a transform, such as "
+                f"{self._translation}."
+            )
+
+    def _bind(self, models: Models, pieces: Mapping[str, int]) -> Bound:
+        """Checks it against the models, in a context whose agents hold so many pieces."""
         with self._named():
             if not self._role:
                 raise BridgelensError(
                     "the engine cannot run this kind of edge. Subclass one that it can, such as "
                     "bl.Steer, or put your code in a bl.Hook."
                 )
-            acting = self._sites(sites)
+            model, source = models[self._target], models[self._source or self._target]
+            for each, wanted in zip((model, source), self._fits, strict=False):
+                each._require_identity(wanted)
+            sites = model._driver.sites
+            acting = self._sites(sites, source._driver.sites)
             require_within("layer", vars(self).get("layers"), sites.layers)
             if not acting:
                 require_within("head", vars(self).get("heads"), sites.heads)
             for site in acting:
                 self._check(sites, site)
-        agents = filter(None, (self._source, self._target))
-        return Bound(self, self, acting, {agent: pieces.get(agent, 0) for agent in agents})
+            agents = filter(None, (self._source, self._target))
+            since = {agent: pieces.get(agent, 0) for agent in agents}
+            bound = Bound(self, self, model, source, acting, since)
+            self._check_source(bound)
+        return bound
 
     def _resume(self, fresh: Bound, earlier: list[Bound]) -> Bound:
         """Takes its state out of the `earlier` graph's, if it was there."""
@@ -110,7 +136,7 @@ class Edge(Value):
         """Its state as a call's clock starts."""
         return bound
 
-    def _rows(self, bound: Bound, sites: Sites) -> list[int]:
+    def _rows(self, bound: Bound) -> list[int]:
         """The number of rows of each value that it gives per row."""
         return [count for side in (True, False) for count in row_counts(self._positions(side))]
 
@@ -156,7 +182,7 @@ class Rewriter(Edge):
 
     _role = "edit"
 
-    def _rewritten(self, target: Agent, source: Agent) -> Agent:
+    def _rewritten(self, bound: Bound, target: Agent, source: Agent) -> Agent:
         raise NotImplementedError
 
 
@@ -167,6 +193,9 @@ class Bound:
     edge: Any
     entered: Edge
     """The edge as the graph has it. With gradients, `edge` is its twin with live tensors."""
+    model: Loaded
+    source_model: Loaded
+    """The target's, if no agent is its source."""
     sites: Mapping[str, str]
     """Each site at which the edge acts, with the site that it reads for it."""
     since: Mapping[str, int]
@@ -190,8 +219,9 @@ class Bound:
     def positions(self, of_source: bool) -> Positions:
         return self.edge._positions(of_source)
 
-    def select(self, model: Loaded, history: History, row: int, of_source: bool) -> Sequence[int]:
+    def select(self, history: History, row: int, of_source: bool) -> Sequence[int]:
         """The tokens of one row that the edge reads in its source, or acts on in its target."""
         with self.edge._named():
             scope = self.edge._scope(self, history, of_source)
-            return select(self.positions(of_source), row=row, text=model._text, **scope)
+            text = (self.source_model if of_source else self.model)._text
+            return select(self.positions(of_source), row=row, text=text, **scope)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from torch import Tensor
 
 from ...errors import BridgelensError, suggestion
+from ...models.assignment import Models
 from ...models.loaded import Loaded
 from ..watching.observers import Observers
 from .edge import Bound, Edge, Rewriter
@@ -29,7 +30,7 @@ class Listener:
 
 @dataclass
 class State:
-    model: Loaded
+    models: Models
     observers: Observers
     rows: int = 1
     agents: dict[str, Agent] = field(default_factory=dict)
@@ -41,6 +42,11 @@ class State:
     written: frozenset[tuple[str, str]] = frozenset()
     """Each agent and site at which an edge of this graph or an earlier one writes."""
     listener: Listener | None = None
+
+    @classmethod
+    def on(cls, given: Loaded | Mapping[str, Loaded], grad: bool = False) -> State:
+        models = Models(given)
+        return cls(models, Observers(models, grad), grad=grad)
 
     def copy(self) -> State:
         return replace(
@@ -87,15 +93,14 @@ class State:
     @property
     def plain(self) -> bool:
         """Whether users' code runs in the passes, and so must see ordinary tensors."""
-        watched = self.model._driver.plain or self.observers.active
+        watched = any(model._driver.plain for model in self.models) or self.observers.active
         return watched or any(bound.edge._plain for bound in self.edges)
 
     def enter(self, edges: Iterable[Edge]) -> None:
         """Changes the graph. An edge or link that is in both graphs keeps its state."""
-        sites = self.model._driver.sites
         pieces = {name: len(agent.histories[0]) for name, agent in self.agents.items()}
         earlier = list(self.edges)
-        self.edges = [edge._resume(edge._bind(sites, pieces), earlier) for edge in edges]
+        self.edges = [edge._resume(edge._bind(self.models, pieces), earlier) for edge in edges]
         self.written |= {
             (b.target, s) for b in self.edges if b.edge._role == "edit" for s in b.sites
         }
@@ -106,7 +111,7 @@ class State:
                     "has changed since. Make the edge again.",
                     stacklevel=4,
                 )
-            self.spread(bound.edge._rows(bound, sites), str(bound.edge))
+            self.spread(bound.edge._rows(bound), str(bound.edge))
 
     def track(self) -> None:
         """Lets edges that are trained act with their tensors as these are now."""
@@ -119,7 +124,7 @@ class State:
         for bound in self.acting(Rewriter):
             if not bound.spent and {*bound.since} <= {*self.agents}:
                 target, source = self.agents[bound.target], self.agents[bound.edge.source]
-                self.agents[bound.target] = bound.edge._rewritten(target, source)
+                self.agents[bound.target] = bound.edge._rewritten(bound, target, source)
                 self.update(bound, replace(bound, spent=True))
 
     def start_clock(self) -> None:

@@ -9,14 +9,15 @@ from typing import Any
 
 from torch import Tensor
 
-from ...models.sites import Sites, on_demand
+from ...models.assignment import Models
+from ...models.sites import on_demand
 
 
 class Observers:
     """One context's hook points. Made on first use, as TransformerLens is slow to import."""
 
-    def __init__(self, sites: Sites, grad: bool = False) -> None:
-        self.sites, self._grad = sites, grad
+    def __init__(self, models: Models, grad: bool = False) -> None:
+        self._models, self._grad = models, grad
         self._roots: dict[str, Any] = {}
         self.trace: Any = None
 
@@ -24,7 +25,7 @@ class Observers:
         if agent not in self._roots:
             from .hook_points import HookPoints
 
-            self._roots[agent] = HookPoints(self.sites, self._grad)
+            self._roots[agent] = HookPoints(self._models.sites(agent), self._grad)
         return self._roots[agent]
 
     def hooked(self) -> list[str]:
@@ -33,7 +34,7 @@ class Observers:
 
     def fork(self, grad: bool) -> Observers:
         """The same hooks, on hook points of its own."""
-        fork = Observers(self.sites, grad)
+        fork = Observers(self._models, grad)
         fork.trace = self.trace
         for agent in self.hooked():
             self._roots[agent].copy_to(fork.root(agent))

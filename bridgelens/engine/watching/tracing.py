@@ -9,7 +9,7 @@ from nnsight.intervention.envoy import Envoy
 from nnsight.intervention.tracer import InterleavingTracer
 from torch import nn
 
-from ...models.loaded import Loaded
+from ...models.assignment import Models
 from .hook_points import HookPoints
 
 
@@ -20,16 +20,16 @@ class Trace:
     paths work in the same trace.
     """
 
-    def __init__(self, model: Loaded) -> None:
+    def __init__(self, models: Models) -> None:
         self.running = False
-        self._sites = model._driver.sites
-        shared = None if model._envoy is None else model._envoy.interleaver
+        self._models = models
+        shared = next((m._envoy.interleaver for m in models if m._envoy is not None), None)
         self._envoy = Envoy(nn.Module(), path="context", interleaver=shared)
         self._agents: dict[str, Any] = {}
 
     def envoy(self, agent: str) -> Any:
         if agent not in self._agents:
-            points = HookPoints(self._sites)
+            points = HookPoints(self._models.sites(agent))
             self._agents[agent] = Envoy(points, agent, interleaver=self._envoy.interleaver)
         return self._agents[agent]
 

@@ -1,0 +1,78 @@
+"""A memory as another model, or a transform, has it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from ..devices import index, sent
+from ..engine.passes.effects import require_shape
+from ..engine.state.edge import Bound
+from ..engine.state.memory import PerRow, Segment
+from ..errors import BridgelensError
+from ..models.loaded import Loaded
+from ..transforms import steps
+
+Entries = Float[Tensor, "token layer key_head d"]
+
+
+def unrotated(model: Loaded, segment: Segment) -> tuple[Entries, Entries]:
+    """The keys and values of a segment's tokens, row after row, in float32."""
+    device, rows = model.device, segment.rows
+    floats = [keys.float() for keys in segment.keys]
+    cells = tuple(sent(at, device) for at in np.nonzero(segment.index[rows] >= 0))
+
+    def entries(layers: Sequence[Tensor]) -> Entries:
+        return torch.stack([x.to(device).transpose(1, 2)[cells].float() for x in layers], dim=1)
+
+    keys = model._rotation.turned(floats, sent(-segment.position[rows], device))
+    return entries(keys), entries(segment.values)
+
+
+def translated(bound: Bound, segment: Segment, shift: PerRow) -> Segment:
+    """Through a link's transform, and rotated by the target's rule to its place there."""
+    target, places = bound.model, segment.index[segment.rows]
+    if shift.any():
+        target._rotation.require_movable()
+    keys, values = (x.to(target.device) for x in unrotated(bound.source_model, segment))
+    for step in steps(bound.edge.transform):
+        keys, values = _applied(step, keys, values, sent(places[places >= 0], target.device))
+    sites, cells = target._driver.sites, index(keys, *np.nonzero(places >= 0))
+
+    def layers(name: str, x: Entries) -> Sequence[Tensor]:
+        shape = (len(cells[0]), sites.layers, sites.key_heads, sites.head_width)
+        x = require_shape(f"The {name} from the transform of {bound.edge}", x, shape)
+        grid = x.new_zeros(*places.shape, *shape[1:]).index_put(cells, x)
+        return grid.permute(2, 0, 3, 1, 4).unbind()
+
+    position = segment.position + shift[:, None]
+    turned = target._rotation.turned(
+        layers("keys", keys), sent(position[segment.rows], keys.device)
+    )
+    held = replace(segment, keys=turned, values=layers("values", values), position=position)
+    return converted(held, target)
+
+
+def converted(segment: Segment, model: Loaded) -> Segment:
+    keys, values = (
+        tuple(x.to(model.device, model.dtype).contiguous() for x in layers)
+        for layers in (segment.keys, segment.values)
+    )
+    return replace(segment, keys=keys, values=values)
+
+
+def _applied(
+    step: Any, keys: Entries, values: Entries, places: Int[Tensor, " token"]
+) -> tuple[Entries, Entries]:
+    wants_index = "index" in inspect.signature(getattr(step, "forward", step)).parameters
+    found = step(keys, values, **{"index": places} if wants_index else {})
+    if not (isinstance(found, tuple | list) and len(found) == 2):
+        raise BridgelensError("A Splice's transform must return keys and values, as a pair.")
+    return found[0], found[1]

@@ -1,0 +1,280 @@
+"""Training the tensors and transforms of a graph, with the models frozen."""
+
+from __future__ import annotations
+
+import copy
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from pandas import DataFrame
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save as serialise
+from torch import Tensor, nn
+
+from . import storage
+from .context import Context
+from .errors import BridgelensError, integer, number
+from .graph import Graph
+from .model import Model
+from .progress import tracked
+from .values import Value
+from .writing import write_whole
+
+_FORMAT = 1
+_MOMENTS = ("step", "exp_avg", "exp_avg_sq")
+
+
+@dataclass(frozen=True)
+class Training:
+    """What `train` gives.
+
+    Attributes:
+        graph: A copy of the graph at its lowest held-out loss. It refuses other models.
+        losses: A line for each check: `step`, the mean `training` loss since the last, `held_out`.
+    """
+
+    graph: Graph
+    losses: DataFrame
+
+
+def train(
+    model: Model | Mapping[str, Model],
+    graph: Graph | Callable[[], Graph],
+    loss: Callable[[Graph, Any], Tensor],
+    batches: Sequence[Any],
+    *,
+    held_out: Sequence[Any],
+    steps: int = 100,
+    rate: float = 0.01,
+    check_every: int = 10,
+    seed: int = 0,
+    path: str | PathLike[str] | None = None,
+    progress: bool = True,
+) -> Training:
+    """Trains, by Adam, all that the graph's edges hold and that requires gradients.
+
+    They are left as they were at the lowest held-out loss.
+
+    Args:
+        model: As for `Context`.
+        graph: A graph, or a function that makes it from your tensors, as for `weight=logs.exp()`.
+        loss: Takes the graph and a batch, runs a context with `grad=True`, and gives a tensor whose
+            mean is to fall.
+        batches: Anything that `loss` takes. A step takes one, in a new order on each round.
+        held_out: Batches that are only measured.
+        steps: How many updates to make.
+        rate: The peak learning rate. It rises over a tenth of the steps, and falls by a cosine.
+        check_every: The steps between held-out losses.
+        seed: For the order of the batches, and for torch's draws within `loss`.
+        path: A safetensors file, written at each check. `Graph.load` reads the best graph from it,
+            and the same call resumes from it.
+        progress: Whether to show a progress bar.
+    """
+    steps, every = integer("steps", steps, least=1), integer("check_every", check_every, least=1)
+    rate, seed = number("rate", rate, least=0), integer("seed", seed, least=0)
+    for name, given in {"batches": batches, "held_out": held_out}.items():
+        if not isinstance(given, Sequence) or isinstance(given, str) or not given:
+            raise BridgelensError(f"{name} must be a list of one or more batches for the loss.")
+    run = _Run(model, graph, loss, batches, held_out, seed)
+    run.settings |= {"steps": steps, "rate": rate, "check_every": every}
+    file = None if path is None else Path(path)
+    if file and file.exists():
+        run.resume(file)
+    else:
+        run.check(0, [], file)
+
+    recent: list[float] = []
+    for step in tracked(range(run.losses[-1][0], steps), "Training", progress):
+        warm = max(1, steps // 10)
+        share = (step + 1) / warm if step < warm else _cosine((step - warm) / (steps - warm))
+        recent.append(run.step(step, rate * share))
+        if (step + 1) % every == 0 or step + 1 == steps:
+            run.check(step + 1, recent, file)
+            recent = []
+    run.put(run.best)
+    return Training(run.kept(), DataFrame(run.losses, columns=["step", "training", "held_out"]))
+
+
+def _cosine(done: float) -> float:
+    return (1 + math.cos(math.pi * done)) / 2
+
+
+class _Run:
+    def __init__(
+        self,
+        model: Any,
+        graph: Any,
+        loss: Callable[[Graph, Any], Tensor],
+        batches: Sequence[Any],
+        held_out: Sequence[Any],
+        seed: int,
+    ) -> None:
+        self._make = graph if callable(graph) else lambda: graph
+        self._loss, self._batches, self._held_out, self._seed = loss, batches, held_out, seed
+        with torch.enable_grad():
+            first = self._make()
+        bounds = Context(model, first, grad=True)._state.edges
+        held = [list(_trainable(edge)) for edge in first]
+        tensors = [x for parts in held for x in parts if isinstance(x, Tensor)]
+        if not callable(graph) and not all(x.is_leaf for x in tensors):
+            raise BridgelensError(
+                "An edge holds a tensor that is computed from another, and would not follow it. "
+                "Give a function that makes the graph, as in lambda: bl.Graph(...)."
+            )
+        self._modules = [x for parts in held for x in parts if isinstance(x, nn.Module)]
+        self._parameters = list(dict.fromkeys(leaf for x in tensors for leaf in _leaves(x)))
+        if not self._parameters:
+            raise BridgelensError(
+                "Nothing in the graph requires gradients. Make a tensor with requires_grad=True, "
+                "or give a torch module as a transform."
+            )
+        self._fits = [
+            (bound.model._identity, bound.source_model._identity) if parts else ()
+            for bound, parts in zip(bounds, held, strict=True)
+        ]
+        self._optimiser = torch.optim.Adam(self._parameters)
+        self.best: list[Tensor] = []
+        self.losses: list[tuple[int, float, float]] = []
+        self.settings: dict[str, Any] = {
+            "models": [[name.rpartition(" ")[2] for name in fits] for fits in self._fits],
+            "shapes": [list(x.shape) for x in self._parameters],
+            "batches": len(batches),
+            "seed": seed,
+        }
+
+    def _measured(self, batch: Any, *stream: int) -> Tensor:
+        """With a `stream` of its own, it is a training step's."""
+        for module in self._modules:
+            module.train(bool(stream))
+        devices = range(torch.cuda.device_count())
+        with torch.random.fork_rng(devices), torch.set_grad_enabled(bool(stream)):
+            torch.manual_seed(int(np.random.default_rng([self._seed, *stream]).integers(2**63)))
+            found = self._loss(self._make(), batch)
+            if not (isinstance(found, Tensor) and (mean := found.float().mean()).isfinite()):
+                raise BridgelensError(
+                    f"The loss must be a tensor of finite numbers, not {found!r:.80}. Leave out "
+                    "the NaN on padding, or lower the rate."
+                )
+        return mean
+
+    def step(self, step: int, rate: float) -> float:
+        round_, place = divmod(step, len(self._batches))
+        order = np.random.default_rng([self._seed, round_]).permutation(len(self._batches))
+        found = self._measured(self._batches[order[place]], step + 1)
+        self._optimiser.zero_grad()
+        if found.requires_grad:
+            found.backward(inputs=self._parameters)
+        if all(x.grad is None for x in self._parameters):
+            raise BridgelensError(
+                "The loss has no gradient in the graph's tensors. Run the graph that it is given, "
+                "in a context or a fork with grad=True."
+            )
+        self._optimiser.param_groups[0]["lr"] = rate
+        self._optimiser.step()
+        return found.item()
+
+    def _held_out_loss(self) -> float:
+        return float(np.mean([self._measured(batch).item() for batch in self._held_out]))
+
+    def check(self, step: int, recent: Sequence[float], file: Path | None) -> None:
+        found = self._held_out_loss()
+        if all(found < earlier for *_, earlier in self.losses):
+            self.best = [x.detach().clone() for x in self._parameters]
+        self.losses.append((step, float(np.mean(recent)) if recent else math.nan, found))
+        if file:
+            self._save(file)
+
+    def put(self, values: Sequence[Tensor]) -> None:
+        with torch.no_grad():
+            for parameter, value in zip(self._parameters, values, strict=True):
+                parameter.copy_(value)
+
+    def kept(self) -> Graph:
+        edges = copy.deepcopy([edge._current(grad=True) for edge in self._make()])
+        for edge, fits in zip(edges, self._fits, strict=True):
+            vars(edge)["_fits"] = fits or edge._fits
+        return Graph(*edges)
+
+    def _save(self, file: Path) -> None:
+        now = [x.detach().clone() for x in self._parameters]
+        tensors, metadata = dict[str, Tensor](), dict[str, str]()
+        self.put(self.best)
+        with suppress(BridgelensError):  # A graph with functions is restored by resuming.
+            tensors, metadata = storage.encoded(self.kept().edges)
+        self.put(now)
+        for place, parameter in enumerate(self._parameters):
+            parts = {"now": now[place], "best": self.best[place]} | self._optimiser.state[parameter]
+            tensors |= {f"{name}.{place}": x.cpu().contiguous() for name, x in parts.items()}
+        first = self._measured(self._batches[0]).item()
+        state = {
+            "format": _FORMAT,
+            "settings": self.settings,
+            "losses": self.losses,
+            "first": first,
+        }
+        write_whole(file, serialise(tensors, metadata | {storage.TRAINING: json.dumps(state)}))
+
+    def resume(self, file: Path) -> None:
+        try:
+            with safe_open(file, "pt") as opened:
+                state = json.loads(opened.metadata()[storage.TRAINING])
+                tensors = {name: opened.get_tensor(name).clone() for name in opened.keys()}  # noqa: SIM118
+            stored = state["settings"] if state["format"] == _FORMAT else {}
+        except (OSError, SafetensorError, LookupError, TypeError, ValueError):
+            raise BridgelensError(f"{file} is not from bl.train. Give another path.") from None
+        changed = [name for name, value in self.settings.items() if stored.get(name) != value]
+        places, before = (
+            range(len(self._parameters)),
+            [x.detach().clone() for x in self._parameters],
+        )
+        if not changed:
+            # Code and data have no hash, but they show in the losses.
+            self.put([tensors[f"now.{place}"] for place in places])
+            found = self._held_out_loss(), self._measured(self._batches[0]).item()
+            if not np.allclose(found, (state["losses"][-1][2], state["first"]), 0.01, 1e-4):
+                changed.append("losses, so that the graph, the loss or the batches have changed")
+        if changed:
+            self.put(before)
+            raise BridgelensError(
+                f"{file} is of a training with other {' and '.join(changed)}. Give another path."
+            )
+        self.best = [tensors[f"best.{place}"] for place in places]
+        self.losses = list(map(tuple, state["losses"]))
+        moments = {
+            place: {name: tensors[f"{name}.{place}"] for name in _MOMENTS}
+            for place in places
+            if f"step.{place}" in tensors
+        }
+        self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": moments})
+
+
+def _trainable(value: Any) -> Iterator[Tensor | nn.Module]:
+    """The tensors that require gradients within an edge, and the modules that hold any."""
+    if isinstance(value, Tensor) and value.requires_grad:
+        yield value
+    elif isinstance(value, nn.Module) and (own := list(_trainable([*value.parameters()]))):
+        yield from (value, *own)
+    elif isinstance(value, Value):
+        yield from _trainable([*value._originals.values(), *vars(value).values()])
+    elif isinstance(value, list | tuple):
+        for part in value:
+            yield from _trainable(part)
+
+
+def _leaves(x: Tensor) -> Iterator[Tensor]:
+    """The user's own tensors, from which `x` is computed."""
+    if x.is_leaf:
+        yield x
+    nodes: list[Any] = [x.grad_fn] * (not x.is_leaf)
+    for node in nodes:
+        if hasattr(node, "variable"):
+            yield node.variable
+        nodes += [before for before, _ in node.next_functions if before and before not in nodes]

@@ -1,0 +1,256 @@
+"""A linear map from one model's memory to another's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from difflib import SequenceMatcher
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from .edges.translating import Entries, unrotated
+from .engine.calls import feeding
+from .engine.inputs.encoding import split_rows
+from .engine.state.state import State
+from .errors import BridgelensError, integer, number
+from .model import Model
+from .progress import tracked
+
+Memory = Float[Tensor, "token layer entry"]
+"""Each token's keys and values in a layer, side by side."""
+
+_BATCH = 1024
+"""Tokens that a model reads at once."""
+
+
+class Translator(nn.Module):
+    """A `Splice`'s transform from one model to another. `Translator.fit` makes it.
+
+    Each of the target's layers is a linear function of a few of the source's. A memory's first
+    token is an attention sink with outlying values, so it becomes the target's usual first token.
+
+    Args:
+        weight: `[target layer, input, output]`, from standardised inputs to standardised outputs.
+        bias: `[target layer, output]`.
+        layers: For each of the target's layers, the source's that it reads.
+        inputs: The mean and standard deviation of the source's entries, `[2, layer, entry]`.
+        outputs: Those of the target's, and then its usual first token.
+        heads: The target's number of key heads.
+        models: The source and the target that it fits.
+    """
+
+    inputs: Tensor
+    outputs: Tensor
+
+    def __init__(
+        self,
+        weight: Float[Tensor, "layer input output"],
+        bias: Float[Tensor, "layer output"],
+        layers: Sequence[Sequence[int]],
+        inputs: Float[Tensor, "2 source_layer entry"],
+        outputs: Float[Tensor, "3 layer output"],
+        heads: int,
+        models: tuple[str, str],
+    ) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(weight), nn.Parameter(bias)
+        self.register_buffer("inputs", inputs)
+        self.register_buffer("outputs", outputs)
+        self._layers, self._heads, self._models = tuple(map(tuple, layers)), heads, models
+
+    def extra_repr(self) -> str:
+        return " to ".join(self._models)
+
+    def _fields(self) -> dict[str, Any]:
+        more = {"layers": self._layers, "heads": self._heads, "models": self._models}
+        return {**self.state_dict(), **more}
+
+    @classmethod
+    def fit(
+        cls,
+        source: Model,
+        target: Model,
+        texts: Sequence[Any],
+        *,
+        near: int = 4,
+        ridge: float = 30.0,
+        progress: bool = True,
+    ) -> Translator:
+        """Fits by ridge regression, on tokens of the two models that end at the same character.
+
+        Args:
+            source: The model whose memory is read.
+            target: The model that reads it.
+            texts: Texts or chats that both read, of the kind that the link will carry.
+            near: How many of the source's layers, nearest in relative depth, each of the target's
+                reads besides layer 0.
+            ridge: The penalty on the weights of the standardised inputs.
+            progress: Whether to show a progress bar.
+        """
+        if not (isinstance(source, Model) and isinstance(target, Model)):
+            raise BridgelensError("Translator.fit takes two models from bl.load, and then texts.")
+        if not number("ridge", ridge, least=0):
+            raise BridgelensError("ridge must be above 0, since some inputs repeat others.")
+        layers = _nearest(source.n_layers, target.n_layers, integer("near", near, least=1))
+        rows = [(source.tokenize(text), target.tokenize(text)) for text in split_rows(texts)]
+        for model, lengths in zip((source, target), zip(*rows, strict=True), strict=False):
+            if (longest := max(map(len, lengths))) > model._limit:
+                raise BridgelensError(
+                    f"A text has {longest} tokens, past the {model._limit} of {model.name}. Cut it."
+                )
+        pairs = [_paired(source, target, *row) for row in rows]
+        sites = source._driver.sites
+        needed = 2 * sites.key_heads * sites.head_width * len(layers[0])
+        if (found := sum(len(pair) for pair in pairs)) < needed:
+            raise BridgelensError(
+                f"The texts have {found} tokens to pair, and each layer has {needed} inputs. Give "
+                f"about {10 * needed} tokens, or lower near."
+            )
+
+        sums, first = _Sums(layers), []
+        for batch in tracked(list(_batches(rows)), "Fitting a translator", progress):
+            x, y = (
+                _memories(model, [rows[row][side] for row in batch])
+                for side, model in enumerate((source, target))
+            )
+            first.append(torch.stack([memory[0] for memory in y]).sum(0))
+            paired = (
+                torch.cat([m[pairs[row][:, side]] for m, row in zip(memories, batch, strict=True)])
+                for side, memories in enumerate((x, y))
+            )
+            sums.add(*(memory.to(target.device) for memory in paired))
+        weight, inputs, outputs = sums.solved(ridge)
+        outputs = torch.cat([outputs, torch.stack(first).sum(0, keepdim=True) / len(rows)])
+        heads, models = target._driver.sites.key_heads, (source._identity, target._identity)
+        return cls(weight, torch.zeros_like(outputs[0]), layers, inputs, outputs, heads, models)
+
+    def forward(
+        self, keys: Entries, values: Entries, index: Int[Tensor, " token"] | None = None
+    ) -> tuple[Entries, Entries]:
+        """The target's keys and values.
+
+        Args:
+            keys: The source's, unrotated, `[token, layer, key head, d]`.
+            values: The same shape.
+            index: Each token's place in its memory. By default, none is the first.
+        """
+        x = _side_by_side(keys, values).to(self.weight)
+        x = (x - self.inputs[0]) / self.inputs[1]
+        parts = zip(self._layers, self.weight.unbind(), strict=True)
+        y = torch.stack([x[:, list(read)].flatten(1) @ weight for read, weight in parts], dim=1)
+        y = (self.outputs[0] + self.outputs[1] * (y + self.bias)).to(keys.device)
+        if index is not None:
+            y = y.where(index[:, None, None] > 0, self.outputs[2].to(y))
+        new_keys, new_values = y.unflatten(-1, (2, self._heads, -1)).unbind(2)
+        return new_keys, new_values
+
+
+class _Sums:
+    """The normal equations, with each pair of the source's layers summed once."""
+
+    def __init__(self, layers: Sequence[Sequence[int]]) -> None:
+        self._layers, self._count = layers, 0
+        self._origins: list[Tensor] = []
+        self._sums: dict[object, Any] = {}
+
+    def add(self, x: Memory, y: Memory) -> None:
+        if not len(x):
+            return
+        # Sums about the first batch's mean lose little in float32.
+        self._origins = self._origins or [x.mean(0), y.mean(0)]
+        x, y = x - self._origins[0], y - self._origins[1]
+        self._count += len(x)
+        self._add("x", torch.stack([x.sum(0), x.square().sum(0)]))
+        self._add("y", torch.stack([y.sum(0), y.square().sum(0)]))
+        for a, b in {(a, b) for read in self._layers for a in read for b in read if a <= b}:
+            self._add((a, b), x[:, a].T @ x[:, b])
+        for layer, read in enumerate(self._layers):
+            self._add(layer, x[:, list(read)].flatten(1).T @ y[:, layer])
+
+    def _add(self, name: object, part: Tensor) -> None:
+        self._sums[name] = self._sums[name].add_(part) if name in self._sums else part
+
+    def solved(self, ridge: float) -> tuple[Tensor, Tensor, Tensor]:
+        """The weights, and the mean and standard deviation of the inputs and of the outputs."""
+        sums, count = self._sums, self._count
+        (x_mean, x_square), (y_mean, y_square) = sums["x"] / count, sums["y"] / count
+        x_scale, y_scale = (
+            (square - mean.square()).clamp(min=1e-12).sqrt()
+            for mean, square in ((x_mean, x_square), (y_mean, y_square))
+        )
+        weights, factored, factor = [], None, torch.empty(0)
+        for layer, read in enumerate(self._layers):
+            mean, scale = (x[list(read)].flatten().cpu().double() for x in (x_mean, x_scale))
+            if read != factored:
+                blocks = [[sums[a, b] if a <= b else sums[b, a].T for b in read] for a in read]
+                gram = torch.cat([torch.cat(row, 1) for row in blocks]).cpu().double()
+                gram.addr_(mean, mean, alpha=-count).div_(scale).div_(scale[:, None])
+                gram.diagonal().add_(ridge)
+                factored, factor = read, torch.linalg.cholesky(gram)
+            cross = (
+                sums.pop(layer)
+                .cpu()
+                .double()
+                .addr_(mean, y_mean[layer].cpu().double(), alpha=-count)
+            )
+            cross /= scale[:, None] * y_scale[layer].cpu()
+            weights.append(torch.cholesky_solve(cross, factor).float())
+        inputs = torch.stack([x_mean + self._origins[0], x_scale])
+        outputs = torch.stack([y_mean + self._origins[1], y_scale])
+        return torch.stack(weights).to(inputs.device), inputs, outputs
+
+
+def _nearest(source: int, target: int, near: int) -> list[tuple[int, ...]]:
+    """Layer 0 holds each token's identity, before any context is mixed in."""
+    depths = np.linspace(0, source - 1, target)[:, None]
+    closest = 1 + np.abs(np.arange(1, source) - depths).argsort(stable=True)[:, :near]
+    return [(0, *sorted(row)) for row in closest.tolist()]
+
+
+def _paired(
+    source: Model, target: Model, one: list[int], other: list[int]
+) -> Int[np.ndarray, "pair 2"]:
+    """Tokens after the first that end at the same character. Two templates' own words differ."""
+    if one == other:
+        return np.arange(1, len(one))[:, None].repeat(2, axis=1)
+    a, b = source._text.spell(one), target._text.spell(other)
+    blocks = [(0, 0, len(a.text))]
+    if a.text != b.text:
+        blocks = [*SequenceMatcher(None, a.text, b.text, autojunk=False).get_matching_blocks()]
+    same = {i + n: j + n for i, j, size in blocks if size > 3 for n in range(1, size + 1)}
+    ours, theirs = (
+        {end: token for token, end in enumerate(s.finished) if token and end == s.begun[token]}
+        for s in (a, b)
+    )
+    found = [(token, theirs[same[end]]) for end, token in ours.items() if same.get(end) in theirs]
+    return np.array(found, dtype=np.int64).reshape(-1, 2)
+
+
+def _batches(rows: Sequence[tuple[list[int], list[int]]]) -> Iterator[list[int]]:
+    """Rows of like length."""
+    sizes = [max(map(len, row)) for row in rows]
+    batch: list[int] = []
+    for row in sorted(range(len(rows)), key=sizes.__getitem__):
+        if batch and (len(batch) + 1) * sizes[row] > _BATCH:
+            yield batch
+            batch = []
+        batch.append(row)
+    yield batch
+
+
+def _memories(model: Model, rows: list[list[int]]) -> list[Memory]:
+    state = State.on(model)
+    state.spread([len(rows)], "The texts")
+    with model._attached(), torch.no_grad():
+        feeding.feed(state, {"A": rows}, None, ())
+        segments = state.agents["A"].segments
+        tokens = torch.cat([_side_by_side(*unrotated(model, segment)) for segment in segments])
+    owners = np.concatenate([np.nonzero(segment.index >= 0)[0] for segment in segments])
+    return list(tokens[np.argsort(owners, stable=True)].split([*map(len, rows)]))
+
+
+def _side_by_side(keys: Entries, values: Entries) -> Memory:
+    return torch.cat([keys.flatten(2), values.flatten(2)], dim=2)

@@ -1,0 +1,122 @@
+"""Training a graph's tensors, on targets whose answer is known."""
+
+import pytest
+import tiny
+import torch
+from oracle import close
+
+import bridgelens as bl
+
+SITE, TRUE = "blocks.2.hook_resid_post", torch.linspace(-0.5, 0.5, 32)
+BATCHES = [[[5 + n, 6, 7], [20 + n, 9]] for n in range(4)]
+
+
+def logits(model, graph, rows):
+    ctx = bl.Context(model, graph, grad=True)
+    ctx.feed({"B": rows[::-1], "A": rows})
+    return ctx.logits("A")
+
+
+def imitate(model, graph, true, calls=None, **options):
+    def loss(graph, rows):
+        if calls is not None and torch.is_grad_enabled() and not calls.pop():
+            raise KeyboardInterrupt
+        return (logits(model, graph, rows) - logits(model, bl.Graph(true), rows).detach()) ** 2
+
+    options = {"held_out": BATCHES[3:], "progress": False, "rate": 0.1} | options
+    return bl.train(model, graph, loss, BATCHES[:3], **options)
+
+
+def steering(model, **options):
+    vector = torch.zeros(32, requires_grad=True)
+    graph = bl.Graph(bl.Steer("A", SITE, vector))
+    return vector, imitate(model, graph, bl.Steer("A", SITE, TRUE), **options)
+
+
+def test_a_planted_vector_is_recovered_and_the_model_is_untouched(llama, tmp_path):
+    before = llama[1].fingerprint
+    vector, trained = steering(llama[1], steps=120, check_every=40, path=tmp_path / "file")
+    close(vector.detach(), TRUE, atol=0.05)
+    assert trained.losses["step"].tolist() == [0, 40, 80, 120]
+    assert llama[1].fingerprint == before and all(x.grad is None for x in llama[0].parameters())
+    with torch.no_grad():
+        vector.zero_()
+    for graph in (trained.graph, bl.Graph.load(tmp_path / "file")):
+        close(graph.edges[0].vector, TRUE, atol=0.05)
+        bl.Context(llama[1], graph)
+        with pytest.raises(bl.BridgelensError, match="fitted to the weights of"):
+            bl.Context(bl.load(tiny.hf("llama", seed=1)), bl.Graph() + graph)
+
+
+def test_a_link_weight_is_trained_through_its_logarithm(llama):
+    log = torch.zeros((), requires_grad=True)
+
+    def graph():
+        return bl.Graph(bl.Splice("B", "A", weight=log.exp()))
+
+    trained = imitate(llama[1], graph, bl.Splice("B", "A", weight=3), steps=30, check_every=1)
+    assert float(trained.graph.edges[0].weight) == pytest.approx(3, rel=0.05)
+    with pytest.raises(bl.BridgelensError, match="Give a function"):
+        imitate(llama[1], graph(), None)
+
+
+def test_the_best_held_out_point_is_kept_and_not_the_last(llama):
+    vector = torch.zeros(32, requires_grad=True)
+
+    def loss(graph, sign):
+        return sign * logits(llama[1], graph, BATCHES[0])[:, 9]
+
+    graph = bl.Graph(bl.Steer("A", SITE, vector))
+    trained = bl.train(llama[1], graph, loss, [1], held_out=[-1], steps=4, check_every=2)
+    assert (
+        trained.losses["held_out"].is_monotonic_increasing and trained.losses["held_out"].is_unique
+    )
+    assert not vector.any() and not trained.graph.edges[0].vector.any()
+
+
+def test_an_interrupted_training_resumes_to_the_same_numbers(llama, tmp_path):
+    options = {"steps": 9, "check_every": 3, "path": tmp_path / "file"}
+    expected, whole = steering(llama[1], **options | {"path": None})
+    with pytest.raises(KeyboardInterrupt):
+        steering(llama[1], calls=[False, *[True] * 7], **options)
+    found, resumed = steering(llama[1], calls=[True] * 3, **options)
+    assert torch.equal(found, expected) and resumed.losses.equals(whole.losses)
+
+    content = options["path"].read_bytes()
+    for model, changed, message in [
+        (llama[1], {"rate": 0.2, "seed": 1}, "other seed and rate"),
+        (llama[1], {"held_out": [[[100, 200, 300]]]}, "the batches have changed"),
+        (bl.load(tiny.hf("llama", seed=1)), {}, "other models"),
+    ]:
+        with pytest.raises(bl.BridgelensError, match=message):
+            steering(model, **options | changed)
+    assert options["path"].read_bytes() == content
+
+
+def test_a_module_of_the_users_is_trained_and_restored(llama, tmp_path):
+    def train():
+        module = torch.nn.Sequential(torch.nn.Dropout(0.1), torch.nn.Linear(32, 32))
+        graph = bl.Graph(bl.Inject("B", "A", read=SITE, write=SITE, transform=module))
+        true = bl.Steer("A", SITE, TRUE)
+        return module, imitate(llama[1], graph, true, steps=20, rate=0.01, path=tmp_path / "file")
+
+    (first, trained), (again, _) = train(), train()
+    assert trained.losses["training"].iloc[-1] < 0.6 * trained.losses["training"].iloc[1]
+    assert torch.equal(first[1].weight, again[1].weight) and not again.training
+    with pytest.raises(bl.BridgelensError, match=r"same call of bl\.train"):
+        bl.Graph.load(tmp_path / "file")
+
+
+def test_a_training_that_cannot_work_is_refused(llama, tmp_path):
+    model, graph = llama[1], bl.Graph(bl.Steer("A", SITE, torch.ones(32, requires_grad=True)))
+    (tmp_path / "notes").write_text("mine")
+    for given, loss, options, message in [
+        (bl.Graph(bl.Steer("A", SITE, TRUE)), None, {}, "Nothing in the graph"),
+        (graph, lambda *_: torch.ones(1), {}, "grad=True"),
+        (graph, lambda *_: torch.tensor([1, torch.nan]), {}, "finite"),
+        (graph, None, {"held_out": []}, "held_out must"),
+        (graph, None, {"path": tmp_path / "notes"}, "Give another path"),
+    ]:
+        with pytest.raises(bl.BridgelensError, match=message):
+            bl.train(model, given, loss, [0], **{"held_out": [0], "progress": False} | options)
+    assert (tmp_path / "notes").read_text() == "mine"
