@@ -12,6 +12,7 @@ from bridgelens.experiments.benchmarks import (
     growth,
     questions,
     race,
+    ring,
     sample,
     standin,
 )
