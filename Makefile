@@ -20,11 +20,12 @@ test-oldest:
 	.venv-oldest/bin/pip install --constraint constraints-oldest.txt --editable ".[dev,ray]"
 	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest --numprocesses auto --maxprocesses 3 --dist loadfile
 
+ROWS ?= 100
 GPU := $(BIN)/python -m bridgelens.experiments.benchmarks --model random-qwen3-4b --device cuda --dtype bfloat16
 
 gpu: setup
-	$(GPU) sample --rows 100
 	$(BIN)/pytest tests/core/test_devices.py
+	$(GPU) sample --rows $(ROWS)
 	$(GPU) batch questions decoding forks growth ring --repeats 1
 
 .venv/installed: pyproject.toml constraints.txt

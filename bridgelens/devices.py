@@ -40,6 +40,22 @@ def picked(x: Tensor, which: Tensor | slice) -> Tensor:
     return x[which] if isinstance(which, slice) else x.index_select(0, which.to(x.device))
 
 
+class Gather:
+    """Picks entries of a first axis, and gives zeros for -1.
+
+    Padding must not be a copy of another entry: a mask does not hide a NaN.
+    """
+
+    def __init__(self, at: Int[np.ndarray, " entry"], device: torch.device) -> None:
+        blank = np.flatnonzero(at < 0)
+        self._blank = sent(blank, device) if len(blank) else None
+        self._at = sent(at.clip(min=0), device) if len(blank) else picker(at, device)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        found = picked(x, self._at)
+        return found if self._blank is None else found.index_fill_(0, self._blank.to(x.device), 0)
+
+
 def needs_gradient(*tensors: Tensor | None) -> bool:
     """Whether work on these must take a path that autograd can follow."""
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)

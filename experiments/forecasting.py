@@ -142,8 +142,9 @@ class _Sample:
                     self._run(part, keep=True)
 
     def _run(self, picked: Sequence[int], keep: bool = False) -> Batch:
-        self._pool.submit(0, self._number, list(picked), self._artifacts)
-        batch = self._pool.wait()[0]
+        worker = self._pool.idle()[0]
+        self._pool.submit(worker, self._number, list(picked), self._artifacts)
+        batch = self._pool.wait()[worker]
         if isinstance(batch, Died):
             raise bl.BridgelensError(
                 f"The worker died in stage {self._stage.name!r}. If memory is short, lower "

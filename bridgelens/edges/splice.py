@@ -30,8 +30,8 @@ from ..fields import Indices
 from ..models.assignment import Models
 from ..positions import Positions
 from ..transforms import steps
-from ..values import Value
 from .placing import Placed, as_placed, fixed, in_front, place_all
+from .translating import takes_index
 
 Weight = float | Float[Tensor, "layer head"]
 
@@ -115,10 +115,7 @@ class Splice(Link):
     def _check_source(self, bound: Bound) -> None:
         self._require_transform(bound)
         for step in steps(self.transform):
-            if isinstance(step, Value):
-                raise BridgelensError(
-                    f"{step} maps states, not keys and values. Use bl.Translator."
-                )
+            takes_index(step)
         if fitted := [step._models for step in steps(self.transform) if hasattr(step, "_models")]:
             bound.source_model._require_identity(fitted[0][0])
             bound.model._require_identity(fitted[-1][1])

@@ -68,11 +68,23 @@ def converted(segment: Segment, model: Loaded) -> Segment:
     return replace(segment, keys=keys, values=values)
 
 
+def takes_index(step: Any) -> bool:
+    """Refuses a transform that cannot take keys and values."""
+    try:
+        signature = inspect.signature(getattr(step, "forward", step))
+        more = {"index": None} if "index" in signature.parameters else {}
+        signature.bind(None, None, **more)
+    except (TypeError, ValueError):
+        raise BridgelensError(
+            "its transform must take (keys, values), as a bl.Translator does, and not one state."
+        ) from None
+    return bool(more)
+
+
 def _applied(
     step: Any, keys: Entries, values: Entries, places: Int[Tensor, " token"]
 ) -> tuple[Entries, Entries]:
-    wants_index = "index" in inspect.signature(getattr(step, "forward", step)).parameters
-    found = step(keys, values, **{"index": places} if wants_index else {})
+    found = step(keys, values, **{"index": places} if takes_index(step) else {})
     if not (isinstance(found, tuple | list) and len(found) == 2):
         raise BridgelensError("A Splice's transform must return keys and values, as a pair.")
     return found[0], found[1]

@@ -29,7 +29,7 @@ def benchmark(setup: Setup, **settings: Any) -> DataFrame:
             "batch": len(batch),
             "tokens": model.usage.tokens - tokens,
             "seconds": seconds,
-            "peak GB": meter.peak / 1e9,
+            "GB with the model": meter.peak / 1e9,
             "episodes": len(stage.items),
             "forecast minutes": seconds / 60 * len(stage.items) / len(batch),
         }

@@ -63,7 +63,7 @@ class Actors(Pool):
 
     def start(self) -> None:
         places.patience()  # A bad value is refused now, and not when the last node has gone.
-        found = places.free_now(self._claims) or [places.awaited(self._claims[0], self._logger)]
+        found = places.free_now(self._claims) or places.awaited(self._claims, self._logger)
         self._places = dict(enumerate(found))
         if len(found) < len(self._claims):
             self._logger.warn(f"Ray has room for {len(found)} of {len(self._claims)} workers now.")
@@ -126,6 +126,8 @@ class Actors(Pool):
 
     def _hire(self, worker: int) -> None:
         place = self._places[worker]
+        if less := places.shortfall(self._claims[worker], place):
+            self._logger.warn(f"Worker {worker + 1} gets {less} that it would have on a free Ray.")
         cores, gpus = (int(place.bundle_specs[0].get(kind, 0)) for kind in ("CPU", "GPU"))
         job = replace(self._job, device=self._job.device or ("cuda" if gpus else None))
         there = PlacementGroupSchedulingStrategy(place)
@@ -146,7 +148,7 @@ class Actors(Pool):
         self._dismiss(worker)
         claim = self._claims[worker]
         if (found := places.free_now([claim])) or not self._actors:
-            self._places[worker] = found[0] if found else places.awaited(claim, self._logger)
+            self._places[worker] = (found or places.awaited([claim], self._logger))[0]
             self._hire(worker)
         else:
             self._logger.warn(

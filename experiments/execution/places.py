@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
+import time
 from collections.abc import Sequence
+from itertools import takewhile
 
 import ray
 from ray.util import placement_group, placement_group_table, remove_placement_group
@@ -20,28 +23,45 @@ _AT_ONCE = 3
 
 
 def free_now(claims: Sequence[Claim]) -> list[PlacementGroup]:
-    """Places for as many of these like claims as are free. One on CPUs settles for fewer cores."""
-    claim, places = claims[0], list[PlacementGroup]()
-    cores = max(1, min(claim["CPU"], int(ray.available_resources().get("CPU", 0)) // len(claims)))
-    while cores and len(places) < len(claims):
-        if place := _granted(claim | {"CPU": cores}, _AT_ONCE):
-            places.append(place)
-        else:  # Ray says what is free in all, and not on which node.
-            cores //= 2
-    return places
+    """Places for as many of these like claims as are free, or else for one with a smaller share."""
+    claim = claims[0]
+    whole = takewhile(bool, (_granted(claim, _AT_ONCE) for _ in claims))
+    if places := list(whole):
+        return places
+    # Ray says what is free in all, and not on which node.
+    kind = _shared(claim)
+    share = min(claim[kind] - 1, int(ray.available_resources().get(kind, 0)))
+    while share and not (place := _granted(claim | {kind: share}, _AT_ONCE)):
+        share //= 2
+    return [place] if share else []
 
 
-def awaited(claim: Claim, logger: Logger) -> PlacementGroup:
-    """The least that a worker can run on, once that is free."""
-    least, seconds = claim | {"CPU": 1}, patience()
-    needed = " and ".join(f"{count} {kind}" for kind, count in least.items())
-    logger.warn(f"Waiting up to {seconds:g} s for {needed} on one node. {_stock(least)}")
-    if place := _granted(least, seconds):
-        return place
+def awaited(claims: Sequence[Claim], logger: Logger) -> list[PlacementGroup]:
+    """What is free once there is the least that a worker can run on."""
+    least, deadline = dict.fromkeys(claims[0], 1), time.monotonic() + patience()
+    needed = " and ".join(f"1 {kind}" for kind in least)
+    logger.warn(f"Waiting up to {patience():g} s for {needed} on one node. {_stock(least)}")
+    while (left := deadline - time.monotonic()) > 0 and (place := _granted(least, left)):
+        if least == claims[0]:
+            return [place, *(free_now(claims[1:]) if claims[1:] else [])]
+        remove_placement_group(place)
+        if places := free_now(claims):
+            return places
     raise BridgelensError(
-        f"Ray had no node with {needed} free in {seconds:g} s. {_stock(least)} Free some, or set "
-        f"{_WAIT} to more seconds, and give the command again: finished batches are kept."
+        f"Ray had no node with {needed} free in {patience():g} s. {_stock(least)} Free some, or "
+        f"set {_WAIT} to more seconds, and give the command again: finished batches are kept."
     )
+
+
+def shortfall(claim: Claim, place: PlacementGroup) -> str:
+    """How a place is smaller than its claim, if it is."""
+    kind = _shared(claim)
+    granted = int(place.bundle_specs[0][kind])
+    return f"{granted} of the {claim[kind]} {kind}s" if granted < claim[kind] else ""
+
+
+def _shared(claim: Claim) -> str:
+    return "GPU" if "GPU" in claim else "CPU"
 
 
 def patience() -> float:
@@ -59,7 +79,7 @@ def is_lost(place: PlacementGroup) -> bool:
 def _granted(claim: Claim, seconds: float) -> PlacementGroup | None:
     place, is_ready = placement_group([{**claim}]), False
     try:
-        is_ready = place.wait(seconds)
+        is_ready = place.wait(math.ceil(seconds))
     finally:
         if not is_ready:
             remove_placement_group(place)

@@ -166,7 +166,8 @@ def test_what_cannot_cross_is_refused_with_its_fix(llama, small):
         (bl.Steer("B", "blocks.2.hook_resid_pre", torch.ones(24)), "no site"),
         (bl.Rewrite("B", "A", max, layers=0), "those below 1"),
         (bl.Splice("C", "A"), "no model for 'C'"),
-        (bl.Splice("B", "A", transform=bl.Linear(torch.eye(2))), "not keys and values"),
+        (bl.Splice("B", "A", transform=bl.Linear(torch.eye(2))), "must take .keys, values"),
+        (bl.Splice("B", "A", transform=torch.add), "must take .keys, values"),
         (bl.Splice("B", "A", transform=lambda k, v: (k, v)), r"shape \[8, 3, 2, 8\]"),
         (bl.Splice("B", "A", transform=lambda k, v: k), "as a pair"),
     ]:

@@ -14,6 +14,7 @@ from bridgelens.engine.passes import kernel
 from bridgelens.models.driver import Scoring
 
 ROWS, SITE = [[5, 6, 7], [8, 9]], "blocks.1.hook_resid_pre"
+RAGGED = [[5 + row, *range(100, 400 if row == 1 else 102 + row)] for row in range(5)]
 
 
 def forks(model):
@@ -79,10 +80,8 @@ def test_a_long_row_pads_neither_the_memory_nor_the_attention_of_short_ones(llam
     assert sum(scored) == 3 * (2 * (301 + 5 * 10) + 6)
 
 
-@pytest.mark.parametrize("also", [None, "blocks.1.attn.hook_pattern", "blocks.*.attn.hook_beta"])
+@pytest.mark.parametrize("also", [None, "blocks.1.attn.hook_pattern"])
 def test_ragged_rows_give_each_rows_own_numbers_and_gradients(llama, also):
-    rows = [[5 + row, *range(100, 400 if row == 1 else 105 + row)] for row in range(4)]
-
     def results(own, other):
         vector = torch.ones(32, requires_grad=True)
         ctx = bl.Context(llama[1], bl.Graph(bl.Steer("B", SITE, vector)), grad=True)
@@ -94,11 +93,54 @@ def test_ragged_rows_give_each_rows_own_numbers_and_gradients(llama, also):
         scores = ctx.score("A", [10], [[3, 4], [5]])
         return scores, torch.autograd.grad(scores.sum(), vector)[0]
 
-    scores, gradient = results(rows, rows[::-1])
-    alone = [results([own], [other]) for own, other in zip(rows, rows[::-1], strict=True)]
+    scores, gradient = results(RAGGED, RAGGED[::-1])
+    alone = [results([own], [other]) for own, other in zip(RAGGED, RAGGED[::-1], strict=True)]
     close(scores, torch.cat([each for each, _ in alone]))
     close(gradient, sum(each for _, each in alone))
     assert gradient.abs().max() > 1e-2
+
+
+@pytest.mark.parametrize("kind", ["beta", "pattern", "attn_scores"])
+def test_what_bands_record_inside_attention_equals_each_row_alone(llama, kind):
+    site = f"blocks.1.attn.hook_{kind}"
+
+    def recorded(own, other):
+        ctx = bl.Context(
+            llama[1], bl.Graph(bl.Splice("B", "A"), bl.Record("A", site, positions=-1))
+        )
+        ctx.feed({"A": own, "B": other})
+        return ctx.cache("A")[site], len(ctx._state.agents["A"].segments)
+
+    found, segments = recorded(RAGGED, RAGGED[::-1])
+    assert segments == (1 if kind == "attn_scores" else 3)
+    for row, (own, other) in enumerate(zip(RAGGED, RAGGED[::-1], strict=True)):
+        alone = recorded([own], [other])[0][0]
+        close(found[row, ..., : alone.shape[-1]], alone)
+
+
+def test_turns_of_ordinary_lengths_stay_in_one_band(llama):
+    ctx, rng = bl.Context(llama[1]), np.random.default_rng(0)
+    for _ in range(3):
+        ctx.feed({"A": [[7] * length for length in rng.integers(5, 120, 32)]})
+    assert len(ctx._state.agents["A"].segments) == 3
+
+
+@pytest.mark.filterwarnings("ignore:.*NaN")
+def test_a_nan_stays_in_its_own_row_and_its_own_fork(llama):
+    def overflowing(*rows):
+        vectors = torch.tensor([1e38 * (row in rows) for row in range(5)])[:, None].expand(5, 32)
+        return bl.Graph(bl.Steer("A", SITE, vectors, gain=1e3))
+
+    ctx, asked = bl.Context(llama[1], overflowing(0, 1)), [[9, 10, 11], *[[12]] * 4]
+    ctx.feed({"A": RAGGED})
+    for edges in ([], [bl.Hook("A", SITE, lambda x, hook: x)]):
+        scores = ctx.fork(bl.Graph(*edges)).score("A", asked, [[3]])
+        assert scores.isnan()[:, 0].tolist() == [True, True, False, False, False]
+    good = bl.Context(llama[1])
+    good.feed({"A": [5, 6]})
+    bad, shared = bl.together(good.fork(overflowing(0)), good).score("A", asked, [[3]])
+    assert bad[0].isnan().all()
+    close(shared, good.score("A", asked, [[3]]))
 
 
 def test_many_small_feeds_leave_few_segments(llama):

@@ -19,7 +19,7 @@ def test_a_batch_equals_its_rows_alone_and_packing_equals_plain_passes(case, mon
     close(together, torch.cat([case.results([row]) for row in range(ROWS)]))
     close(together, case.results([0, 1, 2], bl.Hook("A", "hook_embed", lambda x, hook: x)))
     monkeypatch.setattr(bands, "_GAP", 1)
-    monkeypatch.setattr(bands, "_SAVED", 1)
+    monkeypatch.setattr(bands, "_MANY", 1)
     close(together, case.results([0, 1, 2]))
 
 

@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from urllib.request import getproxies
@@ -33,7 +34,7 @@ with confined():
     import ray
     from ray.cluster_utils import Cluster
 
-    from bridgelens.experiments.execution import cluster
+    from bridgelens.experiments.execution import cluster, places
     from bridgelens.experiments.execution.job import Job
 
 RUN = ("run", "toy.toml", "--out", "out")
@@ -268,6 +269,31 @@ class TestOnTwoNodes:
         assert "on 2 Ray worker" in printed and "no other has room. Going on with 1" in printed
         assert "on CPUs" not in printed
         assert_unbroken()
+
+
+@pytest.mark.parametrize(
+    ("claims", "free", "granted"),
+    [
+        ([{"CPU": 64}] * 4, [{"CPU": 64}, {"CPU": 3}], [{"CPU": 64}]),
+        ([{"CPU": 64}] * 2, [{"CPU": 20}, {"CPU": 10}], [{"CPU": 15}]),
+        ([{"CPU": 1, "GPU": 8}], [{"CPU": 9, "GPU": 7}], [{"CPU": 1, "GPU": 7}]),
+        ([{"CPU": 1, "GPU": 1}] * 3, [{"CPU": 9, "GPU": 2}], [{"CPU": 1, "GPU": 1}] * 2),
+        ([{"CPU": 1, "GPU": 1}], [{"CPU": 9, "GPU": 0}], []),
+    ],
+)
+def test_a_busy_cluster_gives_fewer_workers_before_smaller_ones(monkeypatch, claims, free, granted):
+    nodes = list(map(Counter, free))
+
+    def grant(claim, seconds):
+        for node in nodes:
+            if Counter(claim) <= node:
+                node.subtract(claim)
+                return claim
+        return None
+
+    monkeypatch.setattr(places, "_granted", grant)
+    monkeypatch.setattr(ray, "available_resources", lambda: sum(nodes, Counter()))
+    assert places.free_now(claims) == granted
 
 
 def test_a_users_modules_reach_a_machine_that_lacks_them(toy, here, monkeypatch):

@@ -8,8 +8,9 @@ from ..state.memory import PerRow, Rows
 from .lane import Lane
 from .view import Link
 
-_GAP, _SAVED = 32, 512
-"""A band costs operations of its own, so it must spare that many cells in a row, and in all."""
+_GAP, _SAVED, _MANY = 32, 512, 4096
+"""A band costs operations of its own, in all later passes too. So it must spare many cells, or some
+that also outnumber the real ones twice."""
 
 
 def bands(lane: Lane) -> list[Rows]:
@@ -20,7 +21,7 @@ def bands(lane: Lane) -> list[Rows]:
     state, widths = lane.state, lane.valid.sum(axis=1)
     read = [lane.name, *(bound.source for bound in state.acting(Link, lane.name))]
     traits = [
-        np.isin(lane.rows, segment.stored)
+        segment.has
         for name in read
         if name in state.agents
         for segment in state.agents[name].segments
@@ -36,6 +37,7 @@ def bands(lane: Lane) -> list[Rows]:
 def _by_width(rows: Rows, widths: PerRow) -> list[Rows]:
     top = widths[rows].max()
     is_short = widths[rows] <= min(2 * top // 3, top - _GAP)
-    if (top - widths[rows[is_short]]).sum() < _SAVED:
+    spared = (top - widths[rows[is_short]]).sum()
+    if spared < min(_MANY, max(_SAVED, 2 * widths[rows].sum())):
         return [rows]
     return [rows[~is_short], *_by_width(rows[is_short], widths)]

@@ -62,8 +62,9 @@ class Effects:
             for site in bound.sites.keys() & self.keepers.keys():
                 if _retain not in (acts := self.editors.setdefault(site, [])):
                     acts.append(_retain)
-        # Users' code, and the sites inside attention, need all rows in one grid.
-        whole = plain or any(map(_in_attention, [*self.editors, *self.keepers]))
+        # Users' code, edits inside attention, and its scores need all rows in one grid.
+        whole = plain or any(by_key(site) or kind_of(site) == "beta" for site in self.editors)
+        whole |= any(kind_of(site) == "attn_scores" for site in self.keepers)
         parts = [lane.rows] if whole else bands(lane)
         self.views = [View(state, lane.band(rows)) for rows in parts]
         self.view = self.views[0]
@@ -74,28 +75,44 @@ class Effects:
             x = act(self, site, x)
         return x
 
-    def keep(self, site: str, take: Callable[[Cells], Tensor], layer: int | None = None) -> None:
-        """Keeps what edges want of a site. For a pattern, give its `layer`."""
-        if not (keepers := self.keepers.get(site)):
+    def keep(
+        self,
+        site: str,
+        take: Callable[[Cells], Tensor],
+        layer: int | None = None,
+        view: View | None = None,
+    ) -> None:
+        """Keeps what edges want of a site. For a pattern, give its `layer`.
+
+        With a `view`, only its band is kept, and `take` gets rows as that counts them.
+        """
+        keepers, band = self.keepers.get(site, []), view.lane if view else self.lane
+        if band is not self.lane:
+            keepers = [
+                (group, bound, (np.searchsorted(band.rows, rows[within]), columns[within]))
+                for group, bound, (rows, columns) in keepers
+                if (within := np.isin(rows, band.rows)).any()
+            ]
+        if not keepers:
             return
+        view = view or self.view
         # All questions take theirs at once, since a pattern costs a reading of every key.
-        rows, columns = zip(*(cells for _, _, cells in keepers), strict=True)
-        found = take((np.concatenate(rows), np.concatenate(columns))).split([*map(len, rows)])
+        down, across = zip(*(cells for _, _, cells in keepers), strict=True)
+        found = take((np.concatenate(down), np.concatenate(across))).split([*map(len, down)])
         for (group, bound, cells), values in zip(keepers, found, strict=True):
             spliced = np.zeros_like(cells[0])
             if layer is not None:
-                listed = self.view.listed(layer, cells)
+                listed = view.listed(layer, cells)
                 values = _compact(values, listed)
-                spliced = listed[:, : self.view.reading.spliced].sum(axis=-1)
-            kept = Kept(cells[0], self.lane.index[cells], values, spliced)
+                spliced = listed[:, : view.reading.spliced].sum(axis=-1)
+            kept = Kept(band.rows[cells[0]], band.index[cells], values, spliced)
             if site in self.origins:
                 flat = np.ravel_multi_index(cells, self.lane.shape)
                 kept = replace(kept, origin=self.origins[site], cells=flat)
             self.kept.append((group, bound, site, kept))
 
-    def attend(
-        self, layer: int, q: kernel.Queries, reading: kernel.Reading, scoring: Scoring
-    ) -> kernel.Queries:
+    def attend(self, layer: int, q: kernel.Queries, view: View, scoring: Scoring) -> kernel.Queries:
+        reading = view.reading
         if not (self.editors or self.keepers):
             return kernel.attend(q, reading, scoring)[0]
         pattern, beta = site_name("pattern", layer), site_name("beta", layer)
@@ -107,8 +124,8 @@ class Effects:
             return kernel.mix(weights, reading)
         z, share = kernel.attend(q, reading, scoring, with_share=beta in self.keepers)
         if share is not None:
-            self.keep(beta, lambda cells: taken(share, *cells))
-        self.keep(pattern, partial(_weights_at, q, reading, scoring), layer)
+            self.keep(beta, lambda cells: taken(share, *cells), view=view)
+        self.keep(pattern, partial(_weights_at, q, reading, scoring), layer, view)
         return z
 
     def at_scores(self, layer: int, scores: kernel.Weights) -> kernel.Weights:
@@ -179,10 +196,6 @@ class Effects:
             f"What a hook at {name} returned", given if result is None else result, given.shape
         )
         return (result.transpose(1, 2) if turned else result).to(x).where(self.valid(x), x)
-
-
-def _in_attention(site: str) -> bool:
-    return by_key(site) or kind_of(site) == "beta"
 
 
 def _retain(effects: Effects, site: str, x: Activations) -> Activations:

@@ -111,7 +111,7 @@ class _Worker(greenlet):
 
     def wait(self, request: _Request) -> list[Outcome] | None:
         lanes, grad = request.lanes, torch.is_grad_enabled()
-        tokens = sum(lane.index.size for lane in lanes)
+        tokens = sum(int(lane.valid.sum()) for lane in lanes)
         logits = sum(t.reads * lane.model._vocabulary for lane in lanes for t in lane.threads)
         self.request, self.load = request, max(1 / _WORKERS, tokens / _TOKENS, logits / _LOGITS)
         outcomes = self.parent.switch()

@@ -47,6 +47,8 @@ class Reading:
     """How many keys, from the first, belong to other agents."""
     plans: dict[bool, Plan] = field(default_factory=dict)
     """A memo, by whether the share is wanted, for all layers with this bias."""
+    folded: list[Bias] = field(default_factory=list)
+    """A memo of the bias as the fused kernel takes it. Autograd would keep one for each layer."""
 
     def of_rows(self, rows: slice) -> Reading:
         keys, values = ([block[rows] for block in blocks] for blocks in (self.keys, self.values))
@@ -132,11 +134,15 @@ def _fused(q: Queries, reading: Reading, scale: float) -> Queries:
     keys, values = _joined(reading.keys, 2), _joined(reading.values, 2)
     (rows, heads, _, d), groups = q.shape, keys.shape[1]
     step = max(1, _GPU_SCORES // (rows * heads * keys.shape[2]))
+    if not reading.folded:
+        for bias in reading.bias.to(q.dtype).split(step, 2):
+            bias = bias.expand(-1, max(bias.shape[1], heads // groups), -1, -1)
+            reading.folded.append(
+                bias.reshape(rows, -1, heads // groups * bias.shape[2], keys.shape[2])
+            )
     outputs = []
-    for few, bias in zip(q.split(step, 2), reading.bias.to(q.dtype).split(step, 2), strict=True):
-        bias = bias.expand(-1, max(bias.shape[1], heads // groups), -1, -1)
+    for few, bias in zip(q.split(step, 2), reading.folded, strict=True):
         folded = few.reshape(rows, groups, -1, d)
-        bias = bias.reshape(rows, -1, folded.shape[2], keys.shape[2])
         z = torch.nn.functional.scaled_dot_product_attention(
             folded, keys, values, bias, scale=scale
         )

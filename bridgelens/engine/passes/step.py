@@ -16,7 +16,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from ...devices import index, picked, picker, sent, taken
+from ...devices import Gather, index, picked, picker, sent, taken
 from ...errors import BridgelensError
 from ...models.driver import Scoring, Tap, Tokens
 from ...models.sites import EMBED, UNEMBED, by_key, on_demand, site_name
@@ -47,8 +47,8 @@ class _Part:
     flat: Grid
     """Where each cell's token lies in the flat sequence."""
     lineage: Grid
-    gathers: dict[Lane, Tensor | slice] = field(default_factory=dict)
-    """For the lane and each of its bands, its part of `flat`, ready to pick with."""
+    gathers: dict[Lane, Gather] = field(default_factory=dict)
+    """For the lane and each of its bands, its part of `flat`."""
     ending: Tensor | slice = field(init=False)
     """Each row's last token."""
     last: dict[str, Tensor] | None = None
@@ -59,8 +59,8 @@ class _Part:
 
     def grid(self, x: Tokens, band: Lane) -> Float[Tensor, "rows column ..."]:
         if band not in self.gathers:
-            self.gathers[band] = picker(self.within(self.flat, band).clip(min=0), x.device)
-        return picked(x, self.gathers[band]).unflatten(0, band.shape)
+            self.gathers[band] = Gather(self.within(self.flat, band), x.device)
+        return self.gathers[band](x).unflatten(0, band.shape)
 
 
 class Step(Tap):
@@ -195,8 +195,8 @@ class Step(Tap):
         outputs = []
         for part, view in self._bands:
             queries, keys, values = (part.grid(x, view.lane).transpose(1, 2) for x in (q, k, v))
-            reading = view.read(layer, keys, values, window, self._store)
-            z = part.effects.attend(layer, queries, reading, scoring)
+            view.read(layer, keys, values, window, self._store)
+            z = part.effects.attend(layer, queries, view, scoring)
             outputs.append(z.transpose(1, 2).flatten(0, 1))
         return picked(outputs[0] if len(outputs) == 1 else torch.cat(outputs), self._first)
 

@@ -89,7 +89,7 @@ class View:
             self._held, self.tail = self._memory[:-1], held[-1]
         self._keys: list[Tensor] = []
         self._values: list[Tensor] = []
-        self._biases: dict[object, tuple[Tensor, dict[bool, Plan]]] = {}
+        self._biases: dict[object, tuple[Tensor, dict[bool, Plan], list[Tensor]]] = {}
 
     def read(
         self,
@@ -111,14 +111,14 @@ class View:
         masks = tuple(bound for bound in self._masks if _covers(bound.edge, layer))
         case = (links, masks, window, keys.device)
         if case not in self._biases:
-            self._biases[case] = sent(self._bias(links, masks, window), keys.device), {}
-        bias, plans = self._biases[case]
+            self._biases[case] = sent(self._bias(links, masks, window), keys.device), {}, []
+        bias, plans, folded = self._biases[case]
         start = 0
         for link in links:
             stop = start + link.listed.shape[-1]
             if link.by_layer:
                 more = link.by_layer(layer).to(bias.device)
-                bias, plans = bias + pad(more, (start, bias.shape[-1] - stop)), {}
+                bias, plans, folded = bias + pad(more, (start, bias.shape[-1] - stop)), {}, []
             start = stop
         segments = [*(segment for link in links for segment in link.segments), *self._held]
         self.reading = Reading(
@@ -127,6 +127,7 @@ class View:
             bias,
             start,
             plans,
+            folded,
         )
         return self.reading
 

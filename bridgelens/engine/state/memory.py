@@ -5,14 +5,15 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from ...devices import picked, picker, taken
+from ...devices import Gather, taken
 
 EMBEDDING = -1
 """The id of a token that was given as an embedding."""
@@ -87,11 +88,15 @@ class Segment:
     def rows(self) -> Rows:
         return np.arange(len(self.index)) if self.stored is None else self.stored
 
+    @cached_property
+    def has(self) -> Bool[np.ndarray, " rows"]:
+        return np.isin(np.arange(len(self.index)), self.rows)
+
     def of_rows(self, rows: Rows) -> Segment:
-        """As if there were only these rows. One that it lacks gets another's keys, as padding."""
+        """As if there were only these rows. One that it lacks is all padding."""
         if self.stored is None and len(rows) == len(self.index):
             return self
-        at = np.searchsorted(self.rows, rows).clip(max=len(self.rows) - 1)
+        at = np.where(self.has[rows], np.searchsorted(self.rows, rows), -1)
         keys, values = _Picked(self.keys, at), _Picked(self.values, at)
         return Segment(keys, values, self.index[rows], self.position[rows], self.growing)
 
@@ -108,19 +113,19 @@ class Segment:
 class _Picked(Sequence[Tensor]):
     """Some rows of each layer's tensor. Any copy is made when that layer needs it."""
 
-    def __init__(self, layers: Sequence[Tensor], at: Rows) -> None:
-        self._layers, self._at = layers, picker(at, layers[0].device)
+    def __init__(self, layers: Sequence[Tensor], at: Int[np.ndarray, " row"]) -> None:
+        self._layers, self._gather = layers, Gather(at, layers[0].device)
 
     def __len__(self) -> int:
         return len(self._layers)
 
     def __getitem__(self, layer: Any) -> Any:
-        return picked(self._layers[layer], self._at)
+        return self._gather(self._layers[layer])
 
 
 def holding(segments: Sequence[Segment], rows: Rows) -> list[Segment]:
     """Those that store any of these rows."""
-    return [s for s in segments if s.stored is None or np.isin(rows, s.stored).any()]
+    return [s for s in segments if s.stored is None or s.has[rows].any()]
 
 
 @dataclass(frozen=True, eq=False)
