@@ -56,7 +56,9 @@ def grouped_split(
         if len(np.unique(y[split == part])) < 2:
             raise DataError(
                 f"There are too few groups: with {len(order)}, the {part} split does not get two "
-                "classes. Add examples in new groups, until each class is in five or more."
+                "classes. Add examples in new groups, until each class is in five or more. Texts "
+                "that differ only in case, spacing or punctuation are one group, unless `groups` "
+                "(--groups) says otherwise."
             )
     return split
 

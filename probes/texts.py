@@ -35,11 +35,13 @@ _UNPUNCTUATED = _Unpunctuated()
 def text_groups(texts: Any) -> Int[np.ndarray, " text"]:
     """A group for each text, shared by those that differ only in case, spacing or punctuation.
 
+    A text of nothing but punctuation keeps it.
+
     Args:
         texts: A list of strings.
     """
     listed = as_texts(texts)
-    keys = {text: "".join(_plain(text).split()) for text in dict.fromkeys(listed)}
+    keys = {t: "".join(_plain(t).split() or t.split()) for t in dict.fromkeys(listed)}
     return as_codes([keys[text] for text in listed], "texts", len(listed))
 
 

@@ -19,6 +19,13 @@ def test_a_group_ignores_case_spacing_and_punctuation_and_nothing_else():
     assert probes.text_groups(same + others).tolist() == [0, 0, 0, 1, 2, 3, 4, 5]
 
 
+def test_texts_of_nothing_but_punctuation_are_told_apart_by_it():
+    assert probes.text_groups(["(())", "( ( ) )", "())("]).tolist() == [0, 0, 1]
+    assert probes.near_copies(["(())", "()()"], ["))((", "(())"]).tolist() == [1, -1]
+    with pytest.raises(ValueError, match="--groups"):
+        probes.grouped_split(["a", "b"] * 5, [0] * 10)
+
+
 def test_near_copies_are_those_that_comparing_every_pair_finds():
     rng = random.Random(0)
     words = sorted(set(WORDS))[:14]
