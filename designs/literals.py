@@ -15,25 +15,26 @@ _NUMPY = re.compile(
 )
 
 
-def literal(cell: str) -> Any:
+def literal(cell: str, *, strip: bool = True) -> Any:
     """What a cell spells, with its numbers as text, or None if it spells nothing."""
     try:
         try:
-            return _texts(json.loads(cell, parse_int=str, parse_float=str))
+            return _texts(json.loads(cell, parse_int=str, parse_float=str), strip)
         except ValueError:
             # NumPy prints ['a' 'b'], which Python would join, and array([...], dtype=object).
             python = _NUMPY.sub(lambda m: (m["value"] or "") + ", " * bool(m["gap"]), cell)
             with warnings.catch_warnings(action="ignore"):
-                return _texts(ast.literal_eval(python))
+                return _texts(ast.literal_eval(python), strip)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return None
 
 
-def _texts(value: Any) -> Any:
+def _texts(value: Any, strip: bool) -> Any:
     if isinstance(value, dict):
-        return {str(key).strip(): _texts(part) for key, part in value.items()}
+        return {str(key).strip(): _texts(part, strip) for key, part in value.items()}
     if isinstance(value, list):
-        return [_texts(part) for part in value]
+        return [_texts(part, strip) for part in value]
     if isinstance(value, str | int | float):
-        return str(value).encode().decode().strip()  # which finds half of a character
+        text = str(value).encode().decode()  # which finds half of a character
+        return text.strip() if strip else text
     return value

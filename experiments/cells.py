@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import unicodedata
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any
 
 MAX_DEPTH = 30
@@ -42,6 +43,8 @@ def as_text(value: Any) -> str:
         return str(value).lower()
     if isinstance(value, float):  # One gap turns a column of whole numbers into floats.
         return "" if value != value else str(value).removesuffix(".0")
+    if isinstance(value, datetime) and value == value:  # A spreadsheet's date is its midnight.
+        return str(value).removesuffix(" 00:00:00")
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     return "" if type(value).__name__ in ("NoneType", "NAType", "NaTType") else str(value)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
@@ -14,18 +14,25 @@ from conllu.parser import DEFAULT_FIELDS, parse_line
 
 from bridgelens import BridgelensError
 
-from .sources import Source
+from .sources import Source, are_few
 
 SUFFIXES = (".conllu", ".conll", ".iob", ".iob2", ".bio")
 _COMMENT = re.compile(r"# ?[\w. -]+ ?= ")
+_TAG = re.compile(r"O|[BIESLU]([-_].+)?")
+_FIELDS = ("upos", "xpos", "deprel")
 
 Sentence = list[tuple[int, Any]]
 Words = list[tuple[int, str, str]]
 """A sentence: each word's line, form and label."""
 
 
-def read(source: Source, text: str | None, label: str | None) -> tuple[list[Words], str]:
-    """The sentences, and the name of their label. One with a malformed line is left out whole."""
+def read(
+    source: Source, text: str | None, label: str | None, usual: Mapping[str, str] | None = None
+) -> tuple[list[Words], str]:
+    """The sentences, and the name of their label. One with a malformed line is left out whole.
+
+    `usual` has the columns that a saved probe was fitted on. With it, words need no labels.
+    """
     content = unicodedata.normalize("NFC", source.text(source.bytes()))
     lines = [(number, line.strip()) for number, line in enumerate(content.split("\n"), 1)]
     worded = (line for _, line in lines if line and not line.startswith("#"))
@@ -36,12 +43,10 @@ def read(source: Source, text: str | None, label: str | None) -> tuple[list[Word
     if source.suffix == ".conllu" or tabs + 1 == len(DEFAULT_FIELDS):
         if text:
             raise BridgelensError("A CoNLL-U file has fixed columns. Choose only its --label.")
-        label = label or "upos"
-        sentences = _labelled(source, _treebank(source, lines), label)
+        sentences, label = _labelled(source, _treebank(source, lines), label, usual)
     else:
-        sentences, label = _columns(
-            source, lines, "\t" if tabs else None, tabs + 1 if tabs else width, text, label
-        )
+        separator, width = ("\t", tabs + 1) if tabs else (None, width)
+        sentences, label = _columns(source, lines, separator, width, text, label, usual)
     source.counted = "sentences"
     source.require_few_faults(len(sentences))
     return sentences, label
@@ -54,8 +59,9 @@ def _columns(
     width: int,
     text: str | None,
     label: str | None,
+    usual: Mapping[str, str] | None,
 ) -> tuple[list[Words], str]:
-    """By default the word is in the first column, or after a number, and its label in the last."""
+    """By default the word is in the first column, or after a number."""
     blocks = []
     for is_sentence, block in groupby(lines, key=lambda line: bool(line[1])):
         rows = [
@@ -67,8 +73,18 @@ def _columns(
         ]
         blocks += [rows] * bool(rows)
     is_numbered = width > 2 and all(rows[0][1][0] == "1" for rows in blocks)
-    named = [text or ("2" if is_numbered else "1"), label or str(width)]
-    if len(set(named) & set(map(str, range(1, width + 1)))) < 2:
+    if width == 1 and usual is not None:
+        return [[(number, cells[0], "") for number, cells in rows] for rows in blocks], ""
+    numbers = [str(number) for number in range(1, width + 1)]
+    known = {role: name for role, name in (usual or {}).items() if name in numbers}
+    text = text or known.get("text") or ("2" if is_numbered else "1")
+    free = [name for name in numbers[is_numbered:] if name != text]
+    if not label and known.get("label") in free:
+        label = known["label"]
+    if not label and free[1:] and not lines[0][1].startswith("-DOCSTART-"):  # CoNLL-2003's is last
+        label = _tagged(source, [c for rows in blocks for _, c in rows if len(c) == width], free)
+    named = [text, label or str(width)]
+    if len(set(named) & set(numbers)) < 2:
         raise BridgelensError(
             f"{source} has {width} column{'s' * (width > 1)} and no header. It needs one of words "
             "and another of labels: give --text and --label their numbers, from 1."
@@ -84,29 +100,49 @@ def _columns(
             source.leave_out(odd[0], f"a word needs {width} columns, as the others have.")
         else:
             sentences.append([(number, cells[word], cells[tag]) for number, cells in rows])
-    return sentences, f"column {tag + 1}"
+    return sentences, named[1]
 
 
-def _labelled(source: Source, sentences: list[Sentence], label: str) -> list[Words]:
-    column = label.lower()
+def _tagged(source: Source, rows: list[list[str]], names: list[str]) -> str:
+    """The one column of tags such as O and B-LOC. Another may hold a lemma, or who tagged it."""
+    columns = {name: Counter(row[int(name) - 1] for row in rows) for name in names}
+    found = [
+        name
+        for name, cells in columns.items()
+        if are_few(sum(n for cell, n in cells.items() if not _TAG.fullmatch(cell)), len(rows))
+    ]
+    if len(found) != 1:
+        shown = "; ".join(f"{n} has {[*columns[n]][:3]!s:.60}" for n in (found or names)[:10])
+        raise BridgelensError(
+            f"Several columns of {source} could be the labels: {shown}. Give --label its number."
+        )
+    return found[0]
+
+
+def _labelled(
+    source: Source, sentences: list[Sentence], label: str | None, usual: Mapping[str, str] | None
+) -> tuple[list[Words], str]:
     features = {name for s in sentences for _, word in s for name in word["feats"] or ()}
-    if column not in ("upos", "xpos", "deprel") and label not in features:
+    known = (usual or {}).get("label", "")
+    label = label or (known if known.lower() in _FIELDS or known in features else "upos")
+    if (column := label.lower()) not in _FIELDS and label not in features:
         raise BridgelensError(
             f"{source} has no {label!r}. Give --label upos, xpos, deprel, or one of its features: "
             f"{sorted(features)}."
         )
 
     def value(word: Any) -> Any:
-        return (word["feats"] or {}).get(label, "none") if label in features else word[column]
+        found = (word["feats"] or {}).get(label, "none") if label in features else word[column]
+        return "" if found in (None, "_") else found
 
     kept = []
     for sentence in sentences:
         words = [(line, word["form"], value(word)) for line, word in sentence]
-        if lacking := [line for line, _, found in words if found in (None, "_")]:
+        if usual is None and (lacking := [line for line, _, found in words if not found]):
             source.leave_out(lacking[0], f"the word has no {label}. Fill it in.")
         else:
             kept.append(words)
-    return kept
+    return kept, label
 
 
 def _treebank(source: Source, lines: list[tuple[int, str]]) -> list[Sentence]:

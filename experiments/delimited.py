@@ -6,6 +6,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Sequence
+from statistics import mode
 
 import numpy as np
 import pandas as pd
@@ -19,22 +20,32 @@ SEPARATORS = "\t,;|"
 _QUOTED = r'"[^"]*+(?:""[^"]*+)*+"'
 
 
-def read(source: Source, text: str, wanted: Sequence[str]) -> pd.DataFrame:
+def read(source: Source, text: str, wanted: headers.Wanted) -> pd.DataFrame:
     csv.field_size_limit(max(csv.field_size_limit(), sources.MAX_BYTES))
     opening = text.split("\n", headers.SAMPLED_ROWS)[: headers.SAMPLED_ROWS]
     start, separator = _layout(opening, wanted)
+    headless = headers.is_headless(_sample(opening[start:], separator), wanted)
+    start = 0 if headless else start  # With no header, no row can be told to be a title.
     body = text.split("\n", start)[start]
     quoted = _is_quoted(source, body, start, separator)
     if quoted:
         body = _unpadded(body, separator, everywhere=f"{separator} " in opening[start])
-        header = _sample(opening[start:], separator)[0][1]
+        rows = [cells for _, cells in _sample(opening[start:], separator)]
     else:
-        header = opening[start].split(separator)
+        rows = [line.split(separator) for line in opening[start:]]
 
     def grid_of(width: int) -> tuple[pd.DataFrame, dict[int, int]]:
         source.require_cells(width * body.count("\n"))
         return _grid(body, start, separator, width, quoted)
 
+    if headless:
+        usual = mode(len(row) for row in rows if "".join(row).strip())
+        grid, uneven = grid_of(usual)
+        for line, width in uneven.items():
+            source.leave_out(line, headers.miscounted(usual, width, "the usual row"))
+        return headers.headed(source, grid, headless=True)
+
+    header = rows[0]
     grid, uneven = grid_of(max(1, len(header)))
     # A separator may end every row, or the header alone. In some rows only, it may hide cells
     # that have shifted.
@@ -46,10 +57,10 @@ def read(source: Source, text: str, wanted: Sequence[str]) -> pd.DataFrame:
             grid.loc[start + 1] = [*header, *[""] * width][:width]
     for line, width in uneven.items():
         source.leave_out(line, headers.miscounted(named, width))
-    return headers.headed(source, grid.sort_index(), wanted)
+    return headers.headed(source, grid.sort_index(), headless=False)
 
 
-def _layout(lines: Sequence[str], wanted: Sequence[str]) -> tuple[int, str]:
+def _layout(lines: Sequence[str], wanted: headers.Wanted) -> tuple[int, str]:
     """How many lines come before the header, and the separator."""
     named = []
     for separator in SEPARATORS:  # line by line, since a title may leave a quote open

@@ -19,6 +19,8 @@ SAMPLED_ROWS = 200
 
 Rows = Sequence[tuple[int, Sequence[str]]]
 """A file's opening rows, each with its place."""
+Wanted = Sequence[str | tuple[str, ...]]
+"""The columns that show where the header is. A tuple has several names, of which any will do."""
 
 
 def column_name(header: str) -> str:
@@ -34,14 +36,16 @@ def column_names(headers: Sequence[str]) -> list[str]:
     return names
 
 
-def naming(rows: Rows, wanted: Sequence[str]) -> int | None:
-    """The place of the first row that names all the wanted columns."""
-    names = set(map(column_name, wanted))
-    if not names or _by_number(wanted):
-        return None
-    return next(
-        (at for at, row in rows[:MAX_TITLE_ROWS] if names <= {*map(column_name, row)}), None
-    )
+def choices(wanted: Wanted) -> list[list[str]]:
+    return [[*map(column_name, [some] if isinstance(some, str) else some)] for some in wanted]
+
+
+def naming(rows: Rows, wanted: Wanted) -> int | None:
+    """The place of the first row that names all the wanted columns, but not just by number."""
+    words = [{name for name in some if not name.isdecimal()} for some in choices(wanted)]
+    names = [own or {*some} for own, some in zip(words, choices(wanted), strict=True)]
+    opening = ((at, {*map(column_name, row)}) for at, row in rows[:MAX_TITLE_ROWS] if any(words))
+    return next((at for at, row in opening if all(row & some for some in names)), None)
 
 
 def fullest(rows: Rows) -> tuple[tuple[int, int], int]:
@@ -57,7 +61,18 @@ def fullest(rows: Rows) -> tuple[tuple[int, int], int]:
     return agreement, next(at for at, _, filled in counted if filled >= usual)
 
 
-def headed(source: Source, grid: DataFrame, wanted: Sequence[str]) -> DataFrame:
+def is_headless(rows: Rows, wanted: Wanted) -> bool:
+    """Whether the first of these rows is data, though it stands where the header would."""
+    cells = [[cell.strip() for cell in row] for _, row in rows if "".join(row).strip()]
+    if not cells or naming(rows[:1], wanted) is not None:
+        return False
+    if not wanted:
+        return _ends_in_answers(cells)
+    by_number = all(some[0].isdecimal() for some in choices(wanted))
+    return by_number and not all(cell.isdecimal() for cell in cells[0] if cell)
+
+
+def headed(source: Source, grid: DataFrame, *, headless: bool) -> DataFrame:
     """A table from a grid of text that starts at its header, or at its first row if it has none."""
     import pandas as pd
 
@@ -68,8 +83,7 @@ def headed(source: Source, grid: DataFrame, wanted: Sequence[str]) -> DataFrame:
     if grid.empty:
         return grid
     header = cells[0].tolist()
-    numbered = _by_number(wanted) and not all(cell.isdecimal() for cell in header if cell)
-    if numbered or (not wanted and _ends_in_answers(cells[:SAMPLED_ROWS].tolist())):
+    if headless:
         source.notes.append(
             f"{source.name} was read as having no header, with its columns numbered from 1."
         )
@@ -89,20 +103,17 @@ def headed(source: Source, grid: DataFrame, wanted: Sequence[str]) -> DataFrame:
     return grid[list(filter(None, names))]
 
 
-def miscounted(columns: int, cells: int) -> str:
+def miscounted(columns: int, cells: int, model: str = "the header") -> str:
     return (
-        f"the header has {columns} columns but this row has {cells}. Give it one cell for each, "
+        f"{model} has {columns} columns but this row has {cells}. Give it one cell for each, "
         "and put quotes around a cell that holds the separator."
     )
-
-
-def _by_number(wanted: Sequence[str]) -> bool:
-    return bool(wanted) and all(name.strip().isdecimal() for name in wanted)
 
 
 def _ends_in_answers(rows: list[list[str]]) -> bool:
     """Whether even the first row is a question, options and the right one's letter, as in MMLU."""
     last = max(place for place, cell in enumerate(rows[0]) if cell)
-    lettered = [row[last].upper() in set(ascii_uppercase[: max(0, last - 1)]) for row in rows]
+    letters = set(ascii_uppercase[: max(0, last - 1)])
+    lettered = [[*filter(None, row)][-1].upper() in letters for row in rows]
     is_name = re.fullmatch(r"\w*", rows[0][0], re.ASCII)
     return last > 2 and lettered[0] and not is_name and are_few(lettered.count(False), len(rows))

@@ -39,8 +39,9 @@ def takes_items(kind: type[Study]) -> bool:
 
 def column_pairs(texts: Sequence[str]) -> dict[str, str]:
     """What --column gives."""
-    pairs = {ours.strip(): theirs for ours, _, theirs in (text.partition("=") for text in texts)}
-    if len(pairs) < len(texts) or not all([*pairs, *pairs.values()]):
+    parts = (text.partition("=") for text in texts)
+    pairs = {ours.strip(): theirs for ours, equals, theirs in parts if equals and ours.strip()}
+    if len(pairs) < len(texts):
         raise BridgelensError("Give --column as OURS=THEIRS, such as question=stem, once for each.")
     return pairs
 
@@ -57,12 +58,13 @@ def read_items(
         )
     columns = {tables.column_name(ours): str(theirs) for ours, theirs in columns.items()}
     source = Source(data, encoding)
-    written = tables.as_written(source, list(columns.values()))
+    written = tables.as_written(source, [name for name in columns.values() if name])
     if len(written) > MAX_ITEMS:
         raise BridgelensError(f"{source} is over the limit of {MAX_ITEMS:,} items. Use a sample.")
 
-    mapped = {ours: tables.column_name(theirs) for ours, theirs in columns.items()}
-    names = {name: name for name in written if name not in mapped.values()} | mapped
+    mapped = {ours: tables.column_name(theirs) for ours, theirs in columns.items() if theirs}
+    taken = {*columns, *mapped.values()}  # OURS with no THEIRS is not read
+    names = {name: name for name in written if name not in taken} | mapped
     whole = tables.tidy(source, written)[list(names.values())].set_axis(list(names), axis=1)
     for _ in range(_MOST_READINGS):  # A study may name one fault at a time.
         table = tables.sound(source, whole).copy()
@@ -81,7 +83,19 @@ def read_items(
             "with a column that the study's manual names on the left."
         )
     source.notes += [f"In {source.name}, {note}" for note in table.attrs.get("notes", ())]
-    source.finish(len(table), tables.unread(written, (names[ours] for ours in read)))
+    parts = [
+        names[ours] + part for ours in read for part in table.attrs.get("parts", {}).get(ours, [""])
+    ]
+    unread = tables.unread(source, written, parts)
+    source.finish(len(table), unread)
+    if "passage" not in (*columns, *read):
+        likely = (
+            name for name in unread if name.rpartition(".")[2] in table.attrs.get("passages", ())
+        )
+        source.notes += [
+            f"To put {name!r} before each question, give --column passage={name}."
+            for name in likely
+        ]
     found = Reading(file=source.name, encoding=source.encoding, columns=columns, notes=source.notes)
     return settings, found
 

@@ -2,42 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+import pandas as pd
 
 from bridgelens import BridgelensError
 from bridgelens.designs.probing import Example
 
 from . import conll, probe_labels, tables
-from .cells import Pairs
-from .probe_rows import examples_in, of_words
-from .sources import Source
+from .probe_rows import examples_in, of_words, unpacked
+from .sources import JSON_SUFFIXES, Source
 
-UNLABELLED = "?"
 _TEXTS = ("text", "messages", "conversations", "conversation", "chat")
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """What a saved probe was fitted on, as far as that is known."""
+
+    columns: Mapping[str, str] = field(default_factory=dict)
+    form: str = ""
+    classes: Collection[str] = ()
 
 
 @dataclass(frozen=True)
 class Layout:
     """The user's names for columns, and how to read them."""
 
-    text: str | None = None
-    label: str | None = None
-    span: str | None = None
-    types: str | None = None
-    groups: str | None = None
-    start: str | None = None
+    text: str | int | None = None
+    label: str | int | None = None
+    span: str | int | None = None
+    types: str | int | None = None
+    groups: str | int | None = None
+    start: str | int | None = None
     keep_spaces: bool = False
-    needs_labels: bool = True
-    """If not, a file without them gives `UNLABELLED` examples."""
+    fitted: Fitted | None = None
+    """For a saved probe, whose columns are then the defaults. A label may then be missing: ""."""
 
     def named(self) -> dict[str, str]:
-        """The columns that must be there, by their role."""
-        label = self.label or ("label" if self.needs_labels else None)
-        names = {"text": self.text, "label": label, "span": self.span, "type": self.types}
+        """The columns that the user named, by their role."""
+        names = {"text": self.text, "label": self.label, "span": self.span, "type": self.types}
         names |= {"group": self.groups, "start": self.start}
-        return {role: name for role, name in names.items() if name}
+        return {role: str(name) for role, name in names.items() if name not in (None, "")}
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,8 @@ class Labelled:
     source: str
     notes: list[str]
     task: str
+    columns: dict[str, str]
+    form: str
 
 
 class _File(NamedTuple):
@@ -55,13 +65,15 @@ class _File(NamedTuple):
     examples: list[Example]
     rows: int
     """Its rows or sentences, with the malformed ones."""
-    label: str | None
+    columns: dict[str, str]
+    form: str
     how: str
     unread: Sequence[str] = ()
 
     def __str__(self) -> str:
         read_as = f", read as {self.source.encoding}," * bool(self.source.encoding)
-        of = f" of {self.label!r}" * bool(self.label)
+        label = self.columns.get("label", "")
+        of = (f" of column {label}" if label.isdecimal() else f" of {label!r}") * bool(label)
         return f"{self.source.name}{read_as} has {len(self.examples)} examples{of}. {self.how}"
 
 
@@ -69,28 +81,40 @@ def read_labelled(
     data: Any, test: Any, layout: Layout, encoding: str | None = None, task: str | None = None
 ) -> Labelled:
     """The examples of a file, and of any test file after them."""
-    files = []
+    files: list[_File] = []
+    classes = set(layout.fitted.classes if layout.fitted else ())
     for given in [data] if test is None else [data, test]:
         source = Source(given, encoding)
         file = (_conll if source.suffix in conll.SUFFIXES else _table)(source, layout)
+        if layout.fitted and layout.fitted.form not in ("", file.form):
+            raise BridgelensError(
+                f"The probe was fitted on {layout.fitted.form}, but {source} gives {file.form}. "
+                "Give it the same: --span names the parts, or they are lists of words. To use the "
+                "probe otherwise, copy its file out of the run folder."
+            )
         task = task or probe_labels.inferred_task(source, file.examples)
-        if task == "regression" and file.label:
-            file = file._replace(examples=probe_labels.as_amounts(source, file.examples))
+        if task == "regression":
+            examples = probe_labels.as_amounts(source, file.examples, not layout.fitted)
+        elif classes:
+            examples = probe_labels.as_classes(source, file.examples, classes)
+        else:
+            examples, classes = file.examples, {example.label for example in file.examples}
+            probe_labels.require_one_spelling([file[:2]], "label")
         source.finish(file.rows - len(source.faults), file.unread)
-        files.append(file)
-    for field in ["group"] if task == "regression" else ["label", "group"]:
-        probe_labels.require_one_spelling([file[:2] for file in files], field)
+        files.append(file._replace(examples=examples))
+    probe_labels.require_one_spelling([file[:2] for file in files], "group")
 
-    examples = files[0].examples
+    first, examples = files[0], files[0].examples
     for file in files[1:]:
-        if _form(file.examples[0]) != _form(examples[0]):
+        if (file.form, _form(file.examples[0])) != (first.form, _form(examples[0])):
             raise BridgelensError(
                 f"{file.source} differs from the training file in having types, a span or chats. "
                 "Give both the same columns."
             )
         examples = examples + [example._replace(held_out=True) for example in file.examples]
     notes = [note for file in files for note in file.source.notes]
-    return Labelled(examples, " The test split is given: ".join(map(str, files)), notes, str(task))
+    told = " The test split is given: ".join(map(str, files))
+    return Labelled(examples, told, notes, str(task), first.columns, first.form)
 
 
 def read_examples(data: Any, *columns: Any, **options: Any) -> tuple[list[Example], str]:
@@ -104,49 +128,82 @@ def _form(example: Example) -> tuple[bool, bool]:
 
 
 def _conll(source: Source, layout: Layout) -> _File:
-    if layout.span or layout.types or layout.groups or layout.start:
+    if (named := layout.named()).keys() - {"text", "label"}:
         raise BridgelensError("A CoNLL file has fixed columns. Choose only its --label.")
-    sentences, label = conll.read(source, layout.text, layout.label)
+    usual = layout.fitted.columns if layout.fitted else None
+    sentences, label = conll.read(source, named.get("text"), named.get("label"), usual)
     examples = [example for words in sentences for example in of_words(words)]
     how = "Each word is its own type, and sentences stay whole in the split."
-    return _File(source, examples, len(sentences) + len(source.faults), label, how)
+    rows = len(sentences) + len(source.faults)
+    return _File(source, examples, rows, named | {"label": label}, "parts of texts", how)
 
 
 def _table(source: Source, layout: Layout) -> _File:
-    named = layout.named()
-    written = tables.as_written(source, list(named.values()) or ["text"], demanded=bool(named))
-    columns = {role: tables.column_name(name) for role, name in named.items()}
-    columns.setdefault("text", next((name for name in _TEXTS if name in written), "text"))
-    tables.require_columns(source, written, [columns["text"]])
-    for role in ("label", "span", "type", "group", "start"):
-        is_free = role in written and role not in columns.values()
-        if is_free and (role != "start" or "span" in columns):
-            columns.setdefault(role, role)
+    try:
+        written, columns = _columns(source, layout)
+    except BridgelensError as error:
+        if not source.encoding or source.suffix in (".csv", *JSON_SUFFIXES):
+            raise
+        raise BridgelensError(
+            f"{error}\nIf it has a word on each line, as CoNLL-2003 has, end its name in .conll."
+        ) from None
     if "start" in columns and "span" not in columns:
         raise BridgelensError("--start says where a span begins. Name the spans with --span.")
 
-    unread = tables.unread(written, columns.values())
+    unread = tables.unread(source, written, columns.values())
+    is_numbered = source.path and "0" not in written and all(map(str.isdecimal, written))
     written = written[list(columns.values())].set_axis(list(columns), axis=1)
     rows = len({*written.index, *source.faults})
+    labels = written["label"].tolist() if "label" in columns else [""] * len(written)
+    cells = unpacked(written["text"].tolist(), labels, source.suffix in JSON_SUFFIXES)
+    written[["text", "label"]] = pd.DataFrame(list(cells), written.index, dtype=object)
     table = tables.tidy(source, written, spaces=("text", "span") if layout.keep_spaces else ())
-    table = tables.filled(source, table, {k: name for k, name in columns.items() if k != "start"})
-    examples = _examples(source, table, written["text"].loc[table.index].tolist())
-    label = named.get("label", columns.get("label"))
-    return _File(source, examples, rows, label, _described(columns, examples[0]), unread)
+    optional = ("start", "label") if layout.fitted else ("start",)
+    table = tables.filled(source, table, {k: v for k, v in columns.items() if k not in optional})
+    if is_numbered and len(table) and table.index[0] == written.index[0]:
+        classes = layout.fitted.classes if layout.fitted else ()
+        if probe_labels.is_heading(table["label"].tolist(), classes):
+            source.leave_out(table.index[0], "it looks like a header: no other row has its label.")
+            table = tables.sound(source, table)
+
+    examples = _examples(source, table, written["text"].loc[table.index].tolist(), layout)
+    first = examples[0]
+    in_parts = "span" in columns or (not first.chat and type(table["text"][first.line]) is list)
+    form = f"{'parts of' if in_parts else 'whole'} {'chats' if first.chat else 'texts'}"
+    return _File(source, examples, rows, columns, form, _described(columns, first), unread)
 
 
-def _examples(source: Source, table: Any, written: list[Any]) -> list[Example]:
+def _columns(source: Source, layout: Layout) -> tuple[pd.DataFrame, dict[str, str]]:
+    """The table, and its column for each role: as named, as a saved probe had it, or as usual."""
+    fitted, named = layout.fitted, layout.named()
+    if fitted is None:
+        named.setdefault("label", "label")
+        roles = ["text", "span", "type", "group", "start"]
+    else:
+        roles = ["text", "label", *["span", "start"] * (not fitted.form.startswith("whole"))]
+    usual = {role: tables.column_name(name) for role, name in (fitted or Fitted()).columns.items()}
+    names = {
+        role: (usual.get(role, role), *(_TEXTS if role == "text" else [role])) for role in roles
+    }
+    written = tables.as_written(source, list(({"text": names["text"]} | named).values()))
+    tables.reach(source, written, (some[0] for role, some in names.items() if role in usual))
+
+    columns = {role: tables.column_name(name) for role, name in named.items()}
+    for role, some in names.items():
+        free = [name for name in some if name in written and name not in columns.values()]
+        if free and (role != "start" or "span" in columns):
+            columns.setdefault(role, free[0])
+    tables.require_columns(source, written, [columns.setdefault("text", names["text"][0])])
+    return written, columns
+
+
+def _examples(source: Source, table: Any, written: list[Any], layout: Layout) -> list[Example]:
     roles, rows, spaced = list(table), [], []
     cells = zip(*(table[role].tolist() for role in roles), strict=True)
     for line, values, text in zip(table.index.tolist(), cells, written, strict=True):
         row = dict(zip(roles, values, strict=True))
-        if "label" not in row:
-            by_word = isinstance(row["text"], list) and isinstance(row["text"][0], str)
-            row["label"] = [UNLABELLED] * len(row["text"]) if by_word else UNLABELLED
-        if isinstance(text, list):
-            text = [dict(part) if isinstance(part, Pairs) else part for part in text]
         try:
-            rows.append(examples_in(line, row, text))
+            rows.append(examples_in(line, row, text, not layout.fitted))
         except ValueError as error:
             source.leave_out(line, str(error))
             continue

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from typing import Any
 
 from bridgelens import BridgelensError
 from bridgelens.designs.probing import Example
@@ -37,6 +39,14 @@ def inferred_task(source: Source, examples: Sequence[Example]) -> str:
         len(values) <= MOST_CLASSES or (is_numbering and len(values) <= len(examples) / 2)
     )
     task, other = ("classification", "regression")[:: 1 if are_names or len(values) < 3 else -1]
+    # As `probes.train` does, give up on classes of which most would have one example.
+    could_be_classes = len(counts) <= max(MOST_CLASSES, len(examples) / 2)
+    if task == "regression" and could_be_classes and (why := _no_amounts(source, examples)):
+        source.notes.append(
+            f"The labels look like numbers, but classification was chosen, since regression "
+            f"cannot read them. {why}"
+        )
+        return "classification"
     source.notes.append(
         f"The labels look like numbers, with {len(values)} values from {min(values):g} to "
         f"{max(values):g}, and {task} was chosen. For the other, give --task {other}."
@@ -44,8 +54,22 @@ def inferred_task(source: Source, examples: Sequence[Example]) -> str:
     return task
 
 
-def as_amounts(source: Source, examples: Sequence[Example]) -> list[Example]:
-    """The examples whose label is a number, which is then spelled as Python does."""
+def _no_amounts(source: Source, examples: Sequence[Example]) -> str | None:
+    """Why regression would refuse the file, if it would."""
+    trial = copy.copy(source)
+    trial.faults = dict(source.faults)
+    try:
+        trial.require_few_faults(len({e.line for e in as_amounts(trial, examples)}))
+    except BridgelensError as error:
+        return str(error)
+    return None
+
+
+def as_amounts(source: Source, examples: Sequence[Example], needed: bool = True) -> list[Example]:
+    """The examples whose label is a number, which is then spelled as Python does.
+
+    If labels are not `needed`, the other examples stay, with none.
+    """
     labels = dict.fromkeys(example.label for example in examples)
     numbers = {label: value for label in labels if (value := _number(label)) is not None}
     if commas := [label for label in numbers if "," in label]:
@@ -57,12 +81,50 @@ def as_amounts(source: Source, examples: Sequence[Example]) -> list[Example]:
             )
     if _TOTAL.fullmatch(examples[-1].text):
         source.leave_out(examples[-1].line, "it is a row of totals.")
-    for example in examples:
-        if example.label not in numbers:
+    others = [example for example in examples if example.label not in numbers]
+    if needed:
+        for example in others:
             source.leave_out(example.line, f"the label {example.label!r:.40} is not a number.")
-    return [
-        e._replace(label=repr(numbers[e.label])) for e in examples if e.line not in source.faults
-    ]
+    elif words := [example.label for example in others if example.label]:
+        source.notes.append(
+            f"In {source.name}, {len(words)} labels are no numbers, and are not scored: "
+            f"{_listed(words)}."
+        )
+    kept = (example for example in examples if example.line not in source.faults)
+    return [e._replace(label=str(numbers.get(e.label, ""))) for e in kept]
+
+
+def as_classes(
+    source: Source, examples: Sequence[Example], classes: Collection[str]
+) -> list[Example]:
+    """The examples with each label spelled as its class is: true as True, and 1.0 as 1."""
+    keyed = {_label_key(name): name for name in classes}
+    labels = [example.label for example in examples if example.label]
+    spelled = {x: x if x in classes else keyed.get(_label_key(x), x) for x in set(labels)}
+    if unknown := [label for label in labels if spelled[label] not in classes]:
+        told = (
+            f"In {source.name}, {len(unknown)} of the {len(labels)} labels are none of the probe's "
+            f"classes: {_listed(unknown)}. Those are {_listed(classes)}."
+        )
+        # Two schemes may share a name or two, as parts of speech and relations do "det".
+        if 2 * len(unknown) > len(labels):
+            raise BridgelensError(f"{told} Spell them alike, or name another column with --label.")
+        source.notes.append(f"{told} Such examples count as errors.")
+    return [e._replace(label=spelled.get(e.label, "")) for e in examples]
+
+
+def is_heading(labels: Sequence[Any], classes: Collection[str]) -> bool:
+    """Whether the first label is the column's name: a word that no other row has."""
+    first = labels[0]
+    if not isinstance(first, str) or not first or _number(first) is not None or not labels[2:]:
+        return False
+    others = {label for label in (*labels[1:], *classes) if isinstance(label, str)}
+    return _label_key(first) not in map(_label_key, others)
+
+
+def _listed(labels: Iterable[str]) -> str:
+    names = [f"{name!r:.40}" for name, _ in Counter(labels).most_common()]
+    return ", ".join(names[:10]) + f" and {len(names) - 10} more" * (len(names) > 10)
 
 
 def require_one_spelling(files: Iterable[tuple[Source, Sequence[Example]]], field: str) -> None:

@@ -11,21 +11,43 @@ from typing import Any
 from bridgelens.designs.literals import literal
 from bridgelens.designs.probing import Example
 
+from .cells import Pairs
 from .probe_labels import spelled_number
+from .sources import are_few
 
 _ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's
 _WORD_CHARACTER = re.compile(r"\w")
+_WORDS = re.compile(r"""\s*\[\s*['"]""")
 
 
-def examples_in(line: int, row: dict[str, Any], written: Any) -> list[Example]:
+def unpacked(texts: list[Any], labels: list[Any], has_lists: bool) -> Iterator[tuple[Any, Any]]:
+    """Each text and label, as a list again if CSV held it as text.
+
+    A text may also be one that looks like a list. So it takes a chat, a list of labels, or words
+    in nearly every row of a format that `has_lists` not.
+    """
+    worded = sum(type(text) is str and bool(_WORDS.match(text)) for text in texts)
+    are_words = not has_lists and are_few(len(texts) - worded, len(texts))
+    for text, label in zip(texts, labels, strict=True):
+        if parts := _list_in(text):
+            tags = _list_in(label)
+            if are_words or tags or _is_chat(parts):
+                text, label = parts, (not _is_chat(parts) and tags) or label
+        if isinstance(text, list):
+            text = [dict(part) if isinstance(part, Pairs) else part for part in text]
+        yield text, label
+
+
+def _list_in(cell: Any) -> list[Any] | None:
+    if type(cell) is not str or not (cell := cell.strip()).startswith("["):
+        return None
+    found = literal(cell, strip=False) or literal(cell.replace("\xa0", " "), strip=False)
+    return found if isinstance(found, list) else None
+
+
+def examples_in(line: int, row: dict[str, Any], written: Any, needs_labels: bool) -> list[Example]:
     """`written` is the text before it was tidied. A ValueError says what is wrong with the row."""
-    text, label, chat = row["text"], row["label"], None
-    if type(text) is str and text[0] == "[":  # CSV holds a list as text
-        parsed = literal(text), literal(label) if type(label) is str else None
-        if _is_chat(parsed[0]):
-            text = written = parsed[0]
-        elif all(isinstance(part, list) and part for part in parsed):
-            text, label = parsed
+    text, label, chat = row["text"], row.get("label") or "", None
     if not all(type(cell) is str for role, cell in row.items() if role not in ("text", "label")):
         raise ValueError("a cell holds more than one value. Correct it.")
     if _is_chat(text):
@@ -40,13 +62,21 @@ def examples_in(line: int, row: dict[str, Any], written: Any) -> list[Example]:
             Example(line, text, start, stop, label, row.get("type", span), row.get("group"), chat)
         ]
 
+    if isinstance(text, list) and type(label) is str:
+        if label:
+            raise ValueError(
+                "the text is a list, but has one label. Give one for each word, or join the words. "
+                "A text that only looks like a list needs JSON Lines."
+            )
+        label = [""] * len(text)
     if not (isinstance(text, list) and isinstance(label, list)):
         raise ValueError("the text or the label holds more than one value. Correct it.")
     if len(text) != len(label) or "span" in row:
         raise ValueError(
             f"there are {len(text)} words and {len(label)} labels. Give one each, and no span."
         )
-    if not all(type(cell) is str and cell.strip() for cell in (*text, *label)):
+    is_text = all(type(cell) is str for cell in (*text, *label))
+    if not (is_text and all(map(str.strip, text + label * needs_labels))):
         raise ValueError("a word or label is empty, or is more than one value. Correct it.")
     words = [(line, word, tag) for word, tag in zip(text, label, strict=True)]
     return list(of_words(words, row.get("type"), row.get("group")))
@@ -63,7 +93,8 @@ def of_words(
 
 
 def _is_chat(cell: Any) -> bool:
-    return type(cell) is list and bool(cell) and all(isinstance(part, dict) for part in cell)
+    are_dicts = type(cell) is list and all(isinstance(part, dict) for part in cell)
+    return are_dicts and any("role" in part or "from" in part for part in cell)
 
 
 def _until_reply(chat: list[dict[str, Any]]) -> list[dict[str, str]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,9 +11,11 @@ from typing import TYPE_CHECKING, Any
 import bridgelens as bl
 from bridgelens.designs.probing import Probing
 from bridgelens.designs.probing.examples import by_input, collect, count
+from bridgelens.identity import digest
 
 from . import studies, terminal
-from .probe_files import UNLABELLED, Layout, read_labelled
+from .probe_files import Fitted, Layout, read_labelled
+from .probe_resuming import begun, fitted_on
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -71,18 +74,33 @@ def probe(
         options: Those of `experiments.run`, such as `seed`, `out` and `device`.
     """
     layout = Layout(text, label, span, types, groups, start, keep_spaces)
-    found = read_labelled(data, test, layout, encoding, task)
-    probes = probes or ("ridge" if found.task == "regression" else None)
     listed = {"sites": sites, "probes": probes}
     settings = {k: [v] if isinstance(v, str) else v for k, v in listed.items() if v is not None}
+    if any(name != "ridge" for name in settings.get("probes", ())):
+        task = task or "classification"
+    found = read_labelled(data, test, layout, encoding, task)
     more = {"pool": pool, "controls": controls, "baselines": baselines, "erase": erase}
     given = vars(found) | settings | more | {"keep_spaces": keep_spaces}
+    given["examples_hash"] = digest(None, json.dumps(found.examples).encode())[:16]
+    if found.task == "regression":
+        given.setdefault("probes", ["ridge"])
     study = studies.validate(Probing, given, "The command")
-    terminal.Logger(quiet=not options.get("progress", True)).say(found.source)
+    logger = terminal.Logger(quiet=not options.get("progress", True))
 
     from .runner import run
 
-    result = run(study, model=model, n=count(found.examples) if n is None else n, **options)
+    options |= {"model": model, "n": count(found.examples) if n is None else n}
+    is_new = test is not None or encoding or keep_spaces or task == "regression"
+    could_be_first = isinstance(data, str | Path) and not is_new and erase in (0, 5)
+    first = layout if could_be_first else None
+    study, options["out"] = begun(study, data, first, settings.get("probes"), options)
+    logger.say(study.source)
+    if study._is_first:
+        logger.warn(
+            "An earlier version began this run, so it has no baselines or erasure, and only equal "
+            "texts are kept together by default. For today's method, give --out a new folder."
+        )
+    result = run(study, **options)
     if best := study.best_linear(result.trials):
         bl.probes.save(best[1], result.folder / f"{best[0]}.safetensors")
     return result
@@ -109,17 +127,19 @@ def apply_probe(
         probe: Its file, or the folder of the run that made it.
         data: A file, a DataFrame or a `datasets.Dataset`. It needs no labels.
         model: A hub name, a folder or the result of `bl.load`. A probe that lies in its run folder
-            takes this, the next two and `keep_spaces` from the run. Any other needs all three.
+            takes this, the next two, its columns and `keep_spaces` from the run. Any other needs
+            these three.
         site: Where the probe reads.
         pool: Of an example's tokens, the "last", the "first" or their "mean".
         text: The column of texts, lists of words or chats.
-        label: The column of labels, to be shown beside the predictions.
+        label: The column of labels, to be shown beside the predictions. Any may be empty.
         span: The column of the parts to probe.
         start: The column of the character at which each span starts.
         encoding: That of the file, such as "cp1250".
         keep_spaces: Whether the model reads the spaces around a text.
         device: Such as "cpu" or "cuda:1". By default the best present.
     """
+    import numpy as np
     import pandas as pd
 
     path, made = _saved(Path(probe).expanduser())
@@ -130,13 +150,15 @@ def apply_probe(
             f"{path} lies in no run folder. Say how it was fitted, with --model, --site and --pool."
         )
     keep_spaces = keep_spaces or settings.get("keep_spaces", False)
-    layout = Layout(text, label, span, start=start, keep_spaces=keep_spaces, needs_labels=False)
-    task = "classification" if hasattr(fitted, "classes_") else "regression"
+    classes = {str(name): name for name in getattr(fitted, "classes_", np.array([])).tolist()}
+    known = Fitted(*fitted_on(settings), classes=list(classes))
+    layout = Layout(text, label, span, start=start, keep_spaces=keep_spaces, fitted=known)
+    task = "classification" if classes else "regression"
     found, logger = read_labelled(data, None, layout, encoding, task), terminal.Logger(quiet=False)
     for note in found.notes:
         logger.warn(note)
 
-    loaded = _loaded(model, made, device)
+    loaded = _loaded(model, made, path, device)
     if made and loaded._hash({}) != made.fingerprint:
         logger.warn(f"The probe was fitted on other weights than these, those of {made.model}.")
     examples = [example for some in by_input(found.examples) for example in some]
@@ -150,10 +172,12 @@ def apply_probe(
     table["predicted"] = fitted.predict(x)
     if hasattr(fitted, "predict_proba"):
         table[[f"p({name})" for name in fitted.classes_]] = fitted.predict_proba(x)
-    if (table["label"] == UNLABELLED).all():
+    if not any(labels := [example.label for example in examples]):
         del table["label"]
-    elif task == "regression":
-        table["label"] = table["label"].astype(float)
+    elif classes:
+        table["label"] = pd.Series([classes.get(x, x or None) for x in labels], dtype=object)
+    else:
+        table["label"] = [float(x or "nan") for x in labels]
     return table.sort_values("line", kind="stable", ignore_index=True)
 
 
@@ -176,7 +200,9 @@ def _saved(path: Path) -> tuple[Path, Manifest | None]:
     return path, None
 
 
-def _loaded(model: str | Path | bl.Model | None, made: Manifest | None, device: Any) -> bl.Model:
+def _loaded(
+    model: str | Path | bl.Model | None, made: Manifest | None, path: Path, device: Any
+) -> bl.Model:
     if isinstance(model, bl.Model):
         return model
     options: dict[str, Any] = {"device": device}
@@ -184,5 +210,19 @@ def _loaded(model: str | Path | bl.Model | None, made: Manifest | None, device: 
         options |= {"dtype": made.dtype, "date": made.day}
         options["chat_template_kwargs"] = made.chat_template_kwargs
         if model is None:
-            return bl.load(made.model, revision=made.revision, **options)
+            return bl.load(_model_of(made, path), revision=made.revision, **options)
     return bl.load(os.fspath(model or ""), **options)
+
+
+def _model_of(made: Manifest, probe: Path) -> str:
+    """The run's model. A folder was named from where the command stood, often above the run."""
+    if not made.held:
+        if made.revision:  # Only a model from the hub has one.
+            return made.model
+        for home in (*probe.resolve().parents, Path()):
+            if any((folder := home / Path(made.model).expanduser()).glob("*config.json")):
+                return str(folder)
+    where = "held in Python" if made.held else f"in the folder {made.model}, which is not here"
+    raise bl.BridgelensError(
+        f"The probe was fitted on a model {where}. Give it with --model, or in Python model=."
+    )

@@ -160,10 +160,13 @@ def apply(
     if "label" in table:
         from bridgelens.probes.scores import r2
 
-        true, predicted = table["label"], table["predicted"]
+        scored = table.dropna(subset="label")
+        true, predicted = scored["label"], scored["predicted"]
+        which = f"{len(scored)} examples" + f" with labels, of {len(table)}" * (
+            len(scored) < len(table)
+        )
         if true.dtype.kind == "f":
-            terminal.say(f"R² on {len(table)} examples: {r2(true.to_numpy(), predicted):.3f}")
+            terminal.say(f"R² on {which}: {r2(true.to_numpy(), predicted.to_numpy()):.3f}")
         else:
-            right = (true == predicted.astype(str)).mean()
-            terminal.say(f"Accuracy on {len(table)} examples: {right:.1%}")
+            terminal.say(f"Accuracy on {which}: {(true == predicted.astype(object)).mean():.1%}")
     terminal.say(f"Predictions: {out}")

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import io
 import json
 import re
-import warnings
-import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -17,19 +14,19 @@ import pyarrow as pa
 
 from bridgelens import BridgelensError
 
-from . import headers, sources
-from .cells import TOO_DEEP, Pairs, as_text
+from . import headers
+from .cells import TOO_DEEP, Pairs
 from .sources import Source
 
 _WRAPPERS = ("examples", "items", "rows", "data", "questions", "scenarios")
-_MOST_INFLATED = 10
-"""How many times the limit on a file a compressed one may hold."""
 
 # The JSON readers of pandas and pyarrow rewrite numbers, and refuse a whole file for one bad line
 # or for a column of mixed types.
 _JSON = json.JSONDecoder(
     parse_int=str, parse_float=str, parse_constant=str, object_pairs_hook=Pairs
 )
+ROWS_OPEN = re.compile(rf'(?i)(?:\A|"(?:{"|".join(_WRAPPERS)})"\s*:)\s*\[(?=\s*\{{)')
+"""Where an array of rows begins."""
 _GAP = re.compile(r"[\s,]*")
 _NEXT_RECORD = re.compile(r"\n(?=[^\s}\]])|(?<=\})\n(?=\s*\{)")
 
@@ -58,46 +55,53 @@ def from_json(source: Source, text: str) -> pd.DataFrame:
 
 def _array(source: Source, text: str) -> list[tuple[int, Any]] | None:
     """The rows by number, if the file is one array, which may lie in an object."""
-    rows = None
-    if text.lstrip().startswith("[") and text.endswith("]"):
-        try:
-            rows = _values(text.replace("[", " ", 1)[:-1])
-        except (ValueError, RecursionError) as error:
-            raise source.error(getattr(error, "lineno", 1), _not_json(error)) from None
-    elif text.lstrip().startswith("{"):
-        with suppress(ValueError, RecursionError):  # JSON Lines, or a fault that they will name
-            lists = (v for k, v in _JSON.decode(text) if k.casefold() in _WRAPPERS)
+    rows, opening = None, text.lstrip()[:1]
+    try:
+        if opening == "[" and text.endswith("]"):
+            rows = [value for _, value in values(text.replace("[", " ", 1)[:-1])]
+        elif opening == "{" or ROWS_OPEN.match(text):
+            pairs = _JSON.decode(text)
+            lists = (v for k, v in pairs if k.casefold() in _WRAPPERS)
             rows = next((v for v in lists if type(v) is list and _opens_with_object(v)), None)
+            if rows is not None:
+                source.beside = {headers.column_name(k): v for k, v in pairs if v is not rows}
+    except (ValueError, RecursionError) as error:
+        # A fault in an array spoils all that follows it. One in JSON Lines spoils its own line.
+        is_first = isinstance(error, json.JSONDecodeError) and error.msg != "Extra data"
+        if opening == "[" or (is_first and ROWS_OPEN.search(text, 0, getattr(error, "pos", 0) + 1)):
+            raise source.error(getattr(error, "lineno", 1), _not_json(error)) from None
     if rows is None:
         return None
     source.unit = "row"
     return list(enumerate(rows, 1))
 
 
-def _opens_with_object(values: list[Any]) -> bool:
-    return not values or isinstance(values[0], Pairs)
+def _opens_with_object(rows: list[Any]) -> bool:
+    return not rows or isinstance(rows[0], Pairs)
 
 
 def _lines(text: str) -> list[tuple[int, Any]]:
     """Each value by the line where it begins, or what is wrong with it."""
-    records, line = [], 1
+    with suppress(ValueError, RecursionError):
+        return list(values(text))
+    records: list[tuple[int, Any]] = []
+    line = 1
     for piece in _NEXT_RECORD.split(text):
-        begins = line + piece.count("\n", 0, len(piece) - len(piece.lstrip()))
         try:
-            records += [(begins, value) for value in _values(piece)]
+            records += [(line + at - 1, value) for at, value in values(piece)]
         except (ValueError, RecursionError) as error:
             records.append((line + getattr(error, "lineno", 1) - 1, ValueError(_not_json(error))))
         line += piece.count("\n") + 1
     return records
 
 
-def _values(text: str) -> list[Any]:
-    """JSON values one after another, with or without commas."""
-    values, end = [], 0
+def values(text: str, end: int = 0) -> Iterator[tuple[int, Any]]:
+    """JSON values one after another from `end` on, with or without commas, and their lines."""
+    line, start = 1, 0
     while (gap := _GAP.match(text, end)) and gap.end() < len(text):
-        value, end = _JSON.raw_decode(text, gap.end())
-        values.append(value)
-    return values
+        line, start = line + text.count("\n", start, gap.end()), gap.end()
+        value, end = _JSON.raw_decode(text, start)
+        yield line, value
 
 
 def _not_json(error: Exception) -> str:
@@ -114,7 +118,7 @@ def from_parquet(source: Source, data: bytes) -> pd.DataFrame:
         about = file.metadata
         source.require_cells(about.num_rows * about.num_columns)
         parts = map(about.row_group, range(about.num_row_groups))
-        _require_size(source, sum(part.total_byte_size for part in parts))
+        source.require_unpacked(sum(part.total_byte_size for part in parts))
         return _from_arrow(source, file.read())
     except (pa.ArrowException, OSError, ValueError) as error:
         raise BridgelensError(f"{source} is damaged ({error}). Export it again.") from None
@@ -169,38 +173,3 @@ def _framed(source: Source, columns: Sequence[tuple[str, list[Any]]]) -> pd.Data
     cells = {n: pd.Series(c, dtype=object) for n, (_, c) in zip(names, columns, strict=True) if n}
     table = pd.DataFrame(cells)
     return table.set_axis(range(1, len(table) + 1))
-
-
-def from_workbook(source: Source, data: bytes, wanted: Sequence[str]) -> pd.DataFrame:
-    """The first sheet that names the wanted columns, or else the first that holds a table."""
-    source.unit = "row"
-    try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            _require_size(source, sum(part.file_size for part in archive.infolist()))
-        with warnings.catch_warnings(action="ignore"):  # openpyxl's, about styles
-            options = {"header": None, "dtype": object, "na_filter": False, "engine": "openpyxl"}
-            sheets = pd.read_excel(io.BytesIO(data), sheet_name=None, **options)
-    except BridgelensError:
-        raise
-    except Exception as error:  # whatever the zip, XML and workbook readers raise
-        raise BridgelensError(
-            f"{source} is a damaged workbook, or an archive ({error}). Save it as CSV or xlsx."
-        ) from None
-    source.require_cells(sum(sheet.size for sheet in sheets.values()))
-
-    ranked = []
-    for name, sheet in sheets.items():
-        opening = sheet.head(headers.SAMPLED_ROWS).map(as_text).to_numpy().tolist()
-        start = headers.naming(rows := list(enumerate(opening)), wanted)
-        (agreeing, _), guess = headers.fullest(rows)
-        ranked.append((start is None, agreeing < 2, name, guess if start is None else start))
-    _, _, name, start = min(ranked, key=lambda sheet: sheet[:2])
-    if len(sheets) > 1:
-        source.notes.append(f"Of the {len(sheets)} sheets of {source.name}, {name!r} was read.")
-    grid = sheets[name].map(as_text).astype(object)
-    return headers.headed(source, grid.set_axis(range(1, len(grid) + 1)).iloc[start:], wanted)
-
-
-def _require_size(source: Source, size: int) -> None:
-    if size > (limit := _MOST_INFLATED * sources.MAX_BYTES):
-        raise BridgelensError(f"{source} unpacks to over {limit >> 20} MB. Use a sample.")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import codecs
-import json
 import os
 import re
 from collections.abc import Iterable
@@ -17,6 +16,9 @@ from .differences import bullets
 MAX_BYTES = 200 * 2**20
 MAX_CELLS = 20_000_000
 FEW_ROWS, FEW_SHARE = 3, 0.02
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_MOST_INFLATED = 10
+"""How many times the limit on a file a compressed one may hold."""
 _MOST_NAMED = 20
 _RECODE = "Save the file as UTF-8, or name a table's encoding with --encoding."
 
@@ -59,6 +61,8 @@ class Source:
         self.counted = "rows"
         """What a fault spoils."""
         self.faults: dict[int, str] = {}
+        self.beside: dict[str, Any] = {}
+        """What a JSON object holds beside its array of rows."""
         self.notes: list[str] = []
         """What the user must hear, in the terminal and in the report."""
 
@@ -79,40 +83,52 @@ class Source:
 
     def text(self, data: Any) -> str:
         """Its bytes as text, with "\\n" line ends."""
-        from bs4 import UnicodeDammit
-
-        if not data:
-            raise BridgelensError(f"{self} is empty. Export it again.")
-        # These are tried in turn. A detector that weighs them takes some valid UTF-8 for cp1252.
-        likely, named = [json.detect_encoding(data), "cp1252"], self._named_encoding
-        found = named or UnicodeDammit(data, user_encodings=likely).original_encoding or "utf-8"
-        try:
-            text, self.encoding = data.decode(found), codecs.lookup(found).name
-        except LookupError:
-            raise BridgelensError(f"{found!r} is no encoding. Give one such as cp1250.") from None
-        except ValueError as error:
-            line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
-            raise self.error(line, f"the encoding is not {found}. {_RECODE}") from None
-
+        text = self._decoded(data) if data else ""
         # Files that were joined end to end have a byte-order mark at the start of each part.
         text = text.replace("\r\n", "\n").replace("\r", "\n")
         text = re.sub("(?m)^\ufeff+", "", text) if "\ufeff" in text else text
         if "\0" in text:
             line = text.count("\n", 0, text.index("\0")) + 1
-            raise self.error(line, f"there is a NUL character. {_RECODE}")
+            raise self.error(line, f"there is a NUL character, as in utf-16-le. {_RECODE}")
         if not text.strip():
-            raise BridgelensError(f"{self} is empty but for spaces. Export it again.")
-        if not (named or found.startswith("utf")):
-            shown = re.search(r"[^\s,;]{0,15}[^\0-\x7f][^\n,;]{0,25}", text)
+            raise BridgelensError(f"{self} is empty. Export it again.")
+        if not (text.isascii() or str(self.encoding).startswith("utf")):
+            # Garbling turns one letter into several, so the longest run shows it best.
+            at = max(re.finditer(r"[^\0-\x7f]+", text), key=lambda run: len(run[0])).start()
+            before = re.split(r"[\s,;]", text[max(0, at - 15) : at])[-1]
+            shown = before + re.split(r"[\n,;]", text[at : at + 26])[0]
             self.notes.append(
-                f"{self.name} is not UTF-8, and was read as {self.encoding}, which gives "
-                f"{shown and shown[0]!r}. Is that garbled? {_RECODE}"
+                f"{self.name} may be garbled: it was read as {self.encoding}, which gives "
+                f"{shown!r}. Is that wrong? {_RECODE}"
             )
         return text
+
+    def _decoded(self, data: Any) -> str:
+        from bs4 import UnicodeDammit
+
+        if (named := self._named_encoding) is None:
+            # These are tried in turn. A detector that weighs them takes some UTF-8 for cp1252.
+            found = UnicodeDammit(data, user_encodings=["utf-8", "cp1252"])
+            if found.unicode_markup and found.contains_replacement_characters:
+                raise BridgelensError(f"The encoding of {self} is damaged or unknown. {_RECODE}")
+            self.encoding = codecs.lookup(str(found.original_encoding)).name
+            return str(found.unicode_markup)
+        try:
+            self.encoding = codecs.lookup(named).name
+            return data.decode(named)
+        except LookupError:
+            raise BridgelensError(f"{named!r} is no encoding. Give one such as cp1250.") from None
+        except ValueError as error:
+            line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
+            raise self.error(line, f"the encoding is not {named}. {_RECODE}") from None
 
     def require_cells(self, count: int) -> None:
         if count > MAX_CELLS:
             raise BridgelensError(f"{self} is over the limit of {MAX_CELLS:,} cells. Use a sample.")
+
+    def require_unpacked(self, size: int) -> None:
+        if size > (limit := _MOST_INFLATED * MAX_BYTES):
+            raise BridgelensError(f"{self} unpacks to over {limit >> 20} MB. Use a sample.")
 
     def error(self, line: int, problem: str) -> BridgelensError:
         return line_error(str(self), line, problem, self.unit)

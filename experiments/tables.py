@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bridgelens import BridgelensError
+from bridgelens.designs.literals import literal
 
-from .cells import MAX_DEPTH, tidied
-from .headers import column_name
-from .sources import Source, line_error
+from .cells import MAX_DEPTH, Pairs, tidied
+from .headers import Wanted, column_name
+from .sources import JSON_SUFFIXES, Source, line_error
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -54,13 +55,13 @@ def read_text(path: str | Path, limit: int | None = None) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def as_written(source: Source, wanted: Sequence[str] = (), *, demanded: bool = True) -> DataFrame:
+def as_written(source: Source, wanted: Wanted = ()) -> DataFrame:
     """The cells as they stand, under each `column_name`.
 
-    The `wanted` columns show where the header is. They must be there if `demanded`, and may have
-    dots that lead into nested cells.
+    The `wanted` columns show where the header is. Those that have one name must be there, or
+    within `reach`.
     """
-    from . import delimited, records
+    from . import delimited, records, workbooks
 
     data = source.bytes() if source.path else b""
     if not source.path:
@@ -68,27 +69,33 @@ def as_written(source: Source, wanted: Sequence[str] = (), *, demanded: bool = T
     elif data.startswith(b"PAR1") and (data.endswith(b"PAR1") or source.suffix == ".parquet"):
         table = records.from_parquet(source, data)
     elif data.startswith(b"PK\x03\x04"):
-        table = records.from_workbook(source, data, wanted)
+        table = workbooks.read(source, data, wanted)
     elif data.startswith((b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"\xff\xff\xff\xff", b"ARROW1")):
         raise BridgelensError(
             f"{source} is an old workbook, an archive or Arrow. Save it as CSV, xlsx or Parquet."
         )
     else:
         text = source.text(data)
-        is_json = source.suffix in (".json", ".jsonl", ".ndjson") or re.match(
-            r'[\s\[]*\{\s*"', text
-        )
+        is_json = source.suffix in JSON_SUFFIXES or re.match(r'[\s\[]*\{\s*"', text)
         table = records.from_json(source, text) if is_json else delimited.read(source, text, wanted)
 
-    for name in map(column_name, wanted):
-        outer, *path = name.split(".")
-        if name not in table and path and outer in table:
-            table[name] = tidy(source, table[[outer]])[outer].apply(_within, path=path)
-    if demanded and len(table.columns):
-        require_columns(source, table, wanted)
+    demanded = [name for name in wanted if isinstance(name, str)]
+    reach(source, table, demanded)
+    if len(table.columns):
+        require_columns(source, table, demanded)
     if table.empty:
         source.require_few_faults(0)
     return table.rename_axis(source.unit)
+
+
+def reach(source: Source, table: DataFrame, names: Iterable[str]) -> None:
+    """Add the columns that dots find in nested cells, or that a JSON object has beside its rows."""
+    for name in [name for name in map(column_name, names) if name not in table]:
+        outer, *path = name.split(".")
+        if outer in table:
+            table[name] = tidy(source, table[[outer]], [outer])[outer].apply(_within, path=path)
+        elif name in source.beside:
+            table[name] = [source.beside[name]] * len(table)
 
 
 def require_columns(source: Source, table: DataFrame, wanted: Sequence[str]) -> None:
@@ -100,10 +107,18 @@ def require_columns(source: Source, table: DataFrame, wanted: Sequence[str]) -> 
         )
 
 
-def unread(table: DataFrame, read: Iterable[str]) -> list[str]:
-    """The other columns. One counts as read if a part of it is."""
-    used = {part for name in read for part in (name, name.partition(".")[0])}
-    return [name for name in table if name not in used]
+def unread(source: Source, table: DataFrame, read: Iterable[str]) -> list[str]:
+    """The other columns. Of one that is read in part, the other parts."""
+    read, names = set(read), []
+    outers = {name.partition(".")[0] for name in read} - read
+    for name in dict.fromkeys([*table, *source.beside]):
+        if name in outers and name in table:
+            keys = (key for cell in table[name].tolist() for key in _parts(cell))
+            names += [f"{name}.{key}" for key in dict.fromkeys(keys)]
+        else:
+            names.append(name)
+    used = read | {".".join(name.split(".")[:2]) for name in read}
+    return [name for name in dict.fromkeys(names) if name not in used]
 
 
 def tidy(source: Source, table: DataFrame, spaces: Collection[str] = ()) -> DataFrame:
@@ -144,6 +159,12 @@ def sound(source: Source, table: DataFrame) -> DataFrame:
 
 def _within(cell: Any, path: Sequence[str]) -> Any:
     for key in path:
-        parts = cell.items() if isinstance(cell, dict) else ()
-        cell = next((part for name, part in parts if column_name(name) == key), None)
+        cell = _parts(cell).get(key)
     return cell
+
+
+def _parts(cell: Any) -> dict[str, Any]:
+    if isinstance(cell, str) and cell.startswith("{"):
+        cell = literal(cell, strip=False)
+    parts = dict(cell) if isinstance(cell, dict | Pairs) else {}
+    return {column_name(str(name)): part for name, part in parts.items()}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from decimal import Decimal
 from string import ascii_uppercase as LETTERS
 from typing import Any
 
@@ -11,6 +13,7 @@ STATED = {"answer_from_0": 0, "answer_from_1": 1, "answer_as_text": None}
 """Columns whose names say how to read them, with the number of the first option."""
 _SLACK = 0.02
 """The share of rows by which a reading may trail the best one, and still be in the running."""
+_VALUE = re.compile(r"[$€£¥]?\s?(-?\d*\.\d++|-?\d++(?:,\d\d?\b)?+)(?![.,/]\d)")
 
 
 def resolve(items: list[dict[str, Any]], column: str) -> list[str]:
@@ -24,15 +27,26 @@ def resolve(items: list[dict[str, Any]], column: str) -> list[str]:
     elif any(_number(item["answer"]) is not None for item in open_):
         first = _inferred(open_, column)
     else:
-        return []
+        first = None
     if first is None:
-        return []
+        return _by_value(open_, is_stated=column in STATED)
     for item in open_:
         place = _place(item, first)
         # What is no place must not pass for an option's text.
         unfit = f"{item['answer']}, counted from {first}"
         item["answer"] = unfit if place is None else f"({LETTERS[place]})"
     return [f"the answers were read as places, counted from {first}."] * (column not in STATED)
+
+
+def _by_value(items: list[dict[str, Any]], is_stated: bool) -> list[str]:
+    """The answer 4 is the option "4.0", or else "4 km". `Item` finds one that is spelled alike."""
+    notes: list[str] = []
+    for item in items:
+        if item["answer"] not in item["options"] and len(places := _valued(item)) == 1:
+            if not (is_stated or notes or _VALUE.fullmatch(option := item["options"][places[0]])):
+                notes.append(f"answers such as {item['answer']} were read as {option!r:.40}.")
+            item["answer"] = f"({LETTERS[places[0]]})"
+    return notes
 
 
 def _inferred(items: list[dict[str, Any]], column: str) -> int | None:
@@ -64,9 +78,23 @@ def _place(item: dict[str, Any], first: int | None) -> int | None:
         return number - first if number is not None and 0 <= number - first < len(options) else None
     if number is None:
         return -1
-    return options.index(item["answer"]) if item["answer"] in options else None
+    places = [options.index(item["answer"])] if item["answer"] in options else _valued(item)
+    return -1 if places[1:] else next(iter(places), None)
+
+
+def _valued(item: dict[str, Any]) -> list[int]:
+    """The places of the options that are the answer's number, or else that begin with it."""
+
+    def value(found: re.Match[str] | None) -> Decimal | None:
+        return Decimal(found[1].replace(",", ".")) if found else None
+
+    if (number := value(_VALUE.fullmatch(item["answer"]))) is None:
+        return []
+    options = list(enumerate(item["options"][: len(LETTERS)]))
+    whole = [place for place, option in options if value(_VALUE.fullmatch(option)) == number]
+    return whole or [place for place, option in options if value(_VALUE.match(option)) == number]
 
 
 def _number(answer: str) -> int | None:
-    digits = answer.removesuffix(".0")
+    digits = re.sub(r"\.0+$", "", answer)
     return int(digits) if digits.isdecimal() and len(digits) < 20 else None

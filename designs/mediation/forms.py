@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 COLUMNS = {
     "question": ("question", "input", "prompt"),
-    "passage": ("passage", "context", "article", "paragraph", "story"),
+    "passage": ("passage",),
     "options": ("options", "choices"),
     "answer": (
         *("answer", "target", "correct", "correct_answer", "answer_key", "answerkey"),
@@ -26,6 +26,9 @@ COLUMNS = {
     ),
     "family": ("family", "task", "category", "subject"),
 }
+_PASSAGES = ("passage", "context", "article", "paragraph", "para", "story", "task_prefix")
+"""What may be a passage, or as well an id or a remark. The user is told how to have it read."""
+_QUESTION_PARTS = (".stem", ".text", ".choices", ".options")
 _SCORED = ("mc1_targets", "target_scores")
 _LAST_RESORTS = {"options": _SCORED, "answer": ("answer_index",)}
 _OPTION_COLUMN = re.compile(r"(?:option|choice|answer)(?!s)_?([a-z]|\d{1,2})|([a-z])")
@@ -48,7 +51,12 @@ def from_table(table: DataFrame) -> list[dict[str, Any]]:
     notes = answers.resolve(items, named.get("answer", "answer"))
     if len(items) >= 10 and all(item.get("answer") == "(A)" for item in items):
         notes.append("every answer is (A), and options keep their order. Shuffle them.")
-    table.attrs.update(read=[*named.values(), *apart], notes=notes)
+    if "passage" in named and "passage" not in table.attrs.get("named", ()):
+        notes.append(
+            "'passage' was put before each question. If it is none, give --column passage="
+        )
+    parts = {named["question"]: _QUESTION_PARTS}
+    table.attrs.update(read=[*named.values(), *apart], parts=parts, passages=_PASSAGES, notes=notes)
     return items
 
 
@@ -148,7 +156,9 @@ def _with_passage(item: dict[str, Any]) -> dict[str, Any]:
     passage = item.pop("passage", "")
     lines = passage if isinstance(passage, list) else [passage]
     if not all(isinstance(line, str) for line in lines):
-        raise ValueError("the passage is not text. Name its part, as in --column passage=a.b")
+        raise ValueError(
+            "the passage is not text. Give --column passage=a.b for a part, or passage= for none"
+        )
     if (passage := "\n".join(lines)) not in item["question"]:
         item["question"] = f"{passage}\n\n{item['question']}"
     return item

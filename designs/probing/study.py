@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, model_serializer, model_validator
 
 from ..study import Report, Stage, Study
 from .examples import Example, dealt
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 LINEAR = ("logistic", "ridge", "mean-difference")
+_FIRST_SETTINGS = ("source", "sites", "probes", "pool", "controls")
 
 
 class Probing(Study):
@@ -24,6 +25,9 @@ class Probing(Study):
         examples: Left out of the protocol. A run holds them as rows, and their hash.
         source: Where the examples came from, in which encoding, and which columns gave what.
         notes: What else there is to know about how they were read.
+        examples_hash: Tells two data sets of one name and size apart.
+        columns: The file's column for each role, such as `span`.
+        form: Whether the examples are whole texts, whole chats, or parts of either.
         keep_spaces: Whether the texts kept the spaces around them.
         task: Whether labels are classes or amounts.
         sites: Where to probe.
@@ -38,6 +42,9 @@ class Probing(Study):
     examples: Sequence[Any] = Field((), exclude=True, repr=False)
     source: str = ""
     notes: tuple[str, ...] = ()
+    examples_hash: str = ""
+    columns: dict[str, str] = Field(default_factory=dict)
+    form: str = ""
     keep_spaces: bool = False
     task: Literal["classification", "regression"] = "classification"
     sites: tuple[str, ...] = Field(("hook_embed", "blocks.*.hook_resid_post"), min_length=1)
@@ -48,6 +55,13 @@ class Probing(Study):
     controls: int = Field(3, ge=1, le=100)
     baselines: bool = True
     erase: int = Field(5, ge=0, le=100)
+    _is_first: bool = False
+    """Whether it goes on with a run of the first release, whose settings and stages it then has."""
+
+    @model_serializer(mode="wrap")
+    def _stored(self, handler: Any) -> dict[str, Any]:
+        settings = handler(self)
+        return {name: settings[name] for name in _FIRST_SETTINGS} if self._is_first else settings
 
     @model_validator(mode="after")
     def _coherent(self) -> Probing:

@@ -224,10 +224,50 @@ def test_mmlus_own_files_have_no_header():
 
 def test_a_passage_comes_once_and_before_its_question():
     rows = [
-        {"context": "It rains.", "question": q, "answer": True} for q in ("Wet?", "It rains. Wet?")
+        {"passage": "It rains.", "question": q, "answer": True} for q in ("Wet?", "It rains. Wet?")
     ]
     questions = [item.question for item in planned("quiz.json", json.dumps(rows)).study.items]
     assert questions == ["It rains.\n\nWet?", "It rains. Wet?"]
+
+
+def mapped(data, **columns):
+    return protocol.plan("cue-mediation", {"items": data, "items_columns": columns})
+
+
+@pytest.mark.parametrize("name", ["context", "story", "article", "question.para", "task_prefix"])
+def test_what_may_be_a_passage_is_listed_and_read_only_when_named(name):
+    row = {"question": {"stem": "Wet?"}, "answer": True}
+    task = {"examples": [row]}
+    holder = {"question.para": row["question"], "task_prefix": task}.get(name, row)
+    holder[name.removeprefix("question.")] = "It rains."
+    files = [saved("task.json", json.dumps(task))]
+    files += [saved("task.csv", pd.DataFrame([row]).to_csv())] * (holder is not task)
+    for file in files:
+        plan = mapped(file)
+        assert plan.study.items[0].question == "Wet?"
+        assert f"were not read: {name!r}." in plan.reading.notes[0]
+        assert f"--column passage={name}" in plan.reading.notes[1]
+        plan = mapped(file, passage=name)
+        assert (plan.study.items[0].question, plan.reading.notes) == ("It rains.\n\nWet?", [])
+
+
+def test_a_column_called_passage_is_announced_and_can_be_turned_off():
+    data = pd.DataFrame([{"passage": "17", "question": "Wet?", "answer": True}])
+    assert "--column passage=" in mapped(data).reading.notes[0]
+    assert mapped(data, **items.column_pairs(["passage="])).study.items[0].question == "Wet?"
+
+
+def test_mmlus_first_rows_are_kept_or_named():
+    rest = "Which one?,w,x,y,z,C\n" * 4
+    assert asked(planned("a.csv", "Is it?,yes,no,,,B\n" + rest))[0] == (
+        "Is it?",
+        ("yes", "no"),
+        "(B)",
+    )
+    assert (
+        "line 1: an option is empty"
+        in planned("b.csv", "Is it?,,x,y,z,B\n" + rest).reading.notes[1]
+    )
 
 
 def numeric(answers, options=("1", "2", "3", "4"), **columns):
@@ -246,6 +286,20 @@ def test_a_number_that_could_be_an_index_or_an_option_needs_the_users_word():
     assert numeric([1, 2, 3], answer_from_0="answer") == "BCD"
     assert numeric([1, 2, 3], answer_as_text="answer") == "ABC"
     assert numeric([1, 2, 3], ["4", "3", "2", "1"], answer_from_1="answer") == "ABC"
+
+
+@pytest.mark.parametrize("form", ["{}.0", "{}.00", "{},0", "{} km", "${}", "{}%"])
+def test_options_that_are_or_begin_with_the_number_rival_its_place(form):
+    options = [form.format(number) for number in (4, 3, 2, 1)]
+    with pytest.raises(BridgelensError, match="index or an option"):
+        numeric([1, 2, 3, 4], options)
+    assert numeric([1, 2, 3, 4], options, answer_as_text="answer") == "DCBA"
+    assert numeric([1, 2, 3, 4], options, answer_from_1="answer") == "ABCD"
+
+
+def test_a_number_is_not_the_start_of_a_longer_one():
+    assert numeric([1, 2, 3, 4], ["4.5 km", "30", "2,000", "1/2"]) == "ABCD"
+    assert numeric([20, 1.5], ["1.50", "20 km", "1.5 km"]) == "BA"
 
 
 def test_a_column_of_numbers_that_fits_one_reading_alone_is_read_so():

@@ -242,13 +242,19 @@ def test_amounts_are_read_as_spreadsheets_write_them(labelled):
     assert "line 5: the label 'n/a' is not a number" in found.notes[1]
     for labels in (["1,500", "2,250", "3"], ["1,5", "2.5", "3"]):
         with pytest.raises(BridgelensError, match="decimals or thousands"):
-            labelled(column(labels))
+            labelled(column(labels), task="regression")
+
+
+def test_numbers_that_regression_cannot_read_are_classes_if_they_could_be(labelled):
+    found = labelled(column(["NA"] * 5 + [0, 0.5, 1] * 20))
+    assert (found.task, len(found.examples)) == ("classification", 65)
+    assert "'NA' is not a number" in found.notes[0]
+    with pytest.raises(BridgelensError, match="'NA' is not a number"):
+        labelled(column(["NA"] * 5 + [n / 7 for n in range(60)]))
 
 
 def test_a_test_file_must_agree_with_the_training_file():
     train = pd.DataFrame({"text": ["a", "b"], "label": ["yes", "no"]})
     assert [e.held_out for e in read_labelled(train, train[:1], Layout()).examples] == [0, 0, 1]
-    with pytest.raises(BridgelensError, match="'Yes' looks like 'yes'"):
-        read_labelled(train, train.assign(label="Yes"), Layout())
     with pytest.raises(BridgelensError, match="same columns"):
         read_labelled(train, train.assign(type="t"), Layout())

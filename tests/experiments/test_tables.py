@@ -1,9 +1,11 @@
 import csv
+import datetime
 import io
 import json
 import random
 import unicodedata
 
+import openpyxl
 import pandas as pd
 import pytest
 
@@ -39,13 +41,13 @@ SAVED = {
     "workbook with a margin": written("to_excel", startrow=2, startcol=1),
     "json with no breaks": "".join(map(json.dumps, RECORDS)),
     "json from jq": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+    "json with no indent": "\n".join(json.dumps(record, indent=0) for record in RECORDS),
     "json with a last comma": json.dumps(RECORDS)[:-1] + ",]",
     "json in an object": json.dumps({"about": {"tags": ["a"]}, "Data": RECORDS}, indent=0),
     "spaces before a quote": CLEAN.replace('\n"', '\n  "'),
     "clean": CLEAN,
     **{
-        encoding: CLEAN.encode(encoding)
-        for encoding in ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+        encoding: CLEAN.encode(encoding) for encoding in ["utf-8-sig", "utf-16", "utf-32", "cp1252"]
     },
     "decomposed accents": unicodedata.normalize("NFD", CLEAN),
     "no-break spaces": CLEAN.replace(" ", "\xa0"),
@@ -136,6 +138,8 @@ def test_whatever_the_csv_module_writes_is_read_back(tmp_path, separator):
         ("text,label\na,b\nc,\nd,\n", "line 3: 'label' is empty .*\n2 of the 3 rows .*\n  line 4"),
         ('text,label\na,b\n"open,c\nd,e\n', "line 3: a quoted cell is malformed"),
         ("text,label\na\0,b\n", "line 2: there is a NUL"),
+        (CLEAN.encode("utf-16-le"), "as in utf-16-le.* --encoding"),
+        (b"\xef\xbb\xbf", "is empty"),
         (b"PAR1 cut off PAR1", "is damaged"),
         (b"\xd0\xcf\x11\xe0", "old workbook"),
         (b"PK\x03\x04", "workbook"),
@@ -183,7 +187,8 @@ def test_valid_utf_8_is_never_taken_for_another_encoding(tmp_path):
 def test_another_code_page_is_read_when_named_and_pointed_out_when_not(tmp_path, text, encoding):
     content = f"text,label\n{text},a".encode(encoding)
     table, source = leniently(tmp_path, content, encoding=encoding)
-    assert (list(table["text"]), source.encoding, source.notes) == ([text], encoding, [])
+    assert (list(table["text"]), source.encoding) == ([text], encoding)
+    assert f"read as {encoding}, which gives {text!r}" in source.notes[0]
     (note,) = leniently(tmp_path, content)[1].notes
     garbled = text.encode(encoding).decode("cp1252")
     assert f"read as cp1252, which gives {garbled!r}" in note and "--encoding" in note
@@ -236,6 +241,53 @@ def test_columns_without_a_header_go_by_number(tmp_path):
     assert "no header" in source.notes[0]
     table, _ = leniently(tmp_path, pd.DataFrame(ROWS).to_csv(), ["0", "1"])
     assert table.to_numpy().tolist() == ROWS
+
+
+@pytest.mark.parametrize("suffix", ["csv", "xlsx"])
+def test_without_a_header_the_first_rows_count_though_they_are_emptier(tmp_path, suffix):
+    rows = pd.DataFrame([["g", 1, "", "First."], *[["g", 0, "*", "Bad."]] * 3])
+    content = written(
+        {"csv": "to_csv", "xlsx": "to_excel"}[suffix], rows, header=False, index=False
+    )
+    assert list(leniently(tmp_path, content, ["4", "2"])[0]["4"]) == ["First.", *["Bad."] * 3]
+
+
+def test_without_a_header_a_short_first_row_is_named(tmp_path):
+    table, source = leniently(tmp_path, "Title\n" + "One.,x\n" * 3, ["1", "2"])
+    assert list(table.index) == [2, 3, 4] and "line 1: the usual row has 2" in source.notes[1]
+
+
+@pytest.mark.parametrize("opening", ["[\n", '{"about": "us", "rows": [\n'])
+@pytest.mark.parametrize("end", ["", '{"text": "cu'])
+def test_an_array_that_is_cut_off_is_refused(tmp_path, opening, end):
+    with pytest.raises(BridgelensError, match=r"not JSON .* Correct it\.$"):
+        leniently(tmp_path, opening + f"{json.dumps(RECORDS[0])},\n" * 20 + end)
+
+
+@pytest.mark.parametrize(
+    ("content", "encoding", "shown"),
+    [
+        (b"it\x92s,a\n" + "café,b".encode(), None, "cafÃ©"),
+        ("café,b".encode(), "cp1250", "cafĂ©"),
+        ("これは、猫です。,b".encode("shift_jis"), None, ""),
+    ],
+)
+def test_text_that_is_not_read_as_utf_is_shown_at_its_worst(tmp_path, content, encoding, shown):
+    table, source = leniently(tmp_path, b"text,label\n" + content, encoding=encoding)
+    assert "may be garbled" in source.notes[0]
+    assert f"gives {shown or table['text'].iloc[0]!r}" in source.notes[0]
+
+
+def test_a_workbooks_dates_are_dates_and_its_formats_are_pointed_out(tmp_path):
+    book, noon = openpyxl.Workbook(), datetime.datetime(2020, 3, 1, 12)
+    for row in [["text", "label"], [7, 0.1], [noon.date(), noon]]:
+        book.active.append(row)
+    book.active["B2"].number_format = "0%"
+    book.save(file := io.BytesIO())
+    table, source = leniently(tmp_path, file.getvalue())
+    assert table.to_numpy().tolist() == [["7", "0.1"], ["2020-03-01", "2020-03-01 12:00:00"]]
+    assert "3 of its numbers" in source.notes[0] and "B2 has '0%'" in source.notes[0]
+    assert leniently(tmp_path, written("to_excel"))[1].notes == []
 
 
 def test_a_workbook_gives_the_sheet_that_has_the_columns(tmp_path):
