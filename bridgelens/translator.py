@@ -61,8 +61,8 @@ class Translator(nn.Module):
         self.register_buffer("outputs", outputs)
         self._layers, self._heads, self._models = tuple(map(tuple, layers)), heads, models
 
-    def extra_repr(self) -> str:
-        return " to ".join(self._models)
+    def __repr__(self) -> str:
+        return f"<Translator from {' to '.join(self._models)}>"
 
     def _fields(self) -> dict[str, Any]:
         more = {"layers": self._layers, "heads": self._heads, "models": self._models}

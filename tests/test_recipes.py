@@ -99,17 +99,20 @@ def test_attribution_patching(recipe):
 
 def test_a_trained_subspace(recipe):
     page = recipe("subspace")
-    ctx, choices = (cell.cell_contents for cell in reversed(page.held_out.__closure__))
-    base = torch.tensor([[*row, *page.model.encode(" to")] for row in ctx.tokens("base")])
-    bridge, axis = page.model.bridge(), page.direction / page.direction.norm()
+    (ctx, choices), [direction] = page.test, page.trained.edges[0].subspace
+    base, other = (
+        torch.tensor([[*row, *page.model.encode(" to")] for row in ctx.tokens(agent)])
+        for agent in ("base", "source")
+    )
+    bridge, axis = page.model.bridge(), direction / direction.norm()
     with torch.no_grad():
-        source = bridge.run_with_cache(torch.tensor(ctx.tokens("source")))[1][page.site][:, -1]
+        source = bridge.run_with_cache(other)[1][page.site][:, -1]
 
         def interchange(x, hook):
             x[:, -1] += ((source - x[:, -1]) @ axis)[:, None] * axis
 
         logits = bridge.run_with_hooks(base, fwd_hooks=[(page.site, interchange)])
-    close(page.trained, difference(page, logits, choices))
+    close(-page.found[:, 0].detach(), difference(page, logits, choices))
 
 
 def test_a_steering_vector(recipe):
