@@ -40,12 +40,22 @@ def frozen_by_the_release(tmp_path, monkeypatch):
     return departures
 
 
-@pytest.mark.parametrize("name", [*sorted(designs.STUDIES.keys() - {"probe"}), "own", "subclass"])
+@pytest.mark.parametrize("name", sorted(designs.STUDIES.keys() - {"probe"}))
 def test_what_the_release_froze_matches_unless_the_study_computes_otherwise(
     frozen_by_the_release, name
 ):
-    changed = RECORD["editions"].get(name, 1) > 1
+    changed = RECORD["editions"][name] > 1
     assert bool(frozen_by_the_release(name)) == changed
+
+
+@pytest.mark.parametrize("edition", [1, 2])
+@pytest.mark.parametrize("name", ["own", "subclass"])
+def test_a_users_frozen_study_matches_until_the_probes_that_it_imports_change(
+    frozen_by_the_release, monkeypatch, name, edition
+):
+    editions, read = dict.fromkeys(RECORD["editions"], 1) | {"probes": edition}, study_code._read
+    monkeypatch.setattr(study_code, "_read", lambda file: read(file) | {"editions": editions})
+    assert frozen_by_the_release(name) == ["the study's code"] * (edition > 1)
 
 
 @pytest.mark.parametrize("edited", ["stats.py", "training.py", "study.py"])
