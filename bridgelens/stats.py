@@ -1,4 +1,4 @@
-"""Estimates over episodes: bootstrap intervals, paired tests and Holm's correction.
+"""Estimates over episodes: intervals, paired tests and Holm's correction.
 
 Every function takes one value (or one row of values) per episode, the unit that was sampled, so
 average repeated readouts within an episode first. Episodes with a missing or non-finite value are
@@ -7,21 +7,24 @@ left out and counted. What cannot be estimated is NaN, and `note` says why.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from math import nan
+from math import inf, nan
+from operator import itemgetter
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from .bounds import Codes, Floats, Spread, clopper_pearson, gaffke, influences, spread, worth
 from .errors import BridgelensError
 
-__all__ = ["Estimate", "bootstrap", "holm", "kappa", "mean", "paired", "rate"]
+__all__ = ["Estimate", "bootstrap", "holm", "kappa", "mean", "paired", "percentile", "rate"]
 
-Floats = NDArray[np.float64]
-
-_FEWEST = 4  # With fewer episodes, the resampled means are little more than the data's range.
+_FEWEST = 4  # Fewer episodes say next to nothing of their spread.
 _CELLS = 100_000  # Values resampled at a time, which bounds the memory used.
+_PERCENTILE = ContextVar("percentile", default=False)
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,20 @@ class Estimate:
     p: float = nan
 
 
+@contextmanager
+def percentile() -> Iterator[None]:
+    """Within this block, intervals are percentile bootstraps and a paired test is a plain t-test.
+
+    These cover less than they state, and ignore `clusters`. They are for repeating analyses that
+    used them.
+    """
+    token = _PERCENTILE.set(True)
+    try:
+        yield
+    finally:
+        _PERCENTILE.reset(token)
+
+
 def bootstrap(
     values: ArrayLike,
     statistic: Callable[[Floats], ArrayLike],
@@ -52,90 +69,83 @@ def bootstrap(
     level: float = 0.95,
     resamples: int = 10_000,
     seed: int = 0,
+    clusters: ArrayLike | None = None,
 ) -> Estimate:
-    """A function of means, such as a ratio, with its percentile interval over resampled episodes.
+    """A function of means, such as a ratio, with a jackknife interval that allows for skew.
 
     Args:
         values: A table `[episode, column]`.
         statistic: Maps the columns' means, `[column, ...]`, to `[...]`. For the ratio of two
             means it is `lambda means: means[0] / means[1]`.
         level: The share that the interval covers, between 0 and 1.
-        resamples: How many times the episodes are resampled.
-        seed: Seeds the resampling.
+        resamples: How many random draws an interval takes, if it takes any.
+        seed: Seeds those draws.
+        clusters: What episodes share, such as templates or words: a label for each episode, or a
+            table `[episode, kind]`. The interval then covers drawing those anew too.
     """
-    if not 0 < level < 1 or resamples < 1:
-        raise BridgelensError(
-            f"An interval needs a level between 0 and 1 and at least one resample, "
-            f"not {level} and {resamples}."
-        )
-    table = np.asarray(values, dtype=float)
-    if table.ndim != 2:
-        raise BridgelensError(f"Give one row per episode, not values of shape {table.shape}.")
-    kept = table[np.isfinite(table).all(axis=1)]
-    n = len(kept)
-    if n == 0:
-        return Estimate(nan, note="no episode has a value")
-    missing = f"{len(table) - n} of {len(table)} episodes missing" if n < len(table) else ""
-    with np.errstate(divide="ignore", invalid="ignore"):
-        estimate = float(np.asarray(statistic(kept.mean(axis=0))))
-        draws = np.asarray(statistic(_resampled_means(kept, resamples, seed)))
-    result = Estimate(estimate, n=n, note=missing)
-    if not np.isfinite(estimate):
-        return _noted(replace(result, estimate=nan), "undefined on these episodes")
-    if n < _FEWEST:
-        return _noted(result, f"no interval from fewer than {_FEWEST} episodes")
-    if not np.isfinite(draws).all():
-        return _noted(result, "no interval: undefined on some resamples")
-    low, high = np.quantile(draws, [(1 - level) / 2, (1 + level) / 2]).tolist()
-    if high - low <= 1e-12 * max(1.0, abs(estimate)):
-        return _noted(result, "no interval: the episodes do not vary")
-    return replace(result, low=low, high=high)
+    return _estimated(values, statistic, level, resamples, seed, clusters)[0]
 
 
 def mean(
-    values: ArrayLike, *, level: float = 0.95, resamples: int = 10_000, seed: int = 0
+    values: ArrayLike,
+    *,
+    level: float = 0.95,
+    resamples: int = 10_000,
+    seed: int = 0,
+    clusters: ArrayLike | None = None,
 ) -> Estimate:
-    """The mean over episodes, with its percentile bootstrap interval.
+    """The mean over episodes, with Student's interval widened to allow for skew.
 
     Args:
         values: One number for each episode.
         level: The share that the interval covers, between 0 and 1.
-        resamples: How many times the episodes are resampled.
-        seed: Seeds the resampling.
+        resamples: How many random draws an interval takes, if it takes any.
+        seed: Seeds those draws.
+        clusters: What episodes share, such as templates or words: a label for each episode, or a
+            table `[episode, kind]`. The interval then covers drawing those anew too.
     """
     column = _per_episode(values)[:, None]
-    return bootstrap(column, lambda means: means[0], level=level, resamples=resamples, seed=seed)
+    return _estimated(column, itemgetter(0), level, resamples, seed, clusters)[0]
 
 
 def rate(
-    values: ArrayLike, *, level: float = 0.95, resamples: int = 10_000, seed: int = 0
+    values: ArrayLike,
+    *,
+    level: float = 0.95,
+    resamples: int = 10_000,
+    seed: int = 0,
+    clusters: ArrayLike | None = None,
 ) -> Estimate:
     """The mean of shares between 0 and 1.
 
-    Where the bootstrap has no interval to give, as at a rate of 0 or 1, the interval is Clopper
-    and Pearson's exact one, with each episode as a single trial.
+    If each is 0 or 1, the interval is Clopper and Pearson's exact one. Otherwise it is Gaffke's,
+    which extends that to any shares.
 
     Args:
         values: One share for each episode, such as 1 for a right answer and 0 for a wrong
             one.
         level: The share that the interval covers, between 0 and 1.
-        resamples: How many times the episodes are resampled.
-        seed: Seeds the resampling.
+        resamples: How many random draws an interval takes, if it takes any.
+        seed: Seeds those draws.
+        clusters: What episodes share, such as templates or words: a label for each episode, or a
+            table `[episode, kind]`. The interval then covers drawing those anew too.
     """
-    from scipy.special import betaincinv
-
     shares = _per_episode(values)
     kept = shares[np.isfinite(shares)]
     if ((kept < 0) | (kept > 1)).any():
         raise BridgelensError("A rate takes shares between 0 and 1. Use `mean` for other values.")
-    result = mean(shares, level=level, resamples=resamples, seed=seed)
-    if result.n == 0 or np.isfinite(result.low):
+    result, error = _estimated(shares[:, None], itemgetter(0), level, resamples, seed, clusters)
+    if result.n == 0 or (_PERCENTILE.get() and np.isfinite(result.low)):
         return result
-    hits, misses, tail = kept.sum(), (1 - kept).sum(), (1 - level) / 2
-    low = float(betaincinv(hits, misses + 1, tail)) if hits else 0.0
-    high = float(betaincinv(hits + 1, misses, 1 - tail)) if misses else 1.0
-    note = result.note.rpartition("; ")[0]  # Drop the reason for having no interval.
-    return _noted(replace(result, low=low, high=high, note=note), "exact interval")
+    tail = (1 - level) / 2
+    weight = worth(error, result.n, tail) if error and clusters is not None else 1.0
+    result = replace(result, note=result.note.partition("no interval")[0].removesuffix("; "))
+    if _PERCENTILE.get() or np.isin(kept, (0, 1)).all():
+        low, high = clopper_pearson(weight * kept.sum(), weight * (1 - kept).sum(), tail)
+    else:
+        low, high = gaffke(kept, weight, tail), 1 - gaffke(1 - kept, weight, tail)
+    result = replace(result, low=low, high=high)
+    return _noted(result, "exact interval") if _PERCENTILE.get() else result
 
 
 def paired(
@@ -145,17 +155,20 @@ def paired(
     level: float = 0.95,
     resamples: int = 10_000,
     seed: int = 0,
+    clusters: ArrayLike | None = None,
 ) -> Estimate:
-    """The mean of `first - second` on the same episodes, with the p of a paired t-test.
+    """The mean of `first - second` on the same episodes, with the p that its interval implies.
 
-    Where every episode differs by the same amount t is undefined, and p is the exact sign test's.
+    No p is below the exact sign test's for episodes that all agree.
 
     Args:
         first: One number for each episode.
         second: The numbers to subtract, for the same episodes in the same order.
         level: The share that the interval covers, between 0 and 1.
-        resamples: How many times the episodes are resampled.
-        seed: Seeds the resampling.
+        resamples: How many random draws an interval takes, if it takes any.
+        seed: Seeds those draws.
+        clusters: What episodes share, such as templates or words: a label for each episode, or a
+            table `[episode, kind]`. The interval then covers drawing those anew too.
     """
     from scipy.special import stdtr
 
@@ -165,14 +178,17 @@ def paired(
             f"A paired test needs the same episodes twice, not {len(first)} and {len(second)}."
         )
     with np.errstate(invalid="ignore"):
-        differences = first - second
-    result = mean(differences, level=level, resamples=resamples, seed=seed)
+        gaps = first - second
+    result, error = _estimated(gaps[:, None], itemgetter(0), level, resamples, seed, clusters)
     if result.n < _FEWEST:
         return result
     if np.isnan(result.low):
-        return replace(result, p=2.0 ** (1 - result.n) if abs(result.estimate) > 1e-12 else 1.0)
-    error = differences[np.isfinite(differences)].std(ddof=1) / np.sqrt(result.n)
-    return replace(result, p=float(2 * stdtr(result.n - 1, -abs(result.estimate) / error)))
+        units = error.units if error else result.n
+        return replace(result, p=2.0 ** (1 - units) if abs(result.estimate) > 1e-12 else 1.0)
+    if error:
+        return replace(result, p=min(1.0, 2 * min(error.p(result.estimate))))
+    t = abs(result.estimate) / gaps[np.isfinite(gaps)].std(ddof=1) * np.sqrt(result.n)
+    return replace(result, p=float(2 * stdtr(result.n - 1, -t)))
 
 
 def holm(p: ArrayLike) -> Floats:
@@ -205,8 +221,8 @@ def kappa(
             with NaN for a text that was not coded.
         second: Another coding of the same texts, in the same shape.
         level: The share that the interval covers, between 0 and 1.
-        resamples: How many times the episodes are resampled.
-        seed: Seeds the resampling.
+        resamples: How many random draws an interval takes, if it takes any.
+        seed: Seeds those draws.
     """
     one, other = np.asarray(first, dtype=float), np.asarray(second, dtype=float)
     if one.shape != other.shape or one.ndim not in (1, 2):
@@ -225,7 +241,80 @@ def kappa(
         return (agreed - chance) / (1 - chance)
 
     table = np.where(counts[:, :1] > 0, counts, nan)
-    return bootstrap(table, statistic, level=level, resamples=resamples, seed=seed)
+    found = bootstrap(table, statistic, level=level, resamples=resamples, seed=seed)
+    return _within(found, -1, 1)
+
+
+def _estimated(
+    values: ArrayLike,
+    statistic: Callable[[Floats], ArrayLike],
+    level: float = 0.95,
+    resamples: int = 10_000,
+    seed: int = 0,
+    clusters: ArrayLike | None = None,
+    fit: tuple[float, int] = (0, 0),
+) -> tuple[Estimate, Spread | None]:
+    """A statistic of the columns' means, and any spread behind its interval. `fit` goes to that."""
+    if not 0 < level < 1 or resamples < 1:
+        raise BridgelensError(
+            f"An interval needs a level between 0 and 1 and at least one resample, "
+            f"not {level} and {resamples}."
+        )
+    table = np.asarray(values, dtype=float)
+    if table.ndim != 2:
+        raise BridgelensError(f"Give one row per episode, not values of shape {table.shape}.")
+    valued = np.isfinite(table).all(axis=1)
+    kept, shared = table[valued], _codes(clusters, valued)
+    n, tail = len(kept), (1 - level) / 2
+    if n == 0:
+        return Estimate(nan, note="no episode has a value"), None
+    missing = f"{len(table) - n} of {len(table)} episodes missing" if n < len(table) else ""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        estimate = float(np.asarray(statistic(kept.mean(axis=0))))
+        result, error = Estimate(estimate, n=n, note=missing), None
+        if not np.isfinite(estimate):
+            return _noted(replace(result, estimate=nan), "undefined on these episodes"), None
+        if n < _FEWEST:
+            return _noted(result, f"no interval from fewer than {_FEWEST} episodes"), None
+        if _PERCENTILE.get():
+            draws = np.asarray(statistic(_resampled_means(kept, resamples, seed)))
+        else:
+            draws = influences(kept, statistic)
+    if not np.isfinite(draws).all():
+        return _noted(result, "no interval: undefined on some resamples"), None
+    if _PERCENTILE.get():
+        low, high = np.quantile(draws, [tail, 1 - tail]).tolist()
+    else:
+        error = spread(draws, shared, *fit)
+        down, up = error.margins(tail)
+        low, high = estimate - down, estimate + up
+    if high - low <= 1e-12 * max(1.0, abs(estimate)):
+        return _noted(result, "no interval: the episodes do not vary"), error
+    return replace(result, low=low, high=high), error
+
+
+def _codes(clusters: ArrayLike | None, valued: np.ndarray) -> list[Codes]:
+    """Each kind of cluster as numbers, for the episodes that have a value."""
+    if clusters is None:
+        return []
+    labels = np.asarray(clusters)
+    if labels.ndim not in (1, 2) or len(labels) != len(valued):
+        raise BridgelensError(
+            f"`clusters` has the shape {labels.shape}. Give a label, or a row of labels, for each "
+            f"of the {len(valued)} episodes."
+        )
+    kinds = np.column_stack([labels.astype(str) if labels.dtype == object else labels])[valued]
+    return [np.unique(kind, return_inverse=True)[1] for kind in kinds.T]
+
+
+def _within(found: Estimate, least: float = -inf, most: float = inf) -> Estimate:
+    """The estimate, with its interval cut to the values that are possible."""
+    least, most = (
+        min(least, found.estimate),
+        max(most, found.estimate),
+    )  # It may be off by rounding.
+    low, high = np.clip([found.low, found.high], least, most).tolist()
+    return replace(found, low=low, high=high)
 
 
 def _per_episode(values: ArrayLike) -> Floats:

@@ -56,7 +56,8 @@ def installed() -> str:
     """The hash of all our code that a study may run, but for the engine."""
     home = Path(designs.__file__).parent
     files = [*home.rglob("*.py"), *home.with_name("probes").glob("*.py")]
-    return source_digest([*files, Path(bridgelens.__file__).with_name("stats.py")])
+    statistics = (Path(bridgelens.__file__).with_name(n) for n in ("stats.py", "bounds.py"))
+    return source_digest([*files, *statistics])
 
 
 def _editions(parts: set[str]) -> dict[str, Any]:

@@ -2,36 +2,65 @@ import numpy as np
 import pytest
 import scipy.stats
 from sklearn.metrics import cohen_kappa_score
+from statsmodels.regression.linear_model import OLS
 from statsmodels.stats.multitest import multipletests
 
 from bridgelens import BridgelensError, stats
 
 
-def test_the_interval_of_a_mean_agrees_with_scipy():
-    values = np.random.default_rng(0).exponential(size=200)
-    theirs = scipy.stats.bootstrap([values], np.mean, method="percentile", rng=1)
-    ours = stats.mean(values)
-    assert (ours.estimate, ours.n) == (pytest.approx(values.mean()), 200)
+def test_on_many_episodes_the_interval_of_a_mean_is_students():
+    values = np.random.default_rng(0).normal(size=20_000)
+    theirs, ours = scipy.stats.ttest_1samp(values, 0).confidence_interval(), stats.mean(values)
+    assert (ours.estimate, ours.n) == (pytest.approx(values.mean()), 20_000)
+    assert (ours.low, ours.high) == pytest.approx(theirs, abs=1e-4)
+
+
+def test_an_interval_reaches_further_on_the_side_of_the_long_tail():
+    values = np.random.default_rng(0).exponential(size=48)
+    theirs, ours = scipy.stats.ttest_1samp(values, 0).confidence_interval(), stats.mean(values)
+    assert ours.high - theirs.high > 5 * (theirs.low - ours.low) >= 0
+
+
+def test_the_percentile_bootstrap_and_the_t_test_agree_with_scipy():
+    first, second = np.random.default_rng(0).exponential(size=(2, 200))
+    theirs = scipy.stats.bootstrap([first], np.mean, method="percentile", rng=1)
+    with stats.percentile():
+        ours, test, exact = stats.mean(first), stats.paired(first, second), stats.rate([1] * 9)
     assert (ours.low, ours.high) == pytest.approx(theirs.confidence_interval, abs=0.01)
+    assert test.p == pytest.approx(scipy.stats.ttest_rel(first, second)[1])
+    assert exact.note == "exact interval" and stats.mean(first).high > ours.high + 0.01
 
 
-def test_intervals_of_a_contrast_on_300_episodes_cover_the_truth_95_percent_of_the_time():
-    rng = np.random.default_rng(0)
-    covered = 0
-    for seed in range(2000):
-        shared = rng.normal(0, 5, 300)
-        first, second = shared + rng.gamma(4, 0.5, 300), shared + rng.normal(size=300)
-        result = stats.paired(first, second, resamples=1000, seed=seed)
-        covered += result.low <= 2 <= result.high
-    assert 0.93 <= covered / 2000 <= 0.97
+def test_clusters_give_the_standard_error_of_statsmodels():
+    rng, labels = np.random.default_rng(0), np.arange(20_000) % 2000
+    values = rng.normal(size=2000)[labels] + rng.normal(size=20_000)
+    how = {"cov_type": "cluster", "cov_kwds": {"groups": labels}}
+    error = OLS(values, np.ones(len(values))).fit(**how).bse[0]
+    ours = stats.mean(values, clusters=labels.astype(str))
+    assert ours.high - ours.low == pytest.approx(2 * 1.96 * error, rel=0.03)
+    assert stats.mean(values).high - ours.estimate < error
 
 
-@pytest.mark.parametrize(("hits", "n"), [(0, 48), (48, 48), (0, 1), (1, 3)])
-def test_a_rate_that_cannot_be_bootstrapped_gets_the_exact_interval(hits, n):
+@pytest.mark.parametrize(("hits", "n"), [(0, 48), (1, 48), (30, 48), (48, 48), (0, 1), (1, 3)])
+def test_a_rate_of_single_answers_gets_the_exact_interval(hits, n):
     result = stats.rate([1] * hits + [0] * (n - hits), level=0.9)
     exact = scipy.stats.binomtest(hits, n).proportion_ci(0.9)
     assert (result.low, result.high) == pytest.approx(exact)
-    assert result.note == "exact interval"
+
+
+def test_a_rate_of_shares_has_gaffkes_bounds():
+    rng = np.random.default_rng(0)
+    shares, weights = rng.beta(8, 1, 24), rng.dirichlet(np.ones(25), 200_000)
+    ours, (low, high) = stats.rate(shares), (weights @ np.r_[shares, end] for end in (0, 1))
+    theirs = np.quantile(low, 0.025), np.quantile(high, 0.975)
+    assert (ours.low, ours.high) == pytest.approx(theirs, abs=0.002)
+
+
+@pytest.mark.parametrize("answers", [1, 2, 4])
+def test_the_bounds_of_a_rate_rise_with_the_count(answers):
+    counts = np.arange(24 * answers + 1)[:, None] - answers * np.arange(24)
+    found = [stats.rate(row.clip(0, answers) / answers) for row in counts]
+    assert (np.diff([(one.low, one.high) for one in found], axis=0) > 0).all()
 
 
 @pytest.mark.parametrize("values", [[1.0], [1.0, 2.0, 4.0], [0.1] * 50])
@@ -45,14 +74,16 @@ def test_too_little_data_gives_no_interval_and_says_why(values):
 def test_missing_episodes_are_left_out_and_counted():
     result = stats.rate([0, 0, np.nan, 0, 0, np.inf])
     assert (result.estimate, result.n) == (0, 4)
-    assert result.note == "2 of 6 episodes missing; exact interval"
+    assert result.note == "2 of 6 episodes missing"
     assert np.isnan(stats.mean([np.nan]).estimate)
     assert stats.rate([]).n == 0
 
 
-def test_a_paired_test_agrees_with_scipy():
-    first, second = np.random.default_rng(0).normal([[0.4], [0]], size=(2, 30))
-    assert stats.paired(first, second).p == pytest.approx(scipy.stats.ttest_rel(first, second)[1])
+def test_a_paired_test_rejects_at_just_the_level_whose_interval_ends_at_zero():
+    first, second = np.random.default_rng(0).exponential([[2], [1]], size=(2, 30))
+    p = stats.paired(first, second).p
+    assert scipy.stats.ttest_rel(first, second)[1] - 1e-9 <= p < 0.05
+    assert stats.paired(first, second, level=1 - p).low == pytest.approx(0, abs=1e-6)
 
 
 def test_a_constant_difference_gets_the_sign_test():
@@ -87,7 +118,7 @@ def test_kappa_agrees_with_scikit_learn():
     coded = ~np.isnan(second)
     result = stats.kappa(first, second)
     assert result.estimate == pytest.approx(cohen_kappa_score(first[coded], second[coded] == 1))
-    assert result.low < result.estimate < result.high
+    assert result.low < result.estimate < result.high <= 1
     assert np.isnan(stats.kappa([1] * 9, [1] * 9).estimate)
 
 
@@ -98,6 +129,7 @@ def test_kappa_agrees_with_scikit_learn():
         lambda: stats.mean([[1, 2]]),
         lambda: stats.mean([1, 2], level=95),
         lambda: stats.paired([1, 2], [1]),
+        lambda: stats.mean([1, 2], clusters=["a"]),
         lambda: stats.holm([1.5]),
         lambda: stats.kappa([2], [1]),
     ],

@@ -1,0 +1,148 @@
+"""How far an estimate may lie from the truth, when episodes are skewed and share templates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import inf, log, sqrt
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Floats = NDArray[np.float64]
+Codes = NDArray[np.intp]
+
+# A sample that misses a long tail has a mean, a spread and a skewness that are all too small. So a
+# bound allows for this much skewness on its side, plus a multiple of the sample's own. Both numbers
+# were set by the simulations in `experiments/calibration.py`.
+_UNSEEN_SKEW, _SKEW_FACTOR = 0.7, 3.5
+
+
+@dataclass(frozen=True)
+class Spread:
+    """The variance and shape of an estimate's error.
+
+    Attributes:
+        own: The variance if all episodes were independent.
+        shared: What clusters and fits add. More episodes do not lower it.
+        units: How many independent units there are at the least.
+        freedom: The degrees of freedom.
+        skews: The error's skewness that the lower bound allows for, then the upper.
+    """
+
+    own: float
+    shared: float
+    units: int
+    freedom: float
+    skews: tuple[float, float]
+
+    @property
+    def error(self) -> float:
+        return sqrt(self.own + self.shared)
+
+    def margins(self, tail: float) -> tuple[float, float]:
+        """The way down to a lower bound and up to an upper one, each wrong `tail` of the time.
+
+        Each is Student's quantile with the first term of its Cornish-Fisher expansion.
+        """
+        from scipy.special import stdtrit
+
+        t = -float(stdtrit(self.freedom, tail))
+        down, up = (self.error * (t + skew * (2 * t * t + 1) / 6) for skew in self.skews)
+        return down, up
+
+    def p(self, lead: float) -> tuple[float, float]:
+        """For the truth lying above a bound that the estimate exceeds by `lead`, then below it.
+
+        These invert `margins`. A spread cannot show what a few units leave out, so neither falls
+        under the p of a sign test in which all units agree.
+        """
+        from scipy.special import stdtr
+
+        def one(ahead: float, skew: float) -> float:
+            t = ahead / self.error - skew / 6 if self.error else inf if ahead > 0 else -inf
+            if 0 < t < inf:
+                t = 2 * t / (1 + sqrt(1 + 4 * skew * t / 3))
+            return max(float(stdtr(self.freedom, -t)), 0.5**self.units)
+
+        return one(lead, self.skews[0]), one(-lead, self.skews[1])
+
+
+def influences(table: Floats, statistic: Callable[[Floats], ArrayLike]) -> Floats:
+    """Each episode's pull on a statistic of the columns' means: on a mean, its distance from it."""
+    n = len(table)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        without = np.asarray(statistic((table.sum(axis=0) - table).T / (n - 1)), dtype=float)
+        return (n - 1) * (without.mean() - without)
+
+
+def spread(pulls: Floats, clusters: Sequence[Codes] = (), fit: float = 0, fits: int = 0) -> Spread:
+    """The spread of an estimate from two or more episodes.
+
+    Args:
+        pulls: The episodes' `influences`.
+        clusters: For each thing that episodes share, such as a template, which one each has. What
+            its clusters vary beyond independent episodes is added, as in Cameron, Gelbach and
+            Miller's multiway variance, but is never negative.
+        fit: The variance that comes from something fitted, such as a probe.
+        fits: How many fits that was estimated from.
+    """
+    n = len(pulls)
+    variances, counts, skews = [], [], []
+    for codes in (np.arange(n), *clusters):
+        sizes, sums = np.bincount(codes), np.bincount(codes, pulls)
+        if (count := np.count_nonzero(sizes)) > 1:
+            squares = sums**2
+            variances.append(float((squares / (1 - sizes / n)).sum()) / n**2)
+            seen = _SKEW_FACTOR * (squares @ sums) / (squares.sum() ** 1.5 or inf)
+            skews.append(_UNSEEN_SKEW / sqrt(count) + np.array([-seen, seen]))
+            counts.append(int(count))
+    own, added = variances[0], np.maximum(np.subtract(variances[1:], variances[0]), 0)
+    shared, freedom = float(added.sum()) + fit, min(counts) - 1.0
+    if fit:  # Satterthwaite's, for one part of a sum.
+        freedom = min(freedom, max(fits - 1, 1) * ((own + shared) / fit) ** 2)
+    # Skewness that helps a bound is not counted on.
+    parts = np.array([own, *added]) / (own + shared or inf)
+    down, up = (parts @ np.maximum(skews, 0)).tolist()
+    return Spread(own, shared, min(counts), freedom, (down, up))
+
+
+def worth(error: Spread, n: int, tail: float) -> float:
+    """What share of an independent episode a clustered one counts as, after Korn and Graubard."""
+    from scipy.special import stdtrit
+
+    independent = error.own / error.error**2 if error.error > 1e-12 else 1.0
+    return independent * float(stdtrit(n - 1, tail) / stdtrit(error.freedom, tail)) ** 2
+
+
+def clopper_pearson(hits: float, misses: float, tail: float) -> tuple[float, float]:
+    from scipy.special import betaincinv
+
+    low = float(betaincinv(hits, misses + 1, tail)) if hits else 0.0
+    return low, float(betaincinv(hits + 1, misses, 1 - tail)) if misses else 1.0
+
+
+def gaffke(shares: Floats, weight: float, tail: float) -> float:
+    """A lower bound on the mean of shares: a quantile of their mean under Dirichlet weights.
+
+    One more share of 0 stands for what was not seen. The quantile is Barndorff-Nielsen's
+    saddlepoint approximation, so no chance draw can make a bound fall when a share rises.
+    """
+    from scipy.optimize import brentq
+    from scipy.special import ndtri
+
+    values, weights = np.append(shares, 0), np.append(np.full(len(shares), weight), 1)
+    centre = float(weights @ values / weights.sum())
+
+    def beyond(part: float) -> float:
+        """How far above the quantile that part of the centre lies, in normal deviates."""
+        gaps = values / (part * centre) - 1
+        tilt = brentq(lambda s: weights @ (gaps / (1 - s * gaps)), 1e-12 - 1, 0)
+        root = sqrt(2 * weights @ np.log1p(-tilt * gaps))
+        curve = -tilt * sqrt(weights @ (gaps / (1 - tilt * gaps)) ** 2)
+        return -root - log(curve / root) / root - ndtri(tail)
+
+    least, most = 1e-9, 1 - 1e-4 / len(values)
+    if centre < 1e-12 or beyond(least) > 0:
+        return 0.0
+    return centre * (brentq(beyond, least, most, xtol=1e-9) if beyond(most) > 0 else 1)
