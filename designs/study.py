@@ -166,11 +166,15 @@ class Study(BaseModel, ABC):
     Attributes:
         reads_replies: Whether it reads answers straight after the assistant's header. A run then
             turns the model's thinking off, or stops if it cannot.
+        grows: Whether an item's rows are the same whatever `n` is, as long as the earlier stages'
+            artifacts are the same or only gain keys in their `data`. A run with a larger `n` then
+            reuses them.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     reads_replies: ClassVar[bool] = False
+    grows: ClassVar[bool] = False
 
     @abstractmethod
     def stages(self, n: int, seed: int) -> Sequence[Stage]:
@@ -208,6 +212,17 @@ class Study(BaseModel, ABC):
     def modules(self) -> Sequence[str]:
         """The user's own modules that `stages` imports. They may lie beside the protocol."""
         return ()
+
+    def pooled(self, trials: Mapping[int, Mapping[str, DataFrame]]) -> Mapping[str, DataFrame]:
+        """Several seeds' rows as those of one run. A study that overrides this gets `--seeds`.
+
+        Args:
+            trials: By seed, each stage's rows.
+        """
+        raise BridgelensError(
+            f"The study {type(self).__name__} cannot pool seeds. Run each with --seed, and set "
+            "them side by side with `bridgelens compare`."
+        )
 
     # A study that takes the user's own items has a setting `items` and overrides the next two.
 

@@ -3,22 +3,44 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from math import nan
+from math import inf, nan
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 
 from bridgelens import stats
+from bridgelens.bounds import Spread
 
 from .estimates import mean_of
 from .measures import Measure
+from .rules import first_rule
 
 _RESAMPLES = 10_000
+POWER = 0.8
+
+
+@dataclass(frozen=True)
+class Fit:
+    """What an effect owes to the luck of its probe's fit.
+
+    Attributes:
+        variance: Of the effect, between fits on resampled templates and words.
+        count: How many fits that comes from.
+    """
+
+    variance: float = 0.0
+    count: int = 0
+
+    @classmethod
+    def pooled(cls, variances: Sequence[float], count: int) -> Fit:
+        """For the mean over seeds, each of which has a fit of its own."""
+        return cls(sum(variances) / len(variances) ** 2 if variances else 0.0, count)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,8 +53,11 @@ class Effect:
         smallest: The smallest effect that counts.
         statistic: From the columns' means to the effect.
         premise: Whether the effects beside it can be read, either way, only if this one holds.
-        shown: The estimate, where it is not a plain bootstrap of the values.
+        shown: The estimate, where it is not that of the values.
         control: The rate in the control, if the measure is a rate.
+        clusters: The template and words of each episode, `[episode, kind]`.
+        fit: What refitting its probe would change.
+        within: The least and the most that it can be.
     """
 
     name: str
@@ -42,22 +67,50 @@ class Effect:
     premise: bool = False
     shown: stats.Estimate | None = None
     control: float = nan
+    clusters: Any = None
+    fit: Fit = Fit()
+    within: tuple[float, float] = (-inf, inf)
 
     @cached_property
     def _table(self) -> np.ndarray:
         return np.column_stack([np.asarray(self.values, dtype=float)])
 
     @cached_property
+    def _found(self) -> tuple[stats.Estimate, Spread | None]:
+        fit = self.fit.variance, self.fit.count
+        return stats._estimated(self._table, self.statistic, clusters=self.clusters, fit=fit)
+
+    @cached_property
     def estimate(self) -> stats.Estimate:
-        return self.shown or stats.bootstrap(self._table, self.statistic)
+        return self.shown or stats._within(self._found[0], *self.within)
 
     @cached_property
     def p(self) -> tuple[float, float]:
-        """One-sided bootstrap p-values, for lying above the smallest effect and for lying below.
+        """One-sided p-values, for lying above the smallest effect and for lying below."""
+        if first_rule():
+            return self._percentile_p()
+        found, spread = self._found
+        return spread.p(found.estimate - self.smallest) if spread else (1.0, 1.0)
 
-        Resampling cannot show what a few units leave out, so neither falls under the p of a sign
-        test in which all of them agree. An undefined resample counts against both.
+    def needed(self, alpha: float, most: int) -> float:
+        """How many times its episodes give 80% power at twice the smallest effect.
+
+        It is infinite if `most` times do not, as when templates, words or fits vary too much, and
+        NaN if there is no spread to go by.
         """
+        from scipy.special import stdtrit
+
+        if (spread := self._found[1]) is None:
+            return nan
+        for times in np.geomspace(1 / 16, most, 400):
+            then = replace(spread, own=spread.own / times)
+            reach = then.margins(alpha)[0] + stdtrit(then.freedom, POWER) * then.error
+            if reach <= self.smallest:
+                return float(times)
+        return inf
+
+    def _percentile_p(self) -> tuple[float, float]:
+        """The first rule's. An undefined resample counts against both."""
         import scipy.stats
 
         kept = self._table[np.isfinite(self._table).all(axis=1)]
@@ -79,8 +132,15 @@ class Effect:
         return above, below
 
 
+def clusters(rows: pd.DataFrame, groups: Any, key: str = "group") -> list[list[str]] | None:
+    """The template and words of each of these groups. Rows from the first rule have none."""
+    if "clusters" not in rows:
+        return None
+    return rows.drop_duplicates(key).set_index(key)["clusters"].loc[groups].tolist()
+
+
 def paired(measure: Measure, first: ArrayLike, second: ArrayLike, level: float = 0.95) -> Effect:
-    """The difference between two conditions on the same episodes, with its t-test."""
+    """The difference between two conditions on the same episodes, with its test."""
     found = stats.paired(first, second, level=level)
     control = mean_of(second) if measure.unit == "rate" else nan
     return Effect(measure.name, np.subtract(first, second), shown=found, control=control)

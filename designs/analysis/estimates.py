@@ -26,7 +26,8 @@ ROUNDING = 1e-5  # An effect below this is float32's noise, however steady it is
 
 def estimate(measure: Measure, values: ArrayLike, **how: Any) -> Estimate:
     """The mean over episodes, with the interval that suits its unit. `how` goes to `stats`."""
-    return (stats.rate if measure.unit == "rate" else stats.mean)(values, **how)
+    found = (stats.rate if measure.unit == "rate" else stats.mean)(values, **how)
+    return stats._within(found, 0, 1) if measure.unit == "probability" else found
 
 
 def mean_of(values: ArrayLike) -> float:
@@ -46,11 +47,12 @@ def excludes(mean: Estimate, value: float = 0.0) -> bool:
     return (low > value or high < value) and abs(mean.estimate - value) >= ROUNDING
 
 
-def share(part: ArrayLike, total: ArrayLike) -> Estimate:
+def share(part: ArrayLike, total: ArrayLike, clusters: Any = None) -> Estimate:
     """The ratio of two effects' means. It is undefined if the total may be 0."""
-    whole = stats.mean(total)
+    whole = stats.mean(total, clusters=clusters)
     if excludes(whole):
-        return stats.bootstrap(np.column_stack([part, total]), lambda means: means[0] / means[1])
+        both = np.column_stack([part, total])
+        return stats.bootstrap(both, lambda means: means[0] / means[1], clusters=clusters)
     why = "the total effect's interval includes 0"
     if isnan(bounds(whole)[0]) and not abs(whole.estimate) < ROUNDING:
         why = "too few items for an interval of the total effect"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, field, replace
-from math import nan
+from math import isnan, nan
 from typing import Literal
 
 import pandas as pd
@@ -13,6 +13,7 @@ from bridgelens import BridgelensError
 from bridgelens.stats import Estimate
 
 from .estimates import bounds, excludes
+from .rules import first_rule
 
 _ROUNDING = 1e-9  # So that a rate of exactly the threshold passes.
 _TESTS: dict[str, Callable[[Estimate, float], bool]] = {
@@ -21,9 +22,15 @@ _TESTS: dict[str, Callable[[Estimate, float], bool]] = {
     "above": lambda found, threshold: found.estimate > threshold,
     "with an interval above": lambda found, threshold: bounds(found)[0] > threshold,
     "with an interval that excludes": excludes,
+    "clearly at least": lambda found, threshold: _ends(found)[0] - threshold >= -_ROUNDING,
 }
 Test = Literal[
-    "at least", "at most", "above", "with an interval above", "with an interval that excludes"
+    "at least",
+    "at most",
+    "above",
+    "with an interval above",
+    "with an interval that excludes",
+    "clearly at least",
 ]
 
 
@@ -36,8 +43,9 @@ class Gate:
         threshold: In the measure's own scale, so 0.9 for a rate of 90%.
         condition: Where it is measured. A declared gate that names a condition guards the whole
             run. One that names none is checked in every condition, and guards that one.
-        test: "at least", "at most", "above", "with an interval above" or "with an interval that
-            excludes".
+        test: "at least", "at most", "above", "with an interval above", "with an interval that
+            excludes" or "clearly at least". Under the last, a measure whose interval spans the
+            threshold is too close to call, and neither passes nor fails.
         found: What was measured. A run fills it in.
         question: In a study that asks several, the one whose answers it guards.
         title: Its name in the table of gates, if not one made of the above.
@@ -76,8 +84,23 @@ class Gate:
         return bool(_TESTS[self.test](self.found, self.threshold))
 
     @property
+    def unclear(self) -> bool:
+        """Whether it is too close to call."""
+        undecided = self.test == "clearly at least" and not (self.passed or isnan(self.value))
+        return undecided and not _ends(self.found)[1] < self.threshold
+
+    @property
+    def failed(self) -> bool:
+        return not (self.passed or self.unclear)
+
+    @property
+    def wanted(self) -> str:
+        """Its test, as the rule in force applies it."""
+        return self.test.removeprefix("clearly ") if first_rule() else self.test
+
+    @property
     def name(self) -> str:
-        return self.title or f"{self.condition}: {self.measure}, {self.test}"
+        return self.title or f"{self.condition}: {self.measure}, {self.wanted}"
 
 
 def failures(gates: Iterable[Gate]) -> list[str]:
@@ -87,5 +110,11 @@ def failures(gates: Iterable[Gate]) -> list[str]:
 
 
 def table(gates: Iterable[Gate]) -> pd.DataFrame:
-    rows = [(gate.name, gate.value, gate.threshold, gate.passed) for gate in gates]
-    return pd.DataFrame(rows, columns=["gate", "value", "threshold", "passed"])
+    """`passed` is missing for a gate that is too close to call."""
+    rows = [(g.name, g.value, g.threshold, None if g.unclear else g.passed) for g in gates]
+    found = pd.DataFrame(rows, columns=["gate", "value", "threshold", "passed"])
+    return found.astype({"passed": "boolean"}) if found["passed"].isna().any() else found
+
+
+def _ends(found: Estimate) -> tuple[float, float]:
+    return (found.estimate, found.estimate) if first_rule() else bounds(found)

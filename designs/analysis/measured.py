@@ -19,6 +19,7 @@ from .contrasts import Contrast
 from .estimates import ROUNDING, Estimates, estimate, row
 from .gates import Gate, failures
 from .measures import HUNDREDTHS, Measure, by_name, in_words, of_difference
+from .pooling import Frames, stacked
 from .report import assembled
 
 _COLUMNS = {
@@ -31,14 +32,14 @@ class MeasuredStudy(Study):
     """A study that gets its estimates, gates, figure and report by declaring its measures.
 
     Each row of its last stage has an `episode`, a `condition` if there are several, and a column
-    for each measure. An episode's rows in one condition are averaged, and intervals resample
+    for each measure. An episode's rows in one condition are averaged, and intervals are over
     episodes.
 
     Attributes:
         measures: What is estimated in each condition. The finding is about the first contrast, or
             without any about the first measure.
         gates: What must hold before a result can be read.
-        contrasts: Paired t-tests under Holm's correction. One that rests on a failed gate is not
+        contrasts: Paired tests under Holm's correction. One that rests on a failed gate is not
             testable.
     """
 
@@ -73,7 +74,7 @@ class MeasuredStudy(Study):
             for name, held in values.items()
             for m in self.measures
         ]
-        # A steady difference as small as rounding would pass a t-test.
+        # A steady difference as small as rounding would pass the test.
         planned = (
             c.model_copy(update={"threshold": max(c.threshold, ROUNDING)}) for c in self.contrasts
         )
@@ -92,9 +93,7 @@ class MeasuredStudy(Study):
         )
         sections = [Section("By condition", "With 95% intervals over episodes.", intervals(points))]
         if self.contrasts:
-            text = (
-                "Paired differences. A verdict follows the p of a t-test, after Holm's correction."
-            )
+            text = "Paired differences. A verdict follows the test's p, after Holm's correction."
             listed = verdicts.listed(estimates, self.contrasts)
             sections.append(Section("Contrasts", text, table=listed))
         about = [name for c in self.contrasts[:1] for name in (c.first, c.second)] or list(values)
@@ -107,6 +106,9 @@ class MeasuredStudy(Study):
             measures=[measure.name for measure in self.measures],
             sections=sections,
         )
+
+    def pooled(self, trials: Mapping[int, Frames]) -> Frames:
+        return stacked(trials, ["episode"])
 
     def _values(self, trials: Mapping[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
         """For each condition, the measures across and every episode down."""

@@ -22,7 +22,7 @@ class Measure:
     Attributes:
         name: Its name in trial rows and CSV files.
         label: What it is in plain words, for tables and figures.
-        unit: "rate" is a share of answers, with an exact interval where they all agree. It and
+        unit: "rate" is a share of answers, with an interval that holds near 0 and 1. It and
             "probability" are shown as percentages, "points" (a difference of those) as percentage
             points, and "nats" and "number" as they are.
     """

@@ -36,7 +36,7 @@ def assembled(
     named = [*declared.values(), *(contrasted(one, declared) for one in contrasts)]
     for gate in gates:
         measure, where = declared[gate.measure], f"{gate.condition}: " * bool(gate.condition)
-        named.append(Measure(gate.name, f"{where}{measure.label}, {gate.test}", measure.unit))
+        named.append(Measure(gate.name, f"{where}{measure.label}, {gate.wanted}", measure.unit))
     return Report(
         finding + caveat(rests_on, declared),
         gating.table(gates),
@@ -54,13 +54,21 @@ def contrasted(contrast: Contrast, declared: Mapping[str, Measure]) -> Measure:
 
 
 def caveat(gates: Iterable[Gate], declared: Mapping[str, Measure]) -> str:
-    """A sentence that names the gates that failed, after a space, or nothing if none did."""
-    failed = list(dict.fromkeys(_told(g, declared[g.measure]) for g in gates if not g.passed))
-    if not failed:
-        return ""
-    rest = len(failed) - _MOST_NAMED
-    named = "; ".join([*failed[:_MOST_NAMED], *[f"and {rest} more"] * (rest > 0)])
-    return f" Read this with its failed gate{'s' * (len(failed) > 1)}: {named}."
+    """Sentences that name the gates that did not pass, each after a space. There may be none."""
+
+    def named(some: Iterable[Gate]) -> tuple[str, str]:
+        told = list(dict.fromkeys(_told(gate, declared[gate.measure]) for gate in some))
+        rest = len(told) - _MOST_NAMED
+        listed = "; ".join([*told[:_MOST_NAMED], *[f"and {rest} more"] * (rest > 0)])
+        return f"gate{'s' * (len(told) > 1)}", listed
+
+    gates = list(gates)
+    failed, unclear = named(g for g in gates if g.failed), named(g for g in gates if g.unclear)
+    return (f" Read this with its failed {failed[0]}: {failed[1]}." if failed[1] else "") + (
+        f" More cases may settle the {unclear[0]} too close to call: {unclear[1]}."
+        if unclear[1]
+        else ""
+    )
 
 
 def _told(gate: Gate, measure: Measure) -> str:
@@ -68,7 +76,6 @@ def _told(gate: Gate, measure: Measure) -> str:
     if isnan(gate.value):
         return f'"{measure.label}"{where} was not measured'
     value, threshold = (written(x, measure.unit) for x in (gate.value, gate.threshold))
-    value = (
-        in_words(gate.found, measure.unit) if gate.test.startswith("with an interval") else value
-    )
-    return f'"{measure.label}"{where} is {value} (wanted: {gate.test} {threshold})'
+    if gate.wanted.startswith(("with an interval", "clearly")):
+        value = in_words(gate.found, measure.unit)
+    return f'"{measure.label}"{where} is {value} (wanted: {gate.wanted} {threshold})'

@@ -77,7 +77,8 @@ def _jointly(study: Ownership, arm: Arm, how: Any) -> Iterator[tuple[str, stats.
     """The measures that are functions of several means."""
     if arm.has("rule", "word"):
         both = np.c_[arm.picks("rule").mean(1), arm.picks("word").mean(1)]
-        yield "same_owner_by_chance", stats.bootstrap(both, lambda m: (m[:4] * m[4:]).sum(0), **how)
+        chance = stats.bootstrap(both, lambda m: (m[:4] * m[4:]).sum(0), **how)
+        yield "same_owner_by_chance", stats._within(chance, 0, 1)
     if study.faithful and arm.has("rule", "access_rule"):
         x, y = (arm.picks(q)[..., PARTNER].mean(1) for q in ("rule", "access_rule"))
         terms = np.c_[x, y, x * x, y * y, x * y]

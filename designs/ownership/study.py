@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
@@ -29,6 +31,10 @@ if TYPE_CHECKING:
 
 Grid = Annotated[tuple[Strength, ...], Field(min_length=1)]
 Sample = Literal["main", "first", "dose", "balanced", "content-swap", "two-way", "hidden-state"]
+_PERCENTILE = (
+    "As in the paper, intervals are percentile bootstraps and tests are plain t-tests. On few or "
+    "skewed episodes they cover less than they state."
+)
 
 
 class RouteContrast(Contrast):
@@ -130,9 +136,9 @@ class Ownership(Study):
         readout: "options" scores the numbers of options, and "completion" the candidates
             themselves.
         reflection: Whether the receiver writes under the link before it is questioned.
-        faithful: Whether to follow the paper in its card, messages, controls, label mass, pilot and
-            further analyses. It is left out where false, so that it is no part of such a protocol's
-            hash.
+        faithful: Whether to follow the paper in its card, messages, controls, label mass, pilot,
+            percentile bootstrap and further analyses. It is left out where false, so that it is no
+            part of such a protocol's hash.
         balanced: Whether notes and reflections restate Robin's assignment too.
         conditions: Each by name, or as a table. One must be "no-link".
         questions: What the receiver is asked.
@@ -197,6 +203,11 @@ class Ownership(Study):
             if name not in run
         ]
 
+    def _statistics(self) -> AbstractContextManager[None]:
+        from bridgelens import stats
+
+        return stats.percentile() if self.faithful else nullcontext()
+
     def gives_unused(self, condition: Route) -> bool:
         """Whether the partner holds the rule and code word that the episode left unused.
 
@@ -241,16 +252,25 @@ class Ownership(Study):
     def estimates(self, trials: Mapping[str, DataFrame]) -> DataFrame:
         from . import estimates, pilot
 
-        if self.piloting:
-            return pilot.estimates(self, trials)
-        return estimates.table(self, trials["episodes"])
+        with self._statistics():
+            if self.piloting:
+                return pilot.estimates(self, trials)
+            return estimates.table(self, trials["episodes"])
 
     def report(self, trials: Mapping[str, DataFrame], estimates: DataFrame) -> Report:
         from . import pilot, report
 
-        if self.piloting:
-            return pilot.report(self, trials, estimates)
-        return report.build(self, trials["episodes"], estimates)
+        with self._statistics():
+            if self.piloting:
+                found = pilot.report(self, trials, estimates)
+            else:
+                found = report.build(self, trials["episodes"], estimates)
+        return replace(found, legend=f"{found.legend} {_PERCENTILE}") if self.faithful else found
+
+    def pooled(self, trials: Mapping[int, Mapping[str, DataFrame]]) -> Mapping[str, DataFrame]:
+        from ..analysis.pooling import stacked
+
+        return stacked(trials, ["episode"])
 
     def blinded(self, trials: Mapping[str, DataFrame]) -> Sheet:
         from . import blinding
@@ -260,7 +280,8 @@ class Ownership(Study):
     def unblinded(self, trials: Mapping[str, DataFrame], labels: DataFrame) -> DataFrame:
         from . import blinding
 
-        return blinding.estimates(trials.get("episodes"), labels, self.level)
+        with self._statistics():
+            return blinding.estimates(trials.get("episodes"), labels, self.level)
 
     def pilot(self) -> tuple[Study, int]:
         return self.model_copy(update={"piloting": True}), 40
@@ -268,4 +289,5 @@ class Ownership(Study):
     def choice(self, trials: Mapping[str, DataFrame]) -> Choice:
         from . import pilot
 
-        return pilot.choice(self, trials)
+        with self._statistics():
+            return pilot.choice(self, trials)

@@ -3,7 +3,6 @@
 import pandas as pd
 import pytest
 from pydantic import ValidationError
-from scipy.stats import ttest_rel
 
 from bridgelens import BridgelensError, stats
 from bridgelens.designs import Contrast, Gate, Measure, MeasuredStudy
@@ -42,10 +41,11 @@ def test_declarations_give_estimates_a_verdict_a_figure_and_a_finding():
     found, report = analysed(study, rows(plain=20, noisy=5))
     assert found["plain", "right"].low == pytest.approx(0.025 ** (1 / N))  # The exact interval.
     assert found["noisy", "lead"].low == stats.mean([e / 10 for e in range(N)]).low
-    assert found[FALLS.key].p == pytest.approx(ttest_rel([1] * 5 + [0] * 15, [1] * N).pvalue)
+    fall = stats.paired([1] * 5 + [0] * 15, [1] * N)
+    assert found[FALLS.key].p == pytest.approx(fall.p)
     assert report.finding == (
-        "Names the colour: 25.0% (10.0 to 45.0) in noisy, 100.0% (83.2 to 100.0) in plain. "
-        "The difference is -75.0 points (-90.0 to -55.0): as predicted."
+        "Names the colour: 25.0% (8.7 to 49.1) in noisy, 100.0% (83.2 to 100.0) in plain. "
+        f"The difference is -75.0 points ({100 * fall.low:.1f} to {100 * fall.high:.1f}): as predicted."
     )
     assert report.gates.to_numpy().tolist() == [["plain: right, at least", 1.0, 0.9, True]]
     assert [ax.get_title() for ax in report.sections[0].figure.axes] == [RIGHT.label, LEAD.label]

@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 import pytest
-import scipy.stats
 from answered import (
     OWN,
     PARTNER,
@@ -18,6 +17,8 @@ from answered import (
     verdicts,
 )
 from statsmodels.stats.multitest import multipletests
+
+from bridgelens import stats
 
 
 def test_rates_average_the_orderings_of_an_episode_and_count_all_four_outcomes():
@@ -56,7 +57,7 @@ def test_contrasts_are_paired_and_corrected_within_their_family():
     raw = []
     for seed, (test, lead) in enumerate(zip(tests, leads.values(), strict=True)):
         differences = 10 - lead - np.random.default_rng(seed).normal(size=20)
-        raw.append(scipy.stats.ttest_1samp(differences, 0).pvalue)
+        raw.append(stats.paired(differences, 0 * differences).p)
         assert (test.estimate, test.p) == pytest.approx((differences.mean(), raw[-1]))
     corrected = [raw[0], *multipletests(raw[1:], method="holm")[1]]
     assert [test.p_holm for test in tests] == pytest.approx(corrected)

@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from linked import made_up
-from scipy.stats import ttest_rel
 from statsmodels.stats.multitest import multipletests
 
+from bridgelens import stats
 from bridgelens.designs import Predictions
 from bridgelens.designs.predictions import plan
 
@@ -48,7 +48,7 @@ PLACED = {
 def test_verdicts_follow_paired_tests_after_holms_correction():
     found, _ = analysed(["position", "header"], PLACED)
     counts = [(1, 14), (22, 14), (0, 1), (18, 22)]
-    p = [ttest_rel(some(first, 1), some(second, 1)).pvalue for first, second in counts]
+    p = [stats.paired(some(first, 1), some(second, 1)).p for first, second in counts]
     assert list(found["estimate"]) == pytest.approx([(a - b) / N for a, b in counts])
     assert list(found["p_holm"]) == pytest.approx(multipletests(p, method="holm")[1])
     assert p[3] < 0.05  # It is the correction that takes the last one away.

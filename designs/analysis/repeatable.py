@@ -1,0 +1,88 @@
+"""What the studies that end in a verdict share: pilots, pooled seeds and exploratory runs."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, ClassVar
+
+from ..study import Choice, Study
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+    from .effects import Effect
+
+EXPLORATORY = (
+    "This run is exploratory: it is too small to have the power for a verdict, so most of what it "
+    "leaves open says nothing. Publish from the full protocol."
+)
+_PILOT_N = 48  # Two cases for each template, the fewest that show what templates add.
+_MOST_TIMES = 20
+
+
+class Repeatable(Study):
+    """A study whose verdicts can be sized by a pilot, and pooled over seeds.
+
+    Attributes:
+        exploratory: Whether the run and its report say that it is too small for a verdict.
+        piloting: Whether this run is a pilot, whose cases are not those of the run that follows.
+    """
+
+    grows: ClassVar[bool] = True
+
+    exploratory: bool = False
+    piloting: bool = False
+
+    def cautions(self) -> Sequence[str]:
+        return [EXPLORATORY] if self.exploratory else []
+
+    def pooled(self, trials: Mapping[int, Mapping[str, DataFrame]]) -> Mapping[str, DataFrame]:
+        from .pooling import stacked
+
+        return stacked(trials, ("item", "group", "groups", "held_groups"))
+
+    def pilot(self) -> tuple[Study, int]:
+        return self.model_copy(update={"piloting": True, "exploratory": True}), _PILOT_N
+
+    def choice(self, trials: Mapping[str, DataFrame]) -> Choice:
+        """The `n` at which every test has 80% power at twice its smallest effect, if any has."""
+        piloted = self._size(trials)
+        effects = self._deciding(trials).items()
+        times = {name: effect.needed(self._level(), _MOST_TIMES) for name, effect in effects}
+        sizes = {name: x * piloted for name, x in times.items() if math.isfinite(x)}
+        beyond = [name for name, x in times.items() if math.isinf(x)]
+        if not sizes:
+            n, reason = piloted, "The pilot found no test that more cases would bring to 80% power."
+        else:
+            hardest = max(sizes, key=sizes.__getitem__)
+            n = max(_PILOT_N, 16 * math.ceil(sizes[hardest] / 16))
+            reason = (
+                f"With n = {n}, {len(sizes)} of {len(times)} tests have 80% power at twice their "
+                f"smallest effect, if cases vary as in the pilot. The hardest is {hardest}."
+            )
+        if beyond:
+            reason += (
+                f" No n up to {_MOST_TIMES * piloted} is enough for these, whose cases, templates, "
+                f"words or probe fits vary too much: {', '.join(beyond)}."
+            )
+        if (most := self.item_count()) and n > most:
+            n, reason = most, f"{reason} Your items allow only n = {most}."
+        powered = bool(sizes) and not beyond and n >= max(sizes.values())
+        return Choice({"exploratory": False} if powered else {}, n, powered, reason)
+
+    def _drawn_from(self, seed: int) -> int:
+        return seed + 2**32 * self.piloting  # Past any seed that a protocol can have.
+
+    def _level(self) -> float:
+        """That of the strictest one-sided test."""
+        return 0.025
+
+    @abstractmethod
+    def _size(self, trials: Mapping[str, DataFrame]) -> int:
+        """The `n` of the run that made these rows."""
+
+    @abstractmethod
+    def _deciding(self, trials: Mapping[str, DataFrame]) -> Mapping[str, Effect]:
+        """The effects on which verdicts rest, by name."""
