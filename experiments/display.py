@@ -169,6 +169,7 @@ def gates(run: Run, *, passed: bool) -> Grid:
         measured, name = not pd.isna(gate["passed"]), text(gate["gate"])
         if (measured and bool(gate["passed"])) == passed:
             word = "passed" if passed else "FAILED" if measured else "NOT MEASURED"
+            word = word if measured or pd.isna(gate["value"]) else "TOO CLOSE TO CALL"
             numbers = [
                 _cell(gate[key], terms.units.get(name, "")) for key in ("value", "threshold")
             ]
