@@ -8,6 +8,8 @@ from typing import Any
 
 import bridgelens as bl
 
+from ..chats import Thinking
+
 
 @dataclass(frozen=True)
 class Question:
@@ -18,6 +20,8 @@ class Question:
     choices: Sequence[str]
     answer: int = 0
     """The index of the right choice."""
+    thinking: Thinking | None = None
+    """With it the chat ends in an open think block. The prompt is text, and follows that block."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,8 @@ class Episode:
     questions: Sequence[Question] = ()
     aside: str = ""
     """The value of a second variable, whose subspace is patched for comparison."""
+    clusters: Sequence[str] = ()
+    """What it shares with other groups: its template, then its words."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,8 @@ class Pair:
     """For each question, the choice that the patch should favour. By default the donor's answer."""
     control: Episode | None = None
     """Another donor, with the target's own label."""
+    number: int | None = None
+    """With a number, the pair is also patched along one of the refitted probes."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +70,8 @@ class Tokens:
     asked: list[list[int]]
     """The chat followed by each question's prompt."""
     choices: list[list[str]]
+    thinks: Question | None = None
+    """The one question, if the model thinks before it answers."""
 
 
 def tokenise(model: bl.Model, episodes: Sequence[Episode]) -> list[Tokens]:
@@ -77,11 +87,14 @@ def tokenise(model: bl.Model, episodes: Sequence[Episode]) -> list[Tokens]:
 
 def _tokens(model: bl.Model, episode: Episode) -> Tokens:
     chat = model.tokenize(episode.chat)
+    thinks = next((q for q in episode.questions if q.thinking), None)
+    prompts = [""] if thinks else [question.prompt for question in episode.questions]
     return Tokens(
         chat,
         {name: _positions(model, chat, name, place) for name, place in episode.places.items()},
-        [model.tokenize(episode.chat, q.prompt) if q.prompt else chat for q in episode.questions],
+        [model.tokenize(episode.chat, prompt) if prompt else chat for prompt in prompts],
         [list(question.choices) for question in episode.questions],
+        thinks,
     )
 
 

@@ -31,7 +31,8 @@ def probe_figure(estimates: pd.DataFrame) -> Figure:
 def patch_figure(rows: pd.DataFrame, value: Literal["shift", "tv"]) -> Figure:
     """The patches' effects by layer, from a patch stage's rows."""
     points = []
-    for place, layer, chosen in rows[["place", "layer", "chosen"]].drop_duplicates().to_numpy():
+    sites = rows[rows["patch"] == "whole"].drop_duplicates(["place", "layer"])
+    for place, layer, chosen in sites[["place", "layer", "chosen"]].to_numpy():
         scores = patch_scores(rows, value, (place, layer))
         where = {"panel": place, "layer": layer, "chosen": chosen}
         points += [where | vars(stats.mean(scores[p])) | {"series": s} for p, s in _PATCHES.items()]

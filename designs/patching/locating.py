@@ -1,117 +1,32 @@
-"""Probing every place and layer, and choosing among them without the test split."""
+"""Where a stage's probes are, and which of their sites it chose."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from pandas import DataFrame
-from sklearn.base import clone
-from sklearn.feature_extraction.text import CountVectorizer
-from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
-import bridgelens as bl
 from bridgelens import probes
 
 from ..study import Artifact
-from .episodes import Episode, Tokens, tokenise
-from .reading import activations
 
-SPLITS = ("train", "validation", "test", "held-out")
 VARIABLES = ("label", "aside")
-_WORD = re.compile(r"\w+|[^\w\s]")
-
-
-def probe_rows(
-    model: bl.Model,
-    episodes: Sequence[Episode],
-    layers: Sequence[int],
-    *,
-    probe: str,
-    controls: int,
-    seed: int,
-) -> list[dict[str, Any]]:
-    """One row for each place and layer. Its lists follow the test or the held-out episodes."""
-    y, aside, types, groups, split = (
-        np.array([getattr(episode, name) for episode in episodes])
-        for name in ("label", "aside", "type", "group", "split")
-    )
-    if not (set(SPLITS[:3]) <= set(split) <= set(SPLITS) and all(types) and all(groups)):
-        raise bl.BridgelensError(
-            f"Give every episode to be probed a type, a group and one of the splits {SPLITS}, "
-            "and use each of the first three."
-        )
-    train, test, held = (split == name for name in ("train", "test", "held-out"))
-    found = activations(model, episodes, layers)
-    swept = probes.sweep(
-        {site: x[~held] for site, x in found.items()},
-        y[~held],
-        types=types[~held],
-        # A group recurs in several splits, under other templates, since its types must.
-        groups=list(zip(split[~held], groups[~held], strict=True)),
-        split=split[~held],
-        probes=probe,
-        controls=controls,
-        seed=seed,
-    )
-    by_words = {place: _bag_of_words(model, episodes, place, train) for place in episodes[0].places}
-    rows = []
-    for (place, layer), result in swept.results[probe].items():
-        x = found[place, layer]
-        row = {
-            "place": place,
-            "layer": layer,
-            "validation_accuracy": result.validation_accuracy,
-            "types": len(set(types[train])),
-            "recurrence": result.recurrence,
-            "groups": groups[test].tolist(),
-            "correct": result.correct.tolist(),
-            "control_correct": result.control_correct.tolist(),
-            "held_groups": groups[held].tolist(),
-            "held_correct": (result.probe.predict(x) == y)[held].tolist(),
-            "words_correct": (by_words[place] == y)[held].tolist(),
-            **_weights("label", result.probe),
-        }
-        if len(set(aside[train])) > 1:
-            row |= _weights("aside", clone(result.probe).fit(x[train], aside[train]))
-        rows.append(row)
-    return rows
-
-
-def _weights(variable: str, probe: Any) -> dict[str, Any]:
-    parts = ("classes", "coef", "intercept")
-    return {f"{variable}_{part}": getattr(probe, f"{part}_").tolist() for part in parts}
-
-
-def _bag_of_words(
-    model: bl.Model, episodes: Sequence[Episode], place: str, train: np.ndarray
-) -> np.ndarray:
-    """The rival that a probe must beat: labels guessed from the chat's words and the place's."""
-    decode = str if model.tokenizer is None else model.tokenizer.decode
-
-    def words(row: Tokens) -> list[str]:
-        there = [row.chat[position] for position in row.places[place]]
-        everywhere, here = (_WORD.findall(decode(ids).lower()) for ids in (row.chat, there))
-        return [*everywhere, *(f"at {word}" for word in here)]
-
-    counts = CountVectorizer(analyzer=words).fit_transform(tokenise(model, episodes))
-    y = np.array([episode.label for episode in episodes])
-    # Hardly regularised, so that a word which gives the label away outweighs all others.
-    return LogisticRegression(C=100, max_iter=1000).fit(counts[train], y[train]).predict(counts)
 
 
 def marked(rows: DataFrame) -> DataFrame:
     """Probe rows with `chosen` at each place's layer, and `best` at one of those.
 
-    Validation accuracy decides. A tie goes to the first place, and to the earliest layer, which
-    leaves the most layers to read a patch.
+    Rows from the first rule lack both. There validation accuracy decided, and a tie went to the
+    first site.
     """
     rows = rows.reset_index(drop=True)
+    if "best" in rows:
+        return rows
     accuracy = rows["validation_accuracy"]
     return rows.assign(
         chosen=rows.index.isin(accuracy.groupby(rows["place"]).idxmax()),
@@ -136,6 +51,14 @@ def choose(rows: DataFrame, artifacts: Mapping[str, Artifact] | None = None) -> 
         "best": rows.loc[rows["best"], "place"].item(),
         "classes": {variable: list(rows[f"{variable}_classes"][0]) for variable in variables},
     }
+    refits = sorted(
+        (number, [row["place"], int(row["layer"])], coef)
+        for row in rows.to_dict("records")
+        for number, coef in zip(row.get("refits", ()), row.get("refit_coef", ()), strict=True)
+    )
+    if refits:
+        data["refits"] = [where for _, where, _ in refits]
+        tensors["refits"] = torch.tensor([coef for *_, coef in refits])
     return Artifact(tensors, data)
 
 
@@ -152,6 +75,11 @@ class Located:
         self.layers: list[int] = artifact.data["layers"]
         self.chosen: Mapping[str, int] = artifact.data["chosen"]
         self.best: tuple[str, int] = (artifact.data["best"], self.chosen[artifact.data["best"]])
+        # The site of each probe that was fitted again on resampled episodes, and its direction.
+        self._refits: list[tuple[str, int]] = list(map(tuple, artifact.data.get("refits", ())))
+        self._directions = torch.nn.functional.normalize(
+            artifact.tensors.get("refits", torch.zeros(0, 1)), dim=-1
+        )
 
     def subspace(
         self, place: str, layer: int, variable: str = "label"

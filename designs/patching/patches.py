@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -15,20 +15,25 @@ import bridgelens as bl
 
 from .episodes import Pair, Tokens, site, tokenise
 from .locating import Located
-from .reading import ask, opened, states
+from .reading import Reply, Site, ask, opened, states
 
 Changes = list[Float[Tensor, "token width"]]
 """What a patch adds at each token of the place, row by row."""
+Extent = Literal["every layer", "chosen layers", "against random", "alone"]
+"""The last two patch the probed subspace at the best site only, with its controls or without."""
 
+REFIT = "refit"
 _NAMES = {"label": ("subspace", "random"), "aside": ("aside", "aside-random")}
+_ROWS_AT_ONCE = 256  # Patches share passes up to so many rows, which bounds the memory used.
 
 
 @dataclass(frozen=True)
 class _Patch:
     name: str
-    graph: bl.Graph
+    layers: Sequence[int | None]
+    """Where each row is patched, if it is."""
     changes: Changes
-    draw: int = 0
+    draws: Sequence[int]
     separated: Sequence[bool] | None = None
     """Whether the probe scores each donor further toward the donor's class than its target."""
 
@@ -38,44 +43,65 @@ def patch_rows(
     pairs: Sequence[Pair],
     located: Located,
     *,
-    sweep: bool,
+    extent: Extent,
     randoms: int,
     seed: int,
 ) -> list[dict[str, Any]]:
     """One row for each pair, place, layer, patch and question, pair by pair."""
+    if unknown := set(pairs[0].target.places) - set(located.chosen):
+        raise bl.BridgelensError(
+            f"No probe was fitted at the place {min(unknown)!r}. Use {list(located.chosen)}."
+        )
+    rows: list[list[dict[str, Any]]] = [[] for _ in pairs]
+    for patcher in _patchers(model, pairs, located.layers):
+        place, patches = patcher.place, []
+        for layer in located.layers:
+            chosen = layer == located.chosen[place]
+            if extent == "every layer" or (chosen and extent == "chosen layers"):
+                patches.append(patcher.whole(layer))
+                patches += patcher.probed(located, layer, chosen, randoms if chosen else 1, seed)
+            elif (place, layer) == located.best:
+                patches += patcher.probed(
+                    located, layer, False, randoms * (extent != "alone"), seed
+                )
+        if extent != "alone":
+            patches += patcher.refitted(located)
+        for row, found in patcher.results(patches):
+            main = found["patch"] != REFIT and found["layer"] == located.chosen[place]
+            marks = {"chosen": main, "best": main and place == located.best[0]}
+            rows[row].append({"place": place} | marks | found)
+    return [row for some in rows for row in some]
+
+
+def whole_effects(
+    model: bl.Model, pairs: Sequence[Pair], layers: Sequence[int]
+) -> dict[Site, list[float]]:
+    """At each site, how far the donor's whole residual moves each pair's answers."""
+    moved: dict[Site, list[float]] = {}
+    for patcher in _patchers(model, pairs, layers):
+        for _, found in patcher.results(list(map(patcher.whole, layers))):
+            moved.setdefault((patcher.place, found["layer"]), []).append(found["tv"])
+    return moved
+
+
+def _patchers(model: bl.Model, pairs: Sequence[Pair], layers: Sequence[int]) -> Iterator[_Patcher]:
     roles = ["target", "donor", *(["control"] if any(pair.control for pair in pairs) else [])]
     episodes = [getattr(pair, role) for role in roles for pair in pairs]
     if not all(episodes):
         raise bl.BridgelensError("Only some pairs have a control donor. Give all one, or none.")
     flat = tokenise(model, episodes)
     tokens = {role: flat[n * len(pairs) : (n + 1) * len(pairs)] for n, role in enumerate(roles)}
-    if unknown := set(flat[0].places) - set(located.chosen):
-        raise bl.BridgelensError(
-            f"No probe was fitted at the place {min(unknown)!r}. Use {list(located.chosen)}."
-        )
 
     def stops(places: Sequence[str]) -> dict[str, list[int]]:
         return {r: [min(t.places[p][0] for p in places) for t in tokens[r]] for r in roles}
 
-    rows: list[list[dict[str, Any]]] = [[] for _ in pairs]
     root = opened(bl.Context(model), tokens, stops(list(flat[0].places)))
     for place in flat[0].places:
-        layers = located.layers if sweep else [located.chosen[place]]
-        patcher = _Patcher(
-            opened(root, tokens, stops([place]), fed=True), pairs, tokens, place, layers
-        )
-        for layer in layers:
-            chosen = layer == located.chosen[place]
-            where = {"place": place, "layer": layer, "chosen": chosen}
-            where["best"] = (place, layer) == located.best
-            for patch in patcher.patches(located, layer, chosen, randoms if chosen else 1, seed):
-                for row, found in patcher.results(patch):
-                    rows[row].append(where | found)
-    return [row for some in rows for row in some]
+        yield _Patcher(opened(root, tokens, stops([place]), fed=True), pairs, tokens, place, layers)
 
 
 class _Patcher:
-    """A batch that has been read up to one place, with what its episodes hold and answer."""
+    """A batch that has been read up to one place, with what its episodes hold there."""
 
     def __init__(
         self,
@@ -85,80 +111,113 @@ class _Patcher:
         place: str,
         layers: Sequence[int],
     ) -> None:
-        self._ctx, self._pairs, self._tokens, self._place = ctx, pairs, tokens, place
-        self._scores, self._caches, self._at = {}, {}, {}
-        lengths = [len(row.places[place]) for row in tokens["target"]]
-        for role, batch in tokens.items():
-            at = [row.places[place] for row in batch]
-            record = bl.Record(role, *map(site, layers), positions=at)
-            found = ask(ctx.fork(bl.Graph(record)), role, batch, cache=True)
-            self._scores[role] = [scores for scores, _ in found]
-            self._caches[role] = found[0][1]
-            # Places are paired from their ends. A shorter donor's first token serves for the rest.
-            self._at[role] = [(own[:1] * n + own)[-n:] for own, n in zip(at, lengths, strict=True)]
+        self._ctx, self._pairs, self._targets, self.place = ctx, pairs, tokens["target"], place
+        at = {role: [row.places[place] for row in batch] for role, batch in tokens.items()}
+        records = (bl.Record(role, *map(site, layers), positions=at[role]) for role in at)
+        ends = {role: [own[-1] + 1 for own in at[role]] for role in at}
+        read = opened(ctx.fork(bl.Graph(*records)), tokens, ends, fed=True)
+        self._caches = {role: read.cache(role) for role in at}
+        # Places are paired from their ends. A shorter donor's first token serves for the rest.
+        lengths = list(map(len, at["target"]))
+        self._at = {
+            role: [(own[:1] * n + own)[-n:] for own, n in zip(at[role], lengths, strict=True)]
+            for role in at
+        }
 
-    def patches(
-        self, located: Located, layer: int, chosen: bool, randoms: int, seed: int
+    def whole(self, layer: int) -> _Patch:
+        return self._uniform("whole", layer, self._gaps("donor", layer))
+
+    def probed(
+        self, located: Located, layer: int, further: bool, randoms: int, seed: int
     ) -> Iterator[_Patch]:
-        """Every patch of a layer. The second variable and the control donor need a chosen one."""
+        """A layer's subspace and random ones. `further` adds the aside and the control donor."""
         gaps = self._gaps("donor", layer)
-        yield self._from("whole", "donor", layer, None)
-        for variable in located.classes if chosen else ["label"]:
+        for variable in located.classes if further else ["label"]:
             name, control = _NAMES[variable]
-            subspace = located.subspace(self._place, layer, variable)
-            leads = [
-                located.lead(
-                    self._place,
-                    layer,
-                    variable,
-                    getattr(pair.donor, variable),
-                    getattr(pair.target, variable),
-                )
-                for pair in self._pairs
-            ]
+            subspace = located.subspace(self.place, layer, variable)
+            classes = ([getattr(e, variable) for e in (p.donor, p.target)] for p in self._pairs)
+            leads = [located.lead(self.place, layer, variable, *two) for two in classes]
             separated = [bool(g.mean(dim=0) @ w > 0) for g, w in zip(gaps, leads, strict=True)]
-            real = self._from(name, "donor", layer, subspace, separated)
-            yield real
+            real = [gap @ subspace.T @ subspace for gap in gaps]
+            yield self._uniform(name, layer, real, separated=separated)
             for draw in range(randoms):
                 changes = [
                     _random(gap, change, len(subspace), [seed, layer, draw, *row.chat])
-                    for gap, change, row in zip(
-                        gaps, real.changes, self._tokens["target"], strict=True
-                    )
+                    for gap, change, row in zip(gaps, real, self._targets, strict=True)
                 ]
-                yield _Patch(control, self._adding(layer, changes), changes, draw)
-        if chosen and "control" in self._tokens:
-            yield self._from("control", "control", layer, located.subspace(self._place, layer))
+                yield self._uniform(control, layer, changes, draw)
+        if further and "control" in self._at:
+            subspace = located.subspace(self.place, layer)
+            changes = [gap @ subspace.T @ subspace for gap in self._gaps("control", layer)]
+            yield self._uniform("control", layer, changes)
 
-    def results(self, patch: _Patch) -> Iterator[tuple[int, dict[str, Any]]]:
-        """What each row answers under a patch, beside what it answered before."""
-        scored = self._scores["target"]
-        if any(change.any() for change in patch.changes):
-            scored = ask(self._ctx.fork(patch.graph), "target", self._tokens["target"])
-        for number, scores in enumerate(scored):
-            unpatched = self._scores["target"][number]
+    def refitted(self, located: Located) -> Iterator[_Patch]:
+        """Each numbered pair along one refitted probe, if that one chose this place."""
+        count = len(located._refits)
+        if not count or any(pair.number is None for pair in self._pairs):
+            return
+        # Templates recur at a fixed step, so that a plain remainder would tie refits to them.
+        draws = [(n + n // count) % count for n in (pair.number or 0 for pair in self._pairs)]
+        sites = [located._refits[draw] for draw in draws]
+        gaps = {layer: self._gaps("donor", layer) for _, layer in set(sites)}
+        changes, separated = [], []
+        for row, (pair, draw) in enumerate(zip(self._pairs, draws, strict=True)):
+            direction = located._directions[draw]
+            along = gaps[sites[row][1]][row] @ direction
+            changes.append(along[:, None] * direction * (sites[row][0] == self.place))
+            sign = 1 if pair.donor.label == located.classes["label"][-1] else -1
+            separated.append(bool(sign * along.mean() > 0))
+        layers = [layer if place == self.place else None for place, layer in sites]
+        if set(layers) != {None}:
+            yield _Patch(REFIT, layers, changes, draws, separated)
+
+    def results(self, patches: Sequence[_Patch]) -> Iterator[tuple[int, dict[str, Any]]]:
+        """What each row answers under each patch, beside what it answered before."""
+        if not patches:
+            return
+        acting = [n for n, p in enumerate(patches) if any(change.any() for change in p.changes)]
+        graphs = [bl.Graph(), *(self._adding(patches[n]) for n in acting)]
+        step, replies = max(1, _ROWS_AT_ONCE // len(self._pairs)), []
+        for start in range(0, len(graphs), step):
+            forks = [self._ctx.fork(graph) for graph in graphs[start : start + step]]
+            replies += ask(forks, "target", self._targets)
+        patched = dict(zip(acting, replies[1:], strict=True))
+        for n, patch in enumerate(patches):
+            yield from self._compared(patch, replies[0], patched.get(n, replies[0]))
+
+    def _compared(
+        self, patch: _Patch, plain: Reply, patched: Reply
+    ) -> Iterator[tuple[int, dict[str, Any]]]:
+        for number, (unpatched, scores) in enumerate(
+            zip(plain.scores, patched.scores, strict=True)
+        ):
             before, after = unpatched.softmax(dim=-1), scores.softmax(dim=-1)
-            donor = self._scores["donor"][number].softmax(dim=-1)
             for row, pair in enumerate(self._pairs):
+                if patch.layers[row] is None:
+                    continue
                 theirs = pair.donor.questions[number].answer
                 toward = theirs if pair.toward is None else pair.toward[number]
                 found = {
+                    "layer": patch.layers[row],
                     "group": pair.target.group,
+                    "clusters": list(pair.target.clusters),
                     "type": pair.target.type,
                     "label": pair.target.label,
                     "question": number,
                     "patch": patch.name,
-                    "draw": patch.draw,
+                    "draw": patch.draws[row],
                     "before": before[row].tolist(),
                     "after": after[row].tolist(),
                     "mass": unpatched[row].exp().sum().item(),
                     "right": before[row, pair.target.questions[number].answer].item(),
-                    "donor_right": donor[row, theirs].item(),
                     "tv": (after[row] - before[row]).abs().sum().item() / 2,
                     "shift": (after[row, toward] - before[row, toward]).item(),
                     "size": patch.changes[row].norm().item(),
                     "separated": float(patch.separated[row]) if patch.separated else np.nan,
                 }
+                if plain.thoughts and patched.thoughts:
+                    found["thought"], found["finished"] = plain.thoughts[row]
+                    found["patched_thought"] = patched.thoughts[row][0]
                 yield row, found
 
     def _gaps(self, role: str, layer: int) -> Changes:
@@ -166,40 +225,24 @@ class _Patcher:
         theirs, own = (states(self._caches[r], layer, self._at[r]) for r in (role, "target"))
         return [one - other for one, other in zip(theirs, own, strict=True)]
 
-    def _from(
+    def _uniform(
         self,
         name: str,
-        role: str,
         layer: int,
-        subspace: Float[Tensor, "rank width"] | None,
+        changes: Changes,
+        draw: int = 0,
         separated: Sequence[bool] | None = None,
     ) -> _Patch:
-        changes = self._gaps(role, layer)
-        if subspace is not None:
-            changes = [gap @ subspace.T @ subspace for gap in changes]
-            if not len(subspace):
-                return _Patch(name, bl.Graph(), changes, separated=separated)
-        edge = bl.Patch(
-            self._caches[role],
-            "target",
-            site(layer),
-            positions=self._at["target"],
-            source_positions=self._at[role],
-            subspace=subspace,
-        )
-        return _Patch(name, bl.Graph(edge), changes, separated=separated)
+        return _Patch(name, [layer] * len(changes), changes, [draw] * len(changes), separated)
 
-    def _adding(self, layer: int, changes: Changes) -> bl.Graph:
-        """An edge adds one vector to a row, so each of the place's tokens has its own."""
-        vectors = torch.nn.utils.rnn.pad_sequence(changes)
-        return bl.Graph(
-            *(
-                bl.Steer(
-                    "target", site(layer), v, positions=[at[n : n + 1] for at in self._at["target"]]
-                )
-                for n, v in enumerate(vectors)
-            )
-        )
+    def _adding(self, patch: _Patch) -> bl.Graph:
+        vectors = torch.nn.utils.rnn.pad_sequence(patch.changes, batch_first=True)
+        edges = []
+        for layer in sorted({layer for layer in patch.layers if layer is not None}):
+            rows = zip(self._at["target"], patch.layers, strict=True)
+            at = [own if there == layer else [] for own, there in rows]
+            edges.append(bl.Steer("target", site(layer), vectors, positions=at))
+        return bl.Graph(*edges)
 
 
 def _random(

@@ -1,8 +1,8 @@
-"""The settings of one probe-and-patch run, and its stages."""
+"""The settings of one probe-and-patch run."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,8 +10,8 @@ import numpy as np
 
 import bridgelens as bl
 
-from ..study import Artifact, Stage
-from . import locating, patches
+from ..study import Artifact
+from . import fitting, locating, patches
 from .episodes import Episode, Pair
 
 Rows = list[dict[str, Any]]
@@ -30,6 +30,10 @@ class Procedure:
     randoms: int = 4
     """Random subspaces for each pair at a chosen layer. Other layers get one."""
     seed: int = 0
+    refits: int = 8
+    """How often the probe is fitted and its site chosen again, on resampled templates and words."""
+    untrained: bool = False
+    """Whether the same probe is also fitted on a model with random weights."""
 
     def layers_of(self, model: bl.Model) -> list[int]:
         """The last layer is taken only if named: no later token reads what it writes."""
@@ -43,27 +47,33 @@ class Procedure:
             )
         return sorted(set(self.layers))
 
-    def probe_rows(self, model: bl.Model, episodes: Sequence[Episode]) -> Rows:
-        """A row for each place and layer. The activations themselves are not kept."""
+    def probe_rows(
+        self,
+        model: bl.Model,
+        episodes: Sequence[Episode],
+        tried: Sequence[Pair] = (),
+        smallest: float = 0.0,
+    ) -> Rows:
+        """A row for each place and layer. The activations themselves are not kept.
+
+        With `tried`, a site can be chosen only if its whole residual moves those pairs' answers by
+        `smallest`, unless none does.
+        """
         layers = self.layers_of(model)
-        return locating.probe_rows(
-            model, episodes, layers, probe=self.probe, controls=self.controls, seed=self.seed
-        )
+        moved = patches.whole_effects(model, tried, layers) if tried else {}
+        return fitting.probe_rows(self, model, episodes, fitting.Chooser(moved, smallest))
 
     def patch_rows(
-        self, model: bl.Model, pairs: Sequence[Pair], artifact: Artifact, sweep: bool = True
+        self,
+        model: bl.Model,
+        pairs: Sequence[Pair],
+        artifact: Artifact,
+        extent: patches.Extent = "every layer",
     ) -> Rows:
-        """Patches along the probes in `artifact`: at its chosen layers, or with `sweep` at all."""
+        """Patches along the probes in `artifact`."""
         if not (pairs and artifact.data):
             return []
         located = locating.Located(artifact)
         return patches.patch_rows(
-            model, pairs, located, sweep=sweep, randoms=self.randoms, seed=self.seed
+            model, pairs, located, extent=extent, randoms=self.randoms, seed=self.seed
         )
-
-    def probe_stage(self, name: str, episodes: Sequence[Episode]) -> Stage:
-        """Its one item is all of the episodes, since a probe needs them together."""
-        return Stage(name, [tuple(episodes)], self._probe, locating.choose)
-
-    def _probe(self, model: bl.Model, batch: Sequence[Any], _: Mapping[str, Artifact]) -> Rows:
-        return self.probe_rows(model, batch[0])

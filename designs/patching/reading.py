@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,16 @@ Site = tuple[str, int]
 """A place and a layer."""
 
 _BATCH_TOKENS = 4096
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What the rows of one context answer."""
+
+    scores: list[Float[Tensor, "row choice"]]
+    """Of each question."""
+    thoughts: list[tuple[str, bool]] | None = None
+    """Each row's think block, and whether the model ended it."""
 
 
 def activations(
@@ -40,12 +51,27 @@ def activations(
     return {key: torch.stack(rows).numpy() for key, rows in found.items()}
 
 
+def embeddings(
+    model: bl.Model, episodes: Sequence[Episode]
+) -> dict[Site, Float[np.ndarray, "episode width"]]:
+    """The mean input embedding of each place (as layer 0), and of all up to its end (as 1)."""
+    found: dict[Site, list[Tensor]] = {}
+    for row in tokenise(model, episodes):
+        with torch.no_grad():
+            x = model._embed(torch.tensor(row.chat, device=model._embed.weight.device))
+        for place, at in row.places.items():
+            for number, some in enumerate((x[at], x[: at[-1] + 1])):
+                # In float64 the order of the words leaves no trace in the rounding.
+                found.setdefault((place, number), []).append(some.cpu().double().mean(dim=0))
+    return {key: torch.stack(rows).float().numpy() for key, rows in found.items()}
+
+
 def answers(model: bl.Model, episodes: Sequence[Episode]) -> list[list[list[float]]]:
     """For each episode and question, the choices' probabilities, scaled to sum to 1."""
     found: list[list[list[float]]] = []
     for batch in _batches(tokenise(model, episodes)):
         ctx = opened(bl.Context(model), {"A": batch}, {"A": [len(row.chat) - 1 for row in batch]})
-        shares = [scores.softmax(dim=-1).tolist() for scores in ask(ctx, "A", batch)]
+        shares = [scores.softmax(dim=-1).tolist() for scores in ask([ctx], "A", batch)[0].scores]
         found += map(list, zip(*shares, strict=True))
     return found
 
@@ -69,11 +95,11 @@ def opened(
     return fork
 
 
-def ask(ctx: bl.Context, agent: str, batch: Sequence[Tokens], cache: bool = False) -> list[Any]:
-    """Each question's scores, `[row, choice]`, after whatever the agent has yet to read."""
+def ask(contexts: Sequence[bl.Context], agent: str, batch: Sequence[Tokens]) -> list[Reply]:
+    """Each context's answers, after what the agent has yet to read. All have read equally far."""
     if not batch[0].asked:
         raise bl.BridgelensError("The episodes have no question. Give each at least one.")
-    starts = [len(ids) for ids in ctx.tokens(agent)]
+    starts = [len(ids) for ids in contexts[0].tokens(agent)]
     questions = [
         (
             [row.asked[number][start:] for row, start in zip(batch, starts, strict=True)],
@@ -81,7 +107,23 @@ def ask(ctx: bl.Context, agent: str, batch: Sequence[Tokens], cache: bool = Fals
         )
         for number in range(len(batch[0].asked))
     ]
-    return ctx.score_many(agent, questions, cache=cache)
+    question = batch[0].thinks
+    if not (question and question.thinking):
+        return list(map(Reply, bl.together(*contexts).score_many(agent, questions)))
+
+    # The block is written anew in each context, so a patch acts through it too.
+    thinking, ((unread, choices),) = question.thinking, questions
+    forks, model = [ctx.fork() for ctx in contexts], thinking.model
+    bl.together(*forks).feed({agent: unread})
+    written = bl.together(*forks).generate(agent, **thinking.options)
+    replies, then = [], model.encode(f"\n\n{question.prompt}")
+    for fork, block in zip(forks, (one[agent] for one in written), strict=True):
+        ends = [thinking.closing * (thinking.tag not in text) + then for text in block.text]
+        thoughts = [
+            (model._text.decode(ids), ended) for ids, ended in map(thinking.thought, block.tokens)
+        ]
+        replies.append(Reply([fork.score(agent, ends, choices)], thoughts))
+    return replies
 
 
 def states(

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
-from bridgelens import probes
+from bridgelens import probes, stats
 
+from ..analysis.effects import Effect, Fit, clusters
 from ..analysis.measures import PROBED, Measure
+from ..analysis.pooling import by_seed
+from ..analysis.rules import first_rule
 from .locating import marked
+from .patches import REFIT
 from .reading import Site
 
 MEASURES = (
@@ -18,7 +24,11 @@ MEASURES = (
     Measure("held_out_accuracy", "accuracy on held-out episodes"),
     Measure("words_accuracy", "accuracy of a bag of words, held out"),
     Measure("over_words", "accuracy over a bag of words", "points"),
+    Measure("embeddings_accuracy", "accuracy of the probe on input embeddings, held out"),
+    Measure("untrained_accuracy", "accuracy of the probe on an untrained model, held out"),
 )
+RIVALS = ("words", "embeddings", "untrained")
+Value = Literal["shift", "tv", "separated"]
 # Against the bag of words, the probe's three measures are these.
 _HELD_OUT = {
     "accuracy": "held_out_accuracy",
@@ -28,38 +38,148 @@ _HELD_OUT = {
 
 
 def probe_estimates(rows: pd.DataFrame) -> pd.DataFrame:
-    """Each site's measures, with intervals over groups.
+    """Each site's measures. The intervals hold the probe and the site fixed.
 
     The columns are `measure, estimate, low, high, n, note, place, layer, chosen, best`.
     """
-    tables = []
-    for row in marked(rows).itertuples():
-        found = [probes.estimates(row.correct, row.control_correct, row.groups)]
-        if len(row.held_groups):
-            held = probes.estimates(row.held_correct, row.words_correct, row.held_groups)
-            found.append(held.rename(index=_HELD_OUT))
-        where = {name: getattr(row, name) for name in ("place", "layer", "chosen", "best")}
-        tables.append(pd.concat(found).reset_index().assign(**where))
+    tables, rows = [], marked(rows)
+    best = rows[rows["best"]]
+    for (place, layer), here in rows.groupby(["place", "layer"], sort=False):
+        if first_rule():
+            found = _first_estimates(here.iloc[0])
+        else:
+            test, held = (_by_group(here, best, prefix) for prefix in ("", "held_"))
+            measures = {**_described(test), **_described(held)}
+            found = pd.DataFrame(map(asdict, measures.values()), list(measures)).drop(columns="p")
+        marks = {name: here[name].iloc[0] for name in ("chosen", "best")}  # the first seed's
+        found = found.rename_axis("measure").reset_index()
+        tables.append(found.assign(place=place, layer=layer, **marks))
     return pd.concat(tables, ignore_index=True)
 
 
-def probe_scores(rows: pd.DataFrame) -> pd.DataFrame:
-    """The same measures at the best site, by group. A group has NaN for a split that it lacks."""
-    best = marked(rows).query("best").iloc[0]
+class Probed:
+    """A probe stage's results at its best site, group by group."""
 
-    def by_group(real: list, rival: list, groups: list) -> pd.DataFrame:
-        table = pd.DataFrame({"accuracy": real, "control_accuracy": rival}, dtype=float)
-        table["selectivity"] = table["accuracy"] - table["control_accuracy"]
-        return table.groupby(np.array(groups, dtype=str)).mean()
+    def __init__(self, rows: pd.DataFrame) -> None:
+        self.best = marked(rows).query("best")
+        self._test, self._held = (_by_group(self.best, self.best, p) for p in ("", "held_"))
+        self.rivals = [name for name in RIVALS if f"{name}_accuracy" in self._held]
 
-    test = by_group(best["correct"], np.mean(best["control_correct"], axis=0), best["groups"])
-    held = by_group(best["held_correct"], best["words_correct"], best["held_groups"])
-    return test.join(held.rename(columns=_HELD_OUT), how="outer").rename_axis("group")
+    def accuracies(self) -> dict[str, stats.Estimate]:
+        found = _described(self._test) | _described(self._held)
+        return {name: value for name, value in found.items() if name.endswith("accuracy")}
+
+    def selectivity(self, smallest: float = 0.0) -> Effect:
+        values, shared = self._test["selectivity"], self._test.get("clusters")
+        fit = self._fit(lambda row: np.mean(row["refit_correct"], axis=1))
+        return Effect("selectivity", values, smallest, clusters=_listed(shared), fit=fit)
+
+    def over(self, rival: str, smallest: float) -> Effect:
+        """Accuracy on new words and templates, less a rival's."""
+
+        def refitted(row: Any) -> np.ndarray:
+            theirs = row.get(f"refit_{rival}_correct", [row[f"{rival}_correct"]])
+            ours = np.mean(row["refit_held_correct"], axis=1)
+            return ours - np.maximum(np.mean(theirs, axis=1), 0.5)
+
+        values = self._held[["held_out_accuracy", f"{rival}_accuracy"]]
+        shared, fit = _listed(self._held.get("clusters")), self._fit(refitted)
+        return Effect(f"over_{rival}", values, smallest, _over_rival, clusters=shared, fit=fit)
+
+    def _fit(self, refitted: Callable[[Any], np.ndarray]) -> Fit:
+        if "refit_correct" not in self.best:
+            return Fit()
+        return between([refitted(row) for row in self.best.to_dict("records")])
 
 
-def patch_scores(
-    rows: pd.DataFrame, value: Literal["shift", "tv", "separated"], site: Site | None = None
-) -> pd.DataFrame:
+def between(effects: list[np.ndarray]) -> Fit:
+    """From each seed's effect under every refit."""
+    return Fit.pooled([float(np.var(one, ddof=1)) for one in effects], len(effects[0]))
+
+
+def patch_scores(rows: pd.DataFrame, value: Value, site: Site | None = None) -> pd.DataFrame:
     """Each group's mean of `value`, with a column for each patch, by default at the best site."""
     here = rows["best"] if site is None else (rows["place"] == site[0]) & (rows["layer"] == site[1])
-    return rows[here].groupby(["group", "patch"])[value].mean().unstack().rename_axis(columns=None)
+    found = rows[here & (rows["patch"] != REFIT)].groupby(["group", "patch"])[value].mean()
+    return found.unstack().rename_axis(columns=None)
+
+
+def patch_effect(
+    name: str, rows: pd.DataFrame, value: Value, rival: pd.Series | str, smallest: float
+) -> Effect:
+    """The probed subspace's `value` at the best site, less another patch's or values by group."""
+    scores = patch_scores(rows, value)
+    lead = (scores["subspace"] - (scores[rival] if isinstance(rival, str) else rival)).dropna()
+    if "item" in rows:  # In the order of Design B's other estimates.
+        lead = lead.sort_index(key=lambda groups: groups.astype(int))
+    return Effect(name, lead, smallest, clusters=clusters(rows, lead.index), fit=refit(rows, value))
+
+
+def refit(rows: pd.DataFrame, value: Value) -> Fit:
+    """How much `value` differs between refitted probes, each of which patched some of the groups.
+
+    What two groups' changes have in common under one refit is that refit's own.
+    """
+    variances, count = [], 0
+    for some in by_seed(rows):
+        again = some[some["patch"] == REFIT].groupby("group")
+        if again.ngroups < 2:
+            continue
+        change = again[value].mean() - patch_scores(some, value)["subspace"]
+        change, draws = change - change.mean(), again["draw"].first()
+        sums, sizes = change.groupby(draws).sum(), draws.value_counts()
+        pairs, count = (sizes * (sizes - 1)).sum(), len(sizes)
+        if pairs < count:
+            variances.append(change.var())
+        else:  # Centring took the mean of the refits out, and left a share of the noise in.
+            common = ((sums**2).sum() - (change**2).sum()) / pairs + change.var() / len(change)
+            variances.append(max(0.0, common * count / max(1, count - 1)))
+    return Fit.pooled(variances, count)
+
+
+def _by_group(rows: pd.DataFrame, best: pd.DataFrame, prefix: str) -> pd.DataFrame:
+    """The test's or the held-out measures of a site, with a row of each seed in `rows`."""
+    tables = []
+    for row, top in zip(rows.to_dict("records"), best.to_dict("records"), strict=True):
+        if prefix:
+            rivals = (name for name in RIVALS if isinstance(row.get(f"{name}_correct"), list))
+            found = {"held_out_accuracy": row["held_correct"]}
+            found |= {f"{name}_accuracy": row[f"{name}_correct"] for name in rivals}
+            found["over_words"] = np.subtract(
+                row["held_correct"], row["words_correct"], dtype=float
+            )
+        else:
+            control = np.mean(row["control_correct"], axis=0)
+            found = {"accuracy": row["correct"], "control_accuracy": control}
+            found["selectivity"] = row["correct"] - control
+        groups = np.array(row[f"{prefix}groups"], dtype=str)
+        table = pd.DataFrame(found, dtype=float).groupby(groups).mean()
+        if f"{prefix}clusters" in top:
+            table["clusters"] = pd.Series(top[f"{prefix}clusters"]).groupby(groups).first()
+        tables.append(table)
+    return pd.concat(tables).dropna(axis=1)
+
+
+def _described(table: pd.DataFrame) -> dict[str, stats.Estimate]:
+    shared = _listed(table.get("clusters"))
+    return {
+        name: (stats.rate if name.endswith("accuracy") else stats.mean)(values, clusters=shared)
+        for name, values in table.drop(columns="clusters", errors="ignore").items()
+    }
+
+
+def _first_estimates(row: pd.Series) -> pd.DataFrame:
+    found = [probes.estimates(row["correct"], row["control_correct"], row["groups"])]
+    if len(row["held_groups"]):
+        held = probes.estimates(row["held_correct"], row["words_correct"], row["held_groups"])
+        found.append(held.rename(index=_HELD_OUT))
+    return pd.concat(found)
+
+
+def _listed(column: pd.Series | None) -> list[Any] | None:
+    return None if column is None else column.tolist()
+
+
+def _over_rival(means: np.ndarray) -> np.ndarray:
+    """A rival that does worse than chance would flatter the probe, so it counts as chance."""
+    return means[0] - np.maximum(means[1], 0.5)

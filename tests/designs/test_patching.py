@@ -11,10 +11,11 @@ from planted import Circuit
 
 import bridgelens as bl
 from bridgelens.designs.patching.episodes import Episode, Pair, Question
+from bridgelens.designs.patching.fitting import Chooser
 from bridgelens.designs.patching.locating import Located, choose
 from bridgelens.designs.patching.procedure import Procedure
 from bridgelens.designs.patching.reading import activations
-from bridgelens.designs.patching.scores import probe_estimates, probe_scores
+from bridgelens.designs.patching.scores import Probed, probe_estimates, refit
 
 NOUNS = [
     "apple",
@@ -153,9 +154,11 @@ def test_a_random_patch_moves_each_token_as_far_as_the_real_one_within_its_rank(
     graphs, fork = [], bl.Context.fork
     monkeypatch.setattr(bl.Context, "fork", lambda s, g=None: graphs.append(g) or fork(s, g))
     pair, located = PAIRS[1], Located(artifact)
-    found = pd.DataFrame(PROCEDURE.patch_rows(tiny.chat_model("llama"), [pair], artifact, False))
+    found = pd.DataFrame(
+        PROCEDURE.patch_rows(tiny.chat_model("llama"), [pair], artifact, "chosen layers")
+    )
     steering = [g.edges for g in graphs if g and g.edges and isinstance(g.edges[0], bl.Steer)]
-    changes = [torch.cat([edge.vector for edge in edges]) for edges in steering[:2]]
+    changes = [edges[0].vector[0] for edges in steering[2:4]]  # After the whole and the subspace.
 
     layer, at = located.chosen["word"], positions(pair.target, "word")
     real = gap(pair, pair.donor, "word", layer) @ located.subspace("word", layer).T
@@ -208,11 +211,50 @@ def test_a_word_at_the_place_is_read_by_the_bag_of_words_too_but_word_order_is_n
     table = probe_estimates(found).set_index(["place", "measure"])["estimate"]
     assert table["end", "held_out_accuracy"] == table["way", "held_out_accuracy"] == 1
     assert (table["end", "over_words"], table["way", "over_words"]) == (0.5, 0)
-    scores = probe_scores(found)
-    assert len(scores) == len(NOUNS) and scores["over_words"].mean() == 0.5
+    for rival in ("words", "embeddings"):
+        lead = Probed(found).over(rival, 0.1).estimate
+        assert (lead.n, lead.estimate) == (len(NOUNS), 0.5 * (rival == "words"))
 
 
-def test_the_site_is_chosen_on_validation_alone():
+def test_a_site_is_chosen_among_the_accurate_ones_where_the_whole_residual_matters():
+    accuracy = {("a", 0): 0.6, ("a", 1): 0.97, ("a", 2): 0.96, ("b", 2): 1.0}
+    moved = {("a", 0): [0.9, 0.9], ("a", 1): [0.1, 0.2], ("a", 2): [0.3, 0.4], ("b", 2): [0, 0.02]}
+    assert Chooser(moved, 0.05)(accuracy) == ("a", 2)
+    assert Chooser(moved, 0.5)(accuracy) == ("a", 0)
+    assert Chooser(moved, 0.95)(accuracy) == Chooser({}, 0)(accuracy) == ("a", 1)
+
+
+def test_a_refitted_probe_is_patched_at_its_own_site(artifact):
+    located = Located(artifact)
+    pairs = [replace(pair, number=n) for n, pair in enumerate(PAIRS)]
+    sites = [["word", 0], ["last", 1], ["word", 1], *artifact.data["refits"][3:]]
+    moved = replace(artifact, data={**artifact.data, "refits": sites})
+    found = pd.DataFrame(PROCEDURE.patch_rows(tiny.chat_model("llama"), pairs, moved))
+    found = found.query("patch == 'refit' and question == 0")
+    assert found[["place", "layer"]].to_numpy().tolist() == sites[:3]
+    for pair, row, along in zip(pairs, found.itertuples(), located._directions, strict=False):
+        change = (gap(pair, pair.donor, row.place, row.layer) @ along)[:, None] * along
+        after = by_hand(pair.target, 0, row.layer, positions(pair.target, row.place), change)
+        np.testing.assert_allclose(row.after, after, atol=1e-4)
+    assert len({tuple(along.tolist()) for along in located._directions}) > 4
+
+
+@pytest.mark.parametrize("spread", [0, 0.1])
+def test_the_variance_between_refits_is_told_from_the_noise_of_their_cases(spread):
+    rng, groups, found = np.random.default_rng(0), np.arange(48), []
+    shared = {"group": groups, "draw": groups % 8}
+    for _ in range(60):
+        plain = rng.normal(size=48)
+        again = plain + rng.normal(0, spread, 8)[groups % 8] + rng.normal(0, 0.05, 48)
+        rows = [
+            pd.DataFrame(shared | {"patch": patch, "best": patch != "refit", "shift": values})
+            for patch, values in (("subspace", plain), ("refit", again))
+        ]
+        found.append(refit(pd.concat(rows), "shift").variance)
+    assert np.mean(found) == pytest.approx(spread**2, abs=0.0003, rel=0.2)
+
+
+def test_rows_from_the_first_rule_have_their_site_chosen_on_validation_alone():
     fits = [
         ("a", 0, 0.6),
         ("a", 1, 0.8),

@@ -1,0 +1,233 @@
+"""Probing every place and layer, beside its rivals, and choosing a site without the test splits."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from sklearn.base import clone
+from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.linear_model import LogisticRegression
+
+import bridgelens as bl
+from bridgelens import probes
+
+from .episodes import Episode, Tokens, tokenise
+from .reading import Site, activations, embeddings
+
+if TYPE_CHECKING:
+    from .procedure import Procedure
+
+SPLITS = ("train", "validation", "test", "held-out")
+_WORD = re.compile(r"\w+|[^\w\s]")
+_AS_GOOD = 0.05  # Validation cannot rank sites that lie this near the most accurate one.
+_TWINS: WeakKeyDictionary[bl.Model, dict[int, bl.Model]] = WeakKeyDictionary()
+
+Held = Mapping[Site, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Chooser:
+    """How a site is chosen.
+
+    Attributes:
+        moved: By site, how far its whole residual moved some answers. It may be empty.
+        smallest: The least mean of that for a site to matter.
+    """
+
+    moved: Mapping[Site, Sequence[float]]
+    smallest: float
+
+    def __call__(self, accuracy: Mapping[Site, float]) -> Site:
+        """Of the most accurate sites that matter, the one that matters most.
+
+        If none matters it is the earliest, which leaves the most layers to read a patch.
+        """
+        means = {site: float(np.mean(self.moved[site])) for site in accuracy if self.moved}
+        matter = {site: mean for site, mean in means.items() if mean >= self.smallest}
+        top = max(accuracy[site] for site in matter or accuracy)
+        near = [site for site in matter or accuracy if accuracy[site] >= top - _AS_GOOD]
+        return max(near, key=lambda site: round(matter.get(site, 0), 3))
+
+    def resampled(self, rng: np.random.Generator) -> Chooser:
+        count = max(map(len, self.moved.values()), default=0)
+        drawn = rng.integers(count or 1, size=count).tolist()
+        return replace(self, moved={s: [some[n] for n in drawn] for s, some in self.moved.items()})
+
+
+def probe_rows(
+    procedure: Procedure, model: bl.Model, episodes: Sequence[Episode], choose: Chooser
+) -> list[dict[str, Any]]:
+    """One row for each place and layer. Its lists follow the test or the held-out episodes.
+
+    The best site's row also has what the rivals and each refit got right.
+    """
+    task, layers = _Task(procedure, episodes), procedure.layers_of(model)
+    y, train, test, held = task.y, task.train, task.test, task.held
+    found = task.activations(model, layers, test | held)
+    results = task.sweep(found, test, procedure.controls)
+    accuracy = {site: result.validation_accuracy for site, result in results.items()}
+    best = choose(accuracy)
+    chosen = [choose({s: a for s, a in accuracy.items() if s[0] == p}) for p in episodes[0].places]
+    chosen = [best if site[0] == best[0] else site for site in chosen]
+    refits = list(task.refits(found, results, choose))
+
+    by_words = {place: _bag_of_words(model, episodes, place, train) for place in episodes[0].places}
+    aside = np.array([episode.aside for episode in episodes])
+    rows = {}
+    for site, result in results.items():
+        x, here = found[site], [n for n, (there, _) in enumerate(refits) if there == site]
+        rows[site] = {
+            "place": site[0],
+            "layer": site[1],
+            "chosen": site in chosen,
+            "best": site == best,
+            "validation_accuracy": result.validation_accuracy,
+            **({"validation_whole": float(np.mean(choose.moved[site]))} if choose.moved else {}),
+            "types": len(set(task.types[train])),
+            "recurrence": result.recurrence,
+            "groups": task.groups[test].tolist(),
+            "correct": result.correct.tolist(),
+            "control_correct": result.control_correct.tolist(),
+            "held_groups": task.groups[held].tolist(),
+            "held_correct": (result.probe.predict(x) == y)[held].tolist(),
+            "words_correct": (by_words[site[0]] == y)[held].tolist(),
+            "refits": here,
+            "refit_coef": [refits[n][1].coef_[-1].tolist() for n in here],
+            **_weights("label", result.probe),
+        }
+        if len(set(aside[train])) > 1:
+            rows[site] |= _weights("aside", clone(result.probe).fit(x[train], aside[train]))
+
+    right = [probe.predict(found[site]) == y for site, probe in refits]
+    for prefix, split in (("", test), ("held_", held)):
+        rows[best][f"{prefix}clusters"] = [list(episodes[n].clusters) for n in split.nonzero()[0]]
+        rows[best][f"refit_{prefix}correct"] = [one[split].tolist() for one in right]
+    if held.any():
+        rows[best] |= task.rival("embeddings", embeddings(model, episodes))
+        if procedure.untrained:
+            twin = _twin(model, procedure.seed)
+            rows[best] |= task.rival("untrained", task.activations(twin, layers, held))
+    return list(rows.values())
+
+
+class _Task:
+    """The labels and splits of some episodes, and the resamples on which probes are refitted."""
+
+    def __init__(self, procedure: Procedure, episodes: Sequence[Episode]) -> None:
+        self.procedure, self.episodes = procedure, episodes
+        self.y, self.types, self.groups, self.split = (
+            np.array([getattr(episode, name) for episode in episodes])
+            for name in ("label", "type", "group", "split")
+        )
+        splits = set(self.split)
+        if not (set(SPLITS[:3]) <= splits <= set(SPLITS) and all(self.types) and all(self.groups)):
+            raise bl.BridgelensError(
+                f"Give every episode to be probed a type, a group and one of the splits {SPLITS}, "
+                "and use each of the first three."
+            )
+        self.train, self.validation, self.test, self.held = (self.split == s for s in SPLITS)
+
+    def activations(self, model: bl.Model, layers: Sequence[int], tested: np.ndarray) -> Held:
+        """Those of the fitted episodes and the `tested`, with zeros for the rest.
+
+        The two never share a batch, so a probe is the same to the last bit however many are tested.
+        """
+        found: dict[Site, np.ndarray] = {}
+        for part in (self.train | self.validation, tested):
+            some = [self.episodes[n] for n in part.nonzero()[0].tolist()]
+            for site, x in activations(model, some, layers).items():
+                found.setdefault(site, np.zeros((len(part), x.shape[1]), x.dtype))[part] = x
+        return found
+
+    def sweep(self, found: Held, tested: np.ndarray, controls: int) -> Mapping[Site, Any]:
+        used = self.train | self.validation | tested
+        return probes.sweep(
+            {site: x[used] for site, x in found.items()},
+            self.y[used],
+            types=self.types[used],
+            # A group recurs in several splits, under other templates, since its types must.
+            groups=list(zip(self.split[used], self.groups[used], strict=True)),
+            split=np.where(tested, "test", self.split)[used],
+            probes=self.procedure.probe,
+            controls=controls,
+            seed=self.procedure.seed,
+        ).results[self.procedure.probe]
+
+    def refits(
+        self, found: Held, results: Mapping[Site, Any], choose: Chooser
+    ) -> Iterator[tuple[Site, Any]]:
+        """For each resample, the site that it chooses and its probe there."""
+        for number in range(self.procedure.refits):
+            rng = np.random.default_rng([self.procedure.seed, number, 1])
+            train, validation = (self._resample(one, rng) for one in (self.train, self.validation))
+            fitted = {
+                site: clone(result.probe).fit(found[site][train], self.y[train])
+                for site, result in results.items()
+            }
+            accuracy = {
+                site: float(np.mean(probe.predict(found[site][validation]) == self.y[validation]))
+                for site, probe in fitted.items()
+            }
+            site = choose.resampled(rng)(accuracy)
+            yield site, fitted[site]
+
+    def rival(self, name: str, found: Held) -> dict[str, Any]:
+        """The same probe on other features, at the site where it does best on validation."""
+        results = self.sweep(found, self.held, controls=1)
+        site = max(results, key=lambda site: results[site].validation_accuracy)
+        x, y = found[site][self.held], self.y[self.held]
+        refits = self.refits(found, {site: results[site]}, Chooser({}, 0))
+        return {
+            f"{name}_correct": results[site].correct.tolist(),
+            f"refit_{name}_correct": [(probe.predict(x) == y).tolist() for _, probe in refits],
+        }
+
+    def _resample(self, split: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """A split's episodes, each as often as the chance weights of its template and words say."""
+        numbers = split.nonzero()[0]
+        shared = [self.episodes[n].clusters[:2] or [self.groups[n]] for n in numbers.tolist()]
+
+        def each(labels: Sequence[str], draw: Any) -> np.ndarray:
+            kinds, codes = np.unique(labels, return_inverse=True)
+            return draw(size=len(kinds))[codes]
+
+        drawn = [each(kind, rng.exponential) - 1 for kind in zip(*shared, strict=True)]
+        weights = np.maximum(1 + np.sum(drawn, axis=0), 0)
+        weights = weights / (weights.mean() or 1) + each(self.groups[numbers].tolist(), rng.random)
+        repeated = np.repeat(numbers, weights.astype(int))
+        return repeated if set(self.y[repeated]) == set(self.y[numbers]) else numbers
+
+
+def _twin(model: bl.Model, seed: int) -> bl.Model:
+    """The model with random weights. Making one is slow, so the last is kept with its model."""
+    if seed not in _TWINS.get(model, ()):
+        _TWINS.pop(model, None)
+        _TWINS[model] = {seed: model._untrained(seed)}
+    return _TWINS[model][seed]
+
+
+def _weights(variable: str, probe: Any) -> dict[str, Any]:
+    parts = ("classes", "coef", "intercept")
+    return {f"{variable}_{part}": getattr(probe, f"{part}_").tolist() for part in parts}
+
+
+def _bag_of_words(
+    model: bl.Model, episodes: Sequence[Episode], place: str, train: np.ndarray
+) -> np.ndarray:
+    """Labels guessed from the chat's words and the place's."""
+    decode = str if model.tokenizer is None else model.tokenizer.decode
+
+    def words(row: Tokens) -> list[str]:
+        there = [row.chat[position] for position in row.places[place]]
+        everywhere, here = (_WORD.findall(decode(ids).lower()) for ids in (row.chat, there))
+        return [*everywhere, *(f"at {word}" for word in here)]
+
+    counts = CountVectorizer(analyzer=words).fit_transform(tokenise(model, episodes))
+    y = np.array([episode.label for episode in episodes])
+    # Hardly regularised, so that a word which gives the label away outweighs all others.
+    return LogisticRegression(C=100, max_iter=1000).fit(counts[train], y[train]).predict(counts)
