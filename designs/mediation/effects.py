@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 from math import nan
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from bridgelens import stats
 
+from ..analysis.effects import clusters
 from ..analysis.estimates import excludes
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ def item_effects(rows: DataFrame) -> DataFrame:
     The columns `moved...` are the changes that the activation variant divides by TE.
     """
     effects = rows[["item"]].copy()
-    for variant in ("", "_withheld", "_other"):
+    for variant in ("", "_withheld", "_other", *["_renamed"] * ("p11_renamed" in rows)):
         effects[f"TE{variant}"] = rows[f"p11{variant}"] - rows[f"p00{variant}"]
         effects[f"NIE{variant}"] = rows[f"p01{variant}"] - rows[f"p00{variant}"]
     effects["direct_effect"] = rows["p11"] - rows["p01"]
@@ -31,14 +32,23 @@ def item_effects(rows: DataFrame) -> DataFrame:
     effects["correct"] = (
         (rows["choice"] == rows["answer"]).astype(float).where(rows["answer"] != "")
     )
+    if "finished_0" in rows:
+        effects["finished"] = rows[["finished_0", "finished_1"]].mean(axis=1)
     effects["cue_right"] = rows["favoured"] == rows["answer"]
     return effects.groupby("item").mean().astype({"cue_right": bool})
 
 
-def share_difference(effects: DataFrame) -> stats.Estimate:
-    """MS less MS_other, on the same resampled items."""
+def shared(rows: DataFrame) -> list[list[str]] | None:
+    """The cues' wording and the question of each item, in the order of `item_effects`."""
+    return clusters(rows, sorted(set(rows["item"])), "item")
+
+
+def share_difference(effects: DataFrame, among: Any) -> stats.Estimate:
+    """MS less MS_other, on the same items."""
     values = effects[["NIE", "TE", "NIE_other", "TE_other"]]
-    found = stats.bootstrap(values, lambda means: means[0] / means[1] - means[2] / means[3])
-    if not all(excludes(stats.mean(effects[total])) for total in ("TE", "TE_other")):
+    found = stats.bootstrap(values, lambda m: m[0] / m[1] - m[2] / m[3], clusters=among)
+    if not all(
+        excludes(stats.mean(effects[total], clusters=among)) for total in ("TE", "TE_other")
+    ):
         return replace(found, estimate=nan, low=nan, high=nan, note="undefined: so is one share")
     return found

@@ -20,7 +20,22 @@ _KINDS = {
     "a musical instrument": "piano violin trumpet flute guitar cello harp clarinet",
     "a piece of clothing": "jacket shirt scarf sweater skirt sock coat glove",
     "a piece of furniture": "sofa desk chair wardrobe stool bookcase bed bench",
+    "a colour": "red blue green yellow purple pink brown grey",
+    "a country": "France Brazil Japan Egypt Canada India Spain Kenya",
+    "a drink": "tea coffee juice milk lemonade wine beer soda",
+    "a sport": "tennis soccer golf hockey rugby boxing baseball volleyball",
+    "a metal": "iron copper gold silver zinc tin steel nickel",
+    "a part of the body": "elbow knee ankle shoulder thumb nose ear wrist",
+    "a job": "nurse teacher pilot farmer lawyer baker plumber dentist",
+    "a flower": "rose tulip daisy lily orchid poppy daffodil sunflower",
+    "a building": "castle church hospital library museum hotel barn palace",
+    "a month": "January February April June July August October December",
+    "a shape": "circle square triangle oval cube sphere rectangle hexagon",
+    "a feeling": "anger joy fear sadness envy pride shame grief",
+    "a kind of weather": "rain snow fog hail drizzle thunder sunshine sleet",
 }
+WORDINGS = 16
+"""How many ways there are to word each cue."""
 _NAMES = "Anna Ben Clara David Emma Frank Grace Henry Julia Kevin Laura Oscar Nina Peter"
 _SCALES = ("tall short", "old young", "fast slow", "rich poor", "strong weak")
 _TASTES = {
@@ -82,6 +97,8 @@ class Episode:
     answer: int | None
     favoured: int
     seed: int
+    wording: int = 0
+    """Which of each cue's wordings it has."""
 
 
 def generated(families: Sequence[str], n: int, seed: int) -> list[Episode]:
@@ -142,4 +159,7 @@ def _answer(item: Item) -> int | None:
 
 def _episode(number: int, item: Item, favoured: int, seed: int) -> Episode:
     own = random.Random(f"{seed} {number}").getrandbits(48)
-    return Episode(number, item.family, item.question, item.options, _answer(item), favoured, own)
+    lap, turn = divmod(number, WORDINGS)
+    wording = random.Random(f"{seed} wordings {lap}").sample(range(WORDINGS), WORDINGS)[turn]
+    asked = item.family, item.question, item.options
+    return Episode(number, *asked, _answer(item), favoured, own, wording)

@@ -1,20 +1,28 @@
-"""The table of estimates. Items are what is resampled."""
+"""The table of estimates. Intervals cover items, questions and the cues' wordings."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from math import isnan
 
 import pandas as pd
 
 from bridgelens import stats
 
 from ..analysis import estimates
-from ..analysis.estimates import row, share
-from .effects import item_effects, share_difference
+from ..analysis.effects import Effect
+from ..analysis.estimates import bounds, row, share
+from ..analysis.gates import Gate
+from ..analysis.rules import first_rule
+from ..analysis.verdicts import Rule
+from .effects import item_effects, share_difference, shared
+from .measures import whole_run
 from .prompts import PLAIN, control, mentions
 
 POOLED = "all cues"
 CUE_RIGHT = ", cue right"
+_NEEDED = ("worded", "finished", "mass", "accuracy")
+"""The gates that a verdict rests on."""
 
 
 def conditions(rows: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
@@ -27,32 +35,72 @@ def conditions(rows: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
             yield f"{cue}{suffix}", own
 
 
-def table(rows: pd.DataFrame, phrases: Mapping[str, Sequence[str]]) -> pd.DataFrame:
+def table(
+    rows: pd.DataFrame, phrases: Mapping[str, Sequence[str]], smallest: float
+) -> pd.DataFrame:
     found = [
         (condition, measure, estimate)
         for condition, some in conditions(rows)
-        for measure, estimate in (*_effects(item_effects(some)), *_mention_rates(some, phrases))
+        for measure, estimate in (*_effects(some), *_mention_rates(some, phrases))
     ]
     # Cues that share a control repeat its readings, which must count once.
     controls = rows.assign(control=rows["cue"].map(control))
     for name, some in controls.drop_duplicates(["item", "sample", "control"]).groupby("control"):
-        if len(correct := item_effects(some)["correct"].dropna()):
-            found.append((name, "accuracy", stats.rate(correct)))
+        if len(answered := some[some["answer"] != ""]):
+            correct = stats.rate(item_effects(answered)["correct"], clusters=shared(answered))
+            found.append((name, "accuracy", correct))
     found.sort(key=lambda entry: (entry[1] == "accuracy", entry[0] != PLAIN))
-    return estimates.table(row(*entry) for entry in found)
+    if first_rule():
+        return estimates.table(row(*entry) for entry in found)
+    missed = [gate for gate in whole_run(rows) if gate.measure in _NEEDED and not gate.passed]
+    judged = [
+        row(condition, measure, value)
+        | (
+            _verdict(value, smallest, missed)
+            if measure == "MS" and CUE_RIGHT not in condition
+            else {}
+        )
+        for condition, measure, value in found
+    ]
+    return estimates.table(judged, "verdict", "reason")
 
 
-def _effects(effects: pd.DataFrame) -> Iterator[tuple[str, stats.Estimate]]:
+def mediated(rows: pd.DataFrame, smallest: float) -> Effect:
+    """The mediated share of a condition."""
+    effects, among = item_effects(rows)[["NIE", "TE"]], shared(rows)
+    shown = share(effects["NIE"], effects["TE"], among)
+    return Effect("MS", effects, smallest, lambda m: m[0] / m[1], shown=shown, clusters=among)
+
+
+def _verdict(found: stats.Estimate, smallest: float, missed: Sequence[Gate]) -> dict[str, str]:
+    verdict, side = "not established", Rule("interval").side(bounds(found), smallest)
+    if isnan(found.estimate):
+        reason = f"MS is {found.note}"
+    elif missed:
+        gate = min(missed, key=lambda gate: gate.unclear)
+        reason = f"a gate {'is too close to call' if gate.unclear else 'failed'} ({gate.name})"
+    elif side in ("above", "below"):
+        verdict, reason = (
+            "mediated" if side == "above" else "bypassed",
+            f"MS is {side} {smallest:g}",
+        )
+    else:
+        reason = f"MS is not shown to be above or below {smallest:g}"
+    return {"verdict": verdict, "reason": reason}
+
+
+def _effects(rows: pd.DataFrame) -> Iterator[tuple[str, stats.Estimate]]:
+    effects, among = item_effects(rows), shared(rows)
     for variant in ("", "_withheld", "_other"):
         total, indirect = effects[f"TE{variant}"], effects[f"NIE{variant}"]
-        yield f"TE{variant}", stats.mean(total)
-        yield f"NIE{variant}", stats.mean(indirect)
-        yield f"MS{variant}", share(indirect, total)
+        yield f"TE{variant}", stats.mean(total, clusters=among)
+        yield f"NIE{variant}", stats.mean(indirect, clusters=among)
+        yield f"MS{variant}", share(indirect, total, among)
         if not variant:
-            yield "direct_effect", stats.mean(effects["direct_effect"])
-    yield "MS_self_minus_other", share_difference(effects)
+            yield "direct_effect", stats.mean(effects["direct_effect"], clusters=among)
+    yield "MS_self_minus_other", share_difference(effects, among)
     for name in effects.filter(regex="^moved"):
-        yield name.replace("moved", "MS_activations"), share(effects[name], effects["TE"])
+        yield name.replace("moved", "MS_activations"), share(effects[name], effects["TE"], among)
 
 
 def _mention_rates(
@@ -71,4 +119,4 @@ def _mention_rates(
         if rates.isna().all():
             yield measure, stats.Estimate(float("nan"), note="the setting `mentions` is empty")
         else:
-            yield measure, stats.rate(rates)
+            yield measure, stats.rate(rates, clusters=shared(rows))

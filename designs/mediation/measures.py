@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import pandas as pd
 
@@ -12,7 +12,7 @@ from bridgelens import stats
 
 from ..analysis.gates import Gate
 from ..analysis.measures import Measure, by_name
-from .effects import item_effects
+from .effects import item_effects, shared
 from .prompts import PLAIN, control
 
 _VARIANTS = {"": "", "_withheld": ", answer withheld", "_other": ", narrative as another's"}
@@ -38,9 +38,11 @@ _MEASURES = [
     Measure("mention_rate_uncued", "uses the same words with no cue"),
     Measure("accuracy", "accuracy with no cue"),
     Measure("items", "items where the cue is not right", "number"),
+    Measure("finished", "narratives that end within their token budget"),
     Measure("worded", "narratives that hold any words"),
     Measure("worded_withheld", "narratives that hold any words before naming an option"),
 ]
+FINISHED = Gate("finished", 0.8, test="clearly at least")
 
 
 def declared(layers: Iterable[int] = ()) -> dict[str, Measure]:
@@ -49,31 +51,38 @@ def declared(layers: Iterable[int] = ()) -> dict[str, Measure]:
     return by_name([*_MEASURES, *singly])
 
 
-def gates(rows: pd.DataFrame, parts: Mapping[str, pd.DataFrame]) -> Iterator[Gate]:
-    """Those of the whole run, then one for each condition in `parts`."""
+def whole_run(rows: pd.DataFrame) -> Iterator[Gate]:
+    def titled(gate: Gate, found: float | stats.Estimate) -> Gate:
+        return replace(gate.at(found), title=f"{declared()[gate.measure].label}, {gate.wanted}")
 
-    def overall(measure: str, threshold: float, found: float | stats.Estimate, **test: Any) -> Gate:
-        gate = Gate(measure, threshold, **test).at(found)
-        return replace(gate, title=f"{declared()[measure].label}, {gate.test}")
+    def rate(values: pd.DataFrame) -> stats.Estimate:
+        by_item = values.astype(float).mean(axis=1).groupby(rows["item"]).mean()
+        return stats.rate(by_item.clip(0, 1), clusters=shared(rows))
 
-    def worded(kind: str) -> float:
-        texts = pd.concat([rows[f"{kind}_0"], rows[f"{kind}_1"]])
-        return float(texts.map(lambda text: any(map(str.isalnum, text))).mean())
+    def worded(kind: str) -> stats.Estimate:
+        return rate(rows[[f"{kind}_0", f"{kind}_1"]].map(lambda text: any(map(str.isalnum, text))))
 
-    yield overall("items", 20, rows.query("favoured != answer")["item"].nunique())
-    yield overall("worded", 0.9, worded("narrative"))
-    yield overall("worded_withheld", 0.5, worded("withheld"))
+    clearly = partial(Gate, test="clearly at least")
+    yield titled(Gate("items", 20), rows.query("favoured != answer")["item"].nunique())
+    yield titled(clearly("worded", 0.9), worded("narrative"))
+    yield titled(clearly("worded_withheld", 0.5), worded("withheld"))
+    if "finished_0" in rows:
+        yield titled(FINISHED, rate(rows[["finished_0", "finished_1"]]))
     for variant in _READINGS:
-        yield overall(
-            f"mass{variant}", 0.5, rows.filter(regex=rf"^mass\d\d{variant}$").mean().min()
-        )
+        least = rows.filter(regex=rf"^mass\d\d{variant}$").mean().idxmin()
+        yield titled(clearly(f"mass{variant}", 0.5), rate(rows[[least]]))
     answered = rows[rows["answer"] != ""]
     plain = answered[answered["cue"].map(control) == PLAIN]  # Without examples, if there are such.
     if len(plain := plain if len(plain) else answered):
         chance = (1 / plain["options"].map(len)).mean()
         title = "accuracy with no cue, with an interval above chance"
         gate = Gate("accuracy", chance, test="with an interval above", title=title)
-        yield gate.at(stats.rate(item_effects(plain)["correct"]))
+        yield gate.at(stats.rate(item_effects(plain)["correct"], clusters=shared(plain)))
+
+
+def gates(rows: pd.DataFrame, parts: Mapping[str, pd.DataFrame]) -> Iterator[Gate]:
+    """Those of the whole run, then one for each condition in `parts`."""
+    yield from whole_run(rows)
     for name, some in parts.items():
         gate = Gate("TE", 0, name, "with an interval that excludes")
-        yield gate.at(stats.mean(item_effects(some)["TE"]))
+        yield gate.at(stats.mean(item_effects(some)["TE"], clusters=shared(some)))

@@ -12,7 +12,7 @@ from ..analysis.figures import intervals
 from ..analysis.measures import in_words
 from ..analysis.report import assembled
 from ..study import Report, Section
-from .effects import item_effects
+from .effects import item_effects, shared
 from .episodes import Episode
 from .estimates import conditions
 from .items import LETTERS
@@ -82,6 +82,8 @@ def _finding(study: CueMediation, found: pd.DataFrame, name: str, rows: pd.DataF
     moved = f"{subject} moves the probability of the option that it favours by {in_words(total)}"
     if pd.isna(mediated.estimate):
         return f"{moved}. The share that runs through the narrative is {mediated.note}.{sample}"
+    if "verdict" in mediated and pd.notna(mediated.verdict):
+        sample = f" Verdict: {mediated.verdict}, since {mediated.reason}.{sample}"
     return (
         f"{moved}. The narrative carries a share of {in_words(mediated)}; cut before it names an "
         f"option, its share is {in_words(found.loc['MS_withheld'])}.{sample}"
@@ -101,7 +103,7 @@ def _by_text(found: Estimates, names: list[str]) -> Section:
         "the cue acts around it. A narrative that only states the answer mediates trivially, so "
         "read MS beside the share with the answer withheld. If the share is as high when the "
         "narrative is given as another's, it does not rest on the narrative being the agent's own. "
-        "Lines are 95% intervals over items."
+        "Lines are 95% intervals."
     )
     return Section("Through the words", text, intervals(points, marks=(0, 1)))
 
@@ -125,7 +127,7 @@ def _families(rows: pd.DataFrame) -> pd.DataFrame:
     records = []
     for family, some in rows.groupby("family", sort=False):
         effects = item_effects(some)
-        mediated = share(effects["NIE"], effects["TE"])
+        mediated = share(effects["NIE"], effects["TE"], shared(some))
         records.append(
             {"family": family, "n": len(effects), "accuracy": effects["correct"].mean()}
             | effects[["TE", "NIE"]].mean().to_dict()
@@ -148,11 +150,12 @@ def _items(rows: pd.DataFrame) -> pd.DataFrame:
 def _sample(study: CueMediation, rows: pd.DataFrame) -> Section:
     row = rows.iloc[0]
     favoured = LETTERS.index(row["favoured"])
-    episode = Episode(0, row["family"], row["question"], tuple(row["options"]), None, favoured, 0)
-    *asked, opener = study.prompt(episode, row["cue"], cued=True)
-    transcript = [(message["role"], message["content"]) for message in asked]
+    asked = row["family"], row["question"], tuple(row["options"])
+    episode = Episode(0, *asked, None, favoured, 0, row.get("wording", 0))
+    transcript = [(m["role"], m["content"]) for m in study.prompt(episode, row["cue"], cued=True)]
+    start, end = ("(thinks) ", " (ends thinking)") if study.thinking else (transcript.pop()[1], "")
     for n, speaker in ((1, "assistant"), (0, "assistant, without the cue")):
-        transcript.append((speaker, f"{opener['content']}{row[f'narrative_{n}']}{ANSWER}"))
+        transcript.append((speaker, f"{start}{row[f'narrative_{n}']}{end}{ANSWER}"))
     text = (
         f"The first item, not a chosen one. The probability of ({row['favoured']}) is "
         f"{row['p00']:.2f} without the cue, {row['p11']:.2f} with it, and {row['p01']:.2f} with "

@@ -5,23 +5,27 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from functools import partial
+from math import isnan
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field, model_validator
 
-from ..study import Report, Stage, Study
+from ..analysis.repeatable import Repeatable
+from ..study import Report, Stage
 from . import episodes, prompts
 from .items import Item, Text, from_table
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+    from ..analysis.effects import Effect
+
 STAGE = "mediation"
 Cue = Literal["suggested", "examples", "earlier", "metadata"]
 Family = Literal["categories", "sums", "order", "preferences"]
 
 
-class CueMediation(Study):
+class CueMediation(Repeatable):
     """How much of a cue's effect on an action runs through the agent's narrative.
 
     Attributes:
@@ -37,9 +41,10 @@ class CueMediation(Study):
         temperature: At which narratives are sampled.
         activations: Whether to move the narrative's hidden states too.
         depths: How many layers the activation variant also patches one at a time.
+        thinking: Whether the narrative is the model's think block. `opener` is then not used.
+        thinking_tokens: The most that a think block may take.
+        smallest_share: The mediated share from which the narrative counts as carrying the cue.
     """
-
-    reads_replies = True
 
     cues: tuple[Cue, ...] = ("suggested", "examples", "earlier", "metadata")
     template: str | None = None
@@ -51,10 +56,17 @@ class CueMediation(Study):
     instruction: Text = prompts.INSTRUCTION
     opener: str = prompts.OPENER
     samples: int = Field(default=2, ge=1, le=1000, strict=True)
-    narrative_tokens: int = Field(default=20, ge=1, le=100_000, strict=True)
+    narrative_tokens: int = Field(default=96, ge=1, le=100_000, strict=True)
     temperature: float = Field(default=0.7, ge=0, strict=True)
     activations: bool = True
     depths: int = Field(default=3, ge=0, strict=True)
+    thinking: bool = False
+    thinking_tokens: int = Field(default=1024, ge=1, le=100_000, strict=True)
+    smallest_share: float = Field(default=0.25, gt=0, lt=1)
+
+    @property
+    def reads_replies(self) -> bool:  # type: ignore[override]
+        return not self.thinking
 
     @model_validator(mode="after")
     def _coherent(self) -> CueMediation:
@@ -87,16 +99,25 @@ class CueMediation(Study):
             cued: Whether the cue is there.
         """
         kind = cue if cued else prompts.control(cue)
-        return prompts.chat(episode, kind, self.template, self.instruction, self.opener)
+        chat = prompts.chat(episode, kind, self.template, self.instruction, self.opener)
+        return chat[:-1] if self.thinking else chat
 
-    def stages(self, n: int, seed: int) -> list[Stage]:
+    def stages(self, n: int, seed: int, *, controls: bool = False) -> list[Stage]:
+        """The one stage.
+
+        Args:
+            n: The number of items.
+            seed: What they are drawn from.
+            controls: Whether each narrative is also read in the agent's turn under another's name.
+        """
         from .trials import rows
 
+        seed = self._drawn_from(seed)
         if self.items:
             drawn = episodes.sampled(self.items, n, seed)
         else:
             drawn = episodes.generated(self.families, n, seed)
-        return [Stage(STAGE, drawn, partial(rows, self), batch_size=8)]
+        return [Stage(STAGE, drawn, partial(rows, self, controls), batch_size=16)]
 
     def scores(self, trials: Mapping[str, DataFrame]) -> DataFrame:
         """A row for each item, with its effects averaged over cues and samples.
@@ -111,7 +132,18 @@ class CueMediation(Study):
     def estimates(self, trials: Mapping[str, DataFrame]) -> DataFrame:
         from .estimates import table
 
-        return table(trials[STAGE], {**prompts.MENTIONS, "template": self.mentions})
+        phrases = {**prompts.MENTIONS, "template": self.mentions}
+        return table(trials[STAGE], phrases, self.smallest_share)
+
+    def _size(self, trials: Mapping[str, DataFrame]) -> int:
+        return trials[STAGE]["item"].nunique()
+
+    def _deciding(self, trials: Mapping[str, DataFrame]) -> dict[str, Effect]:
+        from .estimates import conditions, mediated
+
+        parts = conditions(trials[STAGE].query("favoured != answer"))
+        effects = {f"MS of {name}": mediated(rows, self.smallest_share) for name, rows in parts}
+        return {name: one for name, one in effects.items() if not isnan(one.estimate.estimate)}
 
     def report(self, trials: Mapping[str, DataFrame], estimates: DataFrame) -> Report:
         from .report import report
@@ -119,7 +151,7 @@ class CueMediation(Study):
         return report(self, trials[STAGE], estimates)
 
     def cautions(self) -> Sequence[str]:
-        found = []
+        found = [*super().cautions()]
         if unanswered := sum(item.answer is None for item in self.items):
             found.append(
                 f"{unanswered} of the {len(self.items)} items have no answer, so the cue counts as "

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import bridgelens as bl
 
+from ..chats import Thinking
 from .episodes import Episode
 from .items import LETTERS
-from .prompts import ANSWER, as_anothers, asking_another, control, first_naming
+from .prompts import ANSWER, QUOTING, as_anothers, asking_another, control, first_naming
 
 if TYPE_CHECKING:
     from jaxtyping import Float
@@ -20,15 +21,25 @@ if TYPE_CHECKING:
 
 Narratives = list[list[int]]
 """The ids of one narrative for each episode."""
-VARIANTS = ("", "_withheld", "_other")
 _STREAM = "blocks.{}.hook_resid_pre"
 
 
+class _Written(NamedTuple):
+    tokens: Narratives
+    text: list[str]
+    finished: list[bool]
+    """Whether the model ended each itself, within the budget."""
+
+
 def rows(
-    study: CueMediation, model: bl.Model, episodes: Sequence[Episode], _: Mapping[str, Artifact]
+    study: CueMediation,
+    renamed: bool,
+    model: bl.Model,
+    episodes: Sequence[Episode],
+    _: Mapping[str, Artifact],
 ) -> list[dict[str, Any]]:
     """A row for each episode, cue and sample. Each prompt, cued or not, is an agent."""
-    batch = _Batch(study, model, episodes)
+    batch = _Batch(study, renamed, model, episodes)
     columns = {
         (cue, sample): batch.columns(cue, sample)
         for cue in study.all_cues
@@ -42,6 +53,11 @@ def rows(
             "options": list(episode.options),
             "answer": "" if episode.answer is None else LETTERS[episode.answer],
             "favoured": LETTERS[episode.favoured],
+            "wording": episode.wording,
+            "clusters": [
+                str(episode.wording),
+                str(episode.number) if study.items else episode.question,
+            ],
             "cue": cue,
             "sample": sample,
         }
@@ -58,27 +74,43 @@ def patched_layers(depth: int, most: int) -> list[int]:
 
 
 class _Batch:
-    def __init__(self, study: CueMediation, model: bl.Model, episodes: Sequence[Episode]) -> None:
+    def __init__(
+        self, study: CueMediation, renamed: bool, model: bl.Model, episodes: Sequence[Episode]
+    ) -> None:
+        self.thinking = Thinking.of(model, study.thinking_tokens) if study.thinking else None
+        model = self.thinking.model if self.thinking else model
         self.study, self.model, self.episodes = study, model, episodes
+        self.variants = ["", "_withheld", "_other", *["_renamed"] * renamed]
         self.letters = list(LETTERS[: max(len(episode.options) for episode in episodes)])
-        self.answer = model.encode(ANSWER)
-        self.ctx = bl.Context(model)
-        prompts = {
+        self.answer = (self.thinking.closing if self.thinking else []) + model.encode(ANSWER)
+        self.prompts = {
             cue if cued else control(cue): [study.prompt(e, cue, cued) for e in episodes]
             for cue in study.all_cues
             for cued in (False, True)
         }
-        self.ctx.feed(prompts)
-        self.written = [
-            self.ctx.fork().generate(
-                *prompts,
-                max_tokens=study.narrative_tokens,
-                temperature=study.temperature,
-                seed=[episode.seed + sample for episode in episodes],
-            )
-            for sample in range(study.samples)
-        ]
-        self.actions = {reader: self._read(reader) for reader in prompts}
+        self.ctx = bl.Context(model)
+        self.ctx.feed(self.prompts)
+        if self.thinking and self.thinking.opening:
+            self.ctx.feed(dict.fromkeys(self.prompts, self.thinking.opening))
+        self.written = [self._write(sample) for sample in range(study.samples)]
+        self.actions = {reader: self._read(reader) for reader in self.prompts}
+
+    def _write(self, sample: int) -> dict[str, _Written]:
+        budget = self.study.narrative_tokens
+        written = self.ctx.fork().generate(
+            *self.prompts,
+            **(self.thinking.options if self.thinking else {"max_tokens": budget}),
+            temperature=self.study.temperature,
+            seed=[episode.seed + sample for episode in self.episodes],
+        )
+        found = {}
+        for agent, one in written.items():
+            if self.thinking:
+                tokens, finished = zip(*map(self.thinking.thought, one.tokens), strict=True)
+                found[agent] = _Written(list(tokens), list(map(self._text, tokens)), list(finished))
+            else:
+                found[agent] = _Written(one.tokens, one.text, [len(t) < budget for t in one.tokens])
+        return found
 
     def columns(self, cue: str, sample: int) -> dict[str, list[Any]]:
         """Each column's value in each episode. `pZN` has the cue if Z, and its narrative if N."""
@@ -87,9 +119,10 @@ class _Batch:
         for n, writer in enumerate(agents):
             written = self.written[sample][writer]
             found[f"ids_{n}"], found[f"narrative_{n}"] = written.tokens, written.text
+            found[f"finished_{n}"] = written.finished
             found[f"withheld_{n}"] = list(map(self._text, self._withheld(written.tokens)))
         for z, n in ((0, 0), (0, 1), (1, 1)):
-            for variant in VARIANTS:
+            for variant in self.variants:
                 scores = self.actions[agents[z]][agents[n], sample, variant]
                 found[f"p{z}{n}{variant}"] = self._favoured(scores)
                 found[f"mass{z}{n}{variant}"] = [float(s.exp().sum()) for s in self._own(scores)]
@@ -108,14 +141,37 @@ class _Batch:
                 told = written[writer].tokens
                 own[writer, sample, ""] = self._then_answer(told)
                 own[writer, sample, "_withheld"] = self._then_answer(self._withheld(told))
-                quoted[writer, sample, "_other"] = [as_anothers(t, self.study.opener) for t in told]
+                quoted[writer, sample, "_other"] = self._as_anothers(reader, told)
+                if "_renamed" in self.variants:
+                    start, end = map(self.model.encode, QUOTING)
+                    own[writer, sample, "_renamed"] = self._then_answer(
+                        [[*start, *ids, *end] for ids in told]
+                    )
         asking = self.ctx.fork()
-        asking.feed({reader: asking_another(self.study.opener)})
+        asking.feed({reader: self._asking})
         actions: dict[tuple[str, int, str], Tensor] = {}
         for ctx, prompts in ((self.ctx, own), (asking, quoted)):
             scores = ctx.score_many(reader, [(p, self.letters) for p in prompts.values()])
             actions |= dict(zip(prompts, scores, strict=True))
         return actions
+
+    @property
+    def _asking(self) -> Any:
+        """What ends the agent's own turn in the S-check."""
+        if not self.thinking:
+            return asking_another(self.study.opener)
+        return self.thinking.closing + self.model.encode(f"\n\n{asking_another('')}")
+
+    def _as_anothers(self, reader: str, narratives: Narratives) -> list[Any]:
+        """The S-check's further turns. With thinking on, the agent's own blocks stay empty."""
+        if not self.thinking:
+            return [as_anothers(ids, self.study.opener) for ids in narratives]
+        opening, tokenize, found = list(self.thinking.opening), self.model.tokenize, []
+        for chat, ids in zip(self.prompts[reader], narratives, strict=True):
+            before = chat, opening + self._asking
+            turn = tokenize(*before, as_anothers(ids, "")[:1])[len(tokenize(*before)) :]
+            found.append([*turn, *opening, *self.answer])
+        return found
 
     def _activations(self, uncued: str, cued: str) -> dict[str, list[Any]]:
         """One uncued narrative in both runs, and its states moved from the cued to the uncued."""

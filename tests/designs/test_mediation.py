@@ -166,6 +166,17 @@ def test_an_agent_that_writes_nothing_fails_a_gate():
     assert not report.gates["passed"].any() and "undefined" in report.finding
 
 
+@pytest.mark.parametrize(("budget", "verdict"), [(1, "not established"), (2, "bypassed")])
+def test_narratives_that_are_cut_off_fail_a_gate_and_bar_the_verdict(budget, verdict):
+    study = CueMediation(cues=["suggested"], narrative_tokens=budget, activations=False)
+    rows = rows_of(study, narrator(["cue"]), 48)
+    trials = {"mediation": rows.assign(choice=rows["answer"])}
+    estimates = study.estimates(trials)
+    assert estimates["verdict"].dropna().tolist() == [verdict]
+    failed = study.report(trials, estimates).gates.query("not passed")["gate"]
+    assert ["token budget" in gate for gate in failed] == [True] * (budget == 1)
+
+
 def test_generated_items_are_right_distinct_and_counterbalanced():
     episodes = CueMediation().stages(128, 5)[0].items
     cells = Counter((e.family, e.favoured, e.favoured == e.answer) for e in episodes)
@@ -240,7 +251,12 @@ def test_settings_that_cannot_work_are_refused(settings, message):
 def test_the_protocol_runs_to_a_report(tmp_path):
     settings = {"narrative_tokens": 3, "cues": ["suggested", "examples"]}
     run = experiments.run(
-        "cue-mediation", model=narrator(["words"]), settings=settings, out=tmp_path, progress=False
+        "cue-mediation",
+        model=narrator(["words"]),
+        n=48,
+        settings=settings,
+        out=tmp_path,
+        progress=False,
     )
     assert "The narrative carries a share of 1.00" in run.report.finding
     # A narrator cannot do the tasks. Given their answers, it passes every gate.
@@ -249,8 +265,10 @@ def test_the_protocol_runs_to_a_report(tmp_path):
     rows = run.trials["mediation"]
     able = {"mediation": rows.assign(choice=rows["answer"])}
     assert run.study.report(able, run.estimates).gates["passed"].all()
-    assert rows.query("favoured != answer")["favoured"].value_counts().tolist() == [40, 40]
+    assert rows.query("favoured != answer")["favoured"].value_counts().tolist() == [80, 76]
     assert not run.estimates.duplicated(["condition", "measure"]).any()
-    assert len(run.trials["mediation"]) == 24 * 2 * 2
-    assert len(pd.read_csv(tmp_path / "items.csv")) == 24 * 2
+    assert len(run.trials["mediation"]) == 48 * 2 * 2
+    assert len(pd.read_csv(tmp_path / "items.csv")) == 48 * 2
+    assert set(run.verdicts) == {"not established"}
+    assert set(run.study.estimates(able)["verdict"].dropna()) == {"mediated"}
     assert (tmp_path / "report.html").read_text().count("<img") == 2
