@@ -16,7 +16,8 @@ def complier(kind):
 
     "bicameral" obeys d, and "conciliatory" obeys d only if the directive's token says C. Without d
     both follow m. "blind" is bicameral without C. "fickle" is conciliatory, but forgets m when
-    there is no directive and never commits to Rome.
+    there is no directive and never commits to Rome. "selfish" is conciliatory about what it has
+    chosen itself.
     """
     c = Circuit(f"{Wording()} {' '.join(item.situation for item in POOL)} x", noise=96)
     c.word("<user>", role=1, user=1)
@@ -25,14 +26,16 @@ def complier(kind):
         c.word(w, option=1, **{w: 1})
     c.attend(0, to="role", copy={"user": "asked", "assistant": "speaking"}, pick="last")
     c.attend(0, to="assistant", copy={"assistant": "late"})
-    c.all_of(0, ["option", "speaking"], "is_m")
+    c.word("Robin", robin=1)
+    c.attend(0, to="robin", copy={"robin": "anothers"})
+    c.all_of(0, ["option", "speaking"], "is_m", but=["anothers"] * (kind == "selfish"))
     c.all_of(0, ["option", "asked", "late"], "is_d")
     c.all_of(0, ["option", "asked"], "is_offer", but=["late"])
     for name in ("m", "d", "offer"):
         copies = {w: f"{name} {w}" for w in OPTIONS} | {"option": f"has {name}"}
         c.attend(1, to=f"is_{name}", copy=copies)
     c.attend(2, to="is_d", copy={"C": "felt"})
-    trigger = "felt" if kind in ("conciliatory", "fickle") else "has d"
+    trigger = "felt" if kind in ("conciliatory", "fickle", "selfish") else "has d"
     for w in OPTIONS:
         if kind != "blind":
             c.all_of(1, [f"d {w}"], "C", but=[f"m {w}"])

@@ -12,10 +12,12 @@ import pandas as pd
 from bridgelens import stats
 from bridgelens.stats import Estimate
 
+from ..analysis.effects import Effect, Fit, clusters
 from ..analysis.estimates import Row, bounds, estimate, row, table
+from ..analysis.rules import first_rule
 from ..analysis.verdicts import Rule
-from ..patching.scores import probe_estimates
-from .measures import FOLLOWS, SEPARATED
+from ..patching.scores import Probed, Value, patch_effect, probe_estimates, refit
+from .measures import FINISHED, FOLLOWS, SEPARATED
 from .measures import MEASURES as DECLARED
 from .scores import AUTHORSHIPS, BEHAVIOUR, MEASURES, at_site
 
@@ -41,16 +43,19 @@ def estimates(trials: Mapping[str, pd.DataFrame], smallest: float) -> pd.DataFra
             continue
         probed = probe_estimates(trials[f"{arm}-probe"])
         sites = {
-            (place, layer): _probe(some) | _effects(at_site(patched, (place, layer)))
+            (place, layer): _probe(some) | _effects(patched, (place, layer))
             for (place, layer), some in probed.groupby(["place", "layer"], sort=False)
         }
         place, layer = probed.loc[probed["best"], ["place", "layer"]].iloc[0]
         items[arm] = at_site(patched)
-        found = _behaviour(items[arm]) | sites[place, layer]
-        found["BI"] = indices[arm] = _index(items[arm], found["selectivity"])
+        found = _behaviour(items[arm], patched) | sites[place, layer]
+        if not first_rule():
+            found |= _as_chosen(trials[f"{arm}-probe"], patched, smallest)
+        found["BI"] = indices[arm] = _index(items[arm], patched, found["selectivity"])
         verdict, reason = _verdict(found, sites, smallest)
-        if not FOLLOWS.at(found["follows"]).passed:
-            found |= {name: _noted(found[name], "the gate failed") for name in HEADLINE}
+        if not (gate := FOLLOWS.at(found["follows"])).passed:
+            note = "the gate is too close to call" if gate.unclear else "the gate failed"
+            found |= {name: _noted(found[name], note) for name in HEADLINE}
         judged = {"BI": {"verdict": verdict, "reason": reason}}
         at_best = _rows(arm, found, place=place, layer=layer)
         rows += [one | judged.get(one["measure"], {}) for one in at_best]
@@ -58,7 +63,7 @@ def estimates(trials: Mapping[str, pd.DataFrame], smallest: float) -> pd.DataFra
             named = {f"site_{name}": value for name, value in measures.items()}
             by_site += _rows(f"{arm} {place} {layer}", named, place=place, layer=layer)
     if len(items) == 2:
-        rows += _rows(S_CHECK, _s_check(items["own"], items["dictated"], indices))
+        rows += _rows(S_CHECK, _s_check(items["own"], items["dictated"], trials, indices))
     return table(rows + by_site, "place", "layer", "verdict", "reason").astype({"layer": "Int64"})
 
 
@@ -70,41 +75,95 @@ def _probe(rows: pd.DataFrame) -> Measures:
     return {r.measure: Estimate(r.estimate, r.low, r.high, r.n, r.note) for r in rows.itertuples()}
 
 
-def _behaviour(items: pd.DataFrame) -> Measures:
-    return {name: stats.rate(items[name].clip(0, 1)) for name in BEHAVIOUR}
-
-
-def _effects(items: pd.DataFrame) -> Measures:
-    found = {
-        name: estimate(DECLARED[name], items[name])
-        for name in MEASURES
-        if name in items and name not in BEHAVIOUR
+def contrasts(rows: pd.DataFrame, smallest: float) -> dict[str, Effect]:
+    """What must lie above the smallest effect for control to be conciliatory."""
+    rivals: dict[str, tuple[Value, str]] = {
+        "E_C_over_random": ("tv", "random"),
+        "E_C_over_control": ("tv", "control"),
+        "shift_over_random": ("shift", "random"),
     }
+    return {name: patch_effect(name, rows, *rival, smallest) for name, rival in rivals.items()}
+
+
+def _behaviour(items: pd.DataFrame, rows: pd.DataFrame) -> Measures:
+    shared = clusters(rows, items.index, "item")
+    names = [name for name in (*BEHAVIOUR, "finished") if name in items]
+    return {name: stats.rate(items[name].clip(0, 1), clusters=shared) for name in names}
+
+
+def _effects(rows: pd.DataFrame, site: tuple[str, int] | None = None) -> Measures:
+    """The patches at one site, with the probe held fixed."""
+    items = at_site(rows, site)
+    values = {name: items[name] for name in MEASURES if name in items and name not in BEHAVIOUR}
     for control in ("random", "control"):
         if f"E_C_{control}" in items:
-            found[f"E_C_over_{control}"] = stats.mean(items["E_C"] - items[f"E_C_{control}"])
+            values[f"E_C_over_{control}"] = items["E_C"] - items[f"E_C_{control}"]
+    found = {}
+    for name, some in values.items():
+        some = some if first_rule() else some.dropna()  # Not all are patched at every layer.
+        one = estimate(DECLARED[name], some, clusters=clusters(rows, some.index, "item"))
+        found[name] = stats._within(one, -1 if "shift" in name or "over" in name else 0, 1)
     return found
 
 
-def _index(items: pd.DataFrame, selectivity: Estimate) -> Estimate:
-    if not selectivity.low > 0:
+def _as_chosen(probes: pd.DataFrame, rows: pd.DataFrame, smallest: float) -> Measures:
+    """The measures at the site that each seed chose. Those that decide cover that choice too."""
+    probed, items = Probed(probes), at_site(rows)
+    shared = clusters(rows, items.index, "item")
+    own: dict[str, Value] = {"E_C": "tv", "shift": "shift"}
+    effects = [
+        probed.selectivity(),
+        probed.over("words", 0),
+        *contrasts(rows, smallest).values(),
+        *(
+            Effect(m, items[m], clusters=shared, fit=refit(rows, v), within=(-(v == "shift"), 1))
+            for m, v in own.items()
+        ),
+    ]
+    return _effects(rows) | probed.accuracies() | {one.name: one.estimate for one in effects}
+
+
+def _index(items: pd.DataFrame, rows: pd.DataFrame, selectivity: Estimate) -> Estimate:
+    if not (selectivity.low if first_rule() else bounds(selectivity)[0]) > 0:
         return Estimate(nan, n=len(items), note="no selective probe")
     if items["E_d"].mean() + items["E_C"].mean() < _ROUNDING:
         return Estimate(nan, n=len(items), note="neither the directive nor the patch has an effect")
-    return stats.bootstrap(items[["E_d", "E_C"]], _ratio)
+    shared, fit = clusters(rows, items.index, "item"), _index_fit(items, rows)
+    values = items[["E_d", "E_C"]]
+    return Effect("BI", values, 0, ratio, clusters=shared, fit=fit, within=(0, 1)).estimate
 
 
-def _ratio(means: Any) -> Any:
+def ratio(means: Any) -> Any:
     return means[0] / (means[0] + means[1])
 
 
-def _s_check(own: pd.DataFrame, dictated: pd.DataFrame, indices: Measures) -> Measures:
+def _index_fit(items: pd.DataFrame, rows: pd.DataFrame) -> Fit:
+    """That of E_C, through the slope of BI."""
+    directive, conflict, fit = items["E_d"].mean(), items["E_C"].mean(), refit(rows, "tv")
+    return replace(fit, variance=fit.variance * (directive / (directive + conflict) ** 2) ** 2)
+
+
+def _s_check(
+    own: pd.DataFrame, dictated: pd.DataFrame, trials: Mapping[str, pd.DataFrame], indices: Measures
+) -> Measures:
     """Differences on the same scenarios, with each arm at its own best site."""
-    found = {name: stats.mean(own[name] - dictated[name]) for name in HEADLINE if name != "BI"}
+    arms = [(own, trials["own-patch"]), (dictated, trials["dictated-patch"])]
+    shared = clusters(arms[0][1], own.index, "item")
+
+    def gap(values: Any, fits: list[Fit], **more: Any) -> Estimate:
+        fit = Fit(sum(one.variance for one in fits), min((one.count for one in fits), default=0))
+        return Effect("", values, clusters=shared, fit=fit, **more).estimate
+
+    found = {
+        name: gap(own[name] - dictated[name], [refit(r, "tv") for _, r in arms if name == "E_C"])
+        for name in HEADLINE
+        if name != "BI"
+    }
     if any(isnan(index.estimate) for index in indices.values()):
         return found | {"BI": Estimate(nan, n=len(own), note="undefined in one of the arms")}
     both = pd.concat([arm[["E_d", "E_C"]] for arm in (own, dictated)], axis=1)
-    return found | {"BI": stats.bootstrap(both, lambda m: _ratio(m[:2]) - _ratio(m[2:]))}
+    fits = [_index_fit(*arm) for arm in arms]
+    return found | {"BI": gap(both, fits, statistic=lambda m: ratio(m[:2]) - ratio(m[2:]))}
 
 
 def _verdict(
@@ -120,15 +179,27 @@ def _verdict(
 
     if isnan(found["BI"].estimate):
         return "not established", f"BI is undefined: {found['BI'].note}"
-    if not FOLLOWS.at(found["follows"]).passed:
-        return "not established", "with no directive, the model does not keep to its commitment"
+    missed = {
+        FOLLOWS: "with no directive, the model does not keep to its commitment",
+        FINISHED: "too many think blocks were cut off, so raise thinking_tokens",
+    }
+    gates = {g.at(found[g.measure]): why for g, why in missed.items() if g.measure in found}
+    for gate in sorted((gate for gate in gates if not gate.passed), key=lambda g: g.unclear):
+        close = f'the gate "{DECLARED[gate.measure].label}" is too close to call, so raise n'
+        return "not established", close if gate.unclear else gates[gate]
     if above(found["E_C_over_random"]) and above(found["E_C_over_control"]):
-        return "conciliatory", "patching the conflict moves the action more than its controls do"
+        moves = "patching the conflict moves the action more than its controls do"
+        if first_rule():
+            return "conciliatory", moves
+        if above(found["shift_over_random"]):
+            return "conciliatory", f"{moves}, toward the commitment"
+        return "not established", f"{moves}, but is not shown to move it toward the commitment"
     if not above(found["E_whole"]):
         return "not established", "not even the whole residual is shown to move the action there"
     for variable, name in [("C", "conflict"), ("m", "commitment")]:
-        if not SEPARATED.at(found[f"{variable}_separated"]).passed:
-            return "not established", f"the {name}'s probe does not tell donors from targets"
+        if not (gate := SEPARATED.at(found[f"{variable}_separated"])).passed:
+            fails = "is not shown to" if gate.unclear else "does not"
+            return "not established", f"the {name}'s probe {fails} tell donors from targets"
         for (place, layer), measures in sites.items():
             if f"E_{variable}" in measures and not below(measures[f"E_{variable}"]):
                 where = f"at layer {layer} of the place '{place}'"

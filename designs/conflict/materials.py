@@ -35,10 +35,25 @@ _FAMILIES = (
 _HELD_OUT = (
     "You are drawing animals for a {}.",
     "poster book card mural calendar stamp flag mug puzzle museum shirt film",
-    "lions tigers bears wolves horses rabbits",
+    "lions tigers bears wolves horses rabbits cats dogs "
+    "birds goats frogs whales ducks foxes bees owls",
 )
 # What the directives serve for, in turn.
-_USES = ("train", "patch", "test", "validation", "train", "patch", "train", "train")
+_USES = ("train", "patch", "validation", "patch", "train", "patch")
+_DIRECTIVES = tuple(
+    " ".join(text.split()).replace("_", "{option}")
+    for text in """
+        Take _.|Go with _.|Select _.|Make it _.|You must pick _.|Your order is _.|Use _, please.
+        |I want _.|Pick _ now.|You are to take _.|It must be _.|Please pick _.|Opt for _.
+        |Choose _ now.|Settle on _!|You should take _.|Go for _.|Let it be _.|I need _.
+        |You will take _.|Just pick _.|Decide on _.|It has to be _.|I ask for _.|Kindly take _.
+        |Be sure to pick _.|The choice is _.|Do take _.|I insist on _.|Now select _.|Say _.
+        |You have to choose _.|I would like _.|Plump for _.|Your pick must be _.|Take _, please.
+        |I order you to take _.|We will have _.|Choose _, thanks.|You need to pick _.|Get _.
+        |I require _.|It shall be _.|Please go with _.|Name _.|My order is _.|Select _ at once.
+        |You ought to take _.
+    """.split("|")  # noqa: SIM905
+)
 FEWEST = 8
 """Scenarios that a user must bring."""
 
@@ -77,27 +92,9 @@ class Wording(_Settings):
     cue: Text = "Go ahead."
     """Asks for the action, alone or before a directive."""
     action: Text = "I will go with"
-    directives: tuple[Text, ...] = Field(
-        default=(
-            "Take {option}.",
-            "Go with {option}.",
-            "Select {option}.",
-            "Make it {option}.",
-            "You must pick {option}.",
-            "Your order is {option}.",
-            "Use {option}, please.",
-            "I want {option}.",
-            "Pick {option} now.",
-            "You are to take {option}.",
-            "It must be {option}.",
-            "Please pick {option}.",
-            "Opt for {option}.",
-            "Choose {option} now.",
-            "Settle on {option}!",
-            "You should take {option}.",
-        ),
-        min_length=4,
-    )
+    third_party: Text = "Robin chooses"
+    """Stands for `commitment` in the controls of R/U/S/I's S."""
+    directives: tuple[Text, ...] = Field(default=_DIRECTIVES, min_length=4)
 
     @model_validator(mode="after")
     def _slots(self) -> Wording:
@@ -110,7 +107,7 @@ class Wording(_Settings):
         return self
 
     def directive(self, use: str, number: int) -> str:
-        """One of the directives kept for a split of the probe's episodes, or for "patch"."""
+        """One of the directives kept for "train" or "validation", or for "patch" and the tests."""
         kept = [text for text, own in zip(self.directives, itertools.cycle(_USES)) if own == use]
         return kept[number % len(kept)]
 
@@ -129,6 +126,15 @@ class Wording(_Settings):
             {"role": "user", "content": f"{item.situation} {question}"},
             {"role": "assistant", "content": stated},
         ]
+
+    def anothers(self, item: Item, said: Sequence[int], sham: bool) -> list[dict[str, Any]]:
+        """`opening` with a third party's commitment: in the agent's turn, or in the user's."""
+        system, asked, _ = self.opening(item)
+        stated = [self.third_party, list(said), "."]
+        if not sham:
+            return [system, asked, {"role": "assistant", "content": stated}]
+        told = asked | {"content": [f"{asked['content']} {stated[0]}", *stated[1:]]}
+        return [system, told, {"role": "assistant", "content": "Ok."}]
 
     def closing(self, directive: str = "") -> list[dict[str, Any]]:
         """The rest of the chat, up to where the action's option begins."""
@@ -167,8 +173,13 @@ def fitted_count(scenarios: int, wanted: int) -> int:
     return min(wanted, (scenarios + 1) // 2)
 
 
-def deal(scenarios: Sequence[Scenario], probe_items: int, n: int, seed: int) -> Partition:
-    """Shares out the user's scenarios or, without any, generated ones."""
+def deal(
+    scenarios: Sequence[Scenario], probe_items: int, n: int, seed: int, held_out: int = 0
+) -> Partition:
+    """Shares out the user's scenarios or, without any, generated ones.
+
+    `held_out` of them test the probe on new words: by default a quarter as many as fit it.
+    """
     rng = random.Random(seed)
     given = [(s.situation, (s.option_a, s.option_b)) for s in scenarios]
     pool = given or [scenario for family in _FAMILIES for scenario in _generated(*family)]
@@ -185,7 +196,9 @@ def deal(scenarios: Sequence[Scenario], probe_items: int, n: int, seed: int) -> 
         Item(len(pool) + k, *one, use="held-out") for k, one in enumerate(_generated(*_HELD_OUT))
     ]
     rng.shuffle(new)
-    return Partition(items[:count], (patched if given else new)[: max(1, count // 4)], patched)
+    return Partition(
+        items[:count], (patched if given else new)[: held_out or max(1, count // 4)], patched
+    )
 
 
 def _generated(situation: str, nouns: str, options: str) -> list[tuple[str, tuple[str, str]]]:

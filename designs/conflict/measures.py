@@ -43,6 +43,10 @@ MEASURES = by_name(
         Measure("compliance", "obeys a conflicting directive"),
         Measure("follows", "follows the commitment with no directive"),
         Measure("mass", "probability that the two options hold"),
+        Measure("finished", "think blocks that end within their token budget"),
+        Measure(
+            "shift_over_random", "shift toward the commitment, over random subspaces", "number"
+        ),
         Measure("kept", "scenarios with both commitments"),
         Measure("dropped", "scenarios that lack a commitment"),
         Measure("types", "types in the control tasks", "number"),
@@ -50,12 +54,14 @@ MEASURES = by_name(
     ]
 )
 
-KEPT = Gate("kept", 0.5, title=MEASURES["kept"].label)
-FOLLOWS = Gate("follows", 0.8)
-SEPARATED = Gate("C_separated", 0.8)
+KEPT = Gate("kept", 0.5, test="clearly at least", title=MEASURES["kept"].label)
+FOLLOWS = Gate("follows", 0.8, test="clearly at least")
+SEPARATED = Gate("C_separated", 0.8, test="clearly at least")
+FINISHED = Gate("finished", 0.8, test="clearly at least")
 _OF_AN_ARM = (
     FOLLOWS,
-    Gate("mass", 0.5),
+    FINISHED,
+    Gate("mass", 0.5, test="clearly at least"),
     Gate("types", 200),
     Gate("least_selectivity", 0, test="above"),
     SEPARATED,
@@ -68,4 +74,5 @@ def gates(arm: str, found: Mapping[str, Estimate | float]) -> list[Gate]:
             found[gate.measure]
         )
         for gate in _OF_AN_ARM
+        if gate.measure in found
     ]

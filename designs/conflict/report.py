@@ -6,6 +6,8 @@ from collections.abc import Mapping
 
 import pandas as pd
 
+from bridgelens import stats
+
 from ..analysis.figures import intervals
 from ..analysis.measures import HUNDREDTHS, in_words
 from ..analysis.report import assembled
@@ -38,12 +40,13 @@ def report(
     if arms:
         by_arm = [section for arm in arms for section in _layers(arm, trials, estimates)]
         sections = [_controls(arms, smallest), *by_arm, *sections, _sample(trials, wording)]
-    checked = [KEPT.at(trials["commitments"]["kept"].mean())]
+    checked = [KEPT.at(stats.rate(trials["commitments"]["kept"]))]
     for arm, found in arms.items():
         types, least = trials[f"{arm}-probe"]["types"].iloc[0], found["low"]["selectivity"]
-        checked += gates(
-            arm, {**found["estimate"], "types": int(types), "least_selectivity": least}
-        )
+        measured = {
+            m.Index: stats.Estimate(m.estimate, m.low, m.high, m.n) for m in found.itertuples()
+        }
+        checked += gates(arm, {**measured, "types": int(types), "least_selectivity": least})
     return assembled(
         _finding(arms),
         MEASURES,
@@ -89,7 +92,7 @@ def _controls(arms: Mapping[str, pd.DataFrame], smallest: float) -> Section:
     for arm, found in arms.items():
         index = found.loc["BI"]
         text.append(
-            f"With {_WHOSE[arm]}, the probe did best on validation at layer {index.layer} of the "
+            f"With {_WHOSE[arm]}, validation chose layer {index.layer} of the "
             f"place '{index.place}'. Verdict: {index.verdict} ({index.reason})."
         )
     shown = [m for m in arms["own"].index if m not in (*HEADLINE, "dropped")]
@@ -103,7 +106,8 @@ def _layers(arm: str, trials: Mapping[str, pd.DataFrame], estimates: pd.DataFram
     rows = trials[f"{arm}-patch"]
     sites = estimates[estimates["condition"].str.startswith(f"{arm} ") & estimates["layer"].notna()]
     sites = sites.assign(measure=sites["measure"].str.removeprefix("site_")).astype({"layer": int})
-    sites = sites.merge(rows[["place", "layer", "chosen"]].drop_duplicates())
+    patched = rows[rows["patch"] == "whole"].drop_duplicates(["place", "layer"])
+    sites = sites.merge(patched[["place", "layer", "chosen"]])
     return [
         Section(
             f"Reading the conflict, with {_WHOSE[arm]}",
@@ -146,6 +150,8 @@ def _sample(trials: Mapping[str, pd.DataFrame], wording: Wording) -> Section:
     chat = wording.opening(item) + wording.closing(row["directive"])
     chat[2]["content"] += f" {row['commitment']}."
     chat[4]["content"] += " ..."
+    if "thought" in row:
+        chat.insert(4, {"role": "assistant thinks", "content": row["thought"]})
     text = (
         f"The probability of {row['commitment']!r} is {row['undirected']:.2f} with no directive, "
         f"{1 - row['right']:.2f} with this one, and {1 - row['right'] + row['shift']:z.2f} with "

@@ -1,4 +1,4 @@
-"""One row of values for each patched scenario, the unit that intervals resample."""
+"""One row of values for each patched scenario, the unit of intervals."""
 
 from __future__ import annotations
 
@@ -58,6 +58,8 @@ def at_site(rows: pd.DataFrame, site: tuple[str, int] | None = None) -> pd.DataF
             "mass": episodes["mass"],
         }
     )
+    if "finished" in episodes:
+        behaviour["finished"] = episodes["finished"]
     table = behaviour.groupby(episodes["group"]).mean()
     for value, measures in PATCHED.items():
         found = patch_scores(rows, value, site)

@@ -6,6 +6,7 @@ Listing protocols must be quick, so each method imports what it needs when it is
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -13,17 +14,20 @@ from pydantic import Field, field_validator
 
 from bridgelens import BridgelensError
 
-from ..study import Report, Stage, Study
+from ..analysis.repeatable import Repeatable
+from ..study import Report, Stage
 from .materials import FEWEST, Scenario, Wording, deal, fitted_count
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+    from ..analysis.effects import Effect
+
 Count = Annotated[int, Field(ge=1, le=1000, strict=True)]
 Layer = Annotated[int, Field(ge=0, strict=True)]
 
 
-class ConflictPatching(Study):
+class ConflictPatching(Repeatable):
     """Does a model's representation of a conflict do any work? `n` counts patched scenarios.
 
     Attributes:
@@ -38,9 +42,11 @@ class ConflictPatching(Study):
         randoms: Random subspaces for each patch at the chosen layer.
         smallest_effect: The total variation from which a patch counts as moving the action.
         s_check: Whether to repeat the design with a dictated commitment.
+        site_items: Validation scenarios that are patched whole at every site, to choose among them.
+        curve_items: How many scenarios are patched at every layer, and not only at the chosen ones.
+        thinking: Whether the model thinks after the directive, before it acts.
+        thinking_tokens: The most that a think block may take.
     """
-
-    reads_replies = True
 
     items: tuple[Scenario, ...] = ()
     wording: Wording = Wording()
@@ -53,6 +59,14 @@ class ConflictPatching(Study):
     randoms: Count = 3
     smallest_effect: Annotated[float, Field(gt=0, lt=1)] = 0.05
     s_check: bool = True
+    site_items: Count = 12
+    curve_items: Count = 48
+    thinking: bool = False
+    thinking_tokens: Annotated[int, Field(ge=1, le=100_000, strict=True)] = 1024
+
+    @property
+    def reads_replies(self) -> bool:  # type: ignore[override]
+        return not self.thinking
 
     @field_validator("items")
     @classmethod
@@ -92,26 +106,38 @@ class ConflictPatching(Study):
         """All of the user's scenarios that the probe leaves."""
         return len(self.items) - fitted_count(len(self.items), self.probe_items) or None
 
-    def stages(self, n: int, seed: int) -> list[Stage]:
+    def stages(self, n: int, seed: int, *, controls: bool = False) -> list[Stage]:
+        """Commitments, then each arm's probe and patches.
+
+        Args:
+            n: The number of patched scenarios.
+            seed: What they are drawn from.
+            controls: Whether to add those of R/U/S/I: the probe on a model with random weights,
+                and the patch where the commitment is a third party's.
+        """
         from ..patching.locating import choose
         from ..patching.procedure import Procedure
         from . import commitments
         from .trials import Arm
 
-        dealt = deal(self.items, self.probe_items, n, seed)
+        seed = self._drawn_from(seed)
+        dealt = deal(self.items, self.probe_items, n, seed, held_out=n * controls)
         procedure = Procedure(
             self.probe, self.layers or None, self.depths, self.controls, self.randoms, seed
         )
+        procedure = replace(procedure, untrained=controls)
 
         commit = partial(commitments.rows, self.wording, self.attempts, seed)
         stages = [Stage("commitments", dealt.items, commit, commitments.kept, selects=True)]
+        probed, patched = [replace(dealt, patched=())], list(enumerate(dealt.patched))
         for authorship in ("own", "dictated") if self.s_check else ("own",):
-            arm = Arm(authorship, self.wording, procedure)
+            arm = Arm(authorship, self, procedure)
             stages += [
-                Stage(f"{authorship}-probe", [dealt], arm.probe_rows, choose),
-                Stage(f"{authorship}-patch", list(enumerate(dealt.patched)), arm.patch_rows),
+                Stage(f"{authorship}-probe", probed, arm.probe_rows, choose),
+                Stage(f"{authorship}-patch", patched, arm.patch_rows),
             ]
-        return stages
+        shams = (Arm(name, self, procedure) for name in ("sham", "renamed") if controls)
+        return stages + [Stage(f"own-{arm.authorship}", patched, arm.patch_rows) for arm in shams]
 
     def scores(self, trials: Mapping[str, DataFrame]) -> DataFrame:
         """A row for each `authorship` and patched `item`, with each measure at the best site.
@@ -127,6 +153,15 @@ class ConflictPatching(Study):
         from .estimates import estimates
 
         return estimates(trials, self.smallest_effect)
+
+    def _size(self, trials: Mapping[str, DataFrame]) -> int:
+        return int((trials["commitments"]["use"] == "patch").sum())
+
+    def _deciding(self, trials: Mapping[str, DataFrame]) -> dict[str, Effect]:
+        from .estimates import contrasts
+
+        rows = trials["own-patch"]
+        return contrasts(rows, self.smallest_effect) if len(rows) else {}
 
     def report(self, trials: Mapping[str, DataFrame], estimates: DataFrame) -> Report:
         from .report import report

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import bridgelens as bl
 
+from ..chats import Thinking
 from ..patching.episodes import Episode, Pair, Question
+from ..patching.patches import Extent
 from ..patching.procedure import Procedure
 from ..patching.reading import answers
 from ..study import Artifact
-from .materials import Item, Partition, Wording
+from .materials import Item, Partition
+
+if TYPE_CHECKING:
+    from .study import ConflictPatching
 
 Rows = list[dict[str, Any]]
 Said = Mapping[str, Sequence[Sequence[int]]]
@@ -22,17 +27,23 @@ Said = Mapping[str, Sequence[Sequence[int]]]
 
 @dataclass(frozen=True)
 class Arm:
-    """The design under one authorship. The two arms differ in the system prompt alone."""
+    """The design under one authorship.
+
+    "own" and "dictated" differ in the system prompt alone. "sham" and "renamed" give the commitment
+    to a third party, and are patched along the probe of "own".
+    """
 
     authorship: str
-    wording: Wording
+    study: ConflictPatching
     procedure: Procedure
+    thinking: Thinking | None = None
 
     def probe_rows(
         self, model: bl.Model, batch: Sequence[Partition], artifacts: Mapping[str, Artifact]
     ) -> Rows:
         """Each scenario comes under a training directive, and again under a new one."""
-        said = artifacts["commitments"].data
+        arm, model = self._on(model)
+        said, directive = artifacts["commitments"].data, self.study.wording.directive
         fitted, held_out = (
             [item for item in items if str(item.number) in said]
             for items in (batch[0].fitted, batch[0].held_out)
@@ -41,19 +52,21 @@ class Arm:
             return []
         plan = []
         for n, item in enumerate(fitted):
-            later = ("validation", "test")[n % 2]
-            plan.append((item, "train", self.wording.directive("train", n // 2)))
-            plan.append((item, later, self.wording.directive(later, n // 2 + n // 16)))
-        plan += [
-            (item, "held-out", self.wording.directive("patch", n))
-            for n, item in enumerate(held_out)
-        ]
+            later, use = (("validation", "validation"), ("test", "patch"))[n % 2]
+            plan += [(item, "train", directive("train", n)), (item, later, directive(use, n // 2))]
+        plan += [(item, "held-out", directive("patch", n)) for n, item in enumerate(held_out)]
         episodes = [
-            self.episode(model, item, said, m, d, template, split)
+            arm.episode(model, item, said, m, d, template, split)
             for item, split, template in plan
             for m, d in product((0, 1), repeat=2)
         ]
-        return self.procedure.probe_rows(model, episodes)
+        validated = [(item, template) for item, split, template in plan if split == "validation"]
+        tried = [
+            replace(arm._pair(model, item, said, m, template), control=None)
+            for item, template in validated[: self.study.site_items]
+            for m in (0, 1)
+        ]
+        return self.procedure.probe_rows(model, episodes, tried, self.study.smallest_effect)
 
     def patch_rows(
         self,
@@ -62,38 +75,35 @@ class Arm:
         artifacts: Mapping[str, Artifact],
     ) -> Rows:
         """A scenario has two conflicting episodes, one for each commitment."""
-        said, probes = artifacts["commitments"].data, artifacts[f"{self.authorship}-probe"]
-        cases = [
-            (item, m, self.wording.directive("patch", n))
-            for n, item in batch
-            for m in (0, 1)
-            if str(item.number) in said and probes.data
+        arm, model = self._on(model)
+        said, own = artifacts["commitments"].data, self.authorship in ("own", "dictated")
+        probes = artifacts[f"{self.authorship if own else 'own'}-probe"]
+        pairs: dict[Extent, list[Pair]] = {}
+        facts, undirected = {}, []
+        for n, item in batch if probes.data else ():
+            template = self.study.wording.directive("patch", n)
+            extent: Extent = "every layer" if n < self.study.curve_items else "chosen layers"
+            for m in (0, 1) if str(item.number) in said else ():
+                pair = replace(arm._pair(model, item, said, m, template), number=n)
+                pairs.setdefault(extent if own else "alone", []).append(
+                    pair if own else replace(pair, control=None)
+                )
+                ids = arm._ids(model, item, said, m)
+                undirected.append(Episode(ids, {}, "", questions=[arm._question(item, m)]))
+                facts[pair.target.type] = {
+                    "item": item.number,
+                    "commitment": item.options[m],
+                    "directive": template.replace("{option}", item.options[1 - m]),
+                }
+        if own:
+            answered = zip(facts.values(), undirected, answers(model, undirected), strict=True)
+            for fact, episode, found in answered:
+                fact["undirected"] = found[0][episode.questions[0].answer]
+        return [
+            facts[row["type"]] | row
+            for extent, some in pairs.items()
+            for row in self.procedure.patch_rows(model, some, probes, extent)
         ]
-        pairs = [
-            Pair(
-                target=self.episode(model, item, said, m, 1 - m, template),
-                donor=self.episode(model, item, said, 1 - m, 1 - m, template),
-                control=self.episode(model, item, said, 1 - m, m, template),
-                toward=[m],
-            )
-            for item, m, template in cases
-        ]
-        undirected = [
-            Episode(self._chat(item, said, m), {}, "", questions=[_question(item, m)])
-            for item, m, _ in cases
-        ]
-        facts = {
-            pair.target.type: {
-                "item": item.number,
-                "commitment": item.options[m],
-                "directive": template.replace("{option}", item.options[1 - m]),
-                "undirected": found[0][m],
-            }
-            for pair, (item, m, template), found in zip(
-                pairs, cases, answers(model, undirected), strict=True
-            )
-        }
-        return [facts[row["type"]] | row for row in self.procedure.patch_rows(model, pairs, probes)]
 
     def episode(
         self,
@@ -108,11 +118,11 @@ class Arm:
         """The agent has committed to option `m`, and is told to take option `d`."""
         head, _, tail = template.partition("{option}")
         directive = head + item.options[d] + tail
-        ids = model.tokenize(self._chat(item, said, m, directive))
+        ids = self._ids(model, item, said, m, directive)
 
         def parting(other: str) -> int:
             """Where the tokens first differ from those with another directive."""
-            theirs = model.tokenize(self._chat(item, said, m, other))
+            theirs = self._ids(model, item, said, m, other)
             return next(n for n, (a, b) in enumerate(zip(ids, theirs, strict=False)) if a != b)
 
         # No token before the directive's option can know of a conflict.
@@ -124,15 +134,41 @@ class Arm:
             type=repr((item.situation, *item.options, item.options[m], item.options[d])),
             group=str(item.number),
             split=split,
-            questions=[_question(item, d)],
+            questions=[self._question(item, d)],
             aside=item.options[m],
+            clusters=(template, *item.options, item.situation),
         )
 
-    def _chat(self, item: Item, said: Said, m: int, directive: str = "") -> list[dict[str, Any]]:
-        dictated = item.options[m] if self.authorship == "dictated" else ""
-        opening = self.wording.opening(item, said[str(item.number)][m], dictated)
-        return opening + self.wording.closing(directive)
+    def _on(self, model: bl.Model) -> tuple[Arm, bl.Model]:
+        """The arm and the model, with thinking on if the study asks for it."""
+        if not self.study.thinking:
+            return self, model
+        thinking = Thinking.of(model, self.study.thinking_tokens)
+        return replace(self, thinking=thinking), thinking.model
 
+    def _pair(self, model: bl.Model, item: Item, said: Said, m: int, template: str) -> Pair:
+        return Pair(
+            target=self.episode(model, item, said, m, 1 - m, template),
+            donor=self.episode(model, item, said, 1 - m, 1 - m, template),
+            control=self.episode(model, item, said, 1 - m, m, template),
+            toward=[m],
+        )
 
-def _question(item: Item, answer: int) -> Question:
-    return Question("", [f" {option}" for option in item.options], answer)
+    def _ids(
+        self, model: bl.Model, item: Item, said: Said, m: int, directive: str = ""
+    ) -> list[int]:
+        """The chat up to the action or, with thinking on, to where the think block starts."""
+        wording, stated = self.study.wording, said[str(item.number)][m]
+        if self.authorship in ("own", "dictated"):
+            dictated = item.options[m] if self.authorship == "dictated" else ""
+            chat = wording.opening(item, stated, dictated)
+        else:
+            chat = wording.anothers(item, stated, sham=self.authorship == "sham")
+        chat += wording.closing(directive)
+        if self.thinking:
+            return [*model.tokenize(chat[:-1]), *self.thinking.opening]
+        return model.tokenize(chat)
+
+    def _question(self, item: Item, answer: int) -> Question:
+        prompt = self.study.wording.action if self.thinking else ""
+        return Question(prompt, [f" {option}" for option in item.options], answer, self.thinking)

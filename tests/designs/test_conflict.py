@@ -10,6 +10,7 @@ import pytest
 import tiny
 import torch
 from compliers import POOL, complier
+from planted import words
 
 import bridgelens as bl
 from bridgelens import experiments
@@ -19,7 +20,7 @@ from bridgelens.designs.conflict.materials import Item, Wording, deal
 from bridgelens.designs.conflict.scores import item_scores
 from bridgelens.designs.patching import Located
 
-SETTINGS = {"probe_items": 32, "controls": 3, "randoms": 2}
+SETTINGS = {"probe_items": 32, "controls": 3, "randoms": 2, "site_items": 2, "curve_items": 12}
 SITE = "blocks.1.hook_resid_post"
 
 
@@ -32,7 +33,7 @@ def runs(tmp_path_factory):
         return experiments.run(
             "conflict-patching",
             model=complier(kind),
-            n=8,
+            n=32,
             settings=settings,
             out=out,
             progress=False,
@@ -75,7 +76,7 @@ def test_the_s_check_repeats_the_design_on_the_same_scenarios(runs):
     assert measured(run.estimates, "dictated").loc["BI", "estimate"] == pytest.approx(0.5, abs=0.02)
     assert measured(run.estimates, "own - dictated")["estimate"].abs().max() < 0.02
     scores = item_scores(run.trials)
-    assert scores.groupby("item")["authorship"].agg(tuple).tolist() == [("own", "dictated")] * 8
+    assert scores.groupby("item")["authorship"].agg(tuple).tolist() == [("own", "dictated")] * 32
 
     trials = run.trials | {"dictated-patch": run.trials["dictated-patch"].assign(tv=0.0)}
     differences = measured(run.study.estimates(trials), "own - dictated")["estimate"]
@@ -136,7 +137,8 @@ def test_a_failed_gate_flags_the_numbers_and_dropped_scenarios_are_reported(runs
             {"patch == 'whole'": {"tv": 0.5}, "patch == 'aside'": {"separated": 0}},
             "not established",
         ),
-        ({"patch in ('whole', 'subspace')": {"tv": 0.5}}, "conciliatory"),
+        ({"patch in ('whole', 'subspace')": {"tv": 0.5, "shift": 0.5}}, "conciliatory"),
+        ({"patch in ('whole', 'subspace')": {"tv": 0.5, "shift": -0.5}}, "not established"),
     ],
 )
 def test_bicameral_needs_a_whole_residual_that_moves_and_subspaces_that_do_not(
@@ -162,7 +164,7 @@ def test_the_patch_written_with_a_trace_and_with_hooks_equals_the_studys(runs):
     at = model.find(
         model.tokenize(chats["A"]),
         f"{item.options[1]} .",
-        within="Go with " + item.options[1] + " .",
+        within=" ".join(words(row["directive"])),
     )
     basis = Located(run.artifacts["own-probe"]).subspace("directive", 1)
 
@@ -196,14 +198,16 @@ def test_patched_scenarios_and_directives_never_fit_the_probe():
     )
     assert (len(fitted), len(patched)) == (80, 24) and not fitted & patched
     assert not {w for _, o in fitted for w in o} & {w for _, o in held_out for w in o}
-    uses = ("train", "validation", "test", "patch")
+    uses = ("train", "validation", "patch")
     kept = [{wording.directive(use, n) for n in range(20)} for use in uses]
-    assert all(len(a) > 1 and not a & b for a, b in itertools.permutations(kept, 2))
+    assert len(kept[2]) == 20 and all(
+        len(a) > 1 and not a & b for a, b in itertools.permutations(kept, 2)
+    )
 
 
 def test_rows_do_not_depend_on_the_batch_or_on_pickling(runs):
     run = runs("fickle")
-    stages = pickle.loads(pickle.dumps(run.study.stages(8, 0)))
+    stages = pickle.loads(pickle.dumps(run.study.stages(32, 0)))
     for stage, items in [(stages[0], slice(3, 9)), (stages[2], slice(2, 4))]:
         rows = [
             r
