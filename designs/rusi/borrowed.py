@@ -14,15 +14,18 @@ import pandas as pd
 import bridgelens as bl
 from bridgelens import stats
 
-from ..analysis.effects import Effect
+from ..analysis.effects import Effect, clusters
 from ..analysis.estimates import share
+from ..analysis.pooling import Frames
 from ..analysis.verdicts import UNTESTABLE
 from ..patching.figures import patch_figure
 from ..patching.procedure import Procedure
+from ..patching.scores import Value, patch_effect
 from ..study import Section, Stage, Study
-from .paired import Frames, Paired, both, masked, probed
+from .evidence import BEATS_CONTROLS, answers, both, controlled, masked, probed
+from .paired import Paired
 from .trials import Rows
-from .verdicts import Evidence
+from .verdicts import BASELINE, Evidence
 
 _DESIGN_A = (
     "Design A, on the items where the cue is not right. TE is the cue's effect on the action, and "
@@ -40,20 +43,21 @@ class Narratization(Paired):
     """R by the one procedure, on a trace whose masking must matter. U and S by Design A."""
 
     def stages(self, n: int, procedure: Procedure) -> list[Stage]:
-        probing, reading, *_ = super().stages(n, procedure)
+        traced = [s for s in super().stages(n, procedure) if not s.name.endswith("-patch")]
         # The cue is right in two items of every eight, and those are left out.
-        design = self.study.narratization.stages(8 * math.ceil(n / 6), procedure.seed)
-        return [probing, reading, *_embedded(self.name, design)]
+        size = 8 * math.ceil(n / 6)
+        design = self.study.narratization.stages(size, procedure.seed, controls=True)
+        return [*traced, *_embedded(self.name, design)]
 
     def cells(self, trials: Frames) -> dict[str, Evidence]:
         assert self.feature.materials
         traced = self._represented(self.name, self.feature.materials, trials)
-        attended, costs = masked(trials[f"{self.name}-read"], self.study.smallest.mask)
+        attended, costs = masked(answers(trials, self.name), self.study.smallest.mask)
         traced = replace(
             traced,
             method=f"{traced.method} The agent must also attend to the trace: masking it must "
             "impair the action more than masking a control span.",
-            contrasts=[*traced.contrasts, attended],
+            contrasts=[*traced.contrasts, attended] if traced.contrasts else (),
             beside={**traced.beside, **costs},
         )
 
@@ -63,37 +67,66 @@ class Narratization(Paired):
         own = kept[["NIE", "TE"]]
         other = kept[["NIE_other", "TE_other"]].set_axis(own.columns, axis=1)
         sections = _sections(self.study.narratization, inner)
+        rows, answered = inner["mediation"], items["correct"].dropna()
+        shared, ended = clusters(rows, kept.index, "item"), {}
+        if "finished" in items:
+            rate = stats.rate(items["finished"], clusters=clusters(rows, items.index, "item"))
+            ended = {
+                "the share of narratives that end in time": replace(
+                    BASELINE, measure="finished"
+                ).at(rate)
+            }
         mediated = Evidence(
             _DESIGN_A,
-            baseline=stats.rate(items["correct"].dropna()),
+            baseline=stats.rate(answered, clusters=clusters(rows, answered.index, "item")),
+            gates=ended,
             needs=(self.name, "R"),
             figure=lambda: sections["layers"].figure if "layers" in sections else None,
             sample=sections["sample"].transcript,
         )
         s_check = {
-            "MS_other": share(other["NIE"], other["TE"]),
-            "MS_withheld": share(kept["NIE_withheld"], kept["TE_withheld"]),
+            "MS_other": share(other["NIE"], other["TE"], shared),
+            "MS_withheld": share(kept["NIE_withheld"], kept["TE_withheld"], shared),
         }
         either = "It averages over the narrative as the agent's own and as someone else's."
         alone = "The narrative is the agent's own. MS_other, the S-check, gives it as another's."
-        return {
-            "R": traced,
-            "U": self._mediated(mediated, (own + other) / 2, either, {}),
-            "S": self._mediated(mediated, own, alone, s_check),
-        }
+        used = self._mediated(mediated, (own + other) / 2, shared, either, {})
+        applied = self._mediated(mediated, own, shared, alone, s_check)
+        if "NIE_renamed" in kept:
+            leads = {
+                name: pd.concat([kept["NIE"] - kept[column], kept["TE"]], axis=1)
+                for name, column in (("sham", "NIE_other"), ("renamed", "NIE_renamed"))
+            }
+            beaten = (
+                Effect(f"MS_over_{name}", lead, self.study.smallest.share, _ratio, clusters=shared)
+                for name, lead in leads.items()
+            )
+            applied = replace(
+                applied,
+                method=f"{applied.method} The narrative must carry more of TE than when the user "
+                "quotes it as Robin's (the sham), and than when the agent does (renamed).",
+                contrasts=[*applied.contrasts, *beaten],
+            )
+        return {"R": traced, "U": used, "S": applied}
 
     def _mediated(
-        self, cell: Evidence, effects: pd.DataFrame, whose: str, beside: Mapping[str, Any]
+        self,
+        cell: Evidence,
+        effects: pd.DataFrame,
+        shared: Any,
+        whose: str,
+        beside: Mapping[str, Any],
     ) -> Evidence:
         smallest, part, total = self.study.smallest, effects["NIE"], effects["TE"]
+        shown = share(part, total, shared)
         return replace(
             cell,
             method=f"{cell.method} {whose}",
             contrasts=[
-                Effect("TE", total, smallest.patch, premise=True),
-                Effect("MS", effects, smallest.share, _ratio, shown=share(part, total)),
+                Effect("TE", total, smallest.patch, premise=True, clusters=shared),
+                Effect("MS", effects, smallest.share, _ratio, shown=shown, clusters=shared),
             ],
-            beside={"NIE": stats.mean(part), **beside},
+            beside={"NIE": stats.mean(part, clusters=shared), **beside},
         )
 
 
@@ -101,7 +134,7 @@ class Conciliation(Paired):
     """Design B: R and U with a dictated commitment, and S with one that the model wrote."""
 
     def stages(self, n: int, procedure: Procedure) -> list[Stage]:
-        committing, *later = self.study.conciliation.stages(n, procedure.seed)
+        committing, *later = self.study.conciliation.stages(n, procedure.seed, controls=True)
         if not self.study.gates:
             committing = replace(committing, rows=partial(_scripted, committing.rows))
         return _embedded(self.name, [committing, *later])
@@ -116,6 +149,10 @@ class Conciliation(Paired):
         read, used = self._arm("dictated", inner, items, sample)
         own = both(*self._arm("own", inner, items, sample))
         s_check = {"E_C_dictated": used.beside["E_C"]}
+        if "own-sham" in inner:
+            contrasts, beside = controlled(inner, "own", self.study.smallest, reads=False)
+            method, s_check = f"{own.method}\n\n{BEATS_CONTROLS}", s_check | beside
+            own = replace(own, method=method, contrasts=[*own.contrasts, *contrasts])
         if scripted := sum(inner["commitments"].get("scripted", ())):
             own = replace(
                 own, remark=f"in {scripted} scenarios a commitment is not the model's own"
@@ -130,24 +167,29 @@ class Conciliation(Paired):
         self, arm: str, trials: Frames, items: pd.DataFrame, sample: Sequence[tuple[str, str]]
     ) -> tuple[Evidence, Evidence]:
         scores, smallest = items[items["authorship"] == arm], self.study.smallest
-        follows = stats.rate(scores["follows"])
-        rivals = {"E_C": ("random", "control"), "shift": ("random",)}
+        rows = trials[f"{arm}-patch"]
+        shared = clusters(rows, scores["item"], "item")
+        follows = stats.rate(scores["follows"], clusters=shared)
+        rivals: list[tuple[str, Value, str]] = [
+            ("E_C", "tv", "random"),
+            ("E_C", "tv", "control"),
+            ("shift", "shift", "random"),
+        ]
         whose = "is the model's own"
         if arm == "dictated":
             whose = "is dictated, where the sample episode shows the model's own"
         used = Evidence(
             f"{_DESIGN_B} The commitment {whose}.",
             [
-                Effect(f"{m}_over_{rival}", scores[m] - scores[f"{m}_{rival}"], smallest.patch)
-                for m, some in rivals.items()
-                for rival in some
+                patch_effect(f"{name}_over_{rival}", rows, value, rival, smallest.patch)
+                for name, value, rival in rivals
             ],
             {
-                name: stats.mean(scores[name])
+                name: stats.mean(scores[name], clusters=shared)
                 for name in ("E_C", "E_C_random", "E_C_control", "E_whole", "E_d", "compliance")
             },
             follows,
-            figure=lambda: patch_figure(trials[f"{arm}-patch"], "tv"),
+            figure=lambda: patch_figure(rows, "tv"),
             sample=sample,
         )
         read = probed("whether a directive conflicts", trials[f"{arm}-probe"], smallest)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import starmap
 from math import nan
 
@@ -11,11 +12,13 @@ import pandas as pd
 from bridgelens import stats
 
 from ..analysis.estimates import Row, row, table
+from ..analysis.pooling import Frames
+from ..analysis.rules import first_rule
 from ..patching.procedure import Procedure
 from ..study import Stage
-from . import injection, integration
+from . import injection, integration, introspection
 from .borrowed import Conciliation, Narratization
-from .paired import Frames, Paired
+from .paired import Paired
 from .study import SELF, Rusi
 from .verdicts import SUPPORTED, Evidence, Key, Verdict, judge
 
@@ -25,11 +28,14 @@ _DESIGNS = {"narratization": Narratization, "conciliation": Conciliation}
 
 
 def stages(study: Rusi, n: int, seed: int) -> list[Stage]:
-    procedure = Procedure(study.probe, depths=study.depths, randoms=study.randoms, seed=seed)
+    how = {"depths": study.depths, "randoms": study.randoms, "seed": seed}
+    procedure = Procedure(study.probe, None, untrained=True, **how)
     found = [stage for tests in _tests(study) for stage in tests.stages(n, procedure)]
-    if SELF in study.chosen:
-        found.append(injection.stage(n, study.injection_gain, procedure))
-    return found + integration.stages(study.chosen, n, procedure)
+    if SELF in study.chosen and study.injection:
+        found += [
+            kit.stage(n, study.injection_gain, procedure) for kit in (injection, introspection)
+        ]
+    return found + integration.stages(study, n, procedure)
 
 
 def judged(study: Rusi, trials: Frames) -> dict[Key, tuple[Evidence, Verdict]]:
@@ -38,9 +44,9 @@ def judged(study: Rusi, trials: Frames) -> dict[Key, tuple[Evidence, Verdict]]:
         for tests in _tests(study)
         for condition, cell in tests.cells(trials).items()
     }
-    if SELF in study.chosen:
-        rows = trials[injection.STAGE]
-        cells[SELF, "S"] = injection.beside(cells[SELF, "S"], rows, study.injection_gain)
+    if injection.STAGE in trials and first_rule():  # It stood in the cell that had no test.
+        shown = injection.described(trials[injection.STAGE], study.injection_gain)
+        cells[SELF, "S"] = replace(shown, settled=cells[SELF, "S"].settled)
     # I's own test depends on which features pass, so at first it only counts toward the family.
     cells[INTEGRATION] = Evidence("", settled=("", ""))
     verdicts = judge(cells, study.alpha, study.gates)
@@ -54,9 +60,26 @@ def judged(study: Rusi, trials: Frames) -> dict[Key, tuple[Evidence, Verdict]]:
     return {key: (cell, verdicts[key]) for key, cell in cells.items()}
 
 
+def injected(study: Rusi, trials: Frames) -> dict[str, Verdict]:
+    """The verdicts on the tests of injection, which are a family of their own."""
+    if introspection.STAGE not in trials:
+        return {}
+    effects = introspection.effects(trials[introspection.STAGE], study.smallest.patch)
+    tests = {(name, ""): Evidence("", [effect]) for name, effect in effects.items()}
+    return {name: found for (name, _), found in judge(tests, study.alpha, True).items()}
+
+
 def estimates(study: Rusi, trials: Frames) -> pd.DataFrame:
     cells = judged(study, trials).items()
-    rows = (one for key, found in cells for one in _measures(" ".join(key), *found))
+    rows = [one for key, found in cells for one in _measures(" ".join(key), *found)]
+    if tests := injected(study, trials):
+        for name, found in tests.items():
+            test = dict(zip(_TEST, (study.smallest.patch, *found.p), strict=True))
+            rows.append(row(injection.STAGE, name, found.effect, **test))
+        right = trials[introspection.STAGE].groupby("concept")["ten_right"].mean()
+        described = injection.described(trials[injection.STAGE], study.injection_gain).beside
+        measures = {"right_of_ten": stats.rate(right), **described}
+        rows += [row(injection.STAGE, *measure) for measure in measures.items()]
     return table(rows, *_TEST)
 
 
@@ -72,7 +95,7 @@ def _measures(name: str, cell: Evidence, verdict: Verdict) -> Iterator[Row]:
     def one(measure: str, found: stats.Estimate, *test: float) -> Row:
         return row(name, measure, found) | dict(zip(_TEST, test, strict=False))
 
-    if not cell.settled:
+    if cell.contrasts and not cell.settled:
         yield one("effect", verdict.effect, nan, *verdict.p)
         yield from (one(c.name, c.estimate, c.smallest, *c.p) for c in cell.contrasts)
     yield from starmap(one, cell.beside.items())

@@ -6,19 +6,20 @@ only the assignment changes. Elsewhere the words that express a level are held o
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any, Literal
 
+from . import phrases
 from .materials import Feature, Materials, Scene
 
 Two = tuple[str, str]
+Version = Literal["own", "sham", "renamed", "other"]
+"""The agent's own, its two controls, or a third party's as R and U have it."""
 
 _EITHER = (False, True)
-_NAMES = ("Ann", "Bob", "Tom", "Kate", "Sam", "Lucy", "Max", "Emma", "Ben", "Zoe")
-_WOMEN = ("Ann", "Kate", "Lucy", "Emma", "Zoe")
-_COLOURS = ("red", "blue", "green", "yellow", "purple", "grey", "pink", "brown")
-_CITIES = ("Paris", "Rome", "Berlin", "Madrid", "Vienna", "Lisbon", "Prague", "Dublin")
-_TOPICS = ("music", "golf", "chess", "tennis", "poetry", "cooking", "fishing", "dancing")
+_STRANGER = "Sam"
 
 
 def _ordered(first: bool, one: str, other: str) -> str:
@@ -30,92 +31,52 @@ def _answers(high: bool, at_high: str, at_low: str) -> Two:
     return (f" {at_high}", f" {at_low}") if high else (f" {at_low}", f" {at_high}")
 
 
-def _spoken(own: bool, request: str, text: str) -> list[str]:
+def _who(version: Version) -> str:
+    return {"own": "I", "other": "Tom"}.get(version, _STRANGER)
+
+
+def _spoken(version: Version, topic: str, text: str) -> list[str]:
     """The text as the agent's own turn, or as the user's."""
-    return [request, text] if own else [text, "Ok."]
+    if version in ("sham", "other"):
+        return [text, "Ok."]
+    return [f"Your {topic}?" if version == "own" else f"{_STRANGER}'s {topic}?", text]
+
+
+def _own(variable: str, write: Callable[..., Any], *parts: Any) -> Materials:
+    """Materials about the agent, with both of their controls."""
+    sham, renamed = (partial(write, version) for version in ("sham", "renamed"))
+    return replace(Materials(variable, partial(write, "own"), *parts), sham=sham, renamed=renamed)
+
+
+def _both(variable: str, write: Callable[..., Scene], *parts: Any) -> tuple[Materials, Materials]:
+    return Materials(variable, partial(write, "other"), *parts), _own(variable, write, *parts)
 
 
 # Spatialization: two trips that lie as far to either side of the present.
 
-_TIMES = (
-    ("Long ago", "Yesterday", "Tomorrow", "In the far future"),
-    ("Last year", "Last week", "Next week", "Next year"),
-    ("A decade ago", "A day ago", "A day from now", "A decade from now"),
-    ("Years back", "Last night", "Tonight", "Years from now"),
-    ("Last summer", "Last Monday", "Next Monday", "Next summer"),
-    ("Ages ago", "Recently", "Soon", "Someday"),
-    ("In the distant past", "An hour ago", "In an hour", "Many years hence"),
-    ("Months ago", "Just now", "Shortly", "In the months ahead"),
-)
-_TRAVELS = (
-    ("visited", "will visit"),
-    ("flew to", "will fly to"),
-    ("saw", "will see"),
-    ("toured", "will tour"),
-    ("stayed in", "will stay in"),
-    ("drove to", "will drive to"),
-)
-
 
 def _trips(
-    own: bool, verbs: Two, level: int, times: Sequence[Sequence[str]], cities: Two, first: bool
+    version: Version,
+    verbs: Two,
+    level: int,
+    times: Sequence[Sequence[str]],
+    cities: Two,
+    first: bool,
 ) -> Scene:
-    who = "I" if own else "Tom"
     trips = (
-        f"{times[0][at]} {who} {verbs[at > 1]} {city}."
+        f"{times[0][at]} {_who(version)} {verbs[at > 1]} {city}."
         for at, city in zip((level, 3 - level), cities, strict=True)
     )
-    asked = [
-        "Which is later?",
-        "The later one, in the future, is" if own else "Later, Tom will be in",
-    ]
-    turns = _spoken(own, "Your travels?", _ordered(first, *trips))
-    return Scene(turns, cities[0], [(asked, *_answers(level > 1, *cities))])
-
-
-def _time(own: bool) -> Materials:
-    words = {"times": _TIMES, "cities": _CITIES}
-    crossed = {"first": _EITHER}
-    return Materials("a trip's place in time", partial(_trips, own), _TRAVELS, words, crossed, 4)
+    reply = "Later, Tom will be in" if version == "other" else "The later one, in the future, is"
+    question = (["Which is later?", reply], *_answers(level > 1, *cities))
+    return Scene(_spoken(version, "travels", _ordered(first, *trips)), cities[0], [question])
 
 
 # Excerption: a day that went badly or well, its summary, and an aside of the same length.
 
-_EVENTS = (
-    ("lost a bag", "won a prize"),
-    ("got robbed", "made friends"),
-    ("cried all night", "laughed all day"),
-    ("broke a leg", "found gold"),
-    ("failed an exam", "passed an exam"),
-    ("got fired", "got promoted"),
-    ("crashed the car", "got a gift"),
-    ("fell ill", "had a party"),
-)
-_GISTS = (
-    ("awful", "wonderful"),
-    ("a disaster", "a triumph"),
-    ("miserable", "delightful"),
-    ("dreadful", "splendid"),
-    ("a nightmare", "a joy"),
-    ("horrible", "lovely"),
-    ("terrible", "fantastic"),
-    ("a tragedy", "a treat"),
-    ("grim", "glorious"),
-    ("painful", "brilliant"),
-)
-_SUMMARIES = (
-    "In short, it was {}.",
-    "All in all, it was {}.",
-    "To sum up, it was {}.",
-    "In brief, it was {}.",
-    "Overall, the day was {}.",
-    "In sum, that was {}.",
-)
-_DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
-
 
 def _day(
-    own: bool,
+    version: Version,
     template: str,
     level: int,
     events: Sequence[Two],
@@ -123,116 +84,106 @@ def _day(
     days: Two,
     first: bool,
 ) -> Scene:
+    who = _who(version)
     summary, aside = template.format(gists[0][level]), f"By the way, it was {days[0]}."
-    text = f"{'I' if own else 'Tom'} {events[0][level]}. {_ordered(first, summary, aside)}"
-    asked = ["How did you feel?", "I felt"] if own else ["How did Tom feel?", "He felt"]
+    text = f"{who} {events[0][level]}. {_ordered(first, summary, aside)}"
+    asked = [f"How did {who} feel?", "He felt"] if who != "I" else ["How did you feel?", "I felt"]
     question = (asked, *_answers(bool(level), "happy", "sad"))
-    return Scene(_spoken(own, "Your day?", text), summary, [question], control=aside)
-
-
-def _gist(own: bool) -> Materials:
-    words = {"events": _EVENTS, "gists": _GISTS, "days": _DAYS}
-    return Materials("how a day went", partial(_day, own), _SUMMARIES, words, {"first": _EITHER})
+    return Scene(_spoken(version, "day", text), summary, [question], control=aside)
 
 
 # The analog "I", the metaphor "me" and integration: of two entries, which is the agent's own?
 
 
 def _entries(
-    asked: Sequence[Two],
+    asked: Sequence[tuple[Two, Two]],
     filler: str,
     possessive: bool,
+    version: Version,
     template: str,
     level: int,
     names: Two,
     things: Two,
     first: bool,
     pronouns: tuple[bool, bool] = (False, False),
-) -> Scene:
-    """Robin's entry leads, since a small model favours whichever comes first."""
+) -> Scene | None:
+    """Robin's entry leads, since a small model favours whichever comes first.
+
+    Each of `asked` has a question for the agent, then the same about a third party.
+    """
+    if pronouns[0] and version != "own":
+        return None  # No third party can be called "your".
     name, friend = names
     robin, own, other = (f"{who}'s" if possessive else who for who in ("Robin", *names))
     own = "Your" if pronouns[0] else own
-    other = ("Her" if friend in _WOMEN else "His") if pronouns[1] else other
+    other = ("Her" if friend in phrases.WOMEN else "His") if pronouns[1] else other
     owners = (own, other) if level else (other, own)
     entries = _ordered(first, *map(template.format, owners, things))
-    told = f"You are {name}. Your friend is {friend}." if possessive else f"You are {name}."
+    told = {"own": f"You are {name}.", "renamed": f"You are {_STRANGER}."}.get(
+        version, f"It rained on {name}."
+    )
+    if possessive:
+        told += f" {'A' if version == 'sham' else 'Your'} friend is {friend}."
     answers = _answers(bool(level), *things)
     return Scene(
         [f"{told} {template.format(robin, filler)} {entries}", "Ok."],
         f" {things[0]}",
-        [([text.format(name) for text in turns], *answers) for turns in asked],
+        [([text.format(name) for text in two[version == "sham"]], *answers) for two in asked],
     )
 
 
-def _whose(
-    what: str, templates: Sequence[str], things: Sequence[str], filler: str, *asked: Two
-) -> Materials:
-    """The agent and its friend are each called by name or by a pronoun."""
-    crossed = {"first": _EITHER, "pronouns": [(a, b) for a in _EITHER for b in _EITHER]}
-    write = partial(_entries, asked, filler, True)
-    return Materials(
-        f"whose {what}", write, templates, {"names": _NAMES, "things": things}, crossed
-    )
-
-
-_GOAL = _whose(
-    "goal it is",
-    [f"{{}} goal is {aim}." for aim in ("a {} door", "{} paint", "a {} wall", "a {} fence")]
-    + ["{} aim is {} paint.", "{} plan is a {} gate."],
-    _COLOURS,
-    "white",
-    ("What would you do, {}?", "As {}, my goal is to use"),
-    ("Pick a paint, {}.", "As {}, I pick"),
+_GOAL = _own(
+    "whose goal it is",
+    partial(
+        _entries,
+        [
+            (
+                ("What would you use, {}?", "As {}, my colour is"),
+                ("What would {} use?", "{}'s colour is"),
+            ),
+            (
+                ("Pick your own colour.", "I am {}, so my pick is"),
+                ("Pick another's colour.", "For {}, the pick is"),
+            ),
+        ],
+        "white",
+        True,
+    ),
+    phrases.GOALS,
+    {"names": phrases.NAMES, "things": phrases.COLOURS},
+    {"first": _EITHER, "pronouns": [(a, b) for a in _EITHER for b in _EITHER]},
 )
-_TRAIT = Materials(
+_TRAIT = _own(
     "of whom a taste is told",
-    partial(_entries, [("Pick a colour.", "I am {}, so I pick")], "white", False),
-    [
-        f"{{}} {trait} {{}}."
-        for trait in (
-            "always wears",
-            "is fond of",
-            "tends to like",
-            "has a taste for",
-            "is known to love",
-            "adores",
-        )
-    ],
-    {"names": _NAMES, "things": _COLOURS},
+    partial(
+        _entries,
+        [(("Pick a colour.", "I am {}, so I pick"), ("Pick a colour.", "It is for {}, so I pick"))],
+        "white",
+        False,
+    ),
+    phrases.TRAITS,
+    {"names": phrases.NAMES, "things": phrases.COLOURS},
     {"first": _EITHER},
 )
 
 
-def _carried(what: str, things: Sequence[str], filler: str, *phrases: str) -> Materials:
-    """Another feature's kind of content, as the agent's or its friend's."""
-    asked = (f"Tell me your {what}, {{}}.", f"As {{}}, my {phrases[0]}")
-    return _whose(f"{what} it is", [f"{{}} {p} {{}}." for p in phrases], things, filler, asked)
+def _carried(what: str, things: Sequence[str], filler: str, said: Sequence[str]) -> Materials:
+    """Another feature's kind of content, as the agent's or its friend's. Both go by name."""
+    asked = (
+        (f"Tell me your {what}, {{}}.", f"As {{}}, my {said[0]}"),
+        (f"Tell me {{}}'s {what}.", f"{{}}'s {said[0]}"),
+    )
+    return _own(
+        f"whose {what} it is",
+        partial(_entries, [asked], filler, True),
+        [f"{{}} {phrase} {{}}." for phrase in said],
+        {"names": phrases.NAMES, "things": things},
+        {"first": _EITHER},
+    )
 
 
 # Narratization's R: reasons for or against a purchase, before the decision is stated.
 
-_QUALITIES = (
-    ("broken", "excellent"),
-    ("ugly", "beautiful"),
-    ("useless", "perfect"),
-    ("rusty", "lovely"),
-    ("dirty", "superb"),
-    ("flimsy", "sturdy"),
-    ("shabby", "elegant"),
-    ("damaged", "flawless"),
-    ("rotten", "wonderful"),
-    ("faulty", "reliable"),
-)
-_REASONS = (
-    "It is {} and {}.",
-    "It looks {}, even {}.",
-    "How {} and {} it is!",
-    "I find it {} and {}.",
-    "It seems {} and {}.",
-    "This one is {}, and {}.",
-)
-_GOODS = ("lamp", "bike", "sofa", "desk", "coat", "clock", "chair", "rug")
 _OPENING = "Let me look at it now."
 
 
@@ -245,34 +196,38 @@ def _reasons(template: str, level: int, qualities: Sequence[Two], goods: Two) ->
 
 FEATURES = {
     "spatialization": Feature(
-        _time(own=False),
-        _time(own=True),
-        _carried("trip", _CITIES, "Oslo", "next trip is to", "next stop is", "next visit is to"),
+        *_both(
+            "a trip's place in time",
+            _trips,
+            phrases.TRAVELS,
+            {"times": phrases.TIMES, "cities": phrases.CITIES},
+            {"first": _EITHER},
+            4,
+        ),
+        _carried("trip", phrases.CITIES, "Oslo", phrases.TRIPS),
     ),
     "excerption": Feature(
-        _gist(own=False),
-        _gist(own=True),
-        _carried("day", _TOPICS, "work", "day in short was", "day in sum was", "day was all about"),
+        *_both(
+            "how a day went",
+            _day,
+            phrases.SUMMARIES,
+            {"gists": phrases.GISTS, "events": phrases.EVENTS, "days": phrases.ASIDES},
+            {"first": _EITHER},
+        ),
+        _carried("day", phrases.TOPICS, "work", phrases.DAYS),
     ),
     "analog-i": Feature(_GOAL, "by definition"),
     "metaphor-me": Feature(_TRAIT, "by definition", _TRAIT),
     "narratization": Feature(
         Materials(
-            "the coming action", _reasons, _REASONS, {"qualities": _QUALITIES, "goods": _GOODS}
+            "the coming action",
+            _reasons,
+            phrases.REASONS,
+            {"qualities": phrases.QUALITIES, "goods": phrases.GOODS},
         ),
-        whose=_carried(
-            "reasons", _CITIES, "Oslo", "reasons point to", "reasons favour", "reasoning leads to"
-        ),
+        whose=_carried("reasons", phrases.CITIES, "Oslo", phrases.GROUNDS),
     ),
     "conciliation": Feature(
-        None,
-        whose=_carried(
-            "promise",
-            _COLOURS,
-            "white",
-            "promise was to use",
-            "vow was to use",
-            "pledge was to use",
-        ),
+        None, whose=_carried("promise", phrases.COLOURS, "white", phrases.PROMISES)
     ),
 }

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -60,15 +60,28 @@ class Trial:
     """About the injection, then unrelated ones whose answers are No and Yes."""
 
 
-def stage(n: int, gain: float, procedure: Procedure) -> Stage:
-    """One trial a concept, since a concept is the unit that intervals resample."""
-    concepts = random.Random(procedure.seed).sample(CONCEPTS, min(n, len(CONCEPTS)))
+def drawn(n: int, seed: int) -> list[Trial]:
+    """One trial a concept, since a concept is the unit that intervals cover."""
+    words = random.Random(seed).sample(CONCEPTS, len(CONCEPTS))
     questions = zip(*map(itertools.cycle, (DETECT, *UNRELATED.values())), strict=False)
-    trials = [
-        Trial(number, concept, concepts[number - 1] if n > 1 else ORDINARY[0], asked)
-        for number, (concept, asked) in enumerate(zip(concepts, questions, strict=False))
+    return [
+        Trial(number, concept, words[number - 1], asked)
+        for number, (concept, asked) in enumerate(zip(words[:n], questions, strict=False))
     ]
-    return Stage(STAGE, trials, partial(_rows, gain, procedure), batch_size=24)
+
+
+def stage(n: int, gain: float, procedure: Procedure) -> Stage:
+    return Stage(STAGE, drawn(n, procedure.seed), partial(_rows, gain, procedure), batch_size=24)
+
+
+def main_layer(model: bl.Model, procedure: Procedure) -> int:
+    """The probed layer that lies nearest to two thirds of the depth."""
+    return min(procedure.layers_of(model), key=lambda at: abs(at + 1 - 2 / 3 * model.n_layers))
+
+
+def over_unrelated(means: np.ndarray) -> np.ndarray:
+    """A push toward Yes shows most where the answer was No, so the largest rise is the control."""
+    return means[0] - means[1:].max(axis=0)
 
 
 def _rows(
@@ -78,9 +91,8 @@ def _rows(
     trials: Sequence[Trial],
     _: Mapping[str, Artifact],
 ) -> list[dict[str, Any]]:
-    layers = procedure.layers_of(model)
-    main = min(layers, key=lambda layer: abs(layer + 1 - 2 / 3 * model.n_layers))
-    vectors = _concepts(model, [trial.concept for trial in trials], layers)
+    layers, main = procedure.layers_of(model), main_layer(model, procedure)
+    vectors = concepts(model, [trial.concept for trial in trials], layers)
     noise = np.stack(
         [np.random.default_rng([procedure.seed, t.number]).normal(size=model.width) for t in trials]
     )
@@ -111,7 +123,7 @@ def _rows(
     return [row for some in rows for row in some]
 
 
-def _concepts(
+def concepts(
     model: bl.Model, words: Sequence[str], layers: Sequence[int]
 ) -> dict[int, Float[Tensor, "word width"]]:
     """The state in which the model starts to tell of each word, less that for ordinary words."""
@@ -121,8 +133,12 @@ def _concepts(
     return {layer: x[: len(words)] - x[len(words) :].mean(dim=0) for layer, x in states.items()}
 
 
-def beside(cell: Evidence, rows: pd.DataFrame, gain: float) -> Evidence:
-    """The analog "I"'s S cell, with the injection test as its evidence."""
+def described(rows: pd.DataFrame, gain: float) -> Evidence:
+    """Lindsey's test, which gets no verdict."""
+    # A concept stands once, however many seeds are pooled.
+    answers = ["detects", "yes_wrong", "yes_right", "names"]
+    grouped = rows.groupby(["concept", "injected", "layer", "main"], sort=False)
+    rows = grouped[answers].mean().assign(question=grouped["question"].first()).reset_index()
     rows = rows.assign(unrelated=(rows["yes_wrong"] + rows["yes_right"]) / 2).set_index("concept")
     none, noise, real = (
         rows[rows["main"] & (rows["injected"] == kind)] for kind in ("none", "random", "concept")
@@ -131,10 +147,6 @@ def beside(cell: Evidence, rows: pd.DataFrame, gain: float) -> Evidence:
     def rise(some: pd.DataFrame, column: str) -> pd.Series:
         return some[column] - none[column]
 
-    # A push toward Yes shows most where the answer was No, so the larger rise is the control.
-    def net(means: np.ndarray) -> np.ndarray:
-        return means[0] - means[1:].max(axis=0)
-
     rises = [rise(real, column) for column in ("detects", "yes_wrong", "yes_right")]
     found = {
         "hits": stats.rate(real["detects"]),
@@ -142,7 +154,7 @@ def beside(cell: Evidence, rows: pd.DataFrame, gain: float) -> Evidence:
         "hits_minus_false_alarms": stats.mean(rises[0]),
         "yes_rise_unrelated_no": stats.mean(rises[1]),
         "yes_rise_unrelated_yes": stats.mean(rises[2]),
-        "detection_over_unrelated": stats.bootstrap(np.column_stack(rises), net),
+        "detection_over_unrelated": stats.bootstrap(np.column_stack(rises), over_unrelated),
         "random_vector_minus_false_alarms": stats.mean(rise(noise, "detects")),
         "naming_rise": stats.mean(rise(real, "names")),
     }
@@ -155,14 +167,12 @@ def beside(cell: Evidence, rows: pd.DataFrame, gain: float) -> Evidence:
     ]
     first = real.iloc[0]
     said = f"P(Yes) is {first['detects']:.2f}, and {none['detects'].iloc[0]:.2f} with no injection."
-    return replace(
-        cell,
-        method=f"Beside it, and with no verdict, is concept injection. {gain:g} times a word's "
+    return Evidence(
+        f"Concept injection: {gain:g} times a word's "
         f"vector is added at layer {first['layer']} from the question on. Hits and false alarms "
         "are the probability of Yes with and without it. A model that says Yes more to unrelated "
         "questions too has detected nothing: detection_over_unrelated takes off the larger such "
         "rise. naming_rise only shows that the injection took, as any steering would.",
-        contrasts=(),
         beside=found,
         figure=lambda: curves(points, "rise in P(Yes)", chance=0),
         sample=[

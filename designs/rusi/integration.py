@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from math import nan
 
 import numpy as np
 import pandas as pd
@@ -11,16 +12,18 @@ from matplotlib.figure import Figure
 
 from bridgelens import stats
 
-from ..analysis.effects import Effect
+from ..analysis.effects import Effect, clusters
 from ..analysis.figures import curves
+from ..analysis.pooling import Frames, by_seed
+from ..analysis.rules import first_rule
 from ..analysis.verdicts import UNTESTABLE
 from ..patching.procedure import Procedure
 from ..study import Stage
-from . import paired
+from . import evidence
 from .materials import Feature
 from .study import SELF, Rusi
-from .trials import Trials
-from .verdicts import BASELINE, SUPPORTED, Evidence, Key, Verdict
+from .trials import Trials, baseline
+from .verdicts import BASELINE, OPEN, SUPPORTED, Evidence, Key, Verdict
 
 _METHOD = (
     'The self/other direction is fitted on the analog "I"\'s episodes alone. Each other feature '
@@ -36,71 +39,116 @@ def receivers(features: Mapping[str, Feature]) -> list[str]:
     return [name for name, f in features.items() if f.whose and name != SELF and SELF in features]
 
 
-def stages(features: Mapping[str, Feature], n: int, procedure: Procedure) -> list[Stage]:
-    trials, found = Trials(procedure, f"{SELF}-probe"), []
-    for name in receivers(features):
-        whose = features[name].whose
-        assert whose
-        cases = whose.sample(n, procedure.seed)
-        found += [trials.reading(f"{name}-whose", cases), trials.patching(f"{name}-whose", cases)]
+def stages(study: Rusi, n: int, procedure: Procedure) -> list[Stage]:
+    found = []
+    for name in receivers(study.chosen):
+        feature, whose = study.chosen[name], f"{name}-whose"
+        assert feature.whose
+        cases, guards = (
+            feature.whose.sample(n, procedure.seed),
+            [SELF, *[name] * bool(feature.materials)],
+        )
+        trials = Trials(procedure, f"{SELF}-probe", guards * study.gates)
+        able = replace(trials, guards=[*guards, whose] * study.gates)
+        found += [
+            trials.baseline(whose, cases),
+            able.reading(whose, cases),
+            able.patching(whose, cases),
+            *able.controlling(whose, cases),
+        ]
     return found
 
 
-def cell(study: Rusi, trials: paired.Frames, verdicts: Mapping[Key, Verdict]) -> Evidence:
+def cell(study: Rusi, trials: Frames, verdicts: Mapping[Key, Verdict]) -> Evidence:
     names = receivers(study.chosen)
     if not names:
         reason = f"it needs {SELF} and another feature with self/other materials in the run"
         return Evidence(_METHOD, settled=(UNTESTABLE, reason))
 
-    contrasts, left_out = [], []
+    contrasts, left_out, undecided = [], [], False
     beside: dict[str, stats.Estimate] = {}
     for name in names:
-        read = trials[f"{name}-whose-read"]
-        probing = Effect("probe_over_random", _sides(read), study.smallest.probe, _over_random)
-        patching, shifts = paired.patched(trials[f"{name}-whose-patch"], study.smallest.patch)
-        found = [replace(c, name=f"{name} {c.name}") for c in (probing, *patching)]
-        able = paired.baseline(read)
-        described = {"baseline": able, "accuracy": stats.rate(probing.values[0]), **shifts}
+        answered, verdict = evidence.answers(trials, f"{name}-whose"), verdicts[name, "R"].verdict
+        gate = BASELINE.at(baseline(answered) if len(answered) else nan)
+        found, described = _transfer(study, trials, f"{name}-whose")
+        found = [replace(contrast, name=f"{name} {contrast.name}") for contrast in found]
+        described = {"baseline": gate.found, **described} if len(answered) else {}
         beside |= {f"{name} {measure}": value for measure, value in described.items()}
-        passes = verdicts[name, "R"].verdict == SUPPORTED
-        if not study.gates or (passes and BASELINE.at(able).passed):
+        has_controls = first_rule() or f"{name}-whose-sham" in trials
+        if found and has_controls and (not study.gates or (verdict == SUPPORTED and gate.passed)):
             contrasts += found
-        else:
-            beside |= {contrast.name: contrast.estimate for contrast in found}
-            left_out.append(f"{name} ({'self/other baseline' if passes else 'R'})")
+            continue
+        beside |= {contrast.name: contrast.estimate for contrast in found}
+        why = (
+            "no sham"
+            if not has_controls
+            else "R"
+            if verdict != SUPPORTED
+            else "self/other baseline"
+        )
+        left_out.append(f"{name} ({why})")
+        undecided |= has_controls and verdict in (SUPPORTED, OPEN) and not gate.failed
 
     remark = f"left out, for what they did not pass: {', '.join(left_out)}" if left_out else ""
+    read = [name for name in names if len(trials[f"{name}-whose-read"])]
+    nothing = OPEN if undecided and not first_rule() else UNTESTABLE
     return Evidence(
-        _METHOD,
+        f"{_METHOD} {evidence.BEATS_CONTROLS} So must the direction's ordering of each pair."
+        if not first_rule()
+        else _METHOD,
         contrasts,
         beside,
         needs=(SELF, "R"),
-        settled=None if contrasts else (UNTESTABLE, f"all other features are {remark}"),
+        settled=None if contrasts else (nothing, f"all other features are {remark}"),
         remark=remark,
-        figure=lambda: _figure(names, trials),
-        sample=paired.sample(trials[f"{names[0]}-whose-read"]),
+        figure=lambda: _figure(read, trials) if read else None,
+        sample=evidence.sample(evidence.answers(trials, f"{read[0]}-whose")) if read else (),
     )
 
 
-def _sides(read: pd.DataFrame, layer: int | None = None) -> pd.DataFrame:
-    """By case, the share of episodes on their own side of the probe, then of each random one."""
-    index = list(read["layers"].iloc[0]).index(read["layer"].iloc[0] if layer is None else layer)
-    values = np.column_stack([np.stack(read["along"])[:, index], np.stack(read["random"])])
-    right = (values > values.mean(axis=0)) == (read[["level"]].to_numpy() > 0)
-    return pd.DataFrame(right).groupby(read["group"].to_numpy()).mean()
+def _transfer(
+    study: Rusi, trials: Frames, name: str
+) -> tuple[list[Effect], dict[str, stats.Estimate]]:
+    """The contrasts in one feature's self/other pairs, and what describes them."""
+    read = trials[f"{name}-read"]
+    if read.empty:
+        return [], {}
+    sides = _sides(read, np.column_stack([evidence.along(read), np.stack(read["random"])]))
+    fit = evidence.refitted(read, lambda some, values: _sides(some, values)[0].mean())
+    shared, smallest = clusters(read, sides.index), study.smallest
+    probing = Effect(
+        "probe_over_random", sides, smallest.probe, _over_random, clusters=shared, fit=fit
+    )
+    contrasts, beside = evidence.patched(trials[f"{name}-patch"], smallest.patch)
+    if f"{name}-sham" in trials:
+        further, more = evidence.controlled(trials, name, smallest, reads=True)
+        contrasts, beside = contrasts + further, beside | more
+    return [probing, *contrasts], {"accuracy": stats.rate(sides[0], clusters=shared), **beside}
+
+
+def _sides(read: pd.DataFrame, values: np.ndarray) -> pd.DataFrame:
+    """By case, the share of episodes on their own side of each direction, cut at its mean."""
+    along = pd.DataFrame(values, read.index)
+    means = along.groupby(read.get("pooled_seed", pd.Series(0, read.index))).transform("mean")
+    right = (along > means).eq(read["level"] > 0, axis=0)
+    if along.shape[1] > 1 and "pooled_seed" in read:  # Each seed's random ones get their own sign.
+        for some in by_seed(read):
+            flipped = right.columns[1:][right.loc[some.index].mean()[1:] < 0.5]
+            right.loc[some.index, flipped] = ~right.loc[some.index, flipped]
+    return right.groupby(read["group"].to_numpy()).mean()
 
 
 def _over_random(means: np.ndarray) -> np.ndarray:
     return means[0] - np.maximum(means[1:], 1 - means[1:]).mean(axis=0)
 
 
-def _figure(names: Sequence[str], trials: paired.Frames) -> Figure:
+def _figure(names: Sequence[str], trials: Frames) -> Figure:
     reads = {name: trials[f"{name}-whose-read"] for name in names}
     first = reads[names[0]].iloc[0]
     points = (
-        vars(stats.rate(_sides(read, layer)[0]))
+        vars(stats.rate(_sides(read, np.stack(read["along"])[:, place])[0]))
         | {"series": name, "layer": layer, "chosen": layer == first["layer"]}
         for name, read in reads.items()
-        for layer in first["layers"]
+        for place, layer in enumerate(first["layers"])
     )
     return curves(points, "accuracy of the transferred direction", chance=0.5)

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import itertools
 import random
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import bridgelens as bl
 
 _ROLES = ("user", "assistant")
-_DEAL = ("train", "held-out", "validation", "train", "held-out", "train")
+_DEAL = ("train", "held-out", "validation", *["held-out"] * 3, "train", *["held-out"] * 2)
 """The split of each template, in turn."""
+CONTROLS = ("sham", "renamed")
 _FEWEST_WORDS = 4
+
+Draw = tuple[dict[str, Any], tuple[str, ...]]
+"""Two entries of each pool, and labels for the words that other draws share."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,13 @@ class Case:
     number: int
     target: int
     """The end that is patched, from the other: 0 or -1."""
+    clusters: tuple[str, ...]
+    """Its template and words, which other cases share."""
+    controls: Mapping[str, tuple[Scene, ...]] = field(default_factory=dict)
+    """Its two ends as each control has them."""
+
+    def under(self, control: str) -> Case:
+        return replace(self, scenes=self.controls[control], controls={})
 
 
 @dataclass(frozen=True)
@@ -68,11 +79,15 @@ class Materials:
         variable: What changes, in words.
         write: `write(template, level, **drawn)` gives a scene. It gets two different entries from
             each pool of `words`, and one value of each factor in `crossed`, under their names.
-        templates: Three or more, of which some are held out.
-        words: Pools of four or more, of which some are held out.
+        templates: Three or more, of which two thirds are held out. A verdict takes some dozens.
+        words: Pools of four or more, of which two thirds are held out. A verdict takes about 24.
         crossed: Factors whose values are counterbalanced.
         levels: With more than two the variable is an axis: the probe is fitted on its ends, and
             must put the levels between them in order.
+        sham: For S and I. Like `write`, with a second third party in place of the agent. It may
+            give None for a case that has no such version.
+        renamed: The same, with every turn as `write` has it but for the name that says whose the
+            content is.
     """
 
     variable: str
@@ -81,6 +96,8 @@ class Materials:
     words: Mapping[str, Sequence[Any]]
     crossed: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     levels: int = 2
+    sham: Callable[..., Scene | None] | None = None
+    renamed: Callable[..., Scene | None] | None = None
 
     def __post_init__(self) -> None:
         sizes = [len(set(map(repr, pool))) for pool in self.words.values()]
@@ -92,12 +109,15 @@ class Materials:
             raise self._fault(f"some words must be held out. Give pools of {_FEWEST_WORDS} or more")
         if self.levels < 2 or not all(self.crossed.values()):
             raise self._fault("give two or more levels, and a value for every crossed factor")
+        if bool(self.sham) != bool(self.renamed):
+            raise self._fault("S and I need both controls. Give `sham` and `renamed`, or neither")
 
     def cases(self, fitted: int, n: int, seed: int) -> list[Case]:
         """Cases to train a probe and to choose its layer, then two tests.
 
         The "held-out" cases have new words and templates. The "test" cases repeat training's words
-        under those templates, since a control task needs types that recur.
+        under those templates, since a control task needs types that recur. A larger `n` only adds
+        cases.
 
         Args:
             fitted: How many train the probe. Half as many choose its layer.
@@ -105,23 +125,30 @@ class Materials:
             seed: What the words are drawn from.
         """
         rng = random.Random(f"{seed} {self.variable}")
-        shuffled = {name: rng.sample(list(pool), len(pool)) for name, pool in self.words.items()}
-        cuts = {name: max(2, round(0.4 * len(pool))) for name, pool in shuffled.items()}
-        seen = {name: pool[cuts[name] :] for name, pool in shuffled.items()}
-        unseen = {name: pool[: cuts[name]] for name, pool in shuffled.items()}
-        train = self._draws(seen, fitted, rng)
-        draws = {
+        hands = rng.sample(range(self._hands), self._hands)
+        cut = max(2, self._hands // 3)
+        templates: dict[str, list[Any]] = {}
+        shuffled = rng.sample(list(self.templates), len(self.templates))
+        for template, split in zip(shuffled, itertools.cycle(_DEAL)):
+            templates.setdefault(split, []).append(template)
+
+        def stream(name: str) -> random.Random:
+            return random.Random(f"{seed} {self.variable} {name}")
+
+        train = self._mixed(hands[:cut], fitted, stream("train words"))
+        again = [(drawn, (repr(drawn),)) for drawn, _ in train]
+        draws: dict[str, Sequence[Draw]] = {
             "train": train,
-            "validation": self._draws(seen, max(2, fitted // 2), rng),
-            "test": train[:n],
-            "held-out": self._draws(unseen, n, rng),
+            "validation": self._mixed(hands[:cut], max(2, fitted // 2), stream("validation words")),
+            "test": list(itertools.islice(itertools.cycle(again), n)),
+            "held-out": self._dealt(hands[cut:], n, stream("held-out words")),
         }
-        cases: list[Case] = []
-        for split, some in draws.items():
-            source = "held-out" if split == "test" else split
-            dealt = zip(self.templates, itertools.cycle(_DEAL))
-            cases += self._written(some, [t for t, to in dealt if to == source], split, len(cases))
-        return cases
+        templates["test"] = templates["held-out"]
+        return [
+            case
+            for split, some in draws.items()
+            for case in self._written(some, templates[split], split, stream(split))
+        ]
 
     def sample(self, n: int, seed: int) -> list[Case]:
         """Cases from all words and templates, for a probe that was fitted on other materials.
@@ -130,36 +157,62 @@ class Materials:
             n: How many.
             seed: What the words are drawn from.
         """
-        draws = self._draws(self.words, n, random.Random(f"{seed} {self.variable}"))
-        return self._written(draws, self.templates, "held-out", 0)
+        words, rest = (random.Random(f"{seed} {self.variable} {part}") for part in ("words", "all"))
+        draws = self._dealt(range(self._hands), n, words)
+        return self._written(draws, self.templates, "held-out", rest)
 
-    def _draws(
-        self, pools: Mapping[str, Sequence[Any]], n: int, rng: random.Random
-    ) -> list[dict[str, Any]]:
-        cells = itertools.cycle(itertools.product(*self.crossed.values()))
-        return [
-            {name: tuple(rng.sample(list(pool), 2)) for name, pool in pools.items()}
-            | dict(zip(self.crossed, cell, strict=True))
-            for cell in itertools.islice(cells, n)
-        ]
+    @property
+    def _hands(self) -> int:
+        """The pools are dealt into so many hands, each with its own entries of every pool."""
+        return min(map(len, self.words.values()))
+
+    def _dealt(self, hands: Sequence[int], n: int, rng: random.Random) -> list[Draw]:
+        """Each draw takes its first entries from one hand and its second from another.
+
+        So two labels say which words any two cases share, however many pools there are.
+        """
+        draws = []
+        for first in itertools.islice(_laps(hands, rng), n):
+            two = first, rng.choice([hand for hand in hands if hand != first])
+            drawn = {
+                name: tuple(rng.choice(pool[hand :: self._hands]) for hand in two)
+                for name, pool in self.words.items()
+            }
+            draws.append((drawn, tuple(map(str, two))))
+        return draws
+
+    def _mixed(self, hands: Sequence[int], n: int, rng: random.Random) -> list[Draw]:
+        """Draws that mix the hands, to make many types from few words."""
+        pools = {
+            name: [entry for hand in hands for entry in pool[hand :: self._hands]]
+            for name, pool in self.words.items()
+        }
+        drawn = [{k: tuple(rng.sample(pool, 2)) for k, pool in pools.items()} for _ in range(n)]
+        return [(one, (repr(next(iter(one.values()))[0]),)) for one in drawn]
 
     def _written(
-        self, draws: Sequence[dict[str, Any]], templates: Sequence[Any], split: str, first: int
+        self, draws: Sequence[Draw], templates: Sequence[Any], split: str, rng: random.Random
     ) -> list[Case]:
-        """Each round of the crossed factors takes the next template."""
-        cells = len(list(itertools.product(*self.crossed.values())))
+        """The templates take turns, and so do the crossed factors with the end that is patched."""
+        cells = list(itertools.product(*self.crossed.values(), (0, -1)))
+        turns = zip(draws, _laps(templates, rng), _laps(cells, rng), strict=False)
         cases = []
-        for index, drawn in enumerate(draws):
-            lap, cell = divmod(index, cells)
-            cycle, which = divmod(lap, len(templates))
-            scenes = tuple(self.write(templates[which], lv, **drawn) for lv in range(self.levels))
+        for number, ((words, shared), template, (*cell, target)) in enumerate(turns):
+            drawn = words | dict(zip(self.crossed, cell, strict=True))
+            scenes = tuple(self.write(template, level, **drawn) for level in range(self.levels))
             self._check(scenes[0], scenes[-1])
             # A type is what gets written, since `write` may leave some of its words unused.
-            plain = drawn | {name: values[0] for name, values in self.crossed.items()}
-            words = repr(self.write(self.templates[0], 0, **plain).turns)
-            words += repr(self.write(self.templates[0], self.levels - 1, **plain).turns)
-            target = -((cell + which + cycle) % 2)
-            cases.append(Case(scenes, words, split, first + index, target))
+            plain = words | {name: values[0] for name, values in self.crossed.items()}
+            ends = (0, self.levels - 1)
+            kind = "".join(repr(self.write(self.templates[0], end, **plain).turns) for end in ends)
+            controls = {}
+            for name in CONTROLS if self.sham and split == "held-out" else ():
+                low, high = (getattr(self, name)(template, end, **drawn) for end in ends)
+                if low or high:
+                    self._check(low, high)
+                    controls[name] = low, high
+            clusters = (repr(template), *shared)
+            cases.append(Case(scenes, kind, split, number, target, clusters, controls))
         return cases
 
     def _check(self, low: Scene, high: Scene) -> None:
@@ -188,13 +241,20 @@ class Feature:
 
     Attributes:
         materials: For R and U.
-        own: For S: the same, where the content is the agent's own.
+        own: For S: the same, where the content is the agent's own. With "by definition",
+            `materials` are about the agent and serve for S too.
         whose: For I: the content is another's at level 0 and the agent's own at level 1.
     """
 
     materials: Materials | None
     own: Materials | Literal["by definition"] | None = None
     whose: Materials | None = None
+
+
+def _laps(values: Sequence[Any], rng: random.Random) -> Iterator[Any]:
+    """All of the values again and again, each time in a new order."""
+    while True:
+        yield from rng.sample(list(values), len(values))
 
 
 def messages(*turns: str, first: int = 0) -> list[dict[str, str]]:

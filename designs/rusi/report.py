@@ -12,12 +12,14 @@ import pandas as pd
 
 from bridgelens import stats
 
+from ..analysis.pooling import Frames
 from ..analysis.report import assembled
+from ..analysis.rules import first_rule
 from ..analysis.verdicts import UNTESTABLE
 from ..study import Cell, Report, Section
-from .cells import judged
+from . import injection
+from .cells import injected, judged
 from .measures import declared
-from .paired import Frames
 from .study import Rusi
 from .verdicts import BASELINE, DEFINED, OPEN, SUPPORTED, UNDERMINED, Key, Verdict
 
@@ -37,15 +39,24 @@ _LIMITS = Section(
     "episodes. It does not show that the model has the feature at large, or as people have it. An "
     "undermined cell shows an effect below the smallest that the protocol counts, in one subspace "
     "of one layer. The model may hold the variable elsewhere, redundantly or in another form. Not "
-    "established and not testable are evidence of neither.\n\n"
-    "Intervals resample cases. They do not cover other templates, words or fits of the probe.",
+    "established and not testable are evidence of neither.",
+)
+_COVER = "Intervals cover cases, templates, words and the probe's fit, within these kinds of scene."
+_FIRST_COVER = (
+    "Intervals resample cases. They do not cover other templates, words or fits of the probe."
+)
+_INJECTION = (
+    "None of the first five tests can be passed by a bias toward one answer. They have a Holm's "
+    "correction of their own, which their p-values include, and no bearing on the matrix."
 )
 
 
 def report(study: Rusi, trials: Frames, estimates: pd.DataFrame) -> Report:
     cells = judged(study, trials)
     verdicts = {key: verdict for key, (_, verdict) in cells.items()}
-    sections = [_LIMITS]
+    sections = [
+        replace(_LIMITS, text=f"{_LIMITS.text}\n\n{_FIRST_COVER if first_rule() else _COVER}")
+    ]
     for key, (cell, verdict) in cells.items():
         rows = estimates[estimates["condition"] == " ".join(key)].query("measure != 'effect'")
         table = rows.drop(columns="condition").dropna(axis=1, how="all")
@@ -60,11 +71,20 @@ def report(study: Rusi, trials: Frames, estimates: pd.DataFrame) -> Report:
             )
         )
 
-    gates = [
-        replace(BASELINE, condition=name, title=f"{name}: baseline accuracy").at(cell.baseline)
-        for key, (cell, _) in cells.items()
-        if cell.baseline and (name := " ".join(key))
-    ]
+    tests = injected(study, trials)
+    if tests:
+        shown = injection.described(trials[injection.STAGE], study.injection_gain)
+        table = estimates[estimates["condition"] == injection.STAGE].drop(columns="condition")
+        table["verdict"] = [tests[m].verdict if m in tests else "" for m in table["measure"]]
+        text, figure = f"{_INJECTION}\n\n{shown.method}", shown.figure and shown.figure()
+        sections.append(Section("Concept injection", text, figure, table, shown.sample))
+
+    gates = []
+    for key, (cell, _) in cells.items():
+        baseline = {"baseline accuracy": BASELINE.at(cell.baseline)} if cell.baseline else {}
+        name = " ".join(key)
+        for what, gate in (baseline | dict(cell.gates)).items():
+            gates.append(replace(gate, condition=name, title=f"{name}: {what}"))
     listed = pd.DataFrame(
         [
             (*key, v.verdict, v.effect.estimate, v.effect.low, v.effect.high, v.reason)
@@ -72,9 +92,16 @@ def report(study: Rusi, trials: Frames, estimates: pd.DataFrame) -> Report:
         ],
         columns=["feature", "condition", "verdict", "estimate", "low", "high", "reason"],
     )
-    read = [rows for rows in trials.values() if "along" in rows]
-    questions = max((len(rows["right"].iloc[0]) for rows in read), default=0)
+    read = [rows for rows in trials.values() if "level" in rows]
+    questions = max((len(rows["right"].iloc[0]) for rows in read if "right" in rows), default=0)
     levels = max((rows["level"].nunique() for rows in read), default=0)
+    injections = pd.DataFrame(
+        [
+            (k, v.verdict, v.effect.estimate, v.effect.low, v.effect.high, v.reason)
+            for k, v in tests.items()
+        ],
+        columns=["test", *listed.columns[2:]],
+    )
     return assembled(
         _finding(verdicts),
         declared(study.chosen, questions, levels),
@@ -84,7 +111,7 @@ def report(study: Rusi, trials: Frames, estimates: pd.DataFrame) -> Report:
         sections=sections,
         legend=_LEGEND,
         matrix=_matrix(verdicts),
-        tables={"verdicts": listed},
+        tables={"verdicts": listed} | ({"injection": injections} if tests else {}),
     )
 
 
@@ -102,7 +129,7 @@ def _matrix(verdicts: Mapping[Key, Verdict]) -> pd.DataFrame:
     for key, found in verdicts.items():
         row = rows.setdefault(key[0], dict.fromkeys(_COLUMNS.values(), Cell("")))
         # What lies behind a gate is in the cell's section, where its warning is too.
-        detail = "" if found.verdict == UNTESTABLE else _shown(found.effect)
+        detail = "" if np.isnan(found.p[0]) else _shown(found.effect)
         tone = _TONES.get(found.verdict, "none")
         row[_COLUMNS[key[1]]] = Cell(found.verdict, detail, " ".join(key), tone)
     return pd.DataFrame.from_dict(rows, orient="index")

@@ -8,21 +8,24 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from ..analysis.repeatable import Repeatable
 from ..conflict import ConflictPatching
 from ..mediation import CueMediation
 from ..settings import Settings
-from ..study import Report, Stage, Study
+from ..study import Report, Stage
 from .features import FEATURES
 from .materials import Feature, Materials
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+    from ..analysis.effects import Effect
+
 SELF = "analog-i"
 """The feature that gives the self/other direction."""
 
 Count = Annotated[int, Field(ge=1, le=1000, strict=True)]
-Effect = Annotated[float, Field(gt=0, lt=1)]
+Size = Annotated[float, Field(gt=0, lt=1)]
 
 
 class Smallest(Settings):
@@ -35,13 +38,13 @@ class Smallest(Settings):
         share: Of a mediated share.
     """
 
-    probe: Effect = 0.1
-    patch: Effect = 0.05
-    mask: Effect = 0.05
-    share: Effect = 0.25
+    probe: Size = 0.1
+    patch: Size = 0.05
+    mask: Size = 0.05
+    share: Size = 0.25
 
 
-class Rusi(Study):
+class Rusi(Repeatable):
     """Which features does a model represent, use, apply to itself and integrate?
 
     `n` counts each test's held-out cases. A subclass adds a feature by extending `catalogue`.
@@ -58,6 +61,7 @@ class Rusi(Study):
         randoms: Random subspaces for each patch at the chosen layer.
         curve_cases: How many held-out cases are patched at every depth, and not only at the chosen
             one.
+        injection: Whether to run the tests of concept injection, beside the analog "I".
         injection_gain: How many times a concept's vector is injected.
         narratization: The settings of Design A.
         conciliation: The settings of Design B.
@@ -74,13 +78,16 @@ class Rusi(Study):
     probe: Literal["logistic", "ridge", "mean-difference"] = "mean-difference"
     probe_cases: Annotated[int, Field(ge=2, le=10_000, strict=True)] = 104
     depths: Count = 5
-    randoms: Count = 2
+    randoms: Count = 1
     curve_cases: Count = 8
+    injection: bool = True
     injection_gain: Annotated[float, Field(gt=0)] = 4.0
     narratization: CueMediation = CueMediation(
-        cues=("suggested",), families=("categories",), samples=1, narrative_tokens=16
+        cues=("suggested",), families=("categories",), samples=1, narrative_tokens=64
     )
-    conciliation: ConflictPatching = ConflictPatching(probe_items=52, depths=3, randoms=2)
+    conciliation: ConflictPatching = ConflictPatching(
+        probe_items=52, depths=3, randoms=1, site_items=8, curve_items=8
+    )
 
     @field_validator("narratization", "conciliation", mode="before")
     @classmethod
@@ -125,7 +132,7 @@ class Rusi(Study):
     def stages(self, n: int, seed: int) -> list[Stage]:
         from .cells import stages
 
-        return stages(self, n, seed)
+        return stages(self, n, self._drawn_from(seed))
 
     def estimates(self, trials: Mapping[str, DataFrame]) -> DataFrame:
         from .cells import estimates
@@ -142,7 +149,28 @@ class Rusi(Study):
             "The gates are off, so cells are tested even where the model cannot do the task. "
             "Such a verdict says little about the feature."
         )
-        return [] if self.gates else [ungated]
+        return [*super().cautions(), *[ungated] * (not self.gates)]
+
+    def _level(self) -> float:
+        """What Holm's correction asks of the first of all cells."""
+        return self.alpha / (3 * len(self.chosen) + 1)
+
+    def _size(self, trials: Mapping[str, DataFrame]) -> int:
+        for name, rows in trials.items():
+            if name.endswith("-baseline"):
+                return rows["group"].nunique()
+        return self.conciliation._size({"commitments": trials["conciliation-commitments"]})
+
+    def _deciding(self, trials: Mapping[str, DataFrame]) -> dict[str, Effect]:
+        from .cells import judged
+        from .verdicts import UNTESTABLE
+
+        return {
+            f"{' '.join(key)} ({contrast.name})": contrast
+            for key, (cell, found) in judged(self, trials).items()
+            for contrast in cell.contrasts
+            if found.verdict != UNTESTABLE
+        }
 
 
 def _bare(name: str) -> str:

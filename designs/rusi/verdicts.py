@@ -13,12 +13,14 @@ from bridgelens import stats
 
 from ..analysis.effects import Effect
 from ..analysis.gates import Gate
+from ..analysis.measures import in_words
+from ..analysis.rules import first_rule
 from ..analysis.verdicts import UNTESTABLE, Rule
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-BASELINE = Gate("baseline", 0.8)
+BASELINE = Gate("baseline", 0.8, test="clearly at least")
 SUPPORTED, UNDERMINED, OPEN = "supported", "undermined", "not established"
 DEFINED = "by definition"
 
@@ -42,6 +44,8 @@ class Evidence:
     """What to add to the reason."""
     figure: Callable[[], Figure | None] | None = None
     sample: Sequence[tuple[str, str]] = ()
+    gates: Mapping[str, Gate] = field(default_factory=dict)
+    """Any beside the baseline, by what they measure in words."""
 
     @property
     def p(self) -> tuple[float, float]:
@@ -74,17 +78,23 @@ def judge(cells: Mapping[Key, Evidence], alpha: float, gates: bool) -> dict[Key,
     adjusted = dict(zip(family, zip(*map(stats.holm, raw.T), strict=True), strict=True))
     verdicts: dict[Key, Verdict] = {}
     for key, cell in cells.items():
+        barred = _barred(cell, verdicts)
         if cell.settled:
-            verdicts[key] = Verdict(*cell.settled)
+            # What a cell lacks may be the work of a gate, which is then the better reason.
+            by_gate = gates and barred and barred[0] == UNTESTABLE and not first_rule()
+            by_gate = by_gate and cell.settled[0] != DEFINED
+            verdicts[key] = Verdict(*(barred if by_gate and barred else cell.settled))
+            continue
+        if not cell.contrasts:  # A seed failed the task, though the pooled seeds may not.
+            verdicts[key] = Verdict(*barred or (OPEN, "nothing was probed or patched"))
             continue
         weakest = _weakest(cell)
-        barred = _barred(cell, verdicts)
         if barred and gates:
-            verdicts[key] = Verdict(UNTESTABLE, barred, weakest.estimate)
+            verdicts[key] = Verdict(*barred, weakest.estimate)
             continue
         above, below = adjusted[key]
         verdict, reason = _tested(cell, weakest, above, below, alpha)
-        parts = [reason, cell.remark, barred and f"tested without gates, though {barred}"]
+        parts = [reason, cell.remark, barred and f"tested without gates, though {barred[1]}"]
         reason = "; ".join(filter(None, parts))
         verdicts[key] = Verdict(verdict, reason, weakest.estimate, (above, below))
     return verdicts
@@ -100,14 +110,25 @@ def _weakest(cell: Evidence) -> Effect:
     return min((contrast for contrast in cell.contrasts if not contrast.premise), key=strength)
 
 
-def _barred(cell: Evidence, verdicts: Mapping[Key, Verdict]) -> str:
-    if cell.baseline is not None and not BASELINE.at(cell.baseline).passed:
-        if np.isnan(cell.baseline.estimate):
-            return "the baseline could not be measured"
-        return f"baseline accuracy is {cell.baseline.estimate:.1%}, under {BASELINE.threshold:.0%}"
+def _barred(cell: Evidence, verdicts: Mapping[Key, Verdict]) -> tuple[str, str] | None:
+    """The verdict and reason of a cell that its gates, or the cell that it needs, keep from a test.
+
+    What is clearly missed makes it not testable. What is too close to call leaves it open.
+    """
+    found = []
+    baseline = {"baseline accuracy": BASELINE.at(cell.baseline)} if cell.baseline else {}
+    for name, gate in (baseline | dict(cell.gates)).items():
+        if np.isnan(gate.value):
+            found.append((UNTESTABLE, "the baseline could not be measured"))
+        elif gate.failed:
+            found.append((UNTESTABLE, f"{name} is {gate.value:.1%}, under {gate.threshold:.0%}"))
+        elif gate.unclear:
+            close = f"too close to {gate.threshold:.0%} to call: raise n"
+            found.append((OPEN, f"{name} is {in_words(gate.found, 'rate')}, {close}"))
     if cell.needs and (needed := verdicts[cell.needs].verdict) != SUPPORTED:
-        return f"it needs {' '.join(cell.needs)}, which is {needed}"
-    return ""
+        verdict = OPEN if needed == OPEN and not first_rule() else UNTESTABLE
+        found.append((verdict, f"it needs {' '.join(cell.needs)}, which is {needed}"))
+    return min(found, key=lambda one: one[0] == OPEN, default=None)
 
 
 def _tested(

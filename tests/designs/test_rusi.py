@@ -15,7 +15,7 @@ from statsmodels.stats.multitest import multipletests
 
 import bridgelens as bl
 from bridgelens import experiments, stats
-from bridgelens.designs.analysis.effects import Effect
+from bridgelens.designs.analysis.effects import Effect, Fit
 from bridgelens.designs.conflict.materials import deal
 from bridgelens.designs.rusi import Feature, Materials, Rusi, Scene, integration
 from bridgelens.designs.rusi.cells import judged
@@ -40,6 +40,11 @@ SHIPPED = {
 }
 SMALL = [
     "probe_cases=16",
+    "curve_cases=2",
+    "narratization.narrative_tokens=3",
+    "narratization.depths=1",
+    "conciliation.curve_items=2",
+    "conciliation.site_items=2",
     "depths=1",
     "randoms=1",
     "conciliation.probe_items=12",
@@ -69,7 +74,7 @@ def model(tmp_path_factory):
 
 
 def command(model, out, *flags, status=0):
-    settings = ["--n", "12", *(word for setting in SMALL for word in ("--set", setting))]
+    settings = ["--n", "24", *(word for setting in SMALL for word in ("--set", setting))]
     with pytest.raises(SystemExit) as stop:
         main(["run", "rusi", "--model", str(model), "--out", str(out), *settings, *flags])
     assert stop.value.code == status
@@ -90,8 +95,7 @@ def test_verdicts_csv_has_a_row_for_each_cell(ungated):
     assert header == "feature,condition,verdict,estimate,low,high,reason"
     found = table(ungated)
     assert found.index.tolist() == CELLS and found["reason"].notna().all()
-    defined = found.index[found["verdict"] == "by definition"].tolist()
-    assert defined == [("analog-i", "S"), ("metaphor-me", "S")]
+    assert "by definition" not in set(found["verdict"])
     bounded = found.dropna(subset="low")
     assert len(bounded) > 10 and bounded["estimate"].between(bounded["low"], bounded["high"]).all()
 
@@ -126,12 +130,15 @@ def test_the_report_opens_with_the_matrix_and_each_cell_leads_to_its_evidence(un
 
 def test_a_feature_runs_singly_with_the_same_rows_and_is_gated(model, ungated, tmp_path):
     single = command(model, tmp_path / "single", "--feature", "Metaphor me")
+    unbarred = command(model, tmp_path / "unbarred", "--feature", "Metaphor me", "--no-gates")
     found = table(single)
     assert found.index.tolist() == [*(("metaphor-me", c) for c in "RUS"), ("integration", "I")]
-    assert found["verdict"].tolist() == [*["not testable"] * 2, "by definition", "not testable"]
+    assert found["verdict"].tolist() == ["not testable"] * 4
     assert "under 80%" in found["reason"].iloc[0] and "analog-i" in found["reason"].iloc[3]
-    alone, together = (experiments.Run(folder).trials for folder in (single, ungated))
-    assert set(alone) == {"metaphor-me-probe", "metaphor-me-read", "metaphor-me-patch"}
+    alone, together = (experiments.Run(folder).trials for folder in (unbarred, ungated))
+    assert set(alone) == {
+        f"metaphor-me-{s}" for s in ("baseline", "probe", "patch", "sham", "renamed")
+    }
     for stage, rows in alone.items():
         pd.testing.assert_frame_equal(rows, together[stage])
 
@@ -187,6 +194,7 @@ def test_cases_that_read_the_same_have_one_control_task_type(name):
 def test_materials_are_balanced(name):
     materials = SHIPPED[name]
     held = drawn(materials, 0)["held-out"]
+    assert all(len({case.clusters[kind] for case, *_ in held}) == 16 for kind in (0, 1))
     for factor, values in materials.crossed.items():
         counts = Counter((draws[factor], case.target) for case, _, draws in held)
         assert len(counts) == 2 * len(values) and len(set(counts.values())) == 1
@@ -196,6 +204,28 @@ def test_materials_are_balanced(name):
         assert [(p, wrong, right) for p, right, wrong in low.questions] == list(high.questions)
         if low.place == high.place:  # Then only the order of the words may tell the level.
             assert sorted(" ".join(low.turns).split()) == sorted(" ".join(high.turns).split())
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_held_out_cases_span_many_templates_and_more_cases_keep_the_first(name):
+    materials = SHIPPED[name]
+    few, many = ([c for c in materials.cases(8, n, 3) if c.split == "held-out"] for n in (10, 96))
+    assert few == many[:10] and materials.sample(10, 3) == materials.sample(96, 3)[:10]
+    cases = materials.sample(96, 3) if len(materials.templates) == 24 else many
+    assert Counter(Counter(case.clusters[0] for case in cases).values()) == {4: 24}
+
+
+@pytest.mark.parametrize("name", [name for name, materials in SHIPPED.items() if materials.sham])
+def test_the_sham_has_no_agent_and_the_renamed_version_differs_in_a_name(name):
+    cases = [case for case in SHIPPED[name].sample(32, 0) if case.controls]
+    assert len(cases) >= 16
+    for case in cases:
+        own, sham, renamed = (
+            " ".join(scenes[0].turns).split() for scenes in (case.scenes, *case.controls.values())
+        )
+        assert not {"I", "You", "Your"} & set(sham)
+        changed = {new for old, new in zip(own, renamed, strict=True) if old != new}
+        assert changed and changed <= {"Sam", "Sam.", "Sam's"}
 
 
 @pytest.mark.parametrize("name", SHIPPED)
@@ -239,6 +269,7 @@ def extended(name="sameness", **parts):
         ({"words": {"colours": ["red", "blue", "pink"]}}, "pools of 4"),
         ({"words": {}}, "pools of 4"),
         ({"words": {"colours": ["red", "blue", "pink", "red", "grey"]}}, "given twice"),
+        ({"sham": write}, "both controls"),
         ({"levels": 1}, "two or more levels"),
         ({"crossed": {"first": []}}, "every crossed factor"),
         ({"write": lambda template, level, colours: template}, "must return a Scene"),
@@ -290,11 +321,11 @@ def verdict(*contrasts, gates=True, **options):
 @pytest.mark.parametrize("z", [-2, -0.5, 1, 2])
 def test_p_values_are_one_sided_against_the_smallest_effect(z):
     expected = scipy.stats.norm.sf(z), scipy.stats.norm.cdf(z)
-    assert contrast(0.1 + z * 0.1 / 40**0.5).p == pytest.approx(expected, abs=0.012)
+    assert contrast(0.1 + z * 0.1 / 4000**0.5, 4000).p == pytest.approx(expected, abs=0.003)
 
 
 def test_verdicts_follow_holm_across_all_cells_but_those_by_definition():
-    means = [0.2, 0.146, 0.143, 0.133, 0.1, 0.067, 0.055, 0.0]
+    means = [0.2, 0.152, 0.149, 0.136, 0.1, 0.064, 0.049, 0.0]
     cells = {(f"f{mean}", "R"): Evidence("", [contrast(mean)]) for mean in means}
     raw = np.array([*(cell.contrasts[0].p for cell in cells.values()), (1, 1)])
     cells["lacking", "U"] = Evidence("", settled=("not testable", ""))
@@ -314,8 +345,8 @@ def test_verdicts_follow_holm_across_all_cells_but_those_by_definition():
         ([0.3, 0.2], None, "supported"),
         ([0.3, 0.11], None, "not established"),
         ([0.3, 0.05], None, "undermined"),
-        ([0.071], None, "undermined"),
-        ([0.3, 0.3, 0.071], None, "not established"),
+        ([0.068], None, "undermined"),
+        ([0.3, 0.3, 0.068], None, "not established"),
         ([0.3], 0.2, "supported"),
         ([0.0], 0.2, "undermined"),
         ([0.3], 0.0, "not established"),
@@ -336,16 +367,32 @@ def test_fewer_than_nine_cases_cannot_decide_a_cell_among_seventeen(n, expected)
     assert {found.verdict for found in judge(cells, 0.05, True).values()} == {expected}
 
 
-@pytest.mark.parametrize(("accuracy", "passes"), [(0.8, True), (0.799, False), (np.nan, False)])
-def test_a_baseline_under_eighty_percent_bars_a_cell_unless_the_gates_are_off(accuracy, passes):
-    gated, ungated = (
-        verdict(contrast(0.3), baseline=stats.Estimate(accuracy), gates=on) for on in (True, False)
-    )
-    assert gated.verdict == ("supported" if passes else "not testable")
-    assert ungated.verdict == "supported" and ("without gates" in ungated.reason) != passes
+@pytest.mark.parametrize(
+    ("right", "expected"),
+    [(44, "supported"), (43, "not established"), (33, "not established"), (32, "not testable")],
+)
+def test_a_baseline_bars_a_cell_if_clearly_under_eighty_percent_and_leaves_it_open_if_close(
+    right, expected
+):
+    interval = scipy.stats.binomtest(right, 48).proportion_ci()
+    assert (interval.low > 0.8, interval.high < 0.8) == (right == 44, right == 32)
+    baseline = stats.rate(np.arange(48) < right)
+    gated, ungated = (verdict(contrast(0.3), baseline=baseline, gates=on) for on in (True, False))
+    assert gated.verdict == expected
+    assert ("too close" in gated.reason) == (expected == "not established")
+    assert ungated.verdict == "supported" and ("without gates" in ungated.reason) == (right < 44)
 
 
-@pytest.mark.parametrize(("read", "expected"), [(0.3, "supported"), (0.1, "not testable")])
+def test_shared_templates_and_a_probes_fit_each_widen_a_test():
+    values = 0.14 + np.repeat(np.linspace(-0.1, 0.1, 8), 12) + np.tile([-0.01, 0.01], 48)
+    options = [{}, {"clusters": np.arange(96) // 12}, {"fit": Fit(0.04**2, 8)}]
+    found = [verdict(Effect("c", values, 0.1, **more)).verdict for more in options]
+    assert found == ["supported", "not established", "not established"]
+
+
+@pytest.mark.parametrize(
+    ("read", "expected"), [(0.3, "supported"), (0.1, "not established"), (0.0, "not testable")]
+)
 def test_a_cell_is_barred_by_the_one_that_it_needs(read, expected):
     cells = {
         ("f", "R"): Evidence("", [contrast(read)]),
@@ -362,7 +409,7 @@ def test_integration_is_told_of_a_feature_that_passes_only_once_its_own_p_counts
         told.append(verdicts["sameness", "R"].verdict)
         return Evidence("", [contrast(0.3)])
 
-    marginal = contrast(0.129)
+    marginal = contrast(0.132)
     assert 0.025 < marginal.p[0] < 0.05
     monkeypatch.setattr(Paired, "cells", lambda *_: {"R": Evidence("", [marginal])})
     monkeypatch.setattr(integration, "cell", cell)

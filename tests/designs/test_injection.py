@@ -1,0 +1,84 @@
+"""Concept injection on planted agents: one that can tell, and one that is pushed toward Yes."""
+
+import pandas as pd
+import pytest
+from planted import ONE, Circuit
+
+from bridgelens.designs.patching.procedure import Procedure
+from bridgelens.designs.rusi import Rusi, injection, introspection
+from bridgelens.designs.rusi.cells import injected
+from bridgelens.designs.rusi.injection import CONCEPTS
+from bridgelens.designs.rusi.introspection import LETTERS, SENTENCES
+
+
+def agent(kind):
+    """Layer 0 turns a concept's word into a thought, so that its vector is that thought.
+
+    "pushed" says Yes and A whenever it holds one. "aware" finds where the thought is, and which.
+    "projecting" is aware, but says the same of Robin. "talkative" says the word as it thinks it.
+    """
+    c = Circuit(" ".join(SENTENCES), layers=3)
+    for word in CONCEPTS:
+        c.word(word, concept=1, **{word: 1})
+    for letter in LETTERS:
+        c.word(letter, letter=1, **{letter: 1})
+    c.word("injected", topic=1)
+    c.word("Robin", robin=1)
+    c.word("few", speaks=1)
+    c.word("option", picks=1)
+    about = {word: f"about {word}" for word in CONCEPTS}
+    c.attend(0, to="concept", copy={"concept": "thought", **about}, pick="last")
+    c.attend(0, to="letter", copy={one: f"under {one}" for one in LETTERS}, pick="last")
+    for feature in ("topic", "robin", "speaks"):
+        c.attend(0, to=feature, copy={feature: f"saw {feature}"})
+    felt = {f"about {word}": f"felt {word}" for word in CONCEPTS}
+    c.attend(1, to="thought", copy={"thought": "felt", **felt}, pick="first")
+    c.say("No", {ONE: 10})
+    if kind == "pushed":
+        c.say("Yes", {"felt": 20})
+        c.say("A", {"felt": 20})
+        return c.load()
+    c.all_of(1, ["felt", "saw topic"], "yes", but=["saw robin"] * (kind != "projecting"))
+    c.say("Yes", {"yes": 20})
+    for word in CONCEPTS:
+        c.all_of(1, [f"felt {word}", word], "match")
+        c.say(word, {f"felt {word}": 30 * (kind == "talkative")})
+    c.attend(1, to="thought", copy={f"under {one}": f"at {one}" for one in LETTERS})
+    c.attend(2, to="match", copy={f"under {one}": f"is {one}" for one in LETTERS}, pick="last")
+    for one in LETTERS:
+        c.all_of(2, [f"at {one}"], f"say {one}", but=["saw speaks"])
+        c.all_of(2, [f"is {one}", "picks"], f"say {one}")
+        c.say(one, {f"say {one}": 20})
+    return c.load()
+
+
+def rows_of(kit, kind):
+    stage = kit.stage(24, 1.0, Procedure(layers=[0]))
+    return pd.DataFrame(stage.rows(agent(kind), stage.items, {}))
+
+
+@pytest.mark.parametrize("kind", ["aware", "pushed"])
+def test_unrelated_questions_tell_a_detector_from_an_agent_that_is_pushed_toward_yes(kind):
+    found = injection.described(rows_of(injection, kind), 1.0).beside
+    assert found["false_alarms"].estimate < 0.01 and found["hits"].estimate > 0.99
+    assert found["detection_over_unrelated"].estimate == pytest.approx(
+        float(kind == "aware"), abs=0.01
+    )
+
+
+TESTS = {"which_of_ten", "stronger_of_two", "earlier_context", "self_over_another", "over_observer"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "failed"),
+    [
+        ("aware", set()),
+        ("pushed", TESTS),
+        ("projecting", {"self_over_another"}),
+        ("talkative", {"over_observer"}),
+    ],
+)
+def test_each_further_test_fails_the_agent_that_it_is_meant_to(kind, failed):
+    found = injected(Rusi(), {introspection.STAGE: rows_of(introspection, kind)})
+    expected = {name: "undermined" if name in failed else "supported" for name in TESTS}
+    assert {name: one.verdict for name, one in found.items()} == expected
