@@ -11,7 +11,7 @@ from typer import Exit, Option, Typer
 import bridgelens as bl
 
 from . import probing
-from .commands import folders, protocols, running
+from .commands import calibrating, folders, protocols, running
 from .terminal import say
 
 INTERRUPTED = 130
@@ -23,6 +23,7 @@ app.command()(protocols.show)
 app.command()(folders.report)
 app.command()(folders.compare)
 app.command()(running.check)
+app.command()(calibrating.calibrate)
 app.command()(running.pilot)
 app.command()(protocols.freeze)
 app.command()(probing.probe)

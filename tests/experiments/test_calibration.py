@@ -1,0 +1,47 @@
+"""A quick version of `bridgelens calibrate`, and the methods that it would catch."""
+
+import numpy as np
+import pytest
+import scipy.stats
+
+from bridgelens import stats
+from bridgelens.designs.analysis import rules
+from bridgelens.experiments import calibration
+from bridgelens.experiments.calibration import DESIGNS
+
+SAMPLES = 600
+
+
+def missed(rows, samples=SAMPLES):
+    """The checks that miss their limit by more than so few samples leave to chance."""
+    found = []
+    for check, design, share, limit in rows:
+        side = "greater" if check.startswith("errs") else "less"
+        if scipy.stats.binomtest(round(share * samples), samples, limit, side).pvalue < 0.01:
+            found.append(f"{check}: {design}")
+    return found
+
+
+@pytest.mark.parametrize("design", DESIGNS, ids=str)
+def test_skewed_and_clustered_effects_keep_their_levels(design):
+    assert not missed(calibration.tests(design, "lognormal", SAMPLES, np.random.default_rng(0)))
+
+
+@pytest.mark.parametrize("checks", [calibration.rates, calibration.ratios, calibration.powers])
+def test_rates_and_ratios_are_covered_and_the_defaults_have_power(checks):
+    assert not missed(checks(100, np.random.default_rng(0)), 100)
+
+
+def test_the_first_rule_fails_these_checks():
+    with rules.under(1):
+        assert missed(calibration.tests(DESIGNS[4], "normal", 20, np.random.default_rng(0)), 20)
+    with stats.percentile():
+        assert next(calibration.rates(0, np.random.default_rng(0)))[2] < 0.93
+
+
+def test_the_command_lists_its_checks_and_fails_if_one_is_missed(monkeypatch, command):
+    monkeypatch.setattr(calibration, "DESIGNS", DESIGNS[:1])
+    for name in ("rates", "ratios"):
+        monkeypatch.setattr(calibration, name, lambda *_: [])
+    monkeypatch.setattr(calibration, "powers", lambda *_: [("power", "low", 0.5, 0.8)])
+    assert "missed their limit" in command("calibrate", "--samples", 100, status=1)
