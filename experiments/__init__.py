@@ -7,10 +7,11 @@ if TYPE_CHECKING:
     from .comparison import compare
     from .results import Run
     from .runner import run
+    from .seeds import pool
 
-__all__ = ["Run", "compare", "run"]
+__all__ = ["Run", "compare", "pool", "run"]
 
-_HOMES = {"Run": ".results", "compare": ".comparison", "run": ".runner"}
+_HOMES = {"Run": ".results", "compare": ".comparison", "pool": ".seeds", "run": ".runner"}
 
 
 def __getattr__(name: str) -> Any:

@@ -15,6 +15,7 @@ from . import display, figures, files, pages
 from .differences import differences
 from .display import Cell, Grid
 from .results import Run
+from .seeds import opened
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 def compare(*runs: Run | str | Path) -> pd.DataFrame:
     """The estimates of several runs in one table, whose first column, `run`, tells them apart."""
-    return Comparison([run if isinstance(run, Run) else Run(run) for run in runs]).estimates
+    return Comparison([run if isinstance(run, Run) else opened(run) for run in runs]).estimates
 
 
 class Comparison:
@@ -60,6 +61,16 @@ class Comparison:
             for name, rows in by_measure
         }
 
+    def matrix(self) -> Grid:
+        """Every verdict, with the cells down and the runs across."""
+        heads = [label + " (rule 1)" * (run.manifest.rule == 1) for label, run in self.runs.items()]
+        found = [run.verdicts for run in self.runs.values()]
+        rows = [
+            [Cell(cell), *(_verdict(one.get(cell, "")) for one in found)]
+            for cell in dict.fromkeys(cell for one in found for cell in one.index)
+        ]
+        return Grid(["cell", *heads], rows, [False] * (len(heads) + 1))
+
     def overview(self) -> Grid:
         rows = [
             [
@@ -96,12 +107,17 @@ class Comparison:
             "comparison.html",
             runs=self.runs,
             overview=self.overview(),
+            matrix=self.matrix(),
             tables=self.tables(),
             figure=figure,
             failed={label: display.gates(run, passed=False) for label, run in runs},
             changes={k: differences(first, run.manifest.protocol.essence()) for k, run in runs},
         )
         files.write(path, page)
+
+
+def _verdict(text: str) -> Cell:
+    return Cell(text, tone={"supported": "good", "undermined": "bad"}.get(text, ""))
 
 
 def _is_comparison(content: bytes) -> bool:
@@ -113,6 +129,7 @@ def _labels(runs: Sequence[Run]) -> list[str]:
     models = [Path(run.manifest.model).name for run in runs]
     names = [run.manifest.name for run in runs]
     both = [f"{name} on {model}" for name, model in zip(names, models, strict=True)]
+    seeds = [f"{m}, seed {' '.join(map(str, r.seeds))}" for m, r in zip(models, runs, strict=True)]
     folders = [run.folder.resolve().name for run in runs]
-    distinct = (x for x in (models, names, both, folders) if len(set(x)) == len(runs))
+    distinct = (x for x in (models, names, both, folders, seeds) if len(set(x)) == len(runs))
     return next(distinct, [str(run.folder) for run in runs])

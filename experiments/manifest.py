@@ -139,6 +139,10 @@ class Manifest(Sitting, Record):
     seed: int
     frozen: Frozen | None = None
     resumed: list[Sitting] = []
+    rule: Literal[1, 2] = 1
+    """The rule that makes its intervals and verdicts. A run that names none has the first."""
+    reused: list[int] = []
+    """The `n` of each smaller run from which it took rows."""
 
     @property
     def day(self) -> str:

@@ -27,6 +27,14 @@ Date = Annotated[
 ]
 N = Annotated[int | None, Option("--n", help="The number of episodes.")]
 Seed = Annotated[int | None, Option("--seed", help="The seed that the episodes come from.")]
+Seeds = Annotated[
+    str | None,
+    Option(
+        "--seeds",
+        metavar="COUNT|LIST",
+        help="Repeat the study and pool it: on so many seeds from --seed on, or on 1,2,5.",
+    ),
+]
 BatchSize = Annotated[
     int | None, Option("--batch-size", help="Items a batch. It may change on resuming.")
 ]

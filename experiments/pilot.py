@@ -16,7 +16,7 @@ def pilot_plan(plan: Plan, n: int | None) -> Plan:
     study, default_n = plan.study.pilot()
     changes = {
         "description": f"The pilot that chooses settings for {plan.name}.",
-        "n": default_n if n is None else n,
+        "n": min(default_n, study.item_count() or default_n) if n is None else n,
         "settings": studies.settings_of(study),
     }
     protocol = studies.validate(Protocol, plan.protocol.model_dump() | changes, "The pilot")

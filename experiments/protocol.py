@@ -19,6 +19,7 @@ from pydantic_core import to_jsonable_python
 
 from bridgelens import BridgelensError
 from bridgelens.designs import Study
+from bridgelens.designs.chats import turns_thinking_on
 from bridgelens.errors import day, suggestion
 from bridgelens.identity import digest, plain
 
@@ -126,6 +127,17 @@ def plan(
         path = next(iter(layers))
         own = {file: layer for file, layer in layers.items() if file.parent != SHIPPED}
         name, kind = path.stem, studies.find(protocol.study, [file.parent for file in own])
+
+    # A study that can read a think block does so if the template is told to write one.
+    if "thinking" in kind.model_fields and turns_thinking_on(protocol.chat_template_kwargs):
+        unset = "thinking" not in (
+            source.model_fields_set if isinstance(source, Study) else protocol.settings
+        )
+        settings = (
+            {"thinking": True, **(settings or {})}
+            if unset and not studies.is_own(protocol.study)
+            else settings
+        )
 
     if isinstance(source, Study) and not settings:
         study = source

@@ -9,7 +9,8 @@ from pathlib import Path
 import pandas as pd
 
 from bridgelens import BridgelensError
-from bridgelens.designs import Artifact, Report, Study
+from bridgelens.designs import Artifact, Cell, Report, Study
+from bridgelens.designs.analysis import rules
 
 from . import figures, files, freezing, pages, studies, study_code
 from .differences import bullets, differences
@@ -92,16 +93,23 @@ class Run:
     @cached_property
     def estimates(self) -> pd.DataFrame:
         """What estimates.csv holds, computed from the rows."""
-        return self._admitted(self.study.estimates(self.trials))
+        with rules.under(self.manifest.rule):
+            return self._admitted(self.study.estimates(self.trials))
 
     @cached_property
     def report(self) -> Report:
         """The finding, gates, figures and samples that report.html shows."""
-        with figures.style():
-            report = self.study.report(self.trials, self.estimates.copy())
-        if len(report.gates):
-            _require(report.gates, GATE_COLUMNS, "gates")
-        return report
+        return self._reported()
+
+    @property
+    def verdicts(self) -> pd.Series:
+        """Each verdict, by the name of its cell or estimate."""
+        return verdicts(self.report, self.estimates)
+
+    @property
+    def seeds(self) -> list[int]:
+        """Its seed, or those that were pooled."""
+        return [self.manifest.seed]
 
     @cached_property
     def departures(self) -> list[str] | None:
@@ -116,6 +124,12 @@ class Run:
         """What a reader should know about how the rows were made."""
         first, *later = self.manifest.sittings
         cautions = [*self.study.cautions(), *self.manifest.thinking_note]
+        cautions += [rules.FIRST_RULE] * (self.manifest.rule == 1)
+        if sizes := self.manifest.reused:
+            cautions.append(
+                f"Some rows come from a run with n = {max(sizes)}. If n was raised because of what "
+                "that run showed, the tests err more often than they state."
+            )
         today = study_code.digests(type(self.study))
         others = {s.code_hash if s.code_hash not in today else None for s in (first, *later)}
         if len(others) > 1:
@@ -136,11 +150,19 @@ class Run:
         labelled = {}
         for path in sorted(self.folder.glob("labels/*.csv")):
             try:
-                estimates = self.study.unblinded(self.trials, read_table(path, ["id"]))
+                with rules.under(self.manifest.rule):
+                    estimates = self.study.unblinded(self.trials, read_table(path, ["id"]))
             except BridgelensError as error:
                 raise BridgelensError(f"{path} no longer fits the run; move it. {error}") from None
             labelled[path.stem] = self._admitted(estimates)
         return labelled
+
+    def _reported(self) -> Report:
+        with figures.style(), rules.under(self.manifest.rule):
+            report = self.study.report(self.trials, self.estimates.copy())
+        if len(report.gates):
+            _require(report.gates, GATE_COLUMNS, "gates")
+        return report
 
     def _admitted(self, estimates: pd.DataFrame) -> pd.DataFrame:
         """Estimates in the stored layout, none prespecified unless the run matched its freeze."""
@@ -167,6 +189,21 @@ class Run:
             tables = [table.assign(labels=name) for name, table in self.labelled.items()]
             files.write(self.folder / "label-estimates.csv", files.csv_text(pd.concat(tables)))
         files.write(self.folder / "report.html", pages.report_page(self))
+
+
+def verdicts(report: Report, estimates: pd.DataFrame) -> pd.Series:
+    """Those of a report's matrix or, without one, of the estimates that have any."""
+    if report.matrix is not None:
+        cells = report.matrix.stack().items()
+        found = {
+            f"{row} {str(column).partition(':')[0]}": cell.text
+            for (row, column), cell in cells
+            if isinstance(cell, Cell) and cell.text
+        }
+    else:
+        judged = estimates.reindex(columns=["condition", "measure", "verdict"]).dropna()
+        found = {f"{c}: {m}": verdict for c, m, verdict in judged.to_numpy() if verdict}
+    return pd.Series(found, dtype=object, name="verdict")
 
 
 def _by_file(tables: Mapping[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:

@@ -78,6 +78,8 @@ def show_run(run: Run) -> None:
     show(display.summary(run))
     if (tests := display.tests(run)).rows:
         show(tests)
+    if len(run.seeds) > 1 and len(by_seed := run.report.tables["seeds"]):
+        show(display.grid(by_seed))
     gates, frozen = display.gate_verdict(run), display.freeze_verdict(run)
     say(f"{gates.text}.", _TONES[gates.tone])
     if (failed := display.gates(run, passed=False)).rows:

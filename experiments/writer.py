@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import glob
 import time
 from pathlib import Path
 
@@ -10,8 +11,9 @@ import torch
 
 import bridgelens as bl
 from bridgelens.designs import Artifact
+from bridgelens.designs.analysis.rules import CURRENT
 
-from . import files, freezing, resuming, study_code, terminal
+from . import files, freezing, growing, resuming, study_code, terminal
 from .differences import bullets
 from .execution import scheduling
 from .execution.memory import Meter
@@ -34,8 +36,10 @@ def execute(
     progress: bool = True,
 ) -> Run:
     """Bring a plan's folder to its end: rows, artifacts, estimates and report."""
-    path = _default_folder(plan) if out is None else Path(out).expanduser()
-    writer = _Writer(plan, path, resources, terminal.Logger(quiet=not progress))
+    path = default_folder(plan) if out is None else Path(out).expanduser()
+    # Default folders differ in their hash alone, and one of them may hold a smaller run.
+    beside = [] if out else sorted(path.parent.glob(f"{glob.escape(path.name[:-8])}*"))
+    writer = _Writer(plan, path, beside, resources, terminal.Logger(quiet=not progress))
     writer.stored()  # before the lock, whose file would be a change to the folder
     with locked(path):
         started = time.monotonic()
@@ -49,7 +53,7 @@ def execute(
     return result
 
 
-def _default_folder(plan: Plan) -> Path:
+def default_folder(plan: Plan) -> Path:
     """A run from before protocols had dates goes on in its folder, though it now inherits one."""
     name = f"{files.slug(plan.name)}-{files.slug(plan.protocol.model)}"
     dated, undated = (
@@ -62,8 +66,14 @@ def _default_folder(plan: Plan) -> Path:
 
 class _Writer:
     def __init__(
-        self, plan: Plan, path: Path, resources: Resources, logger: terminal.Logger
+        self,
+        plan: Plan,
+        path: Path,
+        beside: list[Path],
+        resources: Resources,
+        logger: terminal.Logger,
     ) -> None:
+        self.beside = beside
         self.plan, self.path, self.resources, self.logger = plan, path, resources, logger
         self.stages = plan.study.stages(plan.protocol.n, plan.protocol.seed)
         self.outline = outlines(self.stages)
@@ -72,7 +82,12 @@ class _Writer:
             logger.warn(caution)
 
     def stored(self) -> Manifest | None:
-        return resuming.resumable(self.path, self.plan, self.outline)
+        """The manifest of this run, if the folder holds it and not a smaller one."""
+        return None if self._smaller() else resuming.resumable(self.path, self.plan, self.outline)
+
+    def _smaller(self) -> Manifest | None:
+        manifest = stored_manifest(self.path)
+        return manifest if manifest and growing.outgrown(manifest, self.plan) else None
 
     def complete(self, model: bl.Model | None) -> None:
         """See that the folder holds every row and artifact. The caller holds the lock."""
@@ -81,10 +96,14 @@ class _Writer:
         if manifest and finished and not (model or resuming.model_may_differ(manifest, plan)):
             self._tidied(manifest)
         else:
-            plan = resuming.pinned(plan, manifest)
+            smaller = self._smaller()
+            plan = resuming.pinned(plan, manifest or smaller)
             with opened(
                 plan, self.stages, self.outline, self.resources, model, self.logger
             ) as pool:
+                if smaller:
+                    resuming.require_same_model(path, smaller, pool.setups[0])
+                    growing.set_aside(path, smaller)
                 folder = self._tidied(self._manifest(manifest, pool.setups[0], model is not None))
                 if not finished:
                     self.logger.say(f"{'Resuming' if manifest else 'Running into'} {path}")
@@ -118,6 +137,7 @@ class _Writer:
             held=held,
             seed=protocol.seed,
             frozen=self.frozen,
+            rule=CURRENT,
         )
         if self.frozen and (changes := freezing.departures(self.frozen, fresh, kind)):
             self.logger.warn(f"This run does not match what was frozen:{bullets(changes)}")
@@ -135,9 +155,20 @@ class _Writer:
         """Rows and artifacts are read back from disk, so a resumed run sees the same ones."""
         artifacts: dict[str, Artifact] = {}
         asked = self.plan.protocol.batch_size, self.resources.budget
+        places = [*self.path.glob(f"{growing.EARLIER}/*"), *self.beside]
+        sources = growing.sources(self.plan, folder.manifest, places)
         for number, outline in enumerate(folder.manifest.stages):
             folder.discard_unsound(outline)  # those made with an artifact that was just fitted anew
-            stage, gaps = self.stages[number], folder.missing(outline)
+            stage = self.stages[number]
+            for source in sources:
+                if lent := source.lend(folder, outline, stage, artifacts):
+                    n = source.folder.manifest.protocol.n
+                    self.logger.say(
+                        f"{stage.name}: {lent} items are taken from the run with n = {n}"
+                    )
+                    folder.manifest.reused = sorted({*folder.manifest.reused, n})
+                    folder.write_manifest()
+            gaps = folder.missing(outline)
             left = sum(map(len, gaps))
             sized = sizers(stage, left, pool.setups, *asked)
             with Bar(self.logger, stage.name, outline.items, left).shown(pool.under_way) as bar:

@@ -45,7 +45,7 @@ SMALL = {
         **{"conciliation.probe_items": 6, "conciliation.attempts": 2, "conciliation.depths": 1},
     },
 }
-"""The settings that make each protocol small."""
+"""The settings that make each protocol small. A quick preset has only its plan pinned."""
 
 
 def small_run(name, out):

@@ -13,12 +13,12 @@ from ..terminal import say
 def report(folder: options.RunFolder, study: options.OwnStudy = None) -> None:
     """Write a finished run's estimates and report again, from its trial rows alone."""
     from ..folder import locked
-    from ..results import Run
+    from ..seeds import opened
 
-    opened = Run(folder, study)
-    with locked(opened.folder):
-        opened._write()
-    terminal.show_run(opened)
+    run = opened(folder, study)
+    with locked(run.folder):
+        run._write()
+    terminal.show_run(run)
 
 
 def compare(
@@ -31,13 +31,16 @@ def compare(
 ) -> None:
     """Set runs side by side, in a table and on a page with a figure."""
     from ..comparison import Comparison
-    from ..results import Run
+    from ..seeds import opened
 
-    comparison = Comparison([Run(folder, study) for folder in folders], measure or ())
+    comparison = Comparison([opened(folder, study) for folder in folders], measure or ())
     comparison.write(out)
     for name, table in comparison.tables().items():
         say(name, "bold")
         terminal.show(table)
+    if (matrix := comparison.matrix()).rows:
+        say("Verdicts", "bold")
+        terminal.show(matrix)
     terminal.show(comparison.overview())
     say(f"Page: {out}")
 

@@ -21,6 +21,7 @@ def run(
     model: options.Model = None,
     n: options.N = None,
     seed: options.Seed = None,
+    seeds: options.Seeds = None,
     dtype: options.Dtype = None,
     out: options.Out = None,
     device: options.Device = None,
@@ -53,14 +54,21 @@ def run(
         batch_size=batch_size,
     )
     plan = resources.applied(plan, batch_size)
+    from ..seeds import chosen, repeated
+
+    several = None if seeds is None else chosen(seeds, plan.protocol.seed)
+    if seeds and "," in seeds and seed is not None:
+        raise bl.BridgelensError("--seed and a list in --seeds both name the seeds. Keep one.")
     if dry_run:
         from ..forecasting import predict
 
         terminal.show_forecast(predict(plan, resources))
+        if several:
+            say(f"That is for one of the {len(several)} seeds.")
         return
     from ..writer import execute
 
-    result = execute(plan, out, resources)
+    result = repeated(plan, several, out, resources) if several else execute(plan, out, resources)
     terminal.show_run(result)
     if result.report.breaches:
         raise Exit(BREACHED)
@@ -86,10 +94,12 @@ def pilot(
     workers: options.Workers = None,
     ray: options.Ray = None,
     set_: options.Set = None,
+    features: options.Features = None,
+    items: options.Items = None,
 ) -> None:
     """Choose a protocol's settings and sample size for a model, and write a ready protocol."""
     resources = Resources(device, memory, workers, ray)
-    plan = Overrides(set_).plan(
+    plan = Overrides(set_, False, features, items).plan(
         protocol,
         model=model,
         seed=seed,

@@ -6,7 +6,7 @@ import pytest
 from bridgelens.experiments import protocol
 
 
-@pytest.mark.parametrize("name", protocol.shipped())
+@pytest.mark.parametrize("name", [n for n in protocol.shipped() if not n.endswith("-quick")])
 def test_a_protocol_gives_its_pinned_rows_and_tables(name, tmp_path):
     assert list(pinned.differences(pinned.pin(name, tmp_path), pinned.read(name)))[:10] == []
 

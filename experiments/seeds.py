@@ -1,0 +1,169 @@
+"""One protocol on several seeds: the pooled verdicts, beside each seed's."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import pandas as pd
+
+from bridgelens import BridgelensError
+from bridgelens.designs import Artifact, Report, Section, Study
+from bridgelens.identity import digest
+
+from . import files, studies
+from .differences import bullets, differences
+from .execution.resources import Resources
+from .folder import MANIFEST
+from .protocol import Plan, Protocol
+from .results import Run, verdicts
+
+POOLED = "pooled.json"
+FORMAT = 1
+MOST_SEEDS = 1000
+_OPEN = ("not established", "no clear difference", "undecided")
+_BY_SEED = (
+    "Each seed drew its own cases and fitted its own probes, and is a run of its own. The pooled "
+    "verdict tests all of their cases together, and is the one to report."
+)
+
+
+class Pooled(Run):
+    """Runs that differ in their seed alone, analysed as one.
+
+    Args:
+        runs: Two or more.
+        folder: Where its report is written.
+    """
+
+    def __init__(self, runs: Sequence[Run], folder: str | Path = ".") -> None:
+        self.runs = {run.manifest.seed: run for run in runs}
+        if len(self.runs) < max(2, len(runs)):
+            raise BridgelensError("Pooling takes two or more runs, each with a seed of its own.")
+
+        def made_with(run: Run) -> dict[str, object]:
+            loaded = run.manifest.model_dump(include={"fingerprint", "dtype", "rule"})
+            return run.manifest.protocol.essence() | loaded | {"seed": 0}
+
+        for run in runs:
+            if changes := differences(made_with(runs[0]), made_with(run)):
+                raise BridgelensError(
+                    f"{runs[0].folder} and {run.folder} differ in more than their seed:"
+                    f"{bullets(changes)}\nSet them side by side with `bridgelens compare`."
+                )
+        if runs[0].manifest.rule == 1:
+            raise BridgelensError(
+                "These runs were made under rule 1, which cannot pool seeds. Run them again."
+            )
+        self.folder, self._given = Path(folder), runs[0].study
+        self.manifest = runs[0].manifest.model_copy(update={"frozen": None})
+
+    @cached_property
+    def trials(self) -> dict[str, pd.DataFrame]:
+        return dict(self.study.pooled({seed: run.trials for seed, run in self.runs.items()}))
+
+    @cached_property
+    def artifacts(self) -> dict[str, Artifact]:
+        raise BridgelensError("Each seed has artifacts of its own. Look in `runs[seed].artifacts`.")
+
+    @cached_property
+    def labelled(self) -> dict[str, pd.DataFrame]:
+        return {}
+
+    @cached_property
+    def cautions(self) -> list[str]:
+        return list(dict.fromkeys(one for run in self.runs.values() for one in run.cautions))
+
+    @property
+    def seeds(self) -> list[int]:
+        return list(self.runs)
+
+    @cached_property
+    def report(self) -> Report:
+        pooled = self._reported()
+        columns = {f"seed {seed}": run.verdicts for seed, run in self.runs.items()}
+        table = pd.DataFrame({"pooled": verdicts(pooled, self.estimates), **columns})
+        firm = table[list(columns)].where(~table.isin(_OPEN))
+        clash = list(table.index[firm.nunique(axis=1) > 1])
+        agreement = f" Seeds reach unlike verdicts on {', '.join(clash)}." if clash else ""
+        listed = table.rename_axis("cell").reset_index()
+        return replace(
+            pooled,
+            finding=f"Pooled over {len(self.runs)} seeds. {pooled.finding}{agreement}",
+            sections=[Section("By seed", _BY_SEED, table=listed, name="seeds"), *pooled.sections],
+            tables={**pooled.tables, "seeds": listed},
+        )
+
+    def _write(self) -> None:
+        runs = [os.path.relpath(run.folder, self.folder) for run in self.runs.values()]
+        self.folder.mkdir(parents=True, exist_ok=True)
+        listing = {"format": FORMAT, "runs": [Path(run).as_posix() for run in runs]}
+        files.write(self.folder / POOLED, json.dumps(listing, indent=2) + "\n")
+        super()._write()
+
+
+def pool(*runs: Run | str | Path) -> Run:
+    """Runs that differ in their seed alone, as one: its `estimates`, `verdicts` and `report`."""
+    return Pooled([run if isinstance(run, Run) else Run(run) for run in runs])
+
+
+def opened(folder: str | Path, study: type[Study] | Study | str | None = None) -> Run:
+    """The run in a folder, or the pooled seeds that it lists."""
+    file = Path(folder).expanduser() / POOLED
+    if not file.is_file():
+        return Run(folder, study)
+    try:
+        listing = json.loads(file.read_bytes())
+        version, places = listing["format"], [file.parent / name for name in listing["runs"]]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise BridgelensError(f"{file} is damaged. Give the run's command again.") from None
+    if version != FORMAT:
+        raise BridgelensError(f"{file} has format {version!r}. Upgrade bridgelens.")
+    return Pooled([Run(place, study) for place in places], file.parent)
+
+
+def chosen(text: str, first: int) -> list[int]:
+    """What --seeds gives: a count of seeds from the protocol's on, or a list with commas."""
+    parts = [part.strip() for part in text.split(",")]
+    seeds: list[int] = []
+    if all(part.isdecimal() and len(part) < 20 for part in parts):
+        numbers = list(map(int, parts))
+        count = min(numbers[0], MOST_SEEDS + 1)
+        seeds = numbers if numbers[1:] else list(range(first, first + count))
+    if not 2 <= len(set(seeds)) == len(seeds) <= MOST_SEEDS:
+        raise BridgelensError(
+            f"--seeds {text!r:.80} does not give from 2 to {MOST_SEEDS} different seeds. Give how "
+            "many, as in --seeds 4, or which, as in --seeds 1,2,5."
+        )
+    return seeds
+
+
+def repeated(plan: Plan, seeds: Sequence[int], out: Path | None, resources: Resources) -> Run:
+    """Run or resume each seed, and write their pooled report."""
+    from .writer import default_folder, execute
+
+    if type(plan.study).pooled is Study.pooled:
+        plan.study.pooled({})  # Its refusal comes before any work.
+    each = (plan.protocol.model_dump() | {"seed": seed} for seed in seeds)
+    plans = [replace(plan, protocol=studies.validate(Protocol, one, "--seeds")) for one in each]
+    first = default_folder(plans[0])
+    folder = (
+        out.expanduser() if out else first.with_name(f"{first.name}-pooled-{digest(seeds)[:4]}")
+    )
+    foreign = [path for path in folder.glob("*") if not path.name.startswith(("seed-", "."))]
+    if (
+        folder.is_file()
+        or (folder / MANIFEST).exists()
+        or (foreign and not (folder / POOLED).exists())
+    ):
+        raise BridgelensError(
+            f"{folder} holds other files than pooled seeds. Give --out a new or empty folder."
+        )
+    runs = [execute(one, out and folder / f"seed-{one.protocol.seed}", resources) for one in plans]
+    pooled = Pooled(runs, folder)
+    pooled._write()
+    return pooled

@@ -1,0 +1,194 @@
+"""Several seeds, a larger n, pilots for power, and runs that were made under the first rule."""
+
+import json
+import shutil
+import tomllib
+
+import numpy as np
+import pandas as pd
+import pinned
+import pytest
+import scipy.stats
+import tiny
+from compliers import complier
+from narrators import narrator
+
+import bridgelens as bl
+from bridgelens import experiments, stats
+from bridgelens.designs import CueMediation, Rusi
+from bridgelens.designs.analysis.effects import Effect, Fit
+from bridgelens.experiments import protocol
+from bridgelens.experiments.comparison import Comparison
+
+DESIGN_A = {"cues": ["suggested"], "narrative_tokens": 3, "activations": False}
+DESIGN_B = {"probe_items": 16, "controls": 2, "randoms": 1, "site_items": 1, "s_check": False}
+RUSI = {
+    "features": ["metaphor-me"],
+    "gates": False,
+    "probe_cases": 8,
+    "depths": 2,
+    "curve_cases": 2,
+}
+FLAGS = [
+    word for key, value in DESIGN_A.items() for word in ("--set", f"{key}={json.dumps(value)}")
+]
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder, model = tmp_path_factory.mktemp("narrator"), narrator(["words", "cue"])
+    model._module.save_pretrained(folder)
+    model.tokenizer.save_pretrained(folder)
+    return ["--model", folder, "--dtype", "float32", *FLAGS]
+
+
+def test_seeds_are_runs_of_their_own_and_their_cases_are_pooled(saved, tmp_path, command):
+    out = tmp_path / "out"
+    said = command(
+        "run", "cue-mediation", *saved, "--n", 16, "--seed", 5, "--seeds", 2, "--out", out
+    )
+    assert "Pooled over 2 seeds" in said and "seed 6" in said
+    runs = [experiments.Run(out / f"seed-{seed}") for seed in (5, 6)]
+    effects = pd.concat([run.study.scores(run.trials) for run in runs]).query("not cue_right")
+    pooled = pd.read_csv(out / "estimates.csv").query("condition == 'suggested'")
+    found = pooled.set_index("measure").loc["MS"]
+    assert found["n"] == len(effects)
+    assert found["estimate"] == pytest.approx(effects["NIE"].mean() / effects["TE"].mean())
+    assert list(pd.read_csv(out / "seeds.csv")) == ["cell", "pooled", "seed 5", "seed 6"]
+
+    assert json.loads((out / "pooled.json").read_text()) == {
+        "format": 1,
+        "runs": ["seed-5", "seed-6"],
+    }
+    moved = shutil.move(out, tmp_path / "moved")
+    assert "Pooled over 2 seeds" in command("report", moved)
+    page = tmp_path / "compare.html"
+    assert "Verdicts" in command("compare", moved, f"{moved}/seed-5", "--out", page)
+    assert "suggested: MS" in page.read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "message"),
+    [
+        ("rusi", ["--seeds", "1"], "from 2 to"),
+        ("rusi", ["--seeds", "3,3"], "different seeds"),
+        ("rusi", ["--seeds", "many"], "as in --seeds 4"),
+        ("rusi", ["--seeds", "1,2", "--seed", "3"], "Keep one"),
+        ("rusi", ["--seeds", "2", "--seed", str(2**32 - 1)], "less than"),
+        ("rusi", ["--seeds", "2"], "holds other files"),
+        ("localize", ["--seeds", "2"], "cannot pool"),
+    ],
+)
+def test_seeds_that_cannot_be_pooled_are_refused_at_once(name, flags, message, tmp_path, command):
+    (tmp_path / "notes.txt").write_text("mine")
+    assert message in command("run", name, *flags, "--out", tmp_path, status=1)
+
+
+def run(name, model, settings, out, **more):
+    return experiments.run(name, model=model, settings=settings, out=out, progress=False, **more)
+
+
+STUDIES = {
+    "cue-mediation": (lambda: narrator(["words"]), DESIGN_A),
+    "conflict-patching": (lambda: complier("conciliatory"), DESIGN_B),
+    "rusi": (tiny.chat_model, RUSI),
+}
+
+
+@pytest.mark.parametrize("name", STUDIES)
+def test_a_larger_n_reuses_rows_and_gives_those_of_a_fresh_run(name, tmp_path):
+    model, settings = STUDIES[name][0](), STUDIES[name][1]
+
+    def cost(out, n, **more):
+        before = model.usage.tokens
+        return run(name, model, settings, tmp_path / out, n=n, **more), model.usage.tokens - before
+
+    small, _ = cost("grown", 8)
+    kept = small.estimates
+    (grown, added), (fresh, whole) = cost("grown", 10), cost("fresh", 10)
+    assert added < 0.7 * whole and grown.manifest.reused == [8] and "n = 8" in grown.cautions[-1]
+    for stage, rows in fresh.trials.items():
+        assert not list(pinned.differences(*map(pinned._data, (grown.trials[stage], rows))))
+    pd.testing.assert_frame_equal(experiments.Run(tmp_path / "grown/earlier/n-8").estimates, kept)
+    with pytest.raises(bl.BridgelensError, match="n: 10 -> 9"):
+        cost("grown", 9)
+
+    other, _ = cost("other", 10, seed=1)
+    counts = [one.estimates["n"].max() for one in (fresh, other, experiments.pool(fresh, other))]
+    assert counts[2] == counts[0] + counts[1]
+    with pytest.raises(bl.BridgelensError, match="more than their seed"):
+        experiments.pool(tmp_path / "grown/earlier/n-8", other)
+
+
+def test_default_folders_lend_rows_but_not_to_another_model_or_a_frozen_run(
+    saved, tmp_path, command, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    command("run", "cue-mediation", *saved, "--n", 4)
+    assert "4 items are taken" in command("run", "cue-mediation", *saved, "--n", 5)
+    command("freeze", "cue-mediation", *saved, "--n", 6)
+    assert "are taken" not in command("run", "cue-mediation", *saved, "--n", 6)
+    run("cue-mediation", narrator(["words"]), DESIGN_A, "held", n=4)
+    with pytest.raises(bl.BridgelensError, match="weights"):
+        run("cue-mediation", narrator(["cue"]), DESIGN_A, "held", n=5)
+    assert experiments.Run("held").manifest.protocol.n == 4
+
+
+def test_the_n_for_eighty_percent_power_has_that_power():
+    rng = np.random.default_rng(0)
+    values = 0.2 * scipy.stats.zscore(scipy.stats.norm.ppf((np.arange(48) + 0.5) / 48))
+    n = round(48 * Effect("", values, 0.05).needed(0.025, 20))
+    p = [Effect("", one, 0.05).p[0] for one in rng.normal(0.1, 0.2, (500, n))]
+    assert 0.78 < np.mean(np.less(p, 0.025)) < 0.9
+    assert Effect("", values, 0.05, fit=Fit(0.05**2, 8)).needed(0.025, 20) == np.inf
+
+
+def test_a_pilot_writes_a_protocol_with_its_n_and_shares_no_case_with_it(saved, tmp_path, command):
+    ready = tmp_path / "ready.toml"
+    said = command(
+        "pilot", "cue-mediation-quick", *saved, "--out", tmp_path / "out", "--write", ready
+    )
+    written = tomllib.loads(ready.read_text())
+    assert "80% power" in said and f"n = {written['n']}" in said
+    assert not written["settings"]["piloting"] and not written["settings"]["exploratory"]
+    study = CueMediation()
+    seeds = [{e.seed for e in one.stages(48, 0)[0].items} for one in (study, study.pilot()[0])]
+    assert not seeds[0] & seeds[1]
+
+
+@pytest.mark.parametrize("name", ["conflict-patching", "rusi"])
+def test_the_other_two_studies_choose_an_n(name, tmp_path):
+    model, settings = STUDIES[name]
+    piloted = run(name, model(), settings | {"piloting": True}, tmp_path, n=8)
+    choice = piloted.study.choice(piloted.trials)
+    assert choice.n >= 48 and "80% power" in choice.reason
+
+
+@pytest.mark.parametrize("name", STUDIES)
+def test_only_a_quick_preset_says_that_it_is_exploratory(name):
+    full, quick = (protocol.plan(one).study.cautions() for one in (name, f"{name}-quick"))
+    assert not full and "exploratory" in quick[0]
+
+
+def test_an_old_run_is_marked_with_its_rule_wherever_it_is_shown(tmp_path):
+    old = experiments.Run(pinned.stored_run("rusi", tmp_path))
+    new = run(Rusi(**RUSI), tiny.chat_model(), None, tmp_path / "new", n=4)
+    assert (old.manifest.rule, new.manifest.rule) == (1, 2)
+    assert ["rule 1" in " ".join(one.cautions) for one in (old, new)] == [True, False]
+    matrix = Comparison([old, new]).matrix()
+    assert ["(rule 1)" in head for head in matrix.header] == [False, True, False]
+    cells = {row[0].text: [cell.text for cell in row[1:]] for row in matrix.rows}
+    assert len(cells) == 19 and cells["metaphor-me S"] == ["by definition", "not established"]
+
+
+@pytest.mark.parametrize(("name", "keeps"), [("paper-dose", True), ("ownership", False)])
+def test_only_the_papers_protocols_keep_its_bootstrap_and_say_so(name, keeps, tmp_path):
+    found = pinned.small_run(name, tmp_path)
+    with stats.percentile():
+        theirs = found.study.estimates(found.trials)
+    assert found.estimates["high"].equals(theirs["high"]) == keeps
+    assert ("percentile" in found.report.legend) == keeps
+
+    twice = found.study.estimates(found.study.pooled({0: found.trials, 1: found.trials}))
+    np.testing.assert_allclose(twice["estimate"], found.estimates["estimate"], atol=1e-6)
+    assert twice["n"].tolist() == (2 * found.estimates["n"]).tolist()
