@@ -16,6 +16,8 @@ Codes = NDArray[np.intp]
 # bound allows for this much skewness on its side, plus a multiple of the sample's own. Both numbers
 # were set by the simulations in `experiments/calibration.py`.
 _UNSEEN_SKEW, _SKEW_FACTOR = 0.7, 3.5
+# A few misses cannot show that they go together, so a rate takes its clusters to be this alike.
+_UNSEEN_LIKENESS = 0.11
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,7 @@ def worth(error: Spread, n: int, tail: float) -> float:
     from scipy.special import stdtrit
 
     independent = error.own / error.error**2 if error.error > 1e-12 else 1.0
+    independent = min(independent, 1 / (1 + _UNSEEN_LIKENESS * (n / error.units - 1)))
     return independent * float(stdtrit(n - 1, tail) / stdtrit(error.freedom, tail)) ** 2
 
 
