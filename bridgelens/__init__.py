@@ -12,7 +12,7 @@ from .errors import BridgelensError
 if _TYPE_CHECKING:
     from .checks import check
     from .context import Context
-    from .edges import Ablate, Hook, Inject, Mask, Patch, Record, Rewrite, Splice, Steer
+    from .edges import Ablate, Erase, Hook, Inject, Mask, Patch, Record, Rewrite, Splice, Steer
     from .generation import Generation
     from .graph import Graph
     from .grids import grid
@@ -23,12 +23,15 @@ if _TYPE_CHECKING:
     from .sharing import together
     from .steering import steering_vector
     from .sweeps import sweep
+    from .training import train
     from .transforms import Linear, Normaliser
+    from .translator import Translator
 
 __all__ = [
     "Ablate",
     "BridgelensError",
     "Context",
+    "Erase",
     "Generation",
     "Graph",
     "Hook",
@@ -43,6 +46,7 @@ __all__ = [
     "Span",
     "Splice",
     "Steer",
+    "Translator",
     "attention_map",
     "check",
     "grid",
@@ -52,12 +56,16 @@ __all__ = [
     "sweep",
     "together",
     "token_map",
+    "train",
 ]
 
 _HOMES = {
     "checks": ("check",),
     "context": ("Context",),
-    "edges": ("Ablate", "Hook", "Inject", "Mask", "Patch", "Record", "Rewrite", "Splice", "Steer"),
+    "edges": (
+        *("Ablate", "Erase", "Hook", "Inject", "Mask"),
+        *("Patch", "Record", "Rewrite", "Splice", "Steer"),
+    ),
     "generation": ("Generation",),
     "graph": ("Graph",),
     "grids": ("grid",),
@@ -68,7 +76,9 @@ _HOMES = {
     "sharing": ("together",),
     "steering": ("steering_vector",),
     "sweeps": ("sweep",),
+    "training": ("train",),
     "transforms": ("Linear", "Normaliser"),
+    "translator": ("Translator",),
 }
 
 # In a checkout, probes/, designs/ and experiments/ lie beside this package, not inside it.

@@ -27,6 +27,7 @@ app.command()(calibrating.calibrate)
 app.command()(running.pilot)
 app.command()(protocols.freeze)
 app.command()(probing.probe)
+app.command()(probing.apply)
 
 labels = Typer(no_args_is_help=True, help="Have open reports labelled blind by someone else.")
 labels.command("export")(folders.export_labels)

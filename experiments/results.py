@@ -130,6 +130,7 @@ class Run:
                 f"Some rows come from a run with n = {max(sizes)}. If n was raised because of what "
                 "that run showed, the tests err more often than they state."
             )
+        cautions += self.manifest.reading.notes if self.manifest.reading else []
         today = study_code.digests(type(self.study))
         others = {s.code_hash if s.code_hash not in today else None for s in (first, *later)}
         if len(others) > 1:

@@ -23,6 +23,7 @@ from .execution.sizing import sizers
 from .execution.worker import Setup
 from .folder import Folder, locked, stored_manifest
 from .manifest import Manifest, Sitting, outlines
+from .model_names import spellings
 from .progress import Bar
 from .protocol import Plan
 from .results import Run
@@ -56,12 +57,17 @@ def execute(
 def default_folder(plan: Plan) -> Path:
     """A run from before protocols had dates goes on in its folder, though it now inherits one."""
     name = f"{files.slug(plan.name)}-{files.slug(plan.protocol.model)}"
-    dated, undated = (
-        Path("runs", f"{name}-{protocol.hash()[:8]}")
-        for protocol in (plan.protocol, plan.protocol.model_copy(update={"date": None}))
-    )
-    earlier = None if dated.exists() else stored_manifest(undated)
-    return undated if earlier and earlier.date is None else dated
+
+    def folder(**changes: str | None) -> Path:
+        return Path("runs", f"{name}-{plan.protocol.model_copy(update=changes).hash()[:8]}")
+
+    for model in spellings(plan.protocol.model):
+        if (dated := folder(model=model)).exists():
+            return dated
+        earlier = stored_manifest(undated := folder(model=model, date=None))
+        if earlier and earlier.date is None:
+            return undated
+    return folder()
 
 
 class _Writer:
@@ -78,7 +84,7 @@ class _Writer:
         self.stages = plan.study.stages(plan.protocol.n, plan.protocol.seed)
         self.outline = outlines(self.stages)
         self.frozen = freezing.find(plan)
-        for caution in plan.study.cautions():
+        for caution in [*(plan.reading.notes if plan.reading else ()), *plan.study.cautions()]:
             logger.warn(caution)
 
     def stored(self) -> Manifest | None:
@@ -138,6 +144,7 @@ class _Writer:
             seed=protocol.seed,
             frozen=self.frozen,
             rule=CURRENT,
+            reading=self.plan.reading,
         )
         if self.frozen and (changes := freezing.departures(self.frozen, fresh, kind)):
             self.logger.warn(f"This run does not match what was frozen:{bullets(changes)}")

@@ -12,6 +12,7 @@ from bridgelens.experiments.benchmarks import (
     growth,
     questions,
     race,
+    ring,
     sample,
     standin,
 )
@@ -38,6 +39,11 @@ def test_questions_and_decoding_equal_their_peers(setup, module, peers):
 def test_forks_are_timed_at_each_length(setup, monkeypatch):
     monkeypatch.setattr(forks, "FORKS", 2)
     assert tuple(forks.benchmark(setup).index) == forks.LENGTHS
+
+
+def test_rings_are_timed_at_each_size(setup, monkeypatch):
+    monkeypatch.setattr(ring, "SIZES", (2, 3))
+    assert tuple(ring.benchmark(setup).index) == ring.SIZES
 
 
 def test_awkward_shapes_equal_the_same_work_cut_up(setup, monkeypatch):
