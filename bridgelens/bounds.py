@@ -16,8 +16,6 @@ Codes = NDArray[np.intp]
 # bound allows for this much skewness on its side, plus a multiple of the sample's own. Both numbers
 # were set by the simulations in `experiments/calibration.py`.
 _UNSEEN_SKEW, _SKEW_FACTOR = 0.7, 3.5
-# A few misses cannot show that they go together, so a rate takes its clusters to be this alike.
-_UNSEEN_LIKENESS = 0.11
 
 
 @dataclass(frozen=True)
@@ -114,7 +112,6 @@ def worth(error: Spread, n: int, tail: float) -> float:
     from scipy.special import stdtrit
 
     independent = error.own / error.error**2 if error.error > 1e-12 else 1.0
-    independent = min(independent, 1 / (1 + _UNSEEN_LIKENESS * (n / error.units - 1)))
     return independent * float(stdtrit(n - 1, tail) / stdtrit(error.freedom, tail)) ** 2
 
 
@@ -145,7 +142,11 @@ def gaffke(shares: Floats, weight: float, tail: float) -> float:
         curve = -tilt * sqrt(weights @ (gaps / (1 - tilt * gaps)) ** 2)
         return -root - log(curve / root) / root - ndtri(tail)
 
-    least, most = 1e-9, 1 - 1e-4 / len(values)
-    if centre < 1e-12 or beyond(least) > 0:
+    if centre < 1e-12:
         return 0.0
-    return centre * (brentq(beyond, least, most, xtol=1e-9) if beyond(most) > 0 else 1)
+    # At the centre itself the approximation is 0 / 0, so the search stops just short of it.
+    error = sqrt(weights @ (values / centre - 1) ** 2 / (weights.sum() * (weights.sum() + 1)))
+    least, most = 1e-9, 1 - min(error, 1) / 20
+    if beyond(least) > 0:
+        return 0.0
+    return centre * (brentq(beyond, least, most, xtol=1e-9) if beyond(most) > 0 else most)

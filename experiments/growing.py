@@ -15,6 +15,7 @@ from bridgelens.identity import digest
 
 from .folder import LOCK, MANIFEST, Folder
 from .manifest import Manifest, Outline, changed_items, outlines
+from .model_names import respelled
 from .protocol import Plan
 
 EARLIER = "earlier"
@@ -24,6 +25,7 @@ EARLIER = "earlier"
 def outgrown(manifest: Manifest, plan: Plan) -> bool:
     """Whether the plan is that run with a larger `n`."""
     old, new = manifest.protocol.essence(), plan.protocol.essence()
+    old["model"] = respelled(old["model"], like=new["model"])
     is_same = old | {"n": new["n"]} == new and old["n"] < new["n"]
     return is_same and plan.study.grows and manifest.rule == CURRENT
 

@@ -48,12 +48,15 @@ def test_a_rate_of_single_answers_gets_the_exact_interval(hits, n):
     assert (result.low, result.high) == pytest.approx(exact)
 
 
-def test_a_rate_of_shares_has_gaffkes_bounds():
+@pytest.mark.parametrize("n", [4, 24, 240])
+@pytest.mark.parametrize("usual", [0.002, 0.05, 0.5, 0.95])
+def test_a_rate_of_shares_has_gaffkes_bounds(n, usual):
     rng = np.random.default_rng(0)
-    shares, weights = rng.beta(8, 1, 24), rng.dirichlet(np.ones(25), 200_000)
-    ours, (low, high) = stats.rate(shares), (weights @ np.r_[shares, end] for end in (0, 1))
-    theirs = np.quantile(low, 0.025), np.quantile(high, 0.975)
-    assert (ours.low, ours.high) == pytest.approx(theirs, abs=0.002)
+    weights = rng.dirichlet(np.ones(n + 1), 20_000)
+    for shares in [*rng.binomial(2, usual, (20, n)) / 2, *rng.beta(usual, 1 - usual, (20, n))]:
+        ours, (low, high) = stats.rate(shares), (weights @ np.r_[shares, end] for end in (0, 1))
+        theirs = np.quantile(low, 0.025), np.quantile(high, 0.975)
+        assert (ours.low, ours.high) == pytest.approx(theirs, abs=0.04 * np.ptp(theirs))
 
 
 @pytest.mark.parametrize("answers", [1, 2, 4])
