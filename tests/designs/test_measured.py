@@ -45,7 +45,8 @@ def test_declarations_give_estimates_a_verdict_a_figure_and_a_finding():
     assert found[FALLS.key].p == pytest.approx(fall.p)
     assert report.finding == (
         "Names the colour: 25.0% (8.7 to 49.1) in noisy, 100.0% (83.2 to 100.0) in plain. "
-        f"The difference is -75.0 points ({100 * fall.low:.1f} to {100 * fall.high:.1f}): as predicted."
+        f"The difference is -75.0 points ({100 * fall.low:.1f} to {100 * fall.high:.1f}): "
+        "as predicted."
     )
     assert report.gates.to_numpy().tolist() == [["plain: right, at least", 1.0, 0.9, True]]
     assert [ax.get_title() for ax in report.sections[0].figure.axes] == [RIGHT.label, LEAD.label]
