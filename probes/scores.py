@@ -43,7 +43,7 @@ def estimates(correct: Any, control_correct: Any, groups: Any = None) -> pd.Data
     control = controls.mean(axis=0)
     margin = _margin(controls.mean(axis=1))
     found = [
-        _rate(real, groups),
+        _widened(_rate(real, groups), 0, 0, 1),
         _widened(_rate(control, groups), margin, 0, 1),
         _widened(_mean(real - control, groups), margin, -1, 1),
     ]

@@ -7,7 +7,7 @@ import scipy.stats
 import torch
 from sklearn.neighbors import KNeighborsClassifier
 
-from bridgelens import BridgelensError, probes
+from bridgelens import BridgelensError, probes, stats
 
 NAMES = ["logistic", "ridge", "mean-difference"]
 
@@ -137,8 +137,11 @@ def test_intervals_resample_groups_as_scipy_does():
     expected = scipy.stats.bootstrap(
         sums, lambda a, b, axis: a.sum(axis) / b.sum(axis), paired=True, method="percentile", rng=0
     )
-    found = probes.estimates(correct, control, groups).loc["selectivity"]
+    with stats.percentile():
+        found = probes.estimates(correct, control, groups).loc["selectivity"]
     assert [found.low, found.high] == pytest.approx(expected.confidence_interval, abs=0.01)
+    nearly = probes.estimates(groups > 0, control, groups).loc["accuracy"]
+    assert nearly.low < nearly.estimate < nearly.high == 1
     assert found.n == 80
 
 
