@@ -8,10 +8,11 @@ if TYPE_CHECKING:
     from .probe_runs import apply_probe, probe
     from .results import Run
     from .runner import run
+    from .seeds import pool
 
-__all__ = ["Run", "apply_probe", "compare", "probe", "run"]
+__all__ = ["Run", "apply_probe", "compare", "pool", "probe", "run"]
 
-_HOMES = {"Run": ".results", "compare": ".comparison", "run": ".runner"}
+_HOMES = {"Run": ".results", "compare": ".comparison", "pool": ".seeds", "run": ".runner"}
 _HOMES |= dict.fromkeys(["apply_probe", "probe"], ".probe_runs")
 
 
