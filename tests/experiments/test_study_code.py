@@ -40,26 +40,32 @@ def frozen_by_the_release(tmp_path, monkeypatch):
     return departures
 
 
+def first_editions(monkeypatch, **raised):
+    editions, read = dict.fromkeys(RECORD["editions"], 1) | raised, study_code._read
+    monkeypatch.setattr(study_code, "_read", lambda file: read(file) | {"editions": editions})
+
+
 @pytest.mark.parametrize("name", sorted(designs.STUDIES.keys() - {"probe"}))
-def test_what_the_release_froze_matches_unless_the_study_computes_otherwise(
+def test_what_the_release_froze_opens_and_is_told_that_the_study_has_changed(
     frozen_by_the_release, name
 ):
-    changed = RECORD["editions"][name] > 1
-    assert bool(frozen_by_the_release(name)) == changed
+    assert "the study's code" in frozen_by_the_release(name)
 
 
 @pytest.mark.parametrize("edition", [1, 2])
-@pytest.mark.parametrize("name", ["own", "subclass"])
-def test_a_users_frozen_study_matches_until_the_probes_that_it_imports_change(
-    frozen_by_the_release, monkeypatch, name, edition
+@pytest.mark.parametrize(
+    ("name", "part"), [("ownership", "ownership"), ("own", "probes"), ("subclass", "probes")]
+)
+def test_a_freeze_matches_until_a_part_that_it_uses_has_a_new_edition(
+    frozen_by_the_release, monkeypatch, name, part, edition
 ):
-    editions, read = dict.fromkeys(RECORD["editions"], 1) | {"probes": edition}, study_code._read
-    monkeypatch.setattr(study_code, "_read", lambda file: read(file) | {"editions": editions})
+    first_editions(monkeypatch, **{part: edition})
     assert frozen_by_the_release(name) == ["the study's code"] * (edition > 1)
 
 
 @pytest.mark.parametrize("edited", ["stats.py", "training.py", "study.py"])
 def test_an_edit_to_our_code_ends_the_match(frozen_by_the_release, monkeypatch, edited):
+    first_editions(monkeypatch)
     read = Path.read_bytes
     monkeypatch.setattr(Path, "read_bytes", lambda f: read(f) + b"x = 1" * (f.name == edited))
     assert frozen_by_the_release("ownership") == ["the study's code"]
