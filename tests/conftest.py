@@ -2,6 +2,11 @@ import pytest
 import tiny
 import torch
 
+from bridgelens.experiments.execution.confinement import confined
+
+with confined():  # Whether Ray keeps to loopback is settled when any test first imports it.
+    import ray  # noqa: F401
+
 
 @pytest.fixture(autouse=True)
 def one_thread_for_tiny_models(request):

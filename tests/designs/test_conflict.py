@@ -263,8 +263,16 @@ def test_a_model_that_never_commits_still_gets_a_report(tmp_path):
 @pytest.mark.parametrize(
     ("rows", "more", "message"),
     [
-        ([*OWN[:9], ("A drink.", "tea", "teapot")], {}, "(?s)line 12.*begins with the other"),
-        ([*OWN[:9], ("A drink.", "tea", "")], {}, "line 12: 'option_b' is empty"),
+        (
+            [*OWN[:9], *[(f"Drink {n}.", "tea", "teapot") for n in range(4)]],
+            {},
+            "(?s)line 12.*begins with the other",
+        ),
+        (
+            [*OWN[:9], *[(f"Drink {n}.", "tea", "") for n in range(4)]],
+            {},
+            "line 12: 'option_b' is empty",
+        ),
         ([*OWN[:9], OWN[1]], {}, "line 12 repeats the scenario of line 4"),
         (OWN[:3], {}, "at least 8"),
         (OWN[:9], {}, "leaves 4 to patch"),

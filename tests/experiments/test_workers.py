@@ -19,23 +19,20 @@ from urllib.request import getproxies
 import pandas as pd
 import psutil
 import pytest
+import ray
 import requests
 import tiny
 import together
+from ray.cluster_utils import Cluster
 
 import bridgelens as bl
 from bridgelens import experiments
 from bridgelens.designs.probing import Probing
 from bridgelens.experiments import protocol
+from bridgelens.experiments.execution import cluster, places
 from bridgelens.experiments.execution.confinement import confined
+from bridgelens.experiments.execution.job import Job
 from bridgelens.experiments.probe_files import read_examples
-
-with confined():
-    import ray
-    from ray.cluster_utils import Cluster
-
-    from bridgelens.experiments.execution import cluster, places
-    from bridgelens.experiments.execution.job import Job
 
 RUN = ("run", "toy.toml", "--out", "out")
 MAIN = "from bridgelens.experiments.cli import main; main()"
