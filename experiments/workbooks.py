@@ -24,7 +24,7 @@ def read(source: Source, data: bytes, wanted: headers.Wanted) -> pd.DataFrame:
             source.require_unpacked(sum(part.file_size for part in archive.infolist()))
         with warnings.catch_warnings(action="ignore"):  # openpyxl's, about styles
             file = pd.ExcelFile(io.BytesIO(data), engine="openpyxl")
-            sheets = file.parse(None, header=None, dtype=object, na_filter=False)
+            sheets = {sheet.title: _cells(sheet) for sheet in file.book.worksheets}
     except BridgelensError:
         raise
     except Exception as error:  # whatever the zip, XML and workbook readers raise
@@ -49,6 +49,19 @@ def read(source: Source, data: bytes, wanted: headers.Wanted) -> pd.DataFrame:
     grid = sheets[name].map(as_text).astype(object)
     grid = grid.set_axis(range(1, len(grid) + 1)).iloc[start:]
     return headers.headed(source, grid, headless=headless)
+
+
+def _cells(sheet: Any) -> pd.DataFrame:
+    """With errors such as #N/A as empty. The parser of pandas 2.2 takes 1 after TRUE for TRUE."""
+    sheet.reset_dimensions()  # Some programs state them wrongly.
+    filled = {
+        cell.row: {c.column: c.value for c in row if c.value is not None and c.data_type != "e"}
+        for row in sheet.rows
+        if (cell := next((c for c in row if c.value is not None), None))
+    }
+    width = max((max(row, default=0) for row in filled.values()), default=0)
+    rows = (filled.get(number, {}) for number in range(1, max(filled, default=0) + 1))
+    return pd.DataFrame([[row.get(n + 1, "") for n in range(width)] for row in rows], dtype=object)
 
 
 def _note_formats(source: Source, sheet: Any, start: int) -> None:

@@ -293,7 +293,7 @@ def test_a_workbooks_dates_are_dates_and_its_formats_are_pointed_out(tmp_path):
 def test_a_workbook_gives_the_sheet_that_has_the_columns(tmp_path):
     with pd.ExcelWriter(file := io.BytesIO()) as book:
         pd.DataFrame({"about": ["us", "them"], "on": "a"}).to_excel(book, sheet_name="Notes")
-        pd.DataFrame({"text": ["a", 7, 2.5], "label": [True, None, 1]}).to_excel(book)
+        pd.DataFrame({"text": ["a", 7, 2.5], "label": [True, "#N/A", 1]}).to_excel(book)
     table, source = leniently(tmp_path, file.getvalue())
     assert table.to_numpy().tolist() == [["a", "true"], ["7", ""], ["2.5", "1"]]
     assert list(table.index) == [2, 3, 4] and "'Sheet1' was read" in source.notes[0]
