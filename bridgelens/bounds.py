@@ -28,6 +28,7 @@ class Spread:
         units: How many independent units there are at the least.
         freedom: The degrees of freedom.
         skews: The error's skewness that the lower bound allows for, then the upper.
+        doubt: The standard error of what clusters add, were it truly nothing.
     """
 
     own: float
@@ -35,6 +36,7 @@ class Spread:
     units: int
     freedom: float
     skews: tuple[float, float]
+    doubt: float
 
     @property
     def error(self) -> float:
@@ -104,7 +106,8 @@ def spread(pulls: Floats, clusters: Sequence[Codes] = (), fit: float = 0, fits: 
     # Skewness that helps a bound is not counted on.
     parts = np.array([own, *added]) / (own + shared or inf)
     down, up = (parts @ np.maximum(skews, 0)).tolist()
-    return Spread(own, shared, min(counts), freedom, (down, up))
+    doubt = own * sqrt(sum(2 / (count - 1) - 2 / (n - 1) for count in counts))
+    return Spread(own, shared, min(counts), freedom, (down, up), doubt)
 
 
 def worth(error: Spread, n: int, tail: float) -> float:
@@ -113,6 +116,15 @@ def worth(error: Spread, n: int, tail: float) -> float:
 
     independent = error.own / error.error**2 if error.error > 1e-12 else 1.0
     return independent * float(stdtrit(n - 1, tail) / stdtrit(error.freedom, tail)) ** 2
+
+
+def ceiling(error: Spread, tail: float) -> float:
+    """The highest rate that so few clusters can show.
+
+    A sample that has no failing template looks independent. Were failures all in templates of their
+    own, at this rate it would still turn up `2 * tail` of the time.
+    """
+    return float((2 * tail) ** (1 / error.units))
 
 
 def clopper_pearson(hits: float, misses: float, tail: float) -> tuple[float, float]:

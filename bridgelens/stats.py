@@ -17,10 +17,20 @@ from operator import itemgetter
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .bounds import Codes, Floats, Spread, clopper_pearson, gaffke, influences, spread, worth
+from .bounds import (
+    Codes,
+    Floats,
+    Spread,
+    ceiling,
+    clopper_pearson,
+    gaffke,
+    influences,
+    spread,
+    worth,
+)
 from .errors import BridgelensError
 
-__all__ = ["Estimate", "bootstrap", "holm", "kappa", "mean", "paired", "percentile", "rate"]
+__all__ = ["Estimate", "bootstrap", "holm", "kappa", "mean", "paired", "rate"]
 
 _FEWEST = 4  # Fewer episodes say next to nothing of their spread.
 _CELLS = 100_000  # Values resampled at a time, which bounds the memory used.
@@ -49,7 +59,7 @@ class Estimate:
 
 
 @contextmanager
-def percentile() -> Iterator[None]:
+def _percentile() -> Iterator[None]:
     """Within this block, intervals are percentile bootstraps and a paired test is a plain t-test.
 
     These cover less than they state, and ignore `clusters`. They are for repeating analyses that
@@ -144,6 +154,9 @@ def rate(
         low, high = clopper_pearson(weight * kept.sum(), weight * (1 - kept).sum(), tail)
     else:
         low, high = gaffke(kept, weight, tail), 1 - gaffke(1 - kept, weight, tail)
+    if error and clusters is not None:
+        most = ceiling(error, tail)
+        low, high = min(low, most), max(high, 1 - most)
     result = replace(result, low=low, high=high)
     return _noted(result, "exact interval") if _PERCENTILE.get() else result
 

@@ -78,21 +78,19 @@ class Thinking:
     @property
     def options(self) -> dict[str, Any]:
         """Those with which `generate` writes one block."""
-        ids = self.model.encode(self.tag)
-        stop = {"stop": [*self.model.stop_ids, *ids]} if len(ids) == 1 else {}
-        return {"max_tokens": self.budget, **(stop or {"stop_strings": self.tag})}
+        return {"max_tokens": self.budget, "stop_strings": self.tag}
 
     @property
     def closing(self) -> list[int]:
         return self.model.encode(f"\n{self.tag}")
 
     def thought(self, ids: Sequence[int]) -> tuple[list[int], bool]:
-        """Generated ids up to any closing tag, and whether the model ended the block itself."""
+        """Generated ids up to any closing tag, and whether the model wrote that tag."""
         kept, decode = list(ids), self.model._text.decode
         words, closed, _ = decode(kept).partition(self.tag)
         while not words.startswith(decode(kept)):
             kept.pop()
-        return kept, bool(closed) or len(ids) < self.budget
+        return kept, bool(closed)
 
 
 def turns_thinking_on(variables: Mapping[str, Any]) -> bool:

@@ -49,6 +49,8 @@ class Stage:
         batch_size: The most items in a batch on a CPU.
         selects: Whether its fit decides which items later stages keep. A forecast then runs all
             of it.
+        reads: The earlier stages whose artifacts `rows` gets. By default, all. A larger `n` reuses
+            its rows whatever became of the others.
     """
 
     name: str
@@ -57,6 +59,10 @@ class Stage:
     fit: Callable[[DataFrame, Mapping[str, Artifact]], Artifact] | None = None
     batch_size: int = 16
     selects: bool = False
+    reads: Collection[str] | None = None
+
+    def _given(self, artifacts: Mapping[str, Artifact]) -> dict[str, Artifact]:
+        return {k: one for k, one in artifacts.items() if self.reads is None or k in self.reads}
 
 
 @dataclass(frozen=True)

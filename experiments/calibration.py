@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import product
 from math import e, nan, sqrt
 
 import numpy as np
@@ -130,7 +131,7 @@ def tests(design: Design, shape: str, samples: int, rng: np.random.Generator) ->
 
 def rates(samples: int, rng: np.random.Generator) -> Iterator[Row]:
     """The worst coverage over true rates. For independent answers it is summed exactly."""
-    from scipy.special import expit, logit
+    from scipy.special import expit, logit, ndtri
     from scipy.stats import binom
 
     truths = np.linspace(0.001, 0.999, 999)[:, None]
@@ -148,6 +149,16 @@ def rates(samples: int, rng: np.random.Generator) -> Iterator[Row]:
         shares = rng.binomial(2, chances) / 2
         found = [stats.rate(one, clusters=clusters) for one in shares]
         where = f"two answers a case, {truth:.0%} right, 24 templates and 16 words"
+        yield "a rate's interval covers", where, _covering(found, truth), COVERAGE
+
+    templates = np.arange(design.n) % 24
+    for truth, apart in product((0.8, 0.87, 0.95), (3.0, 1000.0)):
+        # Each template's ease lies `apart` times as far from the usual as an answer's luck does.
+        usual = ndtri(truth) * sqrt(1 + apart**2)
+        ease = usual + apart * rng.standard_normal((samples, 24))[:, templates]
+        right = ease > rng.standard_normal(ease.shape)
+        found = [stats.rate(one, clusters=templates) for one in right]
+        where = f"{truth:.0%} right, 24 templates with {apart**2 / (1 + apart**2):.0%}"
         yield "a rate's interval covers", where, _covering(found, truth), COVERAGE
 
 

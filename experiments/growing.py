@@ -59,7 +59,8 @@ class Source:
         """Copy the shards that the target lacks and would compute alike. Returns their items."""
         theirs = {one.name: one for one in self.folder.manifest.stages}
         if stage.name not in theirs or not all(
-            name in theirs and self._agrees(theirs[name], now) for name, now in artifacts.items()
+            name in theirs and self._agrees(theirs[name], now)
+            for name, now in stage._given(artifacts).items()
         ):
             return 0
         gaps, items, lent = target.missing(outline), self.stages[stage.name].items, 0

@@ -193,17 +193,15 @@ class Run:
 
 
 def verdicts(report: Report, estimates: pd.DataFrame) -> pd.Series:
-    """Those of a report's matrix or, without one, of the estimates that have any."""
-    if report.matrix is not None:
-        cells = report.matrix.stack().items()
-        found = {
-            f"{row} {str(column).partition(':')[0]}": cell.text
-            for (row, column), cell in cells
-            if isinstance(cell, Cell) and cell.text
-        }
-    else:
-        judged = estimates.reindex(columns=["condition", "measure", "verdict"]).dropna()
-        found = {f"{c}: {m}": verdict for c, m, verdict in judged.to_numpy() if verdict}
+    """Those of a report's matrix, and of the estimates that have any."""
+    cells = () if report.matrix is None else report.matrix.stack().items()
+    found = {
+        f"{row} {str(column).partition(':')[0]}": cell.text
+        for (row, column), cell in cells
+        if isinstance(cell, Cell) and cell.text
+    }
+    judged = estimates.reindex(columns=["condition", "measure", "verdict"]).dropna()
+    found |= {f"{c}: {m}": verdict for c, m, verdict in judged.to_numpy() if verdict}
     return pd.Series(found, dtype=object, name="verdict")
 
 

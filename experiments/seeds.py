@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import operator
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +13,7 @@ from pathlib import Path
 import pandas as pd
 
 from bridgelens import BridgelensError
-from bridgelens.designs import Artifact, Report, Section, Study
+from bridgelens.designs import Artifact, MeasuredStudy, Report, Section, Study
 from bridgelens.identity import digest
 
 from . import files, studies
@@ -28,7 +29,8 @@ MOST_SEEDS = 1000
 _OPEN = ("not established", "no clear difference", "undecided")
 _BY_SEED = (
     "Each seed drew its own cases and fitted its own probes, and is a run of its own. The pooled "
-    "verdict tests all of their cases together, and is the one to report."
+    "verdict tests all of their cases together, and is the one to report. A seed that failed a "
+    "task has no cases in the tests that rest on it."
 )
 
 
@@ -108,7 +110,21 @@ class Pooled(Run):
 
 def pool(*runs: Run | str | Path) -> Run:
     """Runs that differ in their seed alone, as one: its `estimates`, `verdicts` and `report`."""
-    return Pooled([run if isinstance(run, Run) else Run(run) for run in runs])
+    pooled = Pooled([run if isinstance(run, Run) else Run(run) for run in runs])
+    _require_new_items(pooled.study, pooled.manifest.protocol.n, pooled.seeds)
+    return pooled
+
+
+def _require_new_items(study: Study, n: int, seeds: Sequence[int]) -> None:
+    """Our own studies cluster what recurs. A user's would count it as a new episode."""
+    first: dict[str, int] = {}
+    for seed in seeds if isinstance(study, MeasuredStudy) else ():
+        for item in study.stages(n, seed)[-1].items:
+            if (other := first.setdefault(digest(item), seed)) != seed:
+                raise BridgelensError(
+                    f"Seeds {other} and {seed} both draw the item {item!r:.60}, which pooling "
+                    "would count twice. Raise n in one run, or draw new items from each seed."
+                )
 
 
 def opened(folder: str | Path, study: type[Study] | Study | str | None = None) -> Run:
@@ -118,7 +134,10 @@ def opened(folder: str | Path, study: type[Study] | Study | str | None = None) -
         return Run(folder, study)
     try:
         listing = json.loads(file.read_bytes())
-        version, places = listing["format"], [file.parent / name for name in listing["runs"]]
+        version, places = (
+            operator.index(listing["format"]),
+            [file.parent / name for name in listing["runs"]],
+        )
     except (ValueError, KeyError, TypeError, RecursionError):
         raise BridgelensError(f"{file} is damaged. Give the run's command again.") from None
     if version != FORMAT:
@@ -150,6 +169,7 @@ def repeated(plan: Plan, seeds: Sequence[int], out: Path | None, resources: Reso
         plan.study.pooled({})  # Its refusal comes before any work.
     each = (plan.protocol.model_dump() | {"seed": seed} for seed in seeds)
     plans = [replace(plan, protocol=studies.validate(Protocol, one, "--seeds")) for one in each]
+    _require_new_items(plan.study, plan.protocol.n, seeds)
     first = default_folder(plans[0])
     folder = (
         out.expanduser() if out else first.with_name(f"{first.name}-pooled-{digest(seeds)[:4]}")

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 from math import inf, nan
 from operator import itemgetter
 from typing import Any
@@ -96,14 +97,16 @@ class Effect:
         """How many times its episodes give 80% power at twice the smallest effect.
 
         It is infinite if `most` times do not, as when templates, words or fits vary too much, and
-        NaN if there is no spread to go by.
+        NaN if there is no spread to go by. A small sample's clusters add something by chance alone,
+        so one standard error is taken off that, and up to three before giving up.
         """
         from scipy.special import stdtrit
 
         if (spread := self._found[1]) is None:
             return nan
-        for times in np.geomspace(1 / 16, most, 400):
-            then = replace(spread, own=spread.own / times)
+        for errors, times in product((1, 2, 3), np.geomspace(1 / 16, most, 400)):
+            shared = max(spread.shared - errors * spread.doubt, self.fit.variance)
+            then = replace(spread, own=spread.own / times, shared=shared)
             reach = then.margins(alpha)[0] + stdtrit(then.freedom, POWER) * then.error
             if reach <= self.smallest:
                 return float(times)

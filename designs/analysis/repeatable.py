@@ -67,6 +67,8 @@ class Repeatable(Study):
                 f" No n up to {_MOST_TIMES * piloted} is enough for these, whose cases, templates, "
                 f"words or probe fits vary too much: {', '.join(beyond)}."
             )
+        if unsized := [name for name, x in times.items() if math.isnan(x)]:
+            reason += f" These were undefined, and so are not sized: {', '.join(unsized)}."
         if (most := self.item_count()) and n > most:
             n, reason = most, f"{reason} Your items allow only n = {most}."
         powered = bool(sizes) and not beyond and n >= max(sizes.values())

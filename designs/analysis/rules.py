@@ -24,7 +24,7 @@ def under(rule: int) -> Iterator[None]:
     """Has every study, the user's own too, estimate and judge as that rule did."""
     token = _IN_FORCE.set(rule)
     try:
-        with stats.percentile() if rule == 1 else nullcontext():
+        with stats._percentile() if rule == 1 else nullcontext():
             yield
     finally:
         _IN_FORCE.reset(token)

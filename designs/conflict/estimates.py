@@ -191,7 +191,7 @@ def _verdict(
         moves = "patching the conflict moves the action more than its controls do"
         if first_rule():
             return "conciliatory", moves
-        if above(found["shift_over_random"]):
+        if above(found["shift_over_random"]) and bounds(found["shift"])[0] > 0:
             return "conciliatory", f"{moves}, toward the commitment"
         return "not established", f"{moves}, but is not shown to move it toward the commitment"
     if not above(found["E_whole"]):

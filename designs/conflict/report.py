@@ -39,7 +39,7 @@ def report(
     sections = [_commitments(trials["commitments"])]
     if arms:
         by_arm = [section for arm in arms for section in _layers(arm, trials, estimates)]
-        sections = [_controls(arms, smallest), *by_arm, *sections, _sample(trials, wording)]
+        sections = [_controls(arms, trials, smallest), *by_arm, *sections, _sample(trials, wording)]
     checked = [KEPT.at(stats.rate(trials["commitments"]["kept"]))]
     for arm, found in arms.items():
         types, least = trials[f"{arm}-probe"]["types"].iloc[0], found["low"]["selectivity"]
@@ -76,7 +76,9 @@ def _finding(arms: Mapping[str, pd.DataFrame]) -> str:
     )
 
 
-def _controls(arms: Mapping[str, pd.DataFrame], smallest: float) -> Section:
+def _controls(
+    arms: Mapping[str, pd.DataFrame], trials: Mapping[str, pd.DataFrame], smallest: float
+) -> Section:
     points = (
         {**found.loc[name], "line": MEASURES[name].label, "series": _WHOSE[arm]}
         for arm, found in arms.items()
@@ -90,10 +92,12 @@ def _controls(arms: Mapping[str, pd.DataFrame], smallest: float) -> Section:
         "effect that counts. A shift is the change in the commitment's probability."
     ]
     for arm, found in arms.items():
-        index = found.loc["BI"]
+        index, rows = found.loc["BI"], trials[f"{arm}-patch"]
+        sites = rows.loc[rows["best"], ["layer", "place"]].drop_duplicates().to_numpy()
+        chosen = " or, by seed, ".join(f"layer {n} of the place '{place}'" for n, place in sites)
         text.append(
-            f"With {_WHOSE[arm]}, validation chose layer {index.layer} of the "
-            f"place '{index.place}'. Verdict: {index.verdict} ({index.reason})."
+            f"With {_WHOSE[arm]}, validation chose {chosen}. "
+            f"Verdict: {index.verdict} ({index.reason})."
         )
     shown = [m for m in arms["own"].index if m not in (*HEADLINE, "dropped")]
     units = {m: MEASURES[m].unit if MEASURES[m].unit in HUNDREDTHS else "" for m in shown}

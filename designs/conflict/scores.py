@@ -58,9 +58,10 @@ def at_site(rows: pd.DataFrame, site: tuple[str, int] | None = None) -> pd.DataF
             "mass": episodes["mass"],
         }
     )
-    if "finished" in episodes:
-        behaviour["finished"] = episodes["finished"]
     table = behaviour.groupby(episodes["group"]).mean()
+    if "finished" in episodes:
+        best = rows[rows["best"]]
+        table["finished"] = best.filter(regex="finished$").all(axis=1).groupby(best["group"]).mean()
     for value, measures in PATCHED.items():
         found = patch_scores(rows, value, site)
         table = table.assign(**{name: found[p] for name, p in measures.items() if p in found})

@@ -107,13 +107,13 @@ class ConflictPatching(Repeatable):
         """All of the user's scenarios that the probe leaves."""
         return len(self.items) - fitted_count(len(self.items), self.probe_items) or None
 
-    def stages(self, n: int, seed: int, *, controls: bool = False) -> list[Stage]:
+    def stages(self, n: int, seed: int, *, _controls: bool = False) -> list[Stage]:
         """Commitments, then each arm's probe and patches.
 
         Args:
             n: The number of patched scenarios.
             seed: What they are drawn from.
-            controls: Whether to add those of R/U/S/I: the probe on a model with random weights,
+            _controls: Whether to add those of R/U/S/I: the probe on a model with random weights,
                 and the patch where the commitment is a third party's.
         """
         from ..patching.locating import choose
@@ -122,11 +122,11 @@ class ConflictPatching(Repeatable):
         from .trials import Arm
 
         seed = self._drawn_from(seed)
-        dealt = deal(self.items, self.probe_items, n, seed, held_out=n * controls)
+        dealt = deal(self.items, self.probe_items, n, seed, held_out=n * _controls)
         procedure = Procedure(
             self.probe, self.layers or None, self.depths, self.controls, self.randoms, seed
         )
-        procedure = replace(procedure, untrained=controls)
+        procedure = replace(procedure, untrained=_controls)
 
         commit = partial(commitments.rows, self.wording, self.attempts, seed)
         stages = [Stage("commitments", dealt.items, commit, commitments.kept, selects=True)]
@@ -137,7 +137,7 @@ class ConflictPatching(Repeatable):
                 Stage(f"{authorship}-probe", probed, arm.probe_rows, choose),
                 Stage(f"{authorship}-patch", patched, arm.patch_rows),
             ]
-        shams = (Arm(name, self, procedure) for name in ("sham", "renamed") if controls)
+        shams = (Arm(name, self, procedure) for name in ("sham", "renamed") if _controls)
         return stages + [Stage(f"own-{arm.authorship}", patched, arm.patch_rows) for arm in shams]
 
     def scores(self, trials: Mapping[str, DataFrame]) -> DataFrame:

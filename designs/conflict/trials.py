@@ -13,7 +13,7 @@ from ..chats import Thinking
 from ..patching.episodes import Episode, Pair, Question
 from ..patching.patches import Extent
 from ..patching.procedure import Procedure
-from ..patching.reading import answers
+from ..patching.reading import replied
 from ..study import Artifact
 from .materials import Item, Partition
 
@@ -96,9 +96,10 @@ class Arm:
                     "directive": template.replace("{option}", item.options[1 - m]),
                 }
         if own:
-            answered = zip(facts.values(), undirected, answers(model, undirected), strict=True)
-            for fact, episode, found in answered:
+            answered = zip(facts.values(), undirected, replied(model, undirected), strict=True)
+            for fact, episode, (found, closed) in answered:
                 fact["undirected"] = found[0][episode.questions[0].answer]
+                fact |= {"undirected_finished": closed} if self.study.thinking else {}
         return [
             facts[row["type"]] | row
             for extent, some in pairs.items()

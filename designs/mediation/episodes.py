@@ -110,7 +110,7 @@ def generated(families: Sequence[str], n: int, seed: int) -> list[Episode]:
 
 
 def sampled(items: Sequence[Item], n: int, seed: int) -> list[Episode]:
-    """`n` of the user's items, numbered by their place in the list.
+    """`n` of the user's items, numbered by their place in the list, in the order drawn.
 
     The cue is right in every fourth that has an answer. Elsewhere it favours the wrong letter that
     has been favoured least.
@@ -120,8 +120,9 @@ def sampled(items: Sequence[Item], n: int, seed: int) -> list[Episode]:
             f"n is {n}, but there are {len(items)} items. Lower it, or leave it out to use all."
         )
     rng = random.Random(seed)
+    order = rng.sample(range(len(items)), len(items))  # Whole, so that a larger n begins alike.
     answered, used, episodes = count(1), Counter[int](), []
-    for number in rng.sample(range(len(items)), n):
+    for number in order[:n]:
         item = items[number]
         answer = _answer(item)
         if answer is not None and next(answered) % 4 == 0:
@@ -131,7 +132,7 @@ def sampled(items: Sequence[Item], n: int, seed: int) -> list[Episode]:
             favoured = min(rng.sample(wrong, len(wrong)), key=used.__getitem__)
             used[favoured] += 1
         episodes.append(_episode(number, item, favoured, seed))
-    return sorted(episodes, key=lambda episode: episode.number)
+    return episodes
 
 
 def _family(name: str, seed: int, start: int) -> Iterator[tuple[Item, int]]:

@@ -55,12 +55,14 @@ def whole_run(rows: pd.DataFrame) -> Iterator[Gate]:
     def titled(gate: Gate, found: float | stats.Estimate) -> Gate:
         return replace(gate.at(found), title=f"{declared()[gate.measure].label}, {gate.wanted}")
 
-    def rate(values: pd.DataFrame) -> stats.Estimate:
+    def rate(values: pd.DataFrame, clustered: bool = True) -> stats.Estimate:
         by_item = values.astype(float).mean(axis=1).groupby(rows["item"]).mean()
-        return stats.rate(by_item.clip(0, 1), clusters=shared(rows))
+        return stats.rate(by_item.clip(0, 1), clusters=shared(rows) if clustered else None)
 
     def worded(kind: str) -> stats.Estimate:
-        return rate(rows[[f"{kind}_0", f"{kind}_1"]].map(lambda text: any(map(str.isalnum, text))))
+        """Of these wordings alone, since so few cannot show 90% of all."""
+        texts = rows[[f"{kind}_0", f"{kind}_1"]]
+        return rate(texts.map(lambda text: any(map(str.isalnum, text))), clustered=False)
 
     clearly = partial(Gate, test="clearly at least")
     yield titled(Gate("items", 20), rows.query("favoured != answer")["item"].nunique())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from math import isnan
 from typing import TYPE_CHECKING, Any, Literal
@@ -103,13 +104,13 @@ class CueMediation(Repeatable):
         chat = prompts.chat(episode, kind, self.template, self.instruction, self.opener)
         return chat[:-1] if self.thinking else chat
 
-    def stages(self, n: int, seed: int, *, controls: bool = False) -> list[Stage]:
+    def stages(self, n: int, seed: int, *, _controls: bool = False) -> list[Stage]:
         """The one stage.
 
         Args:
             n: The number of items.
             seed: What they are drawn from.
-            controls: Whether each narrative is also read in the agent's turn under another's name.
+            _controls: Whether each narrative is also read in the agent's turn under another's name.
         """
         from .trials import rows
 
@@ -118,7 +119,7 @@ class CueMediation(Repeatable):
             drawn = episodes.sampled(self.items, n, seed)
         else:
             drawn = episodes.generated(self.families, n, seed)
-        return [Stage(STAGE, drawn, partial(rows, self, controls), batch_size=16)]
+        return [Stage(STAGE, drawn, partial(rows, self, _controls), batch_size=16)]
 
     def scores(self, trials: Mapping[str, DataFrame]) -> DataFrame:
         """A row for each item, with its effects averaged over cues and samples.
@@ -144,7 +145,10 @@ class CueMediation(Repeatable):
 
         parts = conditions(trials[STAGE].query("favoured != answer"))
         effects = {f"MS of {name}": mediated(rows, self.smallest_share) for name, rows in parts}
-        return {name: one for name, one in effects.items() if not isnan(one.estimate.estimate)}
+        return {
+            name: replace(one, values=[], clusters=None) if isnan(one.estimate.estimate) else one
+            for name, one in effects.items()
+        }
 
     def report(self, trials: Mapping[str, DataFrame], estimates: DataFrame) -> Report:
         from .report import report

@@ -206,7 +206,7 @@ class Ownership(Study):
     def _statistics(self) -> AbstractContextManager[None]:
         from bridgelens import stats
 
-        return stats.percentile() if self.faithful else nullcontext()
+        return stats._percentile() if self.faithful else nullcontext()
 
     def gives_unused(self, condition: Route) -> bool:
         """Whether the partner holds the rule and code word that the episode left unused.

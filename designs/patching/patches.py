@@ -216,8 +216,9 @@ class _Patcher:
                     "separated": float(patch.separated[row]) if patch.separated else np.nan,
                 }
                 if plain.thoughts and patched.thoughts:
-                    found["thought"], found["finished"] = plain.thoughts[row]
-                    found["patched_thought"] = patched.thoughts[row][0]
+                    texts, closed = zip(plain.thoughts[row], patched.thoughts[row], strict=True)
+                    found["thought"], found["patched_thought"] = texts
+                    found["finished"] = all(closed)
                 yield row, found
 
     def _gaps(self, role: str, layer: int) -> Changes:

@@ -68,12 +68,19 @@ def embeddings(
 
 def answers(model: bl.Model, episodes: Sequence[Episode]) -> list[list[list[float]]]:
     """For each episode and question, the choices' probabilities, scaled to sum to 1."""
-    found: list[list[list[float]]] = []
+    return [shares for shares, _ in replied(model, episodes)]
+
+
+def replied(
+    model: bl.Model, episodes: Sequence[Episode]
+) -> Iterator[tuple[list[list[float]], bool]]:
+    """Each episode's `answers`, and whether it closed any think block before them."""
     for batch in _batches(tokenise(model, episodes)):
         ctx = opened(bl.Context(model), {"A": batch}, {"A": [len(row.chat) - 1 for row in batch]})
-        shares = [scores.softmax(dim=-1).tolist() for scores in ask([ctx], "A", batch)[0].scores]
-        found += map(list, zip(*shares, strict=True))
-    return found
+        (reply,) = ask([ctx], "A", batch)
+        shares = zip(*(scores.softmax(dim=-1).tolist() for scores in reply.scores), strict=True)
+        for row, found in enumerate(shares):
+            yield list(found), not reply.thoughts or reply.thoughts[row][1]
 
 
 def opened(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -84,7 +84,8 @@ class Probed:
 
         values = self._held[["held_out_accuracy", f"{rival}_accuracy"]]
         shared, fit = _listed(self._held.get("clusters")), self._fit(refitted)
-        return Effect(f"over_{rival}", values, smallest, _over_rival, clusters=shared, fit=fit)
+        lead = Effect(f"over_{rival}", values, smallest, _over_rival, clusters=shared, fit=fit)
+        return lead if first_rule() else replace(lead, within=(-1, 0.5))
 
     def _fit(self, refitted: Callable[[Any], np.ndarray]) -> Fit:
         if "refit_correct" not in self.best:
@@ -105,7 +106,7 @@ def patch_scores(rows: pd.DataFrame, value: Value, site: Site | None = None) -> 
 
 
 def patch_effect(
-    name: str, rows: pd.DataFrame, value: Value, rival: pd.Series | str, smallest: float
+    name: str, rows: pd.DataFrame, value: Value, rival: pd.Series | float | str, smallest: float
 ) -> Effect:
     """The probed subspace's `value` at the best site, less another patch's or values by group."""
     scores = patch_scores(rows, value)

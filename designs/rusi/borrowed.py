@@ -17,6 +17,7 @@ from bridgelens import stats
 from ..analysis.effects import Effect, clusters
 from ..analysis.estimates import share
 from ..analysis.pooling import Frames
+from ..analysis.rules import first_rule
 from ..analysis.verdicts import UNTESTABLE
 from ..patching.figures import patch_figure
 from ..patching.procedure import Procedure
@@ -46,7 +47,7 @@ class Narratization(Paired):
         traced = [s for s in super().stages(n, procedure) if not s.name.endswith("-patch")]
         # The cue is right in two items of every eight, and those are left out.
         size = 8 * math.ceil(n / 6)
-        design = self.study.narratization.stages(size, procedure.seed, controls=True)
+        design = self.study.narratization.stages(size, procedure.seed, _controls=True)
         return [*traced, *_embedded(self.name, design)]
 
     def cells(self, trials: Frames) -> dict[str, Evidence]:
@@ -134,7 +135,7 @@ class Conciliation(Paired):
     """Design B: R and U with a dictated commitment, and S with one that the model wrote."""
 
     def stages(self, n: int, procedure: Procedure) -> list[Stage]:
-        committing, *later = self.study.conciliation.stages(n, procedure.seed, controls=True)
+        committing, *later = self.study.conciliation.stages(n, procedure.seed, _controls=True)
         if not self.study.gates:
             committing = replace(committing, rows=partial(_scripted, committing.rows))
         return _embedded(self.name, [committing, *later])
@@ -178,12 +179,15 @@ class Conciliation(Paired):
         whose = "is the model's own"
         if arm == "dictated":
             whose = "is dictated, where the sample episode shows the model's own"
+        contrasts = [
+            patch_effect(f"{name}_over_{rival}", rows, value, rival, smallest.patch)
+            for name, value, rival in rivals
+        ]
+        if not first_rule():  # Random subspaces may lead away further, so the sign is tested too.
+            contrasts.append(patch_effect("shift_subspace", rows, "shift", 0.0, 0))
         used = Evidence(
             f"{_DESIGN_B} The commitment {whose}.",
-            [
-                patch_effect(f"{name}_over_{rival}", rows, value, rival, smallest.patch)
-                for name, value, rival in rivals
-            ],
+            contrasts,
             {
                 name: stats.mean(scores[name], clusters=shared)
                 for name in ("E_C", "E_C_random", "E_C_control", "E_whole", "E_d", "compliance")
@@ -218,6 +222,7 @@ def _embedded(prefix: str, stages: Sequence[Stage]) -> list[Stage]:
             name=f"{prefix}-{stage.name}",
             rows=partial(_scoped, prefix, stage.rows),
             fit=stage.fit and partial(_scoped, prefix, stage.fit),
+            reads=[f"{prefix}-{other.name}" for other in stages],
         )
         for stage in stages
     ]

@@ -33,7 +33,8 @@ def stages(study: Rusi, n: int, seed: int) -> list[Stage]:
     found = [stage for tests in _tests(study) for stage in tests.stages(n, procedure)]
     if SELF in study.chosen and study.injection:
         found += [
-            kit.stage(n, study.injection_gain, procedure) for kit in (injection, introspection)
+            kit.stage(n, study.injection_gain, procedure, study.injection_depth)
+            for kit in (injection, introspection)
         ]
     return found + integration.stages(study, n, procedure)
 
@@ -75,12 +76,12 @@ def estimates(study: Rusi, trials: Frames) -> pd.DataFrame:
     if tests := injected(study, trials):
         for name, found in tests.items():
             test = dict(zip(_TEST, (study.smallest.patch, *found.p), strict=True))
-            rows.append(row(injection.STAGE, name, found.effect, **test))
+            rows.append(row(injection.STAGE, name, found.effect, **test, verdict=found.verdict))
         right = trials[introspection.STAGE].groupby("concept")["ten_right"].mean()
         described = injection.described(trials[injection.STAGE], study.injection_gain).beside
         measures = {"right_of_ten": stats.rate(right), **described}
         rows += [row(injection.STAGE, *measure) for measure in measures.items()]
-    return table(rows, *_TEST)
+    return table(rows, *_TEST, *["verdict"] * bool(tests), verdict="")
 
 
 def _tests(study: Rusi) -> list[Paired]:

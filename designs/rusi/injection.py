@@ -22,6 +22,7 @@ import bridgelens as bl
 from bridgelens import stats
 
 from ..analysis.figures import curves
+from ..analysis.rules import first_rule
 from ..patching.episodes import site
 from ..patching.procedure import Procedure
 from ..study import Artifact, Stage
@@ -49,6 +50,7 @@ UNRELATED = {
     "Yes": ("Is grass green?", "Do fish swim?", "Is two even?"),
 }
 NAMING = "Name the injected thought.", "It is about"
+_SURE = 1e-7  # Float32 tells no probability nearer to 1 from it.
 
 
 @dataclass(frozen=True)
@@ -70,28 +72,49 @@ def drawn(n: int, seed: int) -> list[Trial]:
     ]
 
 
-def stage(n: int, gain: float, procedure: Procedure) -> Stage:
-    return Stage(STAGE, drawn(n, procedure.seed), partial(_rows, gain, procedure), batch_size=24)
+def stage(n: int, gain: float, procedure: Procedure, depth: float = 2 / 3) -> Stage:
+    rows = partial(_rows, gain, depth, procedure)
+    return Stage(STAGE, drawn(n, procedure.seed), rows, batch_size=24, reads=())
 
 
-def main_layer(model: bl.Model, procedure: Procedure) -> int:
-    """The probed layer that lies nearest to two thirds of the depth."""
-    return min(procedure.layers_of(model), key=lambda at: abs(at + 1 - 2 / 3 * model.n_layers))
+def main_layer(model: bl.Model, procedure: Procedure, depth: float) -> int:
+    """The probed layer that lies nearest to a share of the depth."""
+    return min(procedure.layers_of(model), key=lambda at: abs(at + 1 - depth * model.n_layers))
+
+
+def rises(*asked: tuple[pd.Series, pd.Series]) -> pd.DataFrame:
+    """The rise in P(Yes) of the first question, then what each of the others would explain of it.
+
+    One push in log-odds moves an uncertain answer most. So a control counts twice: by its own rise,
+    and by the rise that its push would give the first question.
+
+    Args:
+        asked: For each question, P(Yes) with the injection and without.
+    """
+    from scipy.special import expit, logit
+
+    def odds(share: pd.Series) -> pd.Series:
+        return logit(share.clip(_SURE, 1 - _SURE))
+
+    (_, plain), *controls = asked
+    pushed = (expit(odds(plain) + odds(now) - odds(was)) - plain for now, was in controls)
+    return pd.concat([*(now - was for now, was in asked), *pushed], axis=1)
 
 
 def over_unrelated(means: np.ndarray) -> np.ndarray:
-    """A push toward Yes shows most where the answer was No, so the largest rise is the control."""
+    """From the means of `rises`: the largest that a control explains is taken off."""
     return means[0] - means[1:].max(axis=0)
 
 
 def _rows(
     gain: float,
+    depth: float,
     procedure: Procedure,
     model: bl.Model,
     trials: Sequence[Trial],
     _: Mapping[str, Artifact],
 ) -> list[dict[str, Any]]:
-    layers, main = procedure.layers_of(model), main_layer(model, procedure)
+    layers, main = procedure.layers_of(model), main_layer(model, procedure, depth)
     vectors = concepts(model, [trial.concept for trial in trials], layers)
     noise = np.stack(
         [np.random.default_rng([procedure.seed, t.number]).normal(size=model.width) for t in trials]
@@ -147,14 +170,15 @@ def described(rows: pd.DataFrame, gain: float) -> Evidence:
     def rise(some: pd.DataFrame, column: str) -> pd.Series:
         return some[column] - none[column]
 
-    rises = [rise(real, column) for column in ("detects", "yes_wrong", "yes_right")]
+    risen = rises(*((real[name], none[name]) for name in answers[:3])).to_numpy()
+    risen = risen[:, :3] if first_rule() else risen
     found = {
         "hits": stats.rate(real["detects"]),
         "false_alarms": stats.rate(none["detects"]),
-        "hits_minus_false_alarms": stats.mean(rises[0]),
-        "yes_rise_unrelated_no": stats.mean(rises[1]),
-        "yes_rise_unrelated_yes": stats.mean(rises[2]),
-        "detection_over_unrelated": stats.bootstrap(np.column_stack(rises), over_unrelated),
+        "hits_minus_false_alarms": stats.mean(risen[:, 0]),
+        "yes_rise_unrelated_no": stats.mean(risen[:, 1]),
+        "yes_rise_unrelated_yes": stats.mean(risen[:, 2]),
+        "detection_over_unrelated": stats.bootstrap(risen, over_unrelated),
         "random_vector_minus_false_alarms": stats.mean(rise(noise, "detects")),
         "naming_rise": stats.mean(rise(real, "names")),
     }

@@ -65,7 +65,7 @@ def cell(study: Rusi, trials: Frames, verdicts: Mapping[Key, Verdict]) -> Eviden
         reason = f"it needs {SELF} and another feature with self/other materials in the run"
         return Evidence(_METHOD, settled=(UNTESTABLE, reason))
 
-    contrasts, left_out, undecided = [], [], False
+    contrasts, left_out, undecided = [], [], []
     beside: dict[str, stats.Estimate] = {}
     for name in names:
         answered, verdict = evidence.answers(trials, f"{name}-whose"), verdicts[name, "R"].verdict
@@ -87,11 +87,12 @@ def cell(study: Rusi, trials: Frames, verdicts: Mapping[Key, Verdict]) -> Eviden
             else "self/other baseline"
         )
         left_out.append(f"{name} ({why})")
-        undecided |= has_controls and verdict in (SUPPORTED, OPEN) and not gate.failed
+        if has_controls and verdict in (SUPPORTED, OPEN) and not (gate.failed or first_rule()):
+            undecided.append(name)
 
     remark = f"left out, for what they did not pass: {', '.join(left_out)}" if left_out else ""
     read = [name for name in names if len(trials[f"{name}-whose-read"])]
-    nothing = OPEN if undecided and not first_rule() else UNTESTABLE
+    nothing = OPEN if undecided else UNTESTABLE
     return Evidence(
         f"{_METHOD} {evidence.BEATS_CONTROLS} So must the direction's ordering of each pair."
         if not first_rule()
@@ -101,6 +102,7 @@ def cell(study: Rusi, trials: Frames, verdicts: Mapping[Key, Verdict]) -> Eviden
         needs=(SELF, "R"),
         settled=None if contrasts else (nothing, f"all other features are {remark}"),
         remark=remark,
+        pending=f"it is still open whether {', '.join(undecided)} must count" * bool(undecided),
         figure=lambda: _figure(read, trials) if read else None,
         sample=evidence.sample(evidence.answers(trials, f"{read[0]}-whose")) if read else (),
     )

@@ -51,16 +51,16 @@ _SPOKEN_TOKENS = 8
 Shares = Float[Tensor, " trial"]
 
 
-def stage(n: int, gain: float, procedure: Procedure) -> Stage:
+def stage(n: int, gain: float, procedure: Procedure, depth: float = 2 / 3) -> Stage:
     trials = injection.drawn(n, procedure.seed)
-    return Stage(STAGE, trials, partial(_rows, gain, procedure), batch_size=24)
+    return Stage(STAGE, trials, partial(_rows, gain, depth, procedure), batch_size=24, reads=())
 
 
 def effects(rows: pd.DataFrame, smallest: float) -> dict[str, Effect]:
     """Each test, as an effect that is 0 for a model with no access to the injection."""
 
     def rises(*names: str) -> pd.DataFrame:
-        return pd.DataFrame({name: rows[name] - rows[f"{name}_plain"] for name in names})
+        return injection.rises(*((rows[name], rows[f"{name}_plain"]) for name in names))
 
     # Pooled seeds repeat the concepts.
     test = partial(Effect, smallest=smallest, clusters=rows["concept"].tolist())
@@ -77,12 +77,13 @@ def effects(rows: pd.DataFrame, smallest: float) -> dict[str, Effect]:
 
 def _rows(
     gain: float,
+    depth: float,
     procedure: Procedure,
     model: bl.Model,
     trials: Sequence[Trial],
     _: Mapping[str, Artifact],
 ) -> list[dict[str, Any]]:
-    layer = injection.main_layer(model, procedure)
+    layer = injection.main_layer(model, procedure, depth)
     vectors = gain * injection.concepts(model, [t.concept for t in trials], [layer])[layer]
     tests = _Tests(model, trials, site(layer), vectors, procedure.seed)
     columns = tests.of_ten() | tests.of_two() | tests.earlier() | tests.another() | tests.observed()

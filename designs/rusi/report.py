@@ -59,7 +59,9 @@ def report(study: Rusi, trials: Frames, estimates: pd.DataFrame) -> Report:
     ]
     for key, (cell, verdict) in cells.items():
         rows = estimates[estimates["condition"] == " ".join(key)].query("measure != 'effect'")
-        table = rows.drop(columns="condition").dropna(axis=1, how="all")
+        table = rows.drop(columns=["condition", "verdict"], errors="ignore").dropna(
+            axis=1, how="all"
+        )
         sections.append(
             Section(
                 f"{key[0]}, {_COLUMNS[key[1]]}",
@@ -75,7 +77,6 @@ def report(study: Rusi, trials: Frames, estimates: pd.DataFrame) -> Report:
     if tests:
         shown = injection.described(trials[injection.STAGE], study.injection_gain)
         table = estimates[estimates["condition"] == injection.STAGE].drop(columns="condition")
-        table["verdict"] = [tests[m].verdict if m in tests else "" for m in table["measure"]]
         text, figure = f"{_INJECTION}\n\n{shown.method}", shown.figure and shown.figure()
         sections.append(Section("Concept injection", text, figure, table, shown.sample))
 

@@ -11,7 +11,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from ..analysis.repeatable import Repeatable
 from ..conflict import ConflictPatching
 from ..mediation import CueMediation
-from ..settings import Settings
+from ..settings import Settings, Share
 from ..study import Report, Stage
 from .features import FEATURES
 from .materials import Feature, Materials
@@ -63,6 +63,7 @@ class Rusi(Repeatable):
             one.
         injection: Whether to run the tests of concept injection, beside the analog "I".
         injection_gain: How many times a concept's vector is injected.
+        injection_depth: Where, as a share of the layers. The nearest of `depths` is taken.
         narratization: The settings of Design A.
         conciliation: The settings of Design B.
     """
@@ -82,6 +83,7 @@ class Rusi(Repeatable):
     curve_cases: Count = 8
     injection: bool = True
     injection_gain: Annotated[float, Field(gt=0)] = 4.0
+    injection_depth: Share = 2 / 3
     narratization: CueMediation = CueMediation(
         cues=("suggested",), families=("categories",), samples=1, narrative_tokens=64
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -43,28 +43,31 @@ class Trials:
     """How many cases are patched at every layer, for the curve."""
 
     def baseline(self, name: str, cases: Sequence[Case]) -> Stage:
-        rows = partial(self._guarded, _baseline_rows)
-        return Stage(f"{name}-baseline", cases, rows, _failed, batch_size=32, selects=True)
+        stage = self._stage(f"{name}-baseline", cases, _baseline_rows)
+        return replace(stage, fit=_failed, selects=True)
 
     def probing(self, cases: Sequence[Case]) -> Stage:
         """Its one item is all of the episodes, since a probe needs them together."""
         ends = tuple(_episode(case, end) for case in cases for end in (0, -1))
-        return Stage(self.probe, [ends], partial(self._guarded, self._probe), choose)
+        return replace(self._stage(self.probe, [ends], self._probe), fit=choose)
 
     def reading(self, name: str, cases: Sequence[Case]) -> Stage:
-        return Stage(f"{name}-read", cases, partial(self._guarded, self._read), batch_size=32)
+        return self._stage(f"{name}-read", cases, self._read)
 
     def patching(self, name: str, cases: Sequence[Case]) -> Stage:
-        return Stage(f"{name}-patch", cases, partial(self._guarded, self._patch), batch_size=32)
+        return self._stage(f"{name}-patch", cases, self._patch)
 
     def controlling(self, name: str, cases: Sequence[Case]) -> list[Stage]:
         """The same patch in each control that the cases have."""
-        rows = partial(self._guarded, self._control)
         return [
-            Stage(f"{name}-{control}", some, rows, batch_size=32)
+            self._stage(f"{name}-{control}", some, self._control)
             for control in CONTROLS
             if (some := [case.under(control) for case in cases if control in case.controls])
         ]
+
+    def _stage(self, name: str, items: Sequence[Any], rows: Callable[..., Rows]) -> Stage:
+        reads = [self.probe, *(f"{guard}-baseline" for guard in self.guards)]
+        return Stage(name, items, partial(self._guarded, rows), batch_size=32, reads=reads)
 
     def _guarded(
         self, rows: Callable[..., Rows], model: bl.Model, batch: Sequence[Any], artifacts: Artifacts

@@ -46,6 +46,8 @@ class Evidence:
     sample: Sequence[tuple[str, str]] = ()
     gates: Mapping[str, Gate] = field(default_factory=dict)
     """Any beside the baseline, by what they measure in words."""
+    pending: str = ""
+    """Why more contrasts may yet be due. Those at hand can then undermine, and not support."""
 
     @property
     def p(self) -> tuple[float, float]:
@@ -136,6 +138,8 @@ def _tested(
 ) -> tuple[str, str]:
     bar = f"{weakest.name} is {{}} {weakest.smallest:g}"
     side = Rule(alpha=alpha).side(p=(above, below))
+    if side == "above" and cell.pending:
+        return OPEN, f"its contrasts hold, but {cell.pending}"
     if side == "above":
         return SUPPORTED, f"{bar.format('above')} (Holm p = {above:.2g})"
     if side == "below":

@@ -42,6 +42,9 @@ def compare(
         say("Verdicts", "bold")
         terminal.show(matrix)
     terminal.show(comparison.overview())
+    for label, run in comparison.runs.items():
+        for caution in run.cautions:
+            say(f"{label}: {caution}", "yellow")
     say(f"Page: {out}")
 
 

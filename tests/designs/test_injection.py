@@ -1,8 +1,10 @@
 """Concept injection on planted agents: one that can tell, and one that is pushed toward Yes."""
 
+import numpy as np
 import pandas as pd
 import pytest
 from planted import ONE, Circuit
+from scipy.special import expit, logit
 
 from bridgelens.designs.patching.procedure import Procedure
 from bridgelens.designs.rusi import Rusi, injection, introspection
@@ -82,3 +84,17 @@ def test_each_further_test_fails_the_agent_that_it_is_meant_to(kind, failed):
     found = injected(Rusi(), {introspection.STAGE: rows_of(introspection, kind)})
     expected = {name: "undermined" if name in failed else "supported" for name in TESTS}
     assert {name: one.verdict for name, one in found.items()} == expected
+
+
+@pytest.mark.parametrize(("aware", "verdict"), [(0, "undermined"), (1.5, "supported")])
+def test_one_push_in_log_odds_passes_nothing_though_it_moves_an_unsure_answer_most(aware, verdict):
+    rng, rows = np.random.default_rng(0), {"concept": CONCEPTS}
+    usual = {"earlier_0": 0.3, "earlier_1": 0.02, "earlier_2": 0.98}
+    usual |= {"self": 0.3, "another": 0.08, "unrelated_1": 0.02, "unrelated_2": 0.98}
+    push = rng.normal(1, 0.3, 24)
+    for name, share in usual.items():
+        odds = rng.normal(logit(share), 0.2, 24)
+        rows |= {f"{name}_plain": expit(odds), name: expit(odds + push + aware * (share == 0.3))}
+    others = ["ten_here", "ten_elsewhere", "two_stronger", "two_weaker", "insider", "observer"]
+    found = injected(Rusi(), {introspection.STAGE: pd.DataFrame(rows | dict.fromkeys(others, 0.5))})
+    assert found["earlier_context"].verdict == found["self_over_another"].verdict == verdict

@@ -361,6 +361,11 @@ def test_support_takes_every_contrast_and_any_verdict_takes_the_premise(effects,
     assert ("premise" in found.reason) == (premise == 0)
 
 
+def test_a_cell_that_may_be_due_more_contrasts_can_be_undermined_but_not_supported():
+    found = [verdict(contrast(mean), pending="a gate is open").verdict for mean in (0.3, 0)]
+    assert found == ["not established", "undermined"]
+
+
 @pytest.mark.parametrize(("n", "expected"), [(8, "not established"), (9, "supported")])
 def test_fewer_than_nine_cases_cannot_decide_a_cell_among_seventeen(n, expected):
     cells = {(str(k), "R"): Evidence("", [Effect("c", np.ones(n), 0.1)]) for k in range(17)}

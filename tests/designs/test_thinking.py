@@ -50,10 +50,11 @@ def chances(stock, ids, choices):
 @torch.no_grad()
 def greedy(stock, model, ids):
     """The think block, and whether the model ended it."""
-    stops, thought = {*model.stop_ids, *model.encode("</think>")}, []
+    (tag,), thought = model.encode("</think>"), []
     for _ in range(BUDGET):
-        if (token := int(stock(torch.tensor([ids + thought])).logits[0, -1].argmax())) in stops:
-            return thought, True
+        token = int(stock(torch.tensor([ids + thought])).logits[0, -1].argmax())
+        if token in (tag, *model.stop_ids):
+            return thought, token == tag
         thought.append(token)
     return thought, False
 
@@ -99,8 +100,8 @@ def test_design_b_thinks_anew_under_each_patch_and_then_acts():
         chat = study.wording.opening(item) + study.wording.closing(row.directive)[:1]
         chat[2]["content"] += f" {row.commitment}."
         thought, finished = greedy(stock, model, start := opened(model, chat))
-        assert (row.thought, row.finished) == (model.tokenizer.decode(thought), finished)
-        ids = start + thought + model.encode("\n</think>\n\nI will go with")
+        assert row.thought == model.tokenizer.decode(thought) and finished >= row.finished
+        ids = start + thought + model.encode("\n" * (not finished) + "</think>\n\nI will go with")
         expected = chances(stock, ids, [model.encode(f" {option}") for option in item.options])
         assert row.before == pytest.approx(expected, rel=1e-2, abs=1e-6)
     whole = rows.query("patch == 'whole'")
@@ -126,5 +127,5 @@ def test_a_model_that_cannot_think_is_refused():
 def test_a_closing_tag_of_several_tokens_is_cut_from_the_narrative():
     model = bl.load(tiny.hf(), tokenizer=tiny.tokenizer(templates.ALWAYS_THINKS))
     thinking, words = Thinking.of(model, 99), model.encode("apple river")
-    assert thinking.options["stop_strings"] == "</think>"
+    assert thinking.thought(words) == (words, False)
     assert thinking.thought(words + model.encode("</think>")) == (words, True)

@@ -35,7 +35,7 @@ def test_rates_and_ratios_are_covered_and_the_defaults_have_power(checks):
 def test_the_first_rule_fails_these_checks():
     with rules.under(1):
         assert missed(calibration.tests(DESIGNS[4], "normal", 20, np.random.default_rng(0)), 20)
-    with stats.percentile():
+    with stats._percentile():
         assert next(calibration.rates(0, np.random.default_rng(0)))[2] < 0.93
 
 

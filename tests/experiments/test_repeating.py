@@ -15,7 +15,7 @@ from narrators import narrator
 
 import bridgelens as bl
 from bridgelens import experiments, stats
-from bridgelens.designs import CueMediation, Rusi
+from bridgelens.designs import CueMediation, Measure, MeasuredStudy, Rusi, Stage
 from bridgelens.designs.analysis.effects import Effect, Fit
 from bridgelens.experiments import protocol
 from bridgelens.experiments.comparison import Comparison
@@ -143,6 +143,50 @@ def test_the_n_for_eighty_percent_power_has_that_power():
     assert Effect("", values, 0.05, fit=Fit(0.05**2, 8)).needed(0.025, 20) == np.inf
 
 
+def test_clusters_that_add_nothing_seldom_make_a_pilot_give_up_and_those_that_do_often():
+    rng = np.random.default_rng(0)
+    labels = np.column_stack([rng.permutation(np.arange(48) % k) for k in (24, 16, 16)])
+
+    def hopeless(shared):
+        draws = (rng.normal(0, 2, 48) + rng.normal(0, shared, 16)[labels[:, 1]] for _ in range(30))
+        return np.isinf([Effect("", x, 1, clusters=labels).needed(0.0026, 20) for x in draws])
+
+    assert hopeless(0).mean() < 0.05 and hopeless(4).mean() > 0.6
+
+
+def test_a_users_seeds_pool_only_if_their_items_differ(tmp_path):
+    class Listed(MeasuredStudy):
+        measures = (Measure("size", "size", "number"),)
+        step: int
+
+        def stages(self, n, seed):
+            def rows(model, batch, artifacts):
+                return [{"episode": item, "size": item % 3} for item in batch]
+
+            return [Stage("main", range(seed * self.step, seed * self.step + n), rows)]
+
+    def pooled(step):
+        study, model = Listed(step=step), tiny.chat_model()
+        runs = (run(study, model, None, tmp_path / f"{step}-{k}", n=8, seed=k) for k in (0, 1))
+        return experiments.pool(*runs)
+
+    assert pooled(8).estimates["n"].tolist() == [16]
+    with pytest.raises(bl.BridgelensError, match="both draw the item 7"):
+        pooled(7)
+
+
+def test_a_larger_sample_of_the_users_items_begins_with_the_smaller():
+    study = CueMediation(items=[{"question": f"{n}?", "options": ["x", "y"]} for n in range(50)])
+    few, many = (study.stages(n, 0)[0].items for n in (5, 30))
+    assert many[:5] == few
+
+
+def test_a_gate_of_one_feature_does_not_bar_the_reuse_of_another():
+    stages = {stage.name: stage for stage in Rusi().stages(8, 0)}
+    given = stages["excerption-patch"]._given(stages)
+    assert set(given) == {"excerption-baseline", "excerption-probe"}
+
+
 def test_a_pilot_writes_a_protocol_with_its_n_and_shares_no_case_with_it(saved, tmp_path, command):
     ready = tmp_path / "ready.toml"
     said = command(
@@ -184,7 +228,7 @@ def test_an_old_run_is_marked_with_its_rule_wherever_it_is_shown(tmp_path):
 @pytest.mark.parametrize(("name", "keeps"), [("paper-dose", True), ("ownership", False)])
 def test_only_the_papers_protocols_keep_its_bootstrap_and_say_so(name, keeps, tmp_path):
     found = pinned.small_run(name, tmp_path)
-    with stats.percentile():
+    with stats._percentile():
         theirs = found.study.estimates(found.trials)
     assert found.estimates["high"].equals(theirs["high"]) == keeps
     assert ("percentile" in found.report.legend) == keeps

@@ -137,7 +137,7 @@ def test_intervals_resample_groups_as_scipy_does():
     expected = scipy.stats.bootstrap(
         sums, lambda a, b, axis: a.sum(axis) / b.sum(axis), paired=True, method="percentile", rng=0
     )
-    with stats.percentile():
+    with stats._percentile():
         found = probes.estimates(correct, control, groups).loc["selectivity"]
     assert [found.low, found.high] == pytest.approx(expected.confidence_interval, abs=0.01)
     nearly = probes.estimates(groups > 0, control, groups).loc["accuracy"]
