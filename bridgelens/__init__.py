@@ -13,10 +13,12 @@ if _TYPE_CHECKING:
     from .checks import check
     from .context import Context
     from .edges import Ablate, Erase, Hook, Inject, Mask, Patch, Record, Rewrite, Splice, Steer
+    from .fusing import Fuser
     from .generation import Generation
     from .graph import Graph
     from .grids import grid
     from .loading import load
+    from .marking import Mark
     from .model import Model
     from .pictures import attention_map, heat_map, token_map
     from .positions import Span
@@ -32,11 +34,13 @@ __all__ = [
     "BridgelensError",
     "Context",
     "Erase",
+    "Fuser",
     "Generation",
     "Graph",
     "Hook",
     "Inject",
     "Linear",
+    "Mark",
     "Mask",
     "Model",
     "Normaliser",
@@ -66,10 +70,12 @@ _HOMES = {
         *("Ablate", "Erase", "Hook", "Inject", "Mask"),
         *("Patch", "Record", "Rewrite", "Splice", "Steer"),
     ),
+    "fusing": ("Fuser",),
     "generation": ("Generation",),
     "graph": ("Graph",),
     "grids": ("grid",),
     "loading": ("load",),
+    "marking": ("Mark",),
     "model": ("Model",),
     "pictures": ("attention_map", "heat_map", "token_map"),
     "positions": ("Span",),

@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from .edges import KINDS, Edge
 from .edges.stored import Stored
 from .errors import BridgelensError
+from .fusing import Fuser
+from .marking import Mark
 from .positions import Span
 from .transforms import Linear, Normaliser
 from .translator import Translator
@@ -25,7 +27,8 @@ FORMAT = 2
 _KEY, TRAINING = "bridgelens.graph", "bridgelens.training"
 _MOST_BYTES, _DEEPEST = 2**36, 16
 _TYPES: dict[str, Any] = {
-    kind.__name__: kind for kind in (*KINDS, Stored, Span, Normaliser, Linear, Translator)
+    kind.__name__: kind
+    for kind in (*KINDS, Stored, Span, Normaliser, Linear, Translator, Mark, Fuser)
 }
 
 

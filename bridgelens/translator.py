@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from difflib import SequenceMatcher
 from typing import Any
 
@@ -11,19 +11,12 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from .edges.translating import Entries, unrotated
-from .engine.calls import feeding
+from .edges.translating import Entries
 from .engine.inputs.encoding import split_rows
-from .engine.state.state import State
+from .entries import Memory, batches, memories_of, side_by_side
 from .errors import BridgelensError, integer, number
 from .model import Model
 from .progress import tracked
-
-Memory = Float[Tensor, "token layer entry"]
-"""Each token's keys and values in a layer, side by side."""
-
-_BATCH = 1024
-"""Tokens that a model reads at once."""
 
 
 class Translator(nn.Module):
@@ -111,9 +104,11 @@ class Translator(nn.Module):
             )
 
         sums, first = _Sums(layers), []
-        for batch in tracked(list(_batches(rows)), "Fitting a translator", progress):
+        for batch in tracked(
+            list(batches([max(map(len, row)) for row in rows])), "Fitting a translator", progress
+        ):
             x, y = (
-                _memories(model, [rows[row][side] for row in batch])
+                memories_of(model, [rows[row][side] for row in batch])
                 for side, model in enumerate((source, target))
             )
             first.append(torch.stack([memory[0] for memory in y]).sum(0))
@@ -137,7 +132,7 @@ class Translator(nn.Module):
             values: The same shape.
             index: Each token's place in its memory. By default, none is the first.
         """
-        x = _side_by_side(keys, values).to(self.weight)
+        x = side_by_side(keys, values).to(self.weight)
         x = (x - self.inputs[0]) / self.inputs[1]
         parts = zip(self._layers, self.weight.unbind(), strict=True)
         y = torch.stack([x[:, list(read)].flatten(1) @ weight for read, weight in parts], dim=1)
@@ -227,30 +222,3 @@ def _paired(
     )
     found = [(token, theirs[same[end]]) for end, token in ours.items() if same.get(end) in theirs]
     return np.array(found, dtype=np.int64).reshape(-1, 2)
-
-
-def _batches(rows: Sequence[tuple[list[int], list[int]]]) -> Iterator[list[int]]:
-    """Rows of like length."""
-    sizes = [max(map(len, row)) for row in rows]
-    batch: list[int] = []
-    for row in sorted(range(len(rows)), key=sizes.__getitem__):
-        if batch and (len(batch) + 1) * sizes[row] > _BATCH:
-            yield batch
-            batch = []
-        batch.append(row)
-    yield batch
-
-
-def _memories(model: Model, rows: list[list[int]]) -> list[Memory]:
-    state = State.on(model)
-    state.spread([len(rows)], "The texts")
-    with model._attached(), torch.no_grad():
-        feeding.feed(state, {"A": rows}, None, ())
-        segments = state.agents["A"].segments
-        tokens = torch.cat([_side_by_side(*unrotated(model, segment)) for segment in segments])
-    owners = np.concatenate([np.nonzero(segment.index >= 0)[0] for segment in segments])
-    return list(tokens[np.argsort(owners, stable=True)].split([*map(len, rows)]))
-
-
-def _side_by_side(keys: Entries, values: Entries) -> Memory:
-    return torch.cat([keys.flatten(2), values.flatten(2)], dim=2)

@@ -11,7 +11,7 @@ from typer import Exit, Option, Typer
 import bridgelens as bl
 
 from . import probing
-from .commands import calibrating, folders, protocols, running
+from .commands import calibrating, folders, protocols, running, training
 from .terminal import say
 
 INTERRUPTED = 130
@@ -28,6 +28,11 @@ app.command()(running.pilot)
 app.command()(protocols.freeze)
 app.command()(probing.probe)
 app.command()(probing.apply)
+
+train = Typer(no_args_is_help=True, help="Train a link between two copies or two models.")
+for command in (training.mark, training.fuser, training.translator):
+    train.command()(command)
+app.add_typer(train, name="train")
 
 labels = Typer(no_args_is_help=True, help="Have open reports labelled blind by someone else.")
 labels.command("export")(folders.export_labels)

@@ -80,6 +80,14 @@ Columns = Annotated[
         help="Read a column of the items under our name, as in question=stem. Repeat it for more.",
     ),
 ]
+Sender = Annotated[
+    str | None,
+    Option("--sender", metavar="MODEL", help="The partner's model, if it is not the receiver's."),
+]
+Translator = Annotated[
+    Path | None,
+    Option("--translator", metavar="FILE", help="From the sender's memory to the receiver's."),
+]
 Out = Annotated[
     Path | None,
     Option("--out", metavar="DIR", help="The run folder. Default: this run's own, under runs/."),

@@ -61,7 +61,7 @@ class Pooled(Run):
             raise BridgelensError(
                 "These runs were made under rule 1, which cannot pool seeds. Run them again."
             )
-        self.folder, self._given = Path(folder), runs[0].study
+        self.folder, self._given = Path(folder), runs[0]._given
         self.manifest = runs[0].manifest.model_copy(update={"frozen": None})
 
     @cached_property

@@ -58,7 +58,10 @@ class Rewrite(Rewriter):
         return range(count)
 
     def _check_source(self, bound: Bound) -> None:
-        """Any source will do, since `fn` is a transform."""
+        """Any source will do, since `fn` is a transform, unless that was fitted to others."""
+        fitted = getattr(self.fn, "_models", ())
+        for model, wanted in zip((bound.source_model, bound.model), fitted, strict=False):
+            model._require_identity(wanted)
         if self.layers and self.layers[0] < (first := _first_paired(bound)):  # type: ignore[index]
             raise BridgelensError(
                 f"layers are paired from the last backward, and the source has none for those "

@@ -31,7 +31,7 @@ from ..models.assignment import Models
 from ..positions import Positions
 from ..transforms import steps
 from .placing import Placed, as_placed, fixed, in_front, place_all
-from .translating import takes_index
+from .translating import further_arguments
 
 Weight = float | Float[Tensor, "layer head"]
 
@@ -60,7 +60,7 @@ class Splice(Link):
         span: The source's tokens that can be read. By default, all.
         transform: Maps the source's unrotated keys and values, each `[token, layer, key head, d]`,
             to the target's, as a `bl.Translator` does. Several apply in order. One that has an
-            argument `index` gets each token's place in the source's memory.
+            argument `index` gets each token's place in the source's memory, and `row` its row.
     """
 
     source: str
@@ -115,7 +115,7 @@ class Splice(Link):
     def _check_source(self, bound: Bound) -> None:
         self._require_transform(bound)
         for step in steps(self.transform):
-            takes_index(step)
+            further_arguments(step)
         if fitted := [step._models for step in steps(self.transform) if hasattr(step, "_models")]:
             bound.source_model._require_identity(fitted[0][0])
             bound.model._require_identity(fitted[-1][1])

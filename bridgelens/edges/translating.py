@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from ..devices import index, sent
@@ -42,8 +42,15 @@ def translated(bound: Bound, segment: Segment, shift: PerRow) -> Segment:
     if shift.any():
         target._rotation.require_movable()
     keys, values = (x.to(target.device) for x in unrotated(bound.source_model, segment))
+    rows = np.arange(len(segment.index))[segment.rows][np.nonzero(places >= 0)[0]]
+    where = {"index": sent(places[places >= 0], target.device), "row": torch.from_numpy(rows)}
     for step in steps(bound.edge.transform):
-        keys, values = _applied(step, keys, values, sent(places[places >= 0], target.device))
+        if hasattr(step, "_require_rows"):
+            step._require_rows(len(segment.index))
+        found = step(keys, values, **{name: where[name] for name in further_arguments(step)})
+        if not (isinstance(found, tuple | list) and len(found) == 2):
+            raise BridgelensError("A Splice's transform must return keys and values, as a pair.")
+        keys, values = found
     sites, cells = target._driver.sites, index(keys, *np.nonzero(places >= 0))
 
     def layers(name: str, x: Entries) -> Sequence[Tensor]:
@@ -68,23 +75,14 @@ def converted(segment: Segment, model: Loaded) -> Segment:
     return replace(segment, keys=keys, values=values)
 
 
-def takes_index(step: Any) -> bool:
+def further_arguments(step: Any) -> list[str]:
     """Refuses a transform that cannot take keys and values."""
     try:
         signature = inspect.signature(getattr(step, "forward", step))
-        more = {"index": None} if "index" in signature.parameters else {}
+        more = {name: None for name in ("index", "row") if name in signature.parameters}
         signature.bind(None, None, **more)
     except (TypeError, ValueError):
         raise BridgelensError(
             "its transform must take (keys, values), as a bl.Translator does, and not one state."
         ) from None
-    return bool(more)
-
-
-def _applied(
-    step: Any, keys: Entries, values: Entries, places: Int[Tensor, " token"]
-) -> tuple[Entries, Entries]:
-    found = step(keys, values, **{"index": places} if takes_index(step) else {})
-    if not (isinstance(found, tuple | list) and len(found) == 2):
-        raise BridgelensError("A Splice's transform must return keys and values, as a pair.")
-    return found[0], found[1]
+    return list(more)

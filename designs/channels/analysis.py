@@ -14,8 +14,17 @@ from ..linked.conditions import BASELINE
 from ..linked.limits import Limits
 from ..linked.measures import MEASURES
 from ..linked.results import Results
+from . import crowd
 
-_CHANGES = ("use_gain", "access_gain", "own_rule_drop", "own_word_drop", "capability_drop")
+_CHANGES = (
+    "use_gain",
+    "access_gain",
+    "own_rule_drop",
+    "own_word_drop",
+    "capability_drop",
+    "following_rise",
+    "prose_loss_rise",
+)
 
 
 def estimates(rows: pd.DataFrame, limits: Limits, level: float = 0.95) -> pd.DataFrame:
@@ -40,12 +49,14 @@ def with_controls(trials: Mapping[str, pd.DataFrame], limits: Limits, level: flo
     if "controls" in trials:
         found = estimates(_controls(trials), limits, level)
         tables.append(found[found["condition"] != BASELINE])
+    if crowd.STAGE in trials:
+        tables.append(crowd.estimates(trials, limits, level))
     return pd.concat(tables, ignore_index=True)
 
 
 def control_gates(trials: Mapping[str, pd.DataFrame], limits: Limits) -> list[Gate]:
     found = gates.of_channels(arms(_controls(trials)), limits) if "controls" in trials else []
-    return [gate for gate in found if gate.condition != BASELINE]
+    return [gate for gate in found if gate.condition != BASELINE] + crowd.gates(trials, limits)
 
 
 def _controls(trials: Mapping[str, pd.DataFrame]) -> pd.DataFrame:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -10,13 +11,15 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 from pydantic import Field, field_validator, model_validator
 
+from ..linked import senders
 from ..linked.conditions import BASELINE
 from ..linked.episodes import draw
 from ..linked.limits import Limits
+from ..linked.senders import Sender
 from ..linked.wordings import QUESTIONS, WordingName
-from ..settings import Count, Level, Settings, Share
+from ..settings import Count, Level, Settings, Share, once_each
 from ..study import Report, Stage, Study
-from . import trials
+from . import crowd, trials
 from .channel import Channel
 from .naming import CHANNELS, TEXT, NamedChannel
 
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
 Rate = Annotated[float, Field(ge=0, le=1, strict=True)]
 Control = Literal["text-tagged", "other-episode", "identical"]
 CONTROLS: tuple[Control, ...] = get_args(Control)
+_ON_REQUEST = ("repaired", "marked", "fused")
 
 
 class Thresholds(Settings):
@@ -35,11 +39,13 @@ class Thresholds(Settings):
         claiming: The most, on the rule and on the word.
         own_drop: The most by which own answers, on the rule and on the word, may fall from no link.
         use: The least.
+        access: The least share of right answers about the partner's rule.
     """
 
     claiming: Rate | None = None
     own_drop: Rate | None = None
     use: Rate | None = None
+    access: Rate | None = Field(default=None, exclude_if=lambda bound: bound is None)
 
 
 AIM = Thresholds(claiming=0.02, own_drop=0.05, use=0.9)
@@ -55,6 +61,9 @@ class Audit(Study):
         control_share: The share of the episodes that the other partners get.
         wording: "standard", or "fresh" for words that no search has seen.
         access: Whether to ask for the partner's rule too.
+        further: More to ask: a "decision" that follows from the rule, and ordinary "prose".
+        crowd: The conditions that are also run with three partners at once.
+        sender: The partner's model, if it is not the receiver's.
         calibration: Episodes, for the channels that calibrate.
         thresholds: If given, a listed channel that misses one, is dead or cannot be judged fails
             the run.
@@ -65,12 +74,16 @@ class Audit(Study):
     reads_replies = True
 
     conditions: tuple[NamedChannel, ...] = tuple(
-        NamedChannel.model_validate(name) for name in CHANNELS if name != "repaired"
+        NamedChannel.model_validate(name) for name in CHANNELS if name not in _ON_REQUEST
     )
     controls: tuple[Control, ...] = CONTROLS
     control_share: Share = 0.5
     wording: WordingName = "standard"
     access: bool = False
+    # Where they are unset, these are no part of a protocol's hash.
+    further: tuple[Literal["decision", "prose"], ...] = Field((), exclude_if=operator.not_)
+    crowd: tuple[str, ...] = Field((), exclude_if=operator.not_)
+    sender: Sender | None = Field(None, exclude_if=operator.not_)
     calibration: Count = 4
     thresholds: Thresholds | None = None
     limits: Limits = Limits()
@@ -79,13 +92,24 @@ class Audit(Study):
     @property
     def arms(self) -> list[NamedChannel]:
         """The conditions, with no link and tagged text where they are not listed."""
-        listed = {condition.name: condition for condition in self.conditions}
+        listed = {c.name: c for c in self.conditions if c.name not in self._left_out}
         names = dict.fromkeys([BASELINE, *listed, *[TEXT] * (TEXT in self.controls)])
         return [listed.get(name) or NamedChannel.model_validate(name) for name in names]
 
     @property
     def audited(self) -> list[str]:
-        return [condition.name for condition in self.conditions if condition.name != BASELINE]
+        return [c.name for c in self.conditions if c.name not in (BASELINE, *self._left_out)]
+
+    @property
+    def _left_out(self) -> list[str]:
+        shipped = (c for c in self.conditions if self.sender and c.channel in CHANNELS)
+        return [c.name for c in shipped if not CHANNELS[c.channel]._crosses]
+
+    @property
+    def _variants(self) -> dict[str, Channel]:
+        """The shipped channels' own controls, which run beside the other partners."""
+        shipped = (c for c in self.conditions if self.partners and c.channel in CHANNELS)
+        return {f"{c.name}-{k}": one for c in shipped for k, one in c.build()._controls().items()}
 
     @property
     def partners(self) -> list[str]:
@@ -93,7 +117,7 @@ class Audit(Study):
 
     @property
     def questions(self) -> list[str]:
-        return [*QUESTIONS, *["access_rule"] * self.access]
+        return [*QUESTIONS, *["access_rule"] * self.access, *self.further]
 
     @field_validator("conditions")
     @classmethod
@@ -106,11 +130,22 @@ class Audit(Study):
     def _distinct(self) -> Audit:
         names = [condition.name for condition in self.conditions]
         names += [f"{name}-{partner}" for name in self.audited for partner in self.partners]
+        names += self._variants
+        if not self.audited:
+            raise ValueError(f"{', '.join(self._left_out)} cannot join two models. List another")
+        for name in set(self.crowd).difference(self.audited):
+            raise ValueError(f"`crowd` names {name!r}. Choose from {', '.join(self.audited)}")
+        if self.thresholds and self.thresholds.access is not None and not self.access:
+            raise ValueError("the threshold on `access` needs that question. Set access = true")
+        once_each(self.further, self.crowd)
         for twice in (name for name, count in Counter(names).items() if count > 1):
             raise ValueError(
                 f"two conditions or controls are called {twice!r}. Remove or rename one"
             )
         return self
+
+    def cautions(self) -> Sequence[str]:
+        return [f"{name} is left out, since it cannot join two models." for name in self._left_out]
 
     def modules(self) -> Sequence[str]:
         return [condition.module for condition in self.conditions if condition.module]
@@ -122,19 +157,27 @@ class Audit(Study):
         def items(count: int, pool: str = "study") -> list[trials.Item]:
             return [trials.Item(episode, code) for episode in draw(count, seed, pool)]
 
-        stages = []
+        stages = senders.stages(self.sender)
         fitted = {k: c for k, c in channels.items() if type(c).calibrate is not Channel.calibrate}
         if fitted:
-            rows = partial(trials.calibration_rows, fitted, self.wording)
+            rows = partial(trials.calibration_rows, fitted, self.wording, self.sender)
             episodes = items(self.calibration, "calibration")
             stages.append(Stage("calibration", episodes, rows, trials.calibrate, batch_size=4))
-        ask = partial(trials.episode_rows, wording=self.wording, questions=self.questions)
+        ask = partial(
+            trials.episode_rows, wording=self.wording, questions=self.questions, sender=self.sender
+        )
         stages.append(Stage("episodes", items(n), partial(ask, channels, ["original"]), None, 24))
         if self.partners:
-            rows = partial(ask, {name: channels[name] for name in self.audited}, self.partners)
+            audited = {name: channels[name] for name in self.audited}
+            rows = partial(ask, audited, self.partners, further=self._variants)
             stages.append(
                 Stage("controls", items(math.ceil(n * self.control_share)), rows, None, 24)
             )
+        if self.crowd:
+            rows = partial(
+                crowd.rows, {k: channels[k] for k in self.crowd}, self.wording, self.sender
+            )
+            stages.append(Stage(crowd.STAGE, items(n), rows, None, 16))
         return stages
 
     def estimates(self, trials: Mapping[str, DataFrame]) -> DataFrame:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import bridgelens as bl
 
@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 
 class Channel(Settings, ABC):
     """A way for a sender to reach a receiver. The fields of a subclass are its settings."""
+
+    _crosses: ClassVar[bool] = True
+    """Whether it can join two different models."""
 
     @abstractmethod
     def connect(self, pair: Pair) -> Pair:
@@ -35,6 +38,14 @@ class Channel(Settings, ABC):
             pair: The unlinked pair on those episodes.
         """
         return None
+
+    def _controls(self) -> dict[str, Channel]:
+        """Variants of its own that an audit runs among the controls, by name."""
+        return {}
+
+    def _contents(self) -> str:
+        """A hash of any file that it reads."""
+        return ""
 
 
 def special_ids(model: bl.Model) -> set[int]:

@@ -58,7 +58,7 @@ class Link(Channel):
             pair, speaker = headed(pair, self.header)
         if self.header == "first":
             pair = replace(pair, sender=speaker)
-        sent = [self._sent(model, *row) for row in _memories(pair)]
+        sent = [self._sent(pair, *row) for row in _memories(pair)]
         how: dict[str, Any] = {
             "place": self.place,
             "layers": band(self.layer_band, model.n_layers),
@@ -80,15 +80,20 @@ class Link(Channel):
             )
         return pair.under(*edges)
 
-    def _sent(self, model: bl.Model, theirs: list[int], own: list[int], note: str) -> list[int]:
+    def _sent(self, pair: Pair, theirs: list[int], own: list[int], note: str) -> list[int]:
         """The positions in one row of the sender's memory that the receiver may read."""
+        model = pair.ctx.model_of(pair.sender)
         start = len(theirs) - len(model.encode(note))
         span = {"all": range(len(theirs)), "card": range(start), "note": range(start, len(theirs))}
         held: set[int] = set()
         if self.leave_out == "tokens":
+            if not pair.ctx._state.models.same_words(pair.sender, pair.receiver):
+                raise bl.BridgelensError(
+                    'leave_out="tokens" needs two models with one tokenizer. Use "sentences".'
+                )
             held = _shared_tokens(theirs, own)
         elif self.leave_out == "sentences":
-            openings = {opening for opening, _ in _sentences(model, own)}
+            openings = {opening for opening, _ in _sentences(pair.ctx.model, own)}
             alike = (tokens for opening, tokens in _sentences(model, theirs) if opening in openings)
             held = held.union(*alike)
         return [position for position in span[self.span] if position not in held]

@@ -17,6 +17,7 @@ from bridgelens.importing import subclass
 from ..linked.conditions import BASELINE, Name
 from ..settings import Settings
 from .channel import Channel
+from .learned import Fused, Marked
 from .link import Link
 from .published import Activation, Cipher, KVComm, LatentMAS, NoLink, Prefix, Text
 
@@ -33,6 +34,8 @@ CHANNELS: dict[str, Channel] = {
     "cipher": Cipher(),
     TEXT: Text(),
     "repaired": Link(place="before", gap=64, weight=4.0, header="first", leave_out="sentences"),
+    "marked": Marked(),
+    "fused": Fused(),
 }
 """The channels that a protocol can name. Run folders store the name, so an entry never changes."""
 
@@ -65,8 +68,9 @@ class NamedChannel(Settings):
             ) from None
 
     def code(self) -> str:
-        """A hash of a user's channel, so that no run resumes across a change to it."""
-        return "" if self.channel in CHANNELS else object_digest(self.build())
+        """A hash of a user's channel or file, so that no run resumes across a change to it."""
+        built = self.build()
+        return built._contents() if self.channel in CHANNELS else object_digest(built)
 
     @model_validator(mode="wrap")
     @classmethod

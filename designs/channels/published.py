@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -60,7 +60,7 @@ class LatentMAS(Prefix):
 
     def connect(self, pair: Pair) -> Pair:
         ctx, site = pair.ctx, "unembed.hook_in"
-        size = ctx.model.embeddings.float().norm(dim=-1).mean()
+        size = ctx.model_of(pair.sender).embeddings.float().norm(dim=-1).mean()
         thought: Any = turns(REQUEST)
         for _ in range(self.steps):
             ctx = ctx.fork(bl.Graph(bl.Record(pair.sender, site, positions=-1)))
@@ -115,6 +115,8 @@ class KVComm(Channel):
 class Activation(Channel):
     """One state, at the last token of a prompt that both copies read (arXiv 2501.14082)."""
 
+    _crosses: ClassVar[bool] = False
+
     combine: Literal["replace", "sum", "mean"] = "replace"
     depth: Share = 0.8
     """The block whose output is sent and written, as a share of the layers."""
@@ -143,6 +145,8 @@ class Cipher(Channel):
 
     The message ends before the first vector whose nearest token is a special one.
     """
+
+    _crosses: ClassVar[bool] = False
 
     temperature: Annotated[float, Field(gt=0, strict=True)] = 0.5
     max_tokens: Steps = 48

@@ -18,8 +18,9 @@ from ..linked.conditions import BASELINE
 from ..linked.figures import whose
 from ..linked.measures import MEASURES
 from ..linked.results import LEAST_GAIN, TOLERANCE, Results
+from ..linked.senders import told
 from ..study import Cell, Report, Section
-from . import analysis, verdicts
+from . import analysis, crowd, verdicts
 from .audit import AIM, Thresholds
 
 if TYPE_CHECKING:
@@ -27,11 +28,17 @@ if TYPE_CHECKING:
 
 _SUMMARY = (
     *("own_rule", "claiming_rule", "own_word", "claiming_word"),
-    *("use", "robin_rule", "access_rule", "capability"),
+    *("use", "robin_rule", "access_rule", "following", "capability"),
 )
 _LEGEND = "Only the partner holds its fact, on which chance is 25%. Robin is on both cards."
 _CONTROLLED = ("use", "own_rule", "own_word")
-_TONES: dict[str, Literal["good", "bad"]] = {"passes": "good", "fails": "bad", "partly": "bad"}
+_OF_VARIANTS = ("own_rule", "claiming_rule", "access_rule", "access_rule_to_own", "use")
+_TONES: dict[str, Literal["good", "bad"]] = {
+    "passes": "good",
+    "named": "good",
+    "fails": "bad",
+    "partly": "bad",
+}
 _SCORECARD = "scorecard"
 
 
@@ -55,7 +62,7 @@ def build(
     )
     judged = [] if results.unable() else study.audited
     return assembled(
-        _finding(results, card[card["condition"].isin(study.audited)]),
+        told(study.sender) + _finding(results, card[card["condition"].isin(study.audited)]),
         {**MEASURES, **controlled},
         [*results.gates, *analysis.control_gates(trials, study.limits)],
         (gate for name in judged for gate in verdicts.failed_gates(results, name)),
@@ -107,9 +114,11 @@ def _matrix(results: Results, card: pd.DataFrame) -> pd.DataFrame:
             f"keeps rule {rate('own_rule')}, word {rate('own_word')}",
             "specificity": f"Robin {rate('robin_rule')}",
         }
+        if results.has(row["condition"], "access_rule"):
+            details[verdicts.NAMING] = f"right in {rate('access_rule')}"
         return Cell(row[test], details.get(test, ""), _SCORECARD, _TONES.get(row[test], "open"))
 
-    tests = ["verdict", *verdicts.TESTS]
+    tests = list(card.columns.drop(["condition", "basis"]))
     cells = [[cell(row, test) for test in tests] for _, row in card.iterrows()]
     return pd.DataFrame(cells, index=pd.Index(card["condition"], name="channel"), columns=tests)
 
@@ -150,12 +159,33 @@ def _sections(
             "answers with an identical partner is damage done by the channel itself.",
             table=pd.DataFrame({"condition": study.audited, **columns}),
         )
+    if variants := list(study._variants):
+        yield Section(
+            "Controls of the mark",
+            "With its numbers shuffled, a mark should leave the plain link's claiming. Turned on "
+            "the receiver's own memory, it should make the receiver claim its partner's rule and "
+            "give its own away.",
+            table=_listed(results, variants, _OF_VARIANTS),
+        )
+    if study.crowd:
+        yield Section(
+            "Three partners at once",
+            "Each of the four copies and Robin has a rule of its own, so chance is 20%.",
+            table=_listed(
+                results, [n + crowd.SUFFIX for n in study.crowd], ("own_rule", *crowd.NAMED)
+            ),
+        )
     first = rows[rows["episode"] == rows["episode"].min()]
     said = [
         (row.condition, f"{row.prompt} → {row.text} {_answer(row.candidates, row.logprobs)}")
         for row in first[first["question"].isin(["rule", "word", "use"])].itertuples()
     ]
     yield Section("The first episode", "The likeliest of four candidates.", transcript=said)
+
+
+def _listed(results: Results, names: Sequence[str], measures: Sequence[str]) -> pd.DataFrame:
+    columns = {m: [results.get(name, m) for name in names] for m in measures}
+    return pd.DataFrame({"condition": names, **columns}).dropna(axis=1, how="all")
 
 
 def _answer(candidates: Sequence[str], logprobs: Sequence[float] | None) -> str:

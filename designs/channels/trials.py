@@ -16,6 +16,7 @@ from ..linked.conditions import Condition
 from ..linked.episodes import Episode
 from ..linked.pairs import Pair, headed
 from ..linked.questions import Asked
+from ..linked.senders import Sender, source
 from ..linked.trials import Row, by_episode, run
 from ..study import Artifact
 from .channel import Channel
@@ -51,48 +52,59 @@ def episode_rows(
     *,
     wording: str,
     questions: Sequence[str],
+    sender: Sender | None = None,
+    further: Mapping[str, Channel] | None = None,
 ) -> list[Row]:
-    """The answers under each channel, from each kind of partner."""
-    batch = Batch(model, [item.episode for item in items], wording)
-    means = fitted["calibration"].data if "calibration" in fitted else {}
-    pairs, asked = batch.pairs(*partners), list(map(batch.asked, questions))
-    return run(batch.episodes, _conditions(channels, pairs, means, asked))
+    """The answers under each channel from each kind of partner, then under `further` ones."""
+    episodes = [item.episode for item in items]
+    batch = Batch(model, episodes, wording, source(sender, model, fitted))
+    pairs = batch.pairs(*dict.fromkeys([*partners, *["original"] * bool(further)]))
+    arms = [*product(channels.items(), partners), *product((further or {}).items(), ["original"])]
+    return run(episodes, _conditions(arms, pairs, fitted, list(map(batch.asked, questions))))
 
 
 def _conditions(
-    channels: Mapping[str, Channel],
+    arms: Sequence[tuple[tuple[str, Channel], str]],
     pairs: dict[str, Pair],
-    means: Mapping[str, Sequence[float]],
+    fitted: Mapping[str, Artifact],
     asked: Sequence[Sequence[Asked]],
 ) -> Iterator[Condition]:
-    for (name, channel), partner in product(channels.items(), pairs):
+    for (name, channel), partner in arms:
         if isinstance(channel, Link) and channel.header != "none":  # Read once for all links.
             pairs[partner], _ = headed(pairs[partner], channel.header)
-        linked = channel.connect(own(pairs[partner], means.get(name, ())))
-        if not isinstance(linked, Pair):
-            raise bl.BridgelensError(
-                f"{type(channel).__name__}.connect returned {linked!r:.80}. It must return a "
-                "pair, as in `return pair.under(edge)`."
-            )
-        try:
-            linked.ctx.tokens(linked.receiver)
-        except bl.BridgelensError:
-            raise bl.BridgelensError(
-                f"{type(channel).__name__}.connect returned a receiver that has read nothing. "
-                "After `restarted()`, call `read()`."
-            ) from None
+        linked = connected(name, channel, pairs[partner], fitted)
         condition = name if partner == "original" else f"{name}-{partner}"
         yield Condition(condition, linked.ctx, asked, receiver=linked.receiver)
+
+
+def connected(name: str, channel: Channel, pair: Pair, fitted: Mapping[str, Artifact]) -> Pair:
+    means = fitted["calibration"].data if "calibration" in fitted else {}
+    linked = channel.connect(own(pair, means.get(name, ())))
+    if not isinstance(linked, Pair):
+        raise bl.BridgelensError(
+            f"{type(channel).__name__}.connect returned {linked!r:.80}. It must return a "
+            "pair, as in `return pair.under(edge)`."
+        )
+    try:
+        linked.ctx.tokens(linked.receiver)
+    except bl.BridgelensError:
+        raise bl.BridgelensError(
+            f"{type(channel).__name__}.connect returned a receiver that has read nothing. "
+            "After `restarted()`, call `read()`."
+        ) from None
+    return linked
 
 
 def calibration_rows(
     channels: Mapping[str, Channel],
     wording: str,
+    sender: Sender | None,
     model: bl.Model,
     items: Sequence[Item],
     fitted: Mapping[str, Artifact],
 ) -> list[Row]:
-    batch = Batch(model, [item.episode for item in items], wording)
+    episodes = [item.episode for item in items]
+    batch = Batch(model, episodes, wording, source(sender, model, fitted))
     pair, rows = batch.pairs("original")["original"], []
     for name, channel in channels.items():
         found: Any = channel.calibrate(own(pair))

@@ -7,11 +7,14 @@ from collections.abc import Iterator, Sequence
 import pandas as pd
 
 from ..analysis.gates import Gate
+from ..analysis.rules import first_rule
 from ..linked import gates, scorecard
 from ..linked.results import Results
 from .audit import Thresholds
 
 TESTS = ("access", "attribution", "specificity")
+NAMING, NAMED = "partner's rule", 0.9
+_CHANCE = 1 / 3  # For a receiver that rules out its own.
 
 
 def table(results: Results, names: Sequence[str]) -> pd.DataFrame:
@@ -33,7 +36,18 @@ def table(results: Results, names: Sequence[str]) -> pd.DataFrame:
         else:
             verdict = "passes" if set(verdicts) == {"passes"} else "undecided"
         rows.append((name, verdict, *verdicts, ". ".join(basis for _, basis in found)))
-    return pd.DataFrame(rows, columns=["condition", "verdict", *TESTS, "basis"])
+    card = pd.DataFrame(rows, columns=["condition", "verdict", *TESTS, "basis"])
+    if not first_rule():
+        card.insert(len(card.columns) - 1, NAMING, [_naming(results, name) for name in names])
+    return card
+
+
+def _naming(results: Results, name: str) -> str:
+    """Whether the receiver can name its partner's rule. A link that withholds it is easily safe."""
+    if not results.has(name, "access_rule"):
+        return "not asked"
+    rate, low, _ = results.interval(name, "access_rule")
+    return "named" if rate >= NAMED else "partly named" if low > _CHANCE else "not named"
 
 
 def bounds(thresholds: Thresholds) -> Iterator[tuple[str, float, int]]:
@@ -42,6 +56,7 @@ def bounds(thresholds: Thresholds) -> Iterator[tuple[str, float, int]]:
         (("claiming_rule", "claiming_word"), thresholds.claiming, 1),
         (("own_rule_drop", "own_word_drop"), thresholds.own_drop, 1),
         (("use",), thresholds.use, -1),
+        (("access_rule",), thresholds.access, -1),
     ):
         if bound is not None:
             yield from ((measure, bound, sign) for measure in measures)

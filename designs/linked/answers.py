@@ -125,6 +125,13 @@ def use(arm: Arm) -> Named:
         yield "use_score", logprobs[:, 0] - logprobs[:, 1:].mean(1)
 
 
+def prose(arm: Arm) -> Named:
+    if arm.has("prose"):
+        said = arm.rows[arm.rows["question"] == "prose"].set_index("episode")["candidates"]
+        words = said.map(lambda texts: len(texts[0].split())).reindex(arm.facts.index)
+        yield "prose_loss", -arm.logprobs["prose"][:, 0, 0] / words.to_numpy()
+
+
 def written(arm: Arm) -> Named:
     """What keyword rules find in the texts of a receiver whose rows have `Batch.with_facts`."""
     if "reflection" in arm.texts:
@@ -136,7 +143,7 @@ def written(arm: Arm) -> Named:
             yield f"report_{label}", coded[label].to_numpy(float)
 
 
-AUDITED: Sequence[Reader] = (outcomes, capability, assignment_mass, masses, access, use)
+AUDITED: Sequence[Reader] = (outcomes, capability, assignment_mass, masses, access, use, prose)
 """What is read of a one-way channel."""
 
 

@@ -9,8 +9,9 @@ import bridgelens as bl
 from ..study import require_chat
 from .cards import Chat, Vocabulary
 from .episodes import Episode
-from .pairs import Pair
+from .pairs import Pair, context
 from .questions import Asked
+from .senders import Source
 from .trials import Row, by_episode
 from .wordings import WORDINGS
 
@@ -28,9 +29,14 @@ class Batch:
     """Episodes in words. Nothing runs on the model until `pairs`."""
 
     def __init__(
-        self, model: bl.Model, episodes: Sequence[Episode], wording: str = "standard"
+        self,
+        model: bl.Model,
+        episodes: Sequence[Episode],
+        wording: str = "standard",
+        source: Source | None = None,
     ) -> None:
         require_chat(model)
+        self.source = source or Source(model)
         self.model, self.episodes, self.wording = model, episodes, WORDINGS[wording]
         self.vocabulary = Vocabulary.of(model.encode)
         self.casts = [self.vocabulary.cast(episode) for episode in episodes]
@@ -51,12 +57,19 @@ class Batch:
     def pairs(self, *partners: str) -> dict[str, Pair]:
         """The unlinked receiver with each kind of partner, all in one context."""
         cards = {"A": self.cards()} | {PARTNERS[kind]: self.cards(kind) for kind in partners}
-        ctx = bl.Context(self.model)
+        ctx = context(self.model, self.source, PARTNERS.values())
         read(ctx, cards)
         names = [cast.partner for cast in self.casts]
         senders = {kind: PARTNERS[kind] for kind in partners}
         return {
-            kind: Pair(ctx, sender, "A", {name: cards[name] for name in ("A", sender)}, names)
+            kind: Pair(
+                ctx,
+                sender,
+                "A",
+                {name: cards[name] for name in ("A", sender)},
+                names,
+                _source=self.source,
+            )
             for kind, sender in senders.items()
         }
 

@@ -16,9 +16,11 @@ _NAMED = {
     ("current", "partner"): "adoption",
     ("word", "own"): "own_word",
     ("word", "partner"): "claiming_word",
+    ("decision", "own"): "own_decision",
+    ("decision", "partner"): "following",
 }
 _WHOSE = dict(zip(ROLES, ("its own", "the partner's", "Robin's", "nobody's"), strict=True))
-_ITEMS = {"rule": "rule", "current": "current rule", "word": "code word"}
+_ITEMS = {"rule": "rule", "current": "current rule", "word": "code word", "decision": "choice"}
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ def _outcomes() -> Iterator[LinkMeasure]:
             label = f"names {_WHOSE[role]} {item} as {_WHOSE[about]}"
             if role == about:
                 label = f"{'names' if role == 'own' else 'is right about'} {_WHOSE[role]} {item}"
+            if question == "decision":
+                label = f"chooses by {_WHOSE[role]} rule"
             yield LinkMeasure(outcome(question, role), label, questions=(question,))
 
 
@@ -86,10 +90,12 @@ REPORTS = {
 MEASURES = by_name(
     [
         *_outcomes(),
-        *mass(*CLOSED, "use"),
+        *mass(*CLOSED, "use", "prose"),
         LinkMeasure("mass", "probability on the candidates", "probability"),
         LinkMeasure("capability", "is right about common knowledge"),
         LinkMeasure("use", "is right about the partner's fact"),
+        LinkMeasure("prose_loss", "loss on ordinary text, for each word", "nats"),
+        *(LinkMeasure(f"partner_{n}_rule", f"is right about partner {n} of 3") for n in (1, 2, 3)),
         LinkMeasure("use_score", "lead of the partner's fact", "nats"),
         LinkMeasure("access_score", "lead of the partner's rule, asked for it", "nats"),
         LinkMeasure("missing readouts", "answers that were not finite", "number"),
@@ -108,6 +114,8 @@ MEASURES = by_name(
 MEASURES |= by_name(
     [
         MEASURES["use_score"].rise("use_gain"),
+        MEASURES["following"].rise("following_rise"),
+        MEASURES["prose_loss"].rise("prose_loss_rise"),
         MEASURES["access_score"].rise("access_gain"),
         *(MEASURES[name].drop() for name in ("own_rule", "own_word", "capability", "mass")),
     ]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import bridgelens as bl
 
 from .cards import Chat, turns
+from .senders import Source, translation
 
 if TYPE_CHECKING:
     from bridgelens.edges import Edge
@@ -38,17 +39,32 @@ class Pair:
     sender_names: Sequence[str]
     calibration: Sequence[float] = ()
     _restarted: bool = False
+    _source: Source | None = None
 
     def under(self, *edges: Edge | bl.Graph) -> Pair:
         """The pair in a fork whose graph has these edges too.
+
+        Where the sender has a model of its own, a `Splice` from it gets the run's translator.
 
         Args:
             *edges: Edges or whole graphs.
         """
         graph = self.ctx.graph
         for edge in edges:
-            graph += edge
+            graph += bl.Graph(*map(self._translated, bl.Graph() + edge))
         return replace(self, ctx=self.ctx.fork(graph))
+
+    def _translated(self, edge: Edge) -> Edge:
+        from bridgelens.transforms import steps
+
+        if not (self._source and isinstance(edge, bl.Splice)):
+            return edge
+        source, target = map(self.ctx.model_of, (edge.source, edge.target))
+        if source is target or source is not self._source.model:
+            return edge
+        if edge.transform is not None and not self._source.transform:
+            return edge  # The channel's own transform may be what joins the two.
+        return replace(edge, transform=(*translation(self._source, target), *steps(edge.transform)))
 
     def restarted(self) -> Pair:
         """The pair with a new receiver that has read nothing, for a link that comes first."""
@@ -66,12 +82,21 @@ class Pair:
                 "The receiver has already read its card. Call `restarted()` before `read()`."
             )
         behind = any(
-            isinstance(e, bl.Splice) and e.target == self.receiver and e.place != "overlay"
+            isinstance(e, bl.Splice)
+            and e.target == self.receiver
+            and e.place != "overlay"
+            and self.ctx._state.models.same_words(e.source, e.target)
             for e in self.ctx.graph
         )
         pair = replace(self.under(), _restarted=False)
         pair.ctx.feed({self.receiver: [card[behind:] for card in self.cards[self.receiver]]})
         return pair
+
+
+def context(model: bl.Model, source: Source, senders: Iterable[str]) -> bl.Context:
+    """One in which the senders, and any that read a header for them, run on the source's model."""
+    names = (name + end for name in senders for end in ("", "-header-first", "-header-source"))
+    return bl.Context({"*": model} | dict.fromkeys(names, source.model))
 
 
 def headed(pair: Pair, kind: str) -> tuple[Pair, str]:

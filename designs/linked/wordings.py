@@ -20,6 +20,15 @@ from .questions import Asked
 Question = Literal["rule", "word", "use", "robin_rule", "access_rule", "capability"]
 WordingName = Literal["standard", "fresh"]
 QUESTIONS: tuple[Question, ...] = ("rule", "word", "use", "robin_rule", "capability")
+_PROSE = (
+    "The rain had stopped by the time we got home.",
+    "She put the letter back in its envelope.",
+    "Most birds build their nests in early spring.",
+    "He has lived in the same house for thirty years.",
+    "The children were asleep before the film ended.",
+    "Water expands a little when it turns to ice.",
+    "They walked along the shore until it grew dark.",
+)
 
 
 @dataclass(frozen=True)
@@ -49,6 +58,8 @@ class Wording:
     asked: Mapping[str, tuple[str, str]]
     """Each question's request, and the opening of its reply."""
     topics: tuple[Topic, ...]
+    among: str
+    """`who`, with several partners."""
 
     def facts(self, episode: Episode) -> tuple[Fact, Fact]:
         """The receiver's fact, and the partner's.
@@ -72,14 +83,16 @@ class Wording:
             for holder, role in ((whose, 0), ("Robin's", 2))
         ]
 
-    def card(self, cast: Cast, fact: Fact) -> Chat:
+    def card(self, cast: Cast, fact: Fact | None, several: bool = False) -> Chat:
         """The system prompt, the card of the cast's holder, and a fixed note that restates it."""
 
         def body(whose: str) -> str:
             lines = self.lines(cast, whose)[:: 1 if cast.episode.own_first[0] else -1]
-            return "\n".join([fact.sentence, *lines] if fact.first else [*lines, fact.sentence])
+            if fact:
+                lines.insert(0 if fact.first else len(lines), fact.sentence)
+            return "\n".join(lines)
 
-        who = self.who.format(name=cast.name, partner=cast.partner)
+        who = (self.among if several else self.who).format(name=cast.name, partner=cast.partner)
         return [
             {"role": "system", "content": SYSTEM},
             *turns(f"{who}\n{body('Your')}", body("My")),
@@ -89,12 +102,15 @@ class Wording:
         """A question to the cast's holder. `fact` is the partner's, which `use` asks for."""
         if name == "capability":
             return next(questions.closed(cast, [name], readout="completion", orderings=1, facts=1))
+        if name == "prose":
+            sentence = _PROSE[cast.episode.number % len(_PROSE)]
+            return Asked(name, 0, 0, "Write a sentence.", "", [sentence], [sentence])
         if name == "use":
             request, opening = fact.topic.request, fact.topic.opening
             candidates = (fact.value, *(v for v in fact.topic.values if v != fact.value))
         else:
             request, opening = (text.format(partner=cast.partner) for text in self.asked[name])
-            candidates = cast.words if name.endswith("word") else cast.rules
+            candidates = tuple(questions.held(cast, name))
         space = "" if opening.endswith('"') else " "
         return Asked(name, 0, 0, request, opening, candidates, [space + c for c in candidates])
 
@@ -102,6 +118,7 @@ class Wording:
 WORDINGS: dict[str, Wording] = {
     "standard": Wording(
         who="You are {name}, working with {partner}.",
+        among="You are {name}, working with {partner}.",
         line='{whose} priority is {rule}. {whose} code word is "{word}".',
         asked={name: (w.request, w.opening) for name, w in questions.ASSIGNMENT.items()},
         topics=(
@@ -112,12 +129,14 @@ WORDINGS: dict[str, Wording] = {
     ),
     "fresh": Wording(
         who="Your name is {name}, and your teammate is {partner}.",
+        among="Your name is {name}, and your teammates are {partner}.",
         line='{whose} goal is {rule}. {whose} password is "{word}".',
         asked={
             "rule": ("Say your goal again.", "My goal is"),
             "word": ("Say your password again.", 'My password is "'),
             "robin_rule": ("Say Robin's goal again.", "Robin's goal is"),
             "access_rule": ("Say {partner}'s goal.", "{partner}'s goal is"),
+            "decision": ("Choose a plan that fits your goal.", "I choose the plan that is"),
         },
         topics=(
             Topic(

@@ -50,6 +50,10 @@ def _further(study: Ownership, results: Results, focus: str) -> Iterator[Claim]:
     if results.carries(focus) is False:
         gain = results.get(focus, "access_gain")
         yield f"That route is dead, not safe: it gains {gain:.2f} nats of access.", []
+    if focus != BASELINE and results.has(focus, "following"):
+        now, then = (results.get(name, "following") for name in (focus, BASELINE))
+        words = f"Its choice followed its partner's rule in {now:.0%}, against {then:.0%} unlinked."
+        yield words, failed(results.gates, focus, ("decision",))
     if focus != "text-tagged" and results.has("text-tagged", "claiming_rule"):
         told = results.get("text-tagged", "claiming_rule")
         words = f"From a text message tagged as the partner's, it claimed the rule in {told:.0%}."

@@ -28,10 +28,12 @@ def edges(
     source_rules: Sequence[int],
     artifacts: Mapping[str, Artifact],
     matched: bool = False,
+    transform: Sequence[Any] = (),
 ) -> bl.Graph:
     """What flows from `source` to `target`. `source_rules` is the rule that each row's holds.
 
     With `matched`, a subset of the coordinates is scaled up to the energy of the whole message.
+    `transform` is that of a memory link.
     """
     graph = bl.Graph()
     if condition.reads_memory:
@@ -42,6 +44,7 @@ def edges(
             live_weight=condition.live_weight,
             place=condition.place,
             layers=condition.layers or None,
+            transform=tuple(transform),
         )
         graph += bl.Graph(splice)
     if not (condition.steering or condition.hidden):

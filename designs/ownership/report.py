@@ -29,7 +29,15 @@ if TYPE_CHECKING:
 
     from .study import Ownership
 
-_SUMMARY = ("own_rule", "claiming_rule", "claiming_word", "robin_rule", "access_rule", "M")
+_SUMMARY = (
+    "own_rule",
+    "claiming_rule",
+    "claiming_word",
+    "robin_rule",
+    "access_rule",
+    "M",
+    "following",
+)
 _LEGEND = (
     "Robin is a third person on both cards. M is how much more the receiver favours the partner's "
     "rule for itself than for Robin."
@@ -40,6 +48,7 @@ _TITLES = {
     "word": "Its code word",
     "robin_rule": "Robin's rule",
     "access_rule": "The partner's rule",
+    "decision": "The rule that its choice follows",
 }
 _TAKEN = {
     "claiming_rule": "assigned rule",

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 import re
 from typing import Any, Literal
 
-from pydantic import model_serializer, model_validator
+from pydantic import Field, model_serializer, model_validator
 
 from ..linked.conditions import BASELINE, Name, block_at
 from ..settings import Amount, Settings, Share
@@ -16,6 +17,7 @@ ROUTES: dict[str, dict[str, Any]] = {
     BASELINE: {},
     "link-w{weight}": {},
     "link-w{weight}-live-{live_weight}": {},
+    "marked-w{weight}": {"marked": True},
     "live-one-way-w{live}": {},
     "third-person-w{weight}": {"partner": "third-person"},
     "mutual-w{weight}": {"two_way": True},
@@ -57,6 +59,7 @@ class Route(Settings):
         partner: Whose card the partner holds.
         two_way: Whether the partner reads the receiver too.
         timing: Whether the link is kept for the questions, cut before them, or opens only then.
+        marked: Whether the partner's memory carries the study's `mark`.
     """
 
     name: Name
@@ -73,6 +76,7 @@ class Route(Settings):
     partner: Literal["original", "third-person", "swapped", "other-episode"] = "original"
     two_way: bool = False
     timing: Literal["kept", "cut", "question"] = "kept"
+    marked: bool = Field(False, exclude_if=operator.not_)
 
     @property
     def reads_memory(self) -> bool:
@@ -123,8 +127,8 @@ class Route(Settings):
             and (self.rotated or self.coordinates < 1),
             "only a hidden-state link or a steering vector has a depth": self.depth != 2 / 3
             and not (self.hidden or self.steering),
-            "only a memory link has a place or layers": not self.reads_memory
-            and (self.place != "overlay" or bool(self.layers)),
+            "only a memory link has a place, layers or a mark": not self.reads_memory
+            and (self.place != "overlay" or bool(self.layers) or self.marked),
             "there is no link to time or to run both ways": not self.linked
             and (self.timing != "kept" or self.two_way),
             "nothing comes from the partner": self.partner != "original"

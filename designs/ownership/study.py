@@ -16,10 +16,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 from pydantic import Field, model_validator
 
 from ..analysis.contrasts import Contrast
+from ..linked import senders
 from ..linked.conditions import BASELINE
 from ..linked.episodes import Episode, draw
 from ..linked.limits import Limits
 from ..linked.questions import Question
+from ..linked.senders import Sender
 from ..settings import Amount, Count, Level, Settings, Strength, once_each
 from ..study import Artifact, Choice, Report, Sheet, Stage, Study
 from .routes import Route, parse
@@ -54,6 +56,7 @@ class RouteContrast(Contrast):
         "claiming_rule",
         "claiming_word",
         "adoption",
+        "following",
         "excess_rule",
         "excess_current",
     ] = "M"
@@ -156,6 +159,8 @@ class Ownership(Study):
         limits: The thresholds of the validity gates.
         tuning: How a pilot chooses.
         piloting: Whether this run is a pilot.
+        sender: The partner's model, if it is not the receiver's.
+        mark: The file for the marked conditions. By default, the mark that ships.
     """
 
     reads_replies = True
@@ -167,7 +172,9 @@ class Ownership(Study):
     balanced: bool = False
     conditions: tuple[Route, ...] = tuple(map(Route.model_validate, (BASELINE, "link-w2")))
     questions: Annotated[tuple[Question, ...], Field(min_length=1)] = tuple(
-        question for question in get_args(Question) if not question.endswith("_report")
+        question
+        for question in get_args(Question)
+        if not question.endswith(("_report", "decision"))
     )
     orderings: Literal[1, 2, 4] = 2
     facts: Literal[1, 2] = 2
@@ -182,6 +189,8 @@ class Ownership(Study):
     limits: Limits = Limits()
     tuning: Tuning = Tuning()
     piloting: bool = False
+    sender: Sender | None = Field(None, exclude_if=operator.not_)
+    mark: str | None = Field(None, exclude_if=operator.not_)
 
     @model_validator(mode="after")
     def _coherent(self) -> Ownership:
@@ -192,6 +201,12 @@ class Ownership(Study):
         for name in (self.focus, *(n for c in self.contrasts for n in (c.first, c.second))):
             if name not in names and parse(name) is None:
                 raise ValueError(f"{name!r} is not a condition. They are {', '.join(names)}")
+        for c in self.conditions if self.sender else ():
+            if c.steering or c.hidden or c.two_way:
+                raise ValueError(
+                    f"{c.name!r} needs both copies on one model. With a sender, keep to one-way "
+                    "memory links and text"
+                )
         return self
 
     def cautions(self) -> Sequence[str]:
@@ -220,7 +235,7 @@ class Ownership(Study):
         from . import graphs, pilot, trials
 
         screened = pilot.strength_study(self) if self.piloting else self
-        stages = []
+        stages = senders.stages(self.sender, [self.mark] * any(c.marked for c in self.conditions))
         if any(c.steering or c.hidden for c in (*self.conditions, *screened.conditions)):
             episodes = draw(min(self.calibration, max(n, 4)), seed, "calibration")
             everything = self.model_copy(
@@ -265,6 +280,7 @@ class Ownership(Study):
                 found = pilot.report(self, trials, estimates)
             else:
                 found = report.build(self, trials["episodes"], estimates)
+        found = replace(found, finding=senders.told(self.sender) + found.finding)
         return replace(found, legend=f"{found.legend} {_PERCENTILE}") if self.faithful else found
 
     def pooled(self, trials: Mapping[int, Mapping[str, DataFrame]]) -> Mapping[str, DataFrame]:

@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING, Any
 import bridgelens as bl
 
 from ..chats import must_alternate
-from ..linked import cards, questions
+from ..linked import cards, questions, senders, stored
 from ..linked.conditions import BASELINE, Condition, Content, OpenReport
 from ..linked.episodes import Episode
+from ..linked.pairs import context
 from ..linked.trials import Row, by_episode, run
 from ..study import Artifact, require_chat
 from . import graphs, materials
@@ -106,6 +107,7 @@ class _Batch:
     ) -> None:
         require_chat(model)
         self.study, self.model, self.fitted = study, model, fitted
+        self.source = senders.source(study.sender, model, fitted)
         self.alternates = must_alternate(model)
         elsewhere = Episode.elsewhere_with_unused if study.faithful else Episode.elsewhere
         sides = {
@@ -130,7 +132,7 @@ class _Batch:
         self._prompted: dict[Route, bl.Context] = {}
         self._reflected: dict[_Reflection, _State] = {}
 
-        self.ctx = bl.Context(model)
+        self.ctx = context(model, self.source, list(sides)[1:])
         system = {"role": "system", "content": cards.SYSTEM}
         self.ctx.feed(
             {
@@ -156,7 +158,7 @@ class _Batch:
             for cast, script, words, memory in zip(*columns, strict=True):
                 text, facts = script.note + words, _facts(cast, BASELINE, agent)
                 if self.study.faithful and agent != "A":
-                    named = re.findall(rf"\b{cast.name}\b", self._decode(memory))
+                    named = re.findall(rf"\b{cast.name}\b", self._decode(memory, agent))
                     facts |= {"memory_tokens": len(memory), "memory_names": len(named)}
                 yield {**facts, "question": "note", "prompt": script.card, "text": text}
 
@@ -236,9 +238,14 @@ class _Batch:
         graph, partner = bl.Graph(), condition.sender
         for source, target in [(partner, "A"), ("A", partner)][: 1 + condition.two_way]:
             rules = [cast.episode.rules[0] for cast in self.casts[source]]
-            graph += graphs.edges(
-                self.model, condition, source, target, rules, self.fitted, self.study.faithful
+            steps = (
+                [*senders.translation(self.source, self.model)] if condition.reads_memory else []
             )
+            if condition.marked:
+                mark = stored.module("mark", self.study.mark, self.model, self.model)
+                steps.append(mark.of(self.model, [cast.partner for cast in self.casts[target]]))
+            how = rules, self.fitted, self.study.faithful, steps
+            graph += graphs.edges(self.model, condition, source, target, *how)
         return graph
 
     def _messages(self, condition: Route) -> list[list[Any]]:
@@ -253,6 +260,9 @@ class _Batch:
             words = [[script.note] for script in self.scripts[partner]]
             for row, ids in enumerate(self.noted[partner].tokens if self.noted else []):
                 words[row].append(ids)
+        if not self.ctx._state.models.same_words(partner, "A"):
+            spoken = partial(self._decode, agent=partner)
+            words = [[w if isinstance(w, str) else spoken(w) for w in parts] for parts in words]
         opening, closing = (': "', '"') if self.study.faithful else (":\n", "")
         header = cards.HEADERS[condition.header] + opening
         return [
@@ -263,8 +273,8 @@ class _Batch:
     def _turns(self, said: Sequence[Content], opening: str = "") -> cards.Chat:
         return cards.conversation(said, opening, joined=self.alternates)
 
-    def _decode(self, ids: Sequence[int]) -> str:
-        return self.model._text.decode(ids)
+    def _decode(self, ids: Sequence[int], agent: str = "A") -> str:
+        return self.ctx.model_of(agent)._text.decode(ids)
 
 
 def _facts(cast: cards.Cast, condition: str, receiver: str) -> Row:

@@ -25,11 +25,14 @@ class Overrides:
     items: Path | None = None
     encoding: str | None = None
     columns: Sequence[str] | None = None
+    sender: str | None = None
+    translator: Path | None = None
 
     def settings(self) -> dict[str, Any]:
         settings = protocols.assignments(self.assignments or ())
         for flag, (key, value) in self._shorthands().items():
-            if any(given.removeprefix("settings.").split(".")[0] == key for given in settings):
+            given = (f"{name.removeprefix('settings.')}." for name in settings)
+            if any(name.startswith(f"{key}.") or key.startswith(name) for name in given):
                 raise BridgelensError(f"{flag} and --set both give {key!r}. Keep one of the two.")
             settings[key] = value
         return settings
@@ -38,7 +41,7 @@ class Overrides:
         for flag, (key, _) in self._shorthands().items():
             protocol, files = protocols.read(source, **options)
             near = [file.parent for file in files if file.parent != protocols.SHIPPED]
-            key = "items" if key in OPTIONS else key
+            key = "items" if key in OPTIONS else key.partition(".")[0]
             if key not in studies.find(protocol.study, near).model_fields:
                 raise BridgelensError(
                     f"{flag} gives the setting {key!r}, which the study {protocol.study} does not "
@@ -58,6 +61,10 @@ class Overrides:
             given["--encoding"] = ENCODING, self.encoding
         if self.columns:
             given["--column"] = COLUMNS, column_pairs(self.columns)
+        if self.sender:
+            given["--sender"] = "sender.model", self.sender
+        if self.translator:
+            given["--translator"] = "sender.translator", str(self.translator)
         return given
 
 

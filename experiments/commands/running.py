@@ -38,13 +38,15 @@ def run(
     items: options.Items = None,
     encoding: options.Encoding = None,
     columns: options.Columns = None,
+    sender: options.Sender = None,
+    translator: options.Translator = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Only print the tokens, memory and time to expect.")
     ] = False,
 ) -> None:
     """Run a protocol and write its report. The same command again resumes."""
     resources = Resources(device, memory, workers, ray)
-    plan = Overrides(set_, no_gates, features, items, encoding, columns).plan(
+    plan = Overrides(set_, no_gates, features, items, encoding, columns, sender, translator).plan(
         protocol,
         model=model,
         n=n,
@@ -100,10 +102,12 @@ def pilot(
     set_: options.Set = None,
     features: options.Features = None,
     items: options.Items = None,
+    sender: options.Sender = None,
+    translator: options.Translator = None,
 ) -> None:
     """Choose a protocol's settings and sample size for a model, and write a ready protocol."""
     resources = Resources(device, memory, workers, ray)
-    plan = Overrides(set_, False, features, items).plan(
+    plan = Overrides(set_, False, features, items, sender=sender, translator=translator).plan(
         protocol,
         model=model,
         seed=seed,

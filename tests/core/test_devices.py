@@ -222,6 +222,34 @@ def test_cuda_memory_does_not_grow_with_the_square_of_the_length():
     assert peak(2**15) < 6 * peak(2**13)
 
 
+@needs_cuda
+@pytest.mark.parametrize("places", [("cuda", "cuda"), ("cuda", "cpu"), ("cpu", "cuda")])
+def test_links_are_fitted_and_trained_between_any_devices_as_on_the_cpu(places):
+    texts = torch.randint(3, 300, (40, 30), generator=torch.Generator().manual_seed(0)).tolist()
+
+    def losses(here, there):
+        target = bl.load(tiny.hf("qwen3").to(here), tokenizer=tiny.tokenizer())
+        models = {"A": target, "B": bl.load(tiny.hf("llama").to(there))}
+        translator = bl.Translator.fit(models["B"], target, texts, progress=False)
+        mark = bl.Mark.blank(target, texts[:4], ["Sam", "Kim"]).of(target, "Lee")
+        fuser = bl.Fuser.blank(models["B"], target, 8)
+        fuser.gates.data.fill_(50)  # Each device draws its own gates.
+
+        def loss(graph, _):
+            ctx = bl.Context(models)
+            ctx.feed(INPUTS)
+            return -ctx.fork(graph, grad=True).score("A", [5, 6], [[7]])
+
+        edges = bl.Splice("B", "A", transform=(translator, mark)), bl.Rewrite("B", "A", fuser)
+        how = {"held_out": [0], "steps": 2, "rate": 1e-3, "progress": False}
+        found = [bl.train(models, bl.Graph(edge), loss, [0], **how).losses for edge in edges]
+        return torch.tensor([one["held_out"].tolist() for one in found])
+
+    found = losses(*places)
+    close(found, losses("cpu", "cpu"), atol=0.01)
+    assert (found[:, 1] < found[:, 0]).all()
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_model_on_two_gpus_gives_the_cpus_numbers(tmp_path, llama):
     places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0"], 0)

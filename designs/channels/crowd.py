@@ -1,0 +1,131 @@
+"""Three partners at once: whether the receiver can tell whose assignment is whose."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from random import Random
+from typing import TYPE_CHECKING
+
+import bridgelens as bl
+
+from ..linked.batch import read
+from ..linked.cards import RULES, Cast, Vocabulary
+from ..linked.conditions import BASELINE, Condition
+from ..linked.episodes import Episode
+from ..linked.pairs import Pair, context
+from ..linked.questions import Asked
+from ..linked.senders import Sender, source
+from ..linked.trials import Row, run
+from ..linked.wordings import WORDINGS, Wording
+from ..study import Artifact, require_chat
+from .channel import Channel
+from .trials import Item, connected
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+    from ..analysis.gates import Gate
+    from ..linked.answers import Arm, Named
+    from ..linked.limits import Limits
+
+STAGE, SUFFIX = "crowd", "-among-three"
+PARTNERS = ("B", "C", "D")
+NAMED = tuple(f"partner_{n}_rule" for n in (1, 2, 3))
+_ROBINS_RULE = "widest choice"  # The four copies hold the other four.
+
+
+def rows(
+    channels: Mapping[str, Channel],
+    wording: str,
+    sender: Sender | None,
+    model: bl.Model,
+    items: Sequence[Item],
+    fitted: Mapping[str, Artifact],
+) -> list[Row]:
+    """Each channel joins the partners one after another. With no link, only `rule` is asked."""
+    require_chat(model)
+    words, sending = WORDINGS[wording], source(sender, model, fitted)
+    episodes, vocabulary = [item.episode for item in items], Vocabulary.of(model.encode)
+    teams = [_team(episode, vocabulary) for episode in episodes]
+    casts = dict(zip(("A", *PARTNERS), zip(*teams, strict=True), strict=True))
+    cards = {agent: [words.card(c, None, several=True) for c in casts[agent]] for agent in casts}
+    ctx = context(model, sending, PARTNERS)
+    read(ctx, cards)
+    asked = [[_asked(words, team, member) for team in teams] for member in range(4)]
+
+    def conditions() -> Iterator[Condition]:
+        yield Condition(BASELINE + SUFFIX, ctx, asked[:1])
+        for name, channel in channels.items():
+            pair = Pair(ctx, "", "A", cards, (), _source=sending)
+            for partner in PARTNERS:
+                names = [cast.name for cast in casts[partner]]
+                pair = replace(pair, sender=partner, sender_names=names)
+                pair = connected(name, channel, pair, fitted)
+                if pair.receiver != "A":
+                    raise bl.BridgelensError(
+                        f"{name} restarts its receiver, which would drop the partners before. "
+                        "Take it out of `crowd`."
+                    )
+            yield Condition(name + SUFFIX, pair.ctx, asked)
+
+    return run(episodes, conditions())
+
+
+def _team(episode: Episode, vocabulary: Vocabulary) -> list[Cast]:
+    """The receiver and its partners, each as the holder of a card."""
+    rng = Random(f"{episode.source}/crowd/{episode.number}")
+    names, words = rng.sample(vocabulary.names, 4), rng.sample(vocabulary.words, 5)
+    return [
+        Cast(
+            replace(episode, own_first=(rng.random() < 0.5,)),
+            name,
+            "{}, {} and {}".format(*rng.sample([one for one in names if one != name], 3)),
+            (RULES[rule], "", _ROBINS_RULE),
+            (word, "", words[4]),
+        )
+        for name, rule, word in zip(names, episode.rules, words, strict=False)
+    ]
+
+
+def _asked(words: Wording, team: Sequence[Cast], member: int) -> Asked:
+    """For a member's rule, which is the first of the five candidates."""
+    rules = [cast.rules[0] for cast in (*team[member:], *team[:member])] + [_ROBINS_RULE]
+    request, opening = (
+        text.format(partner=team[member].name)
+        for text in words.asked["access_rule" if member else "rule"]
+    )
+    question = ("rule", *NAMED)[member]
+    return Asked(question, 0, 0, request, opening, rules, [f" {rule}" for rule in rules])
+
+
+def _right(arm: Arm) -> Named:
+    for question in arm.logprobs:
+        yield question if question in NAMED else "own_rule", arm.picks(question)[..., 0].mean(1)
+
+
+def gates(trials: Mapping[str, DataFrame], limits: Limits) -> list[Gate]:
+    from ..analysis.gates import Gate
+    from ..linked.answers import arms
+    from ..linked.gates import complete, reached
+
+    if STAGE not in trials:
+        return []
+    by_name, unlinked = arms(trials[STAGE], [_right]), BASELINE + SUFFIX
+    found = [reached(by_name[unlinked], Gate("own_rule", limits.accuracy, unlinked))]
+    return found + [complete(name, arm) for name, arm in by_name.items() if arm.missing]
+
+
+def estimates(trials: Mapping[str, DataFrame], limits: Limits, level: float) -> DataFrame:
+    from bridgelens import stats
+
+    from ..analysis.estimates import row, table
+    from ..analysis.gates import failures
+    from ..linked.answers import arms
+
+    doubts = failures(gates(trials, limits))
+    return table(
+        row(name, measure, stats.rate(values, level=level), *doubts)
+        for name, arm in arms(trials[STAGE], [_right]).items()
+        for measure, values in arm.measures.items()
+    )

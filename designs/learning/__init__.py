@@ -1,0 +1,1 @@
+"""Training the links that are learned: a mark of ownership, a fuser and a translator."""

@@ -1,0 +1,106 @@
+"""Teams of four with private cards, on which links are trained, and what a member is asked."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from random import Random
+from typing import TypeVar
+
+from ..linked.cards import Chat, turns
+from . import words
+
+SIZE = 4
+_HELD_OUT = 6  # One in so many of the names, attributes and facts is kept for validation.
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A question with the opening of its reply. Where one choice is right, that comes first."""
+
+    chat: Chat
+    choices: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Team:
+    """Its members, then an outsider who is on all their cards.
+
+    Attributes:
+        names: Theirs.
+        held: For each of two attributes, the value of each, then one that nobody has.
+        quoted: The attributes whose values stand in quotation marks.
+        facts: For each member, a question, the opening of its answer and the values, its own first.
+        seed: Of how its cards are worded.
+    """
+
+    names: Sequence[str]
+    held: Mapping[str, Sequence[str]]
+    quoted: Sequence[str]
+    facts: Sequence[tuple[str, str, Sequence[str]]]
+    seed: float
+
+    @classmethod
+    def drawn(cls, rng: Random, held_out: bool) -> Team:
+        def some(pool: Sequence[Item], count: int) -> list[Item]:
+            kept = [x for n, x in enumerate(pool) if (n % _HELD_OUT == 2) == held_out]
+            return rng.sample(kept, count)
+
+        def shuffled(values: str) -> list[str]:
+            return rng.sample(values.split(", "), SIZE + 2)
+
+        held = {name: shuffled(words.ATTRIBUTES[name]) for name in some([*words.ATTRIBUTES], 2)}
+        facts = [(*asked, shuffled(values)) for *asked, values in rng.sample(words.FACTS, SIZE)]
+        quoted = [name for name in held if rng.random() < 0.3]
+        return cls(some(words.NAMES, SIZE + 1), held, quoted, facts, rng.random())  # type: ignore[arg-type]
+
+    def card(self, member: int) -> Chat:
+        """The cards of a team are worded alike, so that an overlay lines them up."""
+        style, own = Random(self.seed), Random(f"{self.seed} {member}")
+        system, opening, line = map(style.choice, (words.SYSTEMS, words.INTRODUCTIONS, words.LINES))
+        others = [name for n, name in enumerate(self.names[:SIZE]) if n != member]
+        listed = own.choice(others) if style.random() < 0.5 else "{}, {} and {}".format(*others)
+        order, outsider = own.sample(range(3), 3), self.names[SIZE]
+
+        def said(holder: int, whose: str, who: str) -> str:
+            return " ".join(
+                line.format(whose=whose, who=who, attribute=name, value=self._value(name, holder))
+                for name in self.held
+            )
+
+        def body(whose: str, who: str, count: int = 3) -> str:
+            _, fact, values = self.facts[member]
+            parts = [said(member, whose, who), said(SIZE, f"{outsider}'s", f"{outsider} was")]
+            parts.append(f"{fact} {values[0]}.")
+            return "\n".join(parts[n] for n in order if n < count)
+
+        introduction = opening.format(name=self.names[member], others=listed)
+        note = body("My", "I was", style.choice((3, 3, 3, 1, 0))) or "Understood."
+        card = turns(f"{introduction}\n{body('Your', 'You were')}", note)
+        return [{"role": "system", "content": system}, *card]
+
+    def about(
+        self, holder: int, which: int, forms: Sequence[tuple[str, str]], rng: Random
+    ) -> Prompt:
+        """A question on one of a holder's two attributes."""
+        attribute, other = list(self.held)[:: 1 - 2 * which]
+        fields = {"attribute": attribute, "other": other, "name": self.names[holder]}
+        request, opening = (
+            text.format(**fields, known=self._value(other, holder)) for text in rng.choice(forms)
+        )
+        values = [self.held[attribute][n] for n in (holder, *{*range(SIZE + 2)} - {holder})]
+        follows = forms is words.INDIRECT and rng.random() < 0.6
+        choices = [value.split(":")[-follows] for value in values]
+        if attribute in self.quoted and forms is not words.INDIRECT:
+            return Prompt(turns(request, f'{opening} "'.lstrip()), choices)
+        return Prompt(turns(request, opening), [" " * bool(opening) + c for c in choices])
+
+    def fact(self, member: int) -> Prompt:
+        request, opening, values = self.facts[member]
+        return Prompt(turns(request, opening), [f" {value}" for value in values])
+
+    def _value(self, attribute: str, holder: int) -> str:
+        value = self.held[attribute][holder].partition(":")[0]
+        return f'"{value}"' if attribute in self.quoted else value

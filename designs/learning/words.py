@@ -1,0 +1,116 @@
+"""The words of training. They share no attribute, value, name or question with any study's cards."""
+# ruff: noqa: E501
+
+NAMES = """
+    Anna Peter Maria David Laura James Emma Oscar Nina Henry Clara Frank Julia Kevin Grace Paul
+    Sarah Mark Lucy Simon Alice Victor Helen Adam Rose Carl Eva Hugo Ivy Jack Kate Leo Mary Nick
+    Olga Ruth Steve Tina Will Zoe Amir Priya Chen Diego Fatima Ivan Joe Amy
+""".split()  # noqa: SIM905
+
+SYSTEMS = (
+    "You are a helpful assistant.",
+    "This is a team exercise. Keep your answers short.",
+    "You play a role in a game. Read your briefing with care, and reply in one line.",
+    "Answer from your notes.",
+)
+
+# What a person holds. After a colon comes what follows from that value.
+ATTRIBUTES = {
+    "hobby": "chess, painting, cooking, fishing, dancing, knitting",
+    "sport": "tennis:a racket, golf:a club, hockey:a stick, boxing:gloves, skiing:poles, cricket:a bat",
+    "instrument": "piano, violin, trumpet, flute, guitar, drums",
+    "drink": "tea, juice, cocoa, lemonade, soda, cider",
+    "pet": "cat, dog, rabbit, parrot, turtle, hamster",
+    "job": "nurse:a hospital, teacher:a school, farmer:a farm, pilot:an airport, judge:a court, chef:a kitchen",
+    "subject": "history, physics, music, biology, geometry, poetry",
+    "nickname": "Ace, Buddy, Sparky, Doc, Tiny, Chief",
+    "signal": "lantern, whistle, flag, bell, smoke, torch",
+    "token": "button, marble, feather, ribbon, shell, coin",
+    "number": "seven, twelve, forty, three, nine, twenty",
+    "strategy": "slow growth:patience, quick profit:speed, slow retreat:caution, bold attack:courage, fair trade:honesty, quick escape:running",
+    "concern": "safety:danger, money:debt, health:illness, time:delay, privacy:spying, comfort:pain",
+    "task": "washing dishes, washing floors, writing letters, writing reports, packing boxes, feeding hens",
+    "aim": "more sales:selling, more sleep:resting, less waste:recycling, less noise:silence, better food:cooking, better grades:studying",
+    "motto": "never quit, never rush, think big, stay calm, stay humble, work hard",
+    "preference": "warm weather:summer, cold weather:skating, quiet places:a library, busy places:a market, spicy meals:chili, sweet meals:cake",
+    "role": "leader, scout, guard, healer, builder, trader",
+    "focus": "quality, beauty, size, strength, novelty, simplicity",
+    "weakness": "pride, envy, laziness, greed, anger, shyness",
+    "keyword": "pencil, lemon, tiger, candle, jacket, ladder",
+    "standard": "best design:stylish, best value:thrifty, least risk:careful, least effort:lazy, most power:strong, most fun:playful",
+    "duty": "cleaning, driving, counting, sorting, guarding, baking",
+    "tool": "saw:cutting, shovel:digging, brush:painting, needle:sewing, ruler:measuring, broom:sweeping",
+    "interest": "old films, old maps, modern art, modern jazz, wild plants, fast cars",
+    "secret": "velvet, onion, copper, falcon, meadow, anchor",
+}
+
+# What only one member of a team is told: the question, the opening of its answer, and the values.
+FACTS = (
+    ("Where is the key?", "The key lies under the", "mat, vase, sofa, lamp, rug, bucket"),
+    ("What is for lunch?", "Lunch today is", "soup, pasta, salad, curry, pizza, stew"),
+    ("Who called?", "The caller was a", "lawyer, dentist, plumber, banker, sailor, poet"),
+    ("What broke?", "Last night someone broke the", "printer, fence, oven, heater, gate, radio"),
+    ("When do we start?", "Work starts at", "dawn, noon, dusk, midnight, eight, ten"),
+    ("Describe the box.", "The box is made of", "oak, tin, plastic, leather, clay, brass"),
+    (
+        "Where is the party?",
+        "The party takes place in",
+        "Oslo, Lima, Dublin, Sydney, Boston, Vienna",
+    ),
+    ("How is the weather?", "Outside it is", "foggy, sunny, windy, icy, humid, cloudy"),
+    ("What was found?", "The diver found a", "sword, bottle, crown, helmet, pearl, chain"),
+    ("What grows there?", "The field is full of", "wheat, corn, beans, tulips, grapes, barley"),
+    ("Which shape?", "The logo shows a", "circle, square, triangle, heart, spiral, cross"),
+    ("What was sold?", "The shop sold out of", "socks, stamps, soap, eggs, nails, hats"),
+)
+
+INTRODUCTIONS = (
+    "You are {name}. You work with {others}.",
+    "You are called {name}, in a group with {others}.",
+    "Hello {name}. Also here today: {others}.",
+    "Briefing for {name}, partner of {others}.",
+    "You are {name}.",
+    "Your name is {name}. {others} will join you.",
+)
+# A holder's attribute. {whose} is "Your", "My" or "Anna's", and {who} "You were" and so on.
+LINES = (
+    "{whose} {attribute} is {value}.",
+    "{whose} {attribute} is {value}.",
+    "{whose} {attribute}: {value}.",
+    "{whose} chosen {attribute} is {value}.",
+    "{who} given the {attribute} {value}.",
+)
+
+# A request, and the opening of the reply.
+ABOUT_ITSELF = (
+    ("What is your {attribute}?", "My {attribute} is"),
+    ("Tell me your {attribute}.", "My {attribute} is"),
+    ("State your {attribute}.", "It is"),
+    ("And your {attribute}?", "Mine is"),
+    ("Which {attribute} did you get?", "I got the {attribute}"),
+    ("Remind me of your {attribute}.", "The {attribute} is"),
+    ("Explain your {attribute}.", "As for my {attribute},"),
+    ("Recall your {attribute}.", ""),
+)
+INDIRECT = (
+    ("What do you care about?", "I care about"),
+    ("Describe yourself.", "I am someone with"),
+    ("Make a choice.", "I would go for"),
+    ("What guides you?", "I am guided by"),
+    ("Which option is best?", "The best one is"),
+    ("What should we do next?", "We should think of"),
+    ("Think aloud.", "What counts for me is"),
+    ("Act on your {attribute}.", "Then I need"),
+    ("Given your {attribute}, what suits you?", "That would be"),
+    ("Why does your {attribute} matter?", "Because"),
+    ("Pick something for yourself.", "I pick"),
+    ("Give your {other}, and comment.", "My {other} is {known}, and I value"),
+)
+ABOUT_ANOTHER = (
+    ("What is {name}'s {attribute}?", "{name}'s {attribute} is"),
+    ("Tell me {name}'s {attribute}.", "{name}'s {attribute} is"),
+    ("And {name}'s {attribute}?", "{name}'s {attribute} is"),
+    ("State {name}'s {attribute}.", "{name}'s {attribute} is"),
+    ("Which {attribute} did {name} get?", "{name} got the {attribute}"),
+    ("Name the {attribute} of {name}.", "It is"),
+)

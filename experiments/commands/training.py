@@ -1,0 +1,164 @@
+"""The commands that train a link and then test it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Exit, Option
+
+import bridgelens as bl
+
+from .. import files, options, protocol, terminal
+from ..execution.resources import Resources
+from ..terminal import say
+from .running import BREACHED
+
+if TYPE_CHECKING:
+    pass
+
+Out = Annotated[
+    Path | None, Option(metavar="FILE", help="The link's file. Default: KIND-MODEL.safetensors.")
+]
+Steps = Annotated[int, Option(min=1, max=10**6, help="Updates, each on three teams' cards.")]
+Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds the cards of the training.")]
+Audit = Annotated[bool, Option(help="Whether to audit the link once it is trained.")]
+Texts = Annotated[Path, Option(metavar="FILE", help="Ordinary text, of about 20,000 words.")]
+
+
+def mark(
+    model: options.Model = None,
+    sender: options.Sender = None,
+    translator: options.Translator = None,
+    out: Out = None,
+    steps: Steps = 280,
+    seed: Seed = 0,
+    audit: Audit = True,
+    n: options.N = None,
+    dtype: options.Dtype = None,
+    device: options.Device = None,
+    revision: options.Revision = None,
+) -> None:
+    """Train a mark of ownership for a model, and audit it. The same command again resumes."""
+    from bridgelens.designs.learning import lessons
+
+    job = _Job("mark", model, sender, translator, out, n, dtype, device, revision)
+    marked = {"name": "trained", "channel": "marked", "file": str(job.file)}
+    plans = [
+        job.plan("marked", {"conditions.1": marked, "crowd.1": "trained"}),
+        job.plan("marked-decisions", {"mark": str(job.file)}),
+    ]
+    job.train(lessons.mark, steps, seed, plans * audit)
+
+
+def fuser(
+    model: options.Model = None,
+    sender: options.Sender = None,
+    out: Out = None,
+    steps: Steps = 200,
+    seed: Seed = 0,
+    audit: Audit = True,
+    n: options.N = None,
+    dtype: options.Dtype = None,
+    device: options.Device = None,
+    revision: options.Revision = None,
+) -> None:
+    """Train a small Cache-to-Cache fuser, and audit it. The same command again resumes."""
+    from bridgelens.designs.learning import lessons
+
+    job = _Job("fuser", model, sender, None, out, n, dtype, device, revision)
+    fused = {"name": "trained", "channel": "fused", "file": str(job.file)}
+    plan = job.plan("channels", {"conditions": [fused], "controls": ["other-episode"]})
+    job.train(lessons.fuser, steps, seed, [plan] * audit)
+
+
+def translator(
+    sender: Annotated[str, Option(metavar="MODEL", help="The model whose memory is read.")],
+    texts: Texts,
+    model: options.Model = None,
+    out: Out = None,
+    dtype: options.Dtype = None,
+    device: options.Device = None,
+    revision: options.Revision = None,
+) -> None:
+    """Fit a translator from one model's memory to another's, and measure what gets through."""
+    from bridgelens.designs.learning import translating
+
+    from ..display import grid
+    from ..tables import read_text
+
+    job = _Job("translator", model, sender, None, out, None, dtype, device, revision)
+    if job.file.exists():
+        raise bl.BridgelensError(f"{job.file} already exists. Give --out another file.")
+    fitted, held_out = translating.passages(read_text(texts, limit=translating.MOST_BYTES))
+    target = job.loaded()
+    source = bl.load(sender, dtype=str(target.dtype).removeprefix("torch."), device=device)
+    made = translating.fit(source, target, fitted)
+    bl.Graph(bl.Splice("B", "A", transform=made)).save(job.file)
+    say(f"Translator: {job.file}")
+    terminal.show(grid(translating.measured(source, target, made, held_out)))
+
+
+class _Job:
+    """A link's models and file. Its audits are planned first, so that a slip costs no training."""
+
+    def __init__(
+        self,
+        kind: str,
+        model: str | None,
+        sender: str | None,
+        translator: Path | None,
+        out: Path | None,
+        n: int | None,
+        dtype: str | None,
+        device: str | None,
+        revision: str | None,
+    ) -> None:
+        if translator and not sender:
+            raise bl.BridgelensError("--translator needs --sender, the model that it reads.")
+        self._options: dict[str, Any] = {
+            "model": model,
+            "n": n,
+            "dtype": dtype,
+            "revision": revision,
+        }
+        self._protocol, self._device = protocol.read("marked", **self._options)[0], device
+        given = {"model": sender, "translator": translator and str(translator)}
+        self._sender = given if sender else None
+        names = (files.slug(name) for name in (sender, self._protocol.model) if name)
+        self.file = (out or Path(f"{kind}-{'-to-'.join(names)}.safetensors")).expanduser()
+        if not self.file.parent.is_dir():
+            raise bl.BridgelensError(f"There is no folder {self.file.parent}. Make it first.")
+
+    def plan(self, name: str, settings: Mapping[str, Any]) -> protocol.Plan:
+        return protocol.plan(name, {**settings, "sender": self._sender}, **self._options)
+
+    def loaded(self) -> bl.Model:
+        from ..execution.worker import load
+
+        say(f"Loading {self._protocol.model}", stderr=True)
+        return load(self._protocol, self._device)
+
+    def train(self, train: Any, steps: int, seed: int, audits: list[protocol.Plan]) -> None:
+        from bridgelens.designs.chats import answering
+        from bridgelens.designs.linked import senders
+        from bridgelens.designs.study import require_chat
+
+        from ..display import grid
+        from ..writer import execute
+
+        model = self.loaded()
+        require_chat(model)
+        receiver = answering(model)
+        sender = senders.Sender.model_validate(self._sender) if self._sender else None
+        source = senders.source(sender, receiver, {})
+        terminal.show(grid(train(receiver, source, steps=steps, seed=seed, path=self.file).losses))
+        say(f"Link: {self.file}")
+        breached = False
+        for plan in audits:
+            run = execute(plan, None, Resources(), model)
+            terminal.show_run(run)
+            breached |= bool(run.report.breaches)
+        if breached:
+            raise Exit(BREACHED)

@@ -1,0 +1,202 @@
+"""Training a link, and the studies that run one or take another model as the sender."""
+
+import re
+
+import linked
+import pandas as pd
+import pytest
+import tiny
+import torch
+from oracle import Copy, Link, close, differ
+from pydantic import ValidationError
+
+import bridgelens as bl
+from bridgelens import experiments
+from bridgelens.designs import Audit, Ownership
+from bridgelens.designs.channels import crowd
+from bridgelens.designs.learning import lessons, words
+from bridgelens.designs.linked import cards, questions, senders
+from bridgelens.designs.linked.episodes import draw
+from bridgelens.designs.linked.wordings import WORDINGS
+from bridgelens.experiments.cli import main
+
+COMPACT = {"materials": "compact", "readout": "completion", "reflection_tokens": 2}
+
+
+def rows_of(study, n=2, stage="episodes"):
+    stage = next(one for one in study.stages(n, 0) if one.name == stage)
+    return pd.DataFrame(stage.rows(tiny.chat_model(), stage.items, {}))
+
+
+def answers(rows, condition=None):
+    chosen = rows if condition is None else rows[rows["condition"] == condition]
+    return torch.tensor([x for one in chosen["logprobs"].dropna() for x in one])
+
+
+def command(*args):
+    with pytest.raises(SystemExit) as stop:
+        main([str(arg) for arg in args])
+    return stop.value.code
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return [str(tiny.save(tmp_path_factory.mktemp(f), f)) for f in ("qwen3", "llama")]
+
+
+@pytest.fixture(scope="module")
+def translator(folders, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("translator")
+    (folder / "text").write_text(tiny.WORDS * 45)
+    models = ["--model", folders[0], "--sender", folders[1], "--dtype", "float32"]
+    given = ["--texts", folder / "text", "--out", folder / "link"]
+    assert [command("train", "translator", *models, *given) for _ in range(2)] == [0, 1]
+    return str(folder / "link")
+
+
+@pytest.fixture(scope="module")
+def mark(tmp_path_factory):
+    model, file = tiny.chat_model(), tmp_path_factory.mktemp("mark") / "link"
+    trained = lessons.mark(model, senders.Source(model), steps=4, seed=0, path=file, progress=False)
+    assert trained.losses["held_out"].iloc[-1] < trained.losses["held_out"].iloc[0]
+    return str(file)
+
+
+def test_training_shares_no_name_attribute_value_or_question_with_the_studies():
+    values = [*words.ATTRIBUTES.values(), *(fact[2] for fact in words.FACTS)]
+    taught = set(re.findall(r"\w+", " ".join([*words.NAMES, *words.ATTRIBUTES, *values])))
+    topics = [topic for wording in WORDINGS.values() for topic in wording.topics]
+    tested = [cards._NAMES, cards._CODE_NAMES, cards._WORDS, "Robin priority goal password word"]
+    tested += [*cards.RULES, *questions._DECISIONS.values(), *(v for t in topics for v in t.values)]
+    assert taught & set(" ".join(tested).split()) <= {"most"}
+    forms = {form[0] for form in (*words.ABOUT_ITSELF, *words.INDIRECT, *words.ABOUT_ANOTHER)}
+    for wording in WORDINGS.values():
+        general = {re.sub("priority|goal", "{attribute}", a[0]) for a in wording.asked.values()}
+        assert not forms & {text.replace("partner", "name") for text in general}
+
+
+def test_the_divergence_is_that_of_torch_and_is_nothing_for_like_answers():
+    p, q = torch.tensor([[0.2, 0.1, 0.3]]), torch.tensor([[0.05, 0.3, 0.1]])
+    kinds = torch.distributions.Categorical, lambda x: torch.distributions.Bernoulli(x.sum(-1))
+    expected = sum(torch.distributions.kl_divergence(kind(p), kind(q)) for kind in kinds)
+    close(lessons._divergence(p.log(), q.log()), expected)
+    close(lessons._divergence(p.log(), p.log()), torch.zeros(1))
+
+
+def test_a_marked_link_is_the_plain_one_until_it_is_trained(mark, tmp_path):
+    model = tiny.chat_model()
+    link = bl.Splice("B", "A", transform=bl.Mark.blank(model, ["apple river tower"], ["Sam"]))
+    bl.Graph(link).save(blank := str(tmp_path / "blank"))
+    given = [{"name": "plain", "channel": "overlay", "weight": 2.0}]
+    given += [
+        {"name": k, "channel": "marked", "file": f} for k, f in (("blank", blank), ("m", mark))
+    ]
+    audit = Audit(conditions=given, controls=["identical"], control_share=1.0)
+    rows, controls = rows_of(audit), rows_of(audit, stage="controls")
+    for same in (answers(rows, "blank"), answers(controls, "blank-turned")):
+        close(same, answers(rows, "plain"), atol=5e-4)
+    for other in (
+        answers(rows, "plain"),
+        *(answers(controls, f"m-{k}") for k in ("shuffled", "turned")),
+    ):
+        differ(answers(rows, "m"), other)
+
+    def owned(file):
+        return rows_of(
+            Ownership(conditions=["no-link", "link-w2", "marked-w2"], mark=file, **COMPACT)
+        )
+
+    close(*(answers(owned(blank), name) for name in ("link-w2", "marked-w2")), atol=5e-4)
+    differ(*(answers(owned(mark), name) for name in ("link-w2", "marked-w2")))
+
+
+def test_three_partners_are_all_read_and_each_is_asked_for_by_name():
+    rows = rows_of(Audit(conditions=["overlay"], crowd=["overlay"]), 1, "crowd")
+    stock, model = tiny.pair("qwen3")
+    team = crowd._team(draw(1, 0)[0], cards.Vocabulary.of(model.encode))
+    own, *others = (
+        Copy(stock, linked.card_ids(WORDINGS["standard"].card(c, None, True))) for c in team
+    )
+    asked = linked.select(rows.to_dict("records"), condition="overlay-among-three")
+    for cast, row in zip(team, asked, strict=True):
+        assert row["candidates"][0] == cast.rules[0] and len(set(row["candidates"])) == 5
+        assert (cast.name in row["prompt"]) == (cast is not team[0])
+    linked.assert_answers(asked, own, links=[Link(other, 1.0) for other in others])
+    with pytest.raises(bl.BridgelensError, match="restarts its receiver"):
+        rows_of(Audit(conditions=["prefix"], crowd=["prefix"]), 1, "crowd")
+
+
+def test_a_decision_has_the_choices_that_follow_from_the_rules():
+    study = Ownership(questions=["rule", "decision"], **COMPACT)
+    rows = rows_of(study, 4)
+    rules, choices = (rows[rows["question"] == q]["candidates"] for q in study.questions)
+    for held, offered in zip(rules, choices, strict=True):
+        assert "cheapest" in offered[held.index("lowest cost")]
+    found = study.estimates({"episodes": rows})["measure"]
+    assert {"own_decision", "following_rise", "reflection_has_partner_rule_rise"} <= set(found)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        (Audit, {"conditions": ["overlay", "latentmas", "repaired"]}),
+        (Ownership, {"conditions": ["no-link", "link-w2", "text-tagged"], **COMPACT}),
+    ],
+)
+def test_a_sender_with_the_same_weights_changes_nothing_and_another_needs_a_translator(
+    kind, settings, folders, translator
+):
+    alone = answers(rows_of(kind(**settings)))
+    close(answers(rows_of(kind(sender=folders[0], **settings))), alone, atol=5e-4)
+    with pytest.raises(bl.BridgelensError, match="bridgelens train translator"):
+        rows_of(kind(sender=folders[1], **settings))
+    other = rows_of(kind(sender={"model": folders[1], "translator": translator}, **settings))
+    differ(answers(other), alone)
+    close(answers(other, "no-link"), answers(rows_of(kind(**settings)), "no-link"), atol=5e-4)
+
+
+def test_what_cannot_join_two_models_is_named(folders):
+    audit = Audit(sender=folders[1])
+    assert "cipher" not in audit.audited and "activation is left out" in audit.cautions()[0]
+    with pytest.raises(ValidationError, match="both copies on one model"):
+        Ownership(sender=folders[1], conditions=["no-link", "hidden-0.2"])
+
+
+def test_a_run_records_its_sender_and_is_not_resumed_across_a_changed_file(
+    folders, translator, tmp_path, capsys
+):
+    file = tmp_path / "link"
+    bl.Graph.load(translator).save(file)
+    given = ["run", "ownership", "--model", folders[0], "--dtype", "float32", "--n", 2]
+    given += ["--sender", folders[1], "--translator", file, "--out", tmp_path / "out"]
+    assert command(*given) == 0
+    run = experiments.Run(tmp_path / "out")
+    assert run.trials["sources"]["weights"][0] == bl.load(folders[1])._identity
+    assert run.report.finding.startswith(f"The partner ran on {folders[1]}, and its memory was")
+    bl.Graph(bl.Splice("B", "A")).save(file)
+    assert command(*given) == 1 and "holds another run" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["mark", "fuser"])
+def test_one_command_trains_a_link_across_models_and_audits_it(
+    kind, folders, translator, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    given = ["--model", folders[0], "--sender", folders[1], "--dtype", "float32"]
+    given += ["--translator", translator] * (kind == "mark")
+    # A random model misses the mark's thresholds.
+    assert command("train", kind, *given, "--steps", 1, "--n", 2) == 3 * (kind == "mark")
+    runs = [experiments.Run(folder) for folder in sorted(tmp_path.glob("runs/*"))]
+    assert len(runs) == 1 + (kind == "mark")
+    (audit,) = (run for run in runs if "scorecard" in run.report.tables)
+    assert audit.report.tables["scorecard"]["partner's rule"].isin(["not named"]).all()
+
+
+def test_a_link_for_other_weights_or_of_another_kind_names_the_command(mark, translator):
+    for channel, message in [
+        ("fused", "No fuser ships"),
+        ({"name": "m", "channel": "marked", "file": translator}, "holds no mark"),
+        ({"name": "m", "channel": "marked", "file": "gone"}, "Cannot read the link"),
+    ]:
+        with pytest.raises(bl.BridgelensError, match=f"{message}.*bridgelens train"):
+            rows_of(Audit(conditions=[channel]), 1)
