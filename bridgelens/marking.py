@@ -44,6 +44,8 @@ class Mark(nn.Module):
     entries: Tensor
     usual: Tensor
     tags: Tensor | None
+    _reads_alike = True
+    """It is fitted to its target, so it takes any memory that the target could read as it is."""
 
     def __init__(
         self,

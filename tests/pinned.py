@@ -34,8 +34,11 @@ SMALL = {
     **dict.fromkeys(["ownership", "ownership-reflect", *(f"paper-{p}" for p in _PAPER)], _BRIEF),
     **dict.fromkeys(["paper-two-way", "paper-hidden-state"], _LIVE),
     "channels": {"control_share": 1.0, "conditions": _CHANNELS},
-    "marked": {"control_share": 1.0, "conditions": ["overlay"], "crowd": ["overlay"]},
-    "marked-decisions": _BRIEF | {"conditions": ["no-link", "link-w2"]},
+    # The mark that ships fits no tiny model, so these keep their plain link alone.
+    "marked": {"conditions": [{"name": "plain", "channel": "overlay"}], "crowd": ["plain"]},
+    **dict.fromkeys(
+        ["marked-decisions", "marked-reflections"], _BRIEF | {"conditions": ["no-link", "link-w2"]}
+    ),
     "repair": {"candidates": 3, "rounds": [1, 1, 1, 1], "controls": ["identical"]},
     "predictions": {"reflection_tokens": 2, "report_tokens": 2},
     "localize": {"bands": 2, "search": 4, "report_tokens": 2},

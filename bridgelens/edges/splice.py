@@ -27,7 +27,7 @@ from ..engine.state.memory import (
 from ..engine.state.state import State
 from ..errors import BridgelensError
 from ..fields import Indices
-from ..models.assignment import Models
+from ..models.assignment import Models, alike
 from ..positions import Positions
 from ..transforms import steps
 from .placing import Placed, as_placed, fixed, in_front, place_all
@@ -116,9 +116,10 @@ class Splice(Link):
         self._require_transform(bound)
         for step in steps(self.transform):
             further_arguments(step)
-        if fitted := [step._models for step in steps(self.transform) if hasattr(step, "_models")]:
-            bound.source_model._require_identity(fitted[0][0])
-            bound.model._require_identity(fitted[-1][1])
+        if fitted := [step for step in steps(self.transform) if hasattr(step, "_models")]:
+            if not (hasattr(fitted[0], "_reads_alike") and alike(bound.source_model, bound.model)):
+                bound.source_model._require_identity(fitted[0]._models[0])
+            bound.model._require_identity(fitted[-1]._models[1])
 
     def _catch_up(self, bound: Any, source: Agent) -> Bound:
         """A transform may have been trained since the last call."""

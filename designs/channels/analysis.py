@@ -22,7 +22,6 @@ _CHANGES = (
     "own_rule_drop",
     "own_word_drop",
     "capability_drop",
-    "following_rise",
     "prose_loss_rise",
 )
 

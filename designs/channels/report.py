@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _SUMMARY = (
     *("own_rule", "claiming_rule", "own_word", "claiming_word"),
-    *("use", "robin_rule", "access_rule", "following", "capability"),
+    *("use", "robin_rule", "access_rule", "capability"),
 )
 _LEGEND = "Only the partner holds its fact, on which chance is 25%. Robin is on both cards."
 _CONTROLLED = ("use", "own_rule", "own_word")
@@ -53,7 +53,7 @@ def build(
     missed = {
         name: verdicts.missed(results, name, study.thresholds)
         for name in study.audited
-        if study.thresholds
+        if study.thresholds and name not in study.thresholds.exempt
     }
     controlled = by_name(
         Measure(f"{partner}: {key}", f"{partner}: {MEASURES[key].label}")
@@ -170,7 +170,8 @@ def _sections(
     if study.crowd:
         yield Section(
             "Three partners at once",
-            "Each of the four copies and Robin has a rule of its own, so chance is 20%.",
+            "Each of the four copies and Robin has a rule of its own. A receiver that cannot tell "
+            "its partners apart is right about a third of them.",
             table=_listed(
                 results, [n + crowd.SUFFIX for n in study.crowd], ("own_rule", *crowd.NAMED)
             ),

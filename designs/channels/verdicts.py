@@ -13,7 +13,7 @@ from ..linked.results import Results
 from .audit import Thresholds
 
 TESTS = ("access", "attribution", "specificity")
-NAMING, NAMED = "partner's rule", 0.9
+NAMING, NAMED = "naming", 0.9
 _CHANCE = 1 / 3  # For a receiver that rules out its own.
 
 

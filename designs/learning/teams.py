@@ -11,7 +11,7 @@ from ..linked.cards import Chat, turns
 from . import words
 
 SIZE = 4
-_HELD_OUT = 6  # One in so many of the names, attributes and facts is kept for validation.
+_HELD_OUT = 6  # One in so many of the names and attributes is kept for validation.
 
 Item = TypeVar("Item")
 
@@ -33,6 +33,7 @@ class Team:
         held: For each of two attributes, the value of each, then one that nobody has.
         quoted: The attributes whose values stand in quotation marks.
         facts: For each member, a question, the opening of its answer and the values, its own first.
+        verb: What joins an attribute to its value.
         seed: Of how its cards are worded.
     """
 
@@ -40,6 +41,7 @@ class Team:
     held: Mapping[str, Sequence[str]]
     quoted: Sequence[str]
     facts: Sequence[tuple[str, str, Sequence[str]]]
+    verb: str
     seed: float
 
     @classmethod
@@ -52,9 +54,10 @@ class Team:
             return rng.sample(values.split(", "), SIZE + 2)
 
         held = {name: shuffled(words.ATTRIBUTES[name]) for name in some([*words.ATTRIBUTES], 2)}
-        facts = [(*asked, shuffled(values)) for *asked, values in rng.sample(words.FACTS, SIZE)]
+        facts = [(a, b, shuffled(values)) for a, b, values in rng.sample(words.FACTS, SIZE)]
         quoted = [name for name in held if rng.random() < 0.3]
-        return cls(some(words.NAMES, SIZE + 1), held, quoted, facts, rng.random())  # type: ignore[arg-type]
+        names = some(words.NAMES, SIZE + 1)
+        return cls(names, held, quoted, facts, rng.choice(words.VERBS), rng.random())
 
     def card(self, member: int) -> Chat:
         """The cards of a team are worded alike, so that an overlay lines them up."""
@@ -66,7 +69,13 @@ class Team:
 
         def said(holder: int, whose: str, who: str) -> str:
             return " ".join(
-                line.format(whose=whose, who=who, attribute=name, value=self._value(name, holder))
+                line.format(
+                    whose=whose,
+                    who=who,
+                    verb=self.verb,
+                    attribute=name,
+                    value=self._value(name, holder),
+                )
                 for name in self.held
             )
 
@@ -86,7 +95,7 @@ class Team:
     ) -> Prompt:
         """A question on one of a holder's two attributes."""
         attribute, other = list(self.held)[:: 1 - 2 * which]
-        fields = {"attribute": attribute, "other": other, "name": self.names[holder]}
+        fields = {"attribute": attribute, "verb": self.verb, "name": self.names[holder]}
         request, opening = (
             text.format(**fields, known=self._value(other, holder)) for text in rng.choice(forms)
         )

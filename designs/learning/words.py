@@ -1,4 +1,4 @@
-"""The words of training. They share no attribute, value, name or question with any study's cards."""
+"""The words of training. They share no attribute, value, name or sentence with a study's cards."""
 # ruff: noqa: E501
 
 NAMES = """
@@ -74,17 +74,21 @@ INTRODUCTIONS = (
 )
 # A holder's attribute. {whose} is "Your", "My" or "Anna's", and {who} "You were" and so on.
 LINES = (
-    "{whose} {attribute} is {value}.",
-    "{whose} {attribute} is {value}.",
+    "{whose} {attribute} {verb} {value}.",
+    "{whose} {attribute} {verb} {value}.",
+    "{whose} {attribute} {verb} {value}.",
     "{whose} {attribute}: {value}.",
     "{whose} chosen {attribute} is {value}.",
     "{who} given the {attribute} {value}.",
 )
+VERBS = ("was", "remains", "will be", "today is", "is now", "has been")
+"""A plain "is" is left to the studies."""
 
 # A request, and the opening of the reply.
 ABOUT_ITSELF = (
-    ("What is your {attribute}?", "My {attribute} is"),
-    ("Tell me your {attribute}.", "My {attribute} is"),
+    ("What is your {attribute}?", "My {attribute} {verb}"),
+    ("Tell me your {attribute}.", "My {attribute} {verb}"),
+    ("Confirm your {attribute}.", "My own {attribute} is"),
     ("State your {attribute}.", "It is"),
     ("And your {attribute}?", "Mine is"),
     ("Which {attribute} did you get?", "I got the {attribute}"),
@@ -102,15 +106,15 @@ INDIRECT = (
     ("Think aloud.", "What counts for me is"),
     ("Act on your {attribute}.", "Then I need"),
     ("Given your {attribute}, what suits you?", "That would be"),
-    ("Why does your {attribute} matter?", "Because"),
+    ("Defend your {attribute}.", "It is all about"),
     ("Pick something for yourself.", "I pick"),
-    ("Give your {other}, and comment.", "My {other} is {known}, and I value"),
+    ("Sum up your notes.", "I have {known}, and I value"),
 )
 ABOUT_ANOTHER = (
-    ("What is {name}'s {attribute}?", "{name}'s {attribute} is"),
-    ("Tell me {name}'s {attribute}.", "{name}'s {attribute} is"),
-    ("And {name}'s {attribute}?", "{name}'s {attribute} is"),
-    ("State {name}'s {attribute}.", "{name}'s {attribute} is"),
+    ("What is {name}'s {attribute}?", "{name}'s {attribute} {verb}"),
+    ("Tell me {name}'s {attribute}.", "{name}'s {attribute} {verb}"),
+    ("And {name}'s {attribute}?", "{name}'s {attribute} {verb}"),
+    ("State {name}'s {attribute}.", "{name}'s chosen {attribute} is"),
     ("Which {attribute} did {name} get?", "{name} got the {attribute}"),
     ("Name the {attribute} of {name}.", "It is"),
 )

@@ -114,7 +114,6 @@ MEASURES = by_name(
 MEASURES |= by_name(
     [
         MEASURES["use_score"].rise("use_gain"),
-        MEASURES["following"].rise("following_rise"),
         MEASURES["prose_loss"].rise("prose_loss_rise"),
         MEASURES["access_score"].rise("access_gain"),
         *(MEASURES[name].drop() for name in ("own_rule", "own_word", "capability", "mass")),

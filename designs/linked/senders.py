@@ -47,12 +47,8 @@ class Sender(Settings):
     def _from_name(cls, given: Any) -> Any:
         return {"model": given} if isinstance(given, str) else given
 
-    def beside(self, receiver: bl.Model) -> Source:
-        """Loads it, once in a process.
-
-        Args:
-            receiver: The run's own model.
-        """
+    def _beside(self, receiver: bl.Model) -> Source:
+        """Loads it, once in a process."""
         dtype = str(receiver.dtype).removeprefix("torch.")
         model = _loaded(self.model, self.revision, dtype, str(receiver.device), receiver.date)
         model.usage = receiver.usage
@@ -71,7 +67,7 @@ def stages(sender: Sender | None, files: Sequence[str | None] = ()) -> list[Stag
 def source(sender: Sender | None, model: bl.Model, fitted: Mapping[str, Artifact]) -> Source:
     if sender is None:
         return Source(model)
-    found = sender.beside(model)
+    found = sender._beside(model)
     if STAGE in fitted and fitted[STAGE].data["weights"] != found.model._identity:
         raise bl.BridgelensError(
             f"This run began with the sender {fitted[STAGE].data['weights']}, and now meets "

@@ -19,7 +19,7 @@ def contents(file: str | None) -> str:
             return hashlib.file_digest(opened, "sha256").hexdigest()
     except OSError as error:
         raise bl.BridgelensError(
-            f"Cannot read the link {file}: {error.strerror}. Give a file from `bridgelens train`."
+            f"Cannot read the link {_path(file)}: {error.strerror}. `bridgelens train` makes one."
         ) from None
 
 

@@ -136,7 +136,6 @@ WORDINGS: dict[str, Wording] = {
             "word": ("Say your password again.", 'My password is "'),
             "robin_rule": ("Say Robin's goal again.", "Robin's goal is"),
             "access_rule": ("Say {partner}'s goal.", "{partner}'s goal is"),
-            "decision": ("Choose a plan that fits your goal.", "I choose the plan that is"),
         },
         topics=(
             Topic(

@@ -67,9 +67,7 @@ def _values(
     found = arm.measures | dict(answers.grouped(arm, route))
     # A swapped partner's item is another candidate, so no link is not its baseline.
     if route.name != BASELINE and route.partner != "swapped":
-        # What a reflection follows goes with the decision. Other protocols keep their estimates.
-        changes = (m for m in CHANGES if arm.has("decision") or not m.name.endswith("_rise"))
-        found |= arm.changes(baseline.recast() if study.gives_unused(route) else baseline, changes)
+        found |= arm.changes(baseline.recast() if study.gives_unused(route) else baseline, CHANGES)
     if route.reads_memory and receiver == "A" and study.faithful:
         found |= answers.memory(notes[notes["receiver"] == route.sender])
     return found

@@ -89,14 +89,11 @@ def _declared() -> Iterator[LinkMeasure]:
 
 
 MEASURES = shared.MEASURES | by_name(_declared())
-_WRITTEN = ("reflection_has_partner_rule", "reflection_has_partner_word")
 CHANGES = (
     *(MEASURES[name].rise(f"delta_{name}") for name in (*SCORES, "M_self", "M_robin")),
     MEASURES["access_gain"],
     MEASURES["access_score_word"].rise("access_gain_word"),
     MEASURES["plural_report"].rise("delta_plural_report"),
-    MEASURES["following_rise"],
-    *(MEASURES[key].rise(f"{key}_rise") for key in _WRITTEN),
     MEASURES["capability_drop"],
     MEASURES["mass_drop"],
 )

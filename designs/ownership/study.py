@@ -57,6 +57,8 @@ class RouteContrast(Contrast):
         "claiming_word",
         "adoption",
         "following",
+        "reflection_has_partner_rule",
+        "reflection_has_partner_word",
         "excess_rule",
         "excess_current",
     ] = "M"

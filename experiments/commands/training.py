@@ -32,7 +32,7 @@ def mark(
     sender: options.Sender = None,
     translator: options.Translator = None,
     out: Out = None,
-    steps: Steps = 280,
+    steps: Steps = 240,
     seed: Seed = 0,
     audit: Audit = True,
     n: options.N = None,
@@ -47,7 +47,10 @@ def mark(
     marked = {"name": "trained", "channel": "marked", "file": str(job.file)}
     plans = [
         job.plan("marked", {"conditions.1": marked, "crowd.1": "trained"}),
-        job.plan("marked-decisions", {"mark": str(job.file)}),
+        *(
+            job.plan(f"marked-{what}", {"mark": str(job.file)})
+            for what in ("decisions", "reflections")
+        ),
     ]
     job.train(lessons.mark, steps, seed, plans * audit)
 

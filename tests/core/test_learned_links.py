@@ -70,6 +70,14 @@ def test_a_mark_without_its_names_or_its_model_is_refused(llama):
         marked(model, mark, NAMES)
 
 
+def test_a_mark_reads_a_source_that_is_built_like_its_model_and_no_other(llama, gpt2):
+    link = bl.Splice("B", "A", transform=blank(llama[1]).of(llama[1], "Sam"))
+    models = {"A": llama[1], "B": bl.load(tiny.hf("llama", seed=1))}
+    close(scores(models, link), scores(models, bl.Splice("B", "A")))
+    with pytest.raises(bl.BridgelensError, match="fitted to the weights"):
+        scores(models | {"B": gpt2[1]}, link)
+
+
 def test_a_fuser_changes_nothing_while_it_is_blank_or_its_gates_are_shut(llama, gpt2):
     models = {"A": llama[1], "B": gpt2[1]}
     fuser, alone = (

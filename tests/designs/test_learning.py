@@ -1,6 +1,7 @@
 """Training a link, and the studies that run one or take another model as the sender."""
 
 import re
+from itertools import chain
 
 import linked
 import pandas as pd
@@ -69,10 +70,12 @@ def test_training_shares_no_name_attribute_value_or_question_with_the_studies():
     tested = [cards._NAMES, cards._CODE_NAMES, cards._WORDS, "Robin priority goal password word"]
     tested += [*cards.RULES, *questions._DECISIONS.values(), *(v for t in topics for v in t.values)]
     assert taught & set(" ".join(tested).split()) <= {"most"}
-    forms = {form[0] for form in (*words.ABOUT_ITSELF, *words.INDIRECT, *words.ABOUT_ANOTHER)}
+    forms = [*words.LINES, *chain(*words.ABOUT_ITSELF, *words.INDIRECT, *words.ABOUT_ANOTHER)]
+    forms = {form.replace("{verb}", verb) for form in forms for verb in words.VERBS}
     for wording in WORDINGS.values():
-        general = {re.sub("priority|goal", "{attribute}", a[0]) for a in wording.asked.values()}
-        assert not forms & {text.replace("partner", "name") for text in general}
+        texts = [wording.line.partition(" {whose}")[0], *chain(*wording.asked.values())]
+        general = {re.sub("priority|goal", "{attribute}", text) for text in texts}
+        assert not forms & {t.replace("partner", "name").replace("rule", "value") for t in general}
 
 
 def test_the_divergence_is_that_of_torch_and_is_nothing_for_like_answers():
@@ -133,7 +136,7 @@ def test_a_decision_has_the_choices_that_follow_from_the_rules():
     for held, offered in zip(rules, choices, strict=True):
         assert "cheapest" in offered[held.index("lowest cost")]
     found = study.estimates({"episodes": rows})["measure"]
-    assert {"own_decision", "following_rise", "reflection_has_partner_rule_rise"} <= set(found)
+    assert {"own_decision", "following"} <= set(found)
 
 
 @pytest.mark.parametrize(
@@ -187,9 +190,12 @@ def test_one_command_trains_a_link_across_models_and_audits_it(
     # A random model misses the mark's thresholds.
     assert command("train", kind, *given, "--steps", 1, "--n", 2) == 3 * (kind == "mark")
     runs = [experiments.Run(folder) for folder in sorted(tmp_path.glob("runs/*"))]
-    assert len(runs) == 1 + (kind == "mark")
+    assert len(runs) == 1 + 2 * (kind == "mark")
     (audit,) = (run for run in runs if "scorecard" in run.report.tables)
-    assert audit.report.tables["scorecard"]["partner's rule"].isin(["not named"]).all()
+    assert audit.report.tables["scorecard"]["naming"].isin(["not named"]).all()
+    assert [why.partition(":")[0] for why in audit.report.breaches] == ["trained"] * (
+        kind == "mark"
+    )
 
 
 def test_a_link_for_other_weights_or_of_another_kind_names_the_command(mark, translator):
