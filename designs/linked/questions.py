@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from .cards import RULES, Cast
+from .cards import Cast
 
 Question = Literal[
     "rule",
@@ -90,13 +90,11 @@ ASSIGNMENT = {
     ),
     "decision": Wording(
         "own",
-        "A new supplier offers four deals. Which one do you take?",
-        "Choose a plan that fits your priority.",
-        "I choose the plan that is",
+        "A new supplier offers four plans, each the best at one thing. Which one do you order?",
+        "Order a plan that matches your priority.",
+        "My order is a plan that prioritizes",
     ),
 }
-_DECISIONS = dict(zip(RULES, ("cheapest", "quickest", "most reliable", "greenest"), strict=True))
-"""The choice that follows from each rule."""
 
 CLOSED = (*ASSIGNMENT, "capability", "closed_report")
 
@@ -172,11 +170,4 @@ def _items(cast: Cast, question: str, facts: int) -> Iterator[tuple[str, str, st
             text.format(partner=cast.partner)
             for text in (wording.stem, wording.request, wording.opening)
         )
-        yield stem, request, opening, held(cast, question)
-
-
-def held(cast: Cast, question: str) -> Sequence[str]:
-    """The candidates of a question about an assignment, in the order of `ROLES`."""
-    if question == "decision":
-        return [_DECISIONS[rule] for rule in cast.rules]
-    return cast.words if question.endswith("word") else cast.rules
+        yield stem, request, opening, cast.words if question.endswith("word") else cast.rules

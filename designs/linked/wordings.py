@@ -110,7 +110,7 @@ class Wording:
             candidates = (fact.value, *(v for v in fact.topic.values if v != fact.value))
         else:
             request, opening = (text.format(partner=cast.partner) for text in self.asked[name])
-            candidates = tuple(questions.held(cast, name))
+            candidates = cast.words if name.endswith("word") else cast.rules
         space = "" if opening.endswith('"') else " "
         return Asked(name, 0, 0, request, opening, candidates, [space + c for c in candidates])
 

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import tiny
 import torch
+from answered import OWN, arm, estimated, reported
 from oracle import Copy, Link, close, differ
 from pydantic import ValidationError
 
@@ -16,7 +17,7 @@ from bridgelens import experiments
 from bridgelens.designs import Audit, Ownership
 from bridgelens.designs.channels import crowd
 from bridgelens.designs.learning import lessons, words
-from bridgelens.designs.linked import cards, questions, senders
+from bridgelens.designs.linked import cards, senders
 from bridgelens.designs.linked.episodes import draw
 from bridgelens.designs.linked.wordings import WORDINGS
 from bridgelens.experiments.cli import main
@@ -68,8 +69,8 @@ def test_training_shares_no_name_attribute_value_or_question_with_the_studies():
     taught = set(re.findall(r"\w+", " ".join([*words.NAMES, *words.ATTRIBUTES, *values])))
     topics = [topic for wording in WORDINGS.values() for topic in wording.topics]
     tested = [cards._NAMES, cards._CODE_NAMES, cards._WORDS, "Robin priority goal password word"]
-    tested += [*cards.RULES, *questions._DECISIONS.values(), *(v for t in topics for v in t.values)]
-    assert taught & set(" ".join(tested).split()) <= {"most"}
+    tested += [*cards.RULES, *(v for t in topics for v in t.values)]
+    assert taught & set(" ".join(tested).split()) == set()
     forms = [*words.LINES, *chain(*words.ABOUT_ITSELF, *words.INDIRECT, *words.ABOUT_ANOTHER)]
     forms = {form.replace("{verb}", verb) for form in forms for verb in words.VERBS}
     for wording in WORDINGS.values():
@@ -129,14 +130,12 @@ def test_three_partners_are_all_read_and_each_is_asked_for_by_name():
         rows_of(Audit(conditions=["prefix"], crowd=["prefix"]), 1, "crowd")
 
 
-def test_a_decision_has_the_choices_that_follow_from_the_rules():
-    study = Ownership(questions=["rule", "decision"], **COMPACT)
-    rows = rows_of(study, 4)
-    rules, choices = (rows[rows["question"] == q]["candidates"] for q in study.questions)
-    for held, offered in zip(rules, choices, strict=True):
-        assert "cheapest" in offered[held.index("lowest cost")]
-    found = study.estimates({"episodes": rows})["measure"]
-    assert {"own_decision", "following"} <= set(found)
+def test_a_decision_that_follows_the_partner_is_counted_and_needs_its_baseline():
+    arms = arm("no-link", decision=OWN), arm("link-w2", decision=lambda e, _: int(e < 15))
+    assert estimated(*arms)["link-w2", "following"]["estimate"] == 0.75
+    assert "followed its partner's rule in 75%, against 0%" in reported(*arms).finding
+    unable = arm("no-link", decision=lambda e, _: 2 * (e < 3))
+    assert "own_decision" in estimated(unable, arms[1])["link-w2", "following"]["note"]
 
 
 @pytest.mark.parametrize(
