@@ -237,7 +237,8 @@ def test_a_users_channel_runs_from_a_protocol_and_is_not_imported_on_opening(
     assert opened.report.breaches[0].startswith("mine: ")
     assert "my_channel" not in sys.modules
 
-    held = Audit(conditions=[{"name": "mine", "channel": mine.Blend(share=0.9)}], controls=[])
+    blend = {"name": "mine", "channel": mine.Blend(share=0.9)}
+    held = Audit(conditions=[blend], controls=[], access=True)
     assert held.model_dump()["conditions"] == opened.study.model_dump()["conditions"]
     stage = held.stages(4, 0)[0]
     expected = pd.DataFrame(stage.rows(tiny.chat_model(), stage.items, {}))
