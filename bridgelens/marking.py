@@ -21,7 +21,7 @@ Tags = Float[Tensor, "name tag layer 2 head d"]
 _CARRIER, _TAGS = "Note: {}'s choice is green", 5
 """The entries of its last tokens show how the model itself binds a value to a name."""
 # Adam moves every number alike. These let a shift or a gate grow faster than a whole map.
-_SHIFT, _GATE, _MAP = 3.0, 5.0, 1 / 8
+_SHIFT, _GATE, _MAP = 3.0, 5.0, 1 / 24
 
 
 class Mark(nn.Module):
@@ -138,11 +138,14 @@ class Mark(nn.Module):
             )
         x = torch.stack([keys, values], dim=2).to(self.weight)
         is_later = (index > 0).to(x.device).view(-1, 1, 1, 1, 1)
-        z = (x - self.entries[0]) / self.entries[1] * is_later * _MAP
+        # The first layers' attention is so sharp that a map there derails training.
+        depth = torch.linspace(0, 4, x.shape[1], device=x.device).clamp(max=1).view(-1, 1, 1, 1)
+        acts = is_later * depth
+        z = (x - self.entries[0]) / self.entries[1] * acts * _MAP
         shift = torch.where(is_later, self.shift[1], self.shift[0]) * _SHIFT
         marked = x + self.entries[1] * (shift + torch.einsum("tlkhd,lkhde->tlkhe", z, self.weight))
 
-        read = torch.cat([*z.unbind(2), _GATE * is_later[:, 0].expand(*keys.shape[:3], 1)], dim=-1)
+        read = torch.cat([*z.unbind(2), _GATE * acts[:, :, 0].expand(*keys.shape[:3], 1)], dim=-1)
         gates = torch.einsum("tlhi,lhikg->tlkhg", read, self.gate).split(counts)
         named = [
             torch.einsum("tlkhg,glkhd->tlkhd", some, self.tags[n % len(self.tags)])

@@ -54,6 +54,7 @@ def train(
     held_out: Sequence[Any],
     steps: int = 100,
     rate: float = 0.01,
+    clip: float | None = None,
     check_every: int = 10,
     seed: int = 0,
     path: str | PathLike[str] | None = None,
@@ -72,6 +73,7 @@ def train(
         held_out: Batches that are only measured.
         steps: How many updates to make.
         rate: The peak learning rate. It rises over a tenth of the steps, and falls by a cosine.
+        clip: The largest norm of a gradient, so that one wild batch cannot derail the rest.
         check_every: The steps between held-out losses.
         seed: For the order of the batches, and for torch's draws within `loss`.
         path: A safetensors file, written at each check. `Graph.load` reads the best graph from it,
@@ -85,6 +87,7 @@ def train(
             raise BridgelensError(f"{name} must be a list of one or more batches for the loss.")
     run = _Run(model, graph, loss, batches, held_out, seed)
     run.settings |= {"steps": steps, "rate": rate, "check_every": every}
+    run.settings["clip"] = None if clip is None else number("clip", clip, least=0)
     file = None if path is None else Path(path)
     if file and file.exists():
         run.resume(file)
@@ -177,6 +180,8 @@ class _Run:
                 "The loss has no gradient in the graph's tensors. Run the graph that it is given, "
                 "in a context or a fork with grad=True."
             )
+        if self.settings["clip"]:
+            nn.utils.clip_grad_norm_(self._parameters, self.settings["clip"])
         self._optimiser.param_groups[0]["lr"] = rate
         self._optimiser.step()
         return found.item()

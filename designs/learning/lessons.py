@@ -79,7 +79,7 @@ def mark(model: bl.Model, source: Source, **how: Any) -> Training:
     rng = Random(0)
     cards = [Team.drawn(rng, False).card(0) for _ in range(8)]
     link = bl.Splice("B", "A", weight=2.0, transform=bl.Mark.blank(model, cards, words.NAMES))
-    return _trained(model, source, model, link, _mark_loss, _CROWDED, rate=0.01, **how)
+    return _trained(model, source, model, link, _mark_loss, _CROWDED, rate=0.005, **how)
 
 
 def fuser(model: bl.Model, source: Source, **how: Any) -> Training:
@@ -122,7 +122,8 @@ def _trained(
         held_out=lessons(min(5, steps), _HELD_OUT_ROOMS, True),
         steps=steps,
         rate=rate,
-        check_every=40,
+        clip=1.0,
+        check_every=25,
         seed=seed,
         path=path,
         progress=progress,

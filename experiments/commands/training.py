@@ -32,7 +32,7 @@ def mark(
     sender: options.Sender = None,
     translator: options.Translator = None,
     out: Out = None,
-    steps: Steps = 240,
+    steps: Steps = 200,
     seed: Seed = 0,
     audit: Audit = True,
     n: options.N = None,

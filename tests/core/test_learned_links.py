@@ -50,7 +50,7 @@ def test_a_marked_token_follows_the_formula(llama):
     found = torch.stack(mark(*x.unbind(2), torch.tensor([0, 3]), torch.tensor([0, 2])), dim=2)
     mean, scale = mark.entries[:, 1, :, 0]
     close(found[0, 1, :, 0], x[0, 1, :, 0] + 3 * scale * mark.shift[0, 1, :, 0])
-    z = (x[1, 1, :, 0] - mean) / scale / 8
+    z = (x[1, 1, :, 0] - mean) / scale / 24
     for kind in (0, 1):
         gates = torch.cat([*z, torch.tensor([5.0])]) @ mark.gate[1, 0, :, kind]
         change = 3 * mark.shift[1, 1, kind, 0] + z[kind] @ mark.weight[1, kind, 0]

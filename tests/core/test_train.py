@@ -74,6 +74,14 @@ def test_the_best_held_out_point_is_kept_and_not_the_last(llama):
     assert not vector.any() and not trained.graph.edges[0].vector.any()
 
 
+@pytest.mark.parametrize(("clip", "norm"), [(None, 1000), (0.5, 0.5)])
+def test_the_gradient_is_cut_to_its_largest_norm(llama, clip, norm):
+    vector = torch.zeros(32, requires_grad=True)
+    graph, how = bl.Graph(bl.Steer("A", SITE, vector)), {"steps": 1, "progress": False}
+    bl.train(llama[1], graph, lambda *_: 1000 * vector[0], [0], held_out=[0], clip=clip, **how)
+    assert float(vector.grad.norm()) == pytest.approx(norm)
+
+
 def test_an_interrupted_training_resumes_to_the_same_numbers(llama, tmp_path):
     options = {"steps": 9, "check_every": 3, "path": tmp_path / "file"}
     expected, whole = steering(llama[1], **options | {"path": None})

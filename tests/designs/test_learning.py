@@ -199,6 +199,7 @@ def test_one_command_trains_a_link_across_models_and_audits_it(
 
 def test_a_link_for_other_weights_or_of_another_kind_names_the_command(mark, translator):
     for channel, message in [
+        ("marked", "fitted to the weights of HuggingFaceTB"),
         ("fused", "No fuser ships"),
         ({"name": "m", "channel": "marked", "file": translator}, "holds no mark"),
         ({"name": "m", "channel": "marked", "file": "gone"}, "Cannot read the link"),
