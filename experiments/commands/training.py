@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
@@ -14,9 +14,6 @@ from .. import files, options, protocol, terminal
 from ..execution.resources import Resources
 from ..terminal import say
 from .running import BREACHED
-
-if TYPE_CHECKING:
-    pass
 
 Out = Annotated[
     Path | None, Option(metavar="FILE", help="The link's file. Default: KIND-MODEL.safetensors.")
