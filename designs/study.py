@@ -49,8 +49,6 @@ class Stage:
         batch_size: The most items in a batch on a CPU.
         selects: Whether its fit decides which items later stages keep. A forecast then runs all
             of it.
-        reads: The earlier stages whose artifacts `rows` gets. By default, all. A larger `n` reuses
-            its rows whatever became of the others.
     """
 
     name: str
@@ -59,10 +57,12 @@ class Stage:
     fit: Callable[[DataFrame, Mapping[str, Artifact]], Artifact] | None = None
     batch_size: int = 16
     selects: bool = False
-    reads: Collection[str] | None = None
+    _reads: Collection[str] | None = None
+    """The stages whose artifacts `rows` uses, so that a larger `n` need not compare the others."""
 
-    def _given(self, artifacts: Mapping[str, Artifact]) -> dict[str, Artifact]:
-        return {k: one for k, one in artifacts.items() if self.reads is None or k in self.reads}
+    def _used(self, stages: Collection[str]) -> Collection[str]:
+        """All, unless it names some. A study that embeds this stage may have renamed those."""
+        return stages if self._reads is None or {*self._reads} - {*stages} else self._reads
 
 
 @dataclass(frozen=True)

@@ -58,9 +58,9 @@ class Source:
     ) -> int:
         """Copy the shards that the target lacks and would compute alike. Returns their items."""
         theirs = {one.name: one for one in self.folder.manifest.stages}
+        used = artifacts.keys() & stage._used([one.name for one in target.manifest.stages])
         if stage.name not in theirs or not all(
-            name in theirs and self._agrees(theirs[name], now)
-            for name, now in stage._given(artifacts).items()
+            name in theirs and self._agrees(theirs[name], artifacts[name]) for name in used
         ):
             return 0
         gaps, items, lent = target.missing(outline), self.stages[stage.name].items, 0

@@ -222,7 +222,7 @@ def _embedded(prefix: str, stages: Sequence[Stage]) -> list[Stage]:
             name=f"{prefix}-{stage.name}",
             rows=partial(_scoped, prefix, stage.rows),
             fit=stage.fit and partial(_scoped, prefix, stage.fit),
-            reads=[f"{prefix}-{other.name}" for other in stages],
+            _reads=[f"{prefix}-{other.name}" for other in stages],
         )
         for stage in stages
     ]

@@ -74,7 +74,7 @@ def drawn(n: int, seed: int) -> list[Trial]:
 
 def stage(n: int, gain: float, procedure: Procedure, depth: float = 2 / 3) -> Stage:
     rows = partial(_rows, gain, depth, procedure)
-    return Stage(STAGE, drawn(n, procedure.seed), rows, batch_size=24, reads=())
+    return Stage(STAGE, drawn(n, procedure.seed), rows, batch_size=24, _reads=())
 
 
 def main_layer(model: bl.Model, procedure: Procedure, depth: float) -> int:

@@ -53,7 +53,7 @@ Shares = Float[Tensor, " trial"]
 
 def stage(n: int, gain: float, procedure: Procedure, depth: float = 2 / 3) -> Stage:
     trials = injection.drawn(n, procedure.seed)
-    return Stage(STAGE, trials, partial(_rows, gain, depth, procedure), batch_size=24, reads=())
+    return Stage(STAGE, trials, partial(_rows, gain, depth, procedure), batch_size=24, _reads=())
 
 
 def effects(rows: pd.DataFrame, smallest: float) -> dict[str, Effect]:

@@ -67,7 +67,7 @@ class Trials:
 
     def _stage(self, name: str, items: Sequence[Any], rows: Callable[..., Rows]) -> Stage:
         reads = [self.probe, *(f"{guard}-baseline" for guard in self.guards)]
-        return Stage(name, items, partial(self._guarded, rows), batch_size=32, reads=reads)
+        return Stage(name, items, partial(self._guarded, rows), batch_size=32, _reads=reads)
 
     def _guarded(
         self, rows: Callable[..., Rows], model: bl.Model, batch: Sequence[Any], artifacts: Artifacts

@@ -124,9 +124,7 @@ class Worker:
         self._began = self._model._driver.tokens_read
         try:
             with meter.watching():
-                parquet = rows.encode(
-                    stage.name, stage.rows(self._model, items, stage._given(artifacts))
-                )
+                parquet = rows.encode(stage.name, stage.rows(self._model, items, dict(artifacts)))
         except Exception as error:
             if not ran_out(error):
                 raise

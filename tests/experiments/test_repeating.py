@@ -183,8 +183,9 @@ def test_a_larger_sample_of_the_users_items_begins_with_the_smaller():
 
 def test_a_gate_of_one_feature_does_not_bar_the_reuse_of_another():
     stages = {stage.name: stage for stage in Rusi().stages(8, 0)}
-    given = stages["excerption-patch"]._given(stages)
-    assert set(given) == {"excerption-baseline", "excerption-probe"}
+    patching, renamed = stages["excerption-patch"], [f"my-{name}" for name in stages]
+    assert set(patching._used(stages)) == {"excerption-baseline", "excerption-probe"}
+    assert patching._used(renamed) == renamed
 
 
 def test_a_pilot_writes_a_protocol_with_its_n_and_shares_no_case_with_it(saved, tmp_path, command):
