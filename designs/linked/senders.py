@@ -49,8 +49,9 @@ class Sender(Settings):
 
     def _beside(self, receiver: bl.Model) -> Source:
         """Loads it, once in a process."""
-        dtype = str(receiver.dtype).removeprefix("torch.")
-        model = _loaded(self.model, self.revision, dtype, str(receiver.device), receiver.date)
+        model = _loaded(
+            self.model, self.revision, receiver.dtype, str(receiver.device), receiver.date
+        )
         model.usage = receiver.usage
         if self.translator is None:
             return Source(model)
@@ -107,7 +108,7 @@ def _recorded(rows: DataFrame, fitted: Mapping[str, Artifact]) -> Artifact:
 
 
 @lru_cache(maxsize=1)
-def _loaded(name: str, revision: str | None, dtype: str, device: str, date: Any) -> bl.Model:
+def _loaded(name: str, revision: str | None, dtype: Any, device: str, date: Any) -> bl.Model:
     from ..chats import answering
 
     model = bl.load(name, revision=revision, dtype=dtype, device=device, date=date)

@@ -93,7 +93,7 @@ def translator(
         raise bl.BridgelensError(f"{job.file} already exists. Give --out another file.")
     fitted, held_out = translating.passages(read_text(texts, limit=translating.MOST_BYTES))
     target = job.loaded()
-    source = bl.load(sender, dtype=str(target.dtype).removeprefix("torch."), device=device)
+    source = bl.load(sender, dtype=target.dtype, device=device)
     made = translating.fit(source, target, fitted)
     bl.Graph(bl.Splice("B", "A", transform=made)).save(job.file)
     say(f"Translator: {job.file}")
