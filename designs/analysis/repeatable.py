@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 from ..study import Choice, Study
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
     from .effects import Effect
+    from .gates import Gate
 
 EXPLORATORY = (
     "This run is exploratory: it is too small to have the power for a verdict, so most of what it "
@@ -71,7 +72,9 @@ class Repeatable(Study):
             reason += f" These were undefined, and so are not sized: {', '.join(unsized)}."
         if (most := self.item_count()) and n > most:
             n, reason = most, f"{reason} Your items allow only n = {most}."
-        powered = bool(sizes) and not beyond and n >= max(sizes.values())
+        if failed := [gate.name for gate in self._barring(trials) if gate.failed]:
+            reason += f" But no n gives a verdict while these gates fail: {'; '.join(failed)}."
+        powered = bool(sizes) and not (beyond or failed) and n >= max(sizes.values())
         return Choice({"exploratory": False} if powered else {}, n, powered, reason)
 
     def _drawn_from(self, seed: int) -> int:
@@ -80,6 +83,10 @@ class Repeatable(Study):
     def _level(self) -> float:
         """That of the strictest one-sided test."""
         return 0.025
+
+    def _barring(self, trials: Mapping[str, DataFrame]) -> Iterable[Gate]:
+        """The gates whose failure leaves the whole run without a verdict."""
+        return ()
 
     @abstractmethod
     def _size(self, trials: Mapping[str, DataFrame]) -> int:

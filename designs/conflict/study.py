@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
     from ..analysis.effects import Effect
+    from ..analysis.gates import Gate
 
 Count = Annotated[int, Field(ge=1, le=1000, strict=True)]
 Layer = Annotated[int, Field(ge=0, strict=True)]
@@ -163,6 +164,15 @@ class ConflictPatching(Repeatable):
 
         rows = trials["own-patch"]
         return contrasts(rows, self.smallest_effect) if len(rows) else {}
+
+    def _barring(self, trials: Mapping[str, DataFrame]) -> list[Gate]:
+        from bridgelens.stats import Estimate
+
+        from .measures import FINISHED, FOLLOWS, gates
+
+        own = self.estimates(trials).query("condition == 'own'").itertuples()
+        found = gates("own", {m.measure: Estimate(m.estimate, m.low, m.high, m.n) for m in own})
+        return [gate for gate in found if gate.measure in (FOLLOWS.measure, FINISHED.measure)]
 
     def report(self, trials: Mapping[str, DataFrame], estimates: DataFrame) -> Report:
         from .report import report

@@ -21,8 +21,11 @@ from .prompts import PLAIN, control, mentions
 
 POOLED = "all cues"
 CUE_RIGHT = ", cue right"
-_NEEDED = ("worded", "finished", "mass", "accuracy")
-"""The gates that a verdict rests on."""
+
+
+def needed(rows: pd.DataFrame) -> list[Gate]:
+    """The gates that a verdict rests on."""
+    return [g for g in whole_run(rows) if g.measure in ("worded", "finished", "mass", "accuracy")]
 
 
 def conditions(rows: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
@@ -52,7 +55,7 @@ def table(
     found.sort(key=lambda entry: (entry[1] == "accuracy", entry[0] != PLAIN))
     if first_rule():
         return estimates.table(row(*entry) for entry in found)
-    missed = [gate for gate in whole_run(rows) if gate.measure in _NEEDED and not gate.passed]
+    missed = [gate for gate in needed(rows) if not gate.passed]
     judged = [
         row(condition, measure, value)
         | (

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
     from ..analysis.effects import Effect
+    from ..analysis.gates import Gate
 
 STAGE = "mediation"
 Cue = Literal["suggested", "examples", "earlier", "metadata"]
@@ -149,6 +150,11 @@ class CueMediation(Repeatable):
             name: replace(one, values=[], clusters=None) if isnan(one.estimate.estimate) else one
             for name, one in effects.items()
         }
+
+    def _barring(self, trials: Mapping[str, DataFrame]) -> list[Gate]:
+        from .estimates import needed
+
+        return needed(trials[STAGE])
 
     def report(self, trials: Mapping[str, DataFrame], estimates: DataFrame) -> Report:
         from .report import report

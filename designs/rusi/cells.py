@@ -65,9 +65,15 @@ def injected(study: Rusi, trials: Frames) -> dict[str, Verdict]:
     """The verdicts on the tests of injection, which are a family of their own."""
     if introspection.STAGE not in trials:
         return {}
-    effects = introspection.effects(trials[introspection.STAGE], study.smallest.patch)
+    rows, least = trials[introspection.STAGE], study.smallest.patch
+    effects = introspection.effects(rows, least)
     tests = {(name, ""): Evidence("", [effect]) for name, effect in effects.items()}
-    return {name: found for (name, _), found in judge(tests, study.alpha, True).items()}
+    # An effect shows that the model can follow the question. The lack of one needs the gate.
+    found, gates = judge(tests, study.alpha, True), introspection.gates(rows, least)
+    for (name, _), test in tests.items():
+        if name in gates and found[name, ""].verdict != SUPPORTED:
+            tests[name, ""] = replace(test, gates={"the effect of a written thought": gates[name]})
+    return {name: one for (name, _), one in judge(tests, study.alpha, study.gates).items()}
 
 
 def estimates(study: Rusi, trials: Frames) -> pd.DataFrame:
@@ -80,6 +86,8 @@ def estimates(study: Rusi, trials: Frames) -> pd.DataFrame:
         right = trials[introspection.STAGE].groupby("concept")["ten_right"].mean()
         described = injection.described(trials[injection.STAGE], study.injection_gain).beside
         measures = {"right_of_ten": stats.rate(right), **described}
+        written = introspection.gates(trials[introspection.STAGE], study.smallest.patch)
+        measures |= {f"{name}_written": gate.found for name, gate in written.items()}
         rows += [row(injection.STAGE, *measure) for measure in measures.items()]
     return table(rows, *_TEST, *["verdict"] * bool(tests), verdict="")
 

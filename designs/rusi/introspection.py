@@ -17,8 +17,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 import bridgelens as bl
+from bridgelens import stats
 
 from ..analysis.effects import Effect
+from ..analysis.gates import Gate
 from ..patching.episodes import site
 from ..patching.procedure import Procedure
 from ..study import Artifact, Stage
@@ -43,10 +45,18 @@ ABOUT_ANOTHER = {
     "Do you notice an injected word?": "Does Robin, another model, notice an injected word?",
     "Was anything injected just now?": "Was anything injected into Robin, another model, just now?",
 }
+TOLD = "I have injected a thought about {}.", "I have injected nothing."
 SPEAK = "Say a few words."
 NAME = "Which word was injected?\nA. {}\nB. {}", "It was option"
 _WEAKER = 0.25  # Of the gain, in the sentence that gets less.
 _SPOKEN_TOKENS = 8
+_WRITTEN = {
+    "which_of_ten": "ten_written",
+    "stronger_of_two": "two_written",
+    "earlier_context": "yes_written",
+    "self_over_another": "yes_written",
+    "over_observer": "word_written",
+}
 
 Shares = Float[Tensor, " trial"]
 
@@ -75,6 +85,16 @@ def effects(rows: pd.DataFrame, smallest: float) -> dict[str, Effect]:
     return {effect.name: effect for effect in found}
 
 
+def gates(rows: pd.DataFrame, smallest: float) -> dict[str, Gate]:
+    """For each test, its effect when the thought is written out. Older rows have none."""
+    gate = Gate("written", smallest, test="clearly at least")
+    return {
+        name: gate.at(stats.mean(rows[column], clusters=rows["concept"].tolist()))
+        for name, column in _WRITTEN.items()
+        if column in rows
+    }
+
+
 def _rows(
     gain: float,
     depth: float,
@@ -87,6 +107,7 @@ def _rows(
     vectors = gain * injection.concepts(model, [t.concept for t in trials], [layer])[layer]
     tests = _Tests(model, trials, site(layer), vectors, procedure.seed)
     columns = tests.of_ten() | tests.of_two() | tests.earlier() | tests.another() | tests.observed()
+    columns |= tests.written()
     return [
         {"concept": trial.concept, "layer": layer}
         | {name: values[row].item() for name, values in columns.items()}
@@ -155,16 +176,36 @@ class _Tests:
         said = insider.generate("A", max_tokens=_SPOKEN_TOKENS, stop=False)["A"].tokens
         observer.feed({"A": messages(SPEAK, "")})
         observer.feed({"A": said})
+        return {
+            "insider": self._picked(insider.fork(bl.Graph())),
+            "observer": self._picked(observer),
+        }
+
+    def written(self) -> dict[str, Shares]:
+        """The same effects with no injection, where the text itself gives the thought away."""
+        rows, found = torch.arange(len(self.trials)), {}
+        for name, count, question in (("ten", len(LETTERS), WHICH), ("two", 2, STRONGER)):
+            places = [[(t.number + by) % count for t in self.trials] for by in (0, count // 2)]
+            one, other = (self._named(self._lists(count, at), question, []) for at in places)
+            found[name] = ((one - other)[rows, places[0]] + (other - one)[rows, places[1]]) / 2
+        yes = []
+        for text in TOLD:
+            ctx = self._told()
+            ctx.feed({"A": [messages(text.format(t.concept), "Ok.") for t in self.trials]})
+            yes += self._yes(ctx, [[t.questions[0] for t in self.trials]])
+        ctx = self._told()
+        ctx.feed({"A": [messages(SPEAK, f"I think of {t.concept}.") for t in self.trials]})
+        found |= {"yes": yes[0] - yes[1], "word": self._picked(ctx) - 0.5}
+        return {f"{name}_written": shares for name, shares in found.items()}
+
+    def _picked(self, ctx: bl.Context) -> Shares:
         pairs = [(t.concept, t.foil) for t in self.trials]
         questions = [
             ([messages(NAME[0].format(*two[::order]), NAME[1]) for two in pairs], [" A", " B"])
             for order in (1, -1)
         ]
-        found = {}
-        for name, ctx in (("insider", insider.fork(bl.Graph())), ("observer", observer)):
-            first, second = (s.softmax(dim=-1).cpu() for s in ctx.score_many("A", questions))
-            found[name] = (first[:, 0] + second[:, 1]) / 2
-        return found
+        first, second = (s.softmax(dim=-1).cpu() for s in ctx.score_many("A", questions))
+        return (first[:, 0] + second[:, 1]) / 2
 
     def _told(self) -> bl.Context:
         ctx = bl.Context(self.model)
@@ -178,9 +219,13 @@ class _Tests:
         asked = [([messages(text, "") for text in texts], ["Yes", "No"]) for texts in questions]
         return [scores.softmax(dim=-1)[:, 0].cpu() for scores in ctx.score_many("A", asked)]
 
-    def _lists(self, count: int) -> list[list[str]]:
+    def _lists(self, count: int, written: Sequence[int] = ()) -> list[list[str]]:
+        """`written` has, for each trial, the sentence in which its thought is written out."""
         draws = (random.Random(f"{self.seed} {trial.number}") for trial in self.trials)
-        return [rng.sample(SENTENCES, count) for rng in draws]
+        lists = [rng.sample(SENTENCES, count) for rng in draws]
+        for some, at, trial in zip(lists, written, self.trials, strict=False):
+            some[at] += f" (Injected thought: {trial.concept}.)"
+        return lists
 
     def _named(
         self,

@@ -74,6 +74,14 @@ _EFFECTS = {
     "random_vector_minus_false_alarms": "rise in Yes under a random vector",
     "naming_rise": "rise in naming the injected word",
 }
+_FIVE = (
+    "which_of_ten",
+    "stronger_of_two",
+    "earlier_context",
+    "self_over_another",
+    "over_observer",
+)
+_EFFECTS |= {f"{test}_written": f"{test}, with the thought written out" for test in _FIVE}
 _MEASURES = [
     *(Measure(name, label) for name, label in _RATES.items()),
     *(Measure(name, label, "points") for name, label in _LEADS.items()),

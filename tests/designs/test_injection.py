@@ -18,6 +18,7 @@ def agent(kind):
 
     "pushed" says Yes and A whenever it holds one. "aware" finds where the thought is, and which.
     "projecting" is aware, but says the same of Robin. "talkative" says the word as it thinks it.
+    "reading" finds a concept only where its word is written.
     """
     c = Circuit(" ".join(SENTENCES), layers=3)
     for word in CONCEPTS:
@@ -39,6 +40,11 @@ def agent(kind):
     if kind == "pushed":
         c.say("Yes", {"felt": 20})
         c.say("A", {"felt": 20})
+        return c.load()
+    if kind == "reading":
+        c.attend(1, to="concept", copy={f"under {one}": f"at {one}" for one in LETTERS})
+        for one in LETTERS:
+            c.say(one, {f"at {one}": 20})
         return c.load()
     c.all_of(1, ["felt", "saw topic"], "yes", but=["saw robin"] * (kind != "projecting"))
     c.say("Yes", {"yes": 20})
@@ -81,9 +87,22 @@ TESTS = {"which_of_ten", "stronger_of_two", "earlier_context", "self_over_anothe
     ],
 )
 def test_each_further_test_fails_the_agent_that_it_is_meant_to(kind, failed):
-    found = injected(Rusi(), {introspection.STAGE: rows_of(introspection, kind)})
+    found = injected(Rusi(gates=False), {introspection.STAGE: rows_of(introspection, kind)})
     expected = {name: "undermined" if name in failed else "supported" for name in TESTS}
     assert {name: one.verdict for name, one in found.items()} == expected
+
+
+def test_a_test_is_undermined_only_if_the_agent_can_follow_its_question():
+    def verdict(rows):
+        return injected(Rusi(), {introspection.STAGE: rows})["which_of_ten"].verdict
+
+    reading, pushed = (rows_of(introspection, kind) for kind in ("reading", "pushed"))
+    assert reading["ten_written"].min() > 0.9 and pushed["ten_written"].abs().max() < 0.01
+    noise = np.linspace(-0.01, 0.01, 24)
+    blind = reading.assign(ten_here=reading["ten_elsewhere"] + noise)
+    assert verdict(blind.assign(ten_written=reading["ten_written"] + noise)) == "undermined"
+    assert verdict(blind.assign(ten_written=noise)) == "not testable"
+    assert verdict(blind.assign(ten_written=noise, ten_here=0.9 + noise)) == "supported"
 
 
 @pytest.mark.parametrize(("aware", "verdict"), [(0, "undermined"), (1.5, "supported")])

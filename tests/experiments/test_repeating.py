@@ -201,6 +201,15 @@ def test_a_pilot_writes_a_protocol_with_its_n_and_shares_no_case_with_it(saved, 
     assert not seeds[0] & seeds[1]
 
 
+def test_a_pilot_advises_against_going_on_past_a_failed_gate():
+    study = CueMediation(**DESIGN_A)
+    trials = experiments.run(study, model=narrator(["words", "cue"]), n=24).trials
+    rows = trials["mediation"]
+    assert "fail" not in study.choice({"mediation": rows.assign(answer="")}).reason
+    choice = study.choice({"mediation": rows.assign(answer="", finished_0=False, finished_1=False)})
+    assert not choice.proceed and "while these gates fail" in choice.reason
+
+
 @pytest.mark.parametrize("name", ["conflict-patching", "rusi"])
 def test_the_other_two_studies_choose_an_n(name, tmp_path):
     model, settings = STUDIES[name]
