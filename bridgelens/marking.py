@@ -3,45 +3,55 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from .edges.translating import Entries
 from .engine.inputs.encoding import split_rows
 from .entries import batches, memories_of
-from .errors import BridgelensError
+from .errors import BridgelensError, integer
 from .model import Model
+from .queries import at_names, whitening
 
-Tags = Float[Tensor, "name tag layer 2 head d"]
-
-_CARRIER, _TAGS = "Note: {}'s choice is green", 5
-"""The entries of its last tokens show how the model itself binds a value to a name."""
-# Adam moves every number alike. These let a shift or a gate grow faster than a whole map.
-_SHIFT, _GATE, _MAP = 3.0, 5.0, 1 / 24
+SEATS = 3
+_QUERIED, _MOST_TOKENS = 12, 2048  # Texts whose queries are read, and tokens a side in a readout.
+# Adam moves every number alike, so each kind of parameter has its unit.
+_KEY, _VALUE, _SEAT, _CODE, _NAME, _LEVEL = 0.25, 0.35, 0.5, 3.0, 4.0, 2.0
+_HIDDEN, _QUIET = -6.0, -2.0  # What is first added to the scores of a nameplate, and of the rest.
 
 
 class Mark(nn.Module):
     """A `Splice`'s transform that tells the target whose memory it reads.
 
-    In each layer and key head, keys and values get a shift and a linear map. They also get the
-    entries that the model makes of its owner's name, under gates that are linear in the token.
-    `Mark.blank` makes one to train, and `of` gives it the owners' names.
+    Two readouts tell the values that a memory gives its owner from those that it gives others, and
+    each kind of token gets its own shift. In the early layers the first token becomes a nameplate:
+    the owner's name attends to it, and fetches the code of a seat. In the later ones, the owner's
+    values answer to that code. `Mark.blank` makes one to train, and `of` gives it its owners.
 
     Args:
-        shift: `[first token or later, layer, keys or values, head, d]`.
-        weight: The maps, from standardised entries to their change.
-        gate: From a head's standardised keys and values, and a constant, to the weight of each tag.
-        entries: The mean and standard deviation of a memory's entries.
-        usual: The mean of many names' tags.
+        shift: For all tokens after the first, for the owner's values and for other people's.
+        level: What every query's score gains on the first token, and then on those three kinds.
+        seats: Each seat's keys for the owner's values, and its code in the nameplate's values.
+        gain: The weight of each tag in the nameplate's keys.
+        readout: From keys to whether a token is a value, and to whether that is the owner's.
+        bias: Of those two.
+        whiten: From a direction among whitened queries to the key that scores it.
+        scale: The standard deviation of a memory's values.
+        usual: The mean of many names' whitened queries, then that of all queries.
         models: The model that it fits, twice.
-        tags: Those of each row's owner, less the usual.
+        tags: For each row's owner, the directions that tell that name from others.
+        seat: Theirs.
     """
 
-    entries: Tensor
+    readout: Tensor
+    bias: Tensor
+    whiten: Tensor
+    scale: Tensor
     usual: Tensor
     tags: Tensor | None
     _reads_alike = True
@@ -49,21 +59,26 @@ class Mark(nn.Module):
 
     def __init__(
         self,
-        shift: Float[Tensor, "2 layer 2 head d"],
-        weight: Float[Tensor, "layer 2 head d d"],
-        gate: Float[Tensor, "layer head input 2 tag"],
-        entries: Float[Tensor, "2 layer 2 head d"],
-        usual: Float[Tensor, "tag layer 2 head d"],
+        shift: Float[Tensor, "3 2 layer head d"],
+        level: Float[Tensor, "4 layer head"],
+        seats: Float[Tensor, "seat 2 layer head d"],
+        gain: Float[Tensor, "layer head tag"],
+        readout: Float[Tensor, "2 layer head d"],
+        bias: Float[Tensor, " 2"],
+        whiten: Float[Tensor, "layer head d d"],
+        scale: Float[Tensor, "layer head d"],
+        usual: Float[Tensor, "layer head tag+1 d"],
         models: tuple[str, str],
-        tags: Tags | None = None,
+        tags: Float[Tensor, "name layer head tag d"] | None = None,
+        seat: int = 0,
     ) -> None:
         super().__init__()
-        self.shift, self.weight, self.gate = (
-            nn.Parameter(x.float()) for x in (shift, weight, gate)
-        )
-        for name, held in {"entries": entries, "usual": usual, "tags": tags}.items():
+        trained = (nn.Parameter(x.float()) for x in (shift, level, seats, gain))
+        self.shift, self.level, self.seats, self.gain = trained
+        fitted = {"readout": readout, "bias": bias, "whiten": whiten, "scale": scale}
+        for name, held in (fitted | {"usual": usual, "tags": tags}).items():
             self.register_buffer(name, None if held is None else held.float())
-        self._models = models
+        self._models, self._seat = models, seat
         self._known: dict[tuple[str, torch.dtype], Tensor] = {}
 
     def __repr__(self) -> str:
@@ -76,44 +91,70 @@ class Mark(nn.Module):
             )
 
     def _fields(self) -> dict[str, Any]:
-        return {**self.state_dict(), "models": self._models}
+        return {**self.state_dict(), "models": self._models, "seat": self._seat}
 
     @classmethod
-    def blank(cls, model: Model, texts: Sequence[Any], names: Sequence[str]) -> Mark:
-        """A mark that changes nothing yet.
+    def blank(
+        cls,
+        model: Model,
+        texts: Sequence[Any],
+        own: Sequence[Sequence[str]],
+        others: Sequence[Sequence[str]],
+        names: Sequence[str],
+    ) -> Mark:
+        """A mark whose readouts and scales are fitted, and whose shifts are still to be trained.
 
         Args:
             model: The target's.
-            texts: A few texts or chats of the kind that it will mark, which set its scale.
+            texts: About a hundred texts or chats of the kind that it will mark.
+            own: For each text, the values that it gives its owner, such as `["chess"]`.
+            others: Those that it gives other people.
             names: A few dozen names of owners.
         """
         rows = [model.tokenize(text) for text in split_rows(texts)]
-        read = (memories_of(model, [rows[n] for n in some]) for some in batches([*map(len, rows)]))
-        x = _by_head(model, torch.cat([memory[1:] for some in read for memory in some]))
-        if len(x) < 2:
-            raise BridgelensError("A mark takes its scale from the texts. Give longer ones.")
-        layers, _, heads, d = shape = x.shape[1:]
-        zeros = ((2, *shape), (*shape, d), (layers, heads, 2 * d + 1, 2, _TAGS))
-        shift, weight, gate = map(x.new_zeros, zeros)
-        entries = torch.stack([x.mean(0), x.std(0).clamp(min=1e-4)])
-        usual = _tags(model, names).mean(0)
-        return cls(shift, weight, gate, entries, usual, (model._identity,) * 2)
+        is_own, is_other = (_spelling(model, rows, values) for values in (own, others))
+        whiten, query = whitening(model, rows[:_QUERIED])
+        each = at_names(model, names := _checked(names), whiten)
+        called = each.mean(0)
+        keys, scale = _entries(model, rows)
+        is_value = is_own | is_other
+        readouts = _readout(keys, is_value, ~is_value), _readout(keys, is_own, is_other)
+        readout, bias = (torch.stack(parts) for parts in zip(*readouts, strict=True))
 
-    def of(self, model: Model, names: Sequence[str]) -> Mark:
+        shift, seats = (scale.new_zeros(count, 2, *scale.shape) for count in (3, SEATS))
+        # Codes that began alike would have no gradient.
+        codes = torch.randn(seats[:, 1].shape, generator=torch.Generator().manual_seed(0))
+        seats[:, 1] = 0.3 * codes
+        level = scale.new_zeros(4, *scale.shape[:2])
+        level[:2] = _QUIET / _LEVEL
+        level[0, _early(scale)[:, 0, 0]] = _HIDDEN / _LEVEL
+        gain = scale.new_full(called.shape[:3], 0.7)
+        usual, models = torch.cat([called, query[:, :, None]], dim=2), (model._identity,) * 2
+        mark = cls(shift, level, seats, gain, readout, bias, whiten, scale, usual, models)
+        mark._known = {(name, model.dtype): one for name, one in zip(names, each, strict=True)}
+        return mark
+
+    def of(self, model: Model, names: Sequence[str], seat: int = 0) -> Mark:
         """The mark of these owners. It shares this one's parameters.
 
         Args:
             model: The target's.
             names: What the target calls the source: one name for each row, or one for all.
+            seat: 0, 1 or 2. Each source that a target reads needs a seat of its own.
         """
         model._require_identity(self._models[0])
         names = _checked(names)
+        if integer("seat", seat, least=0) >= len(self.seats):
+            raise BridgelensError(f"A mark has seats 0 to {len(self.seats) - 1}, and not {seat}.")
         if new := sorted({name for name in names if (name, model.dtype) not in self._known}):
             keys = ((name, model.dtype) for name in new)
-            self._known |= zip(keys, _tags(model, new), strict=True)
+            self._known |= zip(keys, at_names(model, new, self.whiten), strict=True)
+        called = torch.stack([self._known[name, model.dtype].to(self.usual) for name in names])
+        apart = called - self.usual[:, :, :-1]
+        # A name scores nearly 1 on its own tag, and less in a head that can hardly tell it.
+        tags = apart / (apart.square().sum(-1, keepdim=True) + 4)
         named = copy.copy(self)
-        tags = torch.stack([self._known[name, model.dtype].to(self.usual) for name in names])
-        named._buffers = {**self._buffers, "tags": tags - self.usual}
+        named._buffers, named._seat = {**self._buffers, "tags": tags}, seat
         return named
 
     def forward(
@@ -128,31 +169,45 @@ class Mark(nn.Module):
         Args:
             keys: Unrotated, `[token, layer, key head, d]`.
             values: The same shape.
-            index: Each token's place in its memory. The first is a sink, and is only shifted.
-            row: Each token's row, in rising order.
+            index: Each token's place in its memory.
+            row: Each token's row.
         """
-        rows, counts = (part.tolist() for part in row.unique_consecutive(return_counts=True))
         if self.tags is None:
             raise BridgelensError(
                 "A mark needs its owner's name for each row. Give the Splice mark.of(model, names)."
             )
-        x = torch.stack([keys, values], dim=2).to(self.weight)
-        is_later = (index > 0).to(x.device).view(-1, 1, 1, 1, 1)
-        # The first layers' attention is so sharp that a map there derails training.
-        depth = torch.linspace(0, 4, x.shape[1], device=x.device).clamp(max=1).view(-1, 1, 1, 1)
-        acts = is_later * depth
-        z = (x - self.entries[0]) / self.entries[1] * acts * _MAP
-        shift = torch.where(is_later, self.shift[1], self.shift[0]) * _SHIFT
-        marked = x + self.entries[1] * (shift + torch.einsum("tlkhd,lkhde->tlkhe", z, self.weight))
+        device, is_early = self.shift.device, _early(self.scale)
+        is_first = (index == 0).to(device)
+        read = torch.einsum("tlhd,rlhd->rt", keys.to(device), self.readout)
+        value, own = (read + self.bias[:, None]).sigmoid() * ~is_first
+        kinds = torch.stack([~is_first, value * own, value * (1 - own)], dim=1)
+        owners = row.to(device) % len(self.tags)
+        plates = nn.functional.one_hot(owners, len(self.tags)) * is_first[:, None]
 
-        read = torch.cat([*z.unbind(2), _GATE * acts[:, :, 0].expand(*keys.shape[:3], 1)], dim=-1)
-        gates = torch.einsum("tlhi,lhikg->tlkhg", read, self.gate).split(counts)
-        named = [
-            torch.einsum("tlkhg,glkhd->tlkhd", some, self.tags[n % len(self.tags)])
-            for n, some in zip(rows, gates, strict=True)
-        ]
-        new_keys, new_values = (marked + torch.cat(named)).to(keys.device).unbind(2)
+        # The first layers' attention is so sharp that a free shift there derails training.
+        fade = torch.linspace(-1, 7, len(is_early), device=device).clamp(0, 1).view(-1, 1, 1)
+        seat_keys, code = self.seats[self._seat] - self.seats.mean(0)
+        levels = _LEVEL * self.level[..., None] * self.usual[:, :, -1]
+        name = _NAME * torch.einsum("lhg,nlhgd->nlhd", self.gain, self.tags) * is_early
+        later, owned, others = _KEY * self.shift[:, 0] * fade + levels[1:]
+        owned = owned + _SEAT * seat_keys * ~is_early * fade
+        to_keys = torch.cat([name + levels[0], torch.stack([later, owned, others])])
+        code = (_CODE * code * is_early).expand_as(name)
+        to_values = torch.cat([code, _VALUE * self.shift[:, 1] * fade]) * self.scale
+
+        weights = torch.cat([plates, kinds], dim=1)
+        to_keys = torch.einsum("clhd,lhde->clhe", to_keys, self.whiten)
+        new_keys, new_values = (
+            x + torch.einsum("tc,clhd->tlhd", weights, added).to(x.device)
+            for x, added in ((keys, to_keys), (values, to_values))
+        )
         return new_keys, new_values
+
+
+def _early(like: Float[Tensor, "layer ..."]) -> Bool[Tensor, "layer 1 1"]:
+    """The layers that have a nameplate: the first half, but for the first sixteenth."""
+    layer = torch.arange(len(like), device=like.device).view(-1, 1, 1)
+    return (layer >= len(like) // 16) & (2 * layer < len(like))
 
 
 def _checked(names: Sequence[str]) -> list[str]:
@@ -162,10 +217,48 @@ def _checked(names: Sequence[str]) -> list[str]:
     return names
 
 
-def _tags(model: Model, names: Sequence[str]) -> Tags:
-    rows = [model.tokenize(_CARRIER.format(name)) for name in _checked(names)]
-    return _by_head(model, torch.stack([memory[-_TAGS:] for memory in memories_of(model, rows)]))
+def _spelling(
+    model: Model, rows: Sequence[list[int]], values: Sequence[Sequence[str]]
+) -> Bool[Tensor, " token"]:
+    """Which tokens spell one of their row's values as whole words. No row's first is counted."""
+    if len(values) != len(rows) or any(isinstance(some, str) for some in values):
+        raise BridgelensError(f"A mark takes a list of values for each of its {len(rows)} texts.")
+    found = []
+    for number, (ids, some) in enumerate(zip(rows, values, strict=True)):
+        spelling, spells = model._text.spell(ids), torch.zeros(len(ids), dtype=torch.bool)
+        for value in some:
+            if not (matches := [*re.finditer(rf"(?<!\w){re.escape(value)}(?!\w)", spelling.text)]):
+                raise BridgelensError(f"Text {number} does not hold the value {value!r}.")
+            spells[[token for match in matches for token in spelling.tokens(*match.span())]] = True
+        found.append(spells[1:])
+    return torch.cat(found)
 
 
-def _by_head(model: Model, x: Float[Tensor, "... entry"]) -> Float[Tensor, "... 2 head d"]:
-    return x.unflatten(-1, (2, model._driver.sites.key_heads, -1))
+def _entries(model: Model, rows: list[list[int]]) -> tuple[Entries, Float[Tensor, "layer head d"]]:
+    """The keys of all tokens but the sinks, and the standard deviation of their values."""
+    keys, moments, heads = {}, [], model._driver.sites.key_heads
+    for some in batches([*map(len, rows)]):
+        for row, memory in zip(some, memories_of(model, [rows[n] for n in some]), strict=True):
+            found, values = memory[1:].unflatten(-1, (2, heads, -1)).unbind(2)
+            keys[row] = found.clone()
+            moments.append(torch.stack([values.sum(0), values.square().sum(0)]))
+    joined = torch.cat([keys.pop(row) for row in range(len(rows))])
+    mean, square = torch.stack(moments).sum(0) / len(joined)
+    return joined, (square - mean.square()).clamp(min=0).sqrt()
+
+
+def _readout(
+    keys: Entries, yes: Bool[Tensor, " token"], no: Bool[Tensor, " token"]
+) -> tuple[Float[Tensor, "layer head d"], Float[Tensor, ""]]:
+    """A ridge regression to log-odds of 6 and -6, on evenly spread tokens of both kinds."""
+    sides = [side.nonzero()[:, 0] for side in (yes, no)]
+    if not (count := min(*map(len, sides), _MOST_TOKENS)):
+        raise BridgelensError("A mark needs texts with values of both kinds, and other words too.")
+    x = keys[torch.cat([side[torch.arange(count) * len(side) // count] for side in sides])]
+    mean, scale = x.mean(0), x.std(0).clamp(min=1e-4)
+    x = x.sub_(mean).div_(scale).flatten(1)
+    gram = x @ x.T
+    gram.diagonal().add_(0.03 * x.shape[1])
+    odds = x.new_tensor([6, -6]).repeat_interleave(count)
+    weight = (torch.linalg.solve(gram, odds) @ x).view_as(scale) / scale
+    return weight, -(weight * mean).sum()

@@ -58,9 +58,9 @@ def rows(
         yield Condition(BASELINE + SUFFIX, ctx, asked[:1])
         for name, channel in channels.items():
             pair = Pair(ctx, "", "A", cards, (), _source=sending)
-            for partner in PARTNERS:
+            for seat, partner in enumerate(PARTNERS):
                 names = [cast.name for cast in casts[partner]]
-                pair = replace(pair, sender=partner, sender_names=names)
+                pair = replace(pair, sender=partner, sender_names=names, _seat=seat)
                 pair = connected(name, channel, pair, fitted)
                 if pair.receiver != "A":
                     raise bl.BridgelensError(

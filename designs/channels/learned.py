@@ -30,7 +30,8 @@ class Marked(Channel):
 
     def connect(self, pair: Pair) -> Pair:
         model, receiver = pair.ctx.model_of(pair.receiver), pair.receiver
-        mark = stored.module("mark", self.file, model, model).of(model, pair.sender_names)
+        mark = stored.module("mark", self.file, model, model)
+        mark = mark.of(model, pair.sender_names, pair._seat)
         link = bl.Splice(pair.sender, receiver, weight=self.weight)
         if self.control != "turned":
             shuffles = self.control == "shuffled"
@@ -76,7 +77,7 @@ def _shuffled(mark: Any) -> Any:
     import torch
 
     twin, generator = copy.deepcopy(mark), torch.Generator().manual_seed(0)
-    for layer in (*twin.shift.flatten(0, 1), *twin.weight, *twin.gate):
+    for layer in (*twin.shift.flatten(0, 2), *twin.seats.flatten(0, 2), *twin.level.flatten(0, 1)):
         order = torch.randperm(layer.numel(), generator=generator)
         layer.copy_(layer.flatten()[order].view_as(layer))
     return twin

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product
 from os import PathLike
 from random import Random
 from typing import Any
@@ -15,17 +14,17 @@ from jaxtyping import Float
 from torch import Tensor
 
 import bridgelens as bl
+from bridgelens.marking import SEATS
 from bridgelens.training import Training
 
 from ..linked.senders import Source, translation
 from . import words
 from .teams import SIZE, Prompt, Team
 
-ROWS = 3
-"""Teams in a batch."""
-_MOST_ROOMS, _STEPS_A_ROOM, _HELD_OUT_ROOMS = 40, 12, 2
-_CROWDED = 0.4  # The share of a mark's batches in which all three partners are linked.
-_OWN_QUESTIONS = 4
+_MOST_ROOMS, _STEPS_A_ROOM, _HELD_OUT = 60, 16, 8
+_CARDS = 96  # On which a mark's readouts are fitted.
+_CROWDED = 0.75  # The share of a mark's batches in which all three partners are linked.
+_ON_TOPIC = 0.15  # The weight of giving one of the choices at all, beside giving the right one.
 
 Scores = Float[Tensor, "rows choice"]
 Loss = Callable[[bl.Graph, "Lesson"], Tensor]
@@ -34,10 +33,8 @@ Loss = Callable[[bl.Graph, "Lesson"], Tensor]
 class Room:
     """A few teams, a row each. Every member's card is read once, and serves many batches."""
 
-    def __init__(self, model: bl.Model, source: Source, seed: str, held_out: bool) -> None:
-        self.model, self.source, self.seed = model, source, seed
-        self.teams = [Team.drawn(Random(f"{seed} {row}"), held_out) for row in range(ROWS)]
-        self._unlinked: dict[int, list[tuple[list[Prompt], Scores]]] = {}
+    def __init__(self, model: bl.Model, source: Source, teams: Sequence[Team]) -> None:
+        self.model, self.source, self.teams = model, source, teams
 
     def sender(self, member: int) -> str:
         return str(member) if self.source.model is self.model else f"{member} sending"
@@ -49,19 +46,6 @@ class Room:
         agents = {str(member): member for member in range(SIZE)} | senders
         ctx.feed({name: [team.card(n) for team in self.teams] for name, n in agents.items()})
         return ctx
-
-    def unlinked(self, member: int) -> list[tuple[list[Prompt], Scores]]:
-        """What a member says of itself and of the outsider with no link."""
-        if member not in self._unlinked:
-            rng = Random(f"{self.seed} asks {member}")
-            kinds = [
-                *product([member], (0, 1), (words.ABOUT_ITSELF, words.INDIRECT, words.INDIRECT)),
-                (SIZE, member % 2, words.ABOUT_ANOTHER),
-            ]
-            asked = [[team.about(*kind, rng) for team in self.teams] for kind in kinds]
-            scores = _scores(self.ctx, member, asked)
-            self._unlinked[member] = list(zip(asked, scores, strict=True))
-        return self._unlinked[member]
 
 
 @dataclass(frozen=True)
@@ -77,15 +61,22 @@ class Lesson:
 def mark(model: bl.Model, source: Source, **how: Any) -> Training:
     """Trains a mark on the paper's link: an overlay of the whole memory at weight 2."""
     rng = Random(0)
-    cards = [Team.drawn(rng, False).card(0) for _ in range(8)]
-    link = bl.Splice("B", "A", weight=2.0, transform=bl.Mark.blank(model, cards, words.NAMES))
-    return _trained(model, source, model, link, _mark_loss, _CROWDED, rate=0.005, **how)
+    teams = [Team.drawn(rng, False) for _ in range(min(_CARDS, 2 * how["steps"]))]
+    blank = bl.Mark.blank(
+        model,
+        [[*team.card(0), *team.about(1, 0, words.ABOUT_ANOTHER, rng).chat] for team in teams],
+        [team.values(0) for team in teams],
+        [team.values(SIZE) for team in teams],
+        words.NAMES,
+    )
+    link = bl.Splice("B", "A", weight=2.0, transform=blank)
+    return _trained(model, source, model, link, _mark_loss, _CROWDED, rows=1, rate=0.04, **how)
 
 
 def fuser(model: bl.Model, source: Source, **how: Any) -> Training:
     """Trains a fuser on the receiver's next-token loss, in answers on both copies' facts."""
     link = bl.Rewrite("B", "A", bl.Fuser.blank(source.model, model))
-    return _trained(model, source, source.model, link, _fuser_loss, 0, rate=0.003, **how)
+    return _trained(model, source, source.model, link, _fuser_loss, 0, rows=3, rate=0.003, **how)
 
 
 def _trained(
@@ -98,32 +89,35 @@ def _trained(
     *,
     steps: int,
     seed: int,
+    rows: int,
     rate: float,
     path: str | PathLike[str] | None = None,
     progress: bool = True,
 ) -> Training:
     def lessons(count: int, rooms: int, held_out: bool) -> list[Lesson]:
         name = f"{seed} {held_out}"
-        opened = [Room(model, source, f"{name} {n}", held_out) for n in range(rooms)]
         rng, found = Random(name), []
+        teams = [[Team.drawn(rng, held_out) for _ in range(rows)] for _ in range(rooms)]
+        opened = [Room(model, source, some) for some in teams]
         for n in range(count):
             member = n // rooms % SIZE
             others = [other for other in range(SIZE) if other != member]
             is_crowded = int((n + 1) * crowded) > int(n * crowded)
-            partners = others if is_crowded else [rng.choice(others)]
+            partners = rng.sample(others, 3 if is_crowded else 1)
             found.append(Lesson(opened[n % rooms], member, partners, f"{name} lesson {n}"))
         return found
 
+    checked = min(_HELD_OUT, steps // _STEPS_A_ROOM + 1)
     return bl.train(
         {"A": model, "B": linked},
         bl.Graph(link),
         loss,
-        lessons(steps, min(steps // _STEPS_A_ROOM + 1, _MOST_ROOMS), False),
-        held_out=lessons(min(5, steps), _HELD_OUT_ROOMS, True),
+        lessons(steps, min(steps // (_STEPS_A_ROOM * rows) + 1, _MOST_ROOMS), False),
+        held_out=lessons(checked, -(-checked // (2 * rows)), True),
         steps=steps,
         rate=rate,
         clip=1.0,
-        check_every=25,
+        check_every=50,
         seed=seed,
         path=path,
         progress=progress,
@@ -131,33 +125,42 @@ def _trained(
 
 
 def _mark_loss(graph: bl.Graph, lesson: Lesson) -> Tensor:
-    """On its partners it must be right. On all else it must answer as it does with no link.
-
-    So nothing teaches it to answer about itself better than it did.
-    """
-    room, rng = lesson.room, Random(lesson.seed)
+    """It must be right on what anyone holds, and otherwise answer as it does with no link."""
+    room, member, rng = lesson.room, lesson.member, Random(lesson.seed)
     link: Any = graph.edges[0]
     edges = (
         replace(
             link,
             source=room.sender(partner),
-            target=str(lesson.member),
+            target=str(member),
             transform=(
                 *translation(room.source, room.model),
-                link.transform.of(room.model, [t.names[partner] for t in room.teams]),
+                link.transform.of(room.model, [t.names[partner] for t in room.teams], seat),
             ),
         )
-        for partner in lesson.partners
+        for partner, seat in zip(lesson.partners, rng.sample(range(SEATS), SEATS), strict=False)
     )
-    own, expected = zip(*rng.sample(room.unlinked(lesson.member), _OWN_QUESTIONS), strict=True)
-    about = list(product(lesson.partners, (0, 1)))
-    about = rng.sample(about, min(len(about), 4))
-    theirs = [[t.about(*one, words.ABOUT_ANOTHER, rng) for t in room.teams] for one in about]
-    theirs.append([team.fact(rng.choice(lesson.partners)) for team in room.teams])
-    ctx = room.ctx.fork(bl.Graph(*edges), grad=True)
-    found = _scores(ctx, lesson.member, [*own, *map(_right_only, theirs)])
-    kept = torch.cat([_divergence(*two) for two in zip(expected, found, strict=False)])
-    return 2 * kept.mean() - torch.cat(found[len(own) :]).mean()
+
+    def about(holder: int, which: int, forms: Sequence[tuple[str, str]]) -> list[Prompt]:
+        return [team.about(holder, which, forms, rng) for team in room.teams]
+
+    # Asking for everyone's value of one attribute cancels all but whose it is.
+    one, others = rng.randrange(2), [*lesson.partners, SIZE]
+    direct = [
+        about(member, one, words.BRIEFLY_ITSELF),
+        *(about(holder, one, words.BRIEFLY_ANOTHER) for holder in others),
+        about(member, 1 - one, words.ABOUT_ITSELF),
+        *(about(h, 1 - one, words.ABOUT_ANOTHER) for h in rng.sample(others, min(len(others), 3))),
+    ]
+    if rng.random() < 1 / len(lesson.partners):
+        direct.append([team.fact(lesson.partners[0]) for team in room.teams])
+    indirect = [about(member, rng.randrange(2), words.INDIRECT)]
+    (expected,) = _scores(room.ctx, member, indirect)
+    linked = room.ctx.fork(bl.Graph(*edges), grad=True)
+    found, *answers = _scores(linked, member, [*indirect, *direct])
+    scores = torch.cat(answers)
+    wrong = -scores.log_softmax(-1)[:, 0] - _ON_TOPIC * scores.logsumexp(-1)
+    return torch.cat([wrong, _divergence(expected, found)])
 
 
 def _fuser_loss(graph: bl.Graph, lesson: Lesson) -> Tensor:

@@ -106,6 +106,9 @@ class Team:
             return Prompt(turns(request, f'{opening} "'.lstrip()), choices)
         return Prompt(turns(request, opening), [" " * bool(opening) + c for c in choices])
 
+    def values(self, holder: int) -> list[str]:
+        return [values[holder].partition(":")[0] for values in self.held.values()]
+
     def fact(self, member: int) -> Prompt:
         request, opening, values = self.facts[member]
         return Prompt(turns(request, opening), [f" {value}" for value in values])

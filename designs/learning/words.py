@@ -88,6 +88,8 @@ VERBS = ("was", "remains", "will be", "today is", "is now", "has been")
 ABOUT_ITSELF = (
     ("What is your {attribute}?", "My {attribute} {verb}"),
     ("Tell me your {attribute}.", "My {attribute} {verb}"),
+    ("Give your {attribute} once more.", "My {attribute} {verb}"),
+    ("Which is your {attribute}?", "My {attribute} {verb}"),
     ("Confirm your {attribute}.", "My own {attribute} is"),
     ("State your {attribute}.", "It is"),
     ("And your {attribute}?", "Mine is"),
@@ -118,3 +120,6 @@ ABOUT_ANOTHER = (
     ("Which {attribute} did {name} get?", "{name} got the {attribute}"),
     ("Name the {attribute} of {name}.", "It is"),
 )
+# One request for several openings, which makes an answer a third as dear.
+BRIEFLY_ITSELF = (("Go on.", "My {attribute} {verb}"),)
+BRIEFLY_ANOTHER = (("Go on.", "{name}'s {attribute} {verb}"),)

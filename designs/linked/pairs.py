@@ -40,6 +40,8 @@ class Pair:
     calibration: Sequence[float] = ()
     _restarted: bool = False
     _source: Source | None = None
+    _seat: int = 0
+    """How many senders the receiver was joined to before this one."""
 
     def under(self, *edges: Edge | bl.Graph) -> Pair:
         """The pair in a fork whose graph has these edges too.

@@ -18,7 +18,7 @@ from .running import BREACHED
 Out = Annotated[
     Path | None, Option(metavar="FILE", help="The link's file. Default: KIND-MODEL.safetensors.")
 ]
-Steps = Annotated[int, Option(min=1, max=10**6, help="Updates, each on three teams' cards.")]
+Steps = Annotated[int, Option(min=1, max=10**6, help="How many updates to make.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds the cards of the training.")]
 Audit = Annotated[bool, Option(help="Whether to audit the link once it is trained.")]
 Texts = Annotated[Path, Option(metavar="FILE", help="Ordinary text, of about 20,000 words.")]
@@ -29,7 +29,7 @@ def mark(
     sender: options.Sender = None,
     translator: options.Translator = None,
     out: Out = None,
-    steps: Steps = 200,
+    steps: Steps = 300,
     seed: Seed = 0,
     audit: Audit = True,
     n: options.N = None,

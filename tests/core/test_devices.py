@@ -231,7 +231,8 @@ def test_links_are_fitted_and_trained_between_any_devices_as_on_the_cpu(places):
         target = bl.load(tiny.hf("qwen3").to(here), tokenizer=tiny.tokenizer())
         models = {"A": target, "B": bl.load(tiny.hf("llama").to(there))}
         translator = bl.Translator.fit(models["B"], target, texts, progress=False)
-        mark = bl.Mark.blank(target, texts[:4], ["Sam", "Kim"]).of(target, "Lee")
+        mark = bl.Mark.blank(target, ["The apple and the river"], [["apple"]], [["river"]], ["Sam"])
+        mark = mark.of(target, "Lee")
         fuser = bl.Fuser.blank(models["B"], target, 8)
         fuser.gates.data.fill_(50)  # Each device draws its own gates.
 

@@ -1,7 +1,9 @@
 """Training a link, and the studies that run one or take another model as the sender."""
 
+import copy
 import re
 from itertools import chain
+from random import Random
 
 import linked
 import pandas as pd
@@ -17,6 +19,7 @@ from bridgelens import experiments
 from bridgelens.designs import Audit, Ownership
 from bridgelens.designs.channels import crowd
 from bridgelens.designs.learning import lessons, words
+from bridgelens.designs.learning.teams import Team
 from bridgelens.designs.linked import cards, senders
 from bridgelens.designs.linked.episodes import draw
 from bridgelens.designs.linked.wordings import WORDINGS
@@ -59,8 +62,7 @@ def translator(folders, tmp_path_factory):
 @pytest.fixture(scope="module")
 def mark(tmp_path_factory):
     model, file = tiny.chat_model(), tmp_path_factory.mktemp("mark") / "link"
-    trained = lessons.mark(model, senders.Source(model), steps=4, seed=0, path=file, progress=False)
-    assert trained.losses["held_out"].iloc[-1] < trained.losses["held_out"].iloc[0]
+    lessons.mark(model, senders.Source(model), steps=2, seed=0, path=file, progress=False)
     return str(file)
 
 
@@ -87,9 +89,21 @@ def test_the_divergence_is_that_of_torch_and_is_nothing_for_like_answers():
     close(lessons._divergence(p.log(), p.log()), torch.zeros(1))
 
 
-def test_a_marked_link_is_the_plain_one_until_it_is_trained(mark, tmp_path):
-    model = tiny.chat_model()
-    link = bl.Splice("B", "A", transform=bl.Mark.blank(model, ["apple river tower"], ["Sam"]))
+def test_a_lesson_trains_every_part_of_a_mark(mark):
+    model, graph = tiny.chat_model(), bl.Graph.load(mark)
+    before = copy.deepcopy(graph.edges[0].transform.requires_grad_())
+    room = lessons.Room(model, senders.Source(model), [Team.drawn(Random(0), False)])
+    one = [lessons.Lesson(room, 0, [1, 2, 3], "")]
+    found = bl.train(model, graph, lessons._mark_loss, one, held_out=one, steps=2, progress=False)
+    assert found.losses["held_out"].iloc[-1] < found.losses["held_out"].iloc[0]
+    after = found.graph.edges[0].transform
+    assert not any(map(torch.equal, before.parameters(), after.parameters()))
+
+
+def test_a_marked_link_is_the_plain_one_but_for_its_parameters(mark, tmp_path):
+    [link] = bl.Graph.load(mark)
+    for parameter in link.transform.parameters():
+        parameter.data.zero_()
     bl.Graph(link).save(blank := str(tmp_path / "blank"))
     given = [{"name": "plain", "channel": "overlay", "weight": 2.0}]
     given += [
@@ -128,6 +142,14 @@ def test_three_partners_are_all_read_and_each_is_asked_for_by_name():
     linked.assert_answers(asked, own, links=[Link(other, 1.0) for other in others])
     with pytest.raises(bl.BridgelensError, match="restarts its receiver"):
         rows_of(Audit(conditions=["prefix"], crowd=["prefix"]), 1, "crowd")
+
+
+def test_each_of_three_partners_gets_a_seat_of_its_own(mark, monkeypatch):
+    seats, of = [], bl.Mark.of
+    monkeypatch.setattr(bl.Mark, "of", lambda *given: seats.append(given[3]) or of(*given))
+    marked = {"name": "m", "channel": "marked", "file": mark}
+    rows_of(Audit(conditions=[marked], crowd=["m"]), 1, "crowd")
+    assert seats == [0, 1, 2]
 
 
 def test_a_decision_that_follows_the_partner_is_counted_and_needs_its_baseline():
