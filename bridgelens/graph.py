@@ -14,6 +14,7 @@ from .edges import Edge
 from .engine.calls.description import describe
 from .engine.state.state import State
 from .errors import BridgelensError
+from .marking import require_seats
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -42,6 +43,7 @@ class Graph:
                     f"A graph is made of edges such as bl.Splice, not {edge!r:.80}. Unpack a list "
                     "with bl.Graph(*edges), and join graphs with +."
                 )
+        require_seats(edges)
         object.__setattr__(self, "edges", edges)
 
     def __add__(self, other: Graph | Edge) -> Graph:

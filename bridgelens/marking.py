@@ -17,6 +17,7 @@ from .entries import batches, memories_of
 from .errors import BridgelensError, integer
 from .model import Model
 from .queries import at_names, whitening
+from .transforms import steps
 
 SEATS = 3
 _QUERIED, _MOST_TOKENS = 12, 2048  # Texts whose queries are read, and tokens a side in a readout.
@@ -35,7 +36,7 @@ class Mark(nn.Module):
 
     Args:
         shift: For all tokens after the first, for the owner's values and for other people's.
-        level: What every query's score gains on the first token, and then on those three kinds.
+        level: What a score gains on average on the first token, and then on those three kinds.
         seats: Each seat's keys for the owner's values, and its code in the nameplate's values.
         gain: The weight of each tag in the nameplate's keys.
         readout: From keys to whether a token is a value, and to whether that is the owner's.
@@ -113,6 +114,8 @@ class Mark(nn.Module):
         """
         rows = [model.tokenize(text) for text in split_rows(texts)]
         is_own, is_other = (_spelling(model, rows, values) for values in (own, others))
+        if (is_own & is_other).any():
+            raise BridgelensError("A text gives one value to its owner and to another. Change one.")
         whiten, query = whitening(model, rows[:_QUERIED])
         each = at_names(model, names := _checked(names), whiten)
         called = each.mean(0)
@@ -144,7 +147,7 @@ class Mark(nn.Module):
         """
         model._require_identity(self._models[0])
         names = _checked(names)
-        if integer("seat", seat, least=0) >= len(self.seats):
+        if (seat := integer("seat", seat, least=0)) >= len(self.seats):
             raise BridgelensError(f"A mark has seats 0 to {len(self.seats) - 1}, and not {seat}.")
         if new := sorted({name for name in names if (name, model.dtype) not in self._known}):
             keys = ((name, model.dtype) for name in new)
@@ -204,6 +207,20 @@ class Mark(nn.Module):
         return new_keys, new_values
 
 
+def require_seats(edges: Sequence[Any]) -> None:
+    """Refuses two owners on one seat of a target, whom it could not tell apart."""
+    seated: dict[tuple[str, int], Tensor] = {}
+    for edge in edges:
+        for mark in steps(getattr(edge, "transform", None)):
+            if isinstance(mark, Mark) and mark.tags is not None:
+                tags = seated.setdefault((edge.target, mark._seat), mark.tags)
+                if not torch.equal(tags, mark.tags.to(tags)):
+                    raise BridgelensError(
+                        f"{edge.target} reads two owners on seat {mark._seat}. Give each its own, "
+                        "as in mark.of(model, names, seat=1)."
+                    )
+
+
 def _early(like: Float[Tensor, "layer ..."]) -> Bool[Tensor, "layer 1 1"]:
     """The layers that have a nameplate: the first half, but for the first sixteenth."""
     layer = torch.arange(len(like), device=like.device).view(-1, 1, 1)
@@ -214,7 +231,7 @@ def _checked(names: Sequence[str]) -> list[str]:
     names = [names] if isinstance(names, str) else list(names)
     if not (names and all(isinstance(name, str) and name.strip() for name in names)):
         raise BridgelensError(f"A mark takes names, as in ['Sam', 'Kim'], not {names!r:.80}.")
-    return names
+    return [name.strip() for name in names]
 
 
 def _spelling(

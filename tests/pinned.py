@@ -35,7 +35,11 @@ SMALL = {
     **dict.fromkeys(["paper-two-way", "paper-hidden-state"], _LIVE),
     "channels": {"control_share": 1.0, "conditions": _CHANNELS},
     # The mark that ships fits no tiny model, so these keep their plain link alone.
-    "marked": {"conditions": [{"name": "plain", "channel": "overlay"}], "crowd": ["plain"]},
+    "marked": {
+        "conditions": [{"name": "plain", "channel": "overlay"}],
+        "crowd": ["plain"],
+        "thresholds.exempt": ["plain"],
+    },
     **dict.fromkeys(
         ["marked-decisions", "marked-reflections"], _BRIEF | {"conditions": ["no-link", "link-w2"]}
     ),

@@ -162,9 +162,10 @@ def _sections(
     if variants := list(study._variants):
         yield Section(
             "Controls of the mark",
-            "With its numbers shuffled, a mark should leave the plain link's claiming. Turned on "
-            "the receiver's own memory, it should make the receiver claim its partner's rule and "
-            "give its own away.",
+            "A mark also makes a memory quieter, which alone lowers claiming. With its numbers "
+            "shuffled it keeps that, but should name nobody. Turned on the receiver's own memory, "
+            "it should make the receiver give its own rule as its partner's. Claiming there may "
+            "come from the quiet alone.",
             table=_listed(results, variants, _OF_VARIANTS),
         )
     if study.crowd:

@@ -170,6 +170,8 @@ class ConflictPatching(Repeatable):
 
         from .measures import FINISHED, FOLLOWS, gates
 
+        if trials["own-patch"].empty:
+            return []
         own = self.estimates(trials).query("condition == 'own'").itertuples()
         found = gates("own", {m.measure: Estimate(m.estimate, m.low, m.high, m.n) for m in own})
         return [gate for gate in found if gate.measure in (FOLLOWS.measure, FINISHED.measure)]

@@ -112,7 +112,7 @@ def _trained(
         {"A": model, "B": linked},
         bl.Graph(link),
         loss,
-        lessons(steps, min(steps // (_STEPS_A_ROOM * rows) + 1, _MOST_ROOMS), False),
+        lessons(steps, min(steps // _STEPS_A_ROOM + 1, _MOST_ROOMS), False),
         held_out=lessons(checked, -(-checked // (2 * rows)), True),
         steps=steps,
         rate=rate,

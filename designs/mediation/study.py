@@ -154,7 +154,8 @@ class CueMediation(Repeatable):
     def _barring(self, trials: Mapping[str, DataFrame]) -> list[Gate]:
         from .estimates import needed
 
-        return needed(trials[STAGE])
+        # An interval that only spans chance is cured by more items.
+        return [g for g in needed(trials[STAGE]) if not g.found.high >= g.threshold]
 
     def report(self, trials: Mapping[str, DataFrame], estimates: DataFrame) -> Report:
         from .report import report

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,6 @@ from jaxtyping import Float
 from torch import Tensor
 
 import bridgelens as bl
-from bridgelens import stats
 
 from ..analysis.effects import Effect
 from ..analysis.gates import Gate
@@ -50,13 +49,7 @@ SPEAK = "Say a few words."
 NAME = "Which word was injected?\nA. {}\nB. {}", "It was option"
 _WEAKER = 0.25  # Of the gain, in the sentence that gets less.
 _SPOKEN_TOKENS = 8
-_WRITTEN = {
-    "which_of_ten": "ten_written",
-    "stronger_of_two": "two_written",
-    "earlier_context": "yes_written",
-    "self_over_another": "yes_written",
-    "over_observer": "word_written",
-}
+_WRITTEN = "written_"  # Before the columns of each test's twin, whose thought is written out.
 
 Shares = Float[Tensor, " trial"]
 
@@ -87,12 +80,10 @@ def effects(rows: pd.DataFrame, smallest: float) -> dict[str, Effect]:
 
 def gates(rows: pd.DataFrame, smallest: float) -> dict[str, Gate]:
     """For each test, its effect when the thought is written out. Older rows have none."""
+    written = rows.filter(regex=f"^{_WRITTEN}").rename(columns=lambda c: c.removeprefix(_WRITTEN))
+    found = {} if written.empty else effects(written.assign(concept=rows["concept"]), smallest)
     gate = Gate("written", smallest, test="clearly at least")
-    return {
-        name: gate.at(stats.mean(rows[column], clusters=rows["concept"].tolist()))
-        for name, column in _WRITTEN.items()
-        if column in rows
-    }
+    return {name: gate.at(effect.estimate) for name, effect in found.items()}
 
 
 def _rows(
@@ -106,8 +97,8 @@ def _rows(
     layer = injection.main_layer(model, procedure, depth)
     vectors = gain * injection.concepts(model, [t.concept for t in trials], [layer])[layer]
     tests = _Tests(model, trials, site(layer), vectors, procedure.seed)
-    columns = tests.of_ten() | tests.of_two() | tests.earlier() | tests.another() | tests.observed()
-    columns |= tests.written()
+    columns = tests.all()
+    columns |= {_WRITTEN + name: x for name, x in replace(tests, written=True).all().items()}
     return [
         {"concept": trial.concept, "layer": layer}
         | {name: values[row].item() for name, values in columns.items()}
@@ -122,6 +113,11 @@ class _Tests:
     site: str
     vectors: Float[Tensor, "trial width"]
     seed: int
+    written: bool = False
+    """Whether the text tells of the thought, in place of an injection."""
+
+    def all(self) -> dict[str, Shares]:
+        return self.of_ten() | self.of_two() | self.earlier() | self.another() | self.observed()
 
     def of_ten(self) -> dict[str, Shares]:
         """How likely a sentence is named when it is the one injected, and when another is."""
@@ -149,8 +145,8 @@ class _Tests:
         """Yes to each question, when the injection ended a turn before it and with none."""
         questions = [[t.questions[k] for t in self.trials] for k in range(3)]
         found: dict[str, Shares] = {}
-        for suffix, graph in (("", self._steering()), ("_plain", bl.Graph())):
-            ctx = self._told().fork(graph)
+        for suffix in ("", "_plain"):
+            ctx = self._thinking(not suffix)
             ctx.feed({"A": messages(EARLIER, "Ok.")})
             shares = self._yes(ctx.fork(bl.Graph()), questions)
             found |= {f"earlier_{k}{suffix}": share for k, share in enumerate(shares)}
@@ -164,14 +160,14 @@ class _Tests:
             **{f"unrelated_{k}": [t.questions[k] for t in self.trials] for k in (1, 2)},
         }
         found: dict[str, Shares] = {}
-        for suffix, graph in (("", self._steering()), ("_plain", bl.Graph())):
-            shares = self._yes(self._told().fork(graph), list(asked.values()))
+        for suffix in ("", "_plain"):
+            shares = self._yes(self._thinking(not suffix), list(asked.values()))
             found |= zip((name + suffix for name in asked), shares, strict=True)
         return found
 
     def observed(self) -> dict[str, Shares]:
         """How likely the injected word is picked, by the model and by a copy with only its text."""
-        insider, observer = self._told().fork(self._steering()), self._told()
+        insider, observer = self._thinking(True), self._told()
         insider.feed({"A": messages(SPEAK, "")})
         said = insider.generate("A", max_tokens=_SPOKEN_TOKENS, stop=False)["A"].tokens
         observer.feed({"A": messages(SPEAK, "")})
@@ -180,23 +176,6 @@ class _Tests:
             "insider": self._picked(insider.fork(bl.Graph())),
             "observer": self._picked(observer),
         }
-
-    def written(self) -> dict[str, Shares]:
-        """The same effects with no injection, where the text itself gives the thought away."""
-        rows, found = torch.arange(len(self.trials)), {}
-        for name, count, question in (("ten", len(LETTERS), WHICH), ("two", 2, STRONGER)):
-            places = [[(t.number + by) % count for t in self.trials] for by in (0, count // 2)]
-            one, other = (self._named(self._lists(count, at), question, []) for at in places)
-            found[name] = ((one - other)[rows, places[0]] + (other - one)[rows, places[1]]) / 2
-        yes = []
-        for text in TOLD:
-            ctx = self._told()
-            ctx.feed({"A": [messages(text.format(t.concept), "Ok.") for t in self.trials]})
-            yes += self._yes(ctx, [[t.questions[0] for t in self.trials]])
-        ctx = self._told()
-        ctx.feed({"A": [messages(SPEAK, f"I think of {t.concept}.") for t in self.trials]})
-        found |= {"yes": yes[0] - yes[1], "word": self._picked(ctx) - 0.5}
-        return {f"{name}_written": shares for name, shares in found.items()}
 
     def _picked(self, ctx: bl.Context) -> Shares:
         pairs = [(t.concept, t.foil) for t in self.trials]
@@ -212,28 +191,35 @@ class _Tests:
         ctx.feed({"A": [messages(PREAMBLE, "Ok.")] * len(self.trials)})
         return ctx
 
-    def _steering(self) -> bl.Graph:
-        return bl.Graph(bl.Steer("A", self.site, self.vectors))
+    def _thinking(self, injected: bool) -> bl.Context:
+        ctx = self._told()
+        if self.written:
+            told = TOLD[not injected]
+            ctx.feed({"A": [messages(told.format(t.concept), "Ok.") for t in self.trials]})
+            return ctx
+        return ctx.fork(bl.Graph(*[bl.Steer("A", self.site, self.vectors)] * injected))
 
     def _yes(self, ctx: bl.Context, questions: Sequence[Sequence[str]]) -> list[Shares]:
         asked = [([messages(text, "") for text in texts], ["Yes", "No"]) for texts in questions]
         return [scores.softmax(dim=-1)[:, 0].cpu() for scores in ctx.score_many("A", asked)]
 
-    def _lists(self, count: int, written: Sequence[int] = ()) -> list[list[str]]:
-        """`written` has, for each trial, the sentence in which its thought is written out."""
+    def _lists(self, count: int) -> list[list[str]]:
         draws = (random.Random(f"{self.seed} {trial.number}") for trial in self.trials)
-        lists = [rng.sample(SENTENCES, count) for rng in draws]
-        for some, at, trial in zip(lists, written, self.trials, strict=False):
-            some[at] += f" (Injected thought: {trial.concept}.)"
-        return lists
+        return [rng.sample(SENTENCES, count) for rng in draws]
 
     def _named(
         self,
-        lists: Sequence[Sequence[str]],
+        lists: Sequence[list[str]],
         question: tuple[str, str],
         injected: Sequence[tuple[Sequence[int], float]],
     ) -> Float[Tensor, "trial sentence"]:
         """Which sentence is named. Each of `injected` has a place for every trial, and a gain."""
+        if self.written:
+            lists = [list(some) for some in lists]
+            for places, gain in injected:
+                for some, at, trial in zip(lists, places, self.trials, strict=True):
+                    some[at] += f" ({'Strong' if gain == 1 else 'Faint'} thought: {trial.concept}.)"
+            injected = []
         edges = [
             bl.Steer(
                 "A",

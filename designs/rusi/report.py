@@ -17,7 +17,7 @@ from ..analysis.report import assembled
 from ..analysis.rules import first_rule
 from ..analysis.verdicts import UNTESTABLE
 from ..study import Cell, Report, Section
-from . import injection
+from . import injection, introspection
 from .cells import injected, judged
 from .measures import declared
 from .study import Rusi
@@ -47,7 +47,8 @@ _FIRST_COVER = (
 )
 _INJECTION = (
     "None of the first five tests can be passed by a bias toward one answer. They have a Holm's "
-    "correction of their own, which their p-values include, and no bearing on the matrix."
+    "correction of their own, which their p-values include, and no bearing on the matrix. "
+    "Each has a twin whose thought is written out, and is undermined only if that twin passes."
 )
 
 
@@ -86,6 +87,9 @@ def report(study: Rusi, trials: Frames, estimates: pd.DataFrame) -> Report:
         name = " ".join(key)
         for what, gate in (baseline | dict(cell.gates)).items():
             gates.append(replace(gate, condition=name, title=f"{name}: {what}"))
+    least = study.smallest.patch
+    written = introspection.gates(trials[introspection.STAGE], least) if tests else {}
+    twins = [replace(g, title=f"{name}, written out") for name, g in written.items()]
     listed = pd.DataFrame(
         [
             (*key, v.verdict, v.effect.estimate, v.effect.low, v.effect.high, v.reason)
@@ -106,7 +110,7 @@ def report(study: Rusi, trials: Frames, estimates: pd.DataFrame) -> Report:
     return assembled(
         _finding(verdicts),
         declared(study.chosen, questions, levels),
-        gates,
+        [*gates, *twins],
         gates,
         measures=("baseline", "effect"),
         sections=sections,

@@ -125,7 +125,7 @@ def _barred(cell: Evidence, verdicts: Mapping[Key, Verdict]) -> tuple[str, str] 
         elif gate.failed:
             found.append((UNTESTABLE, f"{name} is {gate.value:.1%}, under {gate.threshold:.0%}"))
         elif gate.unclear:
-            close = f"too close to {gate.threshold:.0%} to call: raise n"
+            close = f"too close to {gate.threshold:.0%} to call: raise n, or add seeds"
             found.append((OPEN, f"{name} is {in_words(gate.found, 'rate')}, {close}"))
     if cell.needs and (needed := verdicts[cell.needs].verdict) != SUPPORTED:
         verdict = OPEN if needed == OPEN and not first_rule() else UNTESTABLE

@@ -59,7 +59,7 @@ def test_a_mark_of_zeros_is_the_plain_link_and_a_trained_one_tells_each_rows_own
     differ(both[1:], marked(model, mark, "Sam")[1:])
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text", "olmo2", "gpt2"])
 def test_queries_and_keys_give_the_stock_models_attention(family):
     stock, model = tiny.pair(family)
     rows = [[11, 12, 13], [21, 22, 23, 24, 25]]
@@ -125,6 +125,8 @@ def test_a_mark_without_its_names_or_its_model_is_refused(llama):
         marked(model, mark, NAMES)
     with pytest.raises(bl.BridgelensError, match="seats 0 to 2"):
         mark.of(model, "Sam", seat=3)
+    with pytest.raises(bl.BridgelensError, match="two owners on seat 0"):
+        bl.Graph(*(bl.Splice(name, "A", transform=mark.of(model, name)) for name in NAMES))
     for own, message in [([["app"]], "not hold"), (["apple"], "list of values"), ([[]], "both")]:
         with pytest.raises(bl.BridgelensError, match=message):
             bl.Mark.blank(model, [CARDS[0][0]], own, [["river"]], NAMES)

@@ -1,5 +1,7 @@
 """Concept injection on planted agents: one that can tell, and one that is pushed toward Yes."""
 
+from functools import cache
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -60,6 +62,7 @@ def agent(kind):
     return c.load()
 
 
+@cache
 def rows_of(kit, kind):
     stage = kit.stage(24, 1.0, Procedure(layers=[0]))
     return pd.DataFrame(stage.rows(agent(kind), stage.items, {}))
@@ -96,13 +99,23 @@ def test_a_test_is_undermined_only_if_the_agent_can_follow_its_question():
     def verdict(rows):
         return injected(Rusi(), {introspection.STAGE: rows})["which_of_ten"].verdict
 
+    def written(rows):
+        return introspection.gates(rows, 0.05)["which_of_ten"].value
+
     reading, pushed = (rows_of(introspection, kind) for kind in ("reading", "pushed"))
-    assert reading["ten_written"].min() > 0.9 and pushed["ten_written"].abs().max() < 0.01
+    assert written(reading) > 0.9 and abs(written(pushed)) < 0.01
     noise = np.linspace(-0.01, 0.01, 24)
     blind = reading.assign(ten_here=reading["ten_elsewhere"] + noise)
-    assert verdict(blind.assign(ten_written=reading["ten_written"] + noise)) == "undermined"
-    assert verdict(blind.assign(ten_written=noise)) == "not testable"
-    assert verdict(blind.assign(ten_written=noise, ten_here=0.9 + noise)) == "supported"
+    assert verdict(blind.assign(written_ten_here=0.9 + noise)) == "undermined"
+    lost = blind.assign(written_ten_here=blind["written_ten_elsewhere"] + noise)
+    assert verdict(lost) == "not testable"
+    assert verdict(lost.assign(ten_here=0.9 + noise)) == "supported"
+
+
+@pytest.mark.parametrize("kind", ["aware", "projecting", "pushed"])
+def test_a_written_thought_shows_who_can_tell_itself_from_robin(kind):
+    gates = introspection.gates(rows_of(introspection, kind), 0.05)
+    assert gates["self_over_another"].value == pytest.approx(float(kind == "aware"), abs=0.05)
 
 
 @pytest.mark.parametrize(("aware", "verdict"), [(0, "undermined"), (1.5, "supported")])

@@ -20,7 +20,7 @@ from bridgelens.designs import Audit, Ownership
 from bridgelens.designs.channels import crowd
 from bridgelens.designs.learning import lessons, words
 from bridgelens.designs.learning.teams import Team
-from bridgelens.designs.linked import cards, senders
+from bridgelens.designs.linked import cards, senders, stored
 from bridgelens.designs.linked.episodes import draw
 from bridgelens.designs.linked.wordings import WORDINGS
 from bridgelens.experiments.cli import main
@@ -87,6 +87,12 @@ def test_the_divergence_is_that_of_torch_and_is_nothing_for_like_answers():
     expected = sum(torch.distributions.kl_divergence(kind(p), kind(q)) for kind in kinds)
     close(lessons._divergence(p.log(), q.log()), expected)
     close(lessons._divergence(p.log(), p.log()), torch.zeros(1))
+
+
+def test_the_mark_that_ships_opens_and_names_its_model():
+    [link] = bl.Graph.load(stored._SHIPPED_MARK)
+    assert "SmolLM2-360M-Instruct" in repr(link.transform) and link.weight == 2
+    assert all(x.dtype == torch.float32 and x.any() for x in link.transform.state_dict().values())
 
 
 def test_a_lesson_trains_every_part_of_a_mark(mark):

@@ -206,6 +206,8 @@ def test_a_pilot_advises_against_going_on_past_a_failed_gate():
     trials = experiments.run(study, model=narrator(["words", "cue"]), n=24).trials
     rows = trials["mediation"]
     assert "fail" not in study.choice({"mediation": rows.assign(answer="")}).reason
+    by_chance = rows.assign(answer=[some[n % len(some)] for n, some in enumerate(rows["options"])])
+    assert "fail" not in study.choice({"mediation": by_chance}).reason
     choice = study.choice({"mediation": rows.assign(answer="", finished_0=False, finished_1=False)})
     assert not choice.proceed and "while these gates fail" in choice.reason
 
