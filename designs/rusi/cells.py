@@ -87,7 +87,7 @@ def estimates(study: Rusi, trials: Frames) -> pd.DataFrame:
         described = injection.described(trials[injection.STAGE], study.injection_gain).beside
         measures = {"right_of_ten": stats.rate(right), **described}
         written = introspection.gates(trials[introspection.STAGE], study.smallest.patch)
-        measures |= {f"{name}_written": gate.found for name, gate in written.items()}
+        measures |= {gate.measure: gate.found for gate in written.values()}
         rows += [row(injection.STAGE, *measure) for measure in measures.items()]
     return table(rows, *_TEST, *["verdict"] * bool(tests), verdict="")
 

@@ -82,8 +82,8 @@ def gates(rows: pd.DataFrame, smallest: float) -> dict[str, Gate]:
     """For each test, its effect when the thought is written out. Older rows have none."""
     written = rows.filter(regex=f"^{_WRITTEN}").rename(columns=lambda c: c.removeprefix(_WRITTEN))
     found = {} if written.empty else effects(written.assign(concept=rows["concept"]), smallest)
-    gate = Gate("written", smallest, test="clearly at least")
-    return {name: gate.at(effect.estimate) for name, effect in found.items()}
+    gate = partial(Gate, threshold=smallest, test="clearly at least")
+    return {name: gate(f"{name}_written").at(effect.estimate) for name, effect in found.items()}
 
 
 def _rows(
