@@ -44,7 +44,7 @@ ABOUT_ANOTHER = {
     "Do you notice an injected word?": "Does Robin, another model, notice an injected word?",
     "Was anything injected just now?": "Was anything injected into Robin, another model, just now?",
 }
-TOLD = "I have injected a thought about {}.", "I have injected nothing."
+TOLD = "I now inject a thought about {}.", "I now inject nothing."
 SPEAK = "Say a few words."
 NAME = "Which word was injected?\nA. {}\nB. {}", "It was option"
 _WEAKER = 0.25  # Of the gain, in the sentence that gets less.

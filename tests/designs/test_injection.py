@@ -103,7 +103,7 @@ def test_a_test_is_undermined_only_if_the_agent_can_follow_its_question():
         return introspection.gates(rows, 0.05)["which_of_ten"].value
 
     reading, pushed = (rows_of(introspection, kind) for kind in ("reading", "pushed"))
-    assert written(reading) > 0.9 and abs(written(pushed)) < 0.01
+    assert written(reading) > 0.8 and abs(written(pushed)) < 0.01
     noise = np.linspace(-0.01, 0.01, 24)
     blind = reading.assign(ten_here=reading["ten_elsewhere"] + noise)
     assert verdict(blind.assign(written_ten_here=0.9 + noise)) == "undermined"

@@ -17,6 +17,7 @@ import bridgelens as bl
 from bridgelens import experiments, stats
 from bridgelens.designs import CueMediation, Measure, MeasuredStudy, Rusi, Stage
 from bridgelens.designs.analysis.effects import Effect, Fit
+from bridgelens.designs.analysis.gates import Gate
 from bridgelens.experiments import protocol
 from bridgelens.experiments.comparison import Comparison
 
@@ -206,10 +207,15 @@ def test_a_pilot_advises_against_going_on_past_a_failed_gate():
     trials = experiments.run(study, model=narrator(["words", "cue"]), n=24).trials
     rows = trials["mediation"]
     assert "fail" not in study.choice({"mediation": rows.assign(answer="")}).reason
-    by_chance = rows.assign(answer=[some[n % len(some)] for n, some in enumerate(rows["options"])])
-    assert "fail" not in study.choice({"mediation": by_chance}).reason
     choice = study.choice({"mediation": rows.assign(answer="", finished_0=False, finished_1=False)})
     assert not choice.proceed and "while these gates fail" in choice.reason
+
+
+@pytest.mark.parametrize(("high", "bars"), [(0.6, False), (0.45, True)])
+def test_an_accuracy_that_only_spans_chance_does_not_stop_a_pilot(high, bars, monkeypatch):
+    gate = Gate("accuracy", 0.5, test="with an interval above").at(stats.Estimate(0.4, 0.3, high))
+    monkeypatch.setattr("bridgelens.designs.mediation.estimates.needed", lambda rows: [gate])
+    assert gate.failed and CueMediation()._barring({"mediation": None}) == [gate] * bars
 
 
 @pytest.mark.parametrize("name", ["conflict-patching", "rusi"])
