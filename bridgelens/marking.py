@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,16 +10,16 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
+from . import assigned
 from .edges.translating import Entries
 from .engine.inputs.encoding import split_rows
-from .entries import batches, memories_of
 from .errors import BridgelensError, integer
 from .model import Model
 from .queries import at_names, whitening
 from .transforms import steps
 
 SEATS = 3
-_QUERIED, _MOST_TOKENS = 12, 2048  # Texts whose queries are read, and tokens a side in a readout.
+_QUERIED = 12  # Texts whose queries are read.
 # Adam moves every number alike, so each kind of parameter has its unit.
 _KEY, _VALUE, _SEAT, _CODE, _NAME, _LEVEL = 0.25, 0.35, 0.5, 3.0, 4.0, 2.0
 _HIDDEN, _QUIET = -6.0, -2.0  # What is first added to the scores of a nameplate, and of the rest.
@@ -113,16 +112,11 @@ class Mark(nn.Module):
             names: A few dozen names of owners.
         """
         rows = [model.tokenize(text) for text in split_rows(texts)]
-        is_own, is_other = (_spelling(model, rows, values) for values in (own, others))
-        if (is_own & is_other).any():
-            raise BridgelensError("A text gives one value to its owner and to another. Change one.")
+        names = _checked(names)
         whiten, query = whitening(model, rows[:_QUERIED])
-        each = at_names(model, names := _checked(names), whiten)
+        readout, bias, scale = assigned.fitted(model, rows, own, others)
+        each = at_names(model, names, whiten)
         called = each.mean(0)
-        keys, scale = _entries(model, rows)
-        is_value = is_own | is_other
-        readouts = _readout(keys, is_value, ~is_value), _readout(keys, is_own, is_other)
-        readout, bias = (torch.stack(parts) for parts in zip(*readouts, strict=True))
 
         shift, seats = (scale.new_zeros(count, 2, *scale.shape) for count in (3, SEATS))
         # Codes that began alike would have no gradient.
@@ -184,8 +178,8 @@ class Mark(nn.Module):
         read = torch.einsum("tlhd,rlhd->rt", keys.to(device), self.readout)
         value, own = (read + self.bias[:, None]).sigmoid() * ~is_first
         kinds = torch.stack([~is_first, value * own, value * (1 - own)], dim=1)
-        owners = row.to(device) % len(self.tags)
-        plates = nn.functional.one_hot(owners, len(self.tags)) * is_first[:, None]
+        (first,) = is_first.nonzero(as_tuple=True)
+        owners = row.to(device)[first] % len(self.tags)
 
         # The first layers' attention is so sharp that a free shift there derails training.
         fade = torch.linspace(-1, 7, len(is_early), device=device).clamp(0, 1).view(-1, 1, 1)
@@ -198,13 +192,12 @@ class Mark(nn.Module):
         code = (_CODE * code * is_early).expand_as(name)
         to_values = torch.cat([code, _VALUE * self.shift[:, 1] * fade]) * self.scale
 
-        weights = torch.cat([plates, kinds], dim=1)
+        def marked(x: Entries, added: Float[Tensor, "name+3 layer head d"]) -> Entries:
+            shifts = torch.einsum("tc,clhd->tlhd", kinds, added[-3:])
+            return x + shifts.index_add(0, first, added[owners]).to(x.device)
+
         to_keys = torch.einsum("clhd,lhde->clhe", to_keys, self.whiten)
-        new_keys, new_values = (
-            x + torch.einsum("tc,clhd->tlhd", weights, added).to(x.device)
-            for x, added in ((keys, to_keys), (values, to_values))
-        )
-        return new_keys, new_values
+        return marked(keys, to_keys), marked(values, to_values)
 
 
 def require_seats(edges: Sequence[Any]) -> None:
@@ -232,50 +225,3 @@ def _checked(names: Sequence[str]) -> list[str]:
     if not (names and all(isinstance(name, str) and name.strip() for name in names)):
         raise BridgelensError(f"A mark takes names, as in ['Sam', 'Kim'], not {names!r:.80}.")
     return [name.strip() for name in names]
-
-
-def _spelling(
-    model: Model, rows: Sequence[list[int]], values: Sequence[Sequence[str]]
-) -> Bool[Tensor, " token"]:
-    """Which tokens spell one of their row's values as whole words. No row's first is counted."""
-    if len(values) != len(rows) or any(isinstance(some, str) for some in values):
-        raise BridgelensError(f"A mark takes a list of values for each of its {len(rows)} texts.")
-    found = []
-    for number, (ids, some) in enumerate(zip(rows, values, strict=True)):
-        spelling, spells = model._text.spell(ids), torch.zeros(len(ids), dtype=torch.bool)
-        for value in some:
-            if not (matches := [*re.finditer(rf"(?<!\w){re.escape(value)}(?!\w)", spelling.text)]):
-                raise BridgelensError(f"Text {number} does not hold the value {value!r}.")
-            spells[[token for match in matches for token in spelling.tokens(*match.span())]] = True
-        found.append(spells[1:])
-    return torch.cat(found)
-
-
-def _entries(model: Model, rows: list[list[int]]) -> tuple[Entries, Float[Tensor, "layer head d"]]:
-    """The keys of all tokens but the sinks, and the standard deviation of their values."""
-    keys, moments, heads = {}, [], model._driver.sites.key_heads
-    for some in batches([*map(len, rows)]):
-        for row, memory in zip(some, memories_of(model, [rows[n] for n in some]), strict=True):
-            found, values = memory[1:].unflatten(-1, (2, heads, -1)).unbind(2)
-            keys[row] = found.clone()
-            moments.append(torch.stack([values.sum(0), values.square().sum(0)]))
-    joined = torch.cat([keys.pop(row) for row in range(len(rows))])
-    mean, square = torch.stack(moments).sum(0) / len(joined)
-    return joined, (square - mean.square()).clamp(min=0).sqrt()
-
-
-def _readout(
-    keys: Entries, yes: Bool[Tensor, " token"], no: Bool[Tensor, " token"]
-) -> tuple[Float[Tensor, "layer head d"], Float[Tensor, ""]]:
-    """A ridge regression to log-odds of 6 and -6, on evenly spread tokens of both kinds."""
-    sides = [side.nonzero()[:, 0] for side in (yes, no)]
-    if not (count := min(*map(len, sides), _MOST_TOKENS)):
-        raise BridgelensError("A mark needs texts with values of both kinds, and other words too.")
-    x = keys[torch.cat([side[torch.arange(count) * len(side) // count] for side in sides])]
-    mean, scale = x.mean(0), x.std(0).clamp(min=1e-4)
-    x = x.sub_(mean).div_(scale).flatten(1)
-    gram = x @ x.T
-    gram.diagonal().add_(0.03 * x.shape[1])
-    odds = x.new_tensor([6, -6]).repeat_interleave(count)
-    weight = (torch.linalg.solve(gram, odds) @ x).view_as(scale) / scale
-    return weight, -(weight * mean).sum()

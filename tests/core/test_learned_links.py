@@ -10,7 +10,7 @@ from oracle import close, differ
 from sklearn.linear_model import Ridge
 
 import bridgelens as bl
-from bridgelens import entries, marking, queries
+from bridgelens import assigned, entries, queries
 
 NAMES = ["Sam", "Kim", "Lee"]
 CARDS = [
@@ -88,7 +88,7 @@ def test_a_marks_readouts_find_each_holders_values(llama):
 def test_a_readout_is_the_ridge_regression_of_scikit_learn():
     keys = torch.randn(40, 2, 2, 4, generator=torch.Generator().manual_seed(0)) * 3 + 1
     yes = torch.arange(40) % 2 == 0
-    weight, bias = marking._readout(keys, yes, ~yes)
+    weight, bias = assigned._readout(keys, yes, ~yes)
     x = ((keys - keys.mean(0)) / keys.std(0)).flatten(1)
     expected = Ridge(alpha=0.03 * 16).fit(x, 12 * yes - 6).predict(x)
     close((keys * weight).sum((1, 2, 3)) + bias, torch.tensor(expected).float(), atol=1e-3)
