@@ -11,9 +11,10 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from bridgelens.progress import SECONDS_BETWEEN_LOG_LINES
+
 from .terminal import Logger
 
-SECONDS_BETWEEN_LOG_LINES = 20
 SECONDS_BETWEEN_LOOKS = 0.5
 
 
