@@ -15,7 +15,7 @@ class BridgelensError(Exception):
 
 
 def is_integer(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
+    return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
 
 
 def integer(name: str, value: object, least: int | None = None) -> int:

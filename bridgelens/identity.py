@@ -132,7 +132,12 @@ def source_digest(files: Iterable[Path], packages: Collection[str] = ()) -> str:
     statement of its defines no name, or one that stands for something else in another place.
     `packages` are the names by which the files import one another.
     """
-    parsed = [(file.stem, _statements(file.read_bytes())) for file in files]
+    return _digest_of(tuple((file.stem, file.read_bytes()) for file in files), frozenset(packages))
+
+
+@lru_cache(maxsize=8)
+def _digest_of(sources: tuple[tuple[str, bytes], ...], packages: frozenset[str]) -> str:
+    parsed = [(stem, _statements(source)) for stem, source in sources]
     statements = [statement for _, found in parsed for statement in found]
     inner = {"", *packages}
     defined = {s.name for s in statements if s.origin is None}
@@ -141,11 +146,11 @@ def source_digest(files: Iterable[Path], packages: Collection[str] = ()) -> str:
         (s.name, s.content) for s in statements if not (s.origin in inner and s.name in movable)
     }
     counts = Counter(name for name, _ in meanings)
-    fixed, orders = [], []
+    fixed, orders, ours = [], [], {"", *defined}
     for stem, found in parsed:
         if any(not s.name or counts[s.name] > 1 for s in found):
             fixed.append([stem, *(s.content for s in found)])
-        if len(acting := [s.content for s in found if {"", *defined}.intersection(s.calls)]) > 1:
+        if len(acting := [s.content for s in found if ours.intersection(s.calls)]) > 1:
             orders.append(acting)
     return digest([sorted(meanings), sorted(fixed), sorted(orders)])
 

@@ -169,7 +169,8 @@ def texts(by_name: Mapping[str, Arm], names: Sequence[str], kind: str) -> Iterat
 
 
 def _stacked(asked: pd.DataFrame, episodes: pd.Index) -> ByCandidate:
-    repeat = asked.groupby(["item", "ordering"]).ngroup().to_numpy()
+    kinds = list(zip(asked["item"], asked["ordering"], strict=True))
+    repeat = np.array([*map(sorted(set(kinds)).index, kinds)])
     width = max((len(values) for values in asked["logprobs"] if np.ndim(values)), default=4)
     stacked = np.full((len(episodes), repeat.max() + 1, width), np.nan)
     stacked[episodes.get_indexer(asked["episode"]), repeat] = [
