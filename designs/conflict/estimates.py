@@ -43,7 +43,7 @@ def estimates(trials: Mapping[str, pd.DataFrame], smallest: float) -> pd.DataFra
             continue
         probed = probe_estimates(trials[f"{arm}-probe"])
         sites = {
-            (place, layer): _probe(some) | _effects(patched, (place, layer))
+            (place, layer): by_measure(some) | _effects(patched, (place, layer))
             for (place, layer), some in probed.groupby(["place", "layer"], sort=False)
         }
         place, layer = probed.loc[probed["best"], ["place", "layer"]].iloc[0]
@@ -71,7 +71,7 @@ def _rows(condition: str, measures: Measures, **more: Any) -> list[Row]:
     return [row(condition, name, found, **more) for name, found in measures.items()]
 
 
-def _probe(rows: pd.DataFrame) -> Measures:
+def by_measure(rows: pd.DataFrame) -> Measures:
     return {r.measure: Estimate(r.estimate, r.low, r.high, r.n, r.note) for r in rows.itertuples()}
 
 

@@ -13,7 +13,7 @@ from ..analysis.measures import HUNDREDTHS, in_words
 from ..analysis.report import assembled
 from ..patching.figures import patch_figure, probe_figure
 from ..study import Report, Section
-from .estimates import HEADLINE
+from .estimates import HEADLINE, by_measure
 from .materials import Item, Wording
 from .measures import KEPT, MEASURES, gates
 from .scores import AUTHORSHIPS
@@ -43,9 +43,7 @@ def report(
     checked = [KEPT.at(stats.rate(trials["commitments"]["kept"]))]
     for arm, found in arms.items():
         types, least = trials[f"{arm}-probe"]["types"].iloc[0], found["low"]["selectivity"]
-        measured = {
-            m.Index: stats.Estimate(m.estimate, m.low, m.high, m.n) for m in found.itertuples()
-        }
+        measured = by_measure(found.reset_index())
         checked += gates(arm, {**measured, "types": int(types), "least_selectivity": least})
     return assembled(
         _finding(arms),

@@ -166,14 +166,12 @@ class ConflictPatching(Repeatable):
         return contrasts(rows, self.smallest_effect) if len(rows) else {}
 
     def _barring(self, trials: Mapping[str, DataFrame]) -> list[Gate]:
-        from bridgelens.stats import Estimate
-
+        from .estimates import by_measure
         from .measures import FINISHED, FOLLOWS, gates
 
         if trials["own-patch"].empty:
             return []
-        own = self.estimates(trials).query("condition == 'own'").itertuples()
-        found = gates("own", {m.measure: Estimate(m.estimate, m.low, m.high, m.n) for m in own})
+        found = gates("own", by_measure(self.estimates(trials).query("condition == 'own'")))
         return [gate for gate in found if gate.measure in (FOLLOWS.measure, FINISHED.measure)]
 
     def report(self, trials: Mapping[str, DataFrame], estimates: DataFrame) -> Report:

@@ -114,6 +114,9 @@ def test_a_failed_gate_flags_the_numbers_and_dropped_scenarios_are_reported(runs
     assert found.loc["BI", "verdict"] == "not established"
     gates = [r.report.gates.set_index("gate")["passed"] for r in (run, runs("bicameral"))]
     assert [g["own: follows the commitment with no directive"] for g in gates] == [False, True]
+    advice = [r.study.choice(r.trials) for r in (run, runs("bicameral"))]
+    assert ["while these gates fail" in one.reason for one in advice] == [True, False]
+    assert not advice[0].proceed
 
     rome = made["options"].map(lambda options: "Rome" in options)
     assert rome.any() and (made["kept"] == ~rome).all()
