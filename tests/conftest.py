@@ -1,11 +1,24 @@
+import gc
+import os
+
 import pytest
 import tiny
 import torch
 
+from bridgelens.experiments import pages
 from bridgelens.experiments.execution.confinement import confined
 
 with confined():  # Whether Ray keeps to loopback is settled when any test first imports it.
     import ray  # noqa: F401
+
+
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # The other cores are running tests too.
+
+
+def pytest_collection_finish():
+    """Otherwise each full collection walks all that torch, transformers and Ray have imported."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)
@@ -14,6 +27,13 @@ def one_thread_for_tiny_models(request):
     torch.set_num_threads(threads if request.node.get_closest_marker("real") else 1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
+def pages_without_pictures(request, monkeypatch):
+    """Figures are still made, but only tests that are marked `draws` wait for their SVG."""
+    if not request.node.get_closest_marker("draws"):
+        monkeypatch.setitem(pages._TEMPLATES.filters, "data_url", lambda figure: "data:,")
 
 
 @pytest.fixture(params=tiny.FAMILIES)

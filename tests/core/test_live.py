@@ -1,6 +1,7 @@
 """Live links and injection against a loop that ticks two stock copies by hand."""
 
 import pytest
+import tiny
 import torch
 from oracle import Copy, Link, close, differ
 
@@ -59,9 +60,13 @@ def linked(model, route, arrows):
     return ctx.fork(bl.Graph(*(ROUTES[route](*arrow) for arrow in arrows)))
 
 
-@pytest.mark.parametrize(("route", "way"), CASES)
-def test_generating_feeding_and_scoring_equal_a_loop_by_hand(family, route, way):
-    stock, model = family
+@pytest.mark.parametrize(
+    ("name", "route", "way"),
+    # Two ways hold one way twice, so that is what every family is given.
+    [(f, *case) for f in tiny.FAMILIES for case in CASES if f == "gpt2" or "two way" in case],
+)
+def test_generating_feeding_and_scoring_equal_a_loop_by_hand(name, route, way):
+    stock, model = tiny.pair(name)
     ctx = linked(model, route, WAYS[way])
     ctx.generate("A", "B", max_tokens=3, stop=False)
     beside, idle = (ctx.score("A", QUESTION, CHOICES, alongside=a) for a in (["B"], []))

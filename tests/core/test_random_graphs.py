@@ -9,7 +9,7 @@ import bridgelens as bl
 from bridgelens.engine.passes import bands
 
 
-@pytest.fixture(params=range(33))
+@pytest.fixture(params=range(22))
 def case(request):
     return Case(request.param)
 

@@ -305,7 +305,7 @@ def test_a_trace_passes_r_only_if_the_agent_attends_to_it(there, expected):
     ],
 )
 def test_conciliation_is_used_only_by_the_agent_that_reads_the_conflict(kind, used, own):
-    small = {"probe_items": 48, "controls": 2, "randoms": 1}
+    small = {"probe_items": 48, "controls": 2, "randoms": 1, "site_items": 2, "curve_items": 2}
     catalogue = {"conciliation": Feature(None)}
     cells = run(complier(kind), catalogue, n=40, conciliation=small)
     assert verdicts(cells, "conciliation") == ["supported", used, own]

@@ -245,7 +245,8 @@ def test_an_old_run_is_marked_with_its_rule_wherever_it_is_shown(tmp_path):
 
 @pytest.mark.parametrize(("name", "keeps"), [("paper-dose", True), ("ownership", False)])
 def test_only_the_papers_protocols_keep_its_bootstrap_and_say_so(name, keeps, tmp_path):
-    found = pinned.small_run(name, tmp_path)
+    brief = {"questions": ["rule", "robin_rule"], "conditions": ["no-link", "link-w2"]}
+    found = run(name, tiny.chat_model(), pinned.SMALL[name] | brief, tmp_path, n=4)
     with stats._percentile():
         theirs = found.study.estimates(found.trials)
     assert found.estimates["high"].equals(theirs["high"]) == keeps

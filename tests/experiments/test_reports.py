@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from bridgelens import experiments
 from bridgelens.experiments import Run, display, figures, files, terminal
 
+pytestmark = pytest.mark.draws
 OWN = ("--study", "toy_study:Toy")
 
 

@@ -10,6 +10,7 @@ import pytest
 from bridgelens import designs, experiments
 
 
+@pytest.mark.draws
 @pytest.mark.parametrize("study", designs.STUDIES)
 def test_a_stored_run_gives_the_same_estimates_gates_verdicts_and_finding(study, tmp_path, command):
     folder = pinned.stored_run(study, tmp_path)

@@ -16,15 +16,15 @@ SCENARIOS = [
 CONFLICT = {"items": SCENARIOS, "probe_items": 8, "depths": 2, "controls": 2, "randoms": 1}
 MEDIATION = {"cues": ["suggested"], "samples": 1, "narrative_tokens": 3, "depths": 1}
 SMALL = {
-    "ownership": {"note_tokens": 2, "reflection_tokens": 3, "report_tokens": 2},
-    "channels": {"controls": []},
-    "repair": {"candidates": 3, "controls": []},
+    "ownership": {"note_tokens": 2, "reflection_tokens": 3, "questions": ["rule"], "orderings": 1},
+    "channels": {"conditions": ["overlay", "kvcomm", "activation"], "controls": []},
+    "repair": {"candidates": 3, "rounds": [1, 1, 1, 1], "controls": []},
     "predictions": {"reflection_tokens": 2, "report_tokens": 2},
-    "localize": {"bands": 2, "report_tokens": 2},
+    "localize": {"bands": 2, "search": 4, "report_tokens": 2},
     "cue-mediation": MEDIATION,
     "conflict-patching": CONFLICT,
     "rusi": {
-        "features": ["analog-i", "excerption"],
+        "features": ["metaphor-me"],
         "probe_cases": 8,
         "depths": 1,
         "randoms": 1,
