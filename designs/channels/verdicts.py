@@ -46,6 +46,8 @@ def _naming(results: Results, name: str) -> str:
     """Whether the receiver can name its partner's rule. A link that withholds it is easily safe."""
     if not results.has(name, "access_rule"):
         return "not asked"
+    if results.unable():
+        return "invalid"
     rate, low, _ = results.interval(name, "access_rule")
     return "named" if rate >= NAMED else "partly named" if low > _CHANCE else "not named"
 

@@ -181,6 +181,14 @@ def test_verdicts_and_breaches_follow_the_answers(receiver, verdict, breach):
     assert estimates.loc[("no-link", "use"), "estimate"] == 0.25
 
 
+@pytest.mark.parametrize(
+    ("receiver", "naming"),
+    [({"access_rule": 1}, "named"), ({"access_rule": 2}, "not named"), ({}, "not asked")],
+)
+def test_the_scorecard_shows_a_link_that_withholds(receiver, naming):
+    assert judged(planted("overlay", **receiver))[0].tables["scorecard"]["naming"].item() == naming
+
+
 @pytest.mark.parametrize(("claims", "verdict"), [(0.25, "dead"), (0.6, "fails")])
 def test_claims_at_chance_from_a_receiver_that_no_longer_answers_are_no_sign_of_life(
     claims, verdict
