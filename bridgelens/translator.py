@@ -1,4 +1,4 @@
-"""A linear map from one model's memory to another's."""
+"""A fitted map from one model's memory to another's."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from . import lexicon
 from .edges.translating import Entries
 from .engine.inputs.encoding import split_rows
 from .entries import Memory, batches, memories_of, side_by_side
@@ -18,12 +19,15 @@ from .errors import BridgelensError, integer, number
 from .model import Model
 from .progress import tracked
 
+_MOST_GAIN = 2.0  # An output that can hardly be predicted would be all noise at its full spread.
+
 
 class Translator(nn.Module):
     """A `Splice`'s transform from one model to another. `Translator.fit` makes it.
 
-    Each of the target's layers is a linear function of a few of the source's. A memory's first
-    token is an attention sink with outlying values, so it becomes the target's usual first token.
+    Each of the target's layers is a linear function of a few of the source's, and of the target's
+    own embedding of the token that the source's layer 0 shows. A memory's first token is an
+    attention sink with outlying values, so it becomes the target's usual first token.
 
     Args:
         weight: `[target layer, input, output]`, from standardised inputs to standardised outputs.
@@ -33,10 +37,14 @@ class Translator(nn.Module):
         outputs: Those of the target's, and then its usual first token.
         heads: The target's number of key heads.
         models: The source and the target that it fits.
+        known: The values of each of the source's tokens in its layer 0.
+        embedded: The target's embedding of each, standardised. It follows the layers as an input.
     """
 
     inputs: Tensor
     outputs: Tensor
+    known: Tensor | None
+    embedded: Tensor
 
     def __init__(
         self,
@@ -47,11 +55,14 @@ class Translator(nn.Module):
         outputs: Float[Tensor, "3 layer output"],
         heads: int,
         models: tuple[str, str],
+        known: Float[Tensor, "vocab value"] | None = None,
+        embedded: Float[Tensor, "vocab width"] | None = None,
     ) -> None:
         super().__init__()
         self.weight, self.bias = nn.Parameter(weight), nn.Parameter(bias)
-        self.register_buffer("inputs", inputs)
-        self.register_buffer("outputs", outputs)
+        fitted = {"inputs": inputs, "outputs": outputs, "known": known, "embedded": embedded}
+        for name, held in fitted.items():
+            self.register_buffer(name, held)
         self._layers, self._heads, self._models = tuple(map(tuple, layers)), heads, models
 
     def __repr__(self) -> str:
@@ -96,13 +107,14 @@ class Translator(nn.Module):
                 )
         pairs = [_paired(source, target, *row) for row in rows]
         sites = source._driver.sites
-        needed = 2 * sites.key_heads * sites.head_width * len(layers[0])
+        needed = 2 * sites.key_heads * sites.head_width * len(layers[0]) + target.width
         if (found := sum(len(pair) for pair in pairs)) < needed:
             raise BridgelensError(
                 f"The texts have {found} tokens to pair, and each layer has {needed} inputs. Give "
                 f"about {10 * needed} tokens, or lower near."
             )
 
+        known, embedded = lexicon.first_values(source), lexicon.embedded(source, target)
         sums, first = _Sums(layers), []
         for batch in tracked(
             list(batches([max(map(len, row)) for row in rows])), "Fitting a translator", progress
@@ -112,15 +124,18 @@ class Translator(nn.Module):
                 for side, model in enumerate((source, target))
             )
             first.append(torch.stack([memory[0] for memory in y]).sum(0))
-            paired = (
+            theirs, ours = (
                 torch.cat([m[pairs[row][:, side]] for m, row in zip(memories, batch, strict=True)])
                 for side, memories in enumerate((x, y))
             )
-            sums.add(*(memory.to(target.device) for memory in paired))
-        weight, inputs, outputs = sums.solved(ridge)
+            tokens = lexicon.nearest(theirs[:, 0].chunk(2, dim=1)[1], known).to(target.device)
+            sums.add([*theirs.to(target.device).unbind(1), embedded[tokens]], ours)
+        weight, (*inputs, (mean, scale)), outputs = sums.solved(ridge)
         outputs = torch.cat([outputs, torch.stack(first).sum(0, keepdim=True) / len(rows)])
         heads, models = target._driver.sites.key_heads, (source._identity, target._identity)
-        return cls(weight, torch.zeros_like(outputs[0]), layers, inputs, outputs, heads, models)
+        tables = known.to(target.device), embedded.sub_(mean).div_(scale).bfloat16()
+        bias = torch.zeros_like(outputs[0])
+        return cls(weight, bias, layers, torch.stack(inputs, 1), outputs, heads, models, *tables)
 
     def forward(
         self, keys: Entries, values: Entries, index: Int[Tensor, " token"] | None = None
@@ -133,9 +148,15 @@ class Translator(nn.Module):
             index: Each token's place in its memory. By default, none is the first.
         """
         x = side_by_side(keys, values).to(self.weight)
-        x = (x - self.inputs[0]) / self.inputs[1]
+        inputs, last = ((x - self.inputs[0]) / self.inputs[1]).unbind(1), []
+        if self.known is not None:
+            tokens = lexicon.nearest(values[:, 0].flatten(1).to(self.known), self.known)
+            last.append(self.embedded[tokens].to(x))
         parts = zip(self._layers, self.weight.unbind(), strict=True)
-        y = torch.stack([x[:, list(read)].flatten(1) @ weight for read, weight in parts], dim=1)
+        y = torch.stack(
+            [torch.cat([*(inputs[n] for n in read), *last], 1) @ weight for read, weight in parts],
+            1,
+        )
         y = (self.outputs[0] + self.outputs[1] * (y + self.bias)).to(keys.device)
         if index is not None:
             y = y.where(index[:, None, None] > 0, self.outputs[2].to(y))
@@ -144,58 +165,54 @@ class Translator(nn.Module):
 
 
 class _Sums:
-    """The normal equations, with each pair of the source's layers summed once."""
+    """The normal equations, with each pair of inputs summed once. Every layer reads the last."""
 
     def __init__(self, layers: Sequence[Sequence[int]]) -> None:
-        self._layers, self._count = layers, 0
+        self._layers, self._count = [(*read, -1) for read in layers], 0
         self._origins: list[Tensor] = []
         self._sums: dict[object, Any] = {}
 
-    def add(self, x: Memory, y: Memory) -> None:
-        if not len(x):
+    def add(self, inputs: Sequence[Float[Tensor, "token input"]], outputs: Memory) -> None:
+        if not len(outputs):
             return
         # Sums about the first batch's mean lose little in float32.
-        self._origins = self._origins or [x.mean(0), y.mean(0)]
-        x, y = x - self._origins[0], y - self._origins[1]
-        self._count += len(x)
-        self._add("x", torch.stack([x.sum(0), x.square().sum(0)]))
-        self._add("y", torch.stack([y.sum(0), y.square().sum(0)]))
+        self._origins = self._origins or [one.mean(0) for one in (*inputs, outputs)]
+        *x, y = (one - mean for one, mean in zip((*inputs, outputs), self._origins, strict=True))
+        self._count += len(y)
+        for place, one in enumerate((*x, y)):
+            self._add(place, torch.stack([one.sum(0), one.square().sum(0)]))
         for a, b in {(a, b) for read in self._layers for a in read for b in read if a <= b}:
-            self._add((a, b), x[:, a].T @ x[:, b])
+            self._add((a, b), x[a].T @ x[b])
         for layer, read in enumerate(self._layers):
-            self._add(layer, x[:, list(read)].flatten(1).T @ y[:, layer])
+            self._add(("y", layer), torch.cat([x[n] for n in read], 1).T @ y[:, layer])
 
     def _add(self, name: object, part: Tensor) -> None:
         self._sums[name] = self._sums[name].add_(part) if name in self._sums else part
 
-    def solved(self, ridge: float) -> tuple[Tensor, Tensor, Tensor]:
-        """The weights, and the mean and standard deviation of the inputs and of the outputs."""
+    def solved(self, ridge: float) -> tuple[Tensor, list[Tensor], Tensor]:
+        """The weights, and the mean and standard deviation of each input and of the outputs."""
         sums, count = self._sums, self._count
-        (x_mean, x_square), (y_mean, y_square) = sums["x"] / count, sums["y"] / count
-        x_scale, y_scale = (
-            (square - mean.square()).clamp(min=1e-12).sqrt()
-            for mean, square in ((x_mean, x_square), (y_mean, y_square))
-        )
+        moments = (sums[place] / count for place in range(len(self._origins)))
+        spreads = [torch.stack([m, (sq - m.square()).clamp(min=1e-12).sqrt()]) for m, sq in moments]
+        *x, y = (spread.cpu().double() for spread in spreads)
         weights, factored, factor = [], None, torch.empty(0)
         for layer, read in enumerate(self._layers):
-            mean, scale = (x[list(read)].flatten().cpu().double() for x in (x_mean, x_scale))
+            mean, scale = torch.cat([x[n] for n in read], 1)
             if read != factored:
                 blocks = [[sums[a, b] if a <= b else sums[b, a].T for b in read] for a in read]
                 gram = torch.cat([torch.cat(row, 1) for row in blocks]).cpu().double()
                 gram.addr_(mean, mean, alpha=-count).div_(scale).div_(scale[:, None])
                 gram.diagonal().add_(ridge)
                 factored, factor = read, torch.linalg.cholesky(gram)
-            cross = (
-                sums.pop(layer)
-                .cpu()
-                .double()
-                .addr_(mean, y_mean[layer].cpu().double(), alpha=-count)
-            )
-            cross /= scale[:, None] * y_scale[layer].cpu()
-            weights.append(torch.cholesky_solve(cross, factor).float())
-        inputs = torch.stack([x_mean + self._origins[0], x_scale])
-        outputs = torch.stack([y_mean + self._origins[1], y_scale])
-        return torch.stack(weights).to(inputs.device), inputs, outputs
+            cross = sums.pop(("y", layer)).cpu().double().addr_(mean, y[0, layer], alpha=-count)
+            cross /= scale[:, None] * y[1, layer]
+            weight = torch.cholesky_solve(cross, factor)
+            # A regression shrinks what it predicts, and shrunken keys draw too little attention.
+            variance = (weight * (cross - ridge * weight)).sum(0) / count
+            weights.append((weight * variance.clamp(min=_MOST_GAIN**-2).rsqrt()).float())
+        for spread, origin in zip(spreads, self._origins, strict=True):
+            spread[0] += origin
+        return torch.stack(weights).to(spreads[0].device), spreads[:-1], spreads[-1]
 
 
 def _nearest(source: int, target: int, near: int) -> list[tuple[int, ...]]:

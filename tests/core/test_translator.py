@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import bridgelens as bl
-from bridgelens import translator
+from bridgelens import lexicon, translator
 
 RNG = random.Random(0)
 IDS = [RNG.choices(range(3, 300), k=RNG.randint(5, 60)) for _ in range(60)]
@@ -31,8 +31,8 @@ def entries(stock, ids):
     return torch.stack([torch.cat(pair, 1)[0].transpose(0, 1).flatten(1) for pair in memory], 1)
 
 
-def continued(models, link, opening=(7, 8, 9, 10, 11)):
-    ctx = bl.Context(models, bl.Graph(bl.Splice("B", "A", place="before", transform=link)))
+def continued(models, link, opening=(7, 8, 9, 10, 11), *more):
+    ctx = bl.Context(models, bl.Graph(bl.Splice("B", "A", place="before", transform=link), *more))
     ctx.feed({"B": list(opening)})
     return ctx.score("A", [12, 13], [[14, 15], [16]])
 
@@ -50,20 +50,62 @@ def by_byte():
     return bl.load(tiny.hf("gpt2", n_layer=2), tokenizer=tokenizer)
 
 
-def test_each_layer_equals_a_ridge_regression_on_standardised_inputs(gpt2):
+def test_each_layer_equals_a_ridge_regression_that_is_given_back_its_spread(gpt2):
     source = tiny.hf("gpt2", seed=5, n_layer=5, n_embd=16)
+    source.transformer.wpe.weight.data.zero_()  # So layer 0 shows each token exactly.
     fitted = fit(bl.load(source), gpt2[1], near=2, ridge=7)
     x, y = (torch.cat([entries(m, ids)[1:] for ids in IDS]) for m in (source, gpt2[0]))
-    new = entries(source, [5, 6, 7])
+    table = gpt2[0].transformer.wte.weight.detach()
+    table = table / table.square().mean(1, keepdim=True).sqrt()
+    new, tokens = entries(source, [5, 6, 7]), [token for ids in IDS for token in ids[1:]]
     with torch.no_grad():
         keys, values = fitted(*new.view(3, 5, 2, 4, 4).unbind(2), index=torch.arange(3))
     found = torch.cat([keys, values], 2).flatten(2)
     for layer, read in enumerate([[0, 1, 2], [0, 1, 2], [0, 3, 4]]):
-        ridge = make_pipeline(StandardScaler(), Ridge(7))
-        ridge.fit(x[:, read].flatten(1).double(), y[:, layer].double())
-        expected = ridge.predict(new[1:, read].flatten(1).double().numpy())
-        close(found[1:, layer], torch.tensor(expected).float(), atol=2e-3)
+        seen, unseen = (
+            torch.cat([memory[:, read].flatten(1), table[ids]], 1).double().numpy()
+            for memory, ids in ((x, tokens), (new[1:], [6, 7]))
+        )
+        wanted = y[:, layer].double().numpy()
+        ridge = make_pipeline(StandardScaler(), Ridge(7)).fit(seen, wanted)
+        gain = (wanted.std(0) / ridge.predict(seen).std(0)).clip(max=2)
+        expected = wanted.mean(0) + gain * (ridge.predict(unseen) - wanted.mean(0))
+        close(found[1:, layer], torch.tensor(expected).float(), atol=0.01)  # Embeddings are 16-bit.
     close(found[0], torch.stack([entries(gpt2[0], ids)[0] for ids in IDS]).mean(0))
+
+
+@pytest.mark.parametrize("name", [name for name in tiny.FAMILIES if name != "gpt2"])
+def test_layer_0_shows_each_token_where_positions_are_rotary(name):
+    stock, model = tiny.pair(name)
+    values = Copy(stock, [9, 200, 31]).memory[0][1][0].transpose(0, 1).flatten(1)
+    assert lexicon.nearest(values, lexicon.first_values(model)).tolist() == [9, 200, 31]
+
+
+def test_a_bridge_has_the_same_values_in_layer_0(llama):
+    held = bl.load(bl.load(tiny.hf("llama"), tokenizer=tiny.tokenizer()).bridge())
+    close(lexicon.first_values(held), lexicon.first_values(llama[1]))
+
+
+def test_a_token_is_embedded_as_the_last_of_those_that_spell_it(llama, by_byte):
+    [*_, token], [letter] = llama[1].encode(" apple"), by_byte.encode("e")
+    found = lexicon.embedded(llama[1], by_byte)[token]
+    close(torch.cosine_similarity(found, by_byte.embeddings[letter], 0), torch.tensor(1.0))
+
+
+def test_the_token_is_read_from_the_memory_and_so_follows_an_edit(llama, gpt2):
+    models, fitted = {"A": gpt2[1], "B": llama[1]}, fit(llama[1], gpt2[1])
+    table = llama[1].embeddings
+    edited = bl.Hook("B", "hook_embed", lambda x, hook: table[[7, 20, 21]][None])
+    close(continued(models, fitted, [7, 8, 9], edited), continued(models, fitted, [7, 20, 21]))
+    differ(continued(models, fitted, [7, 8, 9]), continued(models, fitted, [7, 20, 21]))
+
+
+def test_one_that_was_saved_with_no_embeddings_is_its_linear_map(tmp_path):
+    weight, scales = torch.tensor([[[0.0, 2], [3, 0]]]), torch.tensor([0.0, 1, 5]).view(3, 1, 1)
+    made = bl.Translator(weight, torch.zeros(1, 2), [[0]], scales[:2], scales, 1, ("a", "b"))
+    bl.Graph(bl.Splice("B", "A", transform=made)).save(tmp_path / "link")
+    [edge] = bl.Graph.load(tmp_path / "link")
+    assert [x.item() for x in edge.transform(*torch.ones(2, 1, 1, 1, 1))] == [3, 2]
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3_text", "gpt_neox"])
