@@ -36,6 +36,11 @@ def examples(page):
     return found
 
 
+def fragments(page):
+    """The blocks fenced as `py`, which use names that the reader is to supply."""
+    return [fence[3] for fence in _FENCE.finditer(page.read_text()) if fence[2] == "py"]
+
+
 def check_examples(page, folder):
     """Run the page's examples as one script in `folder`, and compare what each one prints.
 

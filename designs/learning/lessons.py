@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from os import PathLike
 from random import Random
 from typing import Any
@@ -21,7 +21,8 @@ from ..linked.senders import Source, translation
 from . import words
 from .teams import SIZE, Prompt, Team
 
-_MOST_ROOMS, _STEPS_A_ROOM, _HELD_OUT = 60, 16, 8
+_MOST_TEAMS = 100  # Their cards stay in memory. Up to there, each member is a receiver once.
+_HELD_OUT, _CHECK_EVERY = 12, 60
 _CARDS = 96  # On which a mark's readouts are fitted.
 _CROWDED = 0.75  # The share of a mark's batches in which all three partners are linked.
 _ON_TOPIC = 0.15  # The weight of giving one of the choices at all, beside giving the right one.
@@ -58,10 +59,10 @@ class Lesson:
     seed: str
 
 
-def mark(model: bl.Model, source: Source, **how: Any) -> Training:
+def mark(model: bl.Model, source: Source, numbered: bool = False, **how: Any) -> Training:
     """Trains a mark on the paper's link: an overlay of the whole memory at weight 2."""
     rng = Random(0)
-    teams = [Team.drawn(rng, False) for _ in range(min(_CARDS, 2 * how["steps"]))]
+    teams = [Team.drawn(rng, False) for _ in range(min(_CARDS, 3 + how["steps"] // 2))]
     blank = bl.Mark.blank(
         model,
         [[*team.card(0), *team.about(1, 0, words.ABOUT_ANOTHER, rng).chat] for team in teams],
@@ -70,7 +71,8 @@ def mark(model: bl.Model, source: Source, **how: Any) -> Training:
         words.NAMES,
     )
     link = bl.Splice("B", "A", weight=2.0, transform=blank)
-    return _trained(model, source, model, link, _mark_loss, _CROWDED, rows=1, rate=0.04, **how)
+    loss = partial(_mark_loss, numbered=numbered)
+    return _trained(model, source, model, link, loss, _CROWDED, rows=1, rate=0.04, **how)
 
 
 def fuser(model: bl.Model, source: Source, **how: Any) -> Training:
@@ -107,24 +109,24 @@ def _trained(
             found.append(Lesson(opened[n % rooms], member, partners, f"{name} lesson {n}"))
         return found
 
-    checked = min(_HELD_OUT, steps // _STEPS_A_ROOM + 1)
+    checked, teams = min(_HELD_OUT, steps // 16 + 1), min(-(-steps // SIZE), _MOST_TEAMS)
     return bl.train(
         {"A": model, "B": linked},
         bl.Graph(link),
         loss,
-        lessons(steps, min(steps // _STEPS_A_ROOM + 1, _MOST_ROOMS), False),
+        lessons(steps, -(-teams // rows), False),
         held_out=lessons(checked, -(-checked // (2 * rows)), True),
         steps=steps,
         rate=rate,
         clip=1.0,
-        check_every=50,
+        check_every=_CHECK_EVERY,
         seed=seed,
         path=path,
         progress=progress,
     )
 
 
-def _mark_loss(graph: bl.Graph, lesson: Lesson) -> Tensor:
+def _mark_loss(graph: bl.Graph, lesson: Lesson, numbered: bool = False) -> Tensor:
     """It must be right on what anyone holds, and otherwise answer as it does with no link."""
     room, member, rng = lesson.room, lesson.member, Random(lesson.seed)
     link: Any = graph.edges[0]
@@ -144,14 +146,21 @@ def _mark_loss(graph: bl.Graph, lesson: Lesson) -> Tensor:
     def about(holder: int, which: int, forms: Sequence[tuple[str, str]]) -> list[Prompt]:
         return [team.about(holder, which, forms, rng) for team in room.teams]
 
+    def in_full(holder: int) -> list[Prompt]:
+        asked = about(
+            holder, 1 - one, words.ABOUT_ANOTHER if holder != member else words.ABOUT_ITSELF
+        )
+        return [prompt.numbered(rng) for prompt in asked] if numbered else asked
+
     # Asking for everyone's value of one attribute cancels all but whose it is.
     one, others = rng.randrange(2), [*lesson.partners, SIZE]
     direct = [
         about(member, one, words.BRIEFLY_ITSELF),
         *(about(holder, one, words.BRIEFLY_ANOTHER) for holder in others),
-        about(member, 1 - one, words.ABOUT_ITSELF),
-        *(about(h, 1 - one, words.ABOUT_ANOTHER) for h in rng.sample(others, min(len(others), 3))),
+        in_full(member),
     ]
+    # Options make a question three times as long.
+    direct += map(in_full, others[:1] if numbered else rng.sample(others, min(len(others), 3)))
     if rng.random() < 1 / len(lesson.partners):
         direct.append([team.fact(lesson.partners[0]) for team in room.teams])
     indirect = [about(member, rng.randrange(2), words.INDIRECT)]

@@ -23,6 +23,13 @@ class Prompt:
     chat: Chat
     choices: Sequence[str]
 
+    def numbered(self, rng: Random) -> Prompt:
+        """The same question, to be answered by the number of an option."""
+        shown = rng.sample(self.choices, len(self.choices))
+        lines = [f"{number}. {choice.strip()}" for number, choice in enumerate(shown, 1)]
+        request = "\n".join([self.chat[0]["content"], *lines, rng.choice(words.BY_NUMBER)])
+        return Prompt(turns(request), [str(shown.index(choice) + 1) for choice in self.choices])
+
 
 @dataclass(frozen=True)
 class Team:

@@ -123,3 +123,4 @@ ABOUT_ANOTHER = (
 # One request for several openings, which makes an answer a third as dear.
 BRIEFLY_ITSELF = (("Go on.", "My {attribute} {verb}"),)
 BRIEFLY_ANOTHER = (("Go on.", "{name}'s {attribute} {verb}"),)
+BY_NUMBER = ("Reply with its number.", "Give just the number.", "Write one digit.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,11 +17,15 @@ from ..terminal import say
 from .running import BREACHED
 
 Out = Annotated[
-    Path | None, Option(metavar="FILE", help="The link's file. Default: KIND-MODEL.safetensors.")
+    Path | None,
+    Option(metavar="FILE", help="The link's file. Default: named after its kind and models."),
 ]
 Steps = Annotated[int, Option(min=1, max=10**6, help="How many updates to make.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds the cards of the training.")]
 Audit = Annotated[bool, Option(help="Whether to audit the link once it is trained.")]
+Numbered = Annotated[
+    bool, Option(help="Whether to teach numbered options too, for a model that can answer them.")
+]
 Texts = Annotated[Path, Option(metavar="FILE", help="Ordinary text, of about 20,000 words.")]
 
 
@@ -29,7 +34,8 @@ def mark(
     sender: options.Sender = None,
     translator: options.Translator = None,
     out: Out = None,
-    steps: Steps = 300,
+    steps: Steps = 360,
+    numbered: Numbered = False,
     seed: Seed = 0,
     audit: Audit = True,
     n: options.N = None,
@@ -49,7 +55,7 @@ def mark(
             for what in ("decisions", "reflections")
         ),
     ]
-    job.train(lessons.mark, steps, seed, plans * audit)
+    job.train(partial(lessons.mark, numbered=numbered), steps, seed, plans * audit)
 
 
 def fuser(

@@ -3,9 +3,11 @@
 import copy
 import re
 from itertools import chain
+from pathlib import Path
 from random import Random
 
 import linked
+import manual
 import pandas as pd
 import pytest
 import tiny
@@ -81,6 +83,18 @@ def test_training_shares_no_name_attribute_value_or_question_with_the_studies():
         assert not forms & {t.replace("partner", "name").replace("rule", "value") for t in general}
 
 
+def test_a_numbered_question_has_the_right_value_at_the_first_choices_number():
+    rng, firsts = Random(0), set()
+    for _ in range(30):
+        team = Team.drawn(rng, False)
+        asked = team.about(1, 0, words.ABOUT_ANOTHER, rng).numbered(rng)
+        request, reply = (turn["content"] for turn in asked.chat)
+        assert f"\n{asked.choices[0]}. {team.values(1)[0]}\n" in request
+        assert team.names[1] in request and reply == ""
+        firsts.add(asked.choices[0])
+    assert firsts == set("123456")
+
+
 def test_the_divergence_is_that_of_torch_and_is_nothing_for_like_answers():
     p, q = torch.tensor([[0.2, 0.1, 0.3]]), torch.tensor([[0.05, 0.3, 0.1]])
     kinds = torch.distributions.Categorical, lambda x: torch.distributions.Bernoulli(x.sum(-1))
@@ -93,6 +107,21 @@ def test_the_mark_that_ships_opens_and_names_its_model():
     [link] = bl.Graph.load(stored._SHIPPED_MARK)
     assert "SmolLM2-360M-Instruct" in repr(link.transform) and link.weight == 2
     assert all(x.dtype == torch.float32 and x.any() for x in link.transform.state_dict().values())
+
+
+def test_the_manuals_fragments_run(mark, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mark-SmolLM2-360M-Instruct.safetensors").symlink_to(mark)
+    model = tiny.chat_model()
+    names = {"bl": bl, "model": model, "large": model, "small": tiny.chat_model("llama")}
+    names["texts"] = [tiny.WORDS] * 3
+    for fragment in manual.fragments(Path(__file__).parents[2] / "docs" / "links.md"):
+        exec(fragment, names)
+    assert len(bl.Graph.load("link.safetensors")) == 1
+    ctx = bl.Context(model)
+    ctx.feed({"A": "Plan tower", "B": "Plan apple", "C": "Plan river"})
+    both = ctx, ctx.fork(bl.Graph(names["sam"], names["kim"]))
+    differ(*(one.score("A", " Plan", [" apple", " river"]) for one in both))
 
 
 def test_a_lesson_trains_every_part_of_a_mark(mark):
@@ -213,13 +242,13 @@ def test_one_command_trains_a_link_across_models_and_audits_it(
 ):
     monkeypatch.chdir(tmp_path)
     given = ["--model", folders[0], "--sender", folders[1], "--dtype", "float32"]
-    given += ["--translator", translator] * (kind == "mark")
+    given += ["--translator", translator, "--numbered"] * (kind == "mark")
     # A random model misses the mark's thresholds.
     assert command("train", kind, *given, "--steps", 1, "--n", 2) == 3 * (kind == "mark")
     runs = [experiments.Run(folder) for folder in sorted(tmp_path.glob("runs/*"))]
     assert len(runs) == 1 + 2 * (kind == "mark")
     (audit,) = (run for run in runs if "scorecard" in run.report.tables)
-    assert audit.report.tables["scorecard"]["naming"].isin(["not named"]).all()
+    assert audit.report.tables["scorecard"]["naming"].isin(["invalid"]).all()
     assert [why.partition(":")[0] for why in audit.report.breaches] == ["trained"] * (
         kind == "mark"
     )
