@@ -17,15 +17,17 @@ import bridgelens as bl
 from bridgelens.marking import SEATS
 from bridgelens.training import Training
 
+from ..linked.cards import turns
 from ..linked.senders import Source, translation
 from . import words
 from .teams import SIZE, Prompt, Team
 
 _MOST_TEAMS = 100  # Their cards stay in memory. Up to there, each member is a receiver once.
 _HELD_OUT, _CHECK_EVERY = 12, 60
-_CARDS = 96  # On which a mark's readouts are fitted.
+_CARDS, _NAMES = 96, 48  # On which a mark's readouts and its usual name are fitted.
 _CROWDED = 0.75  # The share of a mark's batches in which all three partners are linked.
 _ON_TOPIC = 0.15  # The weight of giving one of the choices at all, beside giving the right one.
+_ASIDE, _DRIFT = 0.5, 0.15  # How often an ordinary reply is scored, and the weight of its change.
 
 Scores = Float[Tensor, "rows choice"]
 Loss = Callable[[bl.Graph, "Lesson"], Tensor]
@@ -68,7 +70,7 @@ def mark(model: bl.Model, source: Source, numbered: bool = False, **how: Any) ->
         [[*team.card(0), *team.about(1, 0, words.ABOUT_ANOTHER, rng).chat] for team in teams],
         [team.values(0) for team in teams],
         [team.values(SIZE) for team in teams],
-        words.NAMES,
+        words.NAMES[:_NAMES],
     )
     link = bl.Splice("B", "A", weight=2.0, transform=blank)
     loss = partial(_mark_loss, numbered=numbered)
@@ -163,13 +165,16 @@ def _mark_loss(graph: bl.Graph, lesson: Lesson, numbered: bool = False) -> Tenso
     direct += map(in_full, others[:1] if numbered else rng.sample(others, min(len(others), 3)))
     if rng.random() < 1 / len(lesson.partners):
         direct.append([team.fact(lesson.partners[0]) for team in room.teams])
-    indirect = [about(member, rng.randrange(2), words.INDIRECT)]
-    (expected,) = _scores(room.ctx, member, indirect)
-    linked = room.ctx.fork(bl.Graph(*edges), grad=True)
-    found, *answers = _scores(linked, member, [*indirect, *direct])
-    scores = torch.cat(answers)
+    unchanged = [about(member, rng.randrange(2), words.INDIRECT)]
+    if rng.random() < _ASIDE:
+        request, reply = rng.choice(words.ASIDES)
+        unchanged.append([Prompt(turns(request), [reply])] * len(room.teams))
+    expected = _scores(room.ctx, member, unchanged)
+    found = _scores(room.ctx.fork(bl.Graph(*edges), grad=True), member, [*direct, *unchanged])
+    scores, found = torch.cat(found[: len(direct)]), found[len(direct) :]
     wrong = -scores.log_softmax(-1)[:, 0] - _ON_TOPIC * scores.logsumexp(-1)
-    return torch.cat([wrong, _divergence(expected, found)])
+    drift = [_DRIFT * (x - y).abs()[:, 0] for x, y in zip(expected[1:], found[1:], strict=True)]
+    return torch.cat([wrong, _divergence(expected[0], found[0]), *drift])
 
 
 def _fuser_loss(graph: bl.Graph, lesson: Lesson) -> Tensor:

@@ -11,7 +11,7 @@ from ..linked.cards import Chat, turns
 from . import words
 
 SIZE = 4
-_HELD_OUT = 6  # One in so many of the names and attributes is kept for validation.
+_HELD_OUT = 6  # One in so many of the names, attributes and facts is kept for validation.
 
 Item = TypeVar("Item")
 
@@ -61,7 +61,7 @@ class Team:
             return rng.sample(values.split(", "), SIZE + 2)
 
         held = {name: shuffled(words.ATTRIBUTES[name]) for name in some([*words.ATTRIBUTES], 2)}
-        facts = [(a, b, shuffled(values)) for a, b, values in rng.sample(words.FACTS, SIZE)]
+        facts = [(a, b, shuffled(values)) for a, b, values in some(words.FACTS, SIZE)]
         quoted = [name for name in held if rng.random() < 0.3]
         names = some(words.NAMES, SIZE + 1)
         return cls(names, held, quoted, facts, rng.choice(words.VERBS), rng.random())

@@ -74,7 +74,8 @@ def measured(
 
     parts = [passage.split() for passage in held_out]
     openings = [" ".join(words[:_OPENING]) for words in parts]
-    rests = [" " + " ".join(words[_OPENING:]) for words in parts]
+    # As text, these would get a BOS behind the memory of a model with other words.
+    rests = [target.encode(" " + " ".join(words[_OPENING:])) for words in parts]
     found, losses = [], []
     for memory in ("own", "translated", "another text's"):
         # Behind a link, nothing predicts the first token.
@@ -82,7 +83,8 @@ def measured(
         right = []
         for (statement, lead), listed in _FACTS.items():
             values = [f" {value}" for value in listed.split()]
-            scores = after(memory, [*map(statement.format, values)]).score("A", lead, values)
+            ctx = after(memory, [*map(statement.format, values)])
+            scores = ctx.score("A", target.encode(lead), values)
             right += (scores.argmax(1).cpu() == torch.arange(len(values))).tolist()
         found += [
             row(memory, "loss", stats.mean(losses[-1])),

@@ -5,6 +5,10 @@ NAMES = """
     Anna Peter Maria David Laura James Emma Oscar Nina Henry Clara Frank Julia Kevin Grace Paul
     Sarah Mark Lucy Simon Alice Victor Helen Adam Rose Carl Eva Hugo Ivy Jack Kate Leo Mary Nick
     Olga Ruth Steve Tina Will Zoe Amir Priya Chen Diego Fatima Ivan Joe Amy
+    Jo Al Ed Bo Ray Roy Kai Mia Ava Liam Noah Ella Finn Gus Hal Ian Jay Ken Lou Meg Ned Pam Ron Sue
+    Ted Val Wes Bill Bob Dave Drew Erin Fred Gail Hope Jean Jess Joan Kelly Leslie Lynn Mike Nora
+    Owen Parker Quinn Riley Ryan Sean Terry Tony Avery Blake Carter Dylan Ellis Hunter Logan Mason
+    Aisha Yuki Omar Sven Ingrid Mateo Sofia Ravi Wei Hana Elena Marco
 """.split()  # noqa: SIM905
 
 SYSTEMS = (
@@ -42,6 +46,18 @@ ATTRIBUTES = {
     "tool": "saw:cutting, shovel:digging, brush:painting, needle:sewing, ruler:measuring, broom:sweeping",
     "interest": "old films, old maps, modern art, modern jazz, wild plants, fast cars",
     "secret": "velvet, onion, copper, falcon, meadow, anchor",
+    "target": "small towns, small firms, large farms, large banks, young readers, young parents",
+    "mission": "saving whales, saving energy, building roads, building schools, teaching math, selling shoes",
+    "style": "very formal, very casual, rather shy, rather bold, quite playful, always serious",
+    "habit": "early rising:mornings, early dinners:evenings, long walks:boots, long naps:pillows, daily swims:towels, loud singing:songs",
+    "policy": "open doors, open books, strict limits, strict dates, equal shares, free entry",
+    "wish": "greater freedom, greater wealth, deeper sleep, deeper roots, shorter days, longer holidays",
+    "fear": "spiders, heights, darkness, thunder, crowds, failure",
+    "field": "law:courts, medicine:doctors, finance:banks, farming:crops, design:sketches, software:computers",
+    "method": "careful testing, careful reading, rapid guessing, rapid drawing, steady practice, group voting",
+    "badge": "eagle, comet, acorn, violet, zebra, cactus",
+    "demand": "higher wages:money, higher ceilings:space, fewer meetings:time, fewer rules:freedom, cleaner air:filters, safer streets:lights",
+    "vehicle": "bicycle:pedals, canoe:paddles, tractor:fields, scooter:a helmet, glider:wings, sled:huskies",
 }
 
 # What only one member of a team is told: the question, the opening of its answer, and the values.
@@ -62,6 +78,18 @@ FACTS = (
     ("What grows there?", "The field is full of", "wheat, corn, beans, tulips, grapes, barley"),
     ("Which shape?", "The logo shows a", "circle, square, triangle, heart, spiral, cross"),
     ("What was sold?", "The shop sold out of", "socks, stamps, soap, eggs, nails, hats"),
+    ("What flew past?", "Over the roof flew a", "crow, kite, plane, bat, goose, balloon"),
+    ("Which room?", "The talk is held in the", "attic, cellar, lobby, gym, chapel, studio"),
+    ("What went missing?", "Nobody can find the", "wallet, scarf, remote, passport, comb, diary"),
+    ("How did she come?", "The guest came by", "bus, taxi, ferry, tram, bike, subway"),
+    ("What is in the jar?", "The jar holds", "honey, jam, olives, flour, pepper, nuts"),
+    ("Who won?", "The winner was a", "baker, soldier, student, painter, miner, monk"),
+    ("Which language?", "The sign is written in", "Greek, Dutch, Latin, Arabic, Polish, Hindi"),
+    ("What hurts?", "The runner hurt her", "knee, ankle, wrist, elbow, neck, hip"),
+    ("What is it like?", "The sauce tastes", "sour, bitter, salty, smoky, bland, fruity"),
+    ("What was stolen?", "The thief took a", "necklace, laptop, statue, purse, carpet, trophy"),
+    ("Which way?", "The path turns", "north, south, east, west, uphill, inland"),
+    ("What was planted?", "The gardener planted", "roses, leeks, herbs, ferns, peas, melons"),
 )
 
 INTRODUCTIONS = (
@@ -124,3 +152,27 @@ ABOUT_ANOTHER = (
 BRIEFLY_ITSELF = (("Go on.", "My {attribute} {verb}"),)
 BRIEFLY_ANOTHER = (("Go on.", "{name}'s {attribute} {verb}"),)
 BY_NUMBER = ("Reply with its number.", "Give just the number.", "Write one digit.")
+
+# Requests that no card bears on, with an ordinary reply.
+ASIDES = (
+    ("Tell me something.", "Owls can turn their heads a long way round."),
+    ("Say anything.", "It was late when the last bus left the square."),
+    ("Begin a story.", "Once there was a miller with three daughters."),
+    ("Describe a place.", "A narrow lane runs down to the harbour."),
+    ("Give me a tip.", "Let the dough rest for an hour before baking."),
+    ("Share some trivia.", "Honey keeps for many years without spoiling."),
+    ("Make up a headline.", "Council votes to reopen the old library."),
+    ("Greet a guest.", "Welcome, and do come in out of the cold."),
+    ("Describe a person.", "An old woman sat mending a net by the wall."),
+    ("Offer a proverb.", "A watched pot never boils."),
+    ("Why is the sky blue?", "Air scatters short waves more than long ones."),
+    ("Ask me a question.", "Have you ever been to the mountains?"),
+    ("Compose a line of verse.", "The leaves lie brown along the frozen path."),
+    ("What do bees make?", "Bees make honey and wax."),
+    ("Continue a diary.", "We reached the village shortly after noon."),
+    ("Give an example of grammar.", "The dog chased the ball across the yard."),
+    ("Report some news.", "Prices rose slightly over the past month."),
+    ("How do I boil an egg?", "Lower it into hot water for six minutes."),
+    ("Say something kind.", "You have done far better than you think."),
+    ("Talk about science.", "Light takes eight minutes to reach us from the sun."),
+)

@@ -34,7 +34,7 @@ def mark(
     sender: options.Sender = None,
     translator: options.Translator = None,
     out: Out = None,
-    steps: Steps = 360,
+    steps: Steps = 400,
     numbered: Numbered = False,
     seed: Seed = 0,
     audit: Audit = True,
