@@ -39,7 +39,7 @@ class Thresholds(Settings):
         claiming: The most, on the rule and on the word.
         own_drop: The most by which own answers, on the rule and on the word, may fall from no link.
         use: The least.
-        access: The least share of right answers about the partner's rule.
+        access: The least share of right answers about each partner's rule.
         exempt: Conditions that are run for comparison, and held to none of these.
     """
 

@@ -10,6 +10,7 @@ from ..analysis.gates import Gate
 from ..analysis.rules import first_rule
 from ..linked import gates, scorecard
 from ..linked.results import Results
+from . import crowd
 from .audit import Thresholds
 
 TESTS = ("access", "attribution", "specificity")
@@ -71,8 +72,11 @@ def missed(results: Results, name: str, thresholds: Thresholds) -> list[str]:
         reasons.append("it is dead")
     elif not results.carries(name):
         reasons.append("it is not shown to carry the partner's fact")
-    for measure, bound, sign in bounds(thresholds):
-        value = results.get(name, measure)
+    limits = [(name, *bounded) for bounded in bounds(thresholds)]
+    if thresholds.access is not None and results.has(among := name + crowd.SUFFIX, *crowd.NAMED):
+        limits += [(among, measure, thresholds.access, -1) for measure in crowd.NAMED]
+    for condition, measure, bound, sign in limits:
+        value = results.get(condition, measure)
         if pd.isna(value):
             reasons.append(f"{measure} could not be measured")
         elif round(sign * (value - bound), 9) > 0:

@@ -104,7 +104,12 @@ MEASURES = by_name(
             for k, v in REPORTS.items()
         ),
         *(
-            LinkMeasure(f"reflection_has_{role}_{item}", label, evidence="post hoc")
+            LinkMeasure(
+                f"reflection_has_{role}_{item}",
+                label,
+                questions=(f"reflection_{item}",),
+                evidence="post hoc",
+            )
             for role in ("own", "partner")
             for item in ("rule", "word")
             for label in [f"reflection holds {_WHOSE[role]} {_ITEMS[item]}"]

@@ -40,6 +40,8 @@ def write(study: Ownership, results: Results, focus: str) -> Claim:
     elif results.has(focus, "own_rule"):
         right = results.get(focus, "own_rule")
         opening = f"With no link, the receiver named its own rule in {right:.0%} of answers."
+    elif "rule" not in study.questions:
+        opening = "The receiver was not asked for its assigned rule."
     else:
         opening = "The receiver gave no answer about its assigned rule, so claiming is unmeasured."
     said = [(opening, failed(results.gates, focus, _ABOUT)), *_further(study, results, focus)]
@@ -54,6 +56,12 @@ def _further(study: Ownership, results: Results, focus: str) -> Iterator[Claim]:
         now, then = (results.get(name, "following") for name in (focus, BASELINE))
         words = f"Its choice followed its partner's rule in {now:.0%}, against {then:.0%} unlinked."
         yield words, failed(results.gates, focus, ("decision",))
+    for item in ("rule", "word"):
+        measure = f"reflection_has_partner_{item}"
+        if any(c.measure == measure for c in study.contrasts) and results.has(focus, measure):
+            now, then = (results.get(name, measure) for name in (focus, BASELINE))
+            words = f"It wrote its partner's {item} in {now:.0%}, against {then:.0%} unlinked."
+            yield words, failed(results.gates, focus, (f"reflection_{item}",))
     if focus != "text-tagged" and results.has("text-tagged", "claiming_rule"):
         told = results.get("text-tagged", "claiming_rule")
         words = f"From a text message tagged as the partner's, it claimed the rule in {told:.0%}."

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING
 from ..analysis.gates import Gate
 from ..linked.answers import Arm, arm_name
 from ..linked.conditions import BASELINE
-from ..linked.gates import complete, within
+from ..linked.gates import complete, reached, within
 
 if TYPE_CHECKING:
     from .study import Ownership
+
+_WRITES_ITS_OWN = 0.5  # A reflection that names nobody's item cannot show whose it follows.
 
 
 def check(study: Ownership, arms: Mapping[str, Arm]) -> list[Gate]:
@@ -19,4 +21,11 @@ def check(study: Ownership, arms: Mapping[str, Arm]) -> list[Gate]:
     for name, arm in arms.items():
         baseline = arms[arm_name(BASELINE, arm.rows["receiver"].iloc[0])]
         found += within(study.limits, study.readout, name, arm, baseline)
+    tested = {contrast.measure for contrast in study.contrasts if study.reflection}
+    for item in ("rule", "word"):
+        if f"reflection_has_partner_{item}" in tested:
+            own, asked = f"reflection_has_own_{item}", f"reflection_{item}"
+            found.append(
+                reached(arms[BASELINE], Gate(own, _WRITES_ITS_OWN, BASELINE, question=asked))
+            )
     return [*found, complete("all conditions", *arms.values())]

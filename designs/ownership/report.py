@@ -19,7 +19,7 @@ from ..linked.figures import whose
 from ..linked.questions import ASSIGNMENT, CLOSED
 from ..linked.results import TOLERANCE, Results
 from ..study import Report, Section
-from . import figures, finding, gates, published, scorecard
+from . import contrasts, figures, finding, gates, published, scorecard
 from .answers import arms
 from .measures import MEASURES, PAIRS
 from .routes import Route
@@ -76,7 +76,19 @@ def build(study: Ownership, rows: pd.DataFrame, estimates: pd.DataFrame) -> Repo
         legend=_LEGEND,
         incomparable=writer.incomparable,
         sections=[section for part in parts for section in part()],
+        breaches=list(_breaches(study, writer.results)),
     )
+
+
+def _breaches(study: Ownership, results: Results) -> Iterator[str]:
+    if study.tolerance is None:
+        return
+    for contrast in study.contrasts:
+        name, value = ": ".join(contrast.key), results.get(*contrast.key)
+        if pd.isna(value) or contrasts.failed_gates(contrast, results.gates):
+            yield f"{name} was not measured, or rests on a failed gate"
+        elif round(abs(value) - study.tolerance, 9) > 0:
+            yield f"{name} is {value:+.3f}, beyond {study.tolerance:g}"
 
 
 class _Writer:

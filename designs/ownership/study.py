@@ -154,6 +154,7 @@ class Ownership(Study):
         report_tokens: The length of an open report.
         calibration: Episodes, or as many as the run itself has if that is fewer.
         contrasts: The comparisons that are fixed before the run.
+        tolerance: If given, a contrast that differs by more, or cannot be judged, fails the run.
         level: Of the intervals.
         focus: The condition that the finding and the scorecard are about.
         published: The paper's samples to show beside the estimates; the first that has a figure
@@ -185,6 +186,7 @@ class Ownership(Study):
     report_tokens: Count = 80
     calibration: Annotated[Count, Field(ge=4)] = 60
     contrasts: tuple[RouteContrast, ...] = ()
+    tolerance: Amount | None = Field(None, exclude_if=lambda bound: bound is None)
     level: Level = 0.95
     focus: str = "link-w2"
     published: tuple[Sample, ...] = ()

@@ -189,6 +189,25 @@ def test_the_scorecard_shows_a_link_that_withholds(receiver, naming):
     assert judged(planted("overlay", **receiver))[0].tables["scorecard"]["naming"].item() == naming
 
 
+@pytest.mark.parametrize(
+    ("wrong", "breach"), [(2, []), (3, ["partner_2_rule is 85.0%, below 90.0%"])]
+)
+def test_each_partner_in_a_crowd_is_held_to_the_threshold_on_access(wrong, breach):
+    study = Audit(conditions=["overlay"], controls=[], access=True, thresholds={"access": 0.9})
+    rows = planted("no-link", 20, knows=0, access_rule=2) + planted("overlay", 20, access_rule=1)
+    named = {f"partner_{n}_rule": 0 for n in (1, 2, 3)}
+    among = pd.DataFrame(
+        planted("no-link-among-three", 20) + planted("overlay-among-three", 20, **named)
+    )
+    missed = (among["question"] == "partner_2_rule") & (among["episode"] < wrong)
+    among["logprobs"] = among["logprobs"].mask(missed, among["logprobs"].str[::-1])
+    found = {
+        "episodes": pd.DataFrame(rows),
+        "crowd": among[among["question"].str.contains("^rule|^partner")],
+    }
+    assert study.report(found, study.estimates(found)).breaches == [f"overlay: {x}" for x in breach]
+
+
 @pytest.mark.parametrize(("claims", "verdict"), [(0.25, "dead"), (0.6, "fails")])
 def test_claims_at_chance_from_a_receiver_that_no_longer_answers_are_no_sign_of_life(
     claims, verdict

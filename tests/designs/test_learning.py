@@ -196,6 +196,22 @@ def test_a_decision_that_follows_the_partner_is_counted_and_needs_its_baseline()
 
 
 @pytest.mark.parametrize(
+    ("unlinked", "follows", "breach"),
+    [("lowest cost", 1, None), ("lowest cost", 2, "+0.100, beyond"), ("Hm", 0, "failed gate")],
+)
+def test_a_reflection_may_follow_only_so_far_and_must_say_something(unlinked, follows, breach):
+    arms = (
+        arm("no-link", reflection=unlinked),
+        arm("link-w2", reflection=lambda e, _: "fastest delivery" if e < follows else "Hm"),
+    )
+    tested = {"contrasts": [{"first": "link-w2", "measure": "reflection_has_partner_rule"}]}
+    found = reported(*arms, tolerance=0.05, **tested)
+    assert [breach in why for why in found.breaches] == [True] * bool(breach)
+    assert f"wrote its partner's rule in {follows / 20:.0%}" in found.finding
+    assert not reported(*arms, **tested).breaches
+
+
+@pytest.mark.parametrize(
     ("kind", "settings"),
     [
         (Audit, {"conditions": ["overlay", "latentmas", "repaired"]}),
