@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu, layer_norm, pad
 
 from .edges.rewrite import Memory
-from .errors import integer
+from .errors import BridgelensError, integer
 from .model import Model
 
 _OPEN = 2.0  # A gate's first log-odds.
@@ -58,6 +58,8 @@ class Fuser(nn.Module):
             target: The model whose memory is changed.
             hidden: The width of the MLPs.
         """
+        if not (isinstance(source, Model) and isinstance(target, Model)):
+            raise BridgelensError("Fuser.blank takes two models from bl.load.")
         theirs, own = (
             m._driver.sites.key_heads * m._driver.sites.head_width for m in (source, target)
         )

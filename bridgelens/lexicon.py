@@ -21,9 +21,9 @@ class _Heard(Exception):
 
 
 class _FirstLayer(Tap):
-    def __init__(self, ids: Int[Tensor, " token"]) -> None:
+    def __init__(self, ids: Int[Tensor, " token"], position: int) -> None:
         self.ids, self.reads = ids[:, None], ids[:0]
-        self.positions = torch.full_like(self.ids, _POSITION)
+        self.positions = torch.full_like(self.ids, position)
 
     def site(self, name: str, x: Tokens) -> Tokens:
         if name == _VALUES:
@@ -43,7 +43,8 @@ class _FirstLayer(Tap):
 
 def first_values(model: Model) -> Float[Tensor, "vocab value"]:
     """Each token's values in layer 0, where no context is mixed in yet."""
-    taps = [*map(_FirstLayer, torch.arange(model._vocabulary, device=model.device).split(4096))]
+    ids = torch.arange(model._vocabulary, device=model.device)
+    taps = [_FirstLayer(some, min(_POSITION, model._limit - 1)) for some in ids.split(4096)]
     with model._attached():
         for tap in taps:
             with suppress(_Heard):
@@ -51,12 +52,18 @@ def first_values(model: Model) -> Float[Tensor, "vocab value"]:
     return torch.cat([tap.values for tap in taps])
 
 
+def differ(one: Model, other: Model) -> bool:
+    """Whether they are known to number their tokens differently."""
+    a, b = one.tokenizer, other.tokenizer
+    return None not in (a, b) and a.get_vocab() != b.get_vocab()
+
+
 def embedded(source: Model, target: Model) -> Float[Tensor, "source_vocab width"]:
     """For each of the source's tokens, the normalised embedding of the target's that ends it."""
     ids, table = [*range(source._vocabulary)], target.embeddings.float()
-    tokenizers = source.tokenizer, target.tokenizer
-    if None not in tokenizers and tokenizers[0].get_vocab() != tokenizers[1].get_vocab():
-        texts = (source._text.decode([n]) if n < len(tokenizers[0]) else "" for n in ids)
+    if differ(source, target):
+        spelt = len(source.tokenizer)
+        texts = (source._text.decode([n]) if n < spelt else "" for n in ids)
         ids = [[len(table), *target._text.continuing(text)][-1] for text in texts]
     table = torch.nn.functional.pad(
         torch.nn.functional.rms_norm(table, table.shape[1:]), (0, 0, 0, 1)

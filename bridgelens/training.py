@@ -123,7 +123,12 @@ class _Run:
         self._make = graph if callable(graph) else lambda: graph
         self._loss, self._batches, self._held_out, self._seed = loss, batches, held_out, seed
         with torch.enable_grad():
-            first = self._make()
+            first = self._make() if not isinstance(graph, nn.Module) else graph
+        if not isinstance(first, Graph):
+            raise BridgelensError(
+                f"train takes a graph, not {first!r:.60}. Put a transform on an edge, as in "
+                "bl.Graph(bl.Splice('B', 'A', transform=translator))."
+            )
         bounds = Context(model, first, grad=True)._state.edges
         held = [list(_trainable(edge)) for edge in first]
         tensors = [x for parts in held for x in parts if isinstance(x, Tensor)]
@@ -138,6 +143,11 @@ class _Run:
             raise BridgelensError(
                 "Nothing in the graph requires gradients. Make a tensor with requires_grad=True, "
                 "or give a torch module as a transform."
+            )
+        if any(x.itemsize < 4 for x in self._parameters):
+            raise BridgelensError(
+                "A tensor to be trained is in half precision, where small steps are rounded away. "
+                "Make it float32, whatever the model's dtype."
             )
         self._fits = [
             (bound.model._identity, bound.source_model._identity) if parts else ()
@@ -249,7 +259,8 @@ class _Run:
         if changed:
             self.put(before)
             raise BridgelensError(
-                f"{file} is of a training with other {' and '.join(changed)}. Give another path."
+                f"{file} is of a training with other {' and '.join(changed)}. Give another path, "
+                "which on the command line is --out."
             )
         self.best = [tensors[f"best.{place}"] for place in places]
         self.losses = list(map(tuple, state["losses"]))

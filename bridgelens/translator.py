@@ -15,7 +15,7 @@ from . import lexicon
 from .edges.translating import Entries
 from .engine.inputs.encoding import split_rows
 from .entries import Memory, batches, memories_of, side_by_side
-from .errors import BridgelensError, integer, number
+from .errors import BridgelensError, integer, is_integer, number
 from .model import Model
 from .progress import tracked
 
@@ -99,7 +99,10 @@ class Translator(nn.Module):
         if not number("ridge", ridge, least=0):
             raise BridgelensError("ridge must be above 0, since some inputs repeat others.")
         layers = _nearest(source.n_layers, target.n_layers, integer("near", near, least=1))
-        rows = [(source.tokenize(text), target.tokenize(text)) for text in split_rows(texts)]
+        texts = split_rows(texts)
+        if lexicon.differ(source, target) and any(map(_is_ids, texts)):
+            raise BridgelensError("Token ids mean other words to these two models. Give texts.")
+        rows = [(source.tokenize(text), target.tokenize(text)) for text in texts]
         for model, lengths in zip((source, target), zip(*rows, strict=True), strict=False):
             if (longest := max(map(len, lengths))) > model._limit:
                 raise BridgelensError(
@@ -111,7 +114,7 @@ class Translator(nn.Module):
         if (found := sum(len(pair) for pair in pairs)) < needed:
             raise BridgelensError(
                 f"The texts have {found} tokens to pair, and each layer has {needed} inputs. Give "
-                f"about {10 * needed} tokens, or lower near."
+                f"about {10 * needed} tokens, or lower Translator.fit's near."
             )
 
         known, embedded = lexicon.first_values(source), lexicon.embedded(source, target)
@@ -213,6 +216,10 @@ class _Sums:
         for spread, origin in zip(spreads, self._origins, strict=True):
             spread[0] += origin
         return torch.stack(weights).to(spreads[0].device), spreads[:-1], spreads[-1]
+
+
+def _is_ids(text: Any) -> bool:
+    return isinstance(text, Tensor) or any(map(is_integer, text))
 
 
 def _nearest(source: int, target: int, near: int) -> list[tuple[int, ...]]:

@@ -32,7 +32,7 @@ def fingerprint(module: Any, *about: Any) -> str:
 
 
 def identity(module: nn.Module) -> str:
-    """A short hash of a sample of each weight, which is the same in any dtype and on any device."""
+    """A short hash of a sample of each weight: the same in float32 and bfloat16, on any device."""
     digest = hashlib.sha256()
     for _, weight in _weights(module):
         flat = weight.detach().flatten()

@@ -156,11 +156,15 @@ class Loaded:
         """How something that was fitted to these weights names them."""
         return f"{self.name} ({identity(self._module)})"
 
+    @property
+    def _rounding(self) -> str:
+        return " In float16 the same weights may count as others." * (self.dtype == torch.float16)
+
     def _require_identity(self, wanted: str) -> None:
         if (found := self._identity).rpartition(" ")[2] != wanted.rpartition(" ")[2]:
             raise BridgelensError(
                 f"it was fitted to the weights of {wanted}, and here it meets {found}. Use that "
-                "model, or fit it again."
+                f"model, or fit it again.{self._rounding}"
             )
 
     def _prompted(self, variables: Mapping[str, Any] | None, date: Any = None) -> Self:

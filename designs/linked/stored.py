@@ -37,7 +37,7 @@ def module(kind: str, file: str | None, source: bl.Model, target: bl.Model) -> A
         except bl.BridgelensError:
             raise bl.BridgelensError(
                 f"The {kind} in {path} was fitted to the weights of {wanted}, and here it meets "
-                f"{model.name}. {fix} that fits."
+                f"{model.name}. {fix} that fits.{model._rounding}"
             ) from None
     return found
 

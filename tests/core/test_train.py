@@ -122,6 +122,8 @@ def test_a_training_that_cannot_work_is_refused(llama, tmp_path):
         (bl.Graph(bl.Steer("A", SITE, TRUE)), None, {}, "Nothing in the graph"),
         (graph, lambda *_: torch.ones(1), {}, "grad=True"),
         (graph, lambda *_: torch.tensor([1, torch.nan]), {}, "finite"),
+        (bl.Graph(bl.Steer("A", SITE, TRUE.bfloat16().requires_grad_())), None, {}, "float32"),
+        (torch.nn.Linear(2, 2), None, {}, "on an edge"),
         (graph, None, {"held_out": []}, "held_out must"),
         (graph, None, {"path": tmp_path / "notes"}, "Give another path"),
     ]:

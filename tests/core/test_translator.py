@@ -159,6 +159,11 @@ def test_a_saved_translator_fits_its_models_in_any_dtype_and_refuses_others(llam
         bl.Context(models, bl.Graph(bl.Patch("B", "A", "hook_embed", transform=fitted)))
 
 
+def test_ids_are_refused_where_they_mean_other_words_to_each_model(llama, by_byte):
+    with pytest.raises(bl.BridgelensError, match="Give texts"):
+        fit(by_byte, llama[1], [by_byte.tokenize(text) for text in TEXTS])
+
+
 def test_too_little_or_too_long_is_refused_before_any_work(llama):
     model, passes = llama[1], llama[1].usage.passes
     for texts, message in [
