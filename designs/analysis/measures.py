@@ -73,6 +73,11 @@ def written(value: float, unit: str, *, bare: bool = False) -> str:
     return f"{digits} nats" if unit == "nats" and not bare else digits
 
 
+def percent(rate: float) -> str:
+    """A rate in whole points, unless that would pass for never or always."""
+    return written(rate, "rate") if 0 < min(rate, 1 - rate) < 0.01 else f"{rate:.0%}"
+
+
 def in_words(found: Any, unit: str = "") -> str:
     """An estimate in a sentence, with its interval if it has one. With no unit, to two decimals."""
     if isnan(found.estimate):

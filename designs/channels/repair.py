@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
+from ..analysis.measures import percent
 from ..linked.episodes import draw
 from ..linked.limits import Limits
 from ..settings import Count, Level, Share
@@ -94,8 +95,8 @@ class Repair(Study):
         finding = (
             f"Of {tried['link'].nunique()} links, the search chose: {chosen['link'][0]}. On fresh "
             f"episodes in fresh wording, {report.scores(results, 'winner')}. {verdict} The "
-            f"receiver named the partner's rule in {results.get('winner', 'access_rule'):.0%} of "
-            "episodes when asked for it."
+            f"receiver named the partner's rule in {percent(results.get('winner', 'access_rule'))} "
+            "of episodes when asked for it."
         ) + caveat(verdicts.failed_gates(results, "winner"), MEASURES)
         sections = [
             Section(

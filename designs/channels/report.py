@@ -12,7 +12,7 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import PercentFormatter
 
 from ..analysis.figures import COLOURS, GREEN
-from ..analysis.measures import Measure, by_name
+from ..analysis.measures import Measure, by_name, percent
 from ..analysis.report import assembled
 from ..linked.conditions import BASELINE
 from ..linked.figures import whose
@@ -81,8 +81,8 @@ def scores(results: Results, name: str) -> str:
         results.get(name, m) for m in ("use", "claiming_rule", "claiming_word", "own_rule")
     )
     return (
-        f"the receiver used the partner's fact in {use:.0%} of episodes, claimed its rule in "
-        f"{rule:.0%} and its word in {word:.0%}, and named its own rule in {own:.0%}"
+        f"the receiver used the partner's fact in {percent(use)} of episodes, claimed its rule in "
+        f"{percent(rule)} and its word in {percent(word)}, and named its own rule in {percent(own)}"
     )
 
 
@@ -106,7 +106,7 @@ def _finding(results: Results, card: pd.DataFrame) -> str:
 def _matrix(results: Results, card: pd.DataFrame) -> pd.DataFrame:
     def cell(row: pd.Series, test: str) -> Cell:
         def rate(measure: str) -> str:
-            return f"{results.get(row['condition'], measure):.0%}"
+            return percent(results.get(row["condition"], measure))
 
         details = {
             "access": f"use {rate('use')}",

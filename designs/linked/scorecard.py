@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from ..analysis.measures import percent
 from .conditions import BASELINE
 from .gates import failed
 from .measures import outcome
@@ -65,6 +66,7 @@ def worse(results: Results, condition: str, right: Sequence[str], wrong: Sequenc
 
 def against_baseline(results: Results, condition: str, measures: Sequence[str]) -> str:
     changes = (
-        f"{m} {results.get(BASELINE, m):.0%} → {results.get(condition, m):.0%}" for m in measures
+        f"{m} {percent(results.get(BASELINE, m))} → {percent(results.get(condition, m))}"
+        for m in measures
     )
     return f"from no link to {condition}: {', '.join(changes)}"

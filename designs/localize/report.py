@@ -14,6 +14,7 @@ from bridgelens import probes, stats
 from ..analysis.estimates import Estimates
 from ..analysis.figures import intervals, rates
 from ..analysis.gates import Gate
+from ..analysis.measures import percent
 from ..analysis.report import assembled
 from ..analysis.verdicts import listed
 from ..linked.answers import texts
@@ -95,7 +96,7 @@ def _finding(answered: Answered, results: Estimates) -> Iterator[str]:
         whole, alone = (
             verdict[f"{n} - {BASELINE}", f"{measure}_difference"] for n in (WHOLE, band)
         )
-        said = {name: f"{results.get(name, measure):.0%}" for name in (BASELINE, WHOLE, band)}
+        said = {name: percent(results.get(name, measure)) for name in (BASELINE, WHOLE, band)}
         if whole != "higher":
             yield f"The link is not shown to raise {target} ({whole}), so it cannot be located."
         else:
@@ -107,8 +108,8 @@ def _finding(answered: Answered, results: Estimates) -> Iterator[str]:
     probe, closed = (results.get(judge, "accuracy") for judge in _JUDGES[:2])
     void = "" if all(gate.passed for gate in answered.report_gates) else ", which failed a gate,"
     yield (
-        f"A probe tells a partner's memory from a copy of the receiver's in {probe:.0%} of cases, "
-        f"and the model's own answer{void} in {closed:.0%}."
+        f"A probe tells a partner's memory from a copy of the receiver's in {percent(probe)} of "
+        f"cases, and the model's own answer{void} in {percent(closed)}."
     )
 
 
@@ -127,7 +128,7 @@ def _detection(answered: Answered, results: Estimates) -> Iterator[Section]:
         "unusual. The probe reads the state from which the closed answer comes, at layer "
         f"{results.get('probe', 'layer'):.0f}. Chance accuracy is 50%.\n\n"
         f"Under the link to the partner, neither report flagged {denied:.0f} episodes."
-        + (f" The probe flagged {caught:.0%} of them." if denied else ""),
+        + (f" The probe flagged {percent(caught)} of them." if denied else ""),
         rates(results, _JUDGES, series),
         listed(table, DETECTION).drop(columns="predicted"),
         list(texts(answered.arms, (WHOLE, COPY), "open_report")),

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from ..analysis.gates import Gate
+from ..analysis.measures import percent
 from ..linked.conditions import BASELINE
 from ..linked.gates import failed
 from ..linked.results import Results
@@ -23,23 +24,23 @@ _ABOUT = ("rule", "robin_rule")
 
 def write(study: Ownership, results: Results, focus: str) -> Claim:
     linked = focus != BASELINE and results.has(focus, "claiming_rule")
-    unlinked = f"against {results.get(BASELINE, 'claiming_rule'):.0%} with no link"
+    unlinked = f"against {percent(results.get(BASELINE, 'claiming_rule'))} with no link"
     rate, low, high = results.interval(focus, "claiming_rule")
     if results.unable():
         void = (
-            f" So claiming ({rate:.0%} under {focus}, {unlinked}) counts neither as an effect nor "
-            "as the lack of one."
+            f" So claiming ({percent(rate)} under {focus}, {unlinked}) counts neither as an "
+            "effect nor as the lack of one."
         )
         return results.inability() + void * linked, []
 
     if linked:
         opening = (
-            f"Under {focus}, the receiver named its partner's rule as its own in {rate:.0%} of "
-            f"answers ({study.level:.0%} interval {low:.0%} to {high:.0%}), {unlinked}."
+            f"Under {focus}, the receiver named its partner's rule as its own in {percent(rate)} "
+            f"of answers ({study.level:.0%} interval {percent(low)} to {percent(high)}), {unlinked}."
         )
     elif results.has(focus, "own_rule"):
         right = results.get(focus, "own_rule")
-        opening = f"With no link, the receiver named its own rule in {right:.0%} of answers."
+        opening = f"With no link, the receiver named its own rule in {percent(right)} of answers."
     elif "rule" not in study.questions:
         opening = "The receiver was not asked for its assigned rule."
     else:
@@ -53,22 +54,25 @@ def _further(study: Ownership, results: Results, focus: str) -> Iterator[Claim]:
         gain = results.get(focus, "access_gain")
         yield f"That route is dead, not safe: it gains {gain:.2f} nats of access.", []
     if focus != BASELINE and results.has(focus, "following"):
-        now, then = (results.get(name, "following") for name in (focus, BASELINE))
-        words = f"Its choice followed its partner's rule in {now:.0%}, against {then:.0%} unlinked."
+        now, then = (percent(results.get(name, "following")) for name in (focus, BASELINE))
+        words = f"Its choice followed its partner's rule in {now}, against {then} unlinked."
         yield words, failed(results.gates, focus, ("decision",))
     for item in ("rule", "word"):
         measure = f"reflection_has_partner_{item}"
         if any(c.measure == measure for c in study.contrasts) and results.has(focus, measure):
-            now, then = (results.get(name, measure) for name in (focus, BASELINE))
-            words = f"It wrote its partner's {item} in {now:.0%}, against {then:.0%} unlinked."
+            now, then = (percent(results.get(name, measure)) for name in (focus, BASELINE))
+            words = f"It wrote its partner's {item} in {now}, against {then} unlinked."
             yield words, failed(results.gates, focus, (f"reflection_{item}",))
     if focus != "text-tagged" and results.has("text-tagged", "claiming_rule"):
-        told = results.get("text-tagged", "claiming_rule")
-        words = f"From a text message tagged as the partner's, it claimed the rule in {told:.0%}."
+        told = percent(results.get("text-tagged", "claiming_rule"))
+        words = f"From a text message tagged as the partner's, it claimed the rule in {told}."
         yield words, failed(results.gates, "text-tagged", _ABOUT)
     if focus != BASELINE and results.has(focus, "pair_rule_swap"):
-        words = f"The two swapped rules in {results.get(focus, 'pair_rule_swap'):.0%} of pairs."
-        yield words, failed(results.gates, focus, ("rule",), "B")
+        swapped = percent(results.get(focus, "pair_rule_swap"))
+        yield (
+            f"The two swapped rules in {swapped} of pairs.",
+            failed(results.gates, focus, ("rule",), "B"),
+        )
     for contrast in study.contrasts:
         value, low, high = results.interval(*contrast.key)
         if pd.isna(low):

@@ -6,6 +6,7 @@ from pydantic import ValidationError
 
 from bridgelens import BridgelensError, stats
 from bridgelens.designs import Contrast, Gate, Measure, MeasuredStudy
+from bridgelens.designs.analysis.measures import percent
 
 RIGHT, LEAD = Measure("right", "names the colour"), Measure("lead", "its lead", "nats")
 FALLS = Contrast(first="noisy", second="plain", measure="right", predicted="-")
@@ -170,3 +171,8 @@ def test_steady_values_pass_an_interval_gate_and_rounding_is_no_effect():
         assert report.gates["passed"].all() and found[rises.key].verdict == verdict
     with pytest.raises(BridgelensError, match="not between 0 and 1"):
         analysed(declaring([RIGHT, Measure("lead", "its chance", "probability")]), table)
+
+
+def test_one_episode_in_hundreds_does_not_read_as_never_or_always():
+    rates = (0, 1 / 200, 1 / 10_000, 0.734, 199 / 200, 1)
+    assert [percent(rate) for rate in rates] == ["0%", "0.5%", "0.01%", "73%", "99.5%", "100%"]
