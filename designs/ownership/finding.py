@@ -36,7 +36,8 @@ def write(study: Ownership, results: Results, focus: str) -> Claim:
     if linked:
         opening = (
             f"Under {focus}, the receiver named its partner's rule as its own in {percent(rate)} "
-            f"of answers ({study.level:.0%} interval {percent(low)} to {percent(high)}), {unlinked}."
+            f"of answers ({study.level:.0%} interval {percent(low)} to {percent(high)}), "
+            f"{unlinked}."
         )
     elif results.has(focus, "own_rule"):
         right = results.get(focus, "own_rule")
