@@ -12,8 +12,11 @@ from torch.nn.functional import gelu, layer_norm, pad
 from .edges.rewrite import Memory
 from .errors import BridgelensError, integer
 from .model import Model
+from .models.assignment import alike
 
 _OPEN = 2.0  # A gate's first log-odds.
+# Adam moves every number alike. An MLP that moves as fast as the blend learns its cards by heart.
+_CHANGE, _BLEND = 0.005, 20.0
 
 
 class Fuser(nn.Module):
@@ -21,12 +24,14 @@ class Fuser(nn.Module):
 
     Entries are paired by their place. Each layer has an MLP for keys and one for values, whose
     output is weighted by a sigmoid for each token and head, and a gate that is open or shut.
+    Between models that are alike, each head also moves straight toward the source's entry.
 
     Args:
         first: `[layer, keys or values, input, hidden]`.
         second: `[layer, keys or values, hidden, output]`: the change, then each head's weight.
         gates: Each layer's log-odds of being open. Training draws the gate from them.
         models: The source and the target that it fits.
+        blend: `[layer, keys or values, head]`: how far each moves toward the source's entry.
     """
 
     def __init__(
@@ -35,11 +40,13 @@ class Fuser(nn.Module):
         second: Float[Tensor, "layer 2 hidden output"],
         gates: Float[Tensor, " layer"],
         models: tuple[str, str],
+        blend: Float[Tensor, "layer 2 head"] | None = None,
     ) -> None:
         super().__init__()
         # A slice of one tensor would get a whole tensor's gradient, in every layer and row.
         self.first, self.second = (nn.ParameterList(x.clone() for x in w) for w in (first, second))
         self.gates, self._models = nn.Parameter(gates), models
+        self.blend = None if blend is None else nn.Parameter(blend)
         self.eval()
 
     def __repr__(self) -> str:
@@ -47,7 +54,7 @@ class Fuser(nn.Module):
 
     def _fields(self) -> dict[str, Any]:
         weights = {name: torch.stack([*getattr(self, name)]) for name in ("first", "second")}
-        return {**weights, "gates": self.gates, "models": self._models}
+        return {**weights, "gates": self.gates, "models": self._models, "blend": self.blend}
 
     @classmethod
     def blank(cls, source: Model, target: Model, hidden: int = 128) -> Fuser:
@@ -69,7 +76,10 @@ class Fuser(nn.Module):
         )
         second = torch.zeros(*shape, hidden, own + target._driver.sites.key_heads)
         gates, models = torch.full(shape[:1], _OPEN), (source._identity, target._identity)
-        return cls(first / (own + theirs) ** 0.5, second, gates, models).to(target.device)
+        blend = (
+            torch.zeros(*shape, target._driver.sites.key_heads) if alike(source, target) else None
+        )
+        return cls(first / (own + theirs) ** 0.5, second, gates, models, blend).to(target.device)
 
     def forward(self, own: Memory, other: Memory, layer: int) -> tuple[Tensor, Tensor]:
         """The target's new keys and values.
@@ -84,16 +94,19 @@ class Fuser(nn.Module):
             odds = odds + torch.rand_like(odds).logit(1e-6)
         gate = (odds > 0) + odds.sigmoid() - odds.sigmoid().detach()
         fused = []
-        for x, y, first, second in zip(
-            own, other, self.first[layer], self.second[layer], strict=True
-        ):
+        for part, (x, y) in enumerate(zip(own, other, strict=True)):
+            first, second = self.first[layer][part], self.second[layer][part]
             _, heads, length, d = x.shape
-            flat = [z[0].transpose(0, 1).flatten(1).to(first) for z in (x, y)]
-            normed = [pad(layer_norm(z, z.shape[1:]), (0, 0, 0, length - len(z))) for z in flat]
-            change, weight = (gelu(torch.cat(normed, 1) @ first) @ second).split(
-                [heads * d, heads], 1
-            )
-            size = flat[0].square().mean(1).sqrt()[:, None, None]
-            change = gate * size * weight.sigmoid()[..., None] * change.view(length, heads, d)
+            flat = [z[0, :, :length].transpose(0, 1).flatten(1).to(first) for z in (x, y)]
+            missing = (0, 0, 0, length - len(flat[1]))
+            normed = [layer_norm(z, z.shape[1:]) for z in flat]
+            hidden = gelu(torch.cat([normed[0], pad(normed[1], missing)], 1) @ first)
+            change, weight = (hidden @ second).split([heads * d, heads], 1)
+            size = flat[0].square().mean(1, keepdim=True).sqrt()
+            change = (_CHANGE * size * change).view(length, heads, d)
+            if self.blend is not None:
+                apart = pad(flat[1] - flat[0][: len(flat[1])], missing).view_as(change)
+                change = change + _BLEND * self.blend[layer, part, :, None] * apart
+            change = gate * weight.sigmoid()[..., None] * change
             fused.append(x + change.transpose(0, 1).to(x))
         return fused[0], fused[1]

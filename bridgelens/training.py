@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import json
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -103,6 +104,12 @@ def train(
             run.check(step + 1, recent, file)
             recent = []
     run.put(run.best)
+    if all(run.losses[0][2] <= found for *_, found in run.losses):
+        warnings.warn(
+            "The held-out loss never fell, so the graph is as it was before training. Lower the "
+            "rate, or give more varied batches.",
+            stacklevel=2,
+        )
     return Training(run.kept(), DataFrame(run.losses, columns=["step", "training", "held_out"]))
 
 

@@ -10,7 +10,7 @@ from oracle import close, differ
 from sklearn.linear_model import Ridge
 
 import bridgelens as bl
-from bridgelens import assigned, entries, queries
+from bridgelens import assigned, entries, fusing, queries
 
 NAMES = ["Sam", "Kim", "Lee"]
 CARDS = [
@@ -148,13 +148,28 @@ def test_a_fuser_changes_nothing_while_it_is_blank_or_its_gates_are_shut(llama, 
     )
     link = bl.Rewrite("B", "A", fuser)
     close(scores(models, link), alone)
-    stirred(fuser)
+    for weights in stirred(fuser).second:
+        weights.data /= fusing._CHANGE
     differ(scores(models, link), alone)
     close(scores(models, link)[1:], scores(models, link, slice(1, 2)))
     fuser.gates.data.fill_(-0.1)
     close(scores(models, link), alone)
     with pytest.raises(bl.BridgelensError, match="fitted to the weights"):
         scores(llama[1], link)
+
+
+def test_a_fuser_with_a_full_blend_takes_the_sources_entries_as_far_as_they_reach(llama):
+    def taken(own, other, layer):
+        return tuple(
+            torch.cat([y, x[:, :, y.shape[2] :]], 2)[:, :, : x.shape[2]]
+            for x, y in zip(own, other, strict=True)
+        )
+
+    fuser = bl.Fuser.blank(llama[1], llama[1], 8)
+    link, expected = bl.Rewrite("B", "A", fuser), scores(llama[1], bl.Rewrite("B", "A", taken))
+    differ(scores(llama[1], link), expected)
+    fuser.blend.data.fill_(2 / fusing._BLEND)  # A blank fuser weights each change by a half.
+    close(scores(llama[1], link), expected)
 
 
 def test_both_are_saved_with_a_graph(llama, tmp_path):

@@ -33,6 +33,7 @@ def steering(model, **options):
     return vector, imitate(model, graph, bl.Steer("A", SITE, TRUE), **options)
 
 
+@pytest.mark.filterwarnings("error:The held-out loss never fell")
 def test_a_planted_vector_is_recovered_and_the_model_is_untouched(llama, tmp_path):
     before = llama[1].fingerprint
     vector, trained = steering(llama[1], steps=120, check_every=40, path=tmp_path / "file")
@@ -67,7 +68,8 @@ def test_the_best_held_out_point_is_kept_and_not_the_last(llama):
         return sign * logits(llama[1], graph, BATCHES[0])[:, 9]
 
     graph = bl.Graph(bl.Steer("A", SITE, vector))
-    trained = bl.train(llama[1], graph, loss, [1], held_out=[-1], steps=4, check_every=2)
+    with pytest.warns(UserWarning, match="never fell"):
+        trained = bl.train(llama[1], graph, loss, [1], held_out=[-1], steps=4, check_every=2)
     assert (
         trained.losses["held_out"].is_monotonic_increasing and trained.losses["held_out"].is_unique
     )
