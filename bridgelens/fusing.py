@@ -103,10 +103,10 @@ class Fuser(nn.Module):
             hidden = gelu(torch.cat([normed[0], pad(normed[1], missing)], 1) @ first)
             change, weight = (hidden @ second).split([heads * d, heads], 1)
             size = flat[0].square().mean(1, keepdim=True).sqrt()
-            change = (_CHANGE * size * change).view(length, heads, d)
+            change = (size * change).view(length, heads, d)
             if self.blend is not None:
                 apart = pad(flat[1] - flat[0][: len(flat[1])], missing).view_as(change)
-                change = change + _BLEND * self.blend[layer, part, :, None] * apart
+                change = _CHANGE * change + _BLEND * self.blend[layer, part, :, None] * apart
             change = gate * weight.sigmoid()[..., None] * change
             fused.append(x + change.transpose(0, 1).to(x))
         return fused[0], fused[1]

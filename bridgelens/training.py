@@ -106,8 +106,8 @@ def train(
     run.put(run.best)
     if all(run.losses[0][2] <= found for *_, found in run.losses):
         warnings.warn(
-            "The held-out loss never fell, so the graph is as it was before training. Lower the "
-            "rate, or give more varied batches.",
+            "The held-out loss never fell, so the graph is as it was before training. It may "
+            "need more steps, more varied batches or a lower rate.",
             stacklevel=2,
         )
     return Training(run.kept(), DataFrame(run.losses, columns=["step", "training", "held_out"]))

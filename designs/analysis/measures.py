@@ -75,7 +75,7 @@ def written(value: float, unit: str, *, bare: bool = False) -> str:
 
 def percent(rate: float) -> str:
     """A rate in whole points, unless that would pass for never or always."""
-    return written(rate, "rate") if 0 < min(rate, 1 - rate) < 0.01 else f"{rate:.0%}"
+    return written(min(rate, 0.999), "rate") if 0 < min(rate, 1 - rate) < 0.01 else f"{rate:.0%}"
 
 
 def in_words(found: Any, unit: str = "") -> str:

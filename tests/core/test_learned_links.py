@@ -148,8 +148,7 @@ def test_a_fuser_changes_nothing_while_it_is_blank_or_its_gates_are_shut(llama, 
     )
     link = bl.Rewrite("B", "A", fuser)
     close(scores(models, link), alone)
-    for weights in stirred(fuser).second:
-        weights.data /= fusing._CHANGE
+    stirred(fuser)
     differ(scores(models, link), alone)
     close(scores(models, link)[1:], scores(models, link, slice(1, 2)))
     fuser.gates.data.fill_(-0.1)

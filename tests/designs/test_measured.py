@@ -174,5 +174,5 @@ def test_steady_values_pass_an_interval_gate_and_rounding_is_no_effect():
 
 
 def test_one_episode_in_hundreds_does_not_read_as_never_or_always():
-    rates = (0, 1 / 200, 1 / 10_000, 0.734, 199 / 200, 1)
-    assert [percent(rate) for rate in rates] == ["0%", "0.5%", "0.01%", "73%", "99.5%", "100%"]
+    rates = (0, 1 / 200, 1 / 10_000, 0.734, 199 / 200, 0.9999, 1)
+    assert " ".join(map(percent, rates)) == "0% 0.5% 0.01% 73% 99.5% 99.9% 100%"

@@ -91,6 +91,7 @@ def test_baselines_count_what_training_labels_alone_would_get(run):
     assert found == pytest.approx(list(test["label"]).count(commonest) / len(test))
 
 
+@pytest.mark.draws
 def test_the_report_is_written_again_without_the_model_or_the_file(run, monkeypatch):
     page = run.folder / "report.html"
     before = page.read_text(encoding="utf-8")
