@@ -50,7 +50,8 @@ class Repeatable(Study):
     def choice(self, trials: Mapping[str, DataFrame]) -> Choice:
         """The `n` at which every test has 80% power at twice its smallest effect, if any has."""
         piloted = self._size(trials)
-        effects = self._deciding(trials).items()
+        # A test of the sign alone has no smallest effect to be sized for.
+        effects = [(name, one) for name, one in self._deciding(trials).items() if one.smallest]
         times = {name: effect.needed(self._level(), _MOST_TIMES) for name, effect in effects}
         sizes = {name: x * piloted for name, x in times.items() if math.isfinite(x)}
         beyond = [name for name, x in times.items() if math.isinf(x)]
@@ -66,7 +67,8 @@ class Repeatable(Study):
         if beyond:
             reason += (
                 f" No n up to {_MOST_TIMES * piloted} is enough for these, whose cases, templates, "
-                f"words or probe fits vary too much: {', '.join(beyond)}."
+                f"words or probe fits vary too much: {', '.join(beyond)}. Pooled seeds shrink what "
+                "fits add, and more templates and words shrink the rest."
             )
         if unsized := [name for name, x in times.items() if math.isnan(x)]:
             reason += f" These were undefined, and so are not sized: {', '.join(unsized)}."

@@ -218,6 +218,16 @@ def test_an_accuracy_that_only_spans_chance_does_not_stop_a_pilot(high, bars, mo
     assert gate.failed and CueMediation()._barring({"mediation": None}) == [gate] * bars
 
 
+@pytest.mark.parametrize(("smallest", "proceeds"), [(0, True), (1e-4, False)])
+def test_a_test_of_the_sign_alone_does_not_stop_a_pilot(smallest, proceeds, monkeypatch):
+    values = np.random.default_rng(0).normal(0.1, 0.05, 48)
+    effects = {"size": Effect("size", values, 0.05), "sign": Effect("sign", values, smallest)}
+    monkeypatch.setattr(Rusi, "_deciding", lambda self, trials: effects)
+    choice = Rusi().choice({"one-baseline": pd.DataFrame({"group": range(48)})})
+    assert choice.proceed == proceeds
+    assert ("sign. Pooled seeds" in choice.reason) != proceeds
+
+
 @pytest.mark.parametrize("name", ["conflict-patching", "rusi"])
 def test_the_other_two_studies_choose_an_n(name, tmp_path):
     model, settings = STUDIES[name]
