@@ -92,8 +92,17 @@ def said_by(run):
     }
 
 
+def _headed(part):
+    """A table with each cell under its column's number and name. Anything else stays as it is."""
+    if not (isinstance(part, dict) and {"columns", "data"} <= part.keys()):
+        return part
+    heads = [f"{number} {name}" for number, name in enumerate(part["columns"])]
+    return part | {"data": [dict(zip(heads, row, strict=True)) for row in part["data"]]}
+
+
 def differences(found, expected, where=""):
     """Each place at which two pieces of JSON differ by more than rounding."""
+    found, expected = _headed(found), _headed(expected)
     if isinstance(found, dict) and isinstance(expected, dict) and found.keys() == expected.keys():
         for key in found:
             yield from differences(found[key], expected[key], f"{where}/{key}")
@@ -102,8 +111,10 @@ def differences(found, expected, where=""):
             yield from differences(*pair, f"{where}/{place}")
     elif found != expected:
         numbers = all(isinstance(value, float | int) for value in (found, expected))
+        # Rounding can stop a probe's solver a step sooner, which moves its weights by about 1e-3.
+        near = 1e-2 if "_coef/" in where or "_intercept/" in where else 1e-3
         if not (
-            numbers and isinstance(found, float) and found == pytest.approx(expected, 1e-3, 1e-3)
+            numbers and isinstance(found, float) and found == pytest.approx(expected, near, near)
         ):
             yield f"{where}: {found!r:.300} is not {expected!r:.300}"
 

@@ -26,3 +26,12 @@ def test_a_moved_number_a_changed_word_and_a_lost_row_are_noticed():
         [[0.5, 0.1], [None, "partner"]],
     ):
         assert list(pinned.differences({"data": data}, pin))
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "noticed"),
+    [("aside_coef", 0.504, False), ("aside_coef", 0.52, True), ("shift", 0.504, True)],
+)
+def test_only_a_probes_weights_may_move_by_its_solvers_last_step(column, value, noticed):
+    found, pin = ({"columns": [column], "data": [[[x]]]} for x in (value, 0.5))
+    assert bool(list(pinned.differences(found, pin))) == noticed
