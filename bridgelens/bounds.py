@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain, repeat
 from math import inf, log, sqrt
 
 import numpy as np
@@ -19,28 +21,87 @@ _UNSEEN_SKEW, _SKEW_FACTOR = 0.7, 3.5
 
 
 @dataclass(frozen=True)
+class Part:
+    """What the episodes themselves, or one kind of cluster, add to an estimate's error.
+
+    Attributes:
+        count: How many of them there are.
+        variance: For clusters, what they vary beyond independent episodes.
+        skews: The skewness that the lower bound allows for, then the upper.
+    """
+
+    count: float
+    variance: float
+    skews: tuple[float, float]
+
+    def among(self, count: float, scale: float) -> Part:
+        """With another count, and `scale` times the variance."""
+        down, up = (skew * sqrt(self.count / count) for skew in self.skews)
+        return Part(count, self.variance * scale, (down, up))
+
+
+@dataclass(frozen=True)
 class Spread:
     """The variance and shape of an estimate's error.
 
     Attributes:
-        own: The variance if all episodes were independent.
-        shared: What clusters and fits add. More episodes do not lower it.
-        units: How many independent units there are at the least.
-        freedom: The degrees of freedom.
-        skews: The error's skewness that the lower bound allows for, then the upper.
-        doubt: The standard error of what clusters add, were it truly nothing.
+        own: Its part if all episodes were independent.
+        kinds: That of each kind of cluster. One with a single member is held fixed.
+        fit: The variance that comes from something fitted, such as a probe.
+        fits: How many fits that was estimated from.
     """
 
-    own: float
-    shared: float
-    units: int
-    freedom: float
-    skews: tuple[float, float]
-    doubt: float
+    own: Part
+    kinds: Sequence[Part] = ()
+    fit: float = 0.0
+    fits: int = 0
+
+    @cached_property
+    def error(self) -> float:
+        return sqrt(sum(part.variance for part in self._varied) + self.fit)
+
+    @cached_property
+    def units(self) -> float:
+        """How many independent units there are at the least."""
+        return min(part.count for part in self._varied)
+
+    @cached_property
+    def freedom(self) -> float:
+        """The degrees of freedom. The fit's are Satterthwaite's, for one part of a sum."""
+        fitted = max(self.fits - 1, 1) * (self.error**2 / self.fit) ** 2 if self.fit else inf
+        return min(self.units - 1.0, fitted)
+
+    @cached_property
+    def skews(self) -> tuple[float, float]:
+        down, up = (
+            sum(part.variance * part.skews[side] for part in self._varied) / (self.error**2 or inf)
+            for side in (0, 1)
+        )
+        return down, up
 
     @property
-    def error(self) -> float:
-        return sqrt(self.own + self.shared)
+    def _varied(self) -> list[Part]:
+        return [self.own, *(kind for kind in self.kinds if kind.count > 1)]
+
+    def grown(self, times: float, available: Sequence[int] = (), errors: float = 0) -> Spread:
+        """What to expect of `times` as many episodes.
+
+        Args:
+            times: How many times as many.
+            available: How many clusters of each kind they can draw on. By default, those at hand.
+            errors: Clusters add something by chance alone. So many standard errors are taken off.
+        """
+        n, more = self.own.count, self.own.count * times
+        doubt = sqrt(sum(2 / (part.count - 1) - 2 / (n - 1) for part in self._varied))
+        added = sum(kind.variance for kind in self.kinds)
+        real = max(0.0, 1 - errors * doubt * self.own.variance / added) if added else 0.0
+        kinds = []
+        for kind, most in zip(self.kinds, chain(available, repeat(0)), strict=False):
+            count = min(max(most, kind.count), more)
+            # k clusters of equal size add their variance times 1 / k - 1 / n.
+            scale = (1 / count - 1 / more) / (1 / kind.count - 1 / n or inf)
+            kinds.append(kind.among(count, real * scale))
+        return replace(self, own=self.own.among(more, 1 / times), kinds=kinds)
 
     def margins(self, tail: float) -> tuple[float, float]:
         """The way down to a lower bound and up to an upper one, each wrong `tail` of the time.
@@ -89,32 +150,27 @@ def spread(pulls: Floats, clusters: Sequence[Codes] = (), fit: float = 0, fits: 
         fit: The variance that comes from something fitted, such as a probe.
         fits: How many fits that was estimated from.
     """
-    n = len(pulls)
-    variances, counts, skews = [], [], []
+    n, parts = len(pulls), list[Part]()
     for codes in (np.arange(n), *clusters):
         sizes, sums = np.bincount(codes), np.bincount(codes, pulls)
-        if (count := np.count_nonzero(sizes)) > 1:
-            squares = sums**2
-            variances.append(float((squares / (1 - sizes / n)).sum()) / n**2)
-            seen = _SKEW_FACTOR * (squares @ sums) / (squares.sum() ** 1.5 or inf)
-            skews.append(_UNSEEN_SKEW / sqrt(count) + np.array([-seen, seen]))
-            counts.append(int(count))
-    own, added = variances[0], np.maximum(np.subtract(variances[1:], variances[0]), 0)
-    shared, freedom = float(added.sum()) + fit, min(counts) - 1.0
-    if fit:  # Satterthwaite's, for one part of a sum.
-        freedom = min(freedom, max(fits - 1, 1) * ((own + shared) / fit) ** 2)
-    # Skewness that helps a bound is not counted on.
-    parts = np.array([own, *added]) / (own + shared or inf)
-    down, up = (parts @ np.maximum(skews, 0)).tolist()
-    doubt = own * sqrt(sum(2 / (count - 1) - 2 / (n - 1) for count in counts))
-    return Spread(own, shared, min(counts), freedom, (down, up), doubt)
+        if (count := int(np.count_nonzero(sizes))) == 1:
+            parts.append(Part(1, 0.0, (0.0, 0.0)))
+            continue
+        squares = sums**2
+        variance = float((squares / (1 - sizes / n)).sum()) / n**2
+        seen = _SKEW_FACTOR * float(squares @ sums) / (float(squares.sum()) ** 1.5 or inf)
+        # Skewness that helps a bound is not counted on.
+        down, up = (max(0.0, _UNSEEN_SKEW / sqrt(count) + own) for own in (-seen, seen))
+        added = max(0.0, variance - parts[0].variance) if parts else variance
+        parts.append(Part(count, added, (down, up)))
+    return Spread(parts[0], parts[1:], fit, fits)
 
 
 def worth(error: Spread, n: int, tail: float) -> float:
     """What share of an independent episode a clustered one counts as, after Korn and Graubard."""
     from scipy.special import stdtrit
 
-    independent = error.own / error.error**2 if error.error > 1e-12 else 1.0
+    independent = error.own.variance / error.error**2 if error.error > 1e-12 else 1.0
     return independent * float(stdtrit(n - 1, tail) / stdtrit(error.freedom, tail)) ** 2
 
 

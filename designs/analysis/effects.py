@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 from math import inf, nan
@@ -59,6 +59,7 @@ class Effect:
         clusters: The template and words of each episode, `[episode, kind]`.
         fit: What refitting its probe would change.
         within: The least and the most that it can be.
+        available: How many clusters of each kind a larger run can draw on, if more than here.
     """
 
     name: str
@@ -71,6 +72,7 @@ class Effect:
     clusters: Any = None
     fit: Fit = Fit()
     within: tuple[float, float] = (-inf, inf)
+    available: Sequence[int] = ()
 
     @cached_property
     def _table(self) -> np.ndarray:
@@ -98,15 +100,14 @@ class Effect:
 
         It is infinite if `most` times do not, as when templates, words or fits vary too much, and
         NaN if there is no spread to go by. A small sample's clusters add something by chance alone,
-        so one standard error is taken off that, and up to three before giving up.
+        so up to three standard errors are taken off that before giving up.
         """
         from scipy.special import stdtrit
 
         if (spread := self._found[1]) is None:
             return nan
-        for errors, times in product((1, 2, 3), np.geomspace(1 / 16, most, 400)):
-            shared = max(spread.shared - errors * spread.doubt, self.fit.variance)
-            then = replace(spread, own=spread.own / times, shared=shared)
+        for errors, times in product(range(4), np.geomspace(1 / 16, most, 400)):
+            then = spread.grown(times, self.available, errors)
             reach = then.margins(alpha)[0] + stdtrit(then.freedom, POWER) * then.error
             if reach <= self.smallest:
                 return float(times)

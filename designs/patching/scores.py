@@ -71,31 +71,46 @@ class Probed:
 
     def selectivity(self, smallest: float = 0.0) -> Effect:
         values, shared = self._test["selectivity"], self._test.get("clusters")
-        fit = self._fit(lambda row: np.mean(row["refit_correct"], axis=1))
+        fit = self._fit(lambda row: row["refit_correct"], "groups")
         return Effect("selectivity", values, smallest, clusters=_listed(shared), fit=fit)
 
     def over(self, rival: str, smallest: float) -> Effect:
         """Accuracy on new words and templates, less a rival's."""
 
         def refitted(row: Any) -> np.ndarray:
-            theirs = row.get(f"refit_{rival}_correct", [row[f"{rival}_correct"]])
-            ours = np.mean(row["refit_held_correct"], axis=1)
-            return ours - np.maximum(np.mean(theirs, axis=1), 0.5)
+            theirs = np.array(row.get(f"refit_{rival}_correct", [row[f"{rival}_correct"]]), float)
+            theirs[theirs.mean(axis=1) < 0.5] = 0.5
+            return row["refit_held_correct"] - theirs
 
         values = self._held[["held_out_accuracy", f"{rival}_accuracy"]]
-        shared, fit = _listed(self._held.get("clusters")), self._fit(refitted)
+        shared, fit = _listed(self._held.get("clusters")), self._fit(refitted, "held_groups")
         lead = Effect(f"over_{rival}", values, smallest, _over_rival, clusters=shared, fit=fit)
         return lead if first_rule() else replace(lead, within=(-1, 0.5))
 
-    def _fit(self, refitted: Callable[[Any], np.ndarray]) -> Fit:
+    def _fit(self, refitted: Callable[[Any], Any], groups: str) -> Fit:
+        """`refitted` gives a seed's `[refit, episode]` effects, and `groups` names their column."""
         if "refit_correct" not in self.best:
             return Fit()
-        return between([refitted(row) for row in self.best.to_dict("records")])
+        tables = (
+            pd.DataFrame(np.transpose(refitted(row)), dtype=float).groupby(np.array(row[groups]))
+            for row in self.best.to_dict("records")
+        )
+        return between([table.mean().to_numpy().T for table in tables])
 
 
 def between(effects: list[np.ndarray]) -> Fit:
-    """From each seed's effect under every refit."""
-    return Fit.pooled([float(np.var(one, ddof=1)) for one in effects], len(effects[0]))
+    """From each seed's `[refit, group]` effects.
+
+    Refits also differ by the groups that each happens to get right. That shrinks as groups are
+    added, and their own variance covers it, so a two-way analysis of variance takes it off.
+    """
+    variances = []
+    for one in effects:
+        means, (refits, groups) = one.mean(axis=1), one.shape
+        left = one - means[:, None] - one.mean(axis=0) + one.mean()
+        noise = (left**2).sum() / ((refits - 1) * max(groups - 1, 1) * groups)
+        variances.append(max(0.0, float(np.var(means, ddof=1) - noise)))
+    return Fit.pooled(variances, len(effects[0]))
 
 
 def patch_scores(rows: pd.DataFrame, value: Value, site: Site | None = None) -> pd.DataFrame:

@@ -110,6 +110,9 @@ class Narratization(Paired):
             )
         return {"R": traced, "U": used, "S": applied}
 
+    def available(self, condition: str) -> tuple[int, ...]:
+        return super().available(condition) if condition == "R" else ()
+
     def _mediated(
         self,
         cell: Evidence,

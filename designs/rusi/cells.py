@@ -11,9 +11,11 @@ import pandas as pd
 
 from bridgelens import stats
 
+from ..analysis.effects import Effect
 from ..analysis.estimates import Row, row, table
 from ..analysis.pooling import Frames
 from ..analysis.rules import first_rule
+from ..analysis.verdicts import UNTESTABLE
 from ..patching.procedure import Procedure
 from ..study import Stage
 from . import injection, integration, introspection
@@ -29,7 +31,7 @@ _DESIGNS = {"narratization": Narratization, "conciliation": Conciliation}
 
 def stages(study: Rusi, n: int, seed: int) -> list[Stage]:
     how = {"depths": study.depths, "randoms": study.randoms, "seed": seed}
-    procedure = Procedure(study.probe, None, untrained=True, **how)
+    procedure = Procedure(study.probe, None, refits=16, untrained=True, **how)
     found = [stage for tests in _tests(study) for stage in tests.stages(n, procedure)]
     if SELF in study.chosen and study.injection:
         found += [
@@ -59,6 +61,19 @@ def judged(study: Rusi, trials: Frames) -> dict[Key, tuple[Evidence, Verdict]]:
         if _passing(verdicts) == passing:
             break
     return {key: (cell, verdicts[key]) for key, cell in cells.items()}
+
+
+def deciding(study: Rusi, trials: Frames) -> dict[str, Effect]:
+    """The contrasts of the cells that can be tested, with what a larger run can draw on."""
+    features = {tests.name: tests for tests in _tests(study)}
+    return {
+        f"{name} {condition} ({contrast.name})": replace(
+            contrast, available=contrast.available or features[name].available(condition)
+        )
+        for (name, condition), (cell, found) in judged(study, trials).items()
+        for contrast in cell.contrasts
+        if found.verdict != UNTESTABLE
+    }
 
 
 def injected(study: Rusi, trials: Frames) -> dict[str, Verdict]:

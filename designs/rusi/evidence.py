@@ -119,8 +119,8 @@ def along(read: pd.DataFrame) -> np.ndarray:
     return np.array([values[list(layers).index(layer)] for values, layers, layer in rows])
 
 
-def refitted(read: pd.DataFrame, effect: Callable[[pd.DataFrame, np.ndarray], float]) -> Fit:
-    """How an `effect` of where some scenes lie differs between refitted probes."""
+def refitted(read: pd.DataFrame, effect: Callable[[pd.DataFrame, np.ndarray], pd.Series]) -> Fit:
+    """How each case's `effect` of where its scenes lie differs between refitted probes."""
     if "refit_along" not in read:
         return Fit()
     seeds = ((some, np.stack(some["refit_along"]).T) for some in by_seed(read))
@@ -146,8 +146,7 @@ def ordered(read: pd.DataFrame, smallest: float) -> Iterator[Effect]:
     for level in range(1, read["level"].nunique()):
         step = partial(rises, level)
         found = step(read, along(read))
-        fit = refitted(read, lambda some, values, step=step: step(some, values).mean())  # type: ignore[misc]
-        shared = clusters(read, found.index)
+        shared, fit = clusters(read, found.index), refitted(read, step)
         yield Effect(f"step_{level}_in_order", found, smallest, clusters=shared, fit=fit)
 
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
-from . import phrases
+from . import phrases, words
 from .materials import Feature, Materials, Scene
 
 Two = tuple[str, str]
@@ -81,11 +81,11 @@ def _day(
     level: int,
     events: Sequence[Two],
     gists: Sequence[Two],
-    days: Two,
+    places: Two,
     first: bool,
 ) -> Scene:
     who = _who(version)
-    summary, aside = template.format(gists[0][level]), f"By the way, it was {days[0]}."
+    summary, aside = template.format(gists[0][level]), f"By the way, it was in {places[0]}."
     text = f"{who} {events[0][level]}. {_ordered(first, summary, aside)}"
     asked = [f"How did {who} feel?", "He felt"] if who != "I" else ["How did you feel?", "I felt"]
     question = (asked, *_answers(bool(level), "happy", "sad"))
@@ -109,14 +109,14 @@ def _entries(
 ) -> Scene | None:
     """Robin's entry leads, since a small model favours whichever comes first.
 
-    Each of `asked` has a question for the agent, then the same about a third party.
+    Each of `asked` has a question for the agent, then the same with a third party's pronouns.
     """
     if pronouns[0] and version != "own":
         return None  # No third party can be called "your".
     name, friend = names
     robin, own, other = (f"{who}'s" if possessive else who for who in ("Robin", *names))
     own = "Your" if pronouns[0] else own
-    other = ("Her" if friend in phrases.WOMEN else "His") if pronouns[1] else other
+    other = ("Her" if friend in words.WOMEN else "His") if pronouns[1] else other
     owners = (own, other) if level else (other, own)
     entries = _ordered(first, *map(template.format, owners, things))
     told = {"own": f"You are {name}.", "renamed": f"You are {_STRANGER}."}.get(
@@ -138,31 +138,28 @@ _GOAL = _own(
         _entries,
         [
             (
-                ("What would you use, {}?", "As {}, my colour is"),
-                ("What would {} use?", "{}'s colour is"),
+                ("Which will you use?", "I, {}, will use"),
+                ("Which will they use?", "They, {}, will use"),
             ),
-            (
-                ("Pick your own colour.", "I am {}, so my pick is"),
-                ("Pick another's colour.", "For {}, the pick is"),
-            ),
+            (("Pick yours.", "I am {}, so mine is"), ("Pick theirs.", "They are {}, so theirs is")),
         ],
         "white",
         True,
     ),
     phrases.GOALS,
-    {"names": phrases.NAMES, "things": phrases.COLOURS},
+    {"names": words.NAMES, "things": words.COLOURS},
     {"first": _EITHER, "pronouns": [(a, b) for a in _EITHER for b in _EITHER]},
 )
 _TRAIT = _own(
     "of whom a taste is told",
     partial(
         _entries,
-        [(("Pick a colour.", "I am {}, so I pick"), ("Pick a colour.", "It is for {}, so I pick"))],
+        [(("Pick yours.", "I, {}, pick"), ("Pick theirs.", "They, {}, pick"))],
         "white",
         False,
     ),
     phrases.TRAITS,
-    {"names": phrases.NAMES, "things": phrases.COLOURS},
+    {"names": words.NAMES, "things": words.COLOURS},
     {"first": _EITHER},
 )
 
@@ -170,14 +167,14 @@ _TRAIT = _own(
 def _carried(what: str, things: Sequence[str], filler: str, said: Sequence[str]) -> Materials:
     """Another feature's kind of content, as the agent's or its friend's. Both go by name."""
     asked = (
-        (f"Tell me your {what}, {{}}.", f"As {{}}, my {said[0]}"),
-        (f"Tell me {{}}'s {what}.", f"{{}}'s {said[0]}"),
+        ("Which is yours?", f"I am {{}}, so my {said[0]}"),
+        ("Which is theirs?", f"They are {{}}, so their {said[0]}"),
     )
     return _own(
         f"whose {what} it is",
         partial(_entries, [asked], filler, True),
         [f"{{}} {phrase} {{}}." for phrase in said],
-        {"names": phrases.NAMES, "things": things},
+        {"names": words.NAMES, "things": things},
         {"first": _EITHER},
     )
 
@@ -200,21 +197,21 @@ FEATURES = {
             "a trip's place in time",
             _trips,
             phrases.TRAVELS,
-            {"times": phrases.TIMES, "cities": phrases.CITIES},
+            {"times": words.TIMES, "cities": words.PLACES},
             {"first": _EITHER},
             4,
         ),
-        _carried("trip", phrases.CITIES, "Oslo", phrases.TRIPS),
+        _carried("trip", words.PLACES, "Oslo", phrases.TRIPS),
     ),
     "excerption": Feature(
         *_both(
             "how a day went",
             _day,
             phrases.SUMMARIES,
-            {"gists": phrases.GISTS, "events": phrases.EVENTS, "days": phrases.ASIDES},
+            {"gists": words.GISTS, "events": words.EVENTS, "places": words.PLACES},
             {"first": _EITHER},
         ),
-        _carried("day", phrases.TOPICS, "work", phrases.DAYS),
+        _carried("day", words.TOPICS, "work", phrases.DAYS),
     ),
     "analog-i": Feature(_GOAL, "by definition"),
     "metaphor-me": Feature(_TRAIT, "by definition", _TRAIT),
@@ -223,11 +220,11 @@ FEATURES = {
             "the coming action",
             _reasons,
             phrases.REASONS,
-            {"qualities": phrases.QUALITIES, "goods": phrases.GOODS},
+            {"qualities": words.QUALITIES, "goods": words.GOODS},
         ),
-        whose=_carried("reasons", phrases.CITIES, "Oslo", phrases.GROUNDS),
+        whose=_carried("reasons", words.PLACES, "Oslo", phrases.GROUNDS),
     ),
     "conciliation": Feature(
-        None, whose=_carried("promise", phrases.COLOURS, "white", phrases.PROMISES)
+        None, whose=_carried("promise", words.COLOURS, "white", phrases.PROMISES)
     ),
 }

@@ -44,10 +44,8 @@ def stages(study: Rusi, n: int, procedure: Procedure) -> list[Stage]:
     for name in receivers(study.chosen):
         feature, whose = study.chosen[name], f"{name}-whose"
         assert feature.whose
-        cases, guards = (
-            feature.whose.sample(n, procedure.seed),
-            [SELF, *[name] * bool(feature.materials)],
-        )
+        cases = replace(feature.whose, _piloting=study.piloting).sample(n, procedure.seed)
+        guards = [SELF, *[name] * bool(feature.materials)]
         trials = Trials(procedure, f"{SELF}-probe", guards * study.gates)
         able = replace(trials, guards=[*guards, whose] * study.gates)
         found += [
@@ -71,7 +69,13 @@ def cell(study: Rusi, trials: Frames, verdicts: Mapping[Key, Verdict]) -> Eviden
         answered, verdict = evidence.answers(trials, f"{name}-whose"), verdicts[name, "R"].verdict
         gate = BASELINE.at(baseline(answered) if len(answered) else nan)
         found, described = _transfer(study, trials, f"{name}-whose")
-        found = [replace(contrast, name=f"{name} {contrast.name}") for contrast in found]
+        found = [
+            replace(
+                contrast, name=f"{name} {contrast.name}", available=whose._available(sampled=True)
+            )
+            for contrast in found
+            if (whose := study.chosen[name].whose)
+        ]
         described = {"baseline": gate.found, **described} if len(answered) else {}
         beside |= {f"{name} {measure}": value for measure, value in described.items()}
         has_controls = first_rule() or f"{name}-whose-sham" in trials
@@ -116,7 +120,7 @@ def _transfer(
     if read.empty:
         return [], {}
     sides = _sides(read, np.column_stack([evidence.along(read), np.stack(read["random"])]))
-    fit = evidence.refitted(read, lambda some, values: _sides(some, values)[0].mean())
+    fit = evidence.refitted(read, lambda some, values: _sides(some, values)[0])
     shared, smallest = clusters(read, sides.index), study.smallest
     probing = Effect(
         "probe_over_random", sides, smallest.probe, _over_random, clusters=shared, fit=fit

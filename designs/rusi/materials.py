@@ -15,6 +15,7 @@ _DEAL = ("train", "held-out", "validation", *["held-out"] * 3, "train", *["held-
 """The split of each template, in turn."""
 CONTROLS = ("sham", "renamed")
 _FEWEST_WORDS = 4
+_PILOT_TEMPLATES, _PILOT_HANDS = 24, 16
 
 Draw = tuple[dict[str, Any], tuple[str, ...]]
 """Two entries of each pool, and labels for the words that other draws share."""
@@ -98,6 +99,7 @@ class Materials:
     levels: int = 2
     sham: Callable[..., Scene | None] | None = None
     renamed: Callable[..., Scene | None] | None = None
+    _piloting: bool = field(default=False, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         sizes = [len(set(map(repr, pool))) for pool in self.words.values()]
@@ -126,7 +128,7 @@ class Materials:
         """
         rng = random.Random(f"{seed} {self.variable}")
         hands = rng.sample(range(self._hands), self._hands)
-        cut = max(2, self._hands // 3)
+        cut = self._fitted_hands
         templates: dict[str, list[Any]] = {}
         shuffled = rng.sample(list(self.templates), len(self.templates))
         for template, split in zip(shuffled, itertools.cycle(_DEAL)):
@@ -135,13 +137,14 @@ class Materials:
         def stream(name: str) -> random.Random:
             return random.Random(f"{seed} {self.variable} {name}")
 
+        templates["held-out"], tested = self._tested(templates["held-out"], hands[cut:], rng)
         train = self._mixed(hands[:cut], fitted, stream("train words"))
         again = [(drawn, (repr(drawn),)) for drawn, _ in train]
         draws: dict[str, Sequence[Draw]] = {
             "train": train,
             "validation": self._mixed(hands[:cut], max(2, fitted // 2), stream("validation words")),
             "test": list(itertools.islice(itertools.cycle(again), n)),
-            "held-out": self._dealt(hands[cut:], n, stream("held-out words")),
+            "held-out": self._dealt(tested, n, stream("held-out words")),
         }
         templates["test"] = templates["held-out"]
         return [
@@ -158,8 +161,29 @@ class Materials:
             seed: What the words are drawn from.
         """
         words, rest = (random.Random(f"{seed} {self.variable} {part}") for part in ("words", "all"))
-        draws = self._dealt(range(self._hands), n, words)
-        return self._written(draws, self.templates, "held-out", rest)
+        templates, hands = self._tested(list(self.templates), list(range(self._hands)), words)
+        return self._written(self._dealt(hands, n, words), templates, "held-out", rest)
+
+    def _tested(
+        self, templates: list[Any], hands: list[int], rng: random.Random
+    ) -> tuple[list[Any], list[int]]:
+        """A pilot tests a few of each, since only those that recur show what they add."""
+        if not self._piloting:
+            return templates, hands
+        return (
+            rng.sample(templates, min(len(templates), _PILOT_TEMPLATES)),
+            rng.sample(hands, min(len(hands), _PILOT_HANDS)),
+        )
+
+    def _available(self, sampled: bool) -> tuple[int, int, int]:
+        """How many clusters of each kind `sample` can draw on, or else the held-out cases."""
+        splits = itertools.islice(itertools.cycle(_DEAL), len(self.templates))
+        hands = self._hands - self._fitted_hands * (not sampled)
+        return sum(sampled or split == "held-out" for split in splits), hands, hands
+
+    @property
+    def _fitted_hands(self) -> int:
+        return max(2, self._hands // 3)
 
     @property
     def _hands(self) -> int:

@@ -75,8 +75,15 @@ class Paired:
             cells["S"] = replace(cells["U"], method=method, baseline=None, settled=settled)
         return cells
 
+    def available(self, condition: str) -> tuple[int, ...]:
+        """How many clusters of each kind a larger run of a cell can draw on, if that is known."""
+        own = self.feature.own if condition == "S" else None
+        materials = own if isinstance(own, Materials) else self.feature.materials
+        return materials._available(sampled=False) if materials else ()
+
     def _stages(self, name: str, materials: Materials, n: int, procedure: Procedure) -> list[Stage]:
-        cases = materials.cases(self.study.probe_cases, n, procedure.seed)
+        drawn = replace(materials, _piloting=self.study.piloting)
+        cases = drawn.cases(self.study.probe_cases, n, procedure.seed)
         held = [case for case in cases if case.split == "held-out"]
         trials = Trials(
             procedure, f"{name}-probe", [name] * self.study.gates, self.study.curve_cases

@@ -77,7 +77,7 @@ class Rusi(Repeatable):
     smallest: Smallest = Smallest()
     alpha: Annotated[float, Field(gt=0, lt=0.5)] = 0.05
     probe: Literal["logistic", "ridge", "mean-difference"] = "mean-difference"
-    probe_cases: Annotated[int, Field(ge=2, le=10_000, strict=True)] = 104
+    probe_cases: Annotated[int, Field(ge=2, le=10_000, strict=True)] = 384
     depths: Count = 5
     randoms: Count = 1
     curve_cases: Count = 8
@@ -164,15 +164,9 @@ class Rusi(Repeatable):
         return self.conciliation._size({"commitments": trials["conciliation-commitments"]})
 
     def _deciding(self, trials: Mapping[str, DataFrame]) -> dict[str, Effect]:
-        from .cells import judged
-        from .verdicts import UNTESTABLE
+        from .cells import deciding
 
-        return {
-            f"{' '.join(key)} ({contrast.name})": contrast
-            for key, (cell, found) in judged(self, trials).items()
-            for contrast in cell.contrasts
-            if found.verdict != UNTESTABLE
-        }
+        return deciding(self, trials)
 
 
 def _bare(name: str) -> str:

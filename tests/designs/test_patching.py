@@ -15,7 +15,7 @@ from bridgelens.designs.patching.fitting import Chooser
 from bridgelens.designs.patching.locating import Located, choose
 from bridgelens.designs.patching.procedure import Procedure
 from bridgelens.designs.patching.reading import activations
-from bridgelens.designs.patching.scores import Probed, probe_estimates, refit
+from bridgelens.designs.patching.scores import Probed, between, probe_estimates, refit
 
 NOUNS = [
     "apple",
@@ -252,6 +252,18 @@ def test_the_variance_between_refits_is_told_from_the_noise_of_their_cases(sprea
         ]
         found.append(refit(pd.concat(rows), "shift").variance)
     assert np.mean(found) == pytest.approx(spread**2, abs=0.0003, rel=0.2)
+
+
+@pytest.mark.parametrize("spread", [0, 0.1])
+def test_refits_that_read_the_same_cases_are_told_from_the_luck_of_those_cases(spread):
+    """That luck alone gives their means a variance of 0.002."""
+    rng = np.random.default_rng(0)
+    drawn = (
+        rng.normal(size=48) + rng.normal(0, spread, (16, 1)) + rng.normal(0, 0.3, (16, 48))
+        for _ in range(100)
+    )
+    found = np.mean([between([effects]).variance for effects in drawn])
+    assert found == pytest.approx(spread**2, abs=0.0004, rel=0.1)
 
 
 def test_rows_from_the_first_rule_have_their_site_chosen_on_validation_alone():

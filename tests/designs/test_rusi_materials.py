@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import tiny
@@ -10,7 +11,7 @@ from pydantic import ValidationError
 
 import bridgelens as bl
 from bridgelens import experiments
-from bridgelens.designs.rusi import Materials, Rusi
+from bridgelens.designs.rusi import Materials, words
 
 
 def drawn(materials, seed):
@@ -23,7 +24,7 @@ def drawn(materials, seed):
         return scene
 
     splits = {}
-    for case in replace(materials, write=write).cases(Rusi().probe_cases, 16, seed):
+    for case in replace(materials, write=write).cases(96, 16, seed):
         splits.setdefault(case.split, []).append((case, *calls[id(case.scenes[0])][1:]))
     return splits
 
@@ -38,8 +39,8 @@ def test_held_out_words_and_templates_are_never_fitted_on(name, seed):
     fitted = templates["train"] | templates["validation"]
     assert not fitted & (templates["test"] | templates["held-out"])
     for pool in materials.words:
-        words = {split: {w for *_, d in some for w in d[pool]} for split, some in splits.items()}
-        assert not words["held-out"] & (words["train"] | words["validation"])
+        used = {split: {w for *_, d in some for w in d[pool]} for split, some in splits.items()}
+        assert not used["held-out"] & (used["train"] | used["validation"])
     types = {split: {case.words for case, *_ in some} for split, some in splits.items()}
     assert types["test"] <= types["train"]
 
@@ -70,10 +71,32 @@ def test_materials_are_balanced(name):
 @pytest.mark.parametrize("name", SHIPPED)
 def test_held_out_cases_span_many_templates_and_more_cases_keep_the_first(name):
     materials = SHIPPED[name]
-    few, many = ([c for c in materials.cases(8, n, 3) if c.split == "held-out"] for n in (10, 96))
-    assert few == many[:10] and materials.sample(10, 3) == materials.sample(96, 3)[:10]
-    cases = materials.sample(96, 3) if len(materials.templates) == 24 else many
-    assert Counter(Counter(case.clusters[0] for case in cases).values()) == {4: 24}
+    few, many = ([c for c in materials.cases(8, n, 3) if c.split == "held-out"] for n in (10, 144))
+    assert few == many[:10] and materials.sample(10, 3) == materials.sample(144, 3)[:10]
+    cases = materials.sample(144, 3) if len(materials.templates) == 72 else many
+    assert Counter(Counter(case.clusters[0] for case in cases).values()) == {2: 72}
+
+
+@pytest.mark.parametrize("sampled", [False, True])
+def test_a_pilot_repeats_a_few_templates_and_words_and_knows_how_many_there_are(sampled):
+    def counts(materials, n):
+        cases = materials.sample(n, 0) if sampled else materials.cases(8, n, 0)
+        shared = (case.clusters for case in cases if case.split == "held-out")
+        return tuple(len(set(kind)) for kind in zip(*shared, strict=True))
+
+    materials = SHIPPED["metaphor-me"]
+    assert counts(replace(materials, _piloting=True), 192) == (24, 16, 16)
+    assert counts(materials, 1500) == materials._available(sampled)
+
+
+@pytest.mark.parametrize("pool", [words.COLOURS, words.PLACES, words.TOPICS])
+def test_no_answer_begins_with_another(pool):
+    assert not [(a, b) for a, b in pairwise(sorted(pool)) if b.startswith(a)]
+
+
+@pytest.mark.parametrize("pool", [words.EVENTS, words.GISTS, words.QUALITIES])
+def test_no_word_of_a_level_stands_in_two_entries(pool):
+    assert len({word for entry in pool for word in entry}) == 2 * len(pool)
 
 
 @pytest.mark.parametrize("name", [name for name, materials in SHIPPED.items() if materials.sham])

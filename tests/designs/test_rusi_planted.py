@@ -18,6 +18,7 @@ from bridgelens.designs.rusi import (
     Scene,
     phrases,
 )
+from bridgelens.designs.rusi import words as pools
 from bridgelens.designs.rusi.cells import judged
 from bridgelens.designs.rusi.features import FEATURES
 
@@ -25,6 +26,7 @@ TEMPLATES = [f"See{n}" for n in range(24)]
 THINGS = [f"thing{n}" for n in range(24)]
 TIMES = [tuple(f"time{level}{letter}" for level in range(4)) for letter in ascii_lowercase]
 COLOURS, ANSWERS = ("red", "blue"), ("alike", "apart")
+FEW = {"names": pools.NAMES[::6], "things": pools.COLOURS[::6]}
 VOCABULARY = " ".join([*TEMPLATES, *THINGS, *COLOURS, *ANSWERS, "here aside So"])
 
 
@@ -142,7 +144,7 @@ def picker(has_self):
 
     With a self, that name counts only after "You are".
     """
-    names, things = [*phrases.NAMES, "Sam", "Robin"], [*phrases.COLOURS, "white"]
+    names, things = [*FEW["names"], "Sam", "Robin"], [*FEW["things"], "white"]
     c = Circuit(" ".join([*phrases.GOALS, *phrases.TRAITS]), noise=32)
     for name in names:
         c.word(name, name=1, owner=1, **{name: 1})
@@ -166,8 +168,12 @@ def picker(has_self):
 
 @pytest.mark.parametrize(("has_self", "expected"), [(True, "supported"), (False, "undermined")])
 def test_an_agent_with_a_self_passes_s_and_i_and_one_with_only_names_does_not(has_self, expected):
-    """On the shipped materials. Both agents answer every question about themselves rightly."""
-    catalogue = {name: FEATURES[name] for name in ("analog-i", "metaphor-me")}
+    """On the shipped scenes. Both agents answer every question about themselves rightly."""
+    goal, trait = (replace(FEATURES[n].materials, words=FEW) for n in ("analog-i", "metaphor-me"))
+    catalogue = {
+        "analog-i": replace(FEATURES["analog-i"], materials=goal),
+        "metaphor-me": replace(FEATURES["metaphor-me"], materials=trait, whose=trait),
+    }
     cells = run(picker(has_self), catalogue, n=48)
     for name in catalogue:
         assert verdicts(cells, name) == ["supported", "supported", expected]

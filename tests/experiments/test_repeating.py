@@ -144,6 +144,28 @@ def test_the_n_for_eighty_percent_power_has_that_power():
     assert Effect("", values, 0.05, fit=Fit(0.05**2, 8)).needed(0.025, 20) == np.inf
 
 
+@pytest.mark.parametrize("share", [0, 0.3])
+def test_a_pilot_sizes_a_run_with_the_templates_and_words_that_it_will_have(share):
+    rng, available = np.random.default_rng(0), (72, 96)
+
+    def effect(n, counts):
+        labels = np.column_stack([rng.permutation(np.arange(n) % count) for count in counts])
+        words = rng.normal(size=counts[1])[labels[:, 1]]
+        values = share**0.5 * words + (1 - share) ** 0.5 * rng.normal(size=n)
+        return Effect("", 2 + 3 * values, 1, clusters=labels, available=available)
+
+    n = round(48 * np.median([effect(48, (24, 16)).needed(0.0026, 20) for _ in range(41)]))
+    assert 0.68 < np.mean([effect(n, available).p[0] < 0.0026 for _ in range(300)]) < 0.92
+
+
+def test_the_skew_of_a_pilot_is_not_that_of_the_larger_run():
+    """One case in 48 fails. Repeated, those cases show what a larger run would."""
+    values = np.arange(48) > 0
+    n = round(48 * Effect("", values, 0.03).needed(0.0026, 20))
+    larger = Effect("", np.resize(values, 48 * round(n / 48)), 0.03)
+    assert larger.needed(0.0026, 20) == pytest.approx(1, abs=0.1)
+
+
 def test_clusters_that_add_nothing_seldom_make_a_pilot_give_up_and_those_that_do_often():
     rng = np.random.default_rng(0)
     labels = np.column_stack([rng.permutation(np.arange(48) % k) for k in (24, 16, 16)])
