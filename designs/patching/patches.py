@@ -64,8 +64,7 @@ def patch_rows(
                 patches += patcher.probed(
                     located, layer, False, randoms * (extent != "alone"), seed
                 )
-        if extent != "alone":
-            patches += patcher.refitted(located)
+        patches += patcher.refitted(located)
         for row, found in patcher.results(patches):
             main = found["patch"] != REFIT and found["layer"] == located.chosen[place]
             marks = {"chosen": main, "best": main and place == located.best[0]}

@@ -121,28 +121,32 @@ def patch_scores(rows: pd.DataFrame, value: Value, site: Site | None = None) -> 
 
 
 def patch_effect(
-    name: str, rows: pd.DataFrame, value: Value, rival: pd.Series | float | str, smallest: float
+    name: str, rows: pd.DataFrame, value: Value, rival: pd.DataFrame | float | str, smallest: float
 ) -> Effect:
-    """The probed subspace's `value` at the best site, less another patch's or values by group."""
-    scores = patch_scores(rows, value)
+    """The probed subspace's `value` at the best site, less another patch's or other rows'."""
+    scores, other = patch_scores(rows, value), None
+    if isinstance(rival, pd.DataFrame):
+        other, rival = rival, patch_scores(rival, value)["subspace"]
     lead = (scores["subspace"] - (scores[rival] if isinstance(rival, str) else rival)).dropna()
     if "item" in rows:  # In the order of Design B's other estimates.
         lead = lead.sort_index(key=lambda groups: groups.astype(int))
-    return Effect(name, lead, smallest, clusters=clusters(rows, lead.index), fit=refit(rows, value))
+    fit = refit(rows, value, other)
+    return Effect(name, lead, smallest, clusters=clusters(rows, lead.index), fit=fit)
 
 
-def refit(rows: pd.DataFrame, value: Value) -> Fit:
+def refit(rows: pd.DataFrame, value: Value, rival: pd.DataFrame | None = None) -> Fit:
     """How much `value` differs between refitted probes, each of which patched some of the groups.
 
-    What two groups' changes have in common under one refit is that refit's own.
+    What two groups' changes have in common under one refit is that refit's own. With `rival`, it
+    is the lead over those rows that differs: a refit that moves both alike leaves it as it was.
     """
     variances, count = [], 0
+    theirs = _changes(rival, value) if rival is not None and REFIT in set(rival["patch"]) else 0
     for some in by_seed(rows):
-        again = some[some["patch"] == REFIT].groupby("group")
-        if again.ngroups < 2:
+        if len(change := (_changes(some, value) - theirs).dropna()) < 2:
             continue
-        change = again[value].mean() - patch_scores(some, value)["subspace"]
-        change, draws = change - change.mean(), again["draw"].first()
+        draws = some[some["patch"] == REFIT].groupby("group")["draw"].first().loc[change.index]
+        change = change - change.mean()
         sums, sizes = change.groupby(draws).sum(), draws.value_counts()
         pairs, count = (sizes * (sizes - 1)).sum(), len(sizes)
         if pairs < count:
@@ -151,6 +155,12 @@ def refit(rows: pd.DataFrame, value: Value) -> Fit:
             common = ((sums**2).sum() - (change**2).sum()) / pairs + change.var() / len(change)
             variances.append(max(0.0, common * count / max(1, count - 1)))
     return Fit.pooled(variances, count)
+
+
+def _changes(rows: pd.DataFrame, value: Value) -> pd.Series:
+    """Each group's `value` along its refitted probe, less that along the probe itself."""
+    again = rows[rows["patch"] == REFIT].groupby("group")[value].mean()
+    return again - patch_scores(rows, value)["subspace"]
 
 
 def _by_group(rows: pd.DataFrame, best: pd.DataFrame, prefix: str) -> pd.DataFrame:

@@ -85,8 +85,9 @@ def controlled(
     contrasts, beside = [], {}
     for value, least in values.items():
         for control in CONTROLS:
-            theirs = patch_scores(trials[f"{name}-{control}"], value)["subspace"]
-            contrasts.append(patch_effect(f"{value}_over_{control}", rows, value, theirs, least))
+            rival = trials[f"{name}-{control}"]
+            contrasts.append(patch_effect(f"{value}_over_{control}", rows, value, rival, least))
+            theirs = patch_scores(rival, value)["subspace"]
             described = stats.rate if value == "separated" else stats.mean
             beside[f"{value}_{control}"] = described(theirs, clusters=clusters(rows, theirs.index))
     return contrasts, beside

@@ -148,8 +148,9 @@ def _failed(rows: DataFrame, _: Artifacts) -> Artifact:
 
 
 def _pair(case: Case, at_control: bool = False) -> Pair:
+    """One at the control span has no number, and so is not patched along a refitted probe."""
     target, donor = (_episode(case, end, at_control) for end in (case.target, -1 - case.target))
-    return Pair(target, donor, number=case.number)
+    return Pair(target, donor, number=None if at_control else case.number)
 
 
 def _episode(case: Case, level: int, at_control: bool = False) -> Episode:

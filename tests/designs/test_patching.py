@@ -15,7 +15,7 @@ from bridgelens.designs.patching.fitting import Chooser
 from bridgelens.designs.patching.locating import Located, choose
 from bridgelens.designs.patching.procedure import Procedure
 from bridgelens.designs.patching.reading import activations
-from bridgelens.designs.patching.scores import Probed, between, probe_estimates, refit
+from bridgelens.designs.patching.scores import Probed, between, patch_effect, probe_estimates, refit
 
 NOUNS = [
     "apple",
@@ -239,19 +239,34 @@ def test_a_refitted_probe_is_patched_at_its_own_site(artifact):
     assert len({tuple(along.tolist()) for along in located._directions}) > 4
 
 
+def refitted_rows(rng, moves, n=48):
+    """Rows in which each of eight refits adds its own move to the shift."""
+    groups, plain = np.arange(n), rng.normal(size=n)
+    again = plain + moves[groups % 8] + rng.normal(0, 0.05, n)
+    shared = {"group": groups, "draw": groups % 8}
+    return pd.concat(
+        pd.DataFrame(shared | {"patch": patch, "best": patch != "refit", "shift": values})
+        for patch, values in (("subspace", plain), ("refit", again))
+    )
+
+
 @pytest.mark.parametrize("spread", [0, 0.1])
 def test_the_variance_between_refits_is_told_from_the_noise_of_their_cases(spread):
-    rng, groups, found = np.random.default_rng(0), np.arange(48), []
-    shared = {"group": groups, "draw": groups % 8}
-    for _ in range(60):
-        plain = rng.normal(size=48)
-        again = plain + rng.normal(0, spread, 8)[groups % 8] + rng.normal(0, 0.05, 48)
-        rows = [
-            pd.DataFrame(shared | {"patch": patch, "best": patch != "refit", "shift": values})
-            for patch, values in (("subspace", plain), ("refit", again))
-        ]
-        found.append(refit(pd.concat(rows), "shift").variance)
-    assert np.mean(found) == pytest.approx(spread**2, abs=0.0003, rel=0.2)
+    rng = np.random.default_rng(0)
+    drawn = (refitted_rows(rng, rng.normal(0, spread, 8)) for _ in range(60))
+    found = np.mean([refit(rows, "shift").variance for rows in drawn])
+    assert found == pytest.approx(spread**2, abs=0.0003, rel=0.2)
+
+
+@pytest.mark.parametrize("theirs", [1, 0, -1])
+def test_a_lead_over_a_sham_varies_by_what_refits_do_to_the_one_and_not_the_other(theirs):
+    rng, moves = np.random.default_rng(0), np.linspace(-0.5, 0.5, 8)
+    own, sham = refitted_rows(rng, moves), refitted_rows(rng, theirs * moves, n=24)
+    found = patch_effect("", own, "shift", sham, 0.05).fit.variance
+    assert found == pytest.approx(np.var((1 - theirs) * moves, ddof=1), abs=0.002, rel=0.15)
+    # Some stored runs have no refits in the sham.
+    stored = patch_effect("", own, "shift", sham.query("patch != 'refit'"), 0.05)
+    assert stored.fit == refit(own, "shift")
 
 
 @pytest.mark.parametrize("spread", [0, 0.1])
