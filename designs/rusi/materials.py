@@ -80,8 +80,8 @@ class Materials:
         variable: What changes, in words.
         write: `write(template, level, **drawn)` gives a scene. It gets two different entries from
             each pool of `words`, and one value of each factor in `crossed`, under their names.
-        templates: Three or more, of which two thirds are held out. A verdict takes some dozens.
-        words: Pools of four or more, of which two thirds are held out. A verdict takes about 24.
+        templates: Three or more, of which two thirds are held out. Ours have 108.
+        words: Pools of four or more, of which two thirds are held out. Ours have 144 or more.
         crossed: Factors whose values are counterbalanced.
         levels: With more than two the variable is an axis: the probe is fitted on its ends, and
             must put the levels between them in order.

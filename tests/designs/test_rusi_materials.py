@@ -84,7 +84,7 @@ def test_a_pilot_repeats_a_few_templates_and_words_and_knows_how_many_there_are(
         shared = (case.clusters for case in cases if case.split == "held-out")
         return tuple(len(set(kind)) for kind in zip(*shared, strict=True))
 
-    materials = SHIPPED["metaphor-me"]
+    materials = SHIPPED["metaphor-me materials"]
     assert counts(replace(materials, _piloting=True), 192) == (24, 16, 16)
     assert counts(materials, 1500) == materials._available(sampled)
 
