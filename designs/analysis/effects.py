@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from math import inf, nan
@@ -99,19 +99,30 @@ class Effect:
         """How many times its episodes give 80% power at twice the smallest effect.
 
         It is infinite if `most` times do not, as when templates, words or fits vary too much, and
-        NaN if there is no spread to go by. A small sample's clusters add something by chance alone,
-        so up to three standard errors are taken off that before giving up.
+        NaN if there is no spread to go by.
+        """
+        return self._powered(alpha, [(x, 1) for x in np.geomspace(1 / 16, most, 400).tolist()])[0]
+
+    def seeds(self, alpha: float, times: float, most: int) -> float:
+        """How many pooled seeds give that power, if each has `times` its episodes."""
+        return self._powered(alpha, [(k * times, k) for k in range(2, most + 1)])[1]
+
+    def _powered(self, alpha: float, plans: Sequence[tuple[float, int]]) -> tuple[float, float]:
+        """The first plan with the power: so many times the episodes, shared by so many fits.
+
+        A small sample's clusters add something by chance alone, so up to three standard errors are
+        taken off that before giving up.
         """
         from scipy.special import stdtrit
 
         if (spread := self._found[1]) is None:
-            return nan
-        for errors, times in product(range(4), np.geomspace(1 / 16, most, 400)):
-            then = spread.grown(times, self.available, errors)
+            return nan, nan
+        for errors, (times, seeds) in product(range(4), plans):
+            then = replace(spread.grown(times, self.available, errors), fit=spread.fit / seeds)
             reach = then.margins(alpha)[0] + stdtrit(then.freedom, POWER) * then.error
             if reach <= self.smallest:
-                return float(times)
-        return inf
+                return times, seeds
+        return inf, inf
 
     def _percentile_p(self) -> tuple[float, float]:
         """The first rule's. An undefined resample counts against both."""

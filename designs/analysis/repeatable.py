@@ -20,7 +20,7 @@ EXPLORATORY = (
     "leaves open says nothing. Publish from the full protocol."
 )
 _PILOT_N = 48  # Two cases for each template, the fewest that show what templates add.
-_MOST_TIMES = 20
+_MOST_TIMES, _MOST_SEEDS = 20, 16
 
 
 class Repeatable(Study):
@@ -51,8 +51,8 @@ class Repeatable(Study):
         """The `n` at which every test has 80% power at twice its smallest effect, if any has."""
         piloted = self._size(trials)
         # A test of the sign alone has no smallest effect to be sized for.
-        effects = [(name, one) for name, one in self._deciding(trials).items() if one.smallest]
-        times = {name: effect.needed(self._level(), _MOST_TIMES) for name, effect in effects}
+        effects = {name: one for name, one in self._deciding(trials).items() if one.smallest}
+        times = {name: one.needed(self._level(), _MOST_TIMES) for name, one in effects.items()}
         sizes = {name: x * piloted for name, x in times.items() if math.isfinite(x)}
         beyond = [name for name, x in times.items() if math.isinf(x)]
         if not sizes:
@@ -67,9 +67,9 @@ class Repeatable(Study):
         if beyond:
             reason += (
                 f" No n up to {_MOST_TIMES * piloted} is enough for these, whose cases, templates, "
-                f"words or probe fits vary too much: {', '.join(beyond)}. Pooled seeds shrink what "
-                "fits add, and more templates and words shrink the rest."
+                f"words or probe fits vary too much: {', '.join(beyond)}."
             )
+            reason += self._pooling({name: effects[name] for name in beyond}, n / piloted)
         if unsized := [name for name, x in times.items() if math.isnan(x)]:
             reason += f" These were undefined, and so are not sized: {', '.join(unsized)}."
         if (most := self.item_count()) and n > most:
@@ -78,6 +78,17 @@ class Repeatable(Study):
             reason += f" But no n gives a verdict while these gates fail: {'; '.join(failed)}."
         powered = bool(sizes) and not (beyond or failed) and n >= max(sizes.values())
         return Choice({"exploratory": False} if powered else {}, n, powered, reason)
+
+    def _pooling(self, effects: Mapping[str, Effect], times: float) -> str:
+        """What pooled seeds would do for these effects, if each had `times` the pilot's cases."""
+        seeds = {name: e.seeds(self._level(), times, _MOST_SEEDS) for name, e in effects.items()}
+        served = [f"{k} for {name}" for name, k in seeds.items() if math.isfinite(k)]
+        advice = f" Pooled seeds of that n would do, with --seeds: {', '.join(served)}."
+        rest = (
+            f" {_MOST_SEEDS} pooled seeds would not do for {'the rest' if served else 'them'}, "
+            "which take more templates and words, or a larger smallest effect."
+        )
+        return advice * bool(served) + rest * (len(served) < len(seeds))
 
     def _drawn_from(self, seed: int) -> int:
         return seed + 2**32 * self.piloting  # Past any seed that a protocol can have.

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import re
 import tomllib
 
 import numpy as np
@@ -158,6 +159,25 @@ def test_a_pilot_sizes_a_run_with_the_templates_and_words_that_it_will_have(shar
     assert 0.68 < np.mean([effect(n, available).p[0] < 0.0026 for _ in range(300)]) < 0.92
 
 
+def test_a_pilot_names_the_seeds_that_give_the_power_where_no_n_does(monkeypatch):
+    rng, sd = np.random.default_rng(0), 0.03
+    values = 0.1 * scipy.stats.zscore(scipy.stats.norm.ppf((np.arange(48) + 0.5) / 48))
+    effects = {"a": Effect("", values, 0.05), "b": Effect("", values, 0.05, fit=Fit(sd**2, 16))}
+    monkeypatch.setattr(Rusi, "_deciding", lambda self, trials: effects)
+    choice = Rusi().choice({"one-baseline": pd.DataFrame({"group": range(48)})})
+    seeds = int(re.search(r"--seeds: (\d+) for b\.$", choice.reason)[1])
+
+    def power(seeds):
+        fits = rng.normal(0.1, sd, (400, seeds, 1))
+        drawn = (fits + rng.normal(0, 0.1, (400, seeds, choice.n))).reshape(400, -1)
+        variances = sd**2 * rng.chisquare(15, (400, seeds)) / 15
+        runs = zip(drawn, variances.tolist(), strict=True)
+        p = [Effect("", one, 0.05, fit=Fit.pooled(own, 16)).p[0] for one, own in runs]
+        return np.mean(np.less(p, 0.05 / 19))
+
+    assert power(seeds // 2) < 0.6 and 0.76 < power(seeds) < 0.92
+
+
 def test_the_skew_of_a_pilot_is_not_that_of_the_larger_run():
     """One case in 48 fails. Repeated, those cases show what a larger run would."""
     values = np.arange(48) > 0
@@ -247,7 +267,7 @@ def test_a_test_of_the_sign_alone_does_not_stop_a_pilot(smallest, proceeds, monk
     monkeypatch.setattr(Rusi, "_deciding", lambda self, trials: effects)
     choice = Rusi().choice({"one-baseline": pd.DataFrame({"group": range(48)})})
     assert choice.proceed == proceeds
-    assert ("sign. Pooled seeds" in choice.reason) != proceeds
+    assert ("sign. 16 pooled seeds would not do" in choice.reason) != proceeds
 
 
 @pytest.mark.parametrize("name", ["conflict-patching", "rusi"])
