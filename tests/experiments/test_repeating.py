@@ -1,8 +1,8 @@
 """Several seeds, a larger n, pilots for power, and runs that were made under the first rule."""
 
 import json
-import shutil
 import re
+import shutil
 import tomllib
 
 import numpy as np
