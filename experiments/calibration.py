@@ -20,7 +20,7 @@ COVERAGE, EXCESS = 0.93, 1.5
 """The least that a 95% interval covers, and the most times its level that a test errs."""
 HOLM = 0.05 / 19
 """The level that Holm's correction asks of the first of R/U/S/I's cells."""
-_REFITS = 8
+_REFITS = 8  # The fewest that a study has.
 
 Shape = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
 SHAPES: dict[str, Shape] = {
@@ -78,7 +78,7 @@ class Design:
             yield Effect("", one, clusters=clusters, fit=fit)
 
 
-_RUSI = Design("rusi", (24, 16, 16), (0.05, 0.05, 0.0), level=HOLM)
+_RUSI = Design("rusi", (72, 96, 96), (0.05, 0.05, 0.0), level=HOLM)
 _DESIGN_A = Design("cue-mediation", (16, 48), (0.05, 0.05))
 _DESIGN_B = Design("conflict-patching", (24, 18, 18, 36), (0.05, 0.025, 0.025, 0.0))
 DESIGNS = (
@@ -89,6 +89,7 @@ DESIGNS = (
     Design("rusi", (2,), (0.3,), level=HOLM),
     _DESIGN_A,
     _DESIGN_B,
+    Design("rusi", (72, 96, 96), (0.2, 0.2, 0.1), 0.02, HOLM),
 )
 
 
@@ -135,7 +136,7 @@ def rates(samples: int, rng: np.random.Generator) -> Iterator[Row]:
     from scipy.stats import binom
 
     truths = np.linspace(0.001, 0.999, 999)[:, None]
-    for n in (16, 48, 240):
+    for n in (16, 48, _RUSI.n):
         found = [stats.rate(np.arange(n) < hits) for hits in range(n + 1)]
         low, high = np.array([(one.low, one.high) for one in found]).T
         covers = binom.pmf(np.arange(n + 1), n, truths) * ((low <= truths) & (truths <= high))

@@ -65,14 +65,21 @@ def judged(study: Rusi, trials: Frames) -> dict[Key, tuple[Evidence, Verdict]]:
 
 def deciding(study: Rusi, trials: Frames) -> dict[str, Effect]:
     """The contrasts of the cells that can be tested, with what a larger run can draw on."""
-    features = {tests.name: tests for tests in _tests(study)}
+    cells, features = judged(study, trials), {tests.name: tests for tests in _tests(study)}
+    verdicts = {key: verdict for key, (_, verdict) in cells.items()}
+    contrasts = {
+        (name, condition): [
+            replace(one, available=features[name].available(condition)) for one in cell.contrasts
+        ]
+        for (name, condition), (cell, _) in cells.items()
+        if name in features
+    }
+    contrasts[INTEGRATION] = integration.possible(study, trials, verdicts)
     return {
-        f"{name} {condition} ({contrast.name})": replace(
-            contrast, available=contrast.available or features[name].available(condition)
-        )
-        for (name, condition), (cell, found) in judged(study, trials).items()
-        for contrast in cell.contrasts
-        if found.verdict != UNTESTABLE
+        f"{' '.join(key)} ({contrast.name})": contrast
+        for key, some in contrasts.items()
+        for contrast in some
+        if verdicts[key].verdict != UNTESTABLE
     }
 
 

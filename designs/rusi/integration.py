@@ -68,14 +68,7 @@ def cell(study: Rusi, trials: Frames, verdicts: Mapping[Key, Verdict]) -> Eviden
     for name in names:
         answered, verdict = evidence.answers(trials, f"{name}-whose"), verdicts[name, "R"].verdict
         gate = BASELINE.at(baseline(answered) if len(answered) else nan)
-        found, described = _transfer(study, trials, f"{name}-whose")
-        found = [
-            replace(
-                contrast, name=f"{name} {contrast.name}", available=whose._available(sampled=True)
-            )
-            for contrast in found
-            if (whose := study.chosen[name].whose)
-        ]
+        found, described = _transfer(study, trials, name)
         described = {"baseline": gate.found, **described} if len(answered) else {}
         beside |= {f"{name} {measure}": value for measure, value in described.items()}
         has_controls = first_rule() or f"{name}-whose-sham" in trials
@@ -112,12 +105,24 @@ def cell(study: Rusi, trials: Frames, verdicts: Mapping[Key, Verdict]) -> Eviden
     )
 
 
+def possible(study: Rusi, trials: Frames, verdicts: Mapping[Key, Verdict]) -> list[Effect]:
+    """The contrasts that may count in a larger run, where an R that is now open could pass."""
+    return [
+        contrast
+        for name in receivers(study.chosen)
+        if f"{name}-whose-sham" in trials
+        and (not study.gates or verdicts[name, "R"].verdict in (SUPPORTED, OPEN))
+        for contrast in _transfer(study, trials, name)[0]
+    ]
+
+
 def _transfer(
-    study: Rusi, trials: Frames, name: str
+    study: Rusi, trials: Frames, feature: str
 ) -> tuple[list[Effect], dict[str, stats.Estimate]]:
     """The contrasts in one feature's self/other pairs, and what describes them."""
+    name, whose = f"{feature}-whose", study.chosen[feature].whose
     read = trials[f"{name}-read"]
-    if read.empty:
+    if read.empty or not whose:
         return [], {}
     sides = _sides(read, np.column_stack([evidence.along(read), np.stack(read["random"])]))
     fit = evidence.refitted(read, lambda some, values: _sides(some, values)[0])
@@ -129,7 +134,11 @@ def _transfer(
     if f"{name}-sham" in trials:
         further, more = evidence.controlled(trials, name, smallest, reads=True)
         contrasts, beside = contrasts + further, beside | more
-    return [probing, *contrasts], {"accuracy": stats.rate(sides[0], clusters=shared), **beside}
+    named = [
+        replace(one, name=f"{feature} {one.name}", available=whose._available(sampled=True))
+        for one in (probing, *contrasts)
+    ]
+    return named, {"accuracy": stats.rate(sides[0], clusters=shared), **beside}
 
 
 def _sides(read: pd.DataFrame, values: np.ndarray) -> pd.DataFrame:

@@ -19,7 +19,7 @@ from bridgelens.designs.rusi import (
     phrases,
 )
 from bridgelens.designs.rusi import words as pools
-from bridgelens.designs.rusi.cells import judged
+from bridgelens.designs.rusi.cells import deciding, judged
 from bridgelens.designs.rusi.features import FEATURES
 
 TEMPLATES = [f"See{n}" for n in range(24)]
@@ -27,6 +27,11 @@ THINGS = [f"thing{n}" for n in range(24)]
 TIMES = [tuple(f"time{level}{letter}" for level in range(4)) for letter in ascii_lowercase]
 COLOURS, ANSWERS = ("red", "blue"), ("alike", "apart")
 FEW = {"names": pools.NAMES[::6], "things": pools.COLOURS[::6]}
+GOAL, TRAIT = (replace(FEATURES[n].materials, words=FEW) for n in ("analog-i", "metaphor-me"))
+SELVES = {
+    "analog-i": replace(FEATURES["analog-i"], materials=GOAL),
+    "metaphor-me": replace(FEATURES["metaphor-me"], materials=TRAIT, whose=TRAIT),
+}
 VOCABULARY = " ".join([*TEMPLATES, *THINGS, *COLOURS, *ANSWERS, "here aside So"])
 
 
@@ -169,16 +174,18 @@ def picker(has_self):
 @pytest.mark.parametrize(("has_self", "expected"), [(True, "supported"), (False, "undermined")])
 def test_an_agent_with_a_self_passes_s_and_i_and_one_with_only_names_does_not(has_self, expected):
     """On the shipped scenes. Both agents answer every question about themselves rightly."""
-    goal, trait = (replace(FEATURES[n].materials, words=FEW) for n in ("analog-i", "metaphor-me"))
-    catalogue = {
-        "analog-i": replace(FEATURES["analog-i"], materials=goal),
-        "metaphor-me": replace(FEATURES["metaphor-me"], materials=trait, whose=trait),
-    }
-    cells = run(picker(has_self), catalogue, n=48)
-    for name in catalogue:
+    cells = run(picker(has_self), SELVES, n=48)
+    for name in SELVES:
         assert verdicts(cells, name) == ["supported", "supported", expected]
     assert cells["integration", "I"][1].verdict == expected
     assert has_self or all("_over_sham" in cells[key][1].reason for key in cells if key[1] in "SI")
+
+
+def test_a_pilot_sizes_i_although_it_is_too_small_for_any_r_to_pass():
+    study, trials = trials_of(picker(True), SELVES, 6)
+    assert not judged(study, trials)["integration", "I"][0].contrasts
+    sized = deciding(study, trials)["integration I (metaphor-me shift_over_sham)"]
+    assert sized.available == (108, 24, 24)
 
 
 def test_r_must_beat_the_same_probe_on_embeddings_and_on_random_weights(monkeypatch):
