@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product
 from math import inf, nan
 from operator import itemgetter
 from typing import Any
@@ -60,6 +59,7 @@ class Effect:
         fit: What refitting its probe would change.
         within: The least and the most that it can be.
         available: How many clusters of each kind a larger run can draw on, if more than here.
+        step: What one more right answer adds to an episode's value, if that counts answers.
     """
 
     name: str
@@ -73,6 +73,7 @@ class Effect:
     fit: Fit = Fit()
     within: tuple[float, float] = (-inf, inf)
     available: Sequence[int] = ()
+    step: float = 0.0
 
     @cached_property
     def _table(self) -> np.ndarray:
@@ -95,34 +96,32 @@ class Effect:
         found, spread = self._found
         return spread.p(found.estimate - self.smallest) if spread else (1.0, 1.0)
 
-    def needed(self, alpha: float, most: int) -> float:
+    def needed(self, alpha: float, most: int, errors: float = 0) -> float:
         """How many times its episodes give 80% power at twice the smallest effect.
 
         It is infinite if `most` times do not, as when templates, words or fits vary too much, and
-        NaN if there is no spread to go by.
+        NaN if there is no spread to go by. `errors` are those of `Spread.grown`.
         """
-        return self._powered(alpha, [(x, 1) for x in np.geomspace(1 / 16, most, 400).tolist()])[0]
+        if self._found[1] is None:
+            return nan
+        sizes = np.geomspace(1 / 16, most, 400).tolist()
+        return next((times for times in sizes if self._powered(alpha, times, 1, errors)), inf)
 
-    def seeds(self, alpha: float, times: float, most: int) -> float:
+    def seeds(self, alpha: float, times: float, most: int, errors: float = 0) -> float:
         """How many pooled seeds give that power, if each has `times` its episodes."""
-        return self._powered(alpha, [(k * times, k) for k in range(2, most + 1)])[1]
+        counts = range(1, most + 1)
+        return next((k for k in counts if self._powered(alpha, k * times, k, errors)), inf)
 
-    def _powered(self, alpha: float, plans: Sequence[tuple[float, int]]) -> tuple[float, float]:
-        """The first plan with the power: so many times the episodes, shared by so many fits.
-
-        A small sample's clusters add something by chance alone, so up to three standard errors are
-        taken off that before giving up.
-        """
+    def _powered(self, alpha: float, times: float, seeds: int, errors: float) -> bool:
         from scipy.special import stdtrit
 
-        if (spread := self._found[1]) is None:
-            return nan, nan
-        for errors, (times, seeds) in product(range(4), plans):
-            then = replace(spread.grown(times, self.available, errors), fit=spread.fit / seeds)
-            reach = then.margins(alpha)[0] + stdtrit(then.freedom, POWER) * then.error
-            if reach <= self.smallest:
-                return times, seeds
-        return inf, inf
+        if (now := self._found[1]) is None:
+            return False
+        # Episodes that are nearly all right now would vary more at twice the smallest effect.
+        own = replace(now.own, variance=max(now.own.variance, self.step**2 / 4 / now.own.count))
+        then = replace(now, own=own, fit=now.fit / seeds).grown(times, self.available, errors)
+        ahead = self.smallest - stdtrit(then.freedom, POWER) * then.error
+        return then.p(ahead)[0] <= alpha
 
     def _percentile_p(self) -> tuple[float, float]:
         """The first rule's. An undefined resample counts against both."""

@@ -20,7 +20,7 @@ EXPLORATORY = (
     "leaves open says nothing. Publish from the full protocol."
 )
 _PILOT_N = 48  # Two cases for each template, the fewest that show what templates add.
-_MOST_TIMES, _MOST_SEEDS = 20, 16
+_MOST_TIMES, _MOST_SEEDS, _ERRORS = 20, 16, 3
 
 
 class Repeatable(Study):
@@ -49,41 +49,51 @@ class Repeatable(Study):
 
     def choice(self, trials: Mapping[str, DataFrame]) -> Choice:
         """The `n` at which every test has 80% power at twice its smallest effect, if any has."""
-        piloted = self._size(trials)
+        piloted, level = self._size(trials), self._level()
         # A test of the sign alone has no smallest effect to be sized for.
         effects = {name: one for name, one in self._deciding(trials).items() if one.smallest}
-        times = {name: one.needed(self._level(), _MOST_TIMES) for name, one in effects.items()}
+        times = {name: one.needed(level, _MOST_TIMES) for name, one in effects.items()}
         sizes = {name: x * piloted for name, x in times.items() if math.isfinite(x)}
-        beyond = [name for name, x in times.items() if math.isinf(x)]
-        if not sizes:
-            n, reason = piloted, "The pilot found no test that more cases would bring to 80% power."
-        else:
-            hardest = max(sizes, key=sizes.__getitem__)
-            n = max(_PILOT_N, 16 * math.ceil(sizes[hardest] / 16))
+        short = [name for name, x in times.items() if math.isinf(x)]
+        # A small sample's clusters add something by chance alone.
+        unsure = [n for n in short if math.isfinite(effects[n].needed(level, _MOST_TIMES, _ERRORS))]
+        beyond = [name for name in short if name not in unsure]
+        wanted = max([*sizes.values(), *[_MOST_TIMES * piloted] * bool(unsure)], default=0)
+        n = max(_PILOT_N, 16 * math.ceil(wanted / 16)) if wanted else piloted
+        if sizes:
             reason = (
                 f"With n = {n}, {len(sizes)} of {len(times)} tests have 80% power at twice their "
-                f"smallest effect, if cases vary as in the pilot. The hardest is {hardest}."
+                "smallest effect, if cases vary as in the pilot. The hardest of them is "
+                f"{max(sizes, key=sizes.__getitem__)}."
+            )
+        else:
+            reason = "The pilot found no test that more cases would surely bring to 80% power."
+        if unsure:
+            reason += (
+                " These have that power only if the pilot overstates what templates and words add, "
+                f"so n is the most that it advises: {', '.join(unsure)}."
             )
         if beyond:
             reason += (
                 f" No n up to {_MOST_TIMES * piloted} is enough for these, whose cases, templates, "
                 f"words or probe fits vary too much: {', '.join(beyond)}."
             )
-            reason += self._pooling({name: effects[name] for name in beyond}, n / piloted)
+        reason += self._pooling({name: effects[name] for name in beyond}, n / piloted)
         if unsized := [name for name, x in times.items() if math.isnan(x)]:
             reason += f" These were undefined, and so are not sized: {', '.join(unsized)}."
         if (most := self.item_count()) and n > most:
             n, reason = most, f"{reason} Your items allow only n = {most}."
         if failed := [gate.name for gate in self._barring(trials) if gate.failed]:
             reason += f" But no n gives a verdict while these gates fail: {'; '.join(failed)}."
-        powered = bool(sizes) and not (beyond or failed) and n >= max(sizes.values())
+        powered = 0 < wanted <= n and not (beyond or failed)
         return Choice({"exploratory": False} if powered else {}, n, powered, reason)
 
     def _pooling(self, effects: Mapping[str, Effect], times: float) -> str:
         """What pooled seeds would do for these effects, if each had `times` the pilot's cases."""
-        seeds = {name: e.seeds(self._level(), times, _MOST_SEEDS) for name, e in effects.items()}
+        level = self._level()
+        seeds = {name: e.seeds(level, times, _MOST_SEEDS, _ERRORS) for name, e in effects.items()}
         served = [f"{k} for {name}" for name, k in seeds.items() if math.isfinite(k)]
-        advice = f" Pooled seeds of that n would do, with --seeds: {', '.join(served)}."
+        advice = f" Pooled seeds of that n may do, with --seeds of at least {', '.join(served)}."
         rest = (
             f" {_MOST_SEEDS} pooled seeds would not do for {'the rest' if served else 'them'}, "
             "which take more templates and words, or a larger smallest effect."

@@ -72,7 +72,7 @@ class Probed:
     def selectivity(self, smallest: float = 0.0) -> Effect:
         values, shared = self._test["selectivity"], self._test.get("clusters")
         fit = self._fit(lambda row: row["refit_correct"], "groups")
-        return Effect("selectivity", values, smallest, clusters=_listed(shared), fit=fit)
+        return Effect("selectivity", values, smallest, clusters=_listed(shared), fit=fit, step=0.5)
 
     def over(self, rival: str, smallest: float) -> Effect:
         """Accuracy on new words and templates, less a rival's."""
@@ -84,7 +84,9 @@ class Probed:
 
         values = self._held[["held_out_accuracy", f"{rival}_accuracy"]]
         shared, fit = _listed(self._held.get("clusters")), self._fit(refitted, "held_groups")
-        lead = Effect(f"over_{rival}", values, smallest, _over_rival, clusters=shared, fit=fit)
+        lead = Effect(
+            f"over_{rival}", values, smallest, _over_rival, clusters=shared, fit=fit, step=0.5
+        )
         return lead if first_rule() else replace(lead, within=(-1, 0.5))
 
     def _fit(self, refitted: Callable[[Any], Any], groups: str) -> Fit:
@@ -130,8 +132,8 @@ def patch_effect(
     lead = (scores["subspace"] - (scores[rival] if isinstance(rival, str) else rival)).dropna()
     if "item" in rows:  # In the order of Design B's other estimates.
         lead = lead.sort_index(key=lambda groups: groups.astype(int))
-    fit = refit(rows, value, other)
-    return Effect(name, lead, smallest, clusters=clusters(rows, lead.index), fit=fit)
+    fit, step = refit(rows, value, other), float(value == "separated")
+    return Effect(name, lead, smallest, clusters=clusters(rows, lead.index), fit=fit, step=step)
 
 
 def refit(rows: pd.DataFrame, value: Value, rival: pd.DataFrame | None = None) -> Fit:

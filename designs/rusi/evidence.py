@@ -148,7 +148,7 @@ def ordered(read: pd.DataFrame, smallest: float) -> Iterator[Effect]:
         step = partial(rises, level)
         found = step(read, along(read))
         shared, fit = clusters(read, found.index), refitted(read, step)
-        yield Effect(f"step_{level}_in_order", found, smallest, clusters=shared, fit=fit)
+        yield Effect(f"step_{level}_in_order", found, smallest, clusters=shared, fit=fit, step=1)
 
 
 def layers(rows: pd.DataFrame) -> str:

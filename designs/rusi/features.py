@@ -1,7 +1,8 @@
 """The six features' materials.
 
-No word gives a variable away. Where two entries are assigned, both levels hold the same words and
-only the assignment changes. Elsewhere the words that express a level are held out.
+Where two entries are assigned, both levels hold the same words and only the assignment changes.
+Elsewhere the phrases that express a level are held out. Some of their words recur, such as "ago"
+or "won", and the bag of words and the embeddings' rival are free to use those.
 """
 
 from __future__ import annotations

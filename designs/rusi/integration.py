@@ -128,7 +128,7 @@ def _transfer(
     fit = evidence.refitted(read, lambda some, values: _sides(some, values)[0])
     shared, smallest = clusters(read, sides.index), study.smallest
     probing = Effect(
-        "probe_over_random", sides, smallest.probe, _over_random, clusters=shared, fit=fit
+        "probe_over_random", sides, smallest.probe, _over_random, clusters=shared, fit=fit, step=0.5
     )
     contrasts, beside = evidence.patched(trials[f"{name}-patch"], smallest.patch)
     if f"{name}-sham" in trials:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
@@ -12,7 +13,7 @@ from ..analysis.repeatable import Repeatable
 from ..conflict import ConflictPatching
 from ..mediation import CueMediation
 from ..settings import Settings, Share
-from ..study import Report, Stage
+from ..study import Choice, Report, Stage
 from .features import FEATURES
 from .materials import Feature, Materials
 
@@ -152,6 +153,27 @@ class Rusi(Repeatable):
             "Such a verdict says little about the feature."
         )
         return [*super().cautions(), *[ungated] * (not self.gates)]
+
+    def choice(self, trials: Mapping[str, DataFrame]) -> Choice:
+        from .verdicts import FEWEST_CLUSTERS
+
+        choice = super().choice(trials)
+        few = [
+            name
+            for name, feature in self.chosen.items()
+            if any(
+                min(part._available(sampled=key == "whose")) < FEWEST_CLUSTERS
+                for key, part in vars(feature).items()
+                if isinstance(part, Materials)
+            )
+        ]
+        if not (self.gates and few):
+            return choice
+        reason = (
+            f"{choice.reason} But no n passes the baseline gate of {', '.join(few)}, which takes "
+            f"{FEWEST_CLUSTERS} held-out templates and as many words in each pool. Add some."
+        )
+        return replace(choice, settings={}, proceed=False, reason=reason)
 
     def _level(self) -> float:
         """What Holm's correction asks of the first of all cells."""

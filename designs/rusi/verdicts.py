@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 BASELINE = Gate("baseline", 0.8, test="clearly at least")
+FEWEST_CLUSTERS = 14
+"""Of each kind, for a rate to be clearly at least that."""
 SUPPORTED, UNDERMINED, OPEN = "supported", "undermined", "not established"
 DEFINED = "by definition"
 

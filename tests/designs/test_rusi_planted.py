@@ -188,6 +188,15 @@ def test_a_pilot_sizes_i_although_it_is_too_small_for_any_r_to_pass():
     assert sized.available == (108, 24, 24)
 
 
+@pytest.mark.parametrize(("templates", "can_pass"), [(21, False), (22, True)])
+def test_a_pilot_says_when_too_few_templates_are_held_out_to_pass_the_gate(templates, can_pass):
+    feature = Feature(replace(colours(), templates=TEMPLATES[:templates]))
+    study, trials = trials_of(comparer(("here",)), {"colours": feature}, 48)
+    assert (judged(study, trials)["colours", "R"][1].verdict == "supported") == can_pass
+    choice = study.choice(trials)
+    assert choice.proceed == ("no n passes the baseline gate" not in choice.reason) == can_pass
+
+
 def test_r_must_beat_the_same_probe_on_embeddings_and_on_random_weights(monkeypatch):
     """New words that share a feature in their embeddings escape the bag of words."""
 

@@ -162,10 +162,9 @@ def test_a_pilot_sizes_a_run_with_the_templates_and_words_that_it_will_have(shar
 def test_a_pilot_names_the_seeds_that_give_the_power_where_no_n_does(monkeypatch):
     rng, sd = np.random.default_rng(0), 0.03
     values = 0.1 * scipy.stats.zscore(scipy.stats.norm.ppf((np.arange(48) + 0.5) / 48))
-    effects = {"a": Effect("", values, 0.05), "b": Effect("", values, 0.05, fit=Fit(sd**2, 16))}
-    monkeypatch.setattr(Rusi, "_deciding", lambda self, trials: effects)
-    choice = Rusi().choice({"one-baseline": pd.DataFrame({"group": range(48)})})
-    seeds = int(re.search(r"--seeds: (\d+) for b\.$", choice.reason)[1])
+    effects = Effect("a", values, 0.05), Effect("b", values, 0.05, fit=Fit(sd**2, 16))
+    choice = chosen(monkeypatch, *effects)
+    seeds = int(re.search(r"--seeds of at least (\d+) for b\.$", choice.reason)[1])
 
     def power(seeds):
         fits = rng.normal(0.1, sd, (400, seeds, 1))
@@ -176,6 +175,35 @@ def test_a_pilot_names_the_seeds_that_give_the_power_where_no_n_does(monkeypatch
         return np.mean(np.less(p, 0.05 / 19))
 
     assert power(seeds // 2) < 0.6 and 0.76 < power(seeds) < 0.92
+
+
+def chosen(monkeypatch, *effects):
+    monkeypatch.setattr(Rusi, "_deciding", lambda self, trials: {e.name: e for e in effects})
+    return Rusi().choice({"one-baseline": pd.DataFrame({"group": range(48)})})
+
+
+def test_a_pilots_n_rises_with_the_variance_and_it_names_what_it_cannot_promise(monkeypatch):
+    rng, words = np.random.default_rng(0), np.arange(48)[:, None] % 16
+    values = scipy.stats.zscore(rng.normal(size=48) + rng.normal(size=16)[words[:, 0]])
+    effects = (Effect("a", sd * values, 1, clusters=words) for sd in np.linspace(0.5, 2, 16))
+    choices = [choice for e in effects if (choice := chosen(monkeypatch, e)).proceed]
+    sizes = [choice.n for choice in choices]
+    assert sizes == sorted(sizes) and (sizes[0], sizes[-1]) == (48, 960)
+    assert "1 of 1 tests" in choices[0].reason and "only if" not in choices[0].reason
+    assert "1 of 1 tests" not in choices[-1].reason and "only if" in choices[-1].reason
+
+
+def test_answers_that_are_all_right_are_sized_as_they_would_vary_at_a_small_effect():
+    n = round(48 * Effect("", np.arange(48) > 0, 0.1, step=1).needed(0.0026, 20))
+    drawn = np.random.default_rng(0).random((200, n)) < 0.2
+    assert np.mean([Effect("", one, 0.1).p[0] < 0.0026 for one in drawn]) > 0.8
+
+
+@pytest.mark.parametrize(("templates", "is_enough"), [(6, False), (12, True)])
+def test_a_pilot_promises_no_power_that_a_sign_test_of_its_templates_lacks(templates, is_enough):
+    values, labels = np.random.default_rng(0).normal(1, 0.01, 48), np.arange(48) % templates
+    effect = Effect("", values, 0.1, clusters=labels)
+    assert (effect.p[0] < 0.0026) == np.isfinite(effect.needed(0.0026, 20)) == is_enough
 
 
 def test_the_skew_of_a_pilot_is_not_that_of_the_larger_run():
@@ -192,7 +220,7 @@ def test_clusters_that_add_nothing_seldom_make_a_pilot_give_up_and_those_that_do
 
     def hopeless(shared):
         draws = (rng.normal(0, 2, 48) + rng.normal(0, shared, 16)[labels[:, 1]] for _ in range(30))
-        return np.isinf([Effect("", x, 1, clusters=labels).needed(0.0026, 20) for x in draws])
+        return np.isinf([Effect("", x, 1, clusters=labels).needed(0.0026, 20, 3) for x in draws])
 
     assert hopeless(0).mean() < 0.05 and hopeless(4).mean() > 0.6
 
@@ -263,9 +291,7 @@ def test_an_accuracy_that_only_spans_chance_does_not_stop_a_pilot(high, bars, mo
 @pytest.mark.parametrize(("smallest", "proceeds"), [(0, True), (1e-4, False)])
 def test_a_test_of_the_sign_alone_does_not_stop_a_pilot(smallest, proceeds, monkeypatch):
     values = np.random.default_rng(0).normal(0.1, 0.05, 48)
-    effects = {"size": Effect("size", values, 0.05), "sign": Effect("sign", values, smallest)}
-    monkeypatch.setattr(Rusi, "_deciding", lambda self, trials: effects)
-    choice = Rusi().choice({"one-baseline": pd.DataFrame({"group": range(48)})})
+    choice = chosen(monkeypatch, Effect("size", values, 0.05), Effect("sign", values, smallest))
     assert choice.proceed == proceeds
     assert ("sign. 16 pooled seeds would not do" in choice.reason) != proceeds
 
@@ -273,7 +299,7 @@ def test_a_test_of_the_sign_alone_does_not_stop_a_pilot(smallest, proceeds, monk
 @pytest.mark.parametrize("name", ["conflict-patching", "rusi"])
 def test_the_other_two_studies_choose_an_n(name, tmp_path):
     model, settings = STUDIES[name]
-    piloted = run(name, model(), settings | {"piloting": True}, tmp_path, n=8)
+    piloted = run(name, model(), settings | {"piloting": True}, tmp_path, n=12)
     choice = piloted.study.choice(piloted.trials)
     assert choice.n >= 48 and "80% power" in choice.reason
 
