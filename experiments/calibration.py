@@ -20,7 +20,6 @@ COVERAGE, EXCESS = 0.93, 1.5
 """The least that a 95% interval covers, and the most times its level that a test errs."""
 HOLM = 0.05 / 19
 """The level that Holm's correction asks of the first of R/U/S/I's cells."""
-_REFITS = 8  # The fewest that a study has.
 
 Shape = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
 SHAPES: dict[str, Shape] = {
@@ -41,6 +40,7 @@ class Design:
         shares: The share of a case's variance that comes from each of those.
         fit: The variance that the probe's fit adds to every case alike.
         level: Of its one-sided tests.
+        refits: From how many the fit's variance is estimated.
     """
 
     name: str
@@ -48,6 +48,7 @@ class Design:
     shares: tuple[float, ...] = ()
     fit: float = 0.0
     level: float = 0.025
+    refits: int = 8
 
     def __str__(self) -> str:
         shared = (f"{n} with {part:.0%}" for n, part in zip(self.counts, self.shares, strict=True))
@@ -73,8 +74,8 @@ class Design:
     def effects(self, shape: Shape, samples: int, rng: np.random.Generator) -> Iterator[Effect]:
         """Effects that lie just at their smallest size, 0."""
         values, clusters = self.draw(shape, samples, rng)
-        for one, spread in zip(values, rng.chisquare(_REFITS - 1, samples), strict=True):
-            fit = Fit(self.fit * spread / (_REFITS - 1), _REFITS)
+        for one, spread in zip(values, rng.chisquare(self.refits - 1, samples), strict=True):
+            fit = Fit(self.fit * spread / (self.refits - 1), self.refits)
             yield Effect("", one, clusters=clusters, fit=fit)
 
 
@@ -89,7 +90,7 @@ DESIGNS = (
     Design("rusi", (2,), (0.3,), level=HOLM),
     _DESIGN_A,
     _DESIGN_B,
-    Design("rusi", (72, 96, 96), (0.2, 0.2, 0.1), 0.02, HOLM),
+    Design("rusi", (72, 96, 96), (0.2, 0.2, 0.1), 0.02, HOLM, 16),
 )
 
 
@@ -101,7 +102,7 @@ def simulate(samples: int, seed: int = 0) -> pd.DataFrame:
             row
             for design in DESIGNS
             for name in SHAPES
-            for row in tests(design, name, samples, rng)
+            for row in _settled(design, name, samples, rng)
         ),
         *rates(samples // 4, rng),
         *ratios(samples // 4, rng),
@@ -128,6 +129,14 @@ def tests(design: Design, shape: str, samples: int, rng: np.random.Generator) ->
     for level in dict.fromkeys([0.025, design.level]):
         errors = max(np.mean(p <= level) for p in sides)
         yield f"errs at {level:.2%}", where, errors, EXCESS * level
+
+
+def _settled(design: Design, shape: str, samples: int, rng: np.random.Generator) -> list[Row]:
+    """Drawn anew, ten times as often, if a check is within two standard errors of its limit."""
+    rows = list(tests(design, shape, samples, rng))
+    if any(abs(found - most) < 2 * sqrt(most * (1 - most) / samples) for *_, found, most in rows):
+        return list(tests(design, shape, 10 * samples, rng))
+    return rows
 
 
 def rates(samples: int, rng: np.random.Generator) -> Iterator[Row]:

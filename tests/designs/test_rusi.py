@@ -40,13 +40,14 @@ SMALL = [
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """Random weights. Each answer is one token, or its length would outweigh any patch."""
-    scenes = [s for m in SHIPPED.values() for case in m.sample(48, 0) for s in case.scenes]
+    scenes = [s for m in SHIPPED.values() for case in m.sample(288, 0) for s in case.scenes]
     options = {f" {option}" for item in deal((), 200, 1, 0).items for option in item.options}
     answers = sorted(options | {scene.questions[0][1] for scene in scenes})
     texts = [" ".join(scene.turns) for scene in scenes]
     tokenizer = tiny.tokenizer().train_new_from_iterator(
-        [*texts, *answers, "Yes", "No"], 2000, show_progress=False
+        [*texts, *answers, "Yes", "No"], 9000, show_progress=False
     )
+    assert all(len(tokenizer.tokenize(answer)) == len(answer.split()) for answer in answers)
     stock = tiny.hf("gpt2", vocab_size=len(tokenizer), tie_word_embeddings=False)
     with torch.no_grad():
         for block in stock.transformer.h:  # Sharp attention lets one token sway an answer.
