@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 from math import inf, nan
 from operator import itemgetter
 from typing import Any
@@ -104,8 +105,11 @@ class Effect:
         """
         if self._found[1] is None:
             return nan
-        sizes = np.geomspace(1 / 16, most, 400).tolist()
-        return next((times for times in sizes if self._powered(alpha, times, 1, errors)), inf)
+        # From the top, since episodes too few to share a cluster can seem to do where more fail.
+        sizes = np.geomspace(most, 1 / 16, 400).tolist()
+        return min(
+            takewhile(lambda times: self._powered(alpha, times, 1, errors), sizes), default=inf
+        )
 
     def seeds(self, alpha: float, times: float, most: int, errors: float = 0) -> float:
         """How many pooled seeds give that power, if each has `times` its episodes."""

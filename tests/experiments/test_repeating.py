@@ -193,6 +193,14 @@ def test_a_pilots_n_rises_with_the_variance_and_it_names_what_it_cannot_promise(
     assert "1 of 1 tests" not in choices[-1].reason and "only if" in choices[-1].reason
 
 
+def test_a_few_cases_are_not_called_enough_where_more_would_not_be():
+    """Two kinds of cluster go together, so what they add counts twice once they recur."""
+    words = np.arange(48) % 16
+    values = 1.05 * scipy.stats.zscore(scipy.stats.norm.ppf((words + 0.5) / 16))
+    twice, once = (Effect("", values, 1, clusters=np.column_stack([words] * k)) for k in (2, 1))
+    assert twice.needed(0.025, 20) == np.inf and once.needed(0.025, 20) < 1
+
+
 def test_answers_that_are_all_right_are_sized_as_they_would_vary_at_a_small_effect():
     n = round(48 * Effect("", np.arange(48) > 0, 0.1, step=1).needed(0.0026, 20))
     drawn = np.random.default_rng(0).random((200, n)) < 0.2
