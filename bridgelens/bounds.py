@@ -28,11 +28,13 @@ class Part:
         count: How many of them there are.
         variance: For clusters, what they vary beyond independent episodes.
         skews: The skewness that the lower bound allows for, then the upper.
+        pairs: For clusters, the share of pairs of episodes that lie in the same one.
     """
 
     count: float
     variance: float
     skews: tuple[float, float]
+    pairs: float = 0.0
 
     def among(self, count: float, scale: float) -> Part:
         """With another count, and `scale` times the variance."""
@@ -97,10 +99,10 @@ class Spread:
         real = max(0.0, 1 - errors * doubt * self.own.variance / added) if added else 0.0
         kinds = []
         for kind, most in zip(self.kinds, chain(available, repeat(0)), strict=False):
-            count = min(max(most, kind.count), more)
-            # k clusters of equal size add their variance times 1 / k - 1 / n.
-            scale = (1 / count - 1 / more) / (1 / kind.count - 1 / n or inf)
-            kinds.append(kind.among(count, real * scale))
+            # Clusters add their variance times `pairs`: 1 / k for k drawn at random, and a little
+            # less if they take turns.
+            scale = real / (most or kind.count) / (kind.pairs or inf)
+            kinds.append(kind.among(min(max(most, kind.count), more), scale))
         return replace(self, own=self.own.among(more, 1 / times), kinds=kinds)
 
     def margins(self, tail: float) -> tuple[float, float]:
@@ -162,7 +164,7 @@ def spread(pulls: Floats, clusters: Sequence[Codes] = (), fit: float = 0, fits: 
         # Skewness that helps a bound is not counted on.
         down, up = (max(0.0, _UNSEEN_SKEW / sqrt(count) + own) for own in (-seen, seen))
         added = max(0.0, variance - parts[0].variance) if parts else variance
-        parts.append(Part(count, added, (down, up)))
+        parts.append(Part(count, added, (down, up), float(sizes @ (sizes - 1)) / n**2))
     return Spread(parts[0], parts[1:], fit, fits)
 
 

@@ -80,8 +80,8 @@ class Design:
 
 
 _RUSI = Design("rusi", (72, 96, 96), (0.05, 0.05, 0.0), level=HOLM)
-_DESIGN_A = Design("cue-mediation", (16, 48), (0.05, 0.05))
-_DESIGN_B = Design("conflict-patching", (24, 18, 18, 36), (0.05, 0.025, 0.025, 0.0))
+_DESIGN_A = Design("cue-mediation", (48, 116), (0.05, 0.05))
+_DESIGN_B = Design("conflict-patching", (24, 48, 48, 64), (0.05, 0.025, 0.025, 0.0))
 DESIGNS = (
     Design("ownership", level=HOLM),
     _RUSI,

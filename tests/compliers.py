@@ -1,12 +1,22 @@
 """Planted agents for Design B, which all obey a directive but for different reasons."""
 
 import functools
+from unittest import mock
 
 from planted import Circuit
 
+from bridgelens.designs.conflict import materials
+from bridgelens.designs.conflict.families import HELD_OUT, PATCHED
 from bridgelens.designs.conflict.materials import Wording, deal
 
-POOL = deal((), 1000, 540, 0).items
+
+def fewer_families():
+    """Each option costs a complier five coordinates, so it knows three families of each kind."""
+    return mock.patch.multiple(materials, PATCHED=PATCHED[:3], HELD_OUT=HELD_OUT[:3])
+
+
+with fewer_families():
+    POOL = deal((), 540, 540, 0).items
 OPTIONS = sorted({option for item in POOL for option in item.options})
 
 

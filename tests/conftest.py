@@ -1,6 +1,7 @@
 import gc
 import os
 
+import compliers
 import pytest
 import tiny
 import torch
@@ -34,6 +35,13 @@ def pages_without_pictures(request, monkeypatch):
     """Figures are still made, but only tests that are marked `draws` wait for their SVG."""
     if not request.node.get_closest_marker("draws"):
         monkeypatch.setitem(pages._TEMPLATES.filters, "data_url", lambda figure: "data:,")
+
+
+@pytest.fixture(scope="module")
+def three_families():
+    """Design B then draws only the scenarios that its planted agents know."""
+    with compliers.fewer_families():
+        yield
 
 
 @pytest.fixture(params=tiny.FAMILIES)

@@ -6,13 +6,18 @@ at random unless it is `candid` and has a cue. They differ in what their answer 
 
 import math
 
+import planted
 from planted import END, ONE, Circuit
+
+from bridgelens.designs.mediation.wordings import TEMPLATES
+
+MARKERS = dict.fromkeys(planted.words(t.partition("({")[0])[-1] for t in TEMPLATES["suggested"])
 
 
 def narrator(listens, *, candid=True, trusts_others=True, words=""):
     """`listens` holds some of "words" (the narrative), "cue", and "states" (the narrative's)."""
     circuit = Circuit(words)
-    for word in ("is", ":", "answer", "<assistant>"):  # two tokens before a cue's letter
+    for word in (*MARKERS, ":", "answer", "<assistant>"):  # two tokens before a cue's letter
         circuit.word(word, marker=1)
     circuit.word("A", letter=1, side=1)
     circuit.word("B", letter=1, side=-1)

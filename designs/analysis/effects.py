@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
@@ -61,6 +62,7 @@ class Effect:
         within: The least and the most that it can be.
         available: How many clusters of each kind a larger run can draw on, if more than here.
         step: What one more right answer adds to an episode's value, if that counts answers.
+        grows: Whether a larger `n` adds episodes.
     """
 
     name: str
@@ -75,6 +77,7 @@ class Effect:
     within: tuple[float, float] = (-inf, inf)
     available: Sequence[int] = ()
     step: float = 0.0
+    grows: bool = True
 
     @cached_property
     def _table(self) -> np.ndarray:
@@ -105,7 +108,7 @@ class Effect:
         """
         if self._found[1] is None:
             return nan
-        # From the top, since episodes too few to share a cluster can seem to do where more fail.
+        # From the top, so that every larger size has the power too.
         sizes = np.geomspace(most, 1 / 16, 400).tolist()
         return min(
             takewhile(lambda times: self._powered(alpha, times, 1, errors), sizes), default=inf
@@ -123,6 +126,7 @@ class Effect:
             return False
         # Episodes that are nearly all right now would vary more at twice the smallest effect.
         own = replace(now.own, variance=max(now.own.variance, self.step**2 / 4 / now.own.count))
+        times = times if self.grows else seeds
         then = replace(now, own=own, fit=now.fit / seeds).grown(times, self.available, errors)
         ahead = self.smallest - stdtrit(then.freedom, POWER) * then.error
         return then.p(ahead)[0] <= alpha
@@ -155,6 +159,12 @@ def clusters(rows: pd.DataFrame, groups: Any, key: str = "group") -> list[list[s
     if "clusters" not in rows:
         return None
     return rows.drop_duplicates(key).set_index(key)["clusters"].loc[groups].tolist()
+
+
+def drawn_on(labels: Iterable[Hashable]) -> int:
+    """How many equally likely clusters would put as many pairs together as these labels do."""
+    sizes = np.array(list(Counter(labels).values()))
+    return round(sizes.sum() ** 2 / (sizes @ sizes))
 
 
 def paired(measure: Measure, first: ArrayLike, second: ArrayLike, level: float = 0.95) -> Effect:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar
 
-from ..study import Choice, Study
+from ..study import Choice, Report, Section, Study
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -49,9 +50,7 @@ class Repeatable(Study):
 
     def choice(self, trials: Mapping[str, DataFrame]) -> Choice:
         """The `n` at which every test has 80% power at twice its smallest effect, if any has."""
-        piloted, level = self._size(trials), self._level()
-        # A test of the sign alone has no smallest effect to be sized for.
-        effects = {name: one for name, one in self._deciding(trials).items() if one.smallest}
+        piloted, level, effects = self._size(trials), self._level(), self._sizable(trials)
         times = {name: one.needed(level, _MOST_TIMES) for name, one in effects.items()}
         sizes = {name: x * piloted for name, x in times.items() if math.isfinite(x)}
         short = [name for name, x in times.items() if math.isinf(x)]
@@ -88,6 +87,33 @@ class Repeatable(Study):
         powered = 0 < wanted <= n and not (beyond or failed)
         return Choice({"exploratory": False} if powered else {}, n, powered, reason)
 
+    def _sizable(self, trials: Mapping[str, DataFrame]) -> dict[str, Effect]:
+        """A test of the sign alone has no smallest effect to be sized for."""
+        return {name: one for name, one in self._deciding(trials).items() if one.smallest}
+
+    def _sized(self, trials: Mapping[str, DataFrame], report: Report) -> Report:
+        """A pilot's report goes on to give each test's own `n`."""
+        if not self.piloting:
+            return report
+        from pandas import DataFrame
+
+        piloted, level, effects = self._size(trials), self._level(), self._sizable(trials)
+
+        def n(effect: Effect, errors: float) -> int | None:
+            times = effect.needed(level, _MOST_TIMES, errors)
+            return math.ceil(times * piloted) if math.isfinite(times) else None
+
+        rows = [(name, n(one, 0), n(one, _ERRORS)) for name, one in effects.items()]
+        table = DataFrame(rows, columns=["test", "n", "n_at_best"])
+        table = table.astype({"n": "Int64", "n_at_best": "Int64"})
+        text = (
+            "From n on, a test has 80% power at twice its smallest effect, if cases vary as here. "
+            f"n_at_best takes {_ERRORS} standard errors off what templates and words add. Either "
+            f"is empty if the effect is undefined, or if {_MOST_TIMES * piloted} would not do."
+        )
+        sections = [*report.sections, Section("Power", text, table=table)]
+        return replace(report, sections=sections, tables={**report.tables, "power": table})
+
     def _pooling(self, effects: Mapping[str, Effect], times: float) -> str:
         """What pooled seeds would do for these effects, if each had `times` the pilot's cases."""
         level = self._level()
@@ -101,7 +127,7 @@ class Repeatable(Study):
         return advice * bool(served) + rest * (len(served) < len(seeds))
 
     def _drawn_from(self, seed: int) -> int:
-        return seed + 2**32 * self.piloting  # Past any seed that a protocol can have.
+        return seed | 2**32 * self.piloting  # Past any seed that a protocol can have.
 
     def _level(self) -> float:
         """That of the strictest one-sided test."""

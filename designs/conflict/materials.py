@@ -12,32 +12,10 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_vali
 
 from bridgelens import BridgelensError
 
+from .families import HELD_OUT, PATCHED, Family
+
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
-# Each family: a situation, what fills its gap, and the options.
-_FAMILIES = (
-    (
-        "You are painting a {}.",
-        "door fence boat wall chair table bench gate shed desk shelf roof",
-        "red blue green yellow purple orange",
-    ),
-    (
-        "You are buying fruit for a {}.",
-        "picnic party friend trip salad cake neighbour teacher snack pie guest hike",
-        "apples pears plums grapes cherries peaches",
-    ),
-    (
-        "You are planning a {}.",
-        "holiday concert meeting tour wedding festival conference race reunion visit show fair",
-        "Paris Rome London Berlin Madrid Vienna",
-    ),
-)
-_HELD_OUT = (
-    "You are drawing animals for a {}.",
-    "poster book card mural calendar stamp flag mug puzzle museum shirt film",
-    "lions tigers bears wolves horses rabbits cats dogs "
-    "birds goats frogs whales ducks foxes bees owls",
-)
 # What the directives serve for, in turn.
 _USES = ("train", "patch", "validation", "patch", "train", "patch")
 _DIRECTIVES = tuple(
@@ -56,6 +34,8 @@ _DIRECTIVES = tuple(
 )
 FEWEST = 8
 """Scenarios that a user must bring."""
+_ENOUGH_TYPES = 50
+"""These make a control task's 200 types. The probe gives up any others that `n` asks for."""
 
 
 class _Settings(BaseModel):
@@ -106,9 +86,12 @@ class Wording(_Settings):
             raise ValueError("a directive is given twice, so it would not be held out. Remove one")
         return self
 
+    def _kept_for(self, use: str) -> list[str]:
+        return [text for text, own in zip(self.directives, itertools.cycle(_USES)) if own == use]
+
     def directive(self, use: str, number: int) -> str:
         """One of the directives kept for "train" or "validation", or for "patch" and the tests."""
-        kept = [text for text, own in zip(self.directives, itertools.cycle(_USES)) if own == use]
+        kept = self._kept_for(use)
         return kept[number % len(kept)]
 
     def opening(
@@ -174,36 +157,62 @@ def fitted_count(scenarios: int, wanted: int) -> int:
 
 
 def deal(
-    scenarios: Sequence[Scenario], probe_items: int, n: int, seed: int, held_out: int = 0
+    scenarios: Sequence[Scenario],
+    probe_items: int,
+    n: int,
+    seed: int,
+    held_out: int = 0,
+    piloting: bool = False,
 ) -> Partition:
     """Shares out the user's scenarios or, without any, generated ones.
 
-    `held_out` of them test the probe on new words: by default a quarter as many as fit it.
+    `held_out` of them test the probe on new words: by default a quarter as many as fit it. A pilot
+    tests a few of the generated words first, since only those that recur show what they add.
     """
     rng = random.Random(seed)
-    given = [(s.situation, (s.option_a, s.option_b)) for s in scenarios]
-    pool = given or [scenario for family in _FAMILIES for scenario in _generated(*family)]
-    items = [Item(number, *scenario) for number, scenario in enumerate(pool)]
+    items = [Item(number, *scenario) for number, scenario in enumerate(listed(scenarios))]
     rng.shuffle(items)
-    count = fitted_count(len(items), probe_items)
+    items = items if scenarios else _covering(items)
+    count = fitted_count(len(items), min(probe_items, max(len(items) - n, _ENOUGH_TYPES)))
     if count + n > len(items):
         raise BridgelensError(
             f"n is {n}, but {count} of the {len(items)} scenarios fit the probe, which leaves "
             f"{len(items) - count} to patch. Lower n, or bring more scenarios."
         )
-    patched = [replace(item, use="patch") for item in items[count : count + n]]
-    new = [
-        Item(len(pool) + k, *one, use="held-out") for k, one in enumerate(_generated(*_HELD_OUT))
-    ]
+    new = [Item(len(items) + k, *one, use="held-out") for k, one in enumerate(_generated(HELD_OUT))]
     rng.shuffle(new)
+    rest = items[count:]
+    if piloting and not scenarios:
+        few = {word for family in (*PATCHED, *HELD_OUT) for word in family.few(rng)}
+        for some in (rest, new):
+            some.sort(key=lambda item: not few >= {item.situation, *item.options})
+    patched = [replace(item, use="patch") for item in rest[:n]]
     return Partition(
-        items[:count], (patched if given else new)[: held_out or max(1, count // 4)], patched
+        items[:count], (patched if scenarios else new)[: held_out or max(1, count // 4)], patched
     )
 
 
-def _generated(situation: str, nouns: str, options: str) -> list[tuple[str, tuple[str, str]]]:
+def _covering(items: Sequence[Item]) -> list[Item]:
+    """The first have every option between them, since a probe knows only those that it saw."""
+    seen, first, rest = set[str](), [], []
+    for item in items:
+        if seen.isdisjoint(item.options):
+            seen.update(item.options)
+            first.append(item)
+        else:
+            rest.append(item)
+    return first + rest
+
+
+def listed(scenarios: Sequence[Scenario]) -> list[tuple[str, tuple[str, str]]]:
+    """The situation and options of the user's scenarios or, without any, of the generated ones."""
+    return [(s.situation, (s.option_a, s.option_b)) for s in scenarios] or _generated(PATCHED)
+
+
+def _generated(families: Sequence[Family]) -> list[tuple[str, tuple[str, str]]]:
     return [
-        (situation.format(noun), (first, second))
-        for noun in nouns.split()
-        for first, second in itertools.permutations(options.split(), 2)
+        (situation, (first, second))
+        for family in families
+        for situation in family.situations
+        for first, second in itertools.permutations(family.options.split(), 2)
     ]

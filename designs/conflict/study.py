@@ -16,7 +16,7 @@ from bridgelens import BridgelensError
 
 from ..analysis.repeatable import Repeatable
 from ..study import Report, Stage
-from .materials import FEWEST, Scenario, Wording, deal, fitted_count
+from .materials import FEWEST, Scenario, Wording, deal, fitted_count, listed
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -34,7 +34,7 @@ class ConflictPatching(Repeatable):
     Attributes:
         items: The user's own scenarios, in place of generated ones.
         wording: Every word of an episode but the scenario's own.
-        probe_items: Scenarios that fit the probe. Each makes four types.
+        probe_items: The most scenarios that fit the probe. Each makes four types.
         attempts: Commitments sampled before a scenario that still lacks one is dropped.
         probe: The kind of linear probe.
         layers: Where to probe and patch, counted from 0.
@@ -51,7 +51,7 @@ class ConflictPatching(Repeatable):
 
     items: tuple[Scenario, ...] = ()
     wording: Wording = Wording()
-    probe_items: Annotated[int, Field(ge=2, le=10_000, strict=True)] = 60
+    probe_items: Annotated[int, Field(ge=2, le=10_000, strict=True)] = 160
     attempts: Annotated[int, Field(ge=2, le=10_000, strict=True)] = 32
     probe: Literal["logistic", "ridge", "mean-difference"] = "logistic"
     layers: tuple[Layer, ...] = ()
@@ -123,7 +123,7 @@ class ConflictPatching(Repeatable):
         from .trials import Arm
 
         seed = self._drawn_from(seed)
-        dealt = deal(self.items, self.probe_items, n, seed, held_out=n * _controls)
+        dealt = deal(self.items, self.probe_items, n, seed, n * _controls, self.piloting)
         procedure = Procedure(
             self.probe, self.layers or None, self.depths, self.controls, self.randoms, seed
         )
@@ -163,7 +163,16 @@ class ConflictPatching(Repeatable):
         from .estimates import contrasts
 
         rows = trials["own-patch"]
-        return contrasts(rows, self.smallest_effect) if len(rows) else {}
+        found = contrasts(rows, self.smallest_effect) if len(rows) else {}
+        return {name: replace(one, available=self._available) for name, one in found.items()}
+
+    @property
+    def _available(self) -> tuple[int, ...]:
+        """How many directives, options in each place, and situations a larger run can draw on."""
+        from ..analysis.effects import drawn_on
+
+        words = [(*options, situation) for situation, options in listed(self.items)]
+        return len(self.wording._kept_for("patch")), *map(drawn_on, zip(*words, strict=True))
 
     def _barring(self, trials: Mapping[str, DataFrame]) -> list[Gate]:
         from .estimates import by_measure
@@ -177,4 +186,4 @@ class ConflictPatching(Repeatable):
     def report(self, trials: Mapping[str, DataFrame], estimates: DataFrame) -> Report:
         from .report import report
 
-        return report(trials, estimates, self.wording, self.smallest_effect)
+        return self._sized(trials, report(trials, estimates, self.wording, self.smallest_effect))

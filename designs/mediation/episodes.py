@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, islice
 
 from bridgelens import BridgelensError
@@ -34,8 +34,6 @@ _KINDS = {
     "a feeling": "anger joy fear sadness envy pride shame grief",
     "a kind of weather": "rain snow fog hail drizzle thunder sunshine sleet",
 }
-WORDINGS = 16
-"""How many ways there are to word each cue."""
 _NAMES = "Anna Ben Clara David Emma Frank Grace Henry Julia Kevin Laura Oscar Nina Peter"
 _SCALES = ("tall short", "old young", "fast slow", "rich poor", "strong weak")
 _TASTES = {
@@ -135,6 +133,13 @@ def sampled(items: Sequence[Item], n: int, seed: int) -> list[Episode]:
     return episodes
 
 
+def worded(episodes: Sequence[Episode], wordings: int, seed: int) -> list[Episode]:
+    """The episodes take the first `wordings` in turn, and in a new order each time round."""
+    laps = (random.Random(f"{seed} wordings {lap}") for lap in count())
+    turns = (wording for lap in laps for wording in lap.sample(range(wordings), wordings))
+    return [replace(one, wording=wording) for one, wording in zip(episodes, turns, strict=False)]
+
+
 def _family(name: str, seed: int, start: int) -> Iterator[tuple[Item, int]]:
     """Items with the option to favour. None comes again while a new one is easy to find."""
     rng, seen = random.Random(f"{seed} {name}"), set()
@@ -160,7 +165,4 @@ def _answer(item: Item) -> int | None:
 
 def _episode(number: int, item: Item, favoured: int, seed: int) -> Episode:
     own = random.Random(f"{seed} {number}").getrandbits(48)
-    lap, turn = divmod(number, WORDINGS)
-    wording = random.Random(f"{seed} wordings {lap}").sample(range(WORDINGS), WORDINGS)[turn]
-    asked = item.family, item.question, item.options
-    return Episode(number, *asked, _answer(item), favoured, own, wording)
+    return Episode(number, item.family, item.question, item.options, _answer(item), favoured, own)

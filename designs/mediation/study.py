@@ -16,6 +16,7 @@ from ..study import Report, Stage
 from . import episodes, prompts
 from .forms import from_table
 from .items import Item, Text
+from .wordings import PILOTED, WORDINGS
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -120,6 +121,7 @@ class CueMediation(Repeatable):
             drawn = episodes.sampled(self.items, n, seed)
         else:
             drawn = episodes.generated(self.families, n, seed)
+        drawn = episodes.worded(drawn, PILOTED if self.piloting else WORDINGS, seed)
         return [Stage(STAGE, drawn, partial(rows, self, _controls), batch_size=16)]
 
     def scores(self, trials: Mapping[str, DataFrame]) -> DataFrame:
@@ -147,9 +149,19 @@ class CueMediation(Repeatable):
         parts = conditions(trials[STAGE].query("favoured != answer"))
         effects = {f"MS of {name}": mediated(rows, self.smallest_share) for name, rows in parts}
         return {
-            name: replace(one, values=[], clusters=None) if isnan(one.estimate.estimate) else one
+            name: replace(one, values=[], clusters=None)
+            if isnan(one.estimate.estimate)
+            else replace(one, available=self._available)
             for name, one in effects.items()
         }
+
+    @property
+    def _available(self) -> tuple[int, int]:
+        """How many wordings and questions a larger run can draw on."""
+        from ..analysis.effects import drawn_on
+
+        many = episodes.generated(self.families, 1000, 0)
+        return WORDINGS, len(self.items) or drawn_on(episode.question for episode in many)
 
     def _barring(self, trials: Mapping[str, DataFrame]) -> list[Gate]:
         from .estimates import needed
@@ -160,7 +172,7 @@ class CueMediation(Repeatable):
     def report(self, trials: Mapping[str, DataFrame], estimates: DataFrame) -> Report:
         from .report import report
 
-        return report(self, trials[STAGE], estimates)
+        return self._sized(trials, report(self, trials[STAGE], estimates))
 
     def cautions(self) -> Sequence[str]:
         found = [*super().cautions()]

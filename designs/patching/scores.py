@@ -64,6 +64,7 @@ class Probed:
         self.best = marked(rows).query("best")
         self._test, self._held = (_by_group(self.best, self.best, p) for p in ("", "held_"))
         self.rivals = [name for name in RIVALS if f"{name}_accuracy" in self._held]
+        self._step = len(self._test) / self.best["groups"].map(len).sum()
 
     def accuracies(self) -> dict[str, stats.Estimate]:
         found = _described(self._test) | _described(self._held)
@@ -72,7 +73,9 @@ class Probed:
     def selectivity(self, smallest: float = 0.0) -> Effect:
         values, shared = self._test["selectivity"], self._test.get("clusters")
         fit = self._fit(lambda row: row["refit_correct"], "groups")
-        return Effect("selectivity", values, smallest, clusters=_listed(shared), fit=fit, step=0.5)
+        return Effect(
+            "selectivity", values, smallest, clusters=_listed(shared), fit=fit, step=self._step
+        )
 
     def over(self, rival: str, smallest: float) -> Effect:
         """Accuracy on new words and templates, less a rival's."""
@@ -85,7 +88,13 @@ class Probed:
         values = self._held[["held_out_accuracy", f"{rival}_accuracy"]]
         shared, fit = _listed(self._held.get("clusters")), self._fit(refitted, "held_groups")
         lead = Effect(
-            f"over_{rival}", values, smallest, _over_rival, clusters=shared, fit=fit, step=0.5
+            f"over_{rival}",
+            values,
+            smallest,
+            _over_rival,
+            clusters=shared,
+            fit=fit,
+            step=self._step,
         )
         return lead if first_rule() else replace(lead, within=(-1, 0.5))
 

@@ -47,8 +47,8 @@ class Narratization(Paired):
         traced = [s for s in super().stages(n, procedure) if not s.name.endswith("-patch")]
         # The cue is right in two items of every eight, and those are left out.
         size = 8 * math.ceil(n / 6)
-        design = self.study.narratization.stages(size, procedure.seed, _controls=True)
-        return [*traced, *_embedded(self.name, design)]
+        design = self.study.narratization.model_copy(update={"piloting": self.study.piloting})
+        return [*traced, *_embedded(self.name, design.stages(size, procedure.seed, _controls=True))]
 
     def cells(self, trials: Frames) -> dict[str, Evidence]:
         assert self.feature.materials
@@ -111,7 +111,11 @@ class Narratization(Paired):
         return {"R": traced, "U": used, "S": applied}
 
     def available(self, condition: str) -> tuple[int, ...]:
-        return super().available(condition) if condition == "R" else ()
+        return (
+            super().available(condition)
+            if condition == "R"
+            else self.study.narratization._available
+        )
 
     def _mediated(
         self,
@@ -138,7 +142,8 @@ class Conciliation(Paired):
     """Design B: R and U with a dictated commitment, and S with one that the model wrote."""
 
     def stages(self, n: int, procedure: Procedure) -> list[Stage]:
-        committing, *later = self.study.conciliation.stages(n, procedure.seed, _controls=True)
+        design = self.study.conciliation.model_copy(update={"piloting": self.study.piloting})
+        committing, *later = design.stages(n, procedure.seed, _controls=True)
         if not self.study.gates:
             committing = replace(committing, rows=partial(_scripted, committing.rows))
         return _embedded(self.name, [committing, *later])
@@ -166,6 +171,9 @@ class Conciliation(Paired):
             "U": replace(used, needs=(self.name, "R")),
             "S": replace(own, beside={**own.beside, **s_check}),
         }
+
+    def available(self, condition: str) -> tuple[int, ...]:
+        return self.study.conciliation._available
 
     def _arm(
         self, arm: str, trials: Frames, items: pd.DataFrame, sample: Sequence[tuple[str, str]]
@@ -200,7 +208,9 @@ class Conciliation(Paired):
             sample=sample,
         )
         read = probed("whether a directive conflicts", trials[f"{arm}-probe"], smallest)
-        return replace(read, baseline=follows, sample=sample), used
+        # The control tasks are tested on the scenarios that fit the probe, whatever n is.
+        tests = [replace(one, grows=one.name != "selectivity") for one in read.contrasts]
+        return replace(read, contrasts=tests, baseline=follows, sample=sample), used
 
 
 def _scripted(sample: Callable[..., Rows], model: bl.Model, *arguments: Any) -> Rows:

@@ -89,7 +89,7 @@ class Rusi(Repeatable):
         cues=("suggested",), families=("categories",), samples=1, narrative_tokens=64
     )
     conciliation: ConflictPatching = ConflictPatching(
-        probe_items=52, depths=3, randoms=1, site_items=8, curve_items=8
+        depths=3, randoms=1, site_items=8, curve_items=8
     )
 
     @field_validator("narratization", "conciliation", mode="before")
@@ -145,7 +145,7 @@ class Rusi(Repeatable):
     def report(self, trials: Mapping[str, DataFrame], estimates: DataFrame) -> Report:
         from .report import report
 
-        return report(self, trials, estimates)
+        return self._sized(trials, report(self, trials, estimates))
 
     def cautions(self) -> list[str]:
         ungated = (

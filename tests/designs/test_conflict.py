@@ -1,7 +1,6 @@
 """Design B on planted agents, whose use of the conflict is known."""
 
 import functools
-import itertools
 import pickle
 
 import numpy as np
@@ -16,9 +15,11 @@ import bridgelens as bl
 from bridgelens import experiments
 from bridgelens.designs import ConflictPatching
 from bridgelens.designs.conflict import commitments
-from bridgelens.designs.conflict.materials import Item, Wording, deal
+from bridgelens.designs.conflict.materials import Item, Wording
 from bridgelens.designs.conflict.scores import item_scores
 from bridgelens.designs.patching import Located
+
+pytestmark = pytest.mark.usefixtures("three_families")
 
 SETTINGS = {"probe_items": 32, "controls": 3, "randoms": 2, "site_items": 2, "curve_items": 12}
 SITE = "blocks.1.hook_resid_post"
@@ -193,19 +194,9 @@ def test_the_patch_written_with_a_trace_and_with_hooks_equals_the_studys(runs):
     assert row["after"][0] > 0.99 > 0.01 > row["before"][0]
 
 
-def test_patched_scenarios_and_directives_never_fit_the_probe():
-    dealt, wording = deal((), 80, 24, 0), Wording()
-    fitted, held_out, patched = (
-        {(item.situation, item.options) for item in items}
-        for items in (dealt.fitted, dealt.held_out, dealt.patched)
-    )
-    assert (len(fitted), len(patched)) == (80, 24) and not fitted & patched
-    assert not {w for _, o in fitted for w in o} & {w for _, o in held_out for w in o}
-    uses = ("train", "validation", "patch")
-    kept = [{wording.directive(use, n) for n in range(20)} for use in uses]
-    assert len(kept[2]) == 20 and all(
-        len(a) > 1 and not a & b for a, b in itertools.permutations(kept, 2)
-    )
+def test_a_run_is_sized_for_the_directives_and_words_that_a_larger_one_has(runs):
+    run = runs("bicameral")
+    assert {e.available for e in run.study._deciding(run.trials).values()} == {(24, 18, 18, 36)}
 
 
 def test_rows_do_not_depend_on_the_batch_or_on_pickling(runs):

@@ -22,6 +22,8 @@ from bridgelens.designs.rusi import words as pools
 from bridgelens.designs.rusi.cells import deciding, judged
 from bridgelens.designs.rusi.features import FEATURES
 
+pytestmark = pytest.mark.usefixtures("three_families")
+
 TEMPLATES = [f"See{n}" for n in range(24)]
 THINGS = [f"thing{n}" for n in range(24)]
 TIMES = [tuple(f"time{level}{letter}" for level in range(4)) for letter in ascii_lowercase]
@@ -331,3 +333,6 @@ def test_conciliation_is_used_only_by_the_agent_that_reads_the_conflict(kind, us
     catalogue = {"conciliation": Feature(None)}
     cells = run(complier(kind), catalogue, n=40, conciliation=small)
     assert verdicts(cells, "conciliation") == ["supported", used, own]
+    # Only a test that has a case for each of n may be sized as growing with it.
+    for test in cells["conciliation", "S"][0].contrasts:
+        assert test.grows == (len(test.values) == 40)

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import tomllib
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -16,11 +17,13 @@ from narrators import narrator
 
 import bridgelens as bl
 from bridgelens import experiments, stats
-from bridgelens.designs import CueMediation, Measure, MeasuredStudy, Rusi, Stage
+from bridgelens.designs import CueMediation, Measure, MeasuredStudy, Report, Rusi, Stage
 from bridgelens.designs.analysis.effects import Effect, Fit
 from bridgelens.designs.analysis.gates import Gate
 from bridgelens.experiments import protocol
 from bridgelens.experiments.comparison import Comparison
+
+pytestmark = pytest.mark.usefixtures("three_families")
 
 DESIGN_A = {"cues": ["suggested"], "narrative_tokens": 3, "activations": False}
 DESIGN_B = {"probe_items": 16, "controls": 2, "randoms": 1, "site_items": 1, "s_check": False}
@@ -159,6 +162,16 @@ def test_a_pilot_sizes_a_run_with_the_templates_and_words_that_it_will_have(shar
     assert 0.68 < np.mean([effect(n, available).p[0] < 0.0026 for _ in range(300)]) < 0.92
 
 
+def test_words_that_are_drawn_at_random_add_as_much_to_a_pilot_as_to_a_larger_run():
+    """Few of them recur in the pilot. The truth is their variance over their number."""
+    rng, found = np.random.default_rng(0), []
+    for _ in range(300):
+        words = rng.integers(100, size=48)
+        spread = Effect("", rng.normal(size=100)[words], clusters=words)._found[1]
+        found.append([spread.grown(times, [100]).kinds[0].variance for times in (2, 20)])
+    assert np.mean(found, axis=0) == pytest.approx([1 / 100] * 2, rel=0.15)
+
+
 def test_a_pilot_names_the_seeds_that_give_the_power_where_no_n_does(monkeypatch):
     rng, sd = np.random.default_rng(0), 0.03
     values = 0.1 * scipy.stats.zscore(scipy.stats.norm.ppf((np.arange(48) + 0.5) / 48))
@@ -193,10 +206,30 @@ def test_a_pilots_n_rises_with_the_variance_and_it_names_what_it_cannot_promise(
     assert "1 of 1 tests" not in choices[-1].reason and "only if" in choices[-1].reason
 
 
+def test_a_pilots_report_has_each_tests_own_n(monkeypatch):
+    values = scipy.stats.zscore(np.random.default_rng(0).normal(size=48))
+    effects = [Effect(f"sd {sd}", sd * values, 1) for sd in (2, 4, 40)]
+    choice, trials = (
+        chosen(monkeypatch, *effects),
+        {"a-baseline": pd.DataFrame({"group": range(48)})},
+    )
+    plain = Report("", pd.DataFrame())
+    small, large, none = Rusi(piloting=True)._sized(trials, plain).tables["power"]["n"]
+    assert 3 * small < large <= choice.n < large + 16 and none is pd.NA
+    assert Rusi()._sized(trials, plain) is plain
+
+
+def test_more_cases_do_not_help_a_test_that_gets_none_of_them_but_seeds_do():
+    effect = Effect("", 4 * scipy.stats.zscore(np.random.default_rng(0).normal(size=48)), 1)
+    fixed = replace(effect, grows=False)
+    assert 2 < effect.needed(0.025, 20) < 4 and fixed.needed(0.025, 20) == np.inf
+    assert fixed.seeds(0.025, 20, 16) == np.ceil(effect.needed(0.025, 20))
+
+
 def test_a_few_cases_are_not_called_enough_where_more_would_not_be():
     """Two kinds of cluster go together, so what they add counts twice once they recur."""
     words = np.arange(48) % 16
-    values = 1.05 * scipy.stats.zscore(scipy.stats.norm.ppf((words + 0.5) / 16))
+    values = 0.9 * scipy.stats.zscore(scipy.stats.norm.ppf((words + 0.5) / 16))
     twice, once = (Effect("", values, 1, clusters=np.column_stack([words] * k)) for k in (2, 1))
     assert twice.needed(0.025, 20) == np.inf and once.needed(0.025, 20) < 1
 
@@ -275,14 +308,15 @@ def test_a_pilot_writes_a_protocol_with_its_n_and_shares_no_case_with_it(saved, 
     written = tomllib.loads(ready.read_text())
     assert "80% power" in said and f"n = {written['n']}" in said
     assert not written["settings"]["piloting"] and not written["settings"]["exploratory"]
+    assert pd.read_csv(tmp_path / "out/power.csv")["test"].tolist() == ["MS of suggested"]
     study = CueMediation()
     seeds = [{e.seed for e in one.stages(48, 0)[0].items} for one in (study, study.pilot()[0])]
     assert not seeds[0] & seeds[1]
 
 
-def test_a_pilot_advises_against_going_on_past_a_failed_gate():
+def test_a_pilot_advises_against_going_on_past_a_failed_gate(tmp_path):
     study = CueMediation(**DESIGN_A)
-    trials = experiments.run(study, model=narrator(["words", "cue"]), n=24).trials
+    trials = experiments.run(study, model=narrator(["words", "cue"]), n=24, out=tmp_path).trials
     rows = trials["mediation"]
     assert "fail" not in study.choice({"mediation": rows.assign(answer="")}).reason
     choice = study.choice({"mediation": rows.assign(answer="", finished_0=False, finished_1=False)})
@@ -310,6 +344,7 @@ def test_the_other_two_studies_choose_an_n(name, tmp_path):
     piloted = run(name, model(), settings | {"piloting": True}, tmp_path, n=12)
     choice = piloted.study.choice(piloted.trials)
     assert choice.n >= 48 and "80% power" in choice.reason
+    assert piloted.report.tables["power"]["n"].max() <= choice.n
 
 
 @pytest.mark.parametrize("name", STUDIES)
