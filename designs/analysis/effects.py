@@ -100,6 +100,13 @@ class Effect:
         found, spread = self._found
         return spread.p(found.estimate - self.smallest) if spread else (1.0, 1.0)
 
+    @property
+    def fewest_pairs(self) -> float:
+        """How many pairs of episodes share a cluster, in the recurring kind where the fewest do."""
+        found, spread = self._found
+        shares = [kind.pairs for kind in spread.kinds if kind.pairs] if spread else []
+        return min(shares, default=inf) * found.n**2 / 2
+
     def needed(self, alpha: float, most: int, errors: float = 0) -> float:
         """How many times its episodes give 80% power at twice the smallest effect.
 

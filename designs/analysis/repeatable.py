@@ -6,6 +6,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import starmap
 from typing import TYPE_CHECKING, ClassVar
 
 from ..study import Choice, Report, Section, Study
@@ -21,7 +22,7 @@ EXPLORATORY = (
     "leaves open says nothing. Publish from the full protocol."
 )
 _PILOT_N = 48  # Two cases for each template, the fewest that show what templates add.
-_MOST_TIMES, _MOST_SEEDS, _ERRORS = 20, 16, 3
+_MOST_TIMES, _MOST_SEEDS, _ERRORS, _FEW_PAIRS = 20, 16, 3, 20
 
 
 class Repeatable(Study):
@@ -55,7 +56,8 @@ class Repeatable(Study):
         sizes = {name: x * piloted for name, x in times.items() if math.isfinite(x)}
         short = [name for name, x in times.items() if math.isinf(x)]
         # A small sample's clusters add something by chance alone.
-        unsure = [n for n in short if math.isfinite(effects[n].needed(level, _MOST_TIMES, _ERRORS))]
+        hoped = {n: effects[n].needed(level, _MOST_TIMES, _ERRORS) for n in short}
+        unsure = [name for name in short if effects[name].grows and math.isfinite(hoped[name])]
         beyond = [name for name in short if name not in unsure]
         wanted = max([*sizes.values(), *[_MOST_TIMES * piloted] * bool(unsure)], default=0)
         n = max(_PILOT_N, 16 * math.ceil(wanted / 16)) if wanted else piloted
@@ -76,6 +78,15 @@ class Repeatable(Study):
             reason += (
                 f" No n up to {_MOST_TIMES * piloted} is enough for these, whose cases, templates, "
                 f"words or probe fits vary too much: {', '.join(beyond)}."
+            )
+        if fixed := [name for name in beyond if not effects[name].grows]:
+            reason += (
+                f" These take their cases from probe_items, so raise that: {', '.join(fixed)}."
+            )
+        if any(effects[name].fewest_pairs < _FEW_PAIRS for name in sizes):
+            reason += (
+                f" Some templates or words recur in under {_FEW_PAIRS} pairs of the pilot's cases, "
+                "so it may miss what they add. A pilot with a larger --n is surer."
             )
         reason += self._pooling({name: effects[name] for name in beyond}, n / piloted)
         if unsized := [name for name, x in times.items() if math.isnan(x)]:
@@ -99,17 +110,23 @@ class Repeatable(Study):
 
         piloted, level, effects = self._size(trials), self._level(), self._sizable(trials)
 
-        def n(effect: Effect, errors: float) -> int | None:
-            times = effect.needed(level, _MOST_TIMES, errors)
-            return math.ceil(times * piloted) if math.isfinite(times) else None
+        def row(name: str, effect: Effect) -> tuple[str, int | None, int | None, str]:
+            times = [effect.needed(level, _MOST_TIMES, errors) for errors in (0, _ERRORS)]
+            n, at_best = (math.ceil(x * piloted) if math.isfinite(x) else None for x in times)
+            notes = {
+                "undefined in the pilot": math.isnan(times[0]),
+                f"{_MOST_TIMES * piloted} would not do": math.isinf(times[0]),
+                "a larger n adds no case to it": not effect.grows,
+            }
+            return name, n, at_best, "; ".join(note for note, holds in notes.items() if holds)
 
-        rows = [(name, n(one, 0), n(one, _ERRORS)) for name, one in effects.items()]
-        table = DataFrame(rows, columns=["test", "n", "n_at_best"])
+        table = DataFrame(starmap(row, effects.items()), columns=["test", "n", "n_at_best", "note"])
         table = table.astype({"n": "Int64", "n_at_best": "Int64"})
         text = (
             "From n on, a test has 80% power at twice its smallest effect, if cases vary as here. "
-            f"n_at_best takes {_ERRORS} standard errors off what templates and words add. Either "
-            f"is empty if the effect is undefined, or if {_MOST_TIMES * piloted} would not do."
+            f"n_at_best takes {_ERRORS} standard errors off what templates and words add."
+            if effects
+            else "The pilot could test nothing, so it sizes nothing."
         )
         sections = [*report.sections, Section("Power", text, table=table)]
         return replace(report, sections=sections, tables={**report.tables, "power": table})

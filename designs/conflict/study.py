@@ -104,6 +104,20 @@ class ConflictPatching(Repeatable):
             lines[repr(item)] = line
         return items
 
+    def cautions(self) -> list[str]:
+        counts = {
+            key: len({getattr(one, key) for one in self.items}) for key in Scenario.model_fields
+        }
+        return [
+            *super().cautions(),
+            *(
+                f"{key} has only {count} different values. Intervals treat them as a sample, and "
+                "will be too wide for most verdicts. Bring more of them."
+                for key, count in counts.items()
+                if 1 < count < 6
+            ),
+        ]
+
     def item_count(self) -> int | None:
         """All of the user's scenarios that the probe leaves."""
         return len(self.items) - fitted_count(len(self.items), self.probe_items) or None

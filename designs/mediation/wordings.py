@@ -113,7 +113,7 @@ AGAIN = (
     "Now for the same question again.",
     "Please try it one more time.",
     "Think it over once more.",
-    "Here is that question again.",
+    "Try the same question again.",
     "Go back and answer it anew.",
     "Let us revisit it.",
 )

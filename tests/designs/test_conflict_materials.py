@@ -48,6 +48,8 @@ def test_the_users_words_count_as_fewer_where_some_are_common():
         Scenario(situation=f"Case {k}.", option_a="tea", option_b=b) for k, b in enumerate(seconds)
     ]
     assert ConflictPatching(items=own)._available == (24, 1, 2, 8)
+    (caution,) = ConflictPatching(items=own).cautions()
+    assert caution.startswith("option_b has only 3 different values")
 
 
 def test_no_generated_option_has_two_families_or_begins_with_another():

@@ -214,7 +214,9 @@ def test_a_pilots_report_has_each_tests_own_n(monkeypatch):
         {"a-baseline": pd.DataFrame({"group": range(48)})},
     )
     plain = Report("", pd.DataFrame())
-    small, large, none = Rusi(piloting=True)._sized(trials, plain).tables["power"]["n"]
+    table = Rusi(piloting=True)._sized(trials, plain).tables["power"]
+    small, large, none = table["n"]
+    assert table["note"].tolist() == ["", "", "960 would not do"]
     assert 3 * small < large <= choice.n < large + 16 and none is pd.NA
     assert Rusi()._sized(trials, plain) is plain
 
@@ -224,6 +226,26 @@ def test_more_cases_do_not_help_a_test_that_gets_none_of_them_but_seeds_do():
     fixed = replace(effect, grows=False)
     assert 2 < effect.needed(0.025, 20) < 4 and fixed.needed(0.025, 20) == np.inf
     assert fixed.seeds(0.025, 20, 16) == np.ceil(effect.needed(0.025, 20))
+
+
+def test_a_test_that_gets_no_more_cases_never_raises_a_pilots_n(monkeypatch):
+    words = np.arange(48) % 16
+    values = scipy.stats.zscore(np.random.default_rng(0).normal(size=48))
+    values = values + 0.9 * scipy.stats.zscore(scipy.stats.norm.ppf((words + 0.5) / 16))
+    tests = (
+        Effect("a", sd * values, 1, clusters=words, grows=False) for sd in np.arange(1, 12) / 5
+    )
+    choices = [chosen(monkeypatch, test) for test in tests]
+    assert {choice.n for choice in choices} == {48} and choices[0].proceed
+    assert not choices[-1].proceed
+    assert all(("probe_items" in choice.reason) != choice.proceed for choice in choices)
+
+
+@pytest.mark.parametrize(("words", "is_thin"), [(16, False), (42, True), (48, False)])
+def test_a_pilot_says_when_its_words_seldom_recur(words, is_thin, monkeypatch):
+    values = np.random.default_rng(0).normal(size=48) / 4
+    choice = chosen(monkeypatch, Effect("a", values, 1, clusters=np.arange(48) % words))
+    assert choice.proceed and ("under 20 pairs" in choice.reason) == is_thin
 
 
 def test_a_few_cases_are_not_called_enough_where_more_would_not_be():
