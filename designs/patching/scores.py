@@ -100,11 +100,12 @@ class Probed:
 
     def _fit(self, refitted: Callable[[Any], Any], groups: str) -> Fit:
         """`refitted` gives a seed's `[refit, episode]` effects, and `groups` names their column."""
-        if "refit_correct" not in self.best:
+        seeds = [row for row in self.best.to_dict("records") if len(row[groups])]
+        if "refit_correct" not in self.best or not seeds:
             return Fit()
         tables = (
             pd.DataFrame(np.transpose(refitted(row)), dtype=float).groupby(np.array(row[groups]))
-            for row in self.best.to_dict("records")
+            for row in seeds
         )
         return between([table.mean().to_numpy().T for table in tables])
 

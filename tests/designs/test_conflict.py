@@ -244,6 +244,18 @@ def test_the_users_own_scenarios_are_shared_between_the_probe_and_the_patch(tmp_
     assert measured(run.estimates).loc["BI", "estimate"] == pytest.approx(0.5, abs=0.02)
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_run_that_dropped_every_held_out_scenario_says_so_and_keeps_its_verdict(runs):
+    run = runs("conciliatory")
+    probes = run.trials["own-probe"].copy()
+    for name in probes.filter(regex="held_|words_correct|embeddings_correct"):
+        nested = name.startswith("refit_")
+        probes[name] = [[[]] * 8 if nested else [] for _ in probes.index]
+    found = measured(run.study.estimates(run.trials | {"own-probe": probes}))
+    assert found.loc["over_words", "note"] == "no episode has a value"
+    assert found.loc["BI", "verdict"] == "conciliatory"
+
+
 def test_a_model_that_never_commits_still_gets_a_report(tmp_path):
     settings = scenarios(tmp_path / "mine.csv", [(f"Case {n}.", "tea", "milk") for n in range(8)])
     run = experiments.run(
