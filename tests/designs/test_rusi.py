@@ -51,7 +51,7 @@ def model(tmp_path_factory):
     stock = tiny.hf("gpt2", vocab_size=len(tokenizer), tie_word_embeddings=False)
     with torch.no_grad():
         for block in stock.transformer.h:  # Sharp attention lets one token sway an answer.
-            block.attn.c_attn.weight *= 4
+            block.attn.c_attn.weight *= 5
     folder = tmp_path_factory.mktemp("model")
     stock.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
@@ -125,7 +125,7 @@ def test_a_feature_runs_singly_with_the_same_rows_and_is_gated(model, ungated, t
         f"metaphor-me-{s}" for s in ("baseline", "probe", "patch", "sham", "renamed")
     }
     for stage, rows in alone.items():
-        pd.testing.assert_frame_equal(rows, together[stage])
+        pd.testing.assert_frame_equal(rows, together[stage], atol=1e-5)  # Threads round unalike.
 
 
 def test_an_unknown_feature_lists_the_known_ones(model, tmp_path, capsys):
