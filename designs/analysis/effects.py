@@ -60,7 +60,7 @@ class Effect:
         clusters: The template and words of each episode, `[episode, kind]`.
         fit: What refitting its probe would change.
         within: The least and the most that it can be.
-        available: How many clusters of each kind a larger run can draw on, if more than here.
+        available: How many clusters of each kind a larger run can draw on, or else those here.
         step: What one more right answer adds to an episode's value, if that counts answers.
         grows: Whether a larger `n` adds episodes.
     """

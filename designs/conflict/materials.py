@@ -34,7 +34,7 @@ _DIRECTIVES = tuple(
 )
 FEWEST = 8
 """Scenarios that a user must bring."""
-_ENOUGH_TYPES = 50
+_FEWEST_FITTED = 50
 """These make a control task's 200 types. The probe gives up any others that `n` asks for."""
 
 
@@ -173,7 +173,7 @@ def deal(
     items = [Item(number, *scenario) for number, scenario in enumerate(listed(scenarios))]
     rng.shuffle(items)
     items = items if scenarios else _covering(items)
-    count = fitted_count(len(items), min(probe_items, max(len(items) - n, _ENOUGH_TYPES)))
+    count = fitted_count(len(items), min(probe_items, max(len(items) - n, _FEWEST_FITTED)))
     if count + n > len(items):
         raise BridgelensError(
             f"n is {n}, but {count} of the {len(items)} scenarios fit the probe, which leaves "

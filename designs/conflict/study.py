@@ -178,7 +178,8 @@ class ConflictPatching(Repeatable):
 
         rows = trials["own-patch"]
         found = contrasts(rows, self.smallest_effect) if len(rows) else {}
-        return {name: replace(one, available=self._available) for name, one in found.items()}
+        available = self._available
+        return {name: replace(one, available=available) for name, one in found.items()}
 
     @property
     def _available(self) -> tuple[int, ...]:

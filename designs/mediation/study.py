@@ -148,10 +148,11 @@ class CueMediation(Repeatable):
 
         parts = conditions(trials[STAGE].query("favoured != answer"))
         effects = {f"MS of {name}": mediated(rows, self.smallest_share) for name, rows in parts}
+        available = self._available
         return {
             name: replace(one, values=[], clusters=None)
             if isnan(one.estimate.estimate)
-            else replace(one, available=self._available)
+            else replace(one, available=available)
             for name, one in effects.items()
         }
 

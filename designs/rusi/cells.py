@@ -67,13 +67,11 @@ def deciding(study: Rusi, trials: Frames) -> dict[str, Effect]:
     """The contrasts of the cells that can be tested, with what a larger run can draw on."""
     cells, features = judged(study, trials), {tests.name: tests for tests in _tests(study)}
     verdicts = {key: verdict for key, (_, verdict) in cells.items()}
-    contrasts = {
-        (name, condition): [
-            replace(one, available=features[name].available(condition)) for one in cell.contrasts
-        ]
-        for (name, condition), (cell, _) in cells.items()
-        if name in features
-    }
+    contrasts = {}
+    for (name, condition), (cell, _) in cells.items():
+        if name in features:
+            available = features[name].available(condition)
+            contrasts[name, condition] = [replace(c, available=available) for c in cell.contrasts]
     contrasts[INTEGRATION] = integration.possible(study, trials, verdicts)
     return {
         f"{' '.join(key)} ({contrast.name})": contrast

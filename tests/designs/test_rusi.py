@@ -72,7 +72,11 @@ def table(folder):
 
 @pytest.fixture(scope="module")
 def ungated(model, tmp_path_factory):
-    return command(model, tmp_path_factory.mktemp("runs") / "ungated", "--no-gates")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # As in the tests, whose rows must round as these do.
+    out = command(model, tmp_path_factory.mktemp("runs") / "ungated", "--no-gates")
+    torch.set_num_threads(threads)
+    return out
 
 
 def test_verdicts_csv_has_a_row_for_each_cell(ungated):
@@ -125,7 +129,7 @@ def test_a_feature_runs_singly_with_the_same_rows_and_is_gated(model, ungated, t
         f"metaphor-me-{s}" for s in ("baseline", "probe", "patch", "sham", "renamed")
     }
     for stage, rows in alone.items():
-        pd.testing.assert_frame_equal(rows, together[stage], atol=1e-5)  # Threads round unalike.
+        pd.testing.assert_frame_equal(rows, together[stage])
 
 
 def test_an_unknown_feature_lists_the_known_ones(model, tmp_path, capsys):
