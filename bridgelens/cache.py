@@ -14,6 +14,7 @@ from torch import Tensor
 from transformer_lens import ActivationCache
 from transformer_lens.utilities import Slice
 
+from .engine.state.gradients import Gradients
 from .engine.state.memory import Kept
 from .engine.state.padding import padded
 from .errors import BridgelensError
@@ -76,6 +77,7 @@ class Cache(ActivationCache):
     def __init__(
         self,
         model: Model,
+        gradients: Gradients,
         ends: Sequence[int],
         recorded: Mapping[str, Sequence[Kept]],
         written: Collection[str],
@@ -86,7 +88,9 @@ class Cache(ActivationCache):
         activations, self.positions, self._ends = {}, {}, tuple(ends)
         for site in model._driver.sites.names:
             if site in recorded:
-                activations[site], self.positions[site] = padded(recorded[site], len(ends), site)
+                activations[site], self.positions[site] = padded(
+                    recorded[site], len(ends), site, model.device, gradients
+                )
         super().__init__(activations, model)
 
     @property

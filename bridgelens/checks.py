@@ -16,13 +16,15 @@ from .edges import Ablate, Edge, Hook, Inject, Mask, Patch, Record, Rewrite, Spl
 from .errors import BridgelensError
 from .graph import Graph
 from .model import Model
-from .models.driver import evaluating, without_user_hooks
+from .models.driver import evaluate, silence_user_hooks
+from .models.restoring import restoring
 from .models.sites import KINDS, kind_of, site_name
 from .self_check import comparable, relative_error, sample_ids, tolerance
 
 Comparison = tuple[Tensor, Tensor]
 
 
+@restoring
 def check(model: Model) -> DataFrame:
     """A table with the columns `check, status, error, reason`.
 
@@ -34,16 +36,16 @@ def check(model: Model) -> DataFrame:
         model: From `bl.load`.
     """
     lines: list[Line] = []
-    checks = _Checks(model)
-    with evaluating(model._module), without_user_hooks(model._module):
-        for name, against, compare in checks.all():
-            try:
-                error = relative_error(*compare())
-            except BridgelensError as refusal:
-                lines.append((name, "refused", None, str(refusal)))
-            else:
-                status = "exact" if error <= tolerance(model) else "failed"
-                lines.append((name, status, error, f"against {against}"))
+    evaluate(model._module)
+    silence_user_hooks(model._module)
+    for name, against, compare in _Checks(model).all():
+        try:
+            error = relative_error(*compare())
+        except BridgelensError as refusal:
+            lines.append((name, "refused", None, str(refusal)))
+        else:
+            status = "exact" if error <= tolerance(model) else "failed"
+            lines.append((name, status, error, f"against {against}"))
     return DataFrame([*lines, *chat_checks(model)], columns=["check", "status", "error", "reason"])
 
 

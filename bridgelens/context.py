@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any, Literal, cast, overload
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial, wraps
+from typing import Any, Literal, TypeVar, cast, overload
 
 import torch
 from jaxtyping import Float
@@ -18,6 +17,7 @@ from .engine.calls.schedule import upstream
 from .engine.inputs import encoding
 from .engine.inputs.taking_back import make_room
 from .engine.state.edge import Recorder
+from .engine.state.gradients import Gradients
 from .engine.state.memory import Agent, History, ids_of, length
 from .engine.state.selection import counted_back, first_input_end
 from .engine.state.state import State
@@ -25,9 +25,27 @@ from .errors import BridgelensError, integer, warn_of_nan
 from .generation import Generation, generation
 from .graph import Graph
 from .model import Model
+from .models.restoring import restoring, set_grad_enabled
 
 Scores = Float[Tensor, "rows choices"]
 Questions = Iterable[tuple[Any, Any]]
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _call(method: Method) -> Method:
+    """Leaves the models as they were found, and the context too if the call does not finish."""
+    restored = restoring(method)
+
+    @wraps(method)
+    def call(self: Context, *args: Any, **kwargs: Any) -> Any:
+        before = self._state
+        try:
+            return restored(self, *args, **kwargs)
+        except BaseException:
+            self._state = before
+            raise
+
+    return cast(Method, call)
 
 
 class Context:
@@ -40,10 +58,18 @@ class Context:
         graph: The edges that act in it. By default, none.
         grad: Whether scores, logits and recorded activations are differentiable in the tensors that
             the edges hold.
+        allow_other_weights: By default, a call is refused if the model's weights or adapters have
+            changed since the context was fed, or if an edge was trained on other weights. True
+            allows both.
     """
 
     def __init__(
-        self, model: Model | Mapping[str, Model], graph: Graph | None = None, *, grad: bool = False
+        self,
+        model: Model | Mapping[str, Model],
+        graph: Graph | None = None,
+        *,
+        grad: bool = False,
+        allow_other_weights: bool = False,
     ) -> None:
         for each in (model.values() or [model]) if isinstance(model, Mapping) else [model]:
             if not isinstance(each, Model):
@@ -53,6 +79,8 @@ class Context:
                 )
             each._catch_up()
         self._state = State.on(model, grad)
+        self._state.allow_other_weights = allow_other_weights
+        self._state.check_weights()
         self._enter(Graph() if graph is None else graph)
 
     def __repr__(self) -> str:
@@ -74,23 +102,35 @@ class Context:
 
     @property
     def graph(self) -> Graph:
-        return Graph(*(bound.entered for bound in self._state.edges))
+        return Graph(*(bound.edge for bound in self._state.edges))
 
-    def fork(self, graph: Graph | None = None, *, grad: bool | None = None) -> Context:
+    def fork(
+        self,
+        graph: Graph | None = None,
+        *,
+        grad: bool | None = None,
+        allow_other_weights: bool | None = None,
+    ) -> Context:
         """An independent branch that copies no memory, under `graph` or else the same graph.
 
         Args:
             graph: The branch's edges. One that is in both graphs keeps its state.
             grad: Whether it takes gradients from here on. By default, as this context does.
+            allow_other_weights: As for `Context`. By default, as in this context.
         """
-        fork = object.__new__(type(self))
-        fork._state = self._state.copy()
-        fork._state.grad = self._state.grad if grad is None else grad
-        fork._state.observers = self._state.observers.fork(fork._state.grad)
+        fork, state = object.__new__(type(self)), self._state.copy()
+        has_gradients = state.grad or state.gradients.parent
+        state.gradients = Gradients(state.gradients if has_gradients else None)
+        state.grad = state.grad if grad is None else grad
+        state.observers = state.observers.fork(state.grad)
+        if allow_other_weights is not None:
+            state.allow_other_weights = allow_other_weights
+        fork._state = state
         if graph is not None:
             fork._enter(graph)
         return fork
 
+    @_call
     def feed(
         self, inputs: Mapping[str, Any], *, label: str | None = None, alongside: Agents = ()
     ) -> None:
@@ -108,32 +148,39 @@ class Context:
             raise BridgelensError(
                 "feed takes inputs by agent name, as in ctx.feed({'A': 'Hello'})."
             )
-        with self._call() as state:
-            rows = {name: arguments.rows(state, name, given) for name, given in inputs.items()}
-            label = label if label == "generated" else arguments.label(label)
-            feeding.feed(state, rows, label, arguments.partners(state, alongside, inputs))
-            for name in rows:
-                audit.check_step(state, name)
-            state.rewrite()
+        state = self._begin()
+        rows = {name: arguments.rows(state, name, given) for name, given in inputs.items()}
+        label = label if label == "generated" else arguments.label(label)
+        feeding.feed(state, rows, label, arguments.partners(state, alongside, inputs))
+        for name in rows:
+            audit.check_sampling_loop(state, name, steps=2)
+        state.rewrite()
         self._state = state
 
+    @_call
     def logits(self, agent: str, input: Any = None) -> Float[Tensor, "rows *position vocab"]:
         """The agent's next-token logits, in float32. The context is unchanged.
 
         Args:
             agent: Its name.
             input: If given, the logits are those after each of its tokens, padded with zeros on
-                the right.
+                the right. Without it they are the logits after the last token that the agent
+                processed, which must have been under the present edges and hooks.
         """
         if input is not None:
             return self._read_out(readout.logits, agent, input)
-        held = self._state.agent(agent)
-        self._check_hooks(self._state, agent)
-        audit.check_result(self._state, agent, held.histories)
+        state = self._begin()
+        held = state.agent(agent)
+        self._check_hooks(state, agent)
+        audit.check_result(state, agent, held.histories)
+        audit.check_held_logits(state, agent)
+        audit.check_sampling_loop(state, agent, steps=1)
+        audit.check_upstream(state, agent)
         assert held.logits is not None
         warn_of_nan(held.logits, f"The logits of {agent!r}")
-        return held.logits.clone()
+        return state.gradients.watched(held.logits.clone())
 
+    @_call
     def logprobs(self, agent: str, input: Any) -> Float[Tensor, "rows position"]:
         """The log-probability of each token of an input. The context is unchanged.
 
@@ -154,6 +201,7 @@ class Context:
         """
         return [ids_of(history) for history in self._state.agent(agent).histories]
 
+    @_call
     def generate(
         self,
         *agents: str,
@@ -194,15 +242,15 @@ class Context:
             temperature, repetition_penalty, logits_processor, stop_strings, **cuts
         )
         logprobs: dict[str, list[Tensor]] = {}
-        with self._call() as state:
-            names = arguments.partners(state, agents, ())
-            seeds = arguments.seeds(state, seed)
-            stops = arguments.stops(state, names, stop)
-            decoder = decoding.Decoder(stops, sampler, seeds, logprobs)
-            state.start_clock()
-            self._check_hooks(state, names[0])
-            count = integer("max_tokens", max_tokens, least=0)
-            decoding.generate(state, names, count, decoder, arguments.label(label))
+        state = self._begin()
+        names = arguments.partners(state, agents, ())
+        seeds = arguments.seeds(state, seed)
+        stops = arguments.stops(state, names, stop)
+        decoder = decoding.Decoder(stops, sampler, seeds, logprobs)
+        state.start_clock()
+        self._check_hooks(state, names[0])
+        count = integer("max_tokens", max_tokens, least=0)
+        decoding.generate(state, names, count, decoder, arguments.label(label))
         self._state = state
         return {name: generation(state, name, logprobs.get(name, [])) for name in names}
 
@@ -240,6 +288,7 @@ class Context:
         """
         return self.score_many(agent, [(prompt, choices)], alongside=alongside, cache=cache)[0]
 
+    @_call
     def score_many(
         self, agent: str, questions: Questions, *, alongside: Agents = (), cache: bool = False
     ) -> list[Any]:
@@ -254,34 +303,32 @@ class Context:
         pairs = list(questions) if isinstance(questions, Iterable) else [questions]
         if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
             raise BridgelensError("score_many takes a list of (prompt, choices) pairs.")
-        with self._call() as state:
-            if any(feeding.continued(state, agent)):
-                state.agents.setdefault(agent, Agent.empty(state.rows))
-            held = len(state.agent(agent).histories[0])
-            prompts = [arguments.rows(state, "A prompt", prompt) for prompt, _ in pairs]
-            options = [
-                encoding.encode_choices(state.models[agent], choices) for _, choices in pairs
-            ]
-            state.spread(map(len, options), "A list of choices")
-            partners = arguments.partners(state, alongside, [agent])
-            state.start_clock()
-            self._check_hooks(state, agent)
-            # Prompts that take back the same tokens of the memory are scored together.
-            groups: dict[tuple[int, ...], tuple[State, dict[int, scoring.Question]]] = {}
-            for place, (prompt, choices) in enumerate(zip(prompts, options, strict=True)):
-                pieces = feeding.encode_rows(state, agent, prompt, None)
-                if (gone := tuple(piece.replaces for piece in pieces)) not in groups:
-                    groups[gone] = state.copy(), {}
-                    make_room(groups[gone][0], agent, pieces)
-                start, asked = groups[gone]
-                asked[place] = scoring.question(start, agent, pieces, choices)
-            results: dict[int, Any] = {}
-            for start, asked in groups.values():
-                answers = scoring.score(start, agent, list(asked.values()), partners, cache)
-                for (place, question), (scores, kept) in zip(asked.items(), answers, strict=True):
-                    warn_of_nan(scores, f"The scores of {agent!r}")
-                    recorded = cache and _cache(start, agent, question.histories, kept, held)
-                    results[place] = (scores, recorded) if cache else scores
+        state = self._begin()
+        if any(feeding.continued(state, agent)):
+            state.agents.setdefault(agent, Agent.empty(state.rows))
+        held = len(state.agent(agent).histories[0])
+        prompts = [arguments.rows(state, "A prompt", prompt) for prompt, _ in pairs]
+        options = [encoding.encode_choices(state.models[agent], choices) for _, choices in pairs]
+        state.spread(map(len, options), "A list of choices")
+        partners = arguments.partners(state, alongside, [agent])
+        state.start_clock()
+        self._check_hooks(state, agent)
+        # Prompts that take back the same tokens of the memory are scored together.
+        groups: dict[tuple[int, ...], tuple[State, dict[int, scoring.Question]]] = {}
+        for place, (prompt, choices) in enumerate(zip(prompts, options, strict=True)):
+            pieces = feeding.encode_rows(state, agent, prompt, None)
+            if (gone := tuple(piece.replaces for piece in pieces)) not in groups:
+                groups[gone] = state.copy(), {}
+                make_room(groups[gone][0], agent, pieces)
+            start, asked = groups[gone]
+            asked[place] = scoring.question(start, agent, pieces, choices)
+        results: dict[int, Any] = {}
+        for start, asked in groups.values():
+            answers = scoring.score(start, agent, list(asked.values()), partners, cache)
+            for (place, question), (scores, kept) in zip(asked.items(), answers, strict=True):
+                warn_of_nan(state.gradients.watched(scores), f"The scores of {agent!r}")
+                recorded = cache and _cache(start, agent, question.histories, kept, held)
+                results[place] = (scores, recorded) if cache else scores
         return [results[place] for place in range(len(pairs))]
 
     def cache(self, agent: str) -> Any:
@@ -338,27 +385,26 @@ class Context:
             self._state.rewrite()
 
     def _read_out(self, read: Callable[..., Tensor], agent: str, given: Any) -> Tensor:
-        with self._call() as state:
-            # A name that is new and that no edge knows is more likely a slip than a new agent.
-            if not isinstance(agent, str) or (
-                state.agents and agent not in {b.target for b in state.edges}
-            ):
-                state.agent(agent)
-            found = read(state, agent, arguments.rows(state, agent, given))
-            self._check_hooks(state, agent)
-        return found
+        state = self._begin()
+        # A name that is new and that no edge knows is more likely a slip than a new agent.
+        if not isinstance(agent, str) or (
+            state.agents and agent not in {b.target for b in state.edges}
+        ):
+            state.agent(agent)
+        found = read(state, agent, arguments.rows(state, agent, given))
+        self._check_hooks(state, agent)
+        return state.gradients.watched(found)
 
-    @contextmanager
-    def _call(self) -> Iterator[State]:
+    def _begin(self) -> State:
+        """Readies the models for a call, and returns a copy of the state for it to work on."""
         grad = self._state.grad and torch.is_grad_enabled()
-        with ExitStack() as stack:
-            for model in self._state.models:
-                stack.enter_context(cast(Model, model)._attached())
-            stack.enter_context(torch.set_grad_enabled(grad))
-            self._state.models.require_unchanged()
-            state = self._state.copy()
-            state.track()
-            yield state
+        for model in self._state.models:
+            cast(Model, model)._attach()
+        set_grad_enabled(grad)
+        state = self._state.copy()
+        state.call = object()
+        state.check_weights()
+        return state
 
     @staticmethod
     def _check_hooks(state: State, agent: str) -> None:
@@ -381,4 +427,4 @@ def _cache(
     audit.check_recorded(state, agent, histories)
     ends = [counted_back(-1, h, first_input_end(h, since) or length(h)) + 1 for h in histories]
     written = {site for name, site in state.written if name == agent}
-    return Cache(cast(Model, state.models[agent]), ends, recorded, written)
+    return Cache(cast(Model, state.models[agent]), state.gradients, ends, recorded, written)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -56,9 +57,24 @@ class Gather:
         return found if self._blank is None else found.index_fill_(0, self._blank.to(x.device), 0)
 
 
+@cache
+def has_float64(device: torch.device) -> bool:
+    """Apple's MPS has not."""
+    try:
+        torch.empty(1, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return False
+    return True
+
+
 def needs_gradient(*tensors: Tensor | None) -> bool:
     """Whether work on these must take a path that autograd can follow."""
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def with_gradient_of(rough: Tensor, exact: Tensor) -> Tensor:
+    """The values of `exact`, with the gradient of `rough`, which equals it but for rounding."""
+    return exact.detach() + (rough - rough.detach()) if needs_gradient(rough) else exact
 
 
 def cpu_features() -> Mapping[str, Any]:

@@ -13,6 +13,7 @@ from .edges.translating import Entries, unrotated
 from .engine.calls import feeding
 from .engine.state.state import State
 from .model import Model
+from .models.restoring import restoring
 
 Memory = Float[Tensor, "token layer entry"]
 """Each token's keys and values in a layer, side by side."""
@@ -32,13 +33,14 @@ def batches(sizes: Sequence[int]) -> Iterator[list[int]]:
     yield batch
 
 
+@restoring
 def memories_of(model: Model, rows: list[list[int]]) -> list[Memory]:
     state = State.on(model)
     state.spread([len(rows)], "The texts")
-    with model._attached(), torch.no_grad():
-        feeding.feed(state, {"A": rows}, None, ())
-        segments = state.agents["A"].segments
-        tokens = torch.cat([side_by_side(*unrotated(model, segment)) for segment in segments])
+    model._attach()
+    feeding.feed(state, {"A": rows}, None, ())
+    segments = state.agents["A"].segments
+    tokens = torch.cat([side_by_side(*unrotated(model, segment)) for segment in segments])
     owners = np.concatenate([np.nonzero(segment.index >= 0)[0] for segment in segments])
     return list(tokens[np.argsort(owners, stable=True)].split([*map(len, rows)]))
 

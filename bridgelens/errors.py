@@ -54,7 +54,7 @@ def warn_of_nan(values: Any, what: str) -> None:
             f"{what} hold NaN in {count} of {len(values)} rows. Lower the gain or weight of the "
             "edges, check what any hook returns, or load the model in float32.",
             RuntimeWarning,
-            stacklevel=3,
+            stacklevel=5,
         )
 
 

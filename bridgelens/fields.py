@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .errors import BridgelensError, integer, number
 from .positions import frozen_positions
-from .values import as_list, frozen_tensor
+from .values import as_list, held_tensor, whole
 
 Indices = int | Sequence[int] | None
 Transform = Callable[[Tensor], Tensor]
@@ -48,21 +48,21 @@ def _transform(name: str, value: object) -> object:
 def _subspace(name: str, value: object) -> Tensor | None:
     if value is None:
         return None
-    basis = torch.atleast_2d(frozen_tensor(name, value, 1, 2)).cpu()
-    if not basis.any():
+    basis = held_tensor(name, value, 1, 2)
+    if not whole(basis).any():
         raise BridgelensError(f"{name} is all zeros and spans nothing. Give directions as rows.")
-    return basis
-
-
-def _number_or_tensor(name: str, value: Any, *ranks: int) -> float | Tensor:
-    is_many = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
-    return frozen_tensor(name, value, *ranks) if is_many else number(name, value)
+    return basis if _is_reference(basis) else torch.atleast_2d(basis)
 
 
 def _weight(name: str, value: Any) -> float | Tensor:
-    weight = _number_or_tensor(name, value, 2)
-    number(name, weight.min() if isinstance(weight, Tensor) else weight, least=0)
-    return weight
+    weight = held_tensor(name, value, 0, 2)
+    number(name, weight if isinstance(weight, float) else whole(weight).min(), least=0)
+    # Each pass asks whether a link is on, and should not wait for a device to find out.
+    return weight if isinstance(weight, float) or _is_reference(weight) else weight.cpu()
+
+
+def _is_reference(held: Tensor | tuple[Tensor, ...]) -> bool:
+    return isinstance(held, tuple) or held.requires_grad
 
 
 CHECKS: dict[str, Check] = {
@@ -70,10 +70,10 @@ CHECKS: dict[str, Check] = {
     **dict.fromkeys(("positions", "source_positions", "span"), frozen_positions),
     **dict.fromkeys(("layers", "heads", "units"), _indices),
     **dict.fromkeys(("weight", "live_weight"), _weight),
-    "gain": number,
+    "gain": lambda name, value: held_tensor(name, value, 0),
     "offset": integer,
-    "vector": lambda name, value: frozen_tensor(name, value, 1, 2, 3, 4),
-    "to": lambda name, value: _number_or_tensor(name, value, 1, 2, 3, 4),
+    "vector": lambda name, value: held_tensor(name, value, 1, 2, 3, 4),
+    "to": lambda name, value: held_tensor(name, value, 0, 1, 2, 3, 4),
     "source_site": lambda name, value: value if value is None else quoted(name, value),
     "subspace": _subspace,
     "fn": _function,

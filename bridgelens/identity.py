@@ -13,7 +13,7 @@ import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from enum import Enum
 from functools import lru_cache
@@ -57,10 +57,11 @@ def digest(value: Any, *contents: bytes) -> str:
     return hashed.hexdigest()
 
 
-def object_digest(holder: object) -> str:
+def object_digest(holder: object, summary: Callable[[Any], Any] = lambda value: value) -> str:
     """A hash of what an object does: its code, and every value that the code can reach.
 
-    Code of other packages than the holder's counts by its name.
+    Code of other packages than the holder's counts by its name. `summary` may put something simpler
+    in the place of any object.
     """
     import torch
 
@@ -76,7 +77,9 @@ def object_digest(holder: object) -> str:
         if id(value) not in known:
             known[id(value)] = value, "a cycle"
             found = (
-                value if isinstance(value, bytes) else repr([*map(hashed, parts(value))]).encode()
+                value
+                if isinstance(value, bytes)
+                else repr([*map(hashed, parts(summary(value)))]).encode()
             )
             known[id(value)] = value, hashlib.sha256(found).hexdigest()
         return known[id(value)][1]

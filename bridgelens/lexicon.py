@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .model import Model
 from .models.driver import Scoring, Tap, Tokens
+from .models.restoring import restoring
 
 _BATCH = 256  # Tokens at a time, each of which is compared with a whole vocabulary.
 _VALUES = "blocks.0.attn.hook_v"
@@ -41,14 +42,15 @@ class _FirstLayer(Tap):
         return nullcontext()
 
 
+@restoring
 def first_values(model: Model) -> Float[Tensor, "vocab value"]:
     """Each token's values in layer 0, where no context is mixed in yet."""
     ids = torch.arange(model._vocabulary, device=model.device)
     taps = [_FirstLayer(some, min(_POSITION, model._limit - 1)) for some in ids.split(4096)]
-    with model._attached():
-        for tap in taps:
-            with suppress(_Heard):
-                model._driver.run(tap)
+    model._attach()
+    for tap in taps:
+        with suppress(_Heard):
+            model._driver.run(tap)
     return torch.cat([tap.values for tap in taps])
 
 

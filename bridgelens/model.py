@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,9 +11,10 @@ from .engine.inputs.encoding import encode
 from .engine.passes.interleaving import may_wait
 from .engine.state.memory import History, ids_of, length, truncated
 from .errors import BridgelensError
-from .models.driver import LOCK, user_hooks
-from .models.fingerprint import switches
-from .models.loaded import Loaded
+from .models.driver import user_hooks
+from .models.fingerprint import active_settings, switches, weights_version
+from .models.loaded import LOADED_MODULES, Loaded
+from .models.restoring import lock_models, restoring
 from .self_check import checked_bridge, examine
 
 
@@ -41,6 +40,7 @@ class Model(Loaded):
         self._twin: tuple[Any, object] | None = None
         """The bridge that was built on the weights, and the model's state at the time."""
         self._catch_up()
+        self._version_at_load = self._version
 
     def tokenize(self, *inputs: Any) -> list[int]:
         """The ids that one row of an agent holds once it is fed these inputs in turn.
@@ -71,6 +71,7 @@ class Model(Loaded):
         state = switches(self._module), [weight.data_ptr() for weight in self._module.parameters()]
         if self._twin is None or self._twin[1] != state:
             self._twin = checked_bridge(self), state
+            LOADED_MODULES.update([self._twin[0], self._twin[0].original_model])
         return self._twin[0]
 
     def _untrained(self, seed: int) -> Model:
@@ -87,24 +88,23 @@ class Model(Loaded):
         twin.usage = self.usage
         return twin._prompted(self._template.variables, self.date)
 
-    @contextmanager
-    def _attached(self) -> Iterator[None]:
-        """Readies the model for a call."""
+    def _attach(self) -> None:
+        """Readies the model for a call, until the caller ends."""
         self._catch_up()
         if self._twin and user_hooks(self._twin[0]):
             raise BridgelensError(
                 "model.bridge() carries a hook, which only the bridge's own calls would run. Take "
                 "it off with reset_hooks(), and add it to ctx.hooks(agent) or as a bl.Hook edge."
             )
-        with nullcontext() if may_wait(self) else self._driver.attached():
-            yield
+        if not may_wait(self):
+            self._driver.attach()
 
+    @restoring
     def _catch_up(self) -> None:
         """Runs the self-check, at first and whenever the model's modules or config change."""
-        config = self._module.config.get_text_config()
-        with LOCK:
-            settings = {name: value for name, value in vars(config).items() if name[0] != "_"}
-            now = [settings, self._vocabulary, *self._root.modules()]
-            if now != self._checked:
-                examine(self)
-                self._checked = [copy.deepcopy(settings), *now[1:]]
+        lock_models()
+        settings, parts = active_settings(self._module.config), list(self._root.modules())
+        if [settings, self._vocabulary, parts] != self._checked:
+            examine(self)
+            self._checked = [copy.deepcopy(settings), self._vocabulary, parts]
+        self._version = self._checked[0], weights_version(parts)

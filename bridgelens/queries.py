@@ -13,6 +13,7 @@ from .errors import BridgelensError
 from .model import Model
 from .models.driver import Scoring, Tap, Tokens
 from .models.native import NativeDriver
+from .models.restoring import restoring
 
 Queries = Float[Tensor, "token layer head d"]
 
@@ -45,13 +46,14 @@ class _Listening(Tap):
         return kernel.attend(q, reading, scoring)[0].transpose(1, 2).flatten(0, 1)
 
 
+@restoring
 def queries_of(model: Model, rows: Sequence[list[int]]) -> list[Queries]:
     """Unrotated and scaled, so that the product with a key at the same position is its score."""
     if not isinstance(model._driver, NativeDriver):
         raise BridgelensError("A bridge keeps its queries to itself. Load the model by its name.")
     tap = _Listening(model, rows)
-    with model._attached():
-        model._driver.run(tap)
+    model._attach()
+    model._driver.run(tap)
     queries = torch.stack(model._rotation.turned(tap.heard, -tap.positions)).permute(1, 3, 0, 2, 4)
     return [some[: len(ids)] for some, ids in zip(queries, rows, strict=True)]
 

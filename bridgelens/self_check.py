@@ -20,11 +20,12 @@ from .engine.state.state import State
 from .errors import BridgelensError
 from .models.anatomy import require_plain_layers
 from .models.bridged import BridgeDriver, build_bridge
-from .models.driver import evaluating, without_user_hooks
+from .models.driver import evaluate, silence_user_hooks
 from .models.fingerprint import offloaded, switches
 from .models.loaded import Loaded, Usage
 from .models.native import NativeDriver
 from .models.reach import context_limit, narrow_windows
+from .models.restoring import restoring
 from .models.rotation import Rotation
 from .models.sites import EMBED, POS_EMBED, site_name
 
@@ -57,18 +58,22 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
     return float((found - expected).norm() / expected.norm().clamp(min=1e-12))
 
 
+@restoring
 def examine(model: Loaded) -> None:
     """Finds out how to run a model. One that fails its self-check is refused."""
     module, is_bridge = model._module, model._root is not model._module
     trial = copy.copy(model)
     trial.usage = Usage()
-    with refusing(model.name), evaluating(model._root), without_user_hooks(model._root):
+    evaluate(model._root)
+    silence_user_hooks(model._root)
+    with refusing(model.name):
         require_plain_layers(module.config)
         ids = sample_ids(model)
         trial._driver = BridgeDriver(model._root) if is_bridge else NativeDriver(module, ids)
         trial._limit = context_limit(module.config.get_text_config())
-        with narrow_windows(trial._driver, ids):
-            _self_check(trial, ids)
+        windows = narrow_windows(trial._driver, ids)
+        _self_check(trial, ids)
+    trial._driver.windows = windows
     vars(model).update(vars(trial), usage=model.usage)
 
 
@@ -87,6 +92,7 @@ def refusing(name: str) -> Iterator[None]:
         ) from error
 
 
+@restoring
 def checked_bridge(model: Loaded) -> Any:
     """A TransformerLens bridge on the model's weights, if it computes what the model does."""
     module, cannot = model._module, f"TransformerLens cannot bridge {model.name}"
@@ -100,8 +106,9 @@ def checked_bridge(model: Loaded) -> Any:
     ids = sample_ids(model)
     try:
         bridge = build_bridge(module, model.tokenizer, model.name)
-        with evaluating(module), without_user_hooks(module):
-            found, expected = bridge(ids), model._driver.reference(ids)
+        evaluate(module)
+        silence_user_hooks(module)
+        found, expected = bridge(ids), model._driver.reference(ids)
     except torch.OutOfMemoryError:
         raise
     except (ImportError, *_FAULTS) as error:
@@ -113,6 +120,7 @@ def checked_bridge(model: Loaded) -> Any:
     return bridge
 
 
+@restoring
 def _self_check(model: Loaded, ids: Int[Tensor, "1 position"]) -> None:
     """Compares cached logits with the model's own, and the sites with their names.
 
@@ -121,9 +129,9 @@ def _self_check(model: Loaded, ids: Int[Tensor, "1 position"]) -> None:
     expected = model._driver.reference(ids)[0, -1]
     state = replace(State.on(model), rows=2)
     state.agents["A"] = replace(Agent.empty(2), next_position=np.array([0, _OFFSET]))
-    with model._driver.attached():
-        for part in (ids[0, :-1], ids[0, -1:]):
-            feeding.feed(state, {"A": [part]}, None, ())
+    model._driver.attach()
+    for part in (ids[0, :-1], ids[0, -1:]):
+        feeding.feed(state, {"A": [part]}, None, ())
     agent = state.agents["A"]
     assert agent.logits is not None
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import fields
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save as serialise
-from torch import Tensor, nn
+from torch import Tensor
 
 from .edges import KINDS, Edge
 from .edges.stored import Stored
@@ -58,15 +57,12 @@ def encoded(edges: Sequence[Edge]) -> tuple[dict[str, Tensor], dict[str, str]]:
             "in code."
         )
 
-    document = {"format": FORMAT, "edges": [encode(edge._current(), edge) for edge in edges]}
+    document = {"format": FORMAT, "edges": [encode(edge, edge) for edge in edges]}
     return tensors, {_KEY: json.dumps(document)}
 
 
 def _parts(value: Any) -> dict[str, Any]:
-    if isinstance(value, nn.Module):
-        return cast(Any, value)._fields()
-    parts = {field.name: getattr(value, field.name) for field in fields(value)}
-    return parts | ({"fits": value._fits} if getattr(value, "_fits", ()) else {})
+    return value._fields() | ({"fits": value._fits} if getattr(value, "_fits", ()) else {})
 
 
 def load(path: Path) -> list[Edge]:

@@ -18,6 +18,7 @@ from .engine.passes.branching import Branch, Branching
 from .errors import BridgelensError, is_integer, warn_of_nan
 from .graph import Graph
 from .model import Model
+from .models.restoring import restoring
 from .models.sites import site_name
 from .values import as_list
 
@@ -30,6 +31,7 @@ _TOKENS, _LOGITS = 8192, 2**27
 """The most that one pass holds."""
 
 
+@restoring
 def sweep(
     model: Model,
     clean: Any,
@@ -68,22 +70,20 @@ def sweep(
     cells = [(layer, column) for layer in range(model.n_layers) for column in range(first, width)]
 
     values = np.zeros((model.n_layers, width))
-    with model._attached():
-        runs = _packed if model._branches and not model._driver.plain else _in_turn
-        found = runs(start, pairs, site, by == "head", cells)
-        for batch, (low, high, *patched) in (
-            (b, list(map(measure, logits))) for b, logits in found
-        ):
-            if np.isnan(high - low):
-                raise BridgelensError(
-                    "The metric is NaN with no patch. Check it, or load the model in float32."
-                )
-            if not abs(high - low) > 1e-6 * max(abs(high), abs(low)):
-                raise BridgelensError(
-                    f"The metric is {high:.4g} on the clean prompts and {low:.4g} on the corrupted "
-                    "ones, so there is no difference to restore. Check the prompts and answers."
-                )
-            values[*zip(*batch, strict=True)] = (np.array(patched) - low) / (high - low)
+    model._attach()
+    runs = _packed if model._branches and not model._driver.plain else _in_turn
+    found = runs(start, pairs, site, by == "head", cells)
+    for batch, (low, high, *patched) in ((b, list(map(measure, logits))) for b, logits in found):
+        if np.isnan(high - low):
+            raise BridgelensError(
+                "The metric is NaN with no patch. Check it, or load the model in float32."
+            )
+        if not abs(high - low) > 1e-6 * max(abs(high), abs(low)):
+            raise BridgelensError(
+                f"The metric is {high:.4g} on the clean prompts and {low:.4g} on the corrupted "
+                "ones, so there is no difference to restore. Check the prompts and answers."
+            )
+        values[*zip(*batch, strict=True)] = (np.array(patched) - low) / (high - low)
     warn_of_nan(values, "The sweep's results")
     grid = DataFrame(values, RangeIndex(model.n_layers, name="layer"), RangeIndex(width, name=by))
     grid.attrs = {"site": site, "clean": high, "corrupted": low}

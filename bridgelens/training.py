@@ -5,10 +5,13 @@ from __future__ import annotations
 import copy
 import json
 import math
+import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -24,12 +27,16 @@ from . import storage
 from .context import Context
 from .errors import BridgelensError, integer, number
 from .graph import Graph
+from .identity import object_digest
 from .model import Model
+from .models.loaded import same_weights
 from .progress import tracked
-from .values import Value
+from .trainable import Trainable
+from .values import show
 from .writing import write_whole
 
-_FORMAT = 1
+_FORMAT = 2
+"""Format 1 has no description of the edges and no hashes of the batches."""
 _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 
 
@@ -63,7 +70,8 @@ def train(
 ) -> Training:
     """Trains, by Adam, all that the graph's edges hold and that requires gradients.
 
-    They are left as they were at the lowest held-out loss.
+    They are left as they were at the lowest held-out loss. A model's own parameters never change,
+    even if an edge holds one of them or a tensor that is computed from one.
 
     Args:
         model: As for `Context`.
@@ -90,6 +98,8 @@ def train(
     run.settings |= {"steps": steps, "rate": rate, "check_every": every}
     run.settings["clip"] = None if clip is None else number("clip", clip, least=0)
     file = None if path is None else Path(path)
+    if file:
+        run.describe()
     if file and file.exists():
         run.resume(file)
     else:
@@ -137,19 +147,21 @@ class _Run:
                 "bl.Graph(bl.Splice('B', 'A', transform=translator))."
             )
         bounds = Context(model, first, grad=True)._state.edges
-        held = [list(_trainable(edge)) for edge in first]
-        tensors = [x for parts in held for x in parts if isinstance(x, Tensor)]
+        self._first, self._trainable = first, Trainable()
+        held = list(map(self._trainable.tensors, first))
+        tensors = [x for parts in held for x in parts]
         if not callable(graph) and not all(x.is_leaf for x in tensors):
             raise BridgelensError(
                 "An edge holds a tensor that is computed from another, and would not follow it. "
                 "Give a function that makes the graph, as in lambda: bl.Graph(...)."
             )
-        self._modules = [x for parts in held for x in parts if isinstance(x, nn.Module)]
-        self._parameters = list(dict.fromkeys(leaf for x in tensors for leaf in _leaves(x)))
+        self._modules = self._trainable.modules(first.edges)
+        leaves = (leaf for x in tensors for leaf in self._trainable.leaves(x))
+        self._parameters = list(dict.fromkeys(leaves))
         if not self._parameters:
             raise BridgelensError(
                 "Nothing in the graph requires gradients. Make a tensor with requires_grad=True, "
-                "or give a torch module as a transform."
+                "or give a torch module as a transform. A model's own weights are never trained."
             )
         if any(x.itemsize < 4 for x in self._parameters):
             raise BridgelensError(
@@ -160,6 +172,11 @@ class _Run:
             (bound.model._identity, bound.source_model._identity) if parts else ()
             for bound, parts in zip(bounds, held, strict=True)
         ]
+        is_rounded = any(
+            b.model.dtype.itemsize < 4 or b.source_model.dtype.itemsize < 4 for b in bounds
+        )
+        self._tolerance = 1e-2 if is_rounded else 1e-4
+        """How far another machine's rounding may move a loss."""
         self._optimiser = torch.optim.Adam(self._parameters)
         self.best: list[Tensor] = []
         self.losses: list[tuple[int, float, float]] = []
@@ -170,10 +187,24 @@ class _Run:
             "seed": seed,
         }
 
+    def describe(self) -> None:
+        """Adds to the settings what a file must match to be resumed."""
+        steps = range(min(self.settings["steps"], len(self._batches)))
+        self.settings |= {
+            "training batches": object_digest([*map(self._batch, steps)], _summary),
+            "held-out batches": object_digest([*self._held_out], _summary),
+            "edges": [type(edge).__name__ for edge in self._first],
+        }
+        self.settings |= _described(self._first, lambda part: not self._trainable.tensors(part))
+
+    def _batch(self, step: int) -> Any:
+        round_, place = divmod(step, len(self._batches))
+        return self._batches[_order(self._seed, round_, len(self._batches))[place]]
+
     def _measured(self, batch: Any, *stream: int) -> Tensor:
         """With a `stream` of its own, it is a training step's."""
         for module in self._modules:
-            module.train(bool(stream))
+            module.training = bool(stream)
         devices = range(torch.cuda.device_count())
         with torch.random.fork_rng(devices), torch.set_grad_enabled(bool(stream)):
             torch.manual_seed(int(np.random.default_rng([self._seed, *stream]).integers(2**63)))
@@ -186,9 +217,7 @@ class _Run:
         return mean
 
     def step(self, step: int, rate: float) -> float:
-        round_, place = divmod(step, len(self._batches))
-        order = np.random.default_rng([self._seed, round_]).permutation(len(self._batches))
-        found = self._measured(self._batches[order[place]], step + 1)
+        found = self._measured(self._batch(step), step + 1)
         self._optimiser.zero_grad()
         if found.requires_grad:
             found.backward(inputs=self._parameters)
@@ -220,7 +249,7 @@ class _Run:
                 parameter.copy_(value)
 
     def kept(self) -> Graph:
-        edges = copy.deepcopy([edge._current(grad=True) for edge in self._make()])
+        edges = copy.deepcopy(self._make().edges)
         for edge, fits in zip(edges, self._fits, strict=True):
             vars(edge)["_fits"] = fits or edge._fits
         return Graph(*edges)
@@ -249,20 +278,31 @@ class _Run:
             with safe_open(file, "pt") as opened:
                 state = json.loads(opened.metadata()[storage.TRAINING])
                 tensors = {name: opened.get_tensor(name).clone() for name in opened.keys()}  # noqa: SIM118
-            stored = state["settings"] if state["format"] == _FORMAT else {}
+            stored, version = state["settings"], state["format"]
         except (OSError, SafetensorError, LookupError, TypeError, ValueError):
             raise BridgelensError(f"{file} is not from bl.train. Give another path.") from None
-        changed = [name for name, value in self.settings.items() if stored.get(name) != value]
+        if version not in (1, _FORMAT):
+            raise BridgelensError(f"{file} is from a later bridgelens. Upgrade to resume it.")
+        if version == 1:
+            with suppress(BridgelensError):  # A graph with functions is not in the file.
+                stored |= _described(Graph.load(file), lambda part: True)
+            stored = self.settings | stored
+        changed = [
+            f"{name} ({stored.get(name)} there, {value} here)" if " of edge " in name else name
+            for name, value in self.settings.items()
+            if not _agree(name, value, stored.get(name))
+        ]
         places, before = (
             range(len(self._parameters)),
             [x.detach().clone() for x in self._parameters],
         )
         if not changed:
-            # Code and data have no hash, but they show in the losses.
+            # Code and constant tensors have no hash, but they show in the losses.
             self.put([tensors[f"now.{place}"] for place in places])
             found = self._held_out_loss(), self._measured(self._batches[0]).item()
-            if not np.allclose(found, (state["losses"][-1][2], state["first"]), 0.01, 1e-4):
-                changed.append("losses, so that the graph, the loss or the batches have changed")
+            expected = state["losses"][-1][2], state["first"]
+            if not np.allclose(found, expected, self._tolerance, self._tolerance / 100):
+                changed.append("losses, so the loss function, a tensor or the batches have changed")
         if changed:
             self.put(before)
             raise BridgelensError(
@@ -279,25 +319,36 @@ class _Run:
         self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": moments})
 
 
-def _trainable(value: Any) -> Iterator[Tensor | nn.Module]:
-    """The tensors that require gradients within an edge, and the modules that hold any."""
-    if isinstance(value, Tensor) and value.requires_grad:
-        yield value
-    elif isinstance(value, nn.Module) and (own := list(_trainable([*value.parameters()]))):
-        yield from (value, *own)
-    elif isinstance(value, Value):
-        yield from _trainable([*value._originals.values(), *vars(value).values()])
-    elif isinstance(value, list | tuple):
-        for part in value:
-            yield from _trainable(part)
+@lru_cache(maxsize=1)
+def _order(seed: int, round_: int, count: int) -> list[int]:
+    return np.random.default_rng([seed, round_]).permutation(count).tolist()
 
 
-def _leaves(x: Tensor) -> Iterator[Tensor]:
-    """The user's own tensors, from which `x` is computed."""
-    if x.is_leaf:
-        yield x
-    nodes: list[Any] = [x.grad_fn] * (not x.is_leaf)
-    for node in nodes:
-        if hasattr(node, "variable"):
-            yield node.variable
-        nodes += [before for before, _ in node.next_functions if before and before not in nodes]
+def _described(graph: Graph, is_wanted: Callable[[object], bool]) -> dict[str, str]:
+    return {
+        f"{name} of edge {place}": re.sub(r" at 0x\w+", "", show(part))
+        for place, edge in enumerate(graph)
+        for name, part in edge._fields().items()
+        if is_wanted(part)
+    }
+
+
+def _summary(value: Any) -> Any:
+    """What counts of an object in a batch. The models and the trained tensors are checked apart."""
+    if isinstance(value, Context):
+        agents = value._state.agents.items()
+        return [
+            {name: agent.histories for name, agent in agents},
+            _described(value.graph, _is_fixed),
+        ]
+    return [] if isinstance(value, Model) or not _is_fixed(value) else value
+
+
+def _is_fixed(value: object) -> bool:
+    return not (isinstance(value, Tensor) and value.requires_grad)
+
+
+def _agree(name: str, ours: Any, stored: Any) -> bool:
+    if name == "models" and [*map(len, ours)] == [*map(len, stored)]:
+        return all(map(same_weights, chain(*ours), chain(*stored)))
+    return ours == stored

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 
-from .devices import sent
-from .errors import BridgelensError, number
-from .values import Value, frozen_tensor
+from .errors import BridgelensError
+from .values import Value, held_tensor, whole
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -31,8 +31,9 @@ class Normaliser(Value):
     rms: float
 
     def __post_init__(self) -> None:
-        mean, scale = frozen_tensor("mean", self.mean, 1), frozen_tensor("scale", self.scale, 1)
-        self._set(mean=mean, scale=scale, rms=number("rms", self.rms))
+        for name, rank in (("mean", 1), ("scale", 1), ("rms", 0)):
+            self._set(**{name: held_tensor(name, getattr(self, name), rank)})
+        mean, scale = whole(self.mean), whole(self.scale)
         if mean.shape != scale.shape or scale.min() <= 0 or self.rms <= 0:
             raise BridgelensError(
                 "A Normaliser needs a positive scale for each coordinate of mean, and a positive "
@@ -47,7 +48,10 @@ class Normaliser(Value):
             outputs: States at the site that is read.
             inputs: States at the site that is written.
         """
-        outputs, inputs = frozen_tensor("outputs", outputs, 2), frozen_tensor("inputs", inputs, 2)
+        outputs, inputs = (
+            whole(held_tensor(name, states, 2)).detach().float()
+            for name, states in (("outputs", outputs), ("inputs", inputs))
+        )
         if len(outputs) < 2:
             raise BridgelensError("A Normaliser needs at least two states to fit a scale.")
         rms = float(_rms(inputs).quantile(0.5))
@@ -60,9 +64,9 @@ class Normaliser(Value):
             state: Any number of states.
         """
         _require_width(self, state, len(self.mean))
-        limit = 5 * sent(self.scale, state.device)
-        centred = (state.float() - sent(self.mean, state.device)).clamp(-limit, limit)
-        return self.rms * centred / _rms(centred).clamp(min=1e-3 * self.rms)
+        own = self._on(state.device)
+        centred = (state.float() - own.mean).clamp(-5 * own.scale, 5 * own.scale)
+        return own.rms * centred / _rms(centred).clamp(min=1e-3 * own.rms)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -76,7 +80,7 @@ class Linear(Value):
     matrix: Float[Tensor, "read write"]
 
     def __post_init__(self) -> None:
-        self._set(matrix=frozen_tensor("matrix", self.matrix, 2))
+        self._set(matrix=held_tensor("matrix", self.matrix, 2))
 
     def __call__(self, state: Float[Tensor, "... read"]) -> Float[Tensor, "... write"]:
         """`state @ matrix`.
@@ -85,7 +89,7 @@ class Linear(Value):
             state: Any number of states.
         """
         _require_width(self, state, len(self.matrix))
-        return state.float() @ sent(self.matrix, state.device)
+        return state.float() @ self._on(state.device).matrix
 
 
 def _rms(x: Float[Tensor, "... width"]) -> Float[Tensor, "... 1"]:
@@ -106,6 +110,15 @@ def steps(transform: Any) -> tuple[Any, ...]:
 
 
 def transformed(transform: Any, x: Tensor) -> Tensor:
+    """A module gets its input on the device and in the dtype of its parameters."""
     for step in steps(transform):
-        x = step(x)
+        weight = next(step.parameters(), None) if isinstance(step, nn.Module) else None
+        x = step(x.to(weight) if weight is not None and weight.is_floating_point() else x)
     return x
+
+
+def move_fitted(step: Any, device: torch.device) -> None:
+    """Takes a translator, mark or fuser to its target's device. `Graph.load` cannot know that."""
+    if hasattr(step, "_models"):
+        with torch.inference_mode(False):
+            step.to(device)

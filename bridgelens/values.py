@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import operator
+import copy
+from collections.abc import Hashable, Iterator
 from dataclasses import MISSING, dataclass, fields
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .errors import BridgelensError
+from .devices import sent
+from .errors import BridgelensError, number
 
 _LONGEST_RANGE = 2**20
 
@@ -19,66 +22,92 @@ _LONGEST_RANGE = 2**20
 class Value:
     """Compares by content, and prints the shapes of tensors in place of their numbers.
 
-    It holds copies of its tensors, and remembers the originals of those that require gradients.
+    It holds a tensor that requires gradients by reference, as a torch module holds a parameter. It
+    copies any other tensor.
     """
 
     def _set(self, **values: object) -> None:
-        for name, value in values.items():
-            if _requires_grad(given := vars(self).get(name)):
-                vars(self)["_given"] = {name: given} | self._originals
-            object.__setattr__(self, name, value)
+        vars(self).update(values)
+        if any(x.requires_grad for x in _tensors_in(tuple(values.values()))):
+            vars(self)["_holds_references"] = True
+
+    _holds_references = False
+
+    def _fields(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @cached_property
+    def _tensors(self) -> tuple[Tensor, ...]:
+        return tuple(_tensors_in(tuple(self._fields().values())))
 
     @property
-    def _originals(self) -> dict[str, Any]:
-        return vars(self).get("_given", {})
+    def _versions(self) -> tuple[int, ...]:
+        """How often each of its tensors has been edited in place."""
+        return tuple(x.is_inference() or x._version for x in self._tensors)
+
+    @property
+    def _can_change(self) -> bool:
+        return self._holds_references or any(x.requires_grad for x in self._tensors)
+
+    def _on(self, device: torch.device, occasion: object = None) -> Self:
+        """The same value with its tensors on a device, in float32, ready to compute with.
+
+        The result is reused, with whatever it has cached. A tensor that is held by reference can
+        change unseen, so then it is reused only for the same `occasion`, such as one call.
+        """
+        if not self._tensors:
+            return self
+
+        def moved(part: Any) -> Any:
+            if _is_tensor(part):
+                return sent(whole(part).float(), device)
+            if isinstance(part, tuple):
+                return tuple(map(moved, part))
+            return part._on(device, occasion) if isinstance(part, Value) else part
+
+        valid_for = (occasion or object()) if self._can_change else self._versions
+        ready, key = (
+            vars(self).setdefault("_ready", {}),
+            (device, torch.is_inference_mode_enabled()),
+        )
+        if key not in ready or ready[key][0] != valid_for:
+            made = object.__new__(type(self))
+            vars(made).update({k: moved(part) for k, part in self._fields().items()}, _tensors=())
+            ready[key] = valid_for, made
+        return ready[key][1]
+
+    @cached_property
+    def _key(self) -> Hashable:
+        """Equal for equal values that hold the same references, and seldom for any others."""
+
+        def key(part: Any) -> Hashable:
+            if isinstance(part, Tensor) and not part.requires_grad:
+                flat = part.flatten()
+                return float((flat * torch.linspace(1, 2, len(flat), device=flat.device)).sum())
+            if isinstance(part, tuple):
+                return tuple(map(key, part))
+            if isinstance(part, Value):
+                return part._key
+            if isinstance(part, Tensor):
+                return id(part)
+            return part if isinstance(part, Hashable) else None
+
+        return type(self), *map(key, self._fields().values())
 
     def __getstate__(self) -> dict[str, Any]:
-        held = vars(self._current()).items()
-        return {
-            name: value.detach() if isinstance(value, Tensor) else value
-            for name, value in held
-            if name not in ("_given", "_trained")
-        }
+        return {k: v for k, v in vars(self).items() if k not in ("_tensors", "_ready", "_key")}
 
-    def _current(self, grad: bool = False) -> Self:
-        """Once it has run with gradients, it follows its originals wherever it is used or saved."""
-        if not (grad or "_trained" in vars(self)) or (tracked := self._tracked()) is self:
-            return self
-        vars(self)["_trained"] = True
-        return tracked
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A copy with the tensors' present values, which no longer follows them."""
+        for x in self._tensors:
+            memo.setdefault(id(x), x.detach().clone())
+        made = object.__new__(type(self))
+        vars(made).update(copy.deepcopy(self.__getstate__(), memo), _holds_references=False)
+        made.__post_init__()
+        return made
 
-    def _tracked(self) -> Self:
-        """With the originals, as they are now, in place of the copies."""
-
-        def tracked(value: Any) -> Any:
-            if isinstance(value, tuple) and any(isinstance(part, Value) for part in value):
-                parts = tuple(map(tracked, value))
-                return value if all(map(operator.is_, parts, value)) else parts
-            return value._tracked() if isinstance(value, Value) else value
-
-        changes = {k: new for k, old in vars(self).items() if (new := tracked(old)) is not old}
-        for name, given in self._originals.items():
-            held = torch.as_tensor(getattr(self, name))
-            whole = given if isinstance(given, Tensor) else torch.stack(list(given))
-            changes[name] = whole.to(held.device, held.dtype).reshape(held.shape)
-        if not changes:
-            return self
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), **changes)
-        return twin
-
-    def _is_stale(self) -> bool:
-        """Whether an original has changed since it was copied."""
-
-        def stale(value: Any) -> bool:
-            if isinstance(value, tuple):
-                return any(map(stale, value))
-            return isinstance(value, Value) and value._is_stale()
-
-        now = self._tracked() if self._originals else self
-        pairs = ((getattr(x, name) for x in (self, now)) for name in self._originals)
-        changed = any(not torch.equal(torch.as_tensor(old), new) for old, new in pairs)
-        return changed or any(map(stale, vars(self).values()))
+    def __post_init__(self) -> None:
+        """Checks the fields, and puts them into their usual form."""
 
     def __eq__(self, other: object) -> bool:
         return self is other or (
@@ -94,40 +123,56 @@ class Value:
         for field in fields(self):
             value = getattr(self, field.name)
             if field.default is MISSING or not _same(value, field.default):
-                shown.append(f"{field.name}={_show(value)}" if field.kw_only else _show(value))
+                shown.append(f"{field.name}={show(value)}" if field.kw_only else show(value))
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
-def _requires_grad(value: object) -> bool:
-    parts = value if isinstance(value, list | tuple) else [value]
-    return any(isinstance(part, Tensor) and part.requires_grad for part in parts)
+def _tensors_in(part: object) -> Iterator[Tensor]:
+    if isinstance(part, Tensor):
+        yield part
+    elif isinstance(part, Value):
+        yield from part._tensors
+    elif isinstance(part, tuple):
+        for item in part:
+            yield from _tensors_in(item)
+
+
+def _is_tensor(part: object) -> bool:
+    """Whether it is a tensor, or the rows of one."""
+    return isinstance(part[0] if isinstance(part, list | tuple) and part else part, Tensor)
+
+
+def whole(held: Any) -> Tensor:
+    """A field as one tensor. Rows that are held by reference lie in it as a tuple."""
+    return torch.stack(held) if isinstance(held, tuple) else torch.as_tensor(held)
 
 
 def _same(a: object, b: object) -> bool:
-    if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return a is b or torch.equal(a.cpu(), b.cpu())
+    if all(_is_tensor(x) or isinstance(x, float) for x in (a, b)) and any(map(_is_tensor, (a, b))):
+        return a is b or torch.equal(*(torch.atleast_2d(whole(x)).cpu().float() for x in (a, b)))
     if isinstance(a, tuple) and isinstance(b, tuple):
         return len(a) == len(b) and all(map(_same, a, b))
     return type(a) is type(b) and a == b
 
 
-def _show(value: object) -> str:
-    if isinstance(value, Tensor):
+def show(value: Any) -> str:
+    if _is_tensor(value):
+        value = whole(value)
         return f"<{' x '.join(map(str, value.shape))}>" if value.ndim else f"{value.item():g}"
     if isinstance(value, tuple) and any(map(callable, value)):
-        return f"({', '.join(map(_show, value))})"
+        return f"({', '.join(map(show, value))})"
     if isinstance(value, torch.nn.Module):
         return type(value).__name__
     return getattr(value, "__name__", None) or repr(value)
 
 
-def frozen_tensor(name: str, value: Any, *ranks: int) -> Tensor:
-    """A private float32 copy of `value`, so that the user's later edits cannot reach it."""
+def held_tensor(name: str, given: Any, *ranks: int) -> Any:
+    """`given` itself if it requires gradients. Otherwise a float32 copy, or for no axes a float."""
+    if 0 in ranks and not (isinstance(given, list | tuple | Tensor) or np.ndim(given)):
+        return number(name, given)
+    given = tuple(given) if isinstance(given, list) else given
     try:
-        if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
-            value = torch.stack(list(value))
-        elif not isinstance(value, Tensor):
-            value = torch.from_numpy(np.array(value, dtype=np.float32))
+        value = whole(given if _is_tensor(given) else np.array(given, dtype=np.float32))
     except (TypeError, ValueError, RuntimeError) as error:
         raise BridgelensError(f"{name} must be a tensor or an array of numbers: {error}") from None
     if value.ndim not in ranks or not value.numel():
@@ -137,7 +182,9 @@ def frozen_tensor(name: str, value: Any, *ranks: int) -> Tensor:
         )
     if not value.isfinite().all():
         raise BridgelensError(f"{name} holds NaN or infinity. Give finite numbers.")
-    return value.detach().to(torch.float32, copy=True)
+    if _is_tensor(given) and any(x.requires_grad for x in _tensors_in(given)):
+        return given
+    return value.to(torch.float32, copy=True) if value.ndim else float(value)
 
 
 def as_list(value: Any) -> Any:

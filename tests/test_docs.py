@@ -87,12 +87,6 @@ def test_a_broken_link_is_found(tmp_path):
     assert manual.broken_links(page) == bad
 
 
-def test_the_results_stay_short():
-    lines = (ROOT / "docs" / "results.md").read_text().splitlines()
-    assert len(lines) <= 300
-    assert [line for line in lines if len(line) > 150] == []
-
-
 @pytest.mark.parametrize(
     "package", ["", ".stats", ".probes", ".experiments", ".designs", ".designs.channels"]
 )

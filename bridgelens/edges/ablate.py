@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass
 
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -14,13 +13,13 @@ from ..errors import BridgelensError
 from ..fields import Indices
 from ..models.sites import Sites
 from ..positions import Positions
-from ..values import as_list
+from ..values import as_list, whole
 from .given import Giving
-from .replacing import check_part, replaced
+from .replacing import Replacing
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Ablate(Giving):
+class Ablate(Giving, Replacing):
     """Sets an activation to `to`: all of it, some units or heads, or its part in a subspace.
 
     Args:
@@ -50,17 +49,20 @@ class Ablate(Giving):
 
     @property
     def _tensor(self) -> Tensor:
-        return torch.as_tensor(self.to)
+        return whole(self.to)
 
     def _check(self, sites: Sites, site: str) -> None:
         super()._check(sites, site)
-        check_part(self, sites, site)
+        self._check_part(sites, site)
 
     def _edit(self, bound: Bound, effects: Effects, site: str, x: Activations) -> Activations:
         if self.units and min(as_list(self.units)) >= x.shape[-1]:
             raise BridgelensError(
                 f"{self}: these tokens have only {x.shape[-1]} keys. Select later positions."
             )
-        values = self._values(bound, effects, x).to(x).expand_as(x)
-        new = replaced(self, x.flatten(0, 1), values.flatten(0, 1)).view(x.shape)
+        if isinstance(self.to, float):
+            values = x.new_full(x.shape, self.to)
+        else:
+            values = self._values(bound, effects, x).to(x).expand_as(x)
+        new = self._replaced(x.flatten(0, 1), values.flatten(0, 1)).view(x.shape)
         return effects.where_marked(bound, new, x)

@@ -10,18 +10,17 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..devices import sent
 from ..engine.passes.effects import Activations, Editor, Effects
 from ..engine.state.edge import Bound
 from ..errors import BridgelensError, integer
 from ..fields import CHECKS
 from ..models.sites import Sites
 from ..positions import Positions
-from ..values import frozen_tensor
+from ..values import held_tensor, whole
 
 _CHECKS = CHECKS | {
-    **dict.fromkeys(("subspace", "readout"), lambda name, value: frozen_tensor(name, value, 2)),
-    "mean": lambda name, value: frozen_tensor(name, value, 1),
+    **dict.fromkeys(("subspace", "readout"), lambda name, value: held_tensor(name, value, 2)),
+    "mean": lambda name, value: held_tensor(name, value, 1),
 }
 
 
@@ -53,7 +52,8 @@ class Erase(Editor):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not self.subspace.shape == self.readout.shape == (len(self.subspace), len(self.mean)):
+        shapes = {whole(self.subspace).shape, whole(self.readout).shape}
+        if shapes != {(len(self.subspace), len(self.mean))}:
             raise BridgelensError(
                 "Erase needs a subspace and a readout of [rank, width], and a mean of [width]."
             )
@@ -65,11 +65,10 @@ class Erase(Editor):
             x: A tensor or array `[..., width]`.
         """
         x = torch.as_tensor(x).float()
-        if x.shape[-1:] != self.mean.shape:
+        if x.shape[-1:] != (len(self.mean),):
             raise BridgelensError(f"{self} takes [..., {len(self.mean)}], not {list(x.shape)}.")
-        held = (self.subspace, self.readout, self.mean)
-        subspace, readout, mean = (sent(part, x.device) for part in held)
-        return x - (x - mean) @ readout.T @ subspace
+        own = self._on(x.device)
+        return x - (x - own.mean) @ own.readout.T @ own.subspace
 
     def at_random(self, seed: int) -> Erase:
         """The control: it removes a random subspace of the same rank, about the same mean.
@@ -78,7 +77,8 @@ class Erase(Editor):
             seed: Seeds the subspace.
         """
         generator = torch.Generator().manual_seed(integer("seed", seed, least=0))
-        basis = torch.linalg.qr(torch.randn(self.subspace.T.shape, generator=generator)).Q.T
+        drawn = torch.randn(len(self.mean), len(self.subspace), generator=generator)
+        basis = torch.linalg.qr(drawn).Q.T
         return replace(self, subspace=basis, readout=basis)
 
     def _check(self, sites: Sites, site: str) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Int
 from torch import Tensor
 
-from ..devices import sent, taken
+from ..devices import taken
 from ..engine.passes.effects import Activations, Editor, Effects
 from ..engine.passes.lane import Thread
 from ..engine.state.edge import Bound
@@ -58,7 +58,7 @@ class Giving(Editor):
 
     def _values(self, bound: Bound, effects: Effects, x: Activations) -> Tensor:
         """Its tensor, shaped to broadcast against `x`."""
-        values = sent(self._tensor, x.device)
+        values = self._tensor
         if values.ndim == x.ndim:
             marks = effects.lane.marks[bound].clip(min=0)
             return taken(values, np.arange(len(x))[:, None] * (len(values) > 1), marks)

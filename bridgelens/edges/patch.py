@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from ..devices import index, sent, taken
-from ..engine.passes.effects import Activations, Editor, Effects, require_shape
+from ..engine.passes.effects import Activations, Effects, require_shape
 from ..engine.passes.lane import Thread
 from ..engine.state.edge import Bound
 from ..engine.state.memory import (
@@ -25,7 +25,7 @@ from ..fields import CHECKS, Check, Indices, Transform, quoted
 from ..models.sites import Sites, by_key, no_key
 from ..positions import Positions, Span
 from ..transforms import transformed
-from .replacing import check_part, replaced
+from .replacing import Replacing
 from .stored import Stored, stored
 
 Tokens = Int[np.ndarray, " token"]
@@ -37,11 +37,11 @@ def _agent_or_cache(name: str, value: Any) -> Any:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Patch(Editor):
+class Patch(Replacing):
     """Replaces the target's activation with the source's, or only its part in `subspace`.
 
     Args:
-        source: An agent, or an `ActivationCache`, which is copied.
+        source: An agent, or an `ActivationCache`.
         target: The agent to patch.
         site: Where to replace, with `*` for every layer.
         positions: The tokens to act on: numbers, "fed", "generated", a label or a `Span`.
@@ -81,7 +81,7 @@ class Patch(Editor):
         return sites.paired(self.source_site or self.site, self.site, of_source)
 
     def _check(self, sites: Sites, site: str) -> None:
-        check_part(self, sites, site)
+        self._check_part(sites, site)
 
     def _check_source(self, bound: Bound) -> None:
         super()._check_source(bound)
@@ -186,9 +186,9 @@ class Patch(Editor):
             grid = new.new_zeros(len(x), np.bincount(rows).max(), *new.shape[1:])
             mapped = transformed(self.transform, grid.index_put(cells, new))
             shape = (*grid.shape[:2], *(grid if by_key(site) else x).shape[2:])
-            new = require_shape(f"What the transform of {self} gave", mapped, shape)[cells]
+            new = require_shape(f"What the transform of {self} gave", mapped, shape).to(x)[cells]
         new = widen(new.to(x.dtype), old.shape[-1], no_key(site))
-        return x.index_put(index(x, rows, columns), replaced(self, old, new))
+        return x.index_put(index(x, rows, columns), self._replaced(old, new))
 
     def _refuse(self, reason: str) -> NoReturn:
         raise BridgelensError(f"{self}: {reason}")

@@ -15,8 +15,10 @@ from ..engine.state.memory import (
     Agent,
     History,
     PerRow,
+    Piece,
     Segment,
     columns,
+    ids_of,
     length,
 )
 from ..engine.state.state import State
@@ -55,6 +57,23 @@ def in_front(state: State, target: str) -> Iterator[Sequence[History]]:
                 # A text cannot go on in another tokenizer's words, so the target begins its own.
                 goes_on = state.models.same_words(link.edge.source, target)
                 yield [fixed(link, history) if goes_on else () for history in source.histories]
+
+
+def with_placed(state: State, target: str) -> list[History]:
+    """Each row's history, with the tokens that it reads in memories placed before or after it."""
+    placed: dict[tuple[int, str], list[Placed]] = {}
+    for link in (*_on_side(state, target, "before"), *_on_side(state, target, "after")):
+        is_read = state.ready(source := link.edge.source) and not link.edge._is_shut
+        if is_read and state.models.same_words(source, target):
+            at = link.since[target] if link.edge.place == "after" else 0
+            placed.setdefault((at, source), []).append(link)
+    histories = [list(history) for history in state.agents[target].histories]
+    for (at, source), links in sorted(placed.items(), key=lambda item: item[0][0])[::-1]:
+        for row, history in enumerate(state.agents[source].histories):
+            read = {token for link in links for token in link.select(history, row, of_source=True)}
+            ids = (id_ for token, id_ in enumerate(ids_of(history)) if token in read)
+            histories[row].insert(at, Piece(tuple(ids)))
+    return list(map(tuple, histories))
 
 
 def place_all(state: State, target: str) -> None:

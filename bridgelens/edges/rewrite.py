@@ -20,6 +20,8 @@ from ..engine.state.memory import (
 )
 from ..errors import BridgelensError
 from ..fields import Indices
+from ..models.loaded import Loaded
+from ..transforms import move_fitted
 from ..values import as_list
 
 
@@ -57,11 +59,14 @@ class Rewrite(Rewriter):
     def _shown(self, chosen: Sequence[int], count: int, of_source: bool) -> Sequence[int]:
         return range(count)
 
+    def _fitted_to(self, bound: Bound) -> list[tuple[Loaded, str]]:
+        fitted = zip(
+            (bound.source_model, bound.model), getattr(self.fn, "_models", ()), strict=False
+        )
+        return [*super()._fitted_to(bound), *fitted]
+
     def _check_source(self, bound: Bound) -> None:
-        """Any source will do, since `fn` is a transform, unless that was fitted to others."""
-        fitted = getattr(self.fn, "_models", ())
-        for model, wanted in zip((bound.source_model, bound.model), fitted, strict=False):
-            model._require_identity(wanted)
+        """Any source will do, since `fn` is a transform."""
         if self.layers and self.layers[0] < (first := _first_paired(bound)):  # type: ignore[index]
             raise BridgelensError(
                 f"layers are paired from the last backward, and the source has none for those "
@@ -73,6 +78,7 @@ class Rewrite(Rewriter):
         own_columns, other_columns = index >= 0, columns(source.segments, "index") >= 0
         layers = [_joined(target, layer) for layer in range(len(target.segments[0].keys))]
         first = _first_paired(bound)
+        move_fitted(self.fn, bound.model.device)
         for layer in as_list(self.layers) or range(max(first, 0), len(layers)):
             whole = layers[layer]
             theirs = Memory(*(x.to(whole.keys) for x in _joined(source, layer - first)))

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import partial
+from functools import cache, cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
+from ..devices import needs_gradient, sent
 from ..engine.passes.lane import Lane
 from ..engine.passes.view import Link, Reach
 from ..engine.state.edge import Bound
@@ -28,9 +29,11 @@ from ..engine.state.state import State
 from ..errors import BridgelensError
 from ..fields import Indices
 from ..models.assignment import Models, alike
+from ..models.loaded import Loaded
 from ..positions import Positions
 from ..transforms import steps
-from .placing import Placed, as_placed, fixed, in_front, place_all
+from ..values import whole
+from .placing import Placed, as_placed, fixed, in_front, place_all, with_placed
 from .translating import further_arguments
 
 Weight = float | Float[Tensor, "layer head"]
@@ -105,7 +108,7 @@ class Splice(Link):
         bound = super()._bind(models, pieces)
         sites = bound.model._driver.sites
         for weight in (self.weight, self.live_weight):
-            if getattr(weight, "shape", ()) not in ((), (sites.layers, sites.heads)):
+            if whole(weight).shape not in ((), (sites.layers, sites.heads)):
                 raise BridgelensError(
                     f"{self}: a weight must be a number, or [{sites.layers}, {sites.heads}] with "
                     "one for each layer and head."
@@ -116,21 +119,29 @@ class Splice(Link):
         self._require_transform(bound)
         for step in steps(self.transform):
             further_arguments(step)
+
+    def _fitted_to(self, bound: Bound) -> list[tuple[Loaded, str]]:
+        found = super()._fitted_to(bound)
         if fitted := [step for step in steps(self.transform) if hasattr(step, "_models")]:
             if not (hasattr(fitted[0], "_reads_alike") and alike(bound.source_model, bound.model)):
-                bound.source_model._require_identity(fitted[0]._models[0])
-            bound.model._require_identity(fitted[-1]._models[1])
+                found.append((bound.source_model, fitted[0]._models[0]))
+            found.append((bound.model, fitted[-1]._models[1]))
+        return found
 
     def _catch_up(self, bound: Any, source: Agent) -> Bound:
         """A transform may have been trained since the last call."""
         return bound if self.transform is None else replace(bound, moved={})
 
-    def _resume(self, fresh: Any, earlier: list[Bound]) -> Bound:
+    @property
+    def _resume_key(self) -> Hashable:
+        return Splice, self.source, self.target, self.place
+
+    def _resume(self, fresh: Any, earlier: list[Any]) -> Bound:
         """A link keeps its memory and place while its weights, layers, heads and so on change."""
-        for old in earlier:
-            if isinstance(old, Placed) and _ends(old.edge) == _ends(self):
-                return replace(fresh, since=old.since, shift=old.shift)
-        return fresh
+        if not earlier:
+            return fresh
+        identity = next((old.identity for old in earlier if old.edge == self), fresh.identity)
+        return replace(fresh, since=earlier[0].since, shift=earlier[0].shift, identity=identity)
 
     def _positions(self, of_source: bool) -> Positions:
         return self.span if of_source else None
@@ -146,9 +157,14 @@ class Splice(Link):
 
     _place = staticmethod(place_all)
     _in_front = staticmethod(in_front)
+    _with_placed = staticmethod(with_placed)
+
+    @property
+    def _is_shut(self) -> bool:
+        return not (_is_on(self.weight) or self._live)
 
     def _reach(self, bound: Any, state: State, lane: Lane) -> Reach | None:
-        if not (state.ready(self.source) and (_is_on(self.weight) or self._live)):
+        if self._is_shut or not state.ready(self.source):
             return None
         source = state.agents[self.source]
         histories = [source.histories[row] for row in lane.rows]
@@ -173,21 +189,27 @@ class Splice(Link):
                 known = truncated(history, seen)
                 chosen = bound.select(known, int(lane.rows[row]), of_source=True)
                 bias[row][np.ix_(horizon[row] == seen, ~np.isin(index[row], chosen))] = -np.inf
-        if not any(isinstance(weight, Tensor) for weight in (self.weight, self.live_weight)):
+        if all(isinstance(weight, float) for weight in (self.weight, self.live_weight)):
             return Reach(self, segments, listed, bias)
-        return Reach(self, segments, listed, bias, partial(self._log_weights, index < held))
+        is_fixed, occasion = cache(partial(sent, (index < held)[:, None, None])), lane.occasion
 
-    def _log_weights(
-        self, is_fixed: Bool[np.ndarray, "rows key"], layer: int
-    ) -> Float[Tensor, "rows head 1 key"]:
-        logs = []
-        for weight in (self.weight, self.live_weight):
-            of_layer = torch.as_tensor(weight if isinstance(weight, Tensor) else 1.0).cpu()
-            of_layer = of_layer[layer] if of_layer.ndim else of_layer
-            if of_layer.requires_grad and (of_layer < 0).any():
-                raise BridgelensError(f"{self} has a weight below 0. Train its logarithm instead.")
-            logs.append((of_layer + _TINY * of_layer.requires_grad).log().view(-1, 1, 1))
-        return torch.where(torch.from_numpy(is_fixed)[:, None, None], logs[0], logs[1])
+        def log_weights(layer: int, device: torch.device) -> Float[Tensor, "rows head 1 key"]:
+            logs = self._on(device, occasion)._log_weights
+            fixed, live = (x[layer, :, None, None] if whole(x).ndim else x for x in logs)
+            return torch.where(is_fixed(device), fixed, live)
+
+        return Reach(self, segments, listed, bias, log_weights)
+
+    @cached_property
+    def _log_weights(self) -> list[Any]:
+        """Of the weights that are tensors, and 0 for any other."""
+        weights = self.weight, self.live_weight
+        if any(isinstance(weight, Tensor) and (weight < 0).any() for weight in weights):
+            raise BridgelensError(f"{self} has a weight below 0. Train its logarithm instead.")
+        return [
+            (w + _TINY if needs_gradient(w) else w).log() if isinstance(w, Tensor) else 0.0
+            for w in weights
+        ]
 
     def _require_room(self, positions: Int[np.ndarray, "rows token"], limit: int) -> None:
         extent = (positions.max(axis=1) - positions.min(axis=1, initial=0)).max() + 1
@@ -198,14 +220,12 @@ class Splice(Link):
             )
 
 
-def _ends(edge: Splice) -> tuple[str, str, str]:
-    return edge.source, edge.target, edge.place
-
-
 def _is_on(weight: Weight) -> bool:
-    return weight.requires_grad or bool(weight.any()) if isinstance(weight, Tensor) else weight > 0
+    if isinstance(weight, float):
+        return weight > 0
+    return not isinstance(weight, Tensor) or weight.requires_grad or bool(weight.any())
 
 
 def _log(weight: Weight) -> float:
     """A tensor's weights are added layer by layer."""
-    return 0 if isinstance(weight, Tensor) else math.log(weight) if weight else -math.inf
+    return (math.log(weight) if weight else -math.inf) if isinstance(weight, float) else 0

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..engine.passes.effects import Activations, Effects
 from ..engine.state.edge import Bound
 from ..positions import Positions
+from ..values import whole
 from .given import Giving
 
 
@@ -36,7 +37,7 @@ class Steer(Giving):
 
     @property
     def _tensor(self) -> Tensor:
-        return self.vector
+        return whole(self.vector)
 
     def _edit(self, bound: Bound, effects: Effects, site: str, x: Activations) -> Activations:
         return effects.where_marked(

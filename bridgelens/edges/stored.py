@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -31,7 +31,11 @@ class Stored(Value):
     """For each row, the position from which negative ones count back, or 0 if that is unknown."""
 
     def __post_init__(self) -> None:
-        self._set(values=self.values.detach().clone())
+        self._set(values=self.values if self.values.requires_grad else self.values.clone())
+
+    def _on(self, device: torch.device, occasion: object = None) -> Self:
+        """A cache can be large, so only the tokens that are looked up go to another device."""
+        return self
 
     def look_up(
         self, rows: Int[np.ndarray, " token"], index: Int[np.ndarray, " token"]
@@ -44,7 +48,7 @@ class Stored(Value):
 
 
 def stored(cache: Any, pattern: str) -> tuple[Stored, ...]:
-    """A copy of what any `ActivationCache` holds at the sites that `pattern` names."""
+    """What any `ActivationCache` holds at the sites that `pattern` names."""
     found = []
     for site in matching(pattern, cache.cache_dict):
         values = cache.cache_dict[site]

@@ -18,7 +18,7 @@ from ..engine.state.edge import Bound
 from ..engine.state.memory import PerRow, Segment
 from ..errors import BridgelensError
 from ..models.loaded import Loaded
-from ..transforms import steps
+from ..transforms import move_fitted, steps
 
 Entries = Float[Tensor, "token layer key_head d"]
 
@@ -43,8 +43,9 @@ def translated(bound: Bound, segment: Segment, shift: PerRow) -> Segment:
         target._rotation.require_movable()
     keys, values = (x.to(target.device) for x in unrotated(bound.source_model, segment))
     rows = np.arange(len(segment.index))[segment.rows][np.nonzero(places >= 0)[0]]
-    where = {"index": sent(places[places >= 0], target.device), "row": torch.from_numpy(rows)}
+    where = {"index": sent(places[places >= 0], target.device), "row": sent(rows, target.device)}
     for step in steps(bound.edge.transform):
+        move_fitted(step, target.device)
         if hasattr(step, "_require_rows"):
             step._require_rows(len(segment.index))
         found = step(keys, values, **{name: where[name] for name in further_arguments(step)})
@@ -68,8 +69,12 @@ def translated(bound: Bound, segment: Segment, shift: PerRow) -> Segment:
 
 
 def converted(segment: Segment, model: Loaded) -> Segment:
+    """In the model's dtype, with each layer's part on the device that runs the layer."""
     keys, values = (
-        tuple(x.to(model.device, model.dtype).contiguous() for x in layers)
+        tuple(
+            x.to(device, model.dtype).contiguous()
+            for x, device in zip(layers, model._layer_devices, strict=True)
+        )
         for layers in (segment.keys, segment.values)
     )
     return replace(segment, keys=keys, values=values)

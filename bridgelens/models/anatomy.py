@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import BridgelensError
+from .restoring import add_hook, restoring
 from .sites import KINDS, Sites
 
 Parts = dict[str, nn.Module]
@@ -89,6 +89,15 @@ def layer_stack(model: Any) -> nn.ModuleList:
     raise BridgelensError(f"it has no single stack of the {depth} layers that its config states")
 
 
+def device_of(module: nn.Module) -> torch.device:
+    """Where a module runs. An offloaded weight has no device, but accelerate's hook names one."""
+    if not (weight := next(module.parameters())).is_meta:
+        return weight.device
+    hooks = (getattr(part, "_hf_hook", None) for part in module.modules())
+    devices = (getattr(hook, "execution_device", None) for hook in hooks)
+    return torch.device(next((device for device in devices if device is not None), "meta"))
+
+
 def require_plain_layers(config: Any) -> None:
     """Refuses what a config alone shows to be out of reach, before any weight is fetched."""
     config = config.get_text_config()
@@ -109,6 +118,7 @@ def require_plain_layers(config: Any) -> None:
         raise BridgelensError("; ".join(found))
 
 
+@restoring
 def _watch(model: nn.Module, ids: Tensor, modules: list[nn.Module]) -> list[_Call]:
     calls = []
 
@@ -118,10 +128,9 @@ def _watch(model: nn.Module, ids: Tensor, modules: list[nn.Module]) -> list[_Cal
         output = output[0] if isinstance(output, tuple) else output
         calls.append(_Call(module, given, output, simple))
 
-    with ExitStack() as stack:
-        for module in modules:
-            stack.enter_context(module.register_forward_hook(note, with_kwargs=True))
-        model(input_ids=ids, use_cache=False)
+    for module in modules:
+        add_hook(module, note, with_kwargs=True)
+    model(input_ids=ids, use_cache=False)
     return calls
 
 

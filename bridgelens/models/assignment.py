@@ -16,6 +16,15 @@ class Models:
         self._by_agent = dict(given) if isinstance(given, Mapping) else {OTHERS: given}
         self._sites = {model: model._driver.sites for model in self._by_agent.values()}
         self._same_words: dict[tuple[Loaded, Loaded], bool] = {}
+        first_on: dict[object, Loaded] = {}
+        for model in self:
+            if first_on.setdefault(model._module, model)._version_at_load != model._version_at_load:
+                raise BridgelensError(
+                    f"Two of these models are one object, {model.name}, which was changed in place "
+                    "between the two calls of bl.load, as get_peft_model and set_adapter do. Both "
+                    "would run its present weights. Give each a model object of its own, loaded "
+                    "separately or made with copy.deepcopy before the change."
+                )
 
     def __iter__(self) -> Iterator[Loaded]:
         return iter(self._sites)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from contextlib import ExitStack
 from functools import partial
 from itertools import filterfalse
 from typing import Any
@@ -58,11 +57,11 @@ class BridgeDriver(Driver):
         mask = torch.zeros((), device=tap.ids.device).expand(rows, 1, length, 2**24)
         return {"past_key_values": _Memory(self), "use_cache": True, "attention_mask": mask}
 
-    def _install(self, stack: ExitStack) -> None:
+    def _install(self) -> None:
         def around(point: str, port: Any) -> None:
             """Edges act before the user's hooks, and recording follows them."""
-            self._on_output(stack, self._points[point], partial(_phase, "edit", port), prepend=True)
-            self._on_output(stack, self._points[point], partial(_phase, "keep", port))
+            self._on_output(self._points[point], partial(_phase, "edit", port), prepend=True)
+            self._on_output(self._points[point], partial(_phase, "keep", port))
 
         for name in filterfalse(on_demand, self.sites.names):
             kind, layer = kind_of(name), layer_of(name)
@@ -70,23 +69,21 @@ class BridgeDriver(Driver):
                 around(name, self._resid_pre_port(layer))
             elif kind == "resid_mid":
                 point = self._points[site_name("attn_out", layer)]
-                self._on_output(stack, point, partial(_phase, "edit", self._resid_mid_port(layer)))
-                self._on_output(
-                    stack, self._points[name], partial(_phase, "keep", self._port(name))
-                )
+                self._on_output(point, partial(_phase, "edit", self._resid_mid_port(layer)))
+                self._on_output(self._points[name], partial(_phase, "keep", self._port(name)))
             elif kind == "pattern":
                 scores = self._points[name.replace("pattern", "attn_scores")]
-                self._on_output(stack, scores, partial(_add_bias, layer), prepend=True)
+                self._on_output(scores, partial(_add_bias, layer), prepend=True)
                 around(name, partial(_pattern, layer))
             elif name == UNEMBED:
                 around(name, self._port(name))
-                self._on_output(stack, self._points[name], only_reads)
+                self._on_output(self._points[name], only_reads)
             elif kind != "beta":
                 around(name, self._port(name))
 
-    def _demand(self, stack: ExitStack, site: str) -> None:
+    def _demand(self, site: str) -> None:
         port = partial(_scores, layer_of(site)) if by_key(site) else self._port(site)
-        self._on_output(stack, self._points[site], port)
+        self._on_output(self._points[site], port)
 
 
 class _Memory:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -14,8 +12,19 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from ..devices import with_gradient_of
 from ..errors import BridgelensError
 from .precision import Float32Products
+from .restoring import (
+    add_hook,
+    lock_models,
+    on_exit,
+    restoring,
+    set_attribute,
+    set_grad_enabled,
+    set_item,
+    switch_mode,
+)
 from .sites import Sites, site_name
 
 Tokens = Float[Tensor, "token ..."]
@@ -67,8 +76,6 @@ class Running:
 
     driver: Driver
     tap: Any
-    stack: ExitStack
-    """What lasts until the pass ends."""
     resid_pre: Tensor | None = None
     origins: Tensor | None = None
     attended: int = 0
@@ -79,7 +86,6 @@ class Running:
 
 
 RUNNING: ContextVar[Running | None] = ContextVar("bridgelens", default=None)
-LOCK = threading.RLock()  # Drivers hook models that they may share, so calls take turns.
 
 
 class Driver(ABC):
@@ -95,15 +101,17 @@ class Driver(ABC):
 
     def __init__(self) -> None:
         self._attached = False
+        self.user_hooks: list[int] = []
+        """The keys of the user's hooks on the model, as of the latest call."""
         self.tokens_read = 0.0
         """Rises layer by layer, so that progress shows within a long pass."""
 
     @abstractmethod
-    def _install(self, stack: ExitStack) -> None:
-        """Adds the hooks, and their removal to `stack`."""
+    def _install(self) -> None:
+        """Adds the hooks."""
 
     @abstractmethod
-    def _demand(self, stack: ExitStack, site: str) -> None:
+    def _demand(self, site: str) -> None:
         """Adds the hooks of a site that is installed on demand."""
 
     @abstractmethod
@@ -115,34 +123,35 @@ class Driver(ABC):
     def _arguments(self, tap: Tap) -> dict[str, Any]:
         return {"use_cache": False}
 
-    @contextmanager
-    def attached(self) -> Iterator[None]:
-        with LOCK, ExitStack() as stack:
-            if not self._attached:
-                stack.enter_context(evaluating(self.module))
-                stack.enter_context(setting(self, "_attached", True))
-                self._install(stack)
-            yield
+    def attach(self) -> None:
+        """Hooks the model until the caller, which must be `restoring`, ends."""
+        lock_models()
+        if not self._attached:
+            evaluate(self.module)
+            set_attribute(self, "_attached", True)
+            # cuDNN's attention makes a new plan for each shape, and our shapes seldom repeat.
+            on_exit(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+            torch.backends.cuda.enable_cudnn_sdp(False)
+            self.user_hooks = [key for _, key in user_hooks(self.module)]
+            self._install()
 
+    @restoring
     def run(self, tap: Tap) -> Float[Tensor, "read vocab"]:
-        with self.attached(), ExitStack() as stack:
-            running = Running(self, tap, stack)
-            stack.callback(RUNNING.reset, RUNNING.set(running))
-            stack.enter_context(torch.set_grad_enabled(tap.grad))
-            if tap.grad:
-                stack.enter_context(_frozen_unless_chosen(self.module))
-            for site in tap.demanded:
-                self._demand(stack, site)
-            output = self.module(
-                input_ids=tap.ids, position_ids=tap.positions, **self._arguments(tap)
-            )
-            logits = output.logits[0].float()
+        self.attach()
+        on_exit(RUNNING.set, RUNNING.get())
+        RUNNING.set(running := Running(self, tap))
+        set_grad_enabled(tap.grad)
+        if tap.grad:
+            _freeze_unless_chosen(self.module)
+        for site in tap.demanded:
+            self._demand(site)
+        output = self.module(input_ids=tap.ids, position_ids=tap.positions, **self._arguments(tap))
         if running.attended != self.sites.layers:
             raise BridgelensError(
                 f"only {running.attended} of its {self.sites.layers} layers use transformers' "
                 "attention interface, so their memory cannot be linked"
             )
-        return logits
+        return output.logits[0].float()
 
     def _hook(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """`fn(running, ...)` as a torch hook that acts in this driver's passes only."""
@@ -154,18 +163,14 @@ class Driver(ABC):
         return hook
 
     def _on_output(
-        self,
-        stack: ExitStack,
-        module: nn.Module,
-        fn: Callable[[Running, Tensor], Tensor],
-        prepend: bool = False,
+        self, module: nn.Module, fn: Callable[[Running, Tensor], Tensor], prepend: bool = False
     ) -> None:
         def replace(running: Running, args: object, output: Any) -> Any:
             if isinstance(output, tuple):
                 return (fn(running, output[0]), *output[1:])
             return fn(running, output)
 
-        stack.enter_context(module.register_forward_hook(self._hook(replace), prepend=prepend))
+        add_hook(module, self._hook(replace), first=prepend)
 
     def _port(self, name: str) -> Callable[[Running, Tensor], Tensor]:
         """Passes a `[batch, length, ...]` tensor through the tap as the site `name`."""
@@ -196,7 +201,12 @@ class Driver(ABC):
             before = running.resid_pre.to(attn_out.device)
             mid = before + attn_out
             edited = port(running, mid)
-            return attn_out if edited is mid else attn_out.where(edited == mid, edited - before)
+            if edited is mid:
+                return attn_out
+            # Subtracting would round the entries that the edit left alone, so they keep their
+            # values. Their gradient must still go through the edit.
+            moved = edited - before
+            return with_gradient_of(moved, attn_out.where(edited == mid, moved))
 
         return resid_mid
 
@@ -206,64 +216,48 @@ def only_reads(
 ) -> Float[Tensor, "1 read width"]:
     """Narrows the unembedding's input to the tokens that are read, and widens its output."""
     if x.itemsize < 4:
-        running.stack.enter_context(Float32Products())
+        switch_mode(Float32Products(), on=True)
     return x.flatten(0, 1)[None, running.tap.reads.to(x.device)]
 
 
-@contextmanager
-def setting(owner: object, name: str, value: object) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
+def evaluate(model: nn.Module) -> None:
+    """Turns off gradients and dropout until the caller ends."""
+    set_grad_enabled(False)
+    for module in model.modules():
+        if module.training:
+            set_item(vars(module), "training", False)
 
 
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """No gradients and no dropout."""
-    with torch.no_grad(), ExitStack() as stack:
-        for module in model.modules():
-            if module.training:
-                stack.enter_context(setting(module, "training", False))
-        yield
-
-
-@contextmanager
-def _frozen_unless_chosen(model: nn.Module) -> Iterator[None]:
+def _freeze_unless_chosen(model: nn.Module) -> None:
     """Every weight of a new model requires gradients, so that is no request for them."""
     weights = list(model.parameters())
-    frozen = weights if all(weight.requires_grad for weight in weights) else []
-    try:
-        for weight in frozen:
-            weight.requires_grad_(False)
-        yield
-    finally:
-        for weight in frozen:
-            weight.requires_grad_(True)
+    if all(weight.requires_grad for weight in weights):
+        for weight in weights:
+            set_attribute(weight, "requires_grad", False)
 
 
 def user_hooks(model: nn.Module) -> list[tuple[dict[int, Any], int]]:
-    """Where each forward hook lies that no model library put there."""
-    libraries = ("transformers.", "transformer_lens.model_bridge.")
+    """Where each forward or backward hook lies that no model library or driver put there."""
+    libraries = ("transformers.", "transformer_lens.model_bridge.", __name__)
     return [
         (hooks, key)
         for module in model.modules()
-        for hooks in (module._forward_hooks, module._forward_pre_hooks)
+        for hooks in hook_tables(module)
         for key, hook in hooks.items()
         if not (getattr(hook, "__module__", None) or "").startswith(libraries)
     ]
 
 
-@contextmanager
-def without_user_hooks(model: nn.Module) -> Iterator[None]:
-    """Silences the user's hooks, which should neither see nor upset a self-check."""
-    silenced = [(hooks, key, hooks[key]) for hooks, key in user_hooks(model)]
-    try:
-        for hooks, key, _ in silenced:
-            hooks[key] = lambda *arguments: None
-        yield
-    finally:
-        for hooks, key, hook in silenced:
-            hooks[key] = hook
+def hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    return (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    )
+
+
+def silence_user_hooks(model: nn.Module) -> None:
+    """The user's hooks should neither see nor upset a self-check. This lasts until it ends."""
+    for hooks, key in user_hooks(model):
+        set_item(hooks, key, lambda *arguments: None)

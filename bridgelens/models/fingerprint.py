@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import MISSING, fields
 from typing import Any
@@ -16,6 +16,8 @@ from ..errors import BridgelensError
 
 _LIBRARIES = ("torch.", "transformers", "transformer_lens.", "nnsight.")
 _OF_ANY_MODULE = {*vars(nn.Module()), "_is_hf_initialized"}
+_IDLE = ("_", "architectures", "dtype", "output_", "transformers_version", "use_cache")
+"""The entries of a config that do not change what a model computes begin with one of these."""
 
 
 def fingerprint(module: Any, *about: Any) -> str:
@@ -32,12 +34,48 @@ def fingerprint(module: Any, *about: Any) -> str:
 
 
 def identity(module: nn.Module) -> str:
-    """A short hash of a sample of each weight: the same in float32 and bfloat16, on any device."""
+    """A short hash of a sample of each weight: the same in float32 and bfloat16, on any device.
+
+    If the model has adapters, a "+" and a hash of how they are switched follow it.
+    """
     digest = hashlib.sha256()
     for _, weight in _weights(module):
         flat = weight.detach().flatten()
         digest.update(flat[:: len(flat) // 61 + 1].bfloat16().float().cpu().numpy().tobytes())
-    return digest.hexdigest()[:16]
+    adapters = _adapter_switches(module.modules())
+    switched = f"+{hashlib.sha256(repr(adapters).encode()).hexdigest()[:8]}" if adapters else ""
+    return digest.hexdigest()[:16] + switched
+
+
+def active_settings(config: Any) -> dict[str, Any]:
+    """The entries of a config that can change what a forward pass computes."""
+    entries = vars(config.get_text_config()).items()
+    return {k: v for k, v in entries if not (k.startswith(_IDLE) or k.endswith("_token_id"))}
+
+
+def weights_version(parts: Iterable[nn.Module]) -> list[object]:
+    """Changes when a weight is replaced or edited, or an adapter is switched. It reads no weight.
+
+    torch does not count edits that are made through `weight.data`, so those do not show.
+    """
+    parts = list(parts)
+    weights = [x for part in parts for x in part._parameters.values() if x is not None]
+    edits = [(x.data_ptr(), x.is_inference() or x._version) for x in weights]
+    return [edits, [type(part) for part in parts], _adapter_switches(parts)]
+
+
+def _adapter_switches(parts: Iterable[Any]) -> list[object]:
+    """For each of peft's layers, which adapters act and at what scale, whatever their names."""
+    found: list[object] = []
+    for part in parts:
+        if type(part).__module__.startswith("peft.") and hasattr(part, "disable_adapters"):
+            active = [] if part.disable_adapters else part.active_adapters
+            scales = vars(part).get("scaling")
+            if isinstance(scales, dict):
+                found.append([float(scale) * (name in active) for name, scale in scales.items()])
+            else:
+                found.append(len(active) if len(part._get_available_adapters()) < 2 else [*active])
+    return found
 
 
 def switches(module: nn.Module) -> dict[str, str]:
@@ -94,6 +132,5 @@ def _settings(config: Any) -> dict[str, Any]:
         field.name: field.default for field in fields(config) if field.default is not MISSING
     }
     usual = getattr(config, "default_config_fields", lambda: declared)()  # New since 5.17.
-    idle = ("_", "architectures", "dtype", "output_", "transformers_version", "use_cache")
     given = config.to_dict().items()
-    return {k: v for k, v in given if v != usual.get(k) and not k.startswith(idle)}
+    return {k: v for k, v in given if v != usual.get(k) and not k.startswith(_IDLE)}

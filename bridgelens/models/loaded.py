@@ -8,18 +8,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from typing import Any, Self
+from weakref import WeakSet
 
 import torch
 from accelerate.utils import align_module_device
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import BridgelensError
+from .anatomy import device_of, layer_stack
 from .driver import Driver, user_hooks
 from .fingerprint import fingerprint, identity
 from .rotation import Rotation
 from .template import Template
 from .text import Text
+
+LOADED_MODULES: WeakSet[nn.Module] = WeakSet()
+"""Every model that was loaded, and every bridge around one."""
 
 
 @dataclass
@@ -33,6 +38,11 @@ class Usage:
     """Of keys and values written to memories, whether or not they are still held."""
 
 
+def same_weights(found: str, stored: str) -> bool:
+    """Compares identities. One that was stored without its adapters' switches cannot show them."""
+    return found.rpartition("(")[2].startswith(stored.rpartition("(")[2].removesuffix(")"))
+
+
 class Loaded:
     """The part of a `Model` that the engine runs on."""
 
@@ -42,6 +52,9 @@ class Loaded:
     _rotation: Rotation
     _branches: bool
     _limit: int
+    _version: object
+    """The state of the weights and the config, as of the latest call."""
+    _version_at_load: object = None
 
     def __init__(
         self, root: Any, tokenizer: Any, name: str, revision: str | None, envoy: Any = None
@@ -53,6 +66,7 @@ class Loaded:
         self._root = root
         """A transformers model, or the bridge that the user holds around it."""
         self._module: Any = getattr(root, "original_model", root)
+        LOADED_MODULES.update([root, self._module])
         self._envoy = envoy
         self._text = Text(tokenizer, name)
         self._template = Template(self._text)
@@ -78,13 +92,11 @@ class Loaded:
 
     @property
     def device(self) -> torch.device:
-        # An offloaded table has no device until it is used.
-        hook = getattr(self._embed, "_hf_hook", None)
-        return (
-            torch.device(hook.execution_device)
-            if hook and self._table.is_meta
-            else self._table.device
-        )
+        return device_of(self._embed)
+
+    @property
+    def _layer_devices(self) -> list[torch.device]:
+        return [device_of(block) for block in layer_stack(self._module)]
 
     @property
     def chat_template_kwargs(self) -> dict[str, Any]:
@@ -160,11 +172,12 @@ class Loaded:
     def _rounding(self) -> str:
         return " In float16 the same weights may count as others." * (self.dtype == torch.float16)
 
-    def _require_identity(self, wanted: str) -> None:
-        if (found := self._identity).rpartition(" ")[2] != wanted.rpartition(" ")[2]:
+    def _require_identity(self, wanted: str, or_else: str = "") -> None:
+        if not same_weights(found := self._identity, wanted):
             raise BridgelensError(
                 f"it was fitted to the weights of {wanted}, and here it meets {found}. Use that "
-                f"model, or fit it again.{self._rounding}"
+                f"model, with any adapter switched as it was, or fit it again.{or_else}"
+                f"{self._rounding}"
             )
 
     def _prompted(self, variables: Mapping[str, Any] | None, date: Any = None) -> Self:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,16 +14,9 @@ from transformers import AttentionInterface
 from ..errors import BridgelensError
 from .anatomy import Parts, dissect
 from .by_head import affine, head_results
-from .driver import (
-    RUNNING,
-    Driver,
-    Running,
-    Scoring,
-    only_reads,
-    setting,
-    user_hooks,
-)
-from .shortcuts import faster_products, lean_mlp, linear_layers, replaced
+from .driver import RUNNING, Driver, Running, Scoring, only_reads
+from .restoring import add_hook, restoring, set_attribute
+from .shortcuts import faster_products, lean_mlp, linear_layers, replace_forwards
 from .sites import KINDS, kind_of, layer_of, on_demand, site_name
 
 Port = Callable[[Running, Tensor], Tensor]
@@ -78,39 +70,35 @@ class NativeDriver(Driver):
             port = partial(self._fused, kind.part, port)
         return module, kind.at, port
 
+    @restoring
     def reference(
         self, ids: Int[Tensor, "rows position"], **inputs: Tensor
     ) -> Float[Tensor, "rows position vocab"]:
-        with self._attending("eager"):
-            return self.module(input_ids=ids, use_cache=False, **inputs).logits.float()
+        self._use_attention("eager")
+        return self.module(input_ids=ids, use_cache=False, **inputs).logits.float()
 
-    @contextmanager
-    def _attending(self, implementation: str) -> Iterator[None]:
-        with ExitStack() as stack:
-            for config in self._configs:
-                stack.enter_context(
-                    setting(config, "_attn_implementation_internal", implementation)
-                )
-            yield
+    def _use_attention(self, implementation: str) -> None:
+        for config in self._configs:
+            set_attribute(config, "_attn_implementation_internal", implementation)
 
-    def _install(self, stack: ExitStack) -> None:
-        self.plain = bool(user_hooks(self.module))
-        stack.enter_context(self._attending("bridgelens"))
+    def _install(self) -> None:
+        self.plain = bool(self.user_hooks)
+        self._use_attention("bridgelens")
         if not self.plain:
-            stack.enter_context(replaced(self._mlps | faster_products(self._linears)))
+            replace_forwards(self._mlps | faster_products(self._linears))
         for placed in self._ports:
-            self._put(stack, *placed)
+            self._put(*placed)
 
-    def _demand(self, stack: ExitStack, site: str) -> None:
-        self._put(stack, *self._find(site))
+    def _demand(self, site: str) -> None:
+        self._put(*self._find(site))
 
-    def _put(self, stack: ExitStack, module: nn.Module, side: str, fn: Callable[..., Any]) -> None:
+    def _put(self, module: nn.Module, side: str, fn: Callable[..., Any]) -> None:
         if side == "input":
-            stack.enter_context(module.register_forward_pre_hook(self._hook(fn), with_kwargs=True))
+            add_hook(module, self._hook(fn), before=True, with_kwargs=True)
         elif side == "both":
-            stack.enter_context(module.register_forward_hook(self._hook(fn)))
+            add_hook(module, self._hook(fn))
         elif side != "attention":
-            self._on_output(stack, module, fn, prepend=side == "head inputs")
+            self._on_output(module, fn, prepend=side == "head inputs")
 
     def _qkv(self, x: Float[Tensor, "... fused"]) -> Sequence[Tensor]:
         """The three parts of what a fused projection puts out."""

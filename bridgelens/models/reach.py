@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,7 +10,8 @@ from jaxtyping import Int
 from torch import Tensor, nn
 
 from .anatomy import layer_stack
-from .driver import Driver, setting
+from .driver import Driver
+from .restoring import add_hook, restoring, set_attribute
 
 _WINDOW = re.compile(r"window(_size|_len|_length)?$")
 _NARROW = (4, 3, 2)
@@ -46,11 +45,11 @@ def window_settings(owner: object) -> dict[str, int]:
     return {k: v for k, v in vars(owner).items() if type(v) is int and _WINDOW.search(k)}
 
 
-@contextmanager
-def narrow_windows(driver: Driver, ids: Int[Tensor, "1 position"]) -> Iterator[None]:
-    """Learns the driver's windows from the model's own masks, since a config may name one in vain.
+def narrow_windows(driver: Driver, ids: Int[Tensor, "1 position"]) -> list[int | None]:
+    """Returns each layer's window, read off its mask, since a config may name one in vain.
 
-    Within the block they are narrower than `ids`, so that a quick check reads past them.
+    Until the caller ends, the model's and the driver's windows are narrower than `ids`, so that a
+    quick check reads past them.
     """
     module: Any = driver.module
     owners = [module.config.get_text_config(), *module.get_decoder().modules()]
@@ -58,15 +57,14 @@ def narrow_windows(driver: Driver, ids: Int[Tensor, "1 position"]) -> Iterator[N
     sizes = {size for *_, size in found}
     wide = sorted(size for size in sizes if size > _NARROW[0])
     narrow = dict(zip(wide, (size for size in _NARROW if size not in sizes), strict=False))
-    with ExitStack() as stack:
-        for owner, name, size in found:
-            stack.enter_context(setting(owner, name, narrow.get(size, size)))
-        driver.windows = _masked_windows(driver, ids) if found else driver.windows
-        yield
+    for owner, name, size in found:
+        set_attribute(owner, name, narrow.get(size, size))
+    driver.windows = _masked_windows(driver, ids) if found else driver.windows
     real: dict[Any, int] = {stand_in: size for size, stand_in in narrow.items()}
-    driver.windows = [real.get(window, window) for window in driver.windows]
+    return [real.get(window, window) for window in driver.windows]
 
 
+@restoring
 def _masked_windows(driver: Driver, ids: Int[Tensor, "1 position"]) -> list[int | None]:
     windows: list[int | None] = [None] * driver.sites.layers
 
@@ -77,9 +75,7 @@ def _masked_windows(driver: Driver, ids: Int[Tensor, "1 position"]) -> list[int 
                 seen = int((last == 0 if last.is_floating_point() else last).sum())
                 windows[layer] = seen if seen < ids.shape[1] else None
 
-    with ExitStack() as stack:
-        for layer, block in enumerate(layer_stack(driver.module)):
-            hook = partial(note, layer)
-            stack.enter_context(block.register_forward_pre_hook(hook, with_kwargs=True))
-        driver.reference(ids)
+    for layer, block in enumerate(layer_stack(driver.module)):
+        add_hook(block, partial(note, layer), before=True, with_kwargs=True)
+    driver.reference(ids)
     return windows

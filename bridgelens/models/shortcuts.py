@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any
 
@@ -14,23 +13,18 @@ from transformers.pytorch_utils import Conv1D
 
 from ..devices import cpu_features, needs_gradient
 from .driver import RUNNING
+from .restoring import set_item
 
 Forward = Callable[[Tensor], Tensor]
 
 _FEW_TOKENS, _SMALL_WEIGHT, _CHUNK = 192, 2**16, 768
 
 
-@contextmanager
-def replaced(forwards: Mapping[nn.Module, Forward]) -> Iterator[None]:
+def replace_forwards(forwards: Mapping[nn.Module, Forward]) -> None:
     """Swaps in these forward functions, except where someone else has swapped in their own."""
-    free = [module for module in forwards if "forward" not in vars(module)]
-    try:
-        for module in free:
-            vars(module)["forward"] = forwards[module]
-        yield
-    finally:
-        for module in free:
-            vars(module).pop("forward", None)
+    for module, forward in forwards.items():
+        if "forward" not in vars(module):
+            set_item(vars(module), "forward", forward)
 
 
 def lean_mlp(mlp: nn.Module, last: bool) -> Forward:

@@ -66,10 +66,12 @@ def stages(sender: Sender | None, files: Sequence[str | None] = ()) -> list[Stag
 
 
 def source(sender: Sender | None, model: bl.Model, fitted: Mapping[str, Artifact]) -> Source:
+    from bridgelens.models.loaded import same_weights
+
     if sender is None:
         return Source(model)
     found = sender._beside(model)
-    if STAGE in fitted and fitted[STAGE].data["weights"] != found.model._identity:
+    if STAGE in fitted and not same_weights(found.model._identity, fitted[STAGE].data["weights"]):
         raise bl.BridgelensError(
             f"This run began with the sender {fitted[STAGE].data['weights']}, and now meets "
             f"{found.model._identity}. Give --out a new folder, or set sender.revision."

@@ -15,6 +15,7 @@ import bridgelens as bl
 from bridgelens.engine.passes import kernel
 from bridgelens.models import shortcuts
 from bridgelens.models.driver import Scoring
+from bridgelens.models.restoring import restoring
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 aten = torch.ops.aten
@@ -109,10 +110,16 @@ def test_faster_products_equal_plain_ones_and_are_taken_off_again(monkeypatch, l
     monkeypatch.setattr(shortcuts, "_wide_product", lambda: wide)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
     x = torch.randn(2, 3, 600)[..., ::2].contiguous()
-    with torch.no_grad(), shortcuts.replaced(shortcuts.faster_products([layer])):
+
+    @restoring
+    @torch.no_grad()
+    def faster():
+        shortcuts.replace_forwards(shortcuts.faster_products([layer]))
         layer.bias.normal_()
         assert "forward" in vars(layer)
-        found = layer(x)
+        return layer(x)
+
+    found = faster()
     assert "forward" not in vars(layer)
     close(found, layer(x).detach(), atol=1e-5)
 

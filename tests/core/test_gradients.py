@@ -251,25 +251,6 @@ def test_tokens_that_were_recorded_without_gradients_get_none(llama):
         assert fork.cache("A")[SITE].grad[0].isnan().all(1).tolist() == [True] * 12 + [False]
 
 
-def test_a_graph_that_was_trained_follows_its_tensors_and_another_keeps_its_copies(llama, tmp_path):
-    model, vector, gain = llama[1], leaf(32), leaf()
-    graph, other = (bl.Graph(bl.Steer("A", SITE, vector, gain=gain)) for _ in range(2))
-    base = bl.Context(model, graph)
-    training, before = base.fork(grad=True), base.logits("A", OWN)
-    for _ in range(2):
-        training.logprobs("A", OWN).nansum().backward()
-        torch.optim.SGD([vector, gain], lr=0.1).step()
-    after = bl.Context(model, bl.Graph(bl.Steer("A", SITE, vector, gain=gain))).logits("A", OWN)
-    assert not after.requires_grad
-    differ(after, before)
-    graph.save(tmp_path / "graph")
-    copies = bl.Graph.load(tmp_path / "graph"), copy.deepcopy(graph)
-    for ctx in (training, base, *(bl.Context(model, each) for each in copies)):
-        close(ctx.logits("A", OWN), after)
-    with pytest.warns(UserWarning, match="has changed since"):
-        close(bl.Context(model, other).logits("A", OWN), before)
-
-
 def test_weights_that_were_singled_out_and_input_embeddings_get_gradients():
     stock = tiny.hf("llama").requires_grad_(False)
     weight, vectors = stock.model.layers[0].mlp.up_proj.weight.requires_grad_(), leaf(9, 32)

@@ -86,7 +86,7 @@ def test_a_measure_may_change_the_model_for_a_while_or_call_it():
         with adapted.disable_adapter():
             return asking(fork)
 
-    ctx = fed(bl.load(adapted))
+    ctx = fed(bl.load(adapted)).fork(allow_other_weights=True)
     found = bl.grid(ctx, steering, measure, **AXES)["value"]
     close(torch.tensor(found), looped(ctx, steering, measure))
 

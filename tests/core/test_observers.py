@@ -75,7 +75,9 @@ def test_a_trace_moves_state_between_agents_at_every_tick(llama):
     close(ctx.logits("B"), generated(patched))
     close(torch.cat(states, dim=1), patched.cache("B")[SITE])
     assert result["A"].tokens[0] == patched.tokens("A")[0][3:]
-    differ(ctx.logits("A"), linked(llama[1]).logits("A"))
+    untraced = linked(llama[1])
+    untraced.generate("B", "A", max_tokens=3, stop=False)
+    differ(ctx.logits("A"), untraced.logits("A"))
     close(generated(ctx.fork(LOOP)), generated(patched.fork(LOOP)))
 
 

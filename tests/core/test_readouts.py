@@ -137,9 +137,13 @@ def test_a_sampling_loop_keeps_steering_at_generated_or_is_told(llama):
     (tokens,) = generating.generate("A", max_tokens=1, stop=False)["A"].tokens
     labelled.feed({"A": tokens}, label="generated")
     close(labelled.logits("A"), generating.logits("A"))
-    with pytest.warns(UserWarning, match="label='generated'"):
-        unlabelled.feed({"A": tokens})
-    differ(unlabelled.logits("A"), generating.logits("A"))
+    prompted = unlabelled.fork()
+    unlabelled.feed({"A": tokens})
+    for next_step in (lambda: unlabelled.logits("A"), lambda: unlabelled.feed({"A": [5]})):
+        with pytest.raises(bl.BridgelensError, match="label='generated'"):
+            next_step()
+    prompted.feed({"A": tokens}, label="prompt")
+    differ(prompted.logits("A"), generating.logits("A"))
 
 
 @pytest.mark.parametrize(

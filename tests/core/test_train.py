@@ -95,7 +95,7 @@ def test_an_interrupted_training_resumes_to_the_same_numbers(llama, tmp_path):
     content = options["path"].read_bytes()
     for model, changed, message in [
         (llama[1], {"rate": 0.2, "seed": 1}, "other seed and rate"),
-        (llama[1], {"held_out": [[[100, 200, 300]]]}, "the batches have changed"),
+        (llama[1], {"held_out": [[[100, 200, 300]]]}, "other held-out batches"),
         (bl.load(tiny.hf("llama", seed=1)), {}, "other models"),
     ]:
         with pytest.raises(bl.BridgelensError, match=message):

@@ -6,13 +6,12 @@ refused when a result is read while it has matched nothing.
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ...errors import BridgelensError
 from ...positions import Span
 from ..passes.view import Link
-from ..state.edge import Bound, Recorder
+from ..state.edge import Bound, Recorder, Rewriter
 from ..state.memory import History, length
 from ..state.state import State
 from .schedule import upstream
@@ -35,17 +34,58 @@ def check_input(state: State, agent: str, histories: Sequence[History]) -> None:
             _require_match(state, bound, source, of_source=True, spans_only=bound.edge._live)
 
 
-def check_step(state: State, agent: str) -> None:
-    """After a feed. One token at a time is how a user's own sampling loop feeds."""
+def check_sampling_loop(state: State, agent: str, steps: int) -> None:
+    """Refuses what looks like a user's own sampling loop, if an edge is missing its tokens.
+
+    Two single tokens in a row are such a loop, and so is one whose logits are then read.
+    """
     histories = state.agents[agent].histories
-    if all(len(h) > 1 and h[-1].kind == "fed" and len(h[-1].ids) == 1 for h in histories):
-        for bound in state.edges:
-            if bound.target == agent and bound.positions(of_source=False) == "generated":
-                warnings.warn(
-                    f"{bound.edge} leaves this token alone, since it is fed. If you are sampling, "
-                    "feed it with label='generated', or give generate a logits_processor.",
-                    stacklevel=3,
-                )
+    latest = (piece for history in histories for piece in history[-steps:])
+    if any((piece.kind, piece.label, len(piece.ids)) != ("fed", None, 1) for piece in latest):
+        return
+    for bound in state.edges:
+        is_under = bound.target == agent and len(histories[0]) - steps >= max(bound.since[agent], 1)
+        if is_under and bound.positions(of_source=False) == "generated":
+            raise BridgelensError(
+                f"{bound.edge} does not act on tokens that are fed one at a time. If you are "
+                "sampling, feed each with label='generated'. If they belong to the prompt, give "
+                "them any other label."
+            )
+
+
+def check_held_logits(state: State, agent: str) -> None:
+    """Before logits that were computed in an earlier call are given out as a result."""
+    under = state.agents[agent].computed_under
+    for key, actor in state.in_force(agent).items():
+        is_edge = isinstance(actor, Bound)
+        if key in under or (is_edge and actor.positions(of_source=False) == "generated"):
+            continue
+        raise BridgelensError(
+            f"{actor.edge if is_edge else actor} has not acted on the last token of {agent!r}, "
+            "which was processed earlier, so the logits that the agent holds would not show it. "
+            "Feed at least the end of the prompt under the graph, or give it as an input, as in "
+            f"ctx.logits({agent!r}, text)."
+        )
+
+
+def check_upstream(state: State, agent: str, alongside: Collection[str] = ()) -> None:
+    """Refuses an edge that could reach a result only through tokens that were processed before it.
+
+    An edge in a cycle is left alone, since the other half of a two-way link is rightly idle.
+    """
+    sources = upstream(state, agent) & state.agents.keys() - {agent, *alongside}
+    for bound in state.edges if sources else ():
+        if bound.target not in sources or isinstance(bound.edge, Recorder | Rewriter):
+            continue
+        is_idle = len(state.agents[bound.target].histories[0]) <= bound.since[bound.target]
+        if not is_idle or bound.positions(of_source=False) == "generated":
+            continue
+        if not bound.source or bound.target not in upstream(state, bound.source):
+            raise BridgelensError(
+                f"{bound.edge} has not acted: {bound.target!r} has processed no token since the "
+                f"edge was added, so {agent!r} would read its unchanged KV cache. Feed "
+                f"{bound.target!r} under the graph."
+            )
 
 
 def check_result(

@@ -11,14 +11,14 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from ...devices import sent
+from ...devices import has_float64, sent
 from ...errors import BridgelensError
 from ...models.loaded import Loaded
 from ..state.memory import Piece
 from ..state.state import State
-from .audit import check_input, check_result
+from .audit import check_input, check_result, check_upstream
 from .sampling import Sampler
-from .schedule import advance
+from .schedule import advance, with_placed
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,11 @@ class Decoder:
         """Adds the next token to each active row's history. Returns the rows that did not stop."""
         agent, model = state.agents[name], state.models[name]
         assert agent.logits is not None
-        # MPS has no float64.
-        logits = raw = agent.logits.cpu() if agent.logits.is_mps else agent.logits
+        logits = raw = agent.logits if has_float64(agent.logits.device) else agent.logits.cpu()
         if self.stop is False and (banned := model.stop_ids):
             logits = logits.index_fill(1, sent(np.array(banned), logits.device), -torch.inf)
-        logits = self.sampler.processed(model, agent.histories, logits)
+        if self.sampler.penalty or self.sampler.processors:
+            logits = self.sampler.processed(model, with_placed(state, name), logits)
         best, picked = logits.max(dim=-1)
         if self.sampler.temperature:
             # Each draw has its own stream, so no row depends on the batch or on earlier calls.
@@ -68,8 +68,9 @@ class Decoder:
                 picked.clamp(max=raw.shape[1] - 1)[:, None], 1
             )
             self.logprobs.setdefault(name, []).append(logs[:, 0])
-        for row in np.flatnonzero(active) if self.sampler.stop_strings else ():
-            active[row] = not self.sampler.ends(model, agent.histories[row])
+        if self.sampler.stop_strings:
+            for row, history in enumerate(with_placed(state, name)):
+                active[row] = active[row] and not self.sampler.ends(model, history)
         return active
 
 
@@ -96,6 +97,7 @@ def generate(
         begin(state, name, label)
     for name in names:
         check_result(state, name, state.agents[name].histories, ahead=max_tokens)
+        check_upstream(state, name)
     active = {name: np.ones(state.rows, dtype=bool) for name in names}
     for _ in range(max_tokens):
         active = {name: decoder.write(state, name, rows) for name, rows in active.items()}

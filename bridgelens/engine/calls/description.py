@@ -24,7 +24,9 @@ def describe(state: State, edges: Sequence[Edge]) -> DataFrame:
     state.enter(edges)
     lines = []
     for bound in state.edges:
-        if not isinstance(bound.edge, Link) and all(old.entered != bound.edge for old in before):
+        if not isinstance(bound.edge, Link) and all(
+            old.identity is not bound.identity for old in before
+        ):
             bound = replace(bound, since=dict.fromkeys(bound.since, 0))
         for row in range(state.rows):
             target = _side(state, bound, row, of_source=False)

@@ -43,9 +43,11 @@ def logprobs(state: State, name: str, rows: Sequence[Any]) -> Float[Tensor, "row
         )
         found.append((cells[real] + [0, 1], logs.cpu()))
 
-    held = state.agents[name].logits if name in state.agents else None
+    before, held = state.copy(), state.agents[name].logits if name in state.agents else None
     pieces = _read(state, name, rows, keep)
     if held is not None:
+        if all(len(piece.ids) == 1 for piece in pieces):
+            audit.check_held_logits(before, name)
         first = np.array([EMBEDDING if piece.replaces else piece.ids[0] for piece in pieces])
         every = np.arange(len(pieces))
         keep(held, np.stack([every, every * 0 - 1], axis=1), every, first)
@@ -73,6 +75,7 @@ def _read(state: State, name: str, rows: Sequence[Any], keep: Callable[..., None
     )
     feeding.feed(state, {name: rows}, None, ())
     audit.check_result(state, name, state.agents[name].histories, scored=True)
+    audit.check_upstream(state, name)
     return [history[-1] for history in state.agents[name].histories]
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
@@ -41,10 +40,10 @@ class Sampler:
     ) -> Sampler:
         temperature = number("temperature", temperature, least=0)
         filters = [_filter(name, value) for name, value in cuts.items() if value is not None]
-        if filters and not temperature:
-            warnings.warn(
-                "top_k, top_p and min_p change nothing at temperature 0. Give a temperature.",
-                stacklevel=3,
+        if any(filters) and not temperature:
+            raise BridgelensError(
+                "top_k, top_p and min_p choose among tokens to sample, but the temperature is 0, "
+                "which always takes the likeliest. Give a temperature such as 1, or leave them out."
             )
         penalty = None
         if repetition_penalty is not None:
@@ -57,12 +56,10 @@ class Sampler:
             )
         if not all(isinstance(string, str) and string for string in strings):
             raise BridgelensError(f"stop_strings must be text, none empty, not {stop_strings!r}.")
-        return cls(temperature, penalty, processors, [f for f in filters if f], strings)
+        return cls(temperature, penalty, processors, [*filter(None, filters)], strings)
 
     def processed(self, model: Loaded, histories: Sequence[History], logits: Logits) -> Logits:
         """The logits before the temperature. The penalty goes row by row, and sees no padding."""
-        if not (self.penalty or self.processors):
-            return logits
         prompts, written = (
             [torch.tensor(real_ids(history[part]), dtype=torch.long) for history in histories]
             for part in (slice(-1), slice(-1, None))
@@ -81,6 +78,9 @@ class Sampler:
         return logits
 
     def probabilities(self, logits: Logits) -> Logits:
+        # A processor may force tokens with a logit of +inf. They then share all the probability.
+        forced = logits.isposinf()
+        logits = torch.where(forced.any(dim=-1, keepdim=True), forced.log(), logits)
         logits = logits.double() / self.temperature
         for cut in self.filters:
             logits = cut(None, logits)
@@ -95,16 +95,15 @@ class Sampler:
 
 
 def _filter(name: str, value: float) -> Processor | None:
-    if name == "top_k":  # As in transformers, 0 turns it off.
+    """None for the values that turn a filter off in transformers."""
+    if name == "top_k":
         count = integer(name, value, least=0)
         return transformers.TopKLogitsWarper(count) if count else None
     if (share := number(name, value, least=0)) > 1:
         raise BridgelensError(f"{name} must lie between 0 and 1, not {value!r}.")
-    return (
-        transformers.TopPLogitsWarper(share)
-        if name == "top_p"
-        else transformers.MinPLogitsWarper(share)
-    )
+    if name == "top_p":
+        return transformers.TopPLogitsWarper(share) if share < 1 else None
+    return transformers.MinPLogitsWarper(share) if share else None
 
 
 def _listed(given: Any) -> list[Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Container, Mapping
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from ..passes.interleaving import run
 from ..passes.lane import Thread
 from ..passes.view import Link
 from ..state.edge import Bound
-from ..state.memory import PerRow
+from ..state.memory import History, PerRow
 from ..state.state import State
 
 Test = Callable[[Bound], bool]
@@ -109,6 +109,12 @@ def place(state: State, target: str) -> None:
         kind._place(state, target)
 
 
+def with_placed(state: State, target: str) -> Sequence[History]:
+    """Each row's history as the text that the agent reads, placed memories included."""
+    kinds = link_kinds(state, target)
+    return kinds[0]._with_placed(state, target) if kinds else state.agents[target].histories
+
+
 def advance(state: State, stops: dict[str, PerRow]) -> None:
     """Processes each agent's history up to its `stops`, and stores the result."""
     moving = [name for name, stop in stops.items() if (stop > state.agents[name].lengths).any()]
@@ -126,7 +132,8 @@ def advance(state: State, stops: dict[str, PerRow]) -> None:
                     outcome.logits,
                     [(t.row, t.history, range(held[t.row], t.stop), r) for t, r in heard],
                 )
-            state.agents[name] = outcome.agent
+            under = frozenset(state.in_force(name))
+            state.agents[name] = replace(outcome.agent, computed_under=under)
             for _, bound, site, kept in outcome.kept:
                 now = state.edges[numbers[bound]]
                 more = {site: (*now.kept.get(site, ()), kept)}

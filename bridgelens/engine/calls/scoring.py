@@ -60,8 +60,8 @@ def score(
     state: State, name: str, questions: Sequence[Question], alongside: Sequence[str], record: bool
 ) -> list[Answer]:
     state.drop([b for b in state.acting(Recorder) if not (record and b.target == name)])
-    for bound in state.acting(Recorder):
-        state.update(bound, replace(bound, kept={}))
+    state.edges = [replace(b, kept={}) if isinstance(b.edge, Recorder) else b for b in state.edges]
+    audit.check_upstream(state, name, alongside)
     heard = upstream(state, name, follows, alongside)
     partners = [partner for partner in alongside if partner in heard]
     for partner in partners:

@@ -18,6 +18,7 @@ from ...errors import BridgelensError
 from ...models.driver import Scoring
 from ...models.sites import Sites, by_key, kind_of, no_key, site_name
 from ..state.edge import Bound, Recorder
+from ..state.gradients import Origin
 from ..state.memory import Kept
 from . import kernel
 from .bands import bands
@@ -36,14 +37,17 @@ class Editor(Marker):
         return {site: site for site in sites.expand(vars(self)["site"])}
 
     def _edit(self, bound: Bound, effects: Effects, site: str, x: Activations) -> Activations:
-        """The activations to go on with. `x` must be left as it is."""
+        """The activations to go on with. `x` must be left as it is.
+
+        It is called on a form of the edge whose tensors are on the device of `x`, in float32.
+        """
         raise NotImplementedError
 
 
 class Effects:
     def __init__(self, lane: Lane, grad: bool, plain: bool) -> None:
         self.state = state = lane.state
-        self.lane, self._grad = lane, grad
+        self.lane = lane
         self.keepers = lane.keepers()
         self.kept: list[tuple[int, Bound, str, Kept]] = []
         # Not bound methods: a cycle would keep dropped forks alive until the collector runs.
@@ -51,11 +55,11 @@ class Effects:
         for bound in state.acting(Editor, lane.name):
             if (lane.marks[bound] >= 0).any():
                 for site in bound.sites:
-                    self.editors.setdefault(site, []).append(partial(bound.edge._edit, bound))
+                    self.editors.setdefault(site, []).append(partial(_edit, bound))
         for site, point in state.observers.points(lane.name, {*self.editors, *self.keepers}):
             self.editors.setdefault(site, []).append(partial(_observe, point))
-        self.origins: dict[str, Activations] = {}
-        """With gradients, each recorded site's activations as they lie on the model's path."""
+        self.origins: dict[str, Origin] = {}
+        """With gradients, the name under which each recorded site's gradient will arrive."""
         recorders = state.acting(Recorder, lane.name) if grad else []
         self.retains = bool(recorders)
         for bound in recorders:
@@ -187,7 +191,7 @@ class Effects:
         """Hands user code a copy in TransformerLens's layout, which it may edit in place."""
         name, context = point.name, point.ctx
         turned = by_key(name)
-        if point.bwd_hooks and self._grad and not x.requires_grad:
+        if (point._backward_hooks or point._backward_pre_hooks) and not x.requires_grad:
             x = x.detach().requires_grad_()
         given = (x.transpose(1, 2) if turned else x).clone()
         context["positions"] = sent(self.lane.index.copy(), x.device)
@@ -198,12 +202,14 @@ class Effects:
         return (result.transpose(1, 2) if turned else result).to(x).where(self.valid(x), x)
 
 
+def _edit(bound: Bound, effects: Effects, site: str, x: Activations) -> Activations:
+    return bound.edge._on(x.device, effects.lane.occasion)._edit(bound, effects, site, x)
+
+
 def _retain(effects: Effects, site: str, x: Activations) -> Activations:
-    origin = effects.origins[site] = (
-        x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
-    )
-    origin.retain_grad()
-    return origin
+    x = x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+    effects.origins[site] = effects.state.gradients.follow(x)
+    return x
 
 
 def _observe(point: Any, effects: Effects, site: str, x: Activations) -> Activations:

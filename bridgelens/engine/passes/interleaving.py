@@ -16,9 +16,11 @@ from typing import Any
 import torch
 from greenlet import getcurrent, greenlet
 
-from ...models.driver import Driver, user_hooks
-from ...models.fingerprint import switches
+from ...errors import BridgelensError
+from ...models.driver import Driver
 from ...models.loaded import Loaded
+from ...models.restoring import on_exit, restoring, set_grad_enabled, switch_mode
+from ...models.snapshot import Snapshot, WeightWatch
 from ..state.state import State
 from .lane import Lane, Thread
 from .step import Outcome, Step
@@ -46,7 +48,7 @@ def run(state: State, work: Mapping[str, Sequence[Thread]], store: bool) -> dict
 
 def _must_run_now(state: State) -> bool:
     """Another computation could change a user's function, or a tensor that is being trained."""
-    changeable = (b.edge._holds_code or b.edge is not b.entered for b in state.edges)
+    changeable = (b.edge._holds_code or b.edge._can_change for b in state.edges)
     return state.grad or any(model._driver._attached for model in state.models) or any(changeable)
 
 
@@ -55,36 +57,53 @@ def may_wait(model: Loaded) -> bool:
 
     It may not if its computation has changed the model, as by turning an adapter off.
     """
-    worker = getcurrent()
-    return isinstance(worker, _Worker) and worker.stamps.get(model._driver) == _stamp(model)
+    if not isinstance(worker := getcurrent(), _Worker):
+        return False
+    switch_mode(worker.watch, on=False)  # Only the user's own code needs watching.
+    return model._driver in worker.snapshots and worker.has_restored(model._driver)
 
 
+@restoring
 def interleaved(models: Iterable[Loaded], calls: Iterable[Callable[[], Any]]) -> list[Any]:
     """The results of the calls. They take turns, each going on until it needs a model."""
-    stamps, grad = {}, torch.is_grad_enabled()
-    for model in {model._driver: model for model in models}.values():
-        with model._driver.attached():
-            is_plain = model._driver.plain
-        if is_plain:
-            return [call() for call in calls]
-        stamps[model._driver] = _stamp(model)
-    workers = [_Worker(call, stamps) for call in calls]
+    by_driver = {model._driver: model for model in models}
+    if any(map(_is_plain, by_driver)):
+        return [call() for call in calls]
+    snapshots = {driver: Snapshot(model) for driver, model in by_driver.items()}
+    workers, grad = [_Worker(call, snapshots) for call in calls], torch.is_grad_enabled()
+    set_grad_enabled(grad)
+    running: set[_Worker] = set()
+    on_exit(lambda: [worker.throw() for worker in running if not worker.dead])
+
+    def resume(worker: _Worker, *outcomes: list[Outcome] | None) -> bool:
+        running.add(worker)
+        if worker.resume(*outcomes):
+            return True
+        running.discard(worker)
+        if running and not all(map(worker.has_restored, snapshots)):
+            raise BridgelensError(
+                "The code for one point left the model changed while other points were still "
+                "running. Undo the change before the measure returns, or write a plain loop."
+            )
+        return False
+
     fresh, waiting = iter(workers), list[_Worker]()
-    try:
-        while True:
-            while sum(worker.load for worker in waiting) < 1 and (new := [*islice(fresh, 1)]):
-                torch.set_grad_enabled(grad)
-                waiting += filter(_Worker.resume, new)
-            if not waiting:
-                return [worker.result for worker in workers]
-            batches, waiting = list(_batches(waiting)), []
-            for batch in batches:
-                answers = zip(batch, _shared([worker.request for worker in batch]), strict=True)
-                waiting += [worker for worker, outcomes in answers if worker.resume(outcomes)]
-    finally:
-        for worker in filter(None, workers):  # A greenlet is true from its start to its end.
-            worker.throw()
-        torch.set_grad_enabled(grad)
+    while True:
+        while sum(worker.load for worker in waiting) < 1 and (new := [*islice(fresh, 1)]):
+            torch.set_grad_enabled(grad)
+            waiting += filter(resume, new)
+        if not waiting:
+            return [worker.result for worker in workers]
+        batches, waiting = list(_batches(waiting)), []
+        for batch in batches:
+            answers = zip(batch, _shared([worker.request for worker in batch]), strict=True)
+            waiting += [worker for worker, outcomes in answers if resume(worker, outcomes)]
+
+
+@restoring
+def _is_plain(driver: Driver) -> bool:
+    driver.attach()
+    return driver.plain
 
 
 @dataclass(frozen=True)
@@ -100,9 +119,19 @@ class _Worker(greenlet):
     load: float
     """Its request as a share of what one pass holds."""
 
-    def __init__(self, call: Callable[[], Any], stamps: Mapping[Driver, object]) -> None:
-        super().__init__(call)
-        self.stamps, self.gr_context = stamps, copy_context()
+    def __init__(self, call: Callable[[], Any], snapshots: Mapping[Driver, Snapshot]) -> None:
+        super().__init__()
+        self._call, self.snapshots, self.gr_context = call, snapshots, copy_context()
+        self.watch = WeightWatch(list(snapshots.values()))
+
+    @restoring
+    def run(self) -> Any:
+        switch_mode(self.watch, on=True)
+        return self._call()
+
+    def has_restored(self, driver: Driver) -> bool:
+        """Whether the model is as it was when the turns began."""
+        return self.snapshots[driver].is_current() and self.watch.all_restored()
 
     def resume(self, *outcomes: list[Outcome] | None) -> bool:
         """Lets it go on. Returns whether it then waits again."""
@@ -142,11 +171,3 @@ def _shared(requests: Sequence[_Request]) -> Sequence[list[Outcome] | None]:
             outcomes = iter(Step(lanes, False, requests[0].store).run())
             return [list(islice(outcomes, len(request.lanes))) for request in requests]
     return [None] * len(requests)
-
-
-def _stamp(model: Loaded) -> object:
-    """All that a computation may change for a while, and that a pass depends on."""
-    module = model._module
-    edits = [weight.is_inference() or weight._version for weight in module.parameters()]
-    modes = torch.is_inference_mode_enabled(), torch.is_autocast_enabled(model.device.type)
-    return switches(module), edits, len(user_hooks(module)), modes

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ...errors import BridgelensError
 from ..state.edge import Bound, Edge
-from ..state.memory import History, Rows, ids_of, length
+from ..state.memory import History, Rows, length
 from ..state.state import State
 
 Grid = Int[np.ndarray, "rows column"]
@@ -56,6 +56,9 @@ class Lane:
         self.name, self.threads = name, threads
         self.agent, self.model = state.agents[name], state.models[name]
         self.state = state
+        self.occasion = object() if state.grad else state.call
+        """For how long edges may reuse what they derive from tensors that can change. With
+        gradients each pass needs its own, since a backward pass frees what it goes through."""
         self.rows: Rows = np.arange(state.rows)
         self.markers = state.acting(Marker, name)
         offset = self.agent.next_position - self.agent.lengths
@@ -84,8 +87,7 @@ class Lane:
         self.vectors: dict[tuple[int, int], Tensor] = {}
         for thread, marks in zip(self.threads, thread_marks, strict=True):
             tree, start = trees[thread.row], int(self.agent.lengths[thread.row])
-            vectors = _vectors(thread.history, start)
-            ids = ids_of(thread.history)[start : thread.stop]
+            ids, vectors = _new_tokens(thread, start)
             path, column = [], -1
             tokens = zip(ids, *(m[start:].tolist() for m in marks), strict=True)
             for index, token in enumerate(tokens, start):
@@ -154,11 +156,15 @@ class Lane:
         return {group: tuple(np.concatenate(cells, axis=1)) for group, cells in groups.items()}
 
 
-def _vectors(history: History, start: int) -> dict[int, Tensor]:
-    """The embeddings among a history's tokens from `start` on."""
-    return {
-        index: vector
-        for number, piece in enumerate(history)
-        for place, vector in piece.vectors.items()
-        if (index := length(history[:number]) + place) >= start
-    }
+def _new_tokens(thread: Thread, start: int) -> tuple[tuple[int, ...], dict[int, Tensor]]:
+    """The ids of a thread's tokens from `start` on, and the embeddings among them by index."""
+    at = length(thread.history)
+    ids: tuple[int, ...] = ()
+    vectors: dict[int, Tensor] = {}
+    for piece in reversed(thread.history):
+        if at <= start:
+            break
+        at -= len(piece.ids)
+        ids = piece.ids[max(start - at, 0) : max(thread.stop - at, 0)] + ids
+        vectors |= {at + place: vector for place, vector in piece.vectors.items()}
+    return ids, vectors

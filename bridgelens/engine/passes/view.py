@@ -44,6 +44,11 @@ class Link(Edge):
         """The memories that an empty target would continue, the nearest first."""
         return iter(())
 
+    @staticmethod
+    def _with_placed(state: State, target: str) -> Sequence[History]:
+        """Each row's history, with any tokens that links of this kind put into its text."""
+        return state.agents[target].histories
+
 
 class Hider(Marker):
     """The role of keeping an agent's own keys from its tokens, at some `layers` and `heads`."""
@@ -64,7 +69,7 @@ class Reach:
     listed: Visible
     """The keys that a pattern lists: all that the link could read, inside its span or not."""
     bias: Float[np.ndarray, "rows query key"]
-    by_layer: Callable[[int], Float[Tensor, "rows head 1 key"]] | None = None
+    by_layer: Callable[[int, torch.device], Float[Tensor, "rows head 1 key"]] | None = None
     """More bias, where weights are tensors."""
 
 
@@ -117,7 +122,7 @@ class View:
         for link in links:
             stop = start + link.listed.shape[-1]
             if link.by_layer:
-                more = link.by_layer(layer).to(bias.device)
+                more = link.by_layer(layer, bias.device)
                 bias, plans, folded = bias + pad(more, (start, bias.shape[-1] - stop)), {}, []
             start = stop
         segments = [*(segment for link in links for segment in link.segments), *self._held]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, Self
@@ -73,7 +73,7 @@ class Edge(Value):
     @property
     def _holds_code(self) -> bool:
         """Whether it holds a function of the user's, which may act otherwise from call to call."""
-        parts = (p for v in vars(self).values() for p in (v if isinstance(v, tuple) else [v]))
+        parts = (p for v in self._fields().values() for p in (v if isinstance(v, tuple) else [v]))
         return any(callable(part) and not isinstance(part, Value) for part in parts)
 
     def _needs_source(self, first: bool) -> bool:
@@ -110,8 +110,6 @@ class Edge(Value):
                     "bl.Steer, or put your code in a bl.Hook."
                 )
             model, source = models[self._target], models[self._source or self._target]
-            for each, wanted in zip((model, source), self._fits, strict=False):
-                each._require_identity(wanted)
             sites = model._driver.sites
             acting = self._sites(sites, source._driver.sites)
             require_within("layer", vars(self).get("layers"), sites.layers)
@@ -121,16 +119,23 @@ class Edge(Value):
                 self._check(sites, site)
             agents = filter(None, (self._source, self._target))
             since = {agent: pieces.get(agent, 0) for agent in agents}
-            bound = Bound(self, self, model, source, acting, since)
+            bound = Bound(self, model, source, acting, since)
             self._check_source(bound)
         return bound
 
+    def _fitted_to(self, bound: Bound) -> list[tuple[Loaded, str]]:
+        """The models that must be those it was trained or fitted on, each with that identity."""
+        return list(zip((bound.model, bound.source_model), self._fits, strict=False))
+
+    @property
+    def _resume_key(self) -> Hashable:
+        """It can take over the state only of an edge with the same key."""
+        return self._key
+
     def _resume(self, fresh: Bound, earlier: list[Bound]) -> Bound:
-        """Takes its state out of the `earlier` graph's, if it was there."""
-        same = next((bound for bound in earlier if self in (bound.entered, bound.edge)), None)
-        if same is None:
-            return fresh
-        return replace(earlier.pop(earlier.index(same)), edge=self, entered=self)
+        """Takes its state from one of the `earlier` graph's edges with its key, if it was there."""
+        same = next((place for place, bound in enumerate(earlier) if bound.edge == self), None)
+        return fresh if same is None else replace(earlier.pop(same), edge=self)
 
     def _catch_up(self, bound: Bound, source: Agent) -> Bound:
         """Its state as a call's clock starts."""
@@ -191,8 +196,6 @@ class Bound:
     """An edge inside a context, with the state that it gathers there."""
 
     edge: Any
-    entered: Edge
-    """The edge as the graph has it. With gradients, `edge` is its twin with live tensors."""
     model: Loaded
     source_model: Loaded
     """The target's, if no agent is its source."""
@@ -203,6 +206,8 @@ class Bound:
     kept: Mapping[str, tuple[Kept, ...]] = field(default_factory=dict)
     spent: bool = False
     """Whether an edge that acts once has acted."""
+    identity: object = field(default_factory=object)
+    """Stays the same as its state changes, and in forks that keep the edge."""
 
     @property
     def target(self) -> str:

@@ -14,6 +14,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from ...devices import Gather, taken
+from .gradients import Origin
 
 EMBEDDING = -1
 """The id of a token that was given as an embedding."""
@@ -55,9 +56,11 @@ def length(history: Sequence[Piece]) -> int:
 
 def truncated(history: History, count: int) -> History:
     """The history as it was when it had `count` tokens."""
-    starts = (length(history[:number]) for number in range(len(history)))
-    pieces = zip(history, starts, strict=True)
-    return tuple(replace(piece, ids=piece.ids[: max(count - at, 0)]) for piece, at in pieces)
+    ends = itertools.accumulate(len(piece.ids) for piece in history)
+    return tuple(
+        piece if end <= count else replace(piece, ids=piece.ids[: count - end])
+        for piece, end in zip(history, ends, strict=True)
+    )
 
 
 def ids_of(history: Sequence[Piece]) -> list[int]:
@@ -140,6 +143,8 @@ class Agent:
     logits: Float[Tensor, "rows vocab"] | None = None
     last: Mapping[str, Float[Tensor, "rows ..."]] = field(default_factory=dict)
     """The last token's activations by site: the first message of an `Inject` that comes later."""
+    computed_under: frozenset[object] = frozenset()
+    """The edges and hooks that were in force when its last token was processed."""
 
     @classmethod
     def empty(cls, rows: int) -> Agent:
@@ -185,6 +190,7 @@ class Agent:
             segments,
             None if self.logits is None else spread(self.logits),
             {site: spread(x) for site, x in self.last.items()},
+            self.computed_under,
         )
 
 
@@ -202,8 +208,8 @@ class Kept:
     values: Float[Tensor, "token ..."]
     spliced: Int[np.ndarray, " token"]
     """In an attention pattern, how many of the keys are spliced ones."""
-    origin: Float[Tensor, "rows column ..."] | None = None
-    """With gradients: the tensor on the model's path from which they were copied."""
+    origin: Origin | None = None
+    """With gradients: stands for the tensor on the model's path from which they were copied."""
     cells: Int[np.ndarray, " token"] | None = None
     """Their places in its rows and columns, flattened, unless one row came to stand for many."""
 

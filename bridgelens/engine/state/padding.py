@@ -14,32 +14,31 @@ from torch import Tensor
 
 from ...devices import index, sent, taken
 from ...models.sites import by_key, no_key
+from .gradients import Gradients
 from .memory import Kept, widen
 
 Tokens = Int[np.ndarray, " token"]
 
 
 def padded(
-    kept: Sequence[Kept], rows: int, site: str
+    kept: Sequence[Kept], rows: int, site: str, device: torch.device, gradients: Gradients
 ) -> tuple[Float[Tensor, "rows ..."], Int[Tensor, "rows position"]]:
     """The activations in TransformerLens's layout, and which token each entry is, or -1."""
     layout = _Layout(kept, rows, site)
     width = max(part.values.shape[-1] for part in kept)
-    values = torch.cat([widen(part.values, width) for part in kept])
+    values = torch.cat([widen(part.values, width) for part in kept]).to(device)
     tokens = np.flatnonzero(layout.column >= 0)
     values = layout.aligned(taken(values, tokens), tokens, no_key(site))
     whole = values.new_zeros(*layout.positions.shape, *values.shape[1:])
     whole[index(whole, layout.row[tokens], layout.column[tokens])] = values
-    whole = layout.turned(whole)
+    whole = gradients.watched(layout.turned(whole))
 
     ends = np.cumsum([len(part.rows) for part in kept])
     for part, tokens in zip(kept, np.split(np.arange(ends[-1]), ends[:-1]), strict=True):
         if part.origin is not None and whole.requires_grad:
-            # The hook holds no activations, since the graph that holds it would then hold itself.
+            # The reader holds no activations, since the graph that holds it would then hold itself.
             take = partial(layout.take_gradient, weakref.ref(whole), tokens, part.cells)
-            part.origin.register_hook(take)
-            if part.origin.grad is not None:
-                take(part.origin.grad)
+            gradients.subscribe(part.origin, take)
     return whole, torch.from_numpy(layout.positions)
 
 
@@ -85,11 +84,11 @@ class _Layout:
         holder: weakref.ref[Tensor],
         tokens: Tokens,
         cells: Tokens | None,
-        gradient: Float[Tensor, "rows column ..."] | None,
-    ) -> None:
-        """Adds to the padded tensor's gradient what some of its tokens got in the model."""
-        if (whole := holder()) is None or gradient is None:
-            return
+        gradient: Float[Tensor, "rows column ..."],
+    ) -> bool:
+        """Adds what some tokens got to the padded tensor's gradient, if that tensor still lives."""
+        if (whole := holder()) is None:
+            return False
         with warnings.catch_warnings(action="ignore"):  # Of reading a .grad that is not there yet.
             total = whole.grad
         if total is None:
@@ -104,9 +103,10 @@ class _Layout:
                 )
         if cells is not None:
             counted = self.column[tokens] >= 0
-            values = taken(gradient.detach().flatten(0, 1), cells[counted])
+            values = taken(gradient.flatten(0, 1), cells[counted]).to(total.device)
             self._add(total, tokens[counted], self.aligned(values, tokens[counted], 0))
         whole.grad = total
+        return True
 
     def _add(self, total: Tensor, tokens: Tokens, values: Tensor | float) -> None:
         self.turned(total)[index(total, self.row[tokens], self.column[tokens])] += values

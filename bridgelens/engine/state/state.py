@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -13,7 +13,8 @@ from ...errors import BridgelensError, suggestion
 from ...models.assignment import Models
 from ...models.loaded import Loaded
 from ..watching.observers import Observers
-from .edge import Bound, Edge, Rewriter
+from .edge import Bound, Edge, Recorder, Rewriter
+from .gradients import Gradients
 from .memory import Agent, History, PerRow
 
 
@@ -42,6 +43,12 @@ class State:
     written: frozenset[tuple[str, str]] = frozenset()
     """Each agent and site at which an edge of this graph or an earlier one writes."""
     listener: Listener | None = None
+    gradients: Gradients = field(default_factory=Gradients)
+    call: object = None
+    """Stands for the call in progress."""
+    weights: list[object] = field(default_factory=list)
+    """The version of each model with which the agents' keys and values were computed."""
+    allow_other_weights: bool = False
 
     @classmethod
     def on(cls, given: Loaded | Mapping[str, Loaded], grad: bool = False) -> State:
@@ -66,7 +73,7 @@ class State:
         """Whether an agent can be read in this call: its first input is in its memory."""
         return name in self.starts and bool(self.starts[name].all())
 
-    def spread(self, counts: Iterable[int], what: str) -> None:
+    def spread(self, counts: Iterable[int], what: object) -> None:
         """Makes room for that many rows. One row broadcasts against many."""
         for count in counts:
             if count in (1, self.rows):
@@ -84,8 +91,9 @@ class State:
         """The edges in a role, on one agent or on any."""
         return [b for b in self.edges if isinstance(b.edge, role) and target in (None, b.target)]
 
-    def drop(self, bounds: Collection[Bound]) -> None:
-        self.edges = [bound for bound in self.edges if bound not in bounds]
+    def drop(self, bounds: Iterable[Bound]) -> None:
+        dropped = set(bounds)
+        self.edges = [bound for bound in self.edges if bound not in dropped]
 
     def update(self, bound: Bound, new: Bound) -> None:
         self.edges[self.edges.index(bound)] = new
@@ -99,25 +107,53 @@ class State:
     def enter(self, edges: Iterable[Edge]) -> None:
         """Changes the graph. An edge or link that is in both graphs keeps its state."""
         pieces = {name: len(agent.histories[0]) for name, agent in self.agents.items()}
-        earlier = list(self.edges)
-        self.edges = [edge._resume(edge._bind(self.models, pieces), earlier) for edge in edges]
+        earlier: dict[Hashable, list[Bound]] = {}
+        for bound in self.edges:
+            earlier.setdefault(bound.edge._resume_key, []).append(bound)
+        self.edges = [edge._bind(self.models, pieces) for edge in edges]
+        if earlier:
+            self.edges = [
+                b.edge._resume(b, earlier.get(b.edge._resume_key, [])) for b in self.edges
+            ]
+        self._require_fit()
         self.written |= {
             (b.target, s) for b in self.edges if b.edge._role == "edit" for s in b.sites
         }
         for bound in list(self.edges):
-            if not self.grad and bound.edge._current() is bound.edge and bound.edge._is_stale():
-                warnings.warn(
-                    f"{bound.edge} acts with its tensors as they were when it was made, and one "
-                    "has changed since. Make the edge again.",
-                    stacklevel=4,
-                )
-            self.spread(bound.edge._rows(bound), str(bound.edge))
+            self.spread(bound.edge._rows(bound), bound.edge)
 
-    def track(self) -> None:
-        """Lets edges that are trained act with their tensors as these are now."""
-        for number, bound in enumerate(self.edges):
-            if (edge := bound.entered._current(self.grad)) is not bound.edge:
-                self.edges[number] = replace(bound, edge=edge)
+    def check_weights(self) -> None:
+        """Refuses weights other than those that the KV caches, or a trained edge, come from."""
+        self.models.require_unchanged()
+        if (now := [model._version for model in self.models]) == self.weights:
+            return
+        if self.agents and not self.allow_other_weights:
+            raise BridgelensError(
+                "The model's weights, adapters or config have changed since this context was fed, "
+                "so its KV cache comes from another model. Feed a new context while the change is "
+                "in place. If you mean to mix the two, use ctx.fork(allow_other_weights=True)."
+            )
+        if self.weights:
+            self._require_fit()
+        self.weights = now
+
+    def _require_fit(self) -> None:
+        or_else = " To use it here anyway, give bl.Context or fork allow_other_weights=True."
+        needs = {need: b.edge for b in self.edges for need in b.edge._fitted_to(b)}
+        for (model, identity), edge in needs.items() if not self.allow_other_weights else ():
+            with edge._named():
+                model._require_identity(identity, or_else)
+
+    def in_force(self, name: str) -> dict[object, Any]:
+        """What would act on an agent's next token: each edge's `Bound`, and each hook's name."""
+        edges = {
+            (bound.identity, bound.spent, bound.edge._versions): bound
+            for bound in self.edges
+            if bound.target == name and not isinstance(bound.edge, Recorder)
+            if bound.source is None or bound.source in self.agents
+        }
+        on_model = dict.fromkeys(self.models[name]._driver.user_hooks, "A hook on the model")
+        return {**edges, **self.observers.forward_hooks(name), **on_model}
 
     def rewrite(self) -> None:
         """Runs, in graph order, each rewrite that has not run and whose agents hold a memory."""

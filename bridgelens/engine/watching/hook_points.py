@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from transformer_lens import HookedRootModule
 from transformer_lens.hook_points import HookPoint
 
 from ...errors import BridgelensError
+from ...models.driver import hook_tables
 from ...models.sites import Sites, on_demand
 
 
@@ -47,9 +47,18 @@ class HookPoints(HookedRootModule):
         for site in self._named(name):
             super().add_hook(site, *args, **kwargs)
 
-    def hooks(self, fwd_hooks: Sequence[Any] = (), *args: Any, **kwargs: Any) -> Any:
-        named = [(site, fn) for name, fn in fwd_hooks for site in self._named(name)]
-        return super().hooks(named, *args, **kwargs)
+    def hooks(
+        self,
+        fwd_hooks: Sequence[Any] = (),
+        bwd_hooks: Sequence[Any] = (),
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        forward, backward = (
+            [(site, fn) for name, fn in given for site in self._named(name)]
+            for given in (fwd_hooks, bwd_hooks)
+        )
+        return super().hooks(forward, backward, *args, **kwargs)
 
     def add_caching_hooks(self, names_filter: Any = None, *args: Any, **kwargs: Any) -> Any:
         return super().add_caching_hooks(self._named(names_filter), *args, **kwargs)
@@ -60,19 +69,14 @@ class HookPoints(HookedRootModule):
     def _named(self, name: Any) -> list[str]:
         """As in TransformerLens a name may be a filter. It may also have `*` for every layer.
 
-        A filter takes the sites that are installed on demand only if it matches no other.
+        A filter that passes every name leaves out the sites that are installed on demand.
         """
         if isinstance(name, str):
             found = self._sites.expand(name)
         elif name is None or callable(name):
-            matched = list(filter(name, self.points))
-            found = [site for site in matched if not on_demand(site)] or matched
-            if len(found) < len(matched) < len(self.points):
-                warnings.warn(
-                    f"The filter also matches {next(filter(on_demand, matched))}, which it leaves "
-                    "out since it matches usual sites too. To hook such a site, list it by name.",
-                    stacklevel=3,
-                )
+            found = list(filter(name, self.points))
+            if len(found) == len(self.points):
+                found = [site for site in found if not on_demand(site)]
         else:
             found = [site for each in name for site in self._named(each)]
         if not found:
@@ -86,16 +90,35 @@ class HookPoints(HookedRootModule):
 
     def hooked(self) -> Iterator[tuple[str, HookPoint]]:
         for site, point in self.points.items():
-            if point.bwd_hooks and not self._grad:
+            if (point._backward_hooks or point._backward_pre_hooks) and not self._grad:
                 raise BridgelensError(
                     f"{site} has a backward hook, but this context computes no gradients. "
                     "Make it with grad=True."
                 )
-            if point._forward_hooks or point._forward_pre_hooks or point.bwd_hooks:
+            if any(hook_tables(point)):
                 yield site, point
+
+    def forward_hooks(self) -> Iterator[tuple[str, object]]:
+        """Each function that the user gave, whether to TransformerLens or to torch."""
+        for site, point in self.hooked():
+            given = {handle.hook.id: handle.user_hook for handle in point.fwd_hooks}
+            for key, hook in (point._forward_pre_hooks | point._forward_hooks).items():
+                yield site, given.get(key, hook)
 
     def copy_to(self, other: HookPoints) -> None:
         for site, point in self.hooked():
-            for way, handles in (("fwd", point.fwd_hooks), ("bwd", point.bwd_hooks)):
-                for handle in handles:
-                    other.points[site].add_hook(handle.user_hook, way, handle.is_permanent)
+            copy = other.points[site]
+            ours = {handle.hook.id: handle for handle in (*point.fwd_hooks, *point.bwd_hooks)}
+            adders = (
+                copy.register_forward_pre_hook,
+                copy.register_forward_hook,
+                copy.register_full_backward_pre_hook,
+                copy.register_full_backward_hook,
+            )
+            for table, add in zip(hook_tables(point), adders, strict=True):
+                for key, hook in table.items():
+                    if handle := ours.get(key):
+                        way = "fwd" if table is point._forward_hooks else "bwd"
+                        copy.add_hook(handle.user_hook, way, handle.is_permanent)
+                    else:
+                        add(hook)

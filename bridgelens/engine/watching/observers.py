@@ -32,6 +32,11 @@ class Observers:
         """The agents that have hooks."""
         return [agent for agent, root in self._roots.items() if any(root.hooked())]
 
+    def forward_hooks(self, agent: str) -> dict[object, str]:
+        """A name for each, by a key that is the same in a fork."""
+        found = self._roots[agent].forward_hooks() if agent in self._roots else ()
+        return {(site, id(hook)): f"The hook at {site}" for site, hook in found}
+
     def fork(self, grad: bool) -> Observers:
         """The same hooks, on hook points of its own."""
         fork = Observers(self._models, grad)

@@ -1,0 +1,77 @@
+"""Takes the gradients of recorded activations to the contexts that they belong to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+from torch import Tensor
+
+
+class Origin:
+    """Stands for the activations that one pass recorded at one site."""
+
+
+class Gradients:
+    """One context's gradients.
+
+    Forks share the activations that were recorded before they parted, so torch's own `.grad` would
+    add up all their backward passes. Here a backward pass counts for the contexts whose results it
+    went through, and for those that they were forked from. Passes add up until a cache has taken
+    the sum, and the next one then starts from zero.
+    """
+
+    def __init__(self, parent: Gradients | None = None) -> None:
+        self.parent = parent
+        self._sums: WeakKeyDictionary[Origin, Tensor] = WeakKeyDictionary()
+        self._readers: WeakKeyDictionary[Origin, list[Callable[[Tensor], bool]]]
+        self._readers = WeakKeyDictionary()
+        self._is_taken = False
+        self._backward_pass = -1
+        self._forks: WeakSet[Gradients] = WeakSet()
+        """Those that the latest backward pass counts for."""
+
+    def watched(self, result: Tensor) -> Tensor:
+        """Makes any backward pass through a result count for this context."""
+        if result.requires_grad:
+            result.register_hook(lambda _: self._join())
+        return result
+
+    def follow(self, activations: Tensor) -> Origin:
+        activations.register_hook(partial(self._receive, origin := Origin()))
+        return origin
+
+    def subscribe(self, origin: Origin, reader: Callable[[Tensor], bool]) -> None:
+        """Gives `reader` the sum so far, and then each later gradient until it returns False."""
+        self._readers.setdefault(origin, []).append(reader)
+        self._is_taken = True
+        if origin in self._sums:
+            reader(self._sums[origin])
+
+    def _join(self) -> None:
+        now = torch._C._current_graph_task_id()
+        fork, context = None, self
+        while context:
+            is_new = context._backward_pass != now
+            if is_new:
+                if context._is_taken:
+                    context._sums.clear()
+                context._backward_pass, context._is_taken = now, False
+                context._forks.clear()
+            if fork:
+                context._forks.add(fork)
+            fork, context = context, context.parent if is_new else None  # type: ignore[assignment]
+
+    def _receive(self, origin: Origin, gradient: Tensor | None) -> None:
+        if gradient is None:
+            return
+        self._join()
+        gradient, contexts = gradient.detach(), [self]
+        for context in contexts:
+            sums, readers = context._sums, context._readers.get(origin, [])
+            sums[origin] = sums[origin] + gradient if origin in sums else gradient
+            readers[:] = [reader for reader in readers if reader(gradient)]
+            context._is_taken |= bool(readers)
+            contexts += context._forks
