@@ -136,18 +136,22 @@ class Cache(ActivationCache):
             if site not in self.cache_dict:
                 if site in self._written:
                     raise BridgelensError(f"An edge wrote at {site}. Record that site too.")
-                self._require_plain("o", "Record blocks.*.attn.hook_result")
+                self._require_no_adapter()
         return super()._ensure_head_results()
 
     def _check_neurons_expandable(self, *args: Any, **kwargs: Any) -> None:
-        self._require_plain("down", "Merge it")
+        self._require_no_adapter()
         super()._check_neurons_expandable(*args, **kwargs)
 
-    def _require_plain(self, part: str, fix: str) -> None:
-        layers = getattr(getattr(self._model._driver, "_anatomy", None), "layers", ())
-        if any(hasattr(parts.get(part), "base_layer") for parts in layers):
+    def _require_no_adapter(self) -> None:
+        """A bridge of our own shows its weights with any adapter merged in."""
+        root = self._model._root
+        if root is not self._model._module and any(
+            hasattr(x, "base_layer") for x in root.modules()
+        ):
             raise BridgelensError(
-                f"This analysis reads a projection's weights, and would miss its adapter. {fix}."
+                "This analysis reads the bridge's weights, and would miss its adapter. Give "
+                "bl.load the PEFT model itself, or merge the adapter."
             )
 
     def decompose_resid(
@@ -205,7 +209,7 @@ class Cache(ActivationCache):
         a whole decomposition sum to the logit, or the logit difference.
         """
         bridge = self.model
-        self._require_plain("unembed", "Merge it")
+        self._require_no_adapter()
         _require_aligned("logit_attrs", [at for s, at in self.positions.items() if not by_key(s)])
         if getattr(self._model._module.config.get_text_config(), "final_logit_softcapping", None):
             raise BridgelensError(

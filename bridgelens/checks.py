@@ -119,6 +119,8 @@ class _Checks:
             torch.stack([cache[name].cpu() for name in names])
             for cache in (ctx.cache("A"), self.lens_caches[0])
         )
+        if theirs.numel() == 2 * ours.numel():  # Its hook_q may have each head's output gate too.
+            theirs = theirs.view(*ours.shape[:-1], 2, -1)[..., 0, :]
         # A hidden key's score is minus infinity here, and any very low number in TransformerLens.
         hidden = ours.isneginf() & (theirs < -1e4)
         return ours.masked_fill(hidden, 0), theirs.masked_fill(hidden, 0)

@@ -17,7 +17,6 @@ from .engine.calls.schedule import upstream
 from .engine.inputs import encoding
 from .engine.inputs.taking_back import make_room
 from .engine.state.edge import Recorder
-from .engine.state.gradients import Gradients
 from .engine.state.memory import Agent, History, ids_of, length
 from .engine.state.selection import counted_back, first_input_end
 from .engine.state.state import State
@@ -118,14 +117,10 @@ class Context:
             grad: Whether it takes gradients from here on. By default, as this context does.
             allow_other_weights: As for `Context`. By default, as in this context.
         """
-        fork, state = object.__new__(type(self)), self._state.copy()
-        has_gradients = state.grad or state.gradients.parent
-        state.gradients = Gradients(state.gradients if has_gradients else None)
-        state.grad = state.grad if grad is None else grad
-        state.observers = state.observers.fork(state.grad)
+        fork = object.__new__(type(self))
+        fork._state = self._state.fork(self._state.grad if grad is None else grad)
         if allow_other_weights is not None:
-            state.allow_other_weights = allow_other_weights
-        fork._state = state
+            fork._state.allow_other_weights = allow_other_weights
         if graph is not None:
             fork._enter(graph)
         return fork

@@ -53,7 +53,7 @@ def load(
     variables, date = template_variables(chat_template_kwargs), None if date is None else day(date)
     model = _loaded(source, tokenizer, dtype, device, revision)
     model._template = Template(model._text, variables, date)
-    model._template.warn_of_unread()
+    model._template.check_variables()
     return model
 
 
@@ -74,6 +74,8 @@ def _loaded(source: Any, tokenizer: Any, dtype: Any, device: Any, revision: str 
     homes = [(name, revision)]
     if base := _fetch(adapters.base_of, name, revision=revision):
         homes.append((base[0], _pinned(*base)))
+    for home, commit in homes:
+        _fetch(_download_settings, home, revision=commit)
     module = _weights(*homes[-1], kind, where)
     for home, commit in homes:  # An adapter may bring a tokenizer, or leave that to its base.
         if tokenizer is None and _may_have_tokenizer(home, commit, optional=home != homes[-1][0]):
@@ -83,6 +85,12 @@ def _loaded(source: Any, tokenizer: Any, dtype: Any, device: Any, revision: str 
             _fetch(adapters.adapted, name, module=module, revision=revision)
         )
     return Model(module, tokenizer, name, revision)
+
+
+def _download_settings(name: str, revision: str | None, **_: object) -> None:
+    """If a request for one of these failed, transformers would use its defaults without a word."""
+    for file in ("generation_config.json", "tokenizer_config.json", "chat_template.jinja"):
+        optional_file(name, file, revision)
 
 
 def _weights(name: str, revision: str | None, dtype: torch.dtype | None, device: str) -> Any:
@@ -145,7 +153,7 @@ def _held(source: Any, tokenizer: Any) -> Model:
         if not getattr(envoy, "dispatched", True):
             envoy.dispatch()
         module = envoy._module
-    module = adapters.unwrapped(module)
+    module = _uncompiled(adapters.unwrapped(_uncompiled(module)))
     if (
         not isinstance(module, transformers.PreTrainedModel)
         or module.get_output_embeddings() is None
@@ -157,6 +165,11 @@ def _held(source: Any, tokenizer: Any) -> Model:
     tokenizer = getattr(source, "tokenizer", None) if tokenizer is None else tokenizer
     name = module.name_or_path or type(module).__name__
     return Model(module if bridge is None else bridge, tokenizer, name, None, envoy)
+
+
+def _uncompiled(module: Any) -> Any:
+    """The model that `torch.compile` wraps."""
+    return getattr(module, "_modules", {}).get("_orig_mod", module)
 
 
 def _fetch(loader: Any, name: str, **options: Any) -> Any:

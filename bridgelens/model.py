@@ -12,7 +12,7 @@ from .engine.passes.interleaving import may_wait
 from .engine.state.memory import History, ids_of, length, truncated
 from .errors import BridgelensError
 from .models.driver import user_hooks
-from .models.fingerprint import active_settings, switches, weights_version
+from .models.fingerprint import active_settings, weights_version
 from .models.loaded import LOADED_MODULES, Loaded
 from .models.restoring import lock_models, restoring
 from .self_check import checked_bridge, examine
@@ -68,9 +68,8 @@ class Model(Loaded):
         if self._root is not self._module:
             return self._root
         self._catch_up()
-        state = switches(self._module), [weight.data_ptr() for weight in self._module.parameters()]
-        if self._twin is None or self._twin[1] != state:
-            self._twin = checked_bridge(self), state
+        if self._twin is None or self._twin[1] != self._version:
+            self._twin = checked_bridge(self), self._version
             LOADED_MODULES.update([self._twin[0], self._twin[0].original_model])
         return self._twin[0]
 

@@ -149,16 +149,17 @@ def _self_check(model: Loaded, ids: Int[Tensor, "1 position"]) -> None:
     other_values = "its q, k and v have an unknown layout"
     if any(hasattr(part, "v_norm") for part in model._module.modules()):
         other_values = "it normalises its values, so hook_v would not be what its memory holds"
-    stream = agent.last[EMBED] + agent.last.get(POS_EMBED, 0)
+    last = {site: x.cpu() for site, x in agent.last.items()}
+    stream = last[EMBED] + last.get(POS_EMBED, 0)
     for layer in range(model.n_layers):
         pre, attn, mlp, post = (
-            agent.last[site_name(kind, layer)]
+            last[site_name(kind, layer)]
             for kind in ("resid_pre", "attn_out", "mlp_out", "resid_post")
         )
         require(stream, pre, f"the input of layer {layer} is not the output of what precedes it")
         require(pre + attn + mlp, post, f"layer {layer} does not just add attention and an MLP")
         values = agent.segments[-1].values[layer][:, :, -1]
-        require(agent.last[site_name("v", layer)], values, other_values)
+        require(last[site_name("v", layer)], values, other_values)
         stream = post
     model._rotation = Rotation(model._module, agent.segments[0].keys, _OFFSET, one_step)
     model._branches = isinstance(model._driver, NativeDriver) and _can_branch(model, ids)

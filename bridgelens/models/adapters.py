@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import json
+import re
 import sys
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import safe_open
 
 from ..errors import BridgelensError
@@ -53,23 +56,45 @@ def base_of(name: str, revision: str | None, **_: object) -> tuple[str, str | No
 def adapted(name: str, module: Any, revision: str | None, **_: object) -> Any:
     from peft import PeftModel
 
-    # An adapter that was trained with added tokens holds an embedding table of its own size.
-    embed = module.get_input_embeddings()
-    path = next(path for path, part in module.named_modules() if part is embed)
-    with safe_open(optional_file(name, _WEIGHTS, revision) or "", "pt") as file:
-        for key in file.keys():  # noqa: SIM118
-            if key.endswith((f"{path}.weight", f"{path}.base_layer.weight")):
-                module.resize_token_embeddings(
-                    file.get_slice(key).get_shape()[0], mean_resizing=False
-                )
+    old_size, size = len(module.get_input_embeddings().weight), _vocabulary(name, module, revision)
+    if size is not None:
+        module.resize_token_embeddings(size, mean_resizing=False)
+        for table in (module.get_input_embeddings(), module.get_output_embeddings()):
+            table.weight.data[old_size:] = torch.nan  # The adapter must fill in each new row.
     options = {"revision": revision, "strict_adapter_check": "ignore"}
     model = PeftModel.from_pretrained(module, name, **options)
     found = model.load_adapter(name, "default", **options)
-    # peft saves such a table twice, and then takes the second copy for a stranger.
-    strange = [key for key in found.unexpected_keys if ".modules_to_save." not in key]
+    # peft saves a trained embedding table twice, and reports the second copy as unexpected.
+    copies = re.compile(r"\.modules_to_save\.|lm_head\.token_adapter\.")
+    strange = [key for key in found.unexpected_keys if not copies.search(key)]
     if found.missing_keys or strange:
         fault = "missing" if found.missing_keys else "unexpected"
         raise ValueError(
             f"it has {fault} adapter keys, such as {[*found.missing_keys, *strange][0]}"
         )
+    if size is not None and size > old_size:
+        with torch.no_grad():
+            logits = model(
+                input_ids=torch.arange(old_size, size, device=module.device)[:, None]
+            ).logits
+        if logits.isnan().any():
+            raise ValueError(
+                "the adapter adds tokens, but does not hold all their embeddings. Save it again "
+                "with save_embedding_layers=True"
+            )
     return model
+
+
+def _vocabulary(name: str, module: Any, revision: str | None) -> int | None:
+    """How many tokens the adapter was trained with, if that is not the base model's number."""
+    embed = module.get_input_embeddings()
+    path = next(path for path, part in module.named_modules() if part is embed)
+    table = re.compile(rf".*{re.escape(path)}(\.token_adapter)?(\.base_layer)?\.weight")
+    config = json.loads(Path(optional_file(name, CONFIG, revision) or "").read_bytes())
+    trained = config.get("trainable_token_indices") or config.get("token_indices") or []
+    trained = [*chain(*trained.values())] if isinstance(trained, dict) else trained
+    size = max([len(embed.weight), *(index + 1 for index in trained)])
+    with safe_open(optional_file(name, _WEIGHTS, revision) or "", "pt") as file:
+        for key in filter(table.fullmatch, file.keys()):
+            size = file.get_slice(key).get_shape()[0]
+    return None if size == len(embed.weight) else size

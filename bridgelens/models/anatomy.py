@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -25,8 +25,9 @@ and of the MLP. "mlp" is there if it is a plain function of one tensor.
 class Anatomy:
     sites: Sites
     layers: list[Parts]
-    by_head: bool
-    """Whether a fused projection puts out q, k and v of one head, then those of the next."""
+    packing: Literal["blocks", "by head"] | None
+    """If the query projection also puts out k and v, or a gate: whether all queries come first, or
+    each head's parts lie together."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class _Call:
 
 
 _SEPARATE = {"q": "q_proj", "k": "k_proj", "v": "v_proj"}
-_FUSED = {"c_attn": False, "qkv_proj": False, "query_key_value": True}
+FUSED: dict[str, Any] = {"c_attn": "blocks", "qkv_proj": "blocks", "query_key_value": "by head"}
 _PLAIN = ("full_attention", "sliding_attention", "chunked_attention", "attention")
 _OBSTACLES = {
     "num_kv_shared_layers": "its later layers share the keys and values of earlier ones",
@@ -77,8 +78,20 @@ def dissect(model: Any, ids: Tensor) -> Anatomy:
         neurons=max(neurons),
         kinds=tuple(name for name, kind in KINDS.items() if all(kind.part in b for b in blocks)),
     )
-    by_head = any(hasattr(blocks[0]["attention"], name) and _FUSED[name] for name in _FUSED)
-    return Anatomy(sites, blocks, by_head)
+    packing = next((FUSED[name] for name in FUSED if hasattr(blocks[0]["attention"], name)), None)
+    return Anatomy(
+        sites, blocks, "by head" if _has_gated_queries(blocks[0], calls, sites) else packing
+    )
+
+
+def _has_gated_queries(block: Parts, calls: list[_Call], sites: Sites) -> bool:
+    """Whether each head's query is followed by its output gate, as the next module's input shows."""
+    inside = _calls_in(block["attention"], calls)
+    output = next(call.output for call in inside if call.module is block["q"])
+    if output is None or output.shape[-1] != 2 * sites.heads * sites.head_width:
+        return False
+    queries = output.unflatten(-1, (sites.heads, 2, -1))[..., 0, :]
+    return any(call.input is not None and torch.equal(call.input, queries) for call in inside)
 
 
 def layer_stack(model: Any) -> nn.ModuleList:
@@ -176,7 +189,7 @@ def _projections(module: nn.Module) -> dict[str, nn.Module]:
     children = dict(module.named_children())
     if all(name in children for name in _SEPARATE.values()):
         return {kind: children[name] for kind, name in _SEPARATE.items()}
-    return next((dict.fromkeys("qkv", children[name]) for name in _FUSED if name in children), {})
+    return next((dict.fromkeys("qkv", children[name]) for name in FUSED if name in children), {})
 
 
 def _is_sequential(block: Parts, calls: list[_Call]) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ..errors import BridgelensError
 from .driver import Driver, Running, Tap, only_reads, user_hooks
+from .merged import show_merged_weights
 from .sites import KINDS, UNEMBED, Sites, by_key, kind_of, layer_of, on_demand, site_name
 
 
@@ -139,6 +140,7 @@ def build_bridge(module: Any, tokenizer: Any, name: str) -> Any:
         for key in wrappers:
             if key in vars(part) and vars(part)[key] is None:
                 delattr(part, key)
+    show_merged_weights(twin)
     twin.config._attn_implementation = "eager"
     return build_bridge_from_module(
         twin,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -175,8 +177,14 @@ class Driver(ABC):
     def _port(self, name: str) -> Callable[[Running, Tensor], Tensor]:
         """Passes a `[batch, length, ...]` tensor through the tap as the site `name`."""
         shape = self.sites.shape(name)
+        size = math.prod(shape)
 
         def port(running: Running, x: Tensor) -> Tensor:
+            if x.shape[-1] != size and x.shape[-len(shape) :] != shape:
+                raise BridgelensError(
+                    f"its {name} would be {list(shape)} for each token, but the tensor there is "
+                    f"{list(x.shape)}"
+                )
             flat = x.reshape(-1, *shape)
             edited = running.tap.site(name, flat)
             return x if edited is flat else edited.reshape(x.shape)
@@ -221,8 +229,10 @@ def only_reads(
 
 
 def evaluate(model: nn.Module) -> None:
-    """Turns off gradients and dropout until the caller ends."""
+    """Turns off gradients, dropout and compiled code, which skips new hooks, until the caller ends."""
     set_grad_enabled(False)
+    if compiler := sys.modules.get("torch._dynamo.eval_frame"):
+        set_attribute(compiler, "_stance", compiler.DynamoStance("force_eager"))
     for module in model.modules():
         if module.training:
             set_item(vars(module), "training", False)

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from ..errors import BridgelensError
-from .anatomy import Parts, dissect
+from .anatomy import Parts, device_of, dissect
 from .by_head import affine, head_results
 from .driver import RUNNING, Driver, Running, Scoring, only_reads
 from .restoring import add_hook, restoring, set_attribute
 from .shortcuts import faster_products, lean_mlp, linear_layers, replace_forwards
-from .sites import KINDS, kind_of, layer_of, on_demand, site_name
+from .sites import KINDS, kind_of, layer_of, on_demand
 
 Port = Callable[[Running, Tensor], Tensor]
 Placed = tuple[nn.Module, str, Callable[..., Any]]
@@ -45,8 +45,6 @@ class NativeDriver(Driver):
             for parts in layers
             if "mlp" in parts
         }
-        self._z = [site_name("z", layer) for layer in range(self.sites.layers)]
-
         self._ports = [self._find(site) for site in self.sites.names if not on_demand(site)]
         self._ports.append((layers[0]["unembed"], "input", partial(_first, only_reads)))
 
@@ -66,7 +64,7 @@ class NativeDriver(Driver):
                 return module, "both", partial(self._results, site, module)
             case "head inputs":
                 port = partial(self._head_inputs, site, parts, kind.part)
-        if module is parts["q"] is parts["k"]:
+        if module is parts["q"] and self._anatomy.packing:
             port = partial(self._fused, kind.part, port)
         return module, kind.at, port
 
@@ -83,6 +81,7 @@ class NativeDriver(Driver):
 
     def _install(self) -> None:
         self.plain = bool(self.user_hooks)
+        self._devices = [device_of(parts["block"]) for parts in self._anatomy.layers]
         self._use_attention("bridgelens")
         if not self.plain:
             replace_forwards(self._mlps | faster_products(self._linears))
@@ -100,17 +99,17 @@ class NativeDriver(Driver):
         elif side != "attention":
             self._on_output(module, fn, prepend=side == "head inputs")
 
-    def _qkv(self, x: Float[Tensor, "... fused"]) -> Sequence[Tensor]:
-        """The three parts of what a fused projection puts out."""
-        sites = self.sites
-        if self._anatomy.by_head:
-            return x.unflatten(-1, (sites.heads, -1)).chunk(3, dim=-1)
-        heads = (sites.heads, sites.key_heads, sites.key_heads)
-        return x.split([count * sites.head_width for count in heads], dim=-1)
+    def _unpacked(self, x: Float[Tensor, "... fused"]) -> Sequence[Tensor]:
+        """What the query projection puts out, in parts: q, then k and v or an output gate."""
+        sites, packing = self.sites, self._anatomy.packing
+        if packing == "blocks":
+            heads = (sites.heads, sites.key_heads, sites.key_heads)
+            return x.split([count * sites.head_width for count in heads], dim=-1)
+        return x.unflatten(-1, (sites.heads, -1)).split(sites.head_width, dim=-1)
 
     def _fused(self, part: str, port: Port, running: Running, x: Tensor) -> Tensor:
-        """Passes q, k or v through its port, where one projection puts out all three."""
-        parts, which = self._qkv(x), "qkv".index(part)
+        """Passes q, k or v through its port, where its projection puts out other things too."""
+        parts, which = self._unpacked(x), "qkv".index(part)
         edited = port(running, parts[which])
         if edited is parts[which]:
             return x
@@ -128,8 +127,8 @@ class NativeDriver(Driver):
             return x
         normed = parts["norm"].forward(edited).to(x.device)
         matrix, bias = affine(parts[part], normed)
-        if parts["q"] is parts["k"]:
-            matrix, bias = (self._qkv(whole)["qkv".index(part)] for whole in (matrix, bias))
+        if parts[part] is parts["q"] and self._anatomy.packing:
+            matrix, bias = (self._unpacked(whole)["qkv".index(part)] for whole in (matrix, bias))
         by_head = torch.einsum("thw,whd->thd", normed, matrix.reshape(width, heads, -1))
         return (by_head + bias.reshape(heads, -1)).reshape(x.shape)
 
@@ -160,6 +159,8 @@ class NativeDriver(Driver):
                 kwargs["position_ids"] = positions[origins.to(positions.device)]
 
         def start(running: Running, x: Tensor) -> Tensor:
+            # accelerate would move the input only after this hook, and so after the site.
+            x = x.to(self._devices[layer])
             return port(running, x if picked is None else x[picked.to(x.device)])
 
         return _first(start, running, args, kwargs)
@@ -178,7 +179,7 @@ def _attention(
     query: Float[Tensor, "batch head length d"],
     key: Float[Tensor, "batch key_head length d"],
     value: Float[Tensor, "batch key_head length d"],
-    mask: object,
+    attention_mask: object,
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Float[Tensor, "batch length head d"], None]:
@@ -195,8 +196,8 @@ def _attention(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     scoring = Scoring(scale, options.get("softcap"), options.get("s_aux"))
     window = driver.windows[layer]
-    z = running.tap.site(driver._z[layer], running.tap.attend(layer, q, k, v, scoring, window))
-    return z.unflatten(0, (len(query), -1)), None
+    z = running.tap.attend(layer, q, k, v, scoring, window)
+    return z.unflatten(0, (len(query), -1)).contiguous(), None
 
 
 AttentionInterface.register("bridgelens", _attention)

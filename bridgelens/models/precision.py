@@ -6,6 +6,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,9 @@ from safetensors import safe_open
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
-from ..devices import cpu_features, needs_gradient
+from ..devices import cpu_features, needs_gradient, with_gradient_of
 from ..errors import BridgelensError
 from .files import optional_file
 
@@ -50,7 +51,7 @@ def stored_dtype(name: str, revision: str | None, **_: object) -> torch.dtype:
     files = [optional_file(name, SAFE_WEIGHTS_NAME, revision)]
     if files == [None] and (index := optional_file(name, SAFE_WEIGHTS_INDEX_NAME, revision)):
         shards = json.loads(Path(index).read_bytes())["weight_map"].values()
-        files = [optional_file(name, shard, revision) for shard in set(shards)]
+        files = [cached_file(name, shard, revision=revision) for shard in set(shards)]
     counts: Counter[torch.dtype] = Counter()
     for file in filter(None, files):
         with safe_open(file, "pt") as weights:
@@ -79,13 +80,33 @@ def _linear(
 ) -> Float[Tensor, "... vocab"]:
     if weight.dtype not in (torch.bfloat16, torch.float16) or type(weight.data) is not Tensor:
         return functional.linear(input, weight, bias)
+    with torch.no_grad():
+        logits = _product(input.flatten(0, -2), weight).view(*input.shape[:-1], len(weight))
+        logits = logits if bias is None else logits + bias
     if needs_gradient(input, weight, bias):
-        return functional.linear(
-            input.float(), weight.float(), bias if bias is None else bias.float()
-        )
-    x = input.flatten(0, -2).float()
+        return with_gradient_of(functional.linear(input, weight, bias).float(), logits)
+    return logits
+
+
+def _product(
+    x: Float[Tensor, "token width"], weight: Float[Tensor, "vocab width"]
+) -> Float[Tensor, "token vocab"]:
+    if len(x) and _widens_itself(weight.device, weight.dtype):
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
+    x = x.float()
     rows = min(len(weight), (_CPU_SLICE if weight.is_cpu else _DEVICE_SLICE) // x.shape[1])
     wide, y = x.new_empty(rows, x.shape[1]), x.new_empty(len(weight), len(x))
     for part, out in zip(weight.split(rows), y.split(rows), strict=True) if len(x) else ():
         torch.mm(wide[: len(part)].copy_(part), x.T, out=out)
-    return (y.T if bias is None else y.T + bias).contiguous().view(*input.shape[:-1], len(weight))
+    return y.T.contiguous()
+
+
+@cache
+def _widens_itself(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the device has a 16-bit product with a float32 result, as CUDA has."""
+    x = torch.ones(8, 8, dtype=dtype, device=device)
+    try:
+        torch.mm(x, x, out_dtype=torch.float32)
+    except RuntimeError:
+        return False
+    return True

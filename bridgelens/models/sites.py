@@ -52,7 +52,7 @@ _TABLE = (
     Kind("blocks.*.attn.hook_attn_scores", "heads keys", "attention", "attention", "", True),
     Kind("blocks.*.attn.hook_pattern", "heads keys", "attention", "attention"),
     Kind("blocks.*.attn.hook_beta", "heads", "attention", "attention"),
-    Kind("blocks.*.attn.hook_z", "heads head_width", "attention", "attention"),
+    Kind("blocks.*.attn.hook_z", "heads head_width", "o", "input"),
     Kind("blocks.*.attn.hook_result", "heads width", "o", "head outputs", _WHOLE, True),
     Kind("blocks.*.hook_attn_out", "width", "attn_out", "output"),
     Kind("blocks.*.hook_resid_mid", "width", "before_mlp", "sum", _SIDE_BY_SIDE),

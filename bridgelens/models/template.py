@@ -8,15 +8,20 @@ import inspect
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import cycle
 from typing import Any
 
-from jinja2 import TemplateError
+from jinja2 import Environment, TemplateError
 
 from ..errors import BridgelensError, day, suggestion
 from .text import Text
 
 Message = dict[str, Any]
 
+_FIRST, _LAST = 3, 4
+"""How many messages at each end of a chat are always rendered."""
 _CLOCK = "strftime_now"
 _STOPPED_CLOCK = (
     "{% macro strftime_now(format) %}{% set shown = namespace(text=format) %}"
@@ -76,12 +81,70 @@ class Template:
         except (TemplateError, TypeError) as error:
             raise Refusal(f"The model's chat template refused the messages: {error}") from None
 
-    def warn_of_unread(self) -> None:
+    @cached_property
+    def names(self) -> set[str]:
+        """The variables, attributes and keys that its code names, without the text that it prints."""
+        tokens = Environment().lex(str(self._source or ""))
+        return {text.strip("'\"") for _, kind, text in tokens if kind in ("name", "string")}
+
+    def abridged(self, chat: Sequence[Message]) -> tuple[Message, ...]:
+        """The chat without those exchanges in its middle that cannot affect any later text.
+
+        Rendering a whole chat at every turn would take time in proportion to the square of its
+        length. An exchange stays if it has more than text, or holds a string that the template's
+        code could look for, such as "/no_think".
+        """
+        if len(chat) < _FIRST + _LAST + 2 or not self._ignores_the_middle:
+            return tuple(chat)
+        kept = list(chat[:_FIRST])
+        for message in chat[_FIRST:-_LAST]:
+            pair = kept[max(len(kept) - 2, _FIRST) :]
+            roles = [each["role"] for each in (*pair, message)]
+            if roles == ["user", "assistant", "user"] and all(map(self._is_plain, pair)):
+                del kept[-2:]
+            kept.append(message)
+        return (*kept, *chat[-_LAST:])
+
+    def _is_plain(self, message: Message) -> bool:
+        return len(message) == 2 and not any(sign in message["content"] for sign in self._signs)
+
+    @cached_property
+    def _signs(self) -> set[str]:
+        """The strings in its code, but for white space and the usual keys and roles."""
+        tokens = Environment().lex(str(self._source))
+        strings = {
+            text[1:-1].replace("\\n", "\n").strip() for _, kind, text in tokens if kind == "string"
+        }
+        return strings - {"", "role", "content", "system", "user", "assistant", "text", "type"}
+
+    @cached_property
+    def _ignores_the_middle(self) -> bool:
+        """Whether a long chat ends as a short one does. It does not if turns are numbered."""
+
+        def ending(exchanges: int, opens: bool) -> str:
+            texts = [*["Ask.", "Say."] * exchanges, "From here on.", "Say.", "Ask.", "Say."]
+            turns = zip(cycle(("user", "assistant")), texts[: len(texts) - opens])
+            chat = [{"role": role, "content": text} for role, text in turns]
+            return self.apply(chat, opens).rpartition("From here on.")[2]
+
+        with suppress(Refusal):
+            return all(
+                ending(1, opens) == ending(n, opens) for n in (2, 101) for opens in (True, False)
+            )
+        return False
+
+    def check_variables(self) -> None:
+        """An unread switch is harmless, unless it is a slip for one that the template does read."""
         for name in sorted(self.variables.keys() - {*self.words, "chat_template"}):
+            unread = f"The chat template of {self.text.model_name} has no variable {name!r}"
+            meant = suggestion(name, filter(str.isidentifier, self.names))
+            if meant or name in _PASSED_ON:
+                raise BridgelensError(
+                    f"{unread}, so the model would never see it.{meant} Correct that entry of "
+                    "chat_template_kwargs, or take it out."
+                )
             warnings.warn(
-                f"The chat template of {self.text.model_name} has no variable {name!r}, so that "
-                f"entry of chat_template_kwargs does nothing.{suggestion(name, self.words)}",
-                stacklevel=3,
+                f"{unread}, so that entry of chat_template_kwargs does nothing.", stacklevel=3
             )
 
     @property

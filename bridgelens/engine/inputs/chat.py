@@ -22,8 +22,11 @@ from ..state.memory import History, Said
 
 # Noncharacters: Unicode sets them aside for this use, and no template trims them.
 _MARK, _END, _SLOT, _WRITTEN = "\ufdd0", "\ufdd1", "\ufdd2", "\ufdd3"
+_MARKER = "bridgelensmark"
+"""Plain letters, which a template leaves as they are even when it writes JSON."""
 _ASKED: Message = {"role": "user", "content": "?"}
 _SYSTEM = ("system", "developer")
+_MORE_CONTENT = ("tool_calls", "function_call", "reasoning_content", "reasoning", "thinking")
 
 
 @dataclass(frozen=True)
@@ -39,8 +42,9 @@ def render(template: Template, messages: Sequence[Any], before: History, final: 
     """What `messages` do to a memory. If that is `final`, they can only add to it."""
     text = template.text
     chat, slots = _so_far(before)
-    known = len(slots)
     new = [_flattened(text, message, slots) for message in messages]
+    for message in new:
+        _require_read(template, message)
     final = final or bool(before and before[-1].said is None)
     if not chat:
         held, whole = "", _shown(template, new, len(new))
@@ -55,22 +59,29 @@ def render(template: Template, messages: Sequence[Any], before: History, final: 
     start = len(held) if final else start
     opens = not start and not (before and before[0].said is None)
     old, now = (_parts(text, part[start:], slots, opens) for part in (held, whole))
-    return Change(old, now, Said(tuple(new), tuple(slots[known:])))
+    return Change(old, now, Said(template.abridged(_joined(chat, new)), tuple(slots)))
+
+
+def _require_read(template: Template, message: Message) -> None:
+    for field in _MORE_CONTENT:
+        if message.get(field) and template.exists and field not in template.names:
+            raise BridgelensError(
+                f"The model's chat template never reads a message's {field!r}, so the model would "
+                "not see it. Write it into the message's content."
+            )
 
 
 def _so_far(history: History) -> tuple[list[Message], list[Any]]:
     """The chat that a memory holds. Whatever was generated or fed as it is, the assistant wrote."""
-    chat: list[Message] = []
-    slots: list[Any] = []
-    for piece in history:
-        if piece.said:
-            chat = _joined(chat, piece.said.messages)
-            slots += piece.said.slots
-        elif chat and _is_open(chat[-1]):
-            chat[-1] = _ending(chat[-1], _WRITTEN * (not chat[-1]["content"].endswith(_WRITTEN)))
-        elif chat and _opens(chat):
-            chat.append({"role": "assistant", "content": _WRITTEN})
-    return chat, slots
+    said = next((piece.said for piece in reversed(history) if piece.said), None)
+    if said is None:
+        return [], []
+    chat = list(said.messages)
+    if history[-1].said is None and _is_open(chat[-1]):
+        chat[-1] = _ending(chat[-1], _WRITTEN * (not chat[-1]["content"].endswith(_WRITTEN)))
+    elif history[-1].said is None and _opens(chat):
+        chat.append({"role": "assistant", "content": _WRITTEN})
+    return chat, list(said.slots)
 
 
 def _in_place(template: Template, chat: list[Message], new: list[Message]) -> list[Message]:
@@ -189,8 +200,8 @@ def _readable(template: Template, chat: list[Message], new: int) -> list[Message
         if not lost:
             return version
         fault = BridgelensError(
-            f"The model's chat template drops the content of a {lost[-1]['role']!r} message, so "
-            "the model would never read it. Put that text in a user message."
+            f"The model's chat template drops the content or a tool call of a {lost[-1]['role']!r} "
+            "message, so the model would never read it. Put that text in a user message."
         )
     assert fault is not None
     raise fault
@@ -207,9 +218,25 @@ def _folded(chat: list[Message], systems: Sequence[int]) -> list[Message]:
 
 
 def _dropped(template: Template, chat: list[Message]) -> list[int]:
-    marks = [f"{_SLOT}:{place}:" * bool(message["content"]) for place, message in enumerate(chat)]
-    text = template.apply(list(map(_ending, chat, marks)), _opens(chat))
-    return [place for place, mark in enumerate(marks) if mark not in text]
+    """The messages whose content, or one of whose tool calls, the template leaves out."""
+    marks: list[tuple[int, str]] = []
+
+    def marked(place: int, text: str) -> str:
+        marks.append((place, mark := f"{_MARKER}{len(marks)}x"))
+        return text + mark
+
+    def marked_call(place: int, call: Message) -> Message:
+        if isinstance(call.get("function"), Mapping):
+            return {**call, "function": marked_call(place, call["function"])}
+        return {**call, "name": marked(place, call["name"])} if "name" in call else call
+
+    version = list(map(dict, chat))
+    for place, message in enumerate(version):
+        message["content"] = message["content"] and marked(place, message["content"])
+        if message.get("tool_calls"):
+            message["tool_calls"] = [marked_call(place, call) for call in message["tool_calls"]]
+    shown = set(re.findall(rf"{_MARKER}\d+x", template.apply(version, _opens(chat))))
+    return [place for place, mark in marks if mark not in shown]
 
 
 def _opens(chat: Sequence[Message]) -> bool:

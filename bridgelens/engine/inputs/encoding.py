@@ -52,8 +52,8 @@ def _chat(model: Loaded, messages: Sequence[Any], before: History, final: bool) 
     # The last token is always read, so that the agent holds its logits.
     pairs = zip(old, new.ids[:-1], strict=False)
     same = len(list(takewhile(lambda pair: pair[0] == pair[1] != EMBEDDING, pairs)))
-    gone, held = list(old[same:]), ids_of(before)
-    if gone and (len(gone) >= len(held) or held[-len(gone) :] != gone):
+    gone = list(old[same:])
+    if gone and (len(gone) >= len(held := ids_of(before)) or held[-len(gone) :] != gone):
         return _chat(model, messages, before, final=True)
     vectors = {place - same: vector for place, vector in new.vectors.items()}
     return Piece(new.ids[same:], vectors=vectors, said=change.said, replaces=len(gone))

@@ -137,8 +137,10 @@ def _fused(q: Queries, reading: Reading, scale: float) -> Queries:
     if not reading.folded:
         for bias in reading.bias.to(q.dtype).split(step, 2):
             bias = bias.expand(-1, max(bias.shape[1], heads // groups), -1, -1)
+            bias = bias.reshape(rows, -1, heads // groups * bias.shape[2], count := keys.shape[2])
+            # CUDA's efficient kernel copies a bias whose strides are not multiples of 8.
             reading.folded.append(
-                bias.reshape(rows, -1, heads // groups * bias.shape[2], keys.shape[2])
+                torch.nn.functional.pad(bias, (0, -count % 8)).contiguous()[..., :count]
             )
     outputs = []
     for few, bias in zip(q.split(step, 2), reading.folded, strict=True):
@@ -191,6 +193,7 @@ def _block_by_block(
         reading.plans[with_share] = _plan(q, reading, with_share)
     q = q.contiguous()
     outputs, masses, spliced = [], [], 0
+    starts = [0, *accumulate(block.shape[2] for block in reading.keys)]
     for blocks, tiles in reading.plans[with_share]:
         k, v = _joined(reading.keys[blocks], 2), _joined(reading.values[blocks], 2)
         done = [
@@ -199,7 +202,7 @@ def _block_by_block(
         ]
         outputs.append(_joined([output for output, _ in done], 2))
         masses.append(_joined([mass for _, mass in done], 2))
-        spliced += sum(x.shape[2] for x in reading.keys[: blocks.start]) < reading.spliced
+        spliced += starts[blocks.start] < reading.spliced
     parts = torch.stack(masses).softmax(dim=0)
     z = outputs[0] * parts[0, ..., None]
     for output, part in zip(outputs[1:], parts[1:], strict=True):

@@ -21,7 +21,7 @@ from ...errors import BridgelensError
 from ...models.driver import Scoring, Tap, Tokens
 from ...models.sites import EMBED, UNEMBED, by_key, on_demand, site_name
 from ..state.edge import Bound
-from ..state.memory import LINEAGES, Agent, Kept
+from ..state.memory import LINEAGES, Agent, Kept, compacted
 from . import kernel
 from .effects import Effects
 from .lane import Grid, Lane
@@ -234,7 +234,7 @@ def _advanced(part: _Part, logits: Tensor, reads: Sequence[np.ndarray]) -> Agent
     held = (segment for segment in agent.segments if all(segment is not v.tail for v in views))
     agent = replace(
         agent,
-        segments=(*held, *map(View.segment, views)),
+        segments=compacted((*held, *map(View.segment, views))),
         lengths=agent.lengths + added,
         next_position=agent.next_position + added,
         lineage=np.where(added > 0, _at_end(part.lineage, lane), agent.lineage),

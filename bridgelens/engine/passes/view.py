@@ -151,6 +151,7 @@ class View:
             values=tuple(self._values),
             index=columns(parts, "index"),
             position=columns(parts, "position"),
+            owner=self._state.owner,
         )
         return new.among(self.lane.rows, self._state.rows)
 

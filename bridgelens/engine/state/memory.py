@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,6 +20,8 @@ from .gradients import Origin
 EMBEDDING = -1
 """The id of a token that was given as an embedding."""
 LINEAGES = itertools.count(1)
+_MANY, _LONG = 6, 1024
+"""So many segments in a row are joined, if each has fewer columns than that."""
 
 PerRow: TypeAlias = Int[np.ndarray, " rows"]
 Rows: TypeAlias = Int[np.ndarray, " some"]
@@ -27,9 +30,10 @@ Rows: TypeAlias = Int[np.ndarray, " some"]
 
 @dataclass(frozen=True, eq=False)
 class Said:
-    """The chat messages of one call. Their content is text, with slots for ids and embeddings."""
+    """A chat up to the end of one call. Its content is text, with slots for ids and embeddings."""
 
     messages: tuple[dict[str, Any], ...]
+    """Without the earlier turns that cannot affect how the chat goes on."""
     slots: tuple[Any, ...]
 
 
@@ -48,10 +52,11 @@ class Piece:
 
 
 History: TypeAlias = tuple[Piece, ...]
+_IDS = attrgetter("ids")
 
 
 def length(history: Sequence[Piece]) -> int:
-    return sum(len(piece.ids) for piece in history)
+    return sum(map(len, map(_IDS, history)))
 
 
 def truncated(history: History, count: int) -> History:
@@ -86,6 +91,8 @@ class Segment:
     """Whether it is a tail of short inputs, to which the next one is joined."""
     stored: Rows | None = None
     """The rows that its keys and values are of, if not all. The others have only padding."""
+    owner: object = None
+    """Stands for the context that computed it."""
 
     @property
     def rows(self) -> Rows:
@@ -124,6 +131,24 @@ class _Picked(Sequence[Tensor]):
 
     def __getitem__(self, layer: Any) -> Any:
         return self._gather(self._layers[layer])
+
+
+def compacted(segments: tuple[Segment, ...]) -> tuple[Segment, ...]:
+    """Joins the latest short segments once there are many, since each costs work in every layer.
+
+    A fork joins only its own, so that it never copies what it shares with other contexts.
+    """
+    latest, last = segments[-_MANY:], segments[-1]
+    is_alike = (s.owner is last.owner and np.array_equal(s.rows, last.rows) for s in latest)
+    if len(latest) < _MANY or not all(is_alike) or max(s.index.shape[1] for s in latest) >= _LONG:
+        return segments
+    keys, values = (
+        tuple(torch.cat(layer, dim=2) for layer in zip(*parts, strict=True))
+        for parts in ([s.keys for s in latest], [s.values for s in latest])
+    )
+    index, position = columns(latest, "index"), columns(latest, "position")
+    joined = Segment(keys, values, index, position, stored=last.stored, owner=last.owner)
+    return (*segments[:-_MANY], joined)
 
 
 def holding(segments: Sequence[Segment], rows: Rows) -> list[Segment]:

@@ -44,6 +44,8 @@ class State:
     """Each agent and site at which an edge of this graph or an earlier one writes."""
     listener: Listener | None = None
     gradients: Gradients = field(default_factory=Gradients)
+    owner: object = field(default_factory=object)
+    """Stands for the context, as opposed to its forks."""
     call: object = None
     """Stands for the call in progress."""
     weights: list[object] = field(default_factory=list)
@@ -59,6 +61,13 @@ class State:
         return replace(
             self, agents=dict(self.agents), edges=list(self.edges), starts=dict(self.starts)
         )
+
+    def fork(self, grad: bool) -> State:
+        has_gradients = self.grad or self.gradients.parent
+        fork = self.copy()
+        fork.grad, fork.owner, fork.observers = grad, object(), self.observers.fork(grad)
+        fork.gradients = Gradients(self.gradients if has_gradients else None)
+        return fork
 
     def agent(self, name: str) -> Agent:
         if not isinstance(name, str) or name not in self.agents:
