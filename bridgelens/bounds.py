@@ -116,6 +116,19 @@ class Spread:
         down, up = (self.error * (t + skew * (2 * t * t + 1) / 6) for skew in self.skews)
         return down, up
 
+    def student_margins(self, tail: float) -> tuple[float, float]:
+        """The same with no allowance for skew."""
+        from scipy.special import stdtrit
+
+        margin = -self.error * float(stdtrit(self.freedom, tail))
+        return margin, margin
+
+    def student_p(self, estimate: float) -> float:
+        """The two-sided p of Student's t-test against 0."""
+        from scipy.special import stdtr
+
+        return 2 * float(stdtr(self.freedom, -abs(estimate) / self.error))
+
     def p(self, lead: float) -> tuple[float, float]:
         """For the truth lying above a bound that the estimate exceeds by `lead`, then below it.
 

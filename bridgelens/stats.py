@@ -3,6 +3,10 @@
 Every function takes one value (or one row of values) per episode, the unit that was sampled, so
 average repeated readouts within an episode first. Episodes with a missing or non-finite value are
 left out and counted. What cannot be estimated is NaN, and `note` says why.
+
+There are three methods for an interval. The default, "adjusted", is Student's interval widened to
+allow for skew, or an exact interval for a rate. "student" is the plain Student's interval, and
+"percentile" is the percentile bootstrap, the only method that draws random samples.
 """
 
 from __future__ import annotations
@@ -13,6 +17,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from math import inf, nan
 from operator import itemgetter
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -31,6 +36,8 @@ from .bounds import (
 from .errors import BridgelensError
 
 __all__ = ["Estimate", "bootstrap", "holm", "kappa", "mean", "paired", "rate"]
+
+Method = Literal["adjusted", "student", "percentile"]
 
 _FEWEST = 4  # Fewer episodes say next to nothing of their spread.
 _CELLS = 100_000  # Values resampled at a time, which bounds the memory used.
@@ -72,71 +79,85 @@ def _percentile() -> Iterator[None]:
         _PERCENTILE.reset(token)
 
 
+def _resamples(count: int) -> dict[str, Any]:
+    """The keywords that ask for so many resamples within `_percentile`, and none outside it."""
+    return {"resamples": count} if _PERCENTILE.get() else {}
+
+
 def bootstrap(
     values: ArrayLike,
     statistic: Callable[[Floats], ArrayLike],
     *,
     level: float = 0.95,
-    resamples: int = 10_000,
-    seed: int = 0,
+    method: Method = "adjusted",
+    resamples: int | None = None,
+    seed: int | None = None,
     clusters: ArrayLike | None = None,
 ) -> Estimate:
-    """A function of means, such as a ratio, with a jackknife interval that allows for skew.
+    """A function of means, such as a ratio, with its interval.
+
+    The standard error comes from the jackknife. For a bootstrap, give `method="percentile"`.
 
     Args:
         values: A table `[episode, column]`.
         statistic: Maps the columns' means, `[column, ...]`, to `[...]`. For the ratio of two
             means it is `lambda means: means[0] / means[1]`.
         level: The share that the interval covers, between 0 and 1.
-        resamples: How many random draws an interval takes, if it takes any.
-        seed: Seeds those draws.
+        method: "adjusted", "student" or "percentile".
+        resamples: The number of bootstrap samples, 10,000 by default. For "percentile" only.
+        seed: Seeds those samples, 0 by default. For "percentile" only.
         clusters: What episodes share, such as templates or words: a label for each episode, or a
             table `[episode, kind]`. The interval then covers drawing those anew too.
     """
-    return _estimated(values, statistic, level, resamples, seed, clusters)[0]
+    return _estimated(values, statistic, level, method, resamples, seed, clusters)[0]
 
 
 def mean(
     values: ArrayLike,
     *,
     level: float = 0.95,
-    resamples: int = 10_000,
-    seed: int = 0,
+    method: Method = "adjusted",
+    resamples: int | None = None,
+    seed: int | None = None,
     clusters: ArrayLike | None = None,
 ) -> Estimate:
-    """The mean over episodes, with Student's interval widened to allow for skew.
+    """The mean over episodes, by default with Student's interval widened to allow for skew.
 
     Args:
         values: One number for each episode.
         level: The share that the interval covers, between 0 and 1.
-        resamples: How many random draws an interval takes, if it takes any.
-        seed: Seeds those draws.
+        method: "adjusted", "student" or "percentile".
+        resamples: The number of bootstrap samples, 10,000 by default. For "percentile" only.
+        seed: Seeds those samples, 0 by default. For "percentile" only.
         clusters: What episodes share, such as templates or words: a label for each episode, or a
             table `[episode, kind]`. The interval then covers drawing those anew too.
     """
     column = _per_episode(values)[:, None]
-    return _estimated(column, itemgetter(0), level, resamples, seed, clusters)[0]
+    return _estimated(column, itemgetter(0), level, method, resamples, seed, clusters)[0]
 
 
 def rate(
     values: ArrayLike,
     *,
     level: float = 0.95,
-    resamples: int = 10_000,
-    seed: int = 0,
+    method: Method = "adjusted",
+    resamples: int | None = None,
+    seed: int | None = None,
     clusters: ArrayLike | None = None,
 ) -> Estimate:
     """The mean of shares between 0 and 1.
 
-    If each is 0 or 1, the interval is Clopper and Pearson's exact one. Otherwise it is Gaffke's,
-    which extends that to any shares.
+    If each is 0 or 1, the default interval is Clopper and Pearson's exact one. Otherwise it is
+    Gaffke's, which extends that to any shares. Where another method has no interval, as when every
+    answer is right, the default one is given, and `note` says "exact interval".
 
     Args:
         values: One share for each episode, such as 1 for a right answer and 0 for a wrong
             one.
         level: The share that the interval covers, between 0 and 1.
-        resamples: How many random draws an interval takes, if it takes any.
-        seed: Seeds those draws.
+        method: "adjusted", "student" or "percentile".
+        resamples: The number of bootstrap samples, 10,000 by default. For "percentile" only.
+        seed: Seeds those samples, 0 by default. For "percentile" only.
         clusters: What episodes share, such as templates or words: a label for each episode, or a
             table `[episode, kind]`. The interval then covers drawing those anew too.
     """
@@ -144,9 +165,12 @@ def rate(
     kept = shares[np.isfinite(shares)]
     if ((kept < 0) | (kept > 1)).any():
         raise BridgelensError("A rate takes shares between 0 and 1. Use `mean` for other values.")
-    result, error = _estimated(shares[:, None], itemgetter(0), level, resamples, seed, clusters)
-    if result.n == 0 or (_PERCENTILE.get() and np.isfinite(result.low)):
+    column, is_exact = shares[:, None], method == "adjusted" and not _PERCENTILE.get()
+    result, error = _estimated(column, itemgetter(0), level, method, resamples, seed, clusters)
+    if result.n == 0 or (not is_exact and np.isfinite(result.low)):
         return result
+    if method == "percentile":
+        return _noted(rate(shares, level=level, clusters=clusters), "exact interval")
     tail = (1 - level) / 2
     weight = worth(error, result.n, tail) if error and clusters is not None else 1.0
     result = replace(result, note=result.note.partition("no interval")[0].removesuffix("; "))
@@ -158,7 +182,7 @@ def rate(
         most = ceiling(error, tail)
         low, high = min(low, most), max(high, 1 - most)
     result = replace(result, low=low, high=high)
-    return _noted(result, "exact interval") if _PERCENTILE.get() else result
+    return result if is_exact else _noted(result, "exact interval")
 
 
 def paired(
@@ -166,42 +190,39 @@ def paired(
     second: ArrayLike,
     *,
     level: float = 0.95,
-    resamples: int = 10_000,
-    seed: int = 0,
+    method: Method = "adjusted",
+    resamples: int | None = None,
+    seed: int | None = None,
     clusters: ArrayLike | None = None,
 ) -> Estimate:
     """The mean of `first - second` on the same episodes, with the p that its interval implies.
 
-    No p is below the exact sign test's for episodes that all agree.
+    With `method="student"` this is the paired t-test. By default, no p is below the exact sign
+    test's for episodes that all agree.
 
     Args:
         first: One number for each episode.
         second: The numbers to subtract, for the same episodes in the same order.
         level: The share that the interval covers, between 0 and 1.
-        resamples: How many random draws an interval takes, if it takes any.
-        seed: Seeds those draws.
+        method: "adjusted", "student" or "percentile".
+        resamples: The number of bootstrap samples, 10,000 by default. For "percentile" only.
+        seed: Seeds those samples, 0 by default. For "percentile" only.
         clusters: What episodes share, such as templates or words: a label for each episode, or a
             table `[episode, kind]`. The interval then covers drawing those anew too.
     """
-    from scipy.special import stdtr
-
     first, second = _per_episode(first), _per_episode(second)
     if len(first) != len(second):
         raise BridgelensError(
             f"A paired test needs the same episodes twice, not {len(first)} and {len(second)}."
         )
     with np.errstate(invalid="ignore"):
-        gaps = first - second
-    result, error = _estimated(gaps[:, None], itemgetter(0), level, resamples, seed, clusters)
-    if result.n < _FEWEST:
-        return result
-    if np.isnan(result.low):
+        gaps = (first - second)[:, None]
+    options = level, method, resamples, seed, clusters
+    result, error = _estimated(gaps, itemgetter(0), *options, test=True)
+    if result.n >= _FEWEST and np.isnan(result.low):
         units = error.units if error else result.n
         return replace(result, p=2.0 ** (1 - units) if abs(result.estimate) > 1e-12 else 1.0)
-    if error:
-        return replace(result, p=min(1.0, 2 * min(error.p(result.estimate))))
-    t = abs(result.estimate) / gaps[np.isfinite(gaps)].std(ddof=1) * np.sqrt(result.n)
-    return replace(result, p=float(2 * stdtr(result.n - 1, -t)))
+    return result
 
 
 def holm(p: ArrayLike) -> Floats:
@@ -224,8 +245,9 @@ def kappa(
     second: ArrayLike,
     *,
     level: float = 0.95,
-    resamples: int = 10_000,
-    seed: int = 0,
+    method: Method = "adjusted",
+    resamples: int | None = None,
+    seed: int | None = None,
 ) -> Estimate:
     """Cohen's kappa for two codings of yes (1) or no (0).
 
@@ -234,8 +256,9 @@ def kappa(
             with NaN for a text that was not coded.
         second: Another coding of the same texts, in the same shape.
         level: The share that the interval covers, between 0 and 1.
-        resamples: How many random draws an interval takes, if it takes any.
-        seed: Seeds those draws.
+        method: "adjusted", "student" or "percentile".
+        resamples: The number of bootstrap samples, 10,000 by default. For "percentile" only.
+        seed: Seeds those samples, 0 by default. For "percentile" only.
     """
     one, other = np.asarray(first, dtype=float), np.asarray(second, dtype=float)
     if one.shape != other.shape or one.ndim not in (1, 2):
@@ -254,7 +277,7 @@ def kappa(
         return (agreed - chance) / (1 - chance)
 
     table = np.where(counts[:, :1] > 0, counts, nan)
-    found = bootstrap(table, statistic, level=level, resamples=resamples, seed=seed)
+    found = bootstrap(table, statistic, level=level, method=method, resamples=resamples, seed=seed)
     return _within(found, -1, 1)
 
 
@@ -262,17 +285,20 @@ def _estimated(
     values: ArrayLike,
     statistic: Callable[[Floats], ArrayLike],
     level: float = 0.95,
-    resamples: int = 10_000,
-    seed: int = 0,
+    method: Method = "adjusted",
+    resamples: int | None = None,
+    seed: int | None = None,
     clusters: ArrayLike | None = None,
     fit: tuple[float, int] = (0, 0),
+    test: bool = False,
 ) -> tuple[Estimate, Spread | None]:
-    """A statistic of the columns' means, and any spread behind its interval. `fit` goes to that."""
-    if not 0 < level < 1 or resamples < 1:
-        raise BridgelensError(
-            f"An interval needs a level between 0 and 1 and at least one resample, "
-            f"not {level} and {resamples}."
-        )
+    """A statistic of the columns' means, and any spread behind its interval.
+
+    `fit` goes to that spread. With `test`, the estimate has a two-sided p against 0.
+    """
+    if is_replication := _PERCENTILE.get() and method == "adjusted":
+        method, clusters = "percentile", None
+    _check_options(level, method, resamples, seed)
     table = np.asarray(values, dtype=float)
     if table.ndim != 2:
         raise BridgelensError(f"Give one row per episode, not values of shape {table.shape}.")
@@ -289,21 +315,45 @@ def _estimated(
             return _noted(replace(result, estimate=nan), "undefined on these episodes"), None
         if n < _FEWEST:
             return _noted(result, f"no interval from fewer than {_FEWEST} episodes"), None
-        if _PERCENTILE.get():
-            draws = np.asarray(statistic(_resampled_means(kept, resamples, seed)))
+        if method == "percentile":
+            means = _resampled_means(kept, shared, resamples or 10_000, seed or 0)
+            draws = np.asarray(statistic(means))
         else:
             draws = influences(kept, statistic)
     if not np.isfinite(draws).all():
         return _noted(result, "no interval: undefined on some resamples"), None
-    if _PERCENTILE.get():
+    if method == "percentile":
         low, high = np.quantile(draws, [tail, 1 - tail]).tolist()
     else:
         error = spread(draws, shared, *fit)
-        down, up = error.margins(tail)
+        down, up = error.student_margins(tail) if method == "student" else error.margins(tail)
         low, high = estimate - down, estimate + up
     if high - low <= 1e-12 * max(1.0, abs(estimate)):
         return _noted(result, "no interval: the episodes do not vary"), error
-    return replace(result, low=low, high=high), error
+    if not test:
+        return replace(result, low=low, high=high), error
+    if is_replication:
+        p = spread(influences(kept, statistic)).student_p(estimate)
+    elif error:
+        p = error.student_p(estimate) if method == "student" else 2 * min(error.p(estimate))
+    else:  # Counting the sample itself keeps p above 0.
+        p = 2 * (1 + int(min((draws <= 0).sum(), (draws >= 0).sum()))) / (1 + len(draws))
+    return replace(result, low=low, high=high, p=min(1.0, p)), error
+
+
+def _check_options(level: float, method: str, resamples: int | None, seed: int | None) -> None:
+    if not 0 < level < 1:
+        raise BridgelensError(f"level is {level}. Give a share between 0 and 1, such as 0.95.")
+    if method not in get_args(Method):
+        raise BridgelensError(f"method is {method!r}. Choose from {list(get_args(Method))}.")
+    for name, value, least in [("resamples", resamples, 1), ("seed", seed, 0)]:
+        if value is not None and method != "percentile":
+            raise BridgelensError(
+                f"The method {method!r} draws no random samples, so `{name}` would have no effect. "
+                'Leave it out, or give method="percentile" for the percentile bootstrap.'
+            )
+        if value is not None and not (isinstance(value, int | np.integer) and value >= least):
+            raise BridgelensError(f"{name} is {value!r}. Give a whole number, {least} or above.")
 
 
 def _codes(clusters: ArrayLike | None, valued: np.ndarray) -> list[Codes]:
@@ -337,8 +387,17 @@ def _per_episode(values: ArrayLike) -> Floats:
     return array
 
 
-def _resampled_means(table: Floats, resamples: int, seed: int) -> Floats:
-    """The means of `[episode, column]` under resampling, as `[column, resample]`."""
+def _resampled_means(table: Floats, clusters: list[Codes], resamples: int, seed: int) -> Floats:
+    """The means of `[episode, column]` as `[column, resample]`. Clusters are drawn whole."""
+    if varied := [codes for codes in clusters if codes.any()]:
+        if varied[1:]:
+            raise BridgelensError(
+                f"The percentile bootstrap resamples one kind of cluster, not {len(varied)}. "
+                "Give one label for each episode, or choose another method."
+            )
+        sums = [np.bincount(varied[0], column) for column in (*table.T, None)]
+        means = _resampled_means(np.column_stack(sums), [], resamples, seed)
+        return means[:-1] / means[-1]
     rng, n = np.random.default_rng(seed), len(table)
     step = max(1, _CELLS // table.size)
     draws = (rng.integers(n, size=(min(step, left), n)) for left in range(resamples, 0, -step))

@@ -68,8 +68,9 @@ def described(
     condition: str, values: Mapping[str, ArrayLike], declared: Mapping[str, Measure]
 ) -> list[Row]:
     """A row for each measure of a condition."""
+    how = stats._resamples(DESCRIPTIVE_RESAMPLES)
     return [
-        row(condition, name, estimate(declared[name], some, resamples=DESCRIPTIVE_RESAMPLES))
+        row(condition, name, estimate(declared[name], some, **how))
         for name, some in values.items()
     ]
 

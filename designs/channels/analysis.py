@@ -6,6 +6,8 @@ from collections.abc import Mapping
 
 import pandas as pd
 
+from bridgelens import stats
+
 from ..analysis.estimates import DESCRIPTIVE_RESAMPLES, estimate, row, table
 from ..analysis.gates import Gate, failures
 from ..linked import gates
@@ -33,7 +35,8 @@ def estimates(rows: pd.DataFrame, limits: Limits, level: float = 0.95) -> pd.Dat
     for name, arm in by_name.items():
         changes = arm.changes(by_name[BASELINE], (MEASURES[key] for key in _CHANGES))
         for key, values in [*arm.measures.items(), *(changes if name != BASELINE else ())]:
-            mean = estimate(MEASURES[key], values, level=level, resamples=DESCRIPTIVE_RESAMPLES)
+            how = stats._resamples(DESCRIPTIVE_RESAMPLES)
+            mean = estimate(MEASURES[key], values, level=level, **how)
             doubts = failures(gates.failed(checked, name, MEASURES[key].questions))
             found.append(row(name, key, mean, *doubts))
     result = table(found)

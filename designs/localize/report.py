@@ -173,6 +173,6 @@ def _search(trials: Mapping[str, pd.DataFrame]) -> Figure:
     for target, stage in product(parts.TARGETS, ("layers", "heads")):
         scores = parts.scores(trials[stage], target)
         for name in scores.columns.drop(BASELINE):
-            gain = stats.paired(scores[name], scores[BASELINE], resamples=2_000)
+            gain = stats.paired(scores[name], scores[BASELINE], **stats._resamples(2_000))
             points.append(vars(gain) | {"line": name, "panel": target})
     return intervals(points, marks=[0], axis="gain over no link, in nats")

@@ -88,7 +88,7 @@ def failed_gates(
 
 def access_gain(arms: Mapping[str, Arm], name: str) -> float:
     here, baseline = (arms[arm].measures["access_score"] for arm in (name, BASELINE))
-    return stats.mean(here - baseline, resamples=1).estimate
+    return stats.mean(here - baseline, **stats._resamples(1)).estimate
 
 
 def is_matched(gain: float, target: float) -> bool:

@@ -29,7 +29,7 @@ _FURTHER = ("evidence", "level", "family", "verdict", "p", "p_holm")
 def table(study: Ownership, rows: pd.DataFrame) -> pd.DataFrame:
     arms = answers.arms(rows, study.faithful)
     checked, notes = gates.check(study, arms), rows[rows["question"] == "note"]
-    how: Any = {"level": study.level, "resamples": DESCRIPTIVE_RESAMPLES}
+    how: Any = {"level": study.level, **stats._resamples(DESCRIPTIVE_RESAMPLES)}
 
     def described(route: Route, receivers: str, key: str, found: stats.Estimate) -> Row:
         measure, name = MEASURES[key], arm_name(route.name, receivers[0])

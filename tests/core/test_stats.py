@@ -31,6 +31,81 @@ def test_the_percentile_bootstrap_and_the_t_test_agree_with_scipy():
     assert exact.note == "exact interval" and stats.mean(first).high > ours.high + 0.01
 
 
+def test_students_method_is_scipys_t_test():
+    first, second = np.random.default_rng(0).exponential([[3], [1]], size=(2, 6))
+    theirs = scipy.stats.ttest_rel(first, second)
+    ours = stats.paired(first, second, level=0.9, method="student")
+    assert (ours.low, ours.high, ours.p) == pytest.approx(
+        (*theirs.confidence_interval(0.9), theirs.pvalue)
+    )
+    shares = first / first.max()
+    for estimator in (stats.mean, stats.rate):
+        ours = estimator(shares, method="student")
+        theirs = scipy.stats.ttest_1samp(shares, 0).confidence_interval()
+        assert (ours.low, ours.high) == pytest.approx(theirs)
+
+
+SKEWED = np.random.default_rng(1).beta([[1], [2]], 4, size=(2, 40))
+
+
+@pytest.mark.parametrize(
+    ("estimator", "arguments", "statistic"),
+    [
+        (stats.mean, SKEWED[:1], lambda x: x.mean(-1)),
+        (stats.rate, SKEWED[:1], lambda x: x.mean(-1)),
+        (stats.paired, SKEWED, lambda x, y: (x - y).mean(-1)),
+        (
+            lambda *columns, **how: stats.bootstrap(np.c_[columns], lambda m: m[0] / m[1], **how),
+            SKEWED,
+            lambda x, y: x.mean(-1) / y.mean(-1),
+        ),
+        (stats.kappa, SKEWED > 0.25, np.vectorize(cohen_kappa_score, signature="(n),(n)->()")),
+    ],
+)
+def test_the_percentile_method_is_scipys_bootstrap(estimator, arguments, statistic):
+    """Both draw the same indices from a seed, so each argument shows in the bounds."""
+    theirs = scipy.stats.bootstrap(
+        arguments,
+        lambda *samples, axis: statistic(*samples),
+        paired=True,
+        n_resamples=60,
+        confidence_level=0.8,
+        method="percentile",
+        rng=7,
+    )
+    ours = estimator(*arguments, method="percentile", resamples=60, seed=7, level=0.8)
+    assert (ours.low, ours.high) == pytest.approx(theirs.confidence_interval)
+
+
+def test_the_percentile_methods_p_is_the_level_at_which_its_interval_ends_at_zero():
+    p = stats.paired(SKEWED[0] + 0.07, SKEWED[1], method="percentile").p
+    found = stats.paired(SKEWED[0] + 0.07, SKEWED[1], method="percentile", level=1 - p)
+    assert 0.01 < p < 0.9 and min(abs(found.low), abs(found.high)) < 1e-3
+
+
+def test_every_method_treats_copies_within_a_cluster_as_one_episode():
+    values, labels = SKEWED[0].repeat(5), np.arange(40).repeat(5)
+    for method in ("student", "percentile"):
+        ours, once = (
+            stats.mean(values, method=method, clusters=labels),
+            stats.mean(SKEWED[0], method=method),
+        )
+        assert (ours.low, ours.high) == pytest.approx((once.low, once.high))
+
+
+@pytest.mark.parametrize("method", ["student", "percentile"])
+def test_a_rate_that_never_varies_gets_the_exact_interval_by_any_method(method):
+    found = stats.rate([1] * 9, method=method)
+    assert (found.low, found.high) == pytest.approx(scipy.stats.binomtest(9, 9).proportion_ci())
+    assert found.note == "exact interval"
+
+
+@pytest.mark.parametrize("option", ["resamples", "seed"])
+def test_an_option_of_the_bootstrap_is_refused_by_a_method_that_draws_nothing(option):
+    with pytest.raises(BridgelensError, match=f'`{option}` would have no effect.*"percentile"'):
+        stats.mean(SKEWED[0], **{option: 5})
+
+
 def test_clusters_give_the_standard_error_of_statsmodels():
     rng, labels = np.random.default_rng(0), np.arange(20_000) % 2000
     values = rng.normal(size=2000)[labels] + rng.normal(size=20_000)
@@ -133,6 +208,9 @@ def test_kappa_agrees_with_scikit_learn():
         lambda: stats.mean([1, 2], level=95),
         lambda: stats.paired([1, 2], [1]),
         lambda: stats.mean([1, 2], clusters=["a"]),
+        lambda: stats.mean([1, 2], method="bca"),
+        lambda: stats.mean([1, 2], method="percentile", resamples=0),
+        lambda: stats.mean(SKEWED[0], method="percentile", clusters=SKEWED.T > 0.3),
         lambda: stats.holm([1.5]),
         lambda: stats.kappa([2], [1]),
     ],
