@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Iterable
-from itertools import chain
 from typing import Any
 
 import numpy as np
 from jaxtyping import Int
 
 from .inputs import as_codes, as_texts
+from .overlap import OverlapIndex
 
-NEAR = 0.8
-"""The share of their words that near-copies have in common."""
-_MOST_RIVALS = 200
-"""How many texts one word may point to, which keeps the search linear."""
 _WORD = re.compile(r"[\u2e80-\u9fff]|[^\s\u2e80-\u9fff]+")  # Chinese and Japanese have no spaces
+_DASHES = re.compile("[\u2010-\u2013\u2212]")
+
+# Unicode counts brackets, the decimal point and the operators - * / % as punctuation. In
+# mathematics they carry the meaning, so a formula is one word that keeps them.
+_OPERAND = r"(?:[-(\[{] ?){0,20}+(?:\.?\d++(?:[.,]\d++)*+[a-z]?|[a-z]\d*+)(?![\w'’])(?: ?[)\]}])*+"
+_FORMULA = rf"(?<![\w'’.]){_OPERAND}(?: ?(?:[-+*/%^=<>&|×÷·]{{1,2}}|!=) ?{_OPERAND})++"
+_NUMBER = r"(?<![\w.])-?\d*+\.\d++|(?<![\w-])-\d++"
+_OPERATOR = r"(?<= )(?:[*/%]{1,2}|&&|!=)(?= )|(?<=\w)(?:\*|!=)(?=\w)"  # between longer names
+_MATHEMATICS = re.compile(f"({_FORMULA}|{_NUMBER}|{_OPERATOR})")
 
 
 class _Unpunctuated(dict):
@@ -35,55 +38,47 @@ _UNPUNCTUATED = _Unpunctuated()
 def text_groups(texts: Any) -> Int[np.ndarray, " text"]:
     """A group for each text, shared by those that differ only in case, spacing or punctuation.
 
-    A text of nothing but punctuation keeps it.
+    The signs in a formula or a number are not punctuation, so "3-5", "3*5", "3.5" and "35" are
+    four groups. A text of nothing but punctuation keeps it.
 
     Args:
         texts: A list of strings.
     """
     listed = as_texts(texts)
-    keys = {t: "".join(_plain(t).split() or t.split()) for t in dict.fromkeys(listed)}
+    keys = {text: _group_key(text, _words(text)) for text in dict.fromkeys(listed)}
     return as_codes([keys[text] for text in listed], "texts", len(listed))
 
 
 def near_copies(texts: Any, others: Any) -> Int[np.ndarray, " text"]:
-    """For each text, the place in `others` of a near-copy of it, or -1.
+    """For each text, the place in `others` of its closest near-copy, or -1 if it has none.
 
     Near-copies are of one group in `text_groups`, or have 80% of their distinct words in common.
+    A formula, such as "(3 - 5) * 2", counts as one word.
 
     Args:
         texts: A list of strings, such as those of the test split.
         others: Another, such as those of the training split.
     """
     texts, others = as_texts(texts), as_texts(others)
-    groups = text_groups([*others, *texts]).tolist()
-    same = {group: place for place, group in reversed([*enumerate(groups[: len(others)])])}
-    words = {place: _words(others[place]) for place in sorted(same.values())}
-    counts = Counter(chain.from_iterable(words.values()))
-
-    def rarest(some: frozenset[str]) -> Iterable[str]:
-        """Two texts that share enough words must share one of these."""
-        ordered = sorted(some, key=lambda word: (counts[word], word))
-        return ordered[: int(len(some) * (1 - NEAR) + 1e-9) + 1]
-
-    index = defaultdict(list)
-    for place, theirs in words.items():
-        for word in rarest(theirs):
-            index[word].append(place)
-
-    def nearest(text: str) -> int:
-        own = _words(text)
-        rivals = sorted({place for word in rarest(own) for place in index[word][:_MOST_RIVALS]})
-        shares = {at: len(own & words[at]) / max(len(own), len(words[at])) for at in rivals}
-        return max((at for at in rivals if shares[at] >= NEAR), key=shares.__getitem__, default=-1)
-
-    keyed = dict(zip(texts, groups[len(others) :], strict=True))
-    found = {text: same[group] if group in same else nearest(text) for text, group in keyed.items()}
+    words = {text: _words(text) for text in dict.fromkeys([*others, *texts])}
+    keys = {text: _group_key(text, some) for text, some in words.items()}
+    first = {keys[text]: place for place, text in reversed([*enumerate(others)])}
+    index = OverlapIndex({place: words[others[place]] for place in first.values()})
+    found = {
+        text: first[keys[text]] if keys[text] in first else index.closest(words[text])
+        for text in dict.fromkeys(texts)
+    }
     return np.array([found[text] for text in texts])
 
 
-def _plain(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold().translate(_UNPUNCTUATED)
+def _words(text: str) -> list[str]:
+    plain = " ".join(_DASHES.sub("-", unicodedata.normalize("NFKC", text)).casefold().split())
+    parts = _MATHEMATICS.split(plain)
+    parts[::2] = (prose.translate(_UNPUNCTUATED) for prose in parts[::2])
+    parts[1::2] = (formula.replace(" ", "") for formula in parts[1::2])
+    return _WORD.findall(" ".join(parts))
 
 
-def _words(text: str) -> frozenset[str]:
-    return frozenset(_WORD.findall(_plain(text)))
+def _group_key(text: str, words: list[str]) -> str:
+    """Spaces count only between digits, where they tell "1 23" from "12 3"."""
+    return re.sub(r"(?<=\d) (?=\d)", "_", " ".join(words or text.split())).replace(" ", "")

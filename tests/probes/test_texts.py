@@ -26,11 +26,43 @@ def test_texts_of_nothing_but_punctuation_are_told_apart_by_it():
         probes.grouped_split(["a", "b"] * 5, [0] * 10)
 
 
-def test_near_copies_are_those_that_comparing_every_pair_finds():
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["(5*(3-5))", "(3-(3*5))", "(5-(3*5))", "((5*3)-5)"],
+        ["What is 3 - 5?", "What is 3 * 5?", "What is 3/5?", "What is 5 - 3?", "What is 35?"],
+        ["It is 3.5", "It is -3.5", "It is 3 5", "It is 35", "It is -35", "It is .35"],
+        ["x*y", "x/y", "x - y", "x != y", "x = y", "2x-1", "2x*1"],
+        ["price * count", "price / count", "price % count", "price count"],
+    ],
+)
+def test_texts_that_differ_in_their_mathematics_are_different_texts(texts):
+    assert probes.text_groups(texts).tolist() == list(range(len(texts)))
+    for place, text in enumerate(texts):
+        assert probes.near_copies([text], texts[:place] + texts[place + 1 :]).tolist() == [-1]
+
+
+def test_the_spacing_of_a_formula_and_the_marks_of_prose_still_do_not_count():
+    formulas = ["What is (3-5)*2?", "what is ( 3 \u2212 5 ) * 2"]
+    prose = ["It's a **well-known** fact - I think", "Its a well known fact, I think."]
+    assert probes.text_groups(formulas + prose).tolist() == [0, 0, 1, 1]
+
+
+def test_near_copies_among_thousands_of_texts_from_one_template_are_all_found():
+    slots = np.random.default_rng(0).integers([8, 8, 8, 8, 200], size=(3300, 5))
+    texts = ["so it went and then a{} b{} c{} d{} e{}".format(*row) for row in slots]
+    shared = 5 + (slots[3000:, None] == slots[:3000]).sum(axis=2)
+    found = probes.near_copies(texts[3000:], texts[:3000])
+    assert (shared[range(300), found] == shared.max(axis=1)).all() and (found >= 0).all()
+
+
+@pytest.mark.parametrize("leaf", [2, 32])
+def test_near_copies_are_those_that_comparing_every_pair_finds(leaf, monkeypatch):
+    monkeypatch.setattr("bridgelens.probes.overlap._LEAF", leaf)
     rng = random.Random(0)
     words = sorted(set(WORDS))[:14]
-    texts = [" ".join(rng.sample(words, rng.randint(2, 10))) for _ in range(260)]
-    others, texts = texts[:60], texts[60:]
+    texts = [" ".join(rng.sample(words, rng.randint(2, 10))) for _ in range(400)]
+    others, texts = texts[:200], texts[200:]
 
     def share(a, b):
         a, b = set(a.split()), set(b.split())
