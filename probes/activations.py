@@ -16,6 +16,7 @@ from jaxtyping import Float
 
 from bridgelens import BridgelensError
 
+from .tasks import within_parts
 from .texts import text_groups
 
 Block = Float[np.ndarray, "example width"]
@@ -99,9 +100,17 @@ class Activations(Mapping[str, Block]):
         return None if self._texts is None else text_groups(self._texts)
 
     def _grouping(self, groups: Any, split: Any) -> Any:
-        """The user's groups, or else these, unless there are too few to split."""
-        is_open = groups is None and split is None and self.groups is not None
-        return self.groups if is_open and len(np.unique(self.groups)) >= FEWEST_GROUPS else groups
+        """The user's groups, or else these.
+
+        Too few texts cannot be split whole. Their tokens or words are then split, but those at the
+        same place in copies of a text stay together, since their activations are the same.
+        """
+        if groups is not None or self.groups is None:
+            return groups
+        if len(np.unique(self.groups)) >= FEWEST_GROUPS:
+            return within_parts(self.groups, split)
+        places = self.examples.groupby("input").cumcount().to_numpy()
+        return within_parts(self.groups * len(places) + places, split)
 
     @cached_property
     def _texts(self) -> list[str] | None:

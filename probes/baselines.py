@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any
@@ -11,7 +10,6 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 from sklearn.compose import ColumnTransformer
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import Ridge
 from sklearn.pipeline import make_pipeline
@@ -20,7 +18,7 @@ from sklearn.svm import LinearSVC
 import bridgelens as bl
 
 from .inputs import DataError, TaskName, as_texts
-from .tasks import generator
+from .tasks import generator, within_parts
 from .texts import text_groups
 from .training import Task
 
@@ -71,23 +69,17 @@ def text_baseline(
     """
     texts = as_texts(texts)
     before = [""] * len(texts) if before is None else as_texts(before, len(texts))
-    if groups is None and split is None:
-        groups = text_groups([first + text for first, text in zip(before, texts, strict=True)])
+    if groups is None:
+        wholes = [first + text for first, text in zip(before, texts, strict=True)]
+        groups = within_parts(text_groups(wholes), split)
     shared = Task(y, len(texts), types, groups, seed, controls, split, task)
-    with _quiet():
-        return shared.fit(*_weighted(shared, texts, before))
+    return shared.fit(*_weighted(shared, texts, before))
 
 
 def text_predictions(task: Task, texts: list[str], before: list[str]) -> np.ndarray:
     """The same model's predictions for the test split, with no control tasks."""
     x, choices = _weighted(task, texts, before)
-    with _quiet():
-        return task.chosen(x, choices)[0].predict(x[task.test])
-
-
-def _quiet() -> warnings.catch_warnings:
-    """The weakest penalty may not converge on noise, and then loses on validation."""
-    return warnings.catch_warnings(action="ignore", category=ConvergenceWarning)
+    return task.chosen(x, choices)[0].predict(x[task.test])
 
 
 def _weighted(task: Task, texts: list[str], before: list[str]) -> tuple[Any, list[Any]]:
@@ -101,7 +93,7 @@ def _weighted(task: Task, texts: list[str], before: list[str]) -> tuple[Any, lis
     if task.is_regression:
         models = [Ridge(alpha) for alpha in (0.01, 0.1, 1.0, 10.0)]
     else:
-        models = [LinearSVC(C=C, random_state=0) for C in (10.0, 1.0, 0.1)]
+        models = [LinearSVC(C=C, max_iter=100_000, random_state=0) for C in (10.0, 1.0, 0.1)]
     own = block(_own_features)
     if not any(before):
         return own, models

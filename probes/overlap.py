@@ -31,7 +31,8 @@ class OverlapIndex:
     def __init__(self, texts: Mapping[int, Iterable[str]]) -> None:
         distinct = {place: {*words} for place, words in texts.items()}
         counts = Counter(chain.from_iterable(distinct.values()))
-        self._ranks = {word: rank for rank, word in enumerate(sorted(sorted(counts), key=counts.get))}
+        rarest_first = sorted(counts, key=lambda word: (counts[word], word))
+        self._ranks = {word: rank for rank, word in enumerate(rarest_first)}
         self._words = {place: self._ranked(words) for place, words in distinct.items() if words}
         self._bits = {place: _bits(words) for place, words in self._words.items()}
         self._root = sorted(self._words, key=lambda place: (len(self._words[place]), place))
@@ -49,7 +50,7 @@ class OverlapIndex:
             skipped, path, places = heappop(nodes)
             if (size - skipped) / max(size, len(self._words[places[0]])) <= best:
                 continue
-            # A text that shares nothing beyond the path does no better than the first, the shortest.
+            # A text that shares nothing beyond the path cannot beat the first, the shortest.
             branches = self._split(path, places)
             tried = places[: 1 if branches else steps]
             steps -= len(tried)

@@ -23,7 +23,7 @@ ERASED = ("concept", "random", "concept - random")
 def estimates(correct: Any, control_correct: Any, groups: Any = None) -> pd.DataFrame:
     """The three measures with 95% intervals, from which test examples a probe got right.
 
-    The intervals resample whole groups, which `n` counts. With several control tasks they also
+    The intervals are over whole groups, which `n` counts. With several control tasks they also
     allow for the luck of drawing those tasks, which is the larger part when a few types are very
     common.
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import warnings
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int
-from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor, nn
+
+from .inputs import DataError
 
 MAX_EVALUATIONS = 2000
 BATCH_SIZE = 256
@@ -20,16 +20,19 @@ def logistic(
 ) -> tuple[Float[np.ndarray, "label width"], Float[np.ndarray, " label"]]:
     """The weights and biases that minimise summed cross-entropy + penalty * |weights|² / 2."""
     x = nn.functional.pad(torch.from_numpy(features), (0, 1), value=1.0)
-    targets = nn.functional.one_hot(torch.from_numpy(codes)).T.float().contiguous()
+    # Under a weak penalty the loss is nearly flat far from its minimum. The tolerances must then
+    # shrink with the penalty, to less than float32 can resolve.
+    x, fineness = (x, 1.0) if penalty >= 1 else (x.double(), penalty)
+    targets = nn.functional.one_hot(torch.from_numpy(codes)).T.to(x).contiguous()
     penalties = x.new_full(x.shape[1:], penalty / len(x))
     penalties[-1] = 0
 
     # Activations are strongly correlated, which slows L-BFGS. So it works in coordinates where a
     # guess at the Hessian is the identity. The guess changes the speed, never the minimum.
     sample = x[:: max(1, len(x) // 4096)].double()
-    curvature = 0.03 / len(targets) * sample.T @ sample / len(sample)
+    curvature = 0.03 * fineness**0.5 / len(targets) * sample.T @ sample / len(sample)
     root = torch.linalg.cholesky(curvature + torch.diag(penalties))
-    basis = torch.linalg.solve_triangular(root, torch.eye(len(root)).to(root), upper=False).float()
+    basis = torch.linalg.solve_triangular(root, torch.eye(len(root)).to(root), upper=False).to(x)
     point = x.new_zeros(len(targets), x.shape[1])
 
     def loss() -> Tensor:
@@ -43,13 +46,17 @@ def logistic(
         [point],
         max_iter=MAX_EVALUATIONS,
         max_eval=MAX_EVALUATIONS,
-        tolerance_change=3e-7,
+        tolerance_grad=1e-7 * fineness,
+        tolerance_change=3e-7 * fineness,
         history_size=20,
         line_search_fn="strong_wolfe",
     )
     optimiser.step(loss)
     if optimiser.state[point]["func_evals"] >= MAX_EVALUATIONS:
-        warnings.warn("The logistic probe did not converge. Lower C.", ConvergenceWarning, 2)
+        raise DataError(
+            f"The logistic probe did not converge in {MAX_EVALUATIONS} steps. Give it a lower C, "
+            "as in LogisticProbe(C=0.01), or use the ridge probe, which is solved exactly."
+        )
     weights = (point @ basis).double().numpy()
     return weights[:, :-1], weights[:, -1]
 

@@ -18,7 +18,7 @@ _DASHES = re.compile("[\u2010-\u2013\u2212]")
 # Unicode counts brackets, the decimal point and the operators - * / % as punctuation. In
 # mathematics they carry the meaning, so a formula is one word that keeps them.
 _OPERAND = r"(?:[-(\[{] ?){0,20}+(?:\.?\d++(?:[.,]\d++)*+[a-z]?|[a-z]\d*+)(?![\w'’])(?: ?[)\]}])*+"
-_FORMULA = rf"(?<![\w'’.]){_OPERAND}(?: ?(?:[-+*/%^=<>&|×÷·]{{1,2}}|!=) ?{_OPERAND})++"
+_FORMULA = rf"(?<![\w'’.])(?<!\d,){_OPERAND}(?: ?(?:[-+*/%^=<>&|×÷·]{{1,2}}|!=) ?{_OPERAND})++"
 _NUMBER = r"(?<![\w.])-?\d*+\.\d++|(?<![\w-])-\d++"
 _OPERATOR = r"(?<= )(?:[*/%]{1,2}|&&|!=)(?= )|(?<=\w)(?:\*|!=)(?=\w)"  # between longer names
 _MATHEMATICS = re.compile(f"({_FORMULA}|{_NUMBER}|{_OPERATOR})")

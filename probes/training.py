@@ -223,5 +223,5 @@ class Task:
                 "in training. Their examples count as errors."
             )
         if (groups := len(np.unique(self.groups[self.test]))) < 20:
-            notes.append(f"With under 20 test groups ({groups}), the intervals run too narrow.")
+            notes.append(f"With under 20 test groups ({groups}), the intervals are rough.")
         return tuple(notes)

@@ -136,3 +136,19 @@ def test_tensors_serve_as_arrays():
 def test_a_setting_out_of_range_is_refused(probe):
     with pytest.raises(BridgelensError, match="above 0"):
         probe.fit(*blobs(2))
+
+
+def test_a_weakly_penalised_logistic_probe_reaches_its_minimum():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(200, 40)) @ (rng.normal(size=(40, 40)) * np.logspace(0, -3, 40)[:, None])
+    x = StandardScaler().fit_transform(x)
+    y = x @ rng.normal(size=40) > 0
+    theirs = LogisticRegression(C=1e6, solver="newton-cholesky", tol=1e-12).fit(x, y).coef_
+    ours = LogisticProbe(1e6).fit(x, y).coef_
+    assert np.linalg.norm(ours - theirs) < 0.02 * np.linalg.norm(theirs)
+
+
+def test_a_logistic_probe_that_did_not_converge_is_not_returned(monkeypatch):
+    monkeypatch.setattr("bridgelens.probes.solvers.MAX_EVALUATIONS", 2)
+    with pytest.raises(ValueError, match=r"did not converge.* lower C"):
+        LogisticProbe().fit(*blobs(3))

@@ -96,6 +96,22 @@ def test_random_labels_on_copies_are_at_chance_by_default_and_learnt_if_copies_a
     assert probes.text_baseline(texts, y, controls=1, split=parted.split).accuracy > 0.9
 
 
+def test_copies_of_a_few_texts_are_not_split_either():
+    texts = [f"{word} river" for word in sorted(set(WORDS))[:6]] * 10
+    found = probes.collect(tiny.chat_model(), texts, SITE)
+    with pytest.raises(bl.BridgelensError, match="too few groups"):
+        probes.sweep(found, [0, 1] * 30, probes="ridge", controls=1)
+
+
+def test_intervals_count_texts_and_not_their_copies_when_a_split_is_given():
+    texts, y = [f"{number} river" for number in range(30)] * 4, [0, 1] * 60
+    options = {"split": probes.grouped_split(y, texts), "controls": 1}
+    found = probes.collect(tiny.chat_model(), texts, SITE)
+    _, probed = probes.sweep(found, y, probes="ridge", **options).best()
+    for result in (probed, probes.text_baseline(texts, y, **options)):
+        assert list(result.estimates["n"]) == [6] * 3
+
+
 def test_a_given_test_set_stands_and_the_rest_is_split_by_group():
     y, groups, given = np.arange(200) % 2, np.arange(200) // 2, np.arange(200) >= 160
     split = probes.grouped_split(y, groups, test=given)
