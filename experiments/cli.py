@@ -2,11 +2,13 @@
 
 import io
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from importlib.metadata import version as installed_version
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Exit, Option, Typer
+from typer.core import TyperCommand
 
 import bridgelens as bl
 
@@ -16,7 +18,27 @@ from .terminal import say
 
 INTERRUPTED = 130
 
-app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+class _Command(TyperCommand):
+    """Refuses a repeated flag, of which the parser would keep only the last value."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        *_, given = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter(given).items():
+            if count > 1 and not option.multiple:
+                raise bl.BridgelensError(
+                    f"{'/'.join([*option.opts, *option.secondary_opts])} is given {count} times, "
+                    "but takes one value. Keep one, or run the command once for each."
+                )
+        return super().parse_args(ctx, args)
+
+
+class _App(Typer):
+    def command(self, name: str | None = None, **options: Any) -> Any:
+        return super().command(name, cls=_Command, **options)
+
+
+app = _App(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(running.run)
 app.command("list")(protocols.list_)
 app.command()(protocols.show)
@@ -29,12 +51,12 @@ app.command()(protocols.freeze)
 app.command()(probing.probe)
 app.command()(probing.apply)
 
-train = Typer(no_args_is_help=True, help="Train a link between two copies or two models.")
+train = _App(no_args_is_help=True, help="Train a link between two copies or two models.")
 for command in (training.mark, training.fuser, training.translator):
     train.command()(command)
 app.add_typer(train, name="train")
 
-labels = Typer(no_args_is_help=True, help="Have open reports labelled blind by someone else.")
+labels = _App(no_args_is_help=True, help="Have open reports labelled blind by someone else.")
 labels.command("export")(folders.export_labels)
 labels.command("import")(folders.import_labels)
 app.add_typer(labels, name="labels")

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -29,13 +31,9 @@ class Overrides:
     translator: Path | None = None
 
     def settings(self) -> dict[str, Any]:
-        settings = protocols.assignments(self.assignments or ())
-        for flag, (key, value) in self._shorthands().items():
-            given = (f"{name.removeprefix('settings.')}." for name in settings)
-            if any(name.startswith(f"{key}.") or key.startswith(name) for name in given):
-                raise BridgelensError(f"{flag} and --set both give {key!r}. Keep one of the two.")
-            settings[key] = value
-        return settings
+        each = (protocols.assignments([text]) for text in self.assignments or ())
+        given = [("--set", *pair) for setting in each for pair in setting.items()]
+        return _merged([*given, *((flag, *pair) for flag, pair in self._shorthands().items())])
 
     def plan(self, source: str, **options: Any) -> protocols.Plan:
         for flag, (key, _) in self._shorthands().items():
@@ -71,18 +69,40 @@ class Overrides:
 def template_kwargs(texts: Sequence[str] | None) -> dict[str, Any] | None:
     """What --chat-template-kwargs gives, as assignments or as JSON."""
     flag = "--chat-template-kwargs"
-    found: dict[str, Any] = {}
+    pairs: list[tuple[str, Any]] = []
     for text in texts or ():
-        is_json = text.lstrip().startswith("{")
         try:
-            found |= json.loads(text) if is_json else protocols.assignments([text], flag)
+            if text.lstrip().startswith("{"):
+                pairs += json.loads(text, object_pairs_hook=_variables).items()
+            else:
+                pairs += protocols.assignments([text], flag).items()
         except (ValueError, RecursionError) as error:
             raise BridgelensError(
                 f"{flag} {text!r:.80} is not JSON: {error}. Write it as enable_thinking=false."
             ) from None
+    found = _variables(pairs)
     if slips := [name for name, value in found.items() if value in ("True", "False")]:
         raise BridgelensError(
             f"{flag} would give {slips[0]} the text {found[slips[0]]!r}, which a template takes as "
             "true. Write true or false."
         )
     return found or None
+
+
+def _variables(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise BridgelensError(f"--chat-template-kwargs gives {key!r} {count} times. Keep one.")
+    return dict(pairs)
+
+
+def _merged(given: Sequence[tuple[str, str, Any]]) -> dict[str, Any]:
+    """The settings from each flag's key and value. No two may give a setting or a part of it."""
+    keys = [(flag, protocols._steps(key)) for flag, key, _ in given]
+    for (first, one), (second, other) in combinations(keys, 2):
+        if (shared := one[: len(other)]) == other[: len(one)]:
+            raise BridgelensError(
+                f"The setting {'.'.join(shared)!r} is given twice, by {first} and by {second}. "
+                "Keep one of the two."
+            )
+    return {key: value for _, key, value in given}

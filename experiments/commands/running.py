@@ -102,12 +102,14 @@ def pilot(
     set_: options.Set = None,
     features: options.Features = None,
     items: options.Items = None,
+    encoding: options.Encoding = None,
+    columns: options.Columns = None,
     sender: options.Sender = None,
     translator: options.Translator = None,
 ) -> None:
     """Choose a protocol's settings and sample size for a model, and write a ready protocol."""
     resources = Resources(device, memory, workers, ray)
-    plan = Overrides(set_, False, features, items, sender=sender, translator=translator).plan(
+    plan = Overrides(set_, False, features, items, encoding, columns, sender, translator).plan(
         protocol,
         model=model,
         seed=seed,

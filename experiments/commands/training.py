@@ -46,6 +46,7 @@ def mark(
     """Train a mark of ownership for a model, and audit it. The same command again resumes."""
     from bridgelens.designs.learning import lessons
 
+    _require_audit(audit, n)
     job = _Job("mark", model, sender, translator, out, n, dtype, device, revision)
     marked = {"name": "trained", "channel": "marked", "file": str(job.file)}
     plans = [
@@ -73,6 +74,7 @@ def fuser(
     """Train a small Cache-to-Cache fuser, and audit it. The same command again resumes."""
     from bridgelens.designs.learning import lessons
 
+    _require_audit(audit, n)
     job = _Job("fuser", model, sender, None, out, n, dtype, device, revision)
     fused = {"name": "trained", "channel": "fused", "file": str(job.file)}
     plan = job.plan("channels", {"conditions": [fused], "controls": ["other-episode"]})
@@ -104,6 +106,11 @@ def translator(
     bl.Graph(bl.Splice("B", "A", transform=made)).save(job.file)
     say(f"Translator: {job.file}")
     terminal.show(grid(translating.measured(source, target, made, held_out)))
+
+
+def _require_audit(audit: bool, n: int | None) -> None:
+    if n is not None and not audit:
+        raise bl.BridgelensError("--n sizes the audit, which --no-audit leaves out. Keep one.")
 
 
 class _Job:

@@ -37,8 +37,10 @@ class Resources:
         return self.workers is not None or self.ray is not None
 
     def applied(self, plan: Plan, batch_size: int | None) -> Plan:
-        """`--memory` overrides the batch size in a protocol's file, but not `--batch-size`."""
-        if self.memory is None or batch_size is not None:
+        """`--memory` overrides the batch size in a protocol's file."""
+        if self.memory is not None and batch_size is not None:
+            raise BridgelensError("--memory and --batch-size both size the batches. Keep one.")
+        if self.memory is None:
             return plan
         return replace(plan, protocol=plan.protocol.model_copy(update={"batch_size": None}))
 

@@ -51,7 +51,7 @@ def hungry(toy, monkeypatch):
         ("", [], 6),
         ("", ["--memory", "20MB"], 1),
         ("batch_size = 5", ["--memory", "140MB"], 3),
-        ("", ["--memory", "20MB", "--batch-size", 4], 4),
+        ("", ["--batch-size", 4], 4),
     ],
 )
 def test_batches_fit_the_budget_unless_their_size_is_given(

@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import pandas as pd
 import pytest
+from typer.main import get_command
 
 from bridgelens.designs import Cell
+from bridgelens.experiments import cli
 
 RUN = ("run", "toy.toml", "--out", "out")
 
@@ -53,3 +55,37 @@ def test_shorthands_give_their_settings(here, command):
 @pytest.mark.parametrize("flag", [["--no-gates"], ["--feature", "a"], ["--items", "mine.csv"]])
 def test_a_shorthand_for_a_setting_that_the_study_lacks_is_refused(name, flag, here, command):
     assert f"{flag[0]} gives the setting" in command(name, "ownership", *flag, status=1)
+
+
+def commands(group, *path):
+    for name, one in group.commands.items():
+        yield from commands(one, name) if hasattr(one, "commands") else [((*path, name), one)]
+
+
+def test_no_command_takes_a_single_valued_flag_twice(here, command, monkeypatch):
+    root = get_command(cli.app)
+    monkeypatch.setattr(cli, "app", root)  # Building it again for each flag would take seconds.
+    for path, one in commands(root):
+        for option in one.params:
+            if option.param_type_name == "option" and not option.multiple:
+                first, last = option.opts[0], (option.secondary_opts or option.opts)[0]
+                flags = [first, last] if option.is_flag else [first, "1", f"{last}=2"]
+                assert "is given 2 times" in command(*path, *flags, status=1)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        "show ownership --set facts=1 --set facts=2",
+        "show ownership --set facts=1 --set settings.facts=2",
+        "show ownership --set conditions.0=link-w1 --set conditions=['no-link']",
+        "show ownership --chat-template-kwargs a=1 --chat-template-kwargs a=2",
+        'show ownership --chat-template-kwargs a=1 --chat-template-kwargs {"a":2}',
+        'show ownership --chat-template-kwargs {"a":1,"a":2}',
+        "show cue-mediation --items quiz.csv --column question=x --column Question=y",
+        "run toy.toml --memory 1GB --batch-size 2",
+        "train fuser --model absent/ --no-audit --n 8",
+    ],
+)
+def test_two_flags_that_give_one_setting_are_refused(given, here, command):
+    assert "Keep one" in command(*given.split(), status=1)
