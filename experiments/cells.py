@@ -15,6 +15,10 @@ class Pairs(list):
     """A JSON object, in which a repeated key still shows."""
 
 
+class Number(str):
+    """A number that the file stores as a number, and whose point therefore marks decimals."""
+
+
 def tidied(value: Any, *, spaces: bool = False, depth: int = 1) -> Any:
     """Text has composed accents and, unless `spaces` are kept, plain ones and none around it."""
     if isinstance(value, str):
@@ -25,7 +29,7 @@ def tidied(value: Any, *, spaces: bool = False, depth: int = 1) -> Any:
                 raise ValueError(
                     "a \\u escape holds half of a character. Complete or delete it."
                 ) from None
-        return value if spaces else value.replace("\xa0", " ").strip()
+        return str(value) if spaces else value.replace("\xa0", " ").strip()
     if depth > MAX_DEPTH:
         raise ValueError(TOO_DEEP)
     if isinstance(value, Pairs | Mapping):
@@ -42,9 +46,9 @@ def as_text(value: Any) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float):  # One gap turns a column of whole numbers into floats.
-        return "" if value != value else str(value).removesuffix(".0")
+        return "" if value != value else Number(str(value).removesuffix(".0"))
     if isinstance(value, datetime) and value == value:  # A spreadsheet's date is its midnight.
         return str(value).removesuffix(" 00:00:00")
     if isinstance(value, bytes):
-        return value.decode(errors="replace")
+        return value.decode()
     return "" if type(value).__name__ in ("NoneType", "NAType", "NaTType") else str(value)

@@ -43,7 +43,7 @@ def read(source: Source, text: str, wanted: headers.Wanted) -> pd.DataFrame:
         grid, uneven = grid_of(usual)
         for line, width in uneven.items():
             source.leave_out(line, headers.miscounted(usual, width, "the usual row"))
-        return headers.headed(source, grid, headless=True)
+        return headers.headed(source, grid, wanted, headless=True)
 
     header = rows[0]
     grid, uneven = grid_of(max(1, len(header)))
@@ -57,7 +57,7 @@ def read(source: Source, text: str, wanted: headers.Wanted) -> pd.DataFrame:
             grid.loc[start + 1] = [*header, *[""] * width][:width]
     for line, width in uneven.items():
         source.leave_out(line, headers.miscounted(named, width))
-    return headers.headed(source, grid.sort_index(), headless=False)
+    return headers.headed(source, grid.sort_index(), wanted, headless=False)
 
 
 def _layout(lines: Sequence[str], wanted: headers.Wanted) -> tuple[int, str]:

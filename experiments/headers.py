@@ -72,7 +72,7 @@ def is_headless(rows: Rows, wanted: Wanted) -> bool:
     return by_number and not all(cell.isdecimal() for cell in cells[0] if cell)
 
 
-def headed(source: Source, grid: DataFrame, *, headless: bool) -> DataFrame:
+def headed(source: Source, grid: DataFrame, wanted: Wanted, *, headless: bool) -> DataFrame:
     """A table from a grid of text that starts at its header, or at its first row if it has none."""
     import pandas as pd
 
@@ -88,7 +88,8 @@ def headed(source: Source, grid: DataFrame, *, headless: bool) -> DataFrame:
             f"{source.name} was read as having no header, with its columns numbered from 1."
         )
         grid = grid.set_axis([str(number) for number in range(1, len(header) + 1)], axis=1)
-        return grid.loc[:, (cells != "").any(axis=0)]
+        asked = grid.columns.isin([name for some in choices(wanted) for name in some])
+        return grid.loc[:, (cells != "").any(axis=0) | asked]
 
     try:
         names = column_names(header)

@@ -56,6 +56,8 @@ def read_items(
         raise BridgelensError(
             f'{ENCODING} must be a name, and {COLUMNS} a table such as {{question = "stem"}}.'
         )
+    if len({*map(tables.column_name, columns)}) < len(columns):
+        raise BridgelensError(f"--column gives a column twice, among {list(columns)}. Keep one.")
     columns = {tables.column_name(ours): str(theirs) for ours, theirs in columns.items()}
     source = Source(data, encoding)
     written = tables.as_written(source, [name for name in columns.values() if name])
@@ -66,6 +68,8 @@ def read_items(
     taken = {*columns, *mapped.values()}  # OURS with no THEIRS is not read
     names = {name: name for name in written if name not in taken} | mapped
     whole = tables.tidy(source, written)[list(names.values())].set_axis(list(names), axis=1)
+    for ours in mapped:
+        tables.require_content(source, whole, ours, columns[ours])
     for _ in range(_MOST_READINGS):  # A study may name one fault at a time.
         table = tables.sound(source, whole).copy()
         source.require_few_faults(len(table))
@@ -89,13 +93,16 @@ def read_items(
     unread = tables.unread(source, written, parts)
     source.finish(len(table), unread)
     if "passage" not in (*columns, *read):
-        likely = (
-            name for name in unread if name.rpartition(".")[2] in table.attrs.get("passages", ())
-        )
-        source.notes += [
-            f"To put {name!r} before each question, give --column passage={name}."
-            for name in likely
-        ]
+        passages = table.attrs.get("passages", ())
+        likely = [name for name in unread if name.rpartition(".")[2] in passages]
+        tables.reach(source, written, likely)
+        cells = tables.tidy(source, written[likely])
+        if likely := [name for name in likely if any(cells[name])]:
+            raise BridgelensError(
+                f"In {source}, {likely[0]!r} may be a passage that the questions depend on. To put "
+                f"it before each question, give --column passage={likely[0]}. To leave it out, "
+                "give --column passage= (the setting is items_columns)."
+            )
     found = Reading(file=source.name, encoding=source.encoding, columns=columns, notes=source.notes)
     return settings, found
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -12,6 +13,7 @@ from bridgelens import BridgelensError
 from bridgelens.designs.probing import Example
 
 from . import conll, probe_labels, tables
+from .cells import Number, as_text
 from .probe_rows import examples_in, of_words, unpacked
 from .sources import JSON_SUFFIXES, Source
 
@@ -38,6 +40,7 @@ class Layout:
     groups: str | int | None = None
     start: str | int | None = None
     keep_spaces: bool = False
+    decimal: str | None = None
     fitted: Fitted | None = None
     """For a saved probe, whose columns are then the defaults. A label may then be missing: ""."""
 
@@ -81,10 +84,15 @@ def read_labelled(
     data: Any, test: Any, layout: Layout, encoding: str | None = None, task: str | None = None
 ) -> Labelled:
     """The examples of a file, and of any test file after them."""
+    if layout.decimal not in (None, ".", ","):
+        raise BridgelensError(f'--decimal is {layout.decimal!r}. Give "." or ",".')
+    if layout.decimal and task == "classification":
+        raise BridgelensError("--decimal has no effect on labels that are classes. Leave it out.")
     files: list[_File] = []
     classes = set(layout.fitted.classes if layout.fitted else ())
     for given in [data] if test is None else [data, test]:
         source = Source(given, encoding)
+        source.decimal = layout.decimal
         file = (_conll if source.suffix in conll.SUFFIXES else _table)(source, layout)
         if layout.fitted and layout.fitted.form not in ("", file.form):
             raise BridgelensError(
@@ -155,8 +163,10 @@ def _table(source: Source, layout: Layout) -> _File:
     written = written[list(columns.values())].set_axis(list(columns), axis=1)
     rows = len({*written.index, *source.faults})
     labels = written["label"].tolist() if "label" in columns else [""] * len(written)
-    cells = unpacked(written["text"].tolist(), labels, source.suffix in JSON_SUFFIXES)
-    written[["text", "label"]] = pd.DataFrame(list(cells), written.index, dtype=object)
+    cells = list(unpacked(written["text"].tolist(), labels, source.suffix in JSON_SUFFIXES))
+    if any(_is_stored_number(label) for _, label in cells):
+        source.decimal = "."
+    written[["text", "label"]] = pd.DataFrame(cells, written.index, dtype=object)
     table = tables.tidy(source, written, spaces=("text", "span") if layout.keep_spaces else ())
     optional = ("start", "label") if layout.fitted else ("start",)
     table = tables.filled(source, table, {k: v for k, v in columns.items() if k not in optional})
@@ -171,6 +181,12 @@ def _table(source: Source, layout: Layout) -> _File:
     in_parts = "span" in columns or (not first.chat and type(table["text"][first.line]) is list)
     form = f"{'parts of' if in_parts else 'whole'} {'chats' if first.chat else 'texts'}"
     return _File(source, examples, rows, columns, form, _described(columns, first), unread)
+
+
+def _is_stored_number(label: Any) -> bool:
+    """Whether a label was written by a program, as JSON or Python writes numbers in any country."""
+    is_number = isinstance(label, Number | float | Decimal) and bool(as_text(label))
+    return is_number or pd.api.types.is_list_like(label)
 
 
 def _columns(source: Source, layout: Layout) -> tuple[pd.DataFrame, dict[str, str]]:

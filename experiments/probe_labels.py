@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-import math
 import re
 import unicodedata
 from collections import Counter
@@ -13,81 +11,56 @@ from typing import Any
 from bridgelens import BridgelensError
 from bridgelens.designs.probing import Example
 
+from .amounts import Amounts
 from .sources import Source
 
 MOST_CLASSES = 20
-"""Whole numbers of more values than this are amounts, unless they count up without a gap."""
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?")
+"""Dates or whole numbers of more values are amounts, unless they count up without a gap."""
 _TOTAL = re.compile(r"(?i)((grand )?totals?|sum):?")
-_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
 def inferred_task(source: Source, examples: Sequence[Example]) -> str:
-    """Classification, unless nine labels in ten are numbers that do not look like names."""
-    counts = Counter(example.label for example in examples)
-    numbers = {label: value for label in counts if (value := _number(label)) is not None}
-    if (share := sum(map(counts.__getitem__, numbers)) / len(examples)) < 0.9:
-        if share >= 0.5:
-            source.notes.append(
-                f"Most labels look like numbers, but {min(counts.keys() - numbers)!r:.40} does "
-                "not, and classification was chosen. For the other, give --task regression."
-            )
+    """Classification, unless most labels are numbers or dates that do not look like names."""
+    amounts = Amounts((example.label for example in examples), source.decimal)
+    if 2 * sum(example.label in amounts.values for example in examples) <= len(examples):
         return "classification"
-    values = set(numbers.values())
+    values = set(amounts.values.values())
     is_numbering = min(values) in (0, 1) and max(values) - min(values) == len(values) - 1
-    are_names = all(map(float.is_integer, values)) and (
+    are_names = (amounts.are_dates or all(map(float.is_integer, values))) and (
         len(values) <= MOST_CLASSES or (is_numbering and len(values) <= len(examples) / 2)
     )
     task, other = ("classification", "regression")[:: 1 if are_names or len(values) < 3 else -1]
-    # As `probes.train` does, give up on classes of which most would have one example.
-    could_be_classes = len(counts) <= max(MOST_CLASSES, len(examples) / 2)
-    if task == "regression" and could_be_classes and (why := _no_amounts(source, examples)):
-        source.notes.append(
-            f"The labels look like numbers, but classification was chosen, since regression "
-            f"cannot read them. {why}"
-        )
-        return "classification"
     source.notes.append(
-        f"The labels look like numbers, with {len(values)} values from {min(values):g} to "
-        f"{max(values):g}, and {task} was chosen. For the other, give --task {other}."
+        f"The labels look like {'dates' if amounts.are_dates else 'numbers'}, with {len(values)} "
+        f"values from {min(values):g} to {max(values):g}, and {task} was chosen. For the other, "
+        f"give --task {other}."
     )
     return task
 
 
-def _no_amounts(source: Source, examples: Sequence[Example]) -> str | None:
-    """Why regression would refuse the file, if it would."""
-    trial = copy.copy(source)
-    trial.faults = dict(source.faults)
-    try:
-        trial.require_few_faults(len({e.line for e in as_amounts(trial, examples)}))
-    except BridgelensError as error:
-        return str(error)
-    return None
-
-
 def as_amounts(source: Source, examples: Sequence[Example], needed: bool = True) -> list[Example]:
-    """The examples whose label is a number, which is then spelled as Python does.
+    """The examples whose label is a number or a date, which is then spelled as a Python float.
 
     If labels are not `needed`, the other examples stay, with none.
     """
-    labels = dict.fromkeys(example.label for example in examples)
-    numbers = {label: value for label in labels if (value := _number(label)) is not None}
-    if commas := [label for label in numbers if "," in label]:
-        is_mixed = any("." in label for label in numbers)
-        if is_mixed or all(map(_THOUSANDS.fullmatch, commas)):
-            raise BridgelensError(
-                f"In {source}, the comma in the label {commas[0]!r} could mark decimals or "
-                "thousands. Write decimals with a point, and thousands with no mark."
-            )
+    amounts = Amounts((example.label for example in examples), source.decimal)
+    amounts.require_one_reading(source)
+    numbers, kind = amounts.values, "date" if amounts.are_dates else "number"
+    if amounts.are_dates:
+        source.notes.append(f"The dates of {source.name} were read as years with a fraction.")
     if _TOTAL.fullmatch(examples[-1].text):
         source.leave_out(examples[-1].line, "it is a row of totals.")
     others = [example for example in examples if example.label not in numbers]
     if needed:
         for example in others:
-            source.leave_out(example.line, f"the label {example.label!r:.40} is not a number.")
+            source.leave_out(
+                example.line,
+                f"the label {example.label!r:.40} is not a {kind}. Correct it, or give --task "
+                "classification if the labels are classes.",
+            )
     elif words := [example.label for example in others if example.label]:
         source.notes.append(
-            f"In {source.name}, {len(words)} labels are no numbers, and are not scored: "
+            f"In {source.name}, {len(words)} labels are not {kind}s, and are not scored: "
             f"{_listed(words)}."
         )
     kept = (example for example in examples if example.line not in source.faults)
@@ -116,7 +89,7 @@ def as_classes(
 def is_heading(labels: Sequence[Any], classes: Collection[str]) -> bool:
     """Whether the first label is the column's name: a word that no other row has."""
     first = labels[0]
-    if not isinstance(first, str) or not first or _number(first) is not None or not labels[2:]:
+    if not isinstance(first, str) or not first or Amounts([first]).values or not labels[2:]:
         return False
     others = {label for label in (*labels[1:], *classes) if isinstance(label, str)}
     return _label_key(first) not in map(_label_key, others)
@@ -157,9 +130,3 @@ def _label_key(label: str) -> Hashable:
 
 def _group_key(group: str) -> Hashable:
     return re.sub(r"^(\d+)[.,]0+$", r"\1", group) if group.endswith("0") else group
-
-
-def _number(label: str) -> float | None:
-    text = unicodedata.normalize("NFKC", label).replace("\u2212", "-")
-    value = float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else math.nan
-    return value if math.isfinite(value) else None

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import safetensors
+
 import bridgelens as bl
 from bridgelens.designs.probing import Probing
 from bridgelens.designs.probing.examples import by_input, collect, count
@@ -15,7 +17,7 @@ from bridgelens.identity import digest
 
 from . import studies, terminal
 from .probe_files import Fitted, Layout, read_labelled
-from .probe_resuming import begun, fitted_on
+from .probe_folders import begun, fitted_on
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
     from .results import Run
 
 DEFAULT_MODEL = "openai-community/gpt2"
+_ORIGIN = "bridgelens.fitted_on"
+"""The key under which a probe's file names its model, so that a copy of the file still does."""
 
 
 def probe(
@@ -39,6 +43,7 @@ def probe(
     groups: str | None = None,
     encoding: str | None = None,
     keep_spaces: bool = False,
+    decimal: str | None = None,
     task: str | None = None,
     sites: str | Sequence[str] | None = None,
     probes: str | Sequence[str] | None = None,
@@ -56,13 +61,14 @@ def probe(
         test: Another, to be the test split. By default a fifth of the groups of `data` are.
         model: A hub name, a folder or the result of `bl.load`.
         text: The column of texts, lists of words or chats.
-        label: The column of classes or numbers.
+        label: The column of classes, numbers or dates.
         span: The column of the parts to probe.
         start: The column of the character at which each span starts.
         types: The column that control labels follow.
         groups: The column of what a split keeps whole.
         encoding: That of the files, such as "cp1250".
         keep_spaces: Whether the model reads the spaces around a text.
+        decimal: The labels' decimal mark, "." or ",", for a file that leaves it in doubt.
         task: "classification" or "regression". By default it is chosen from the labels.
         sites: Where to probe. By default the embeddings and every layer.
         probes: "logistic", "ridge", "mean-difference" or "mlp", or several.
@@ -73,7 +79,7 @@ def probe(
         n: How many texts of `data` to sample. By default, all.
         options: Those of `experiments.run`, such as `seed`, `out` and `device`.
     """
-    layout = Layout(text, label, span, types, groups, start, keep_spaces)
+    layout = Layout(text, label, span, types, groups, start, keep_spaces, decimal)
     listed = {"sites": sites, "probes": probes}
     settings = {k: [v] if isinstance(v, str) else v for k, v in listed.items() if v is not None}
     if any(name != "ridge" for name in settings.get("probes", ())):
@@ -90,19 +96,13 @@ def probe(
     from .runner import run
 
     options |= {"model": model, "n": count(found.examples) if n is None else n}
-    is_new = test is not None or encoding or keep_spaces or task == "regression"
-    could_be_first = isinstance(data, str | Path) and not is_new and erase in (0, 5)
-    first = layout if could_be_first else None
-    study, options["out"] = begun(study, data, first, settings.get("probes"), options)
+    study, options["out"] = begun(study, options)
     logger.say(study.source)
-    if study._is_first:
-        logger.warn(
-            "An earlier version began this run, so it has no baselines or erasure, and only equal "
-            "texts are kept together by default. For today's method, give --out a new folder."
-        )
     result = run(study, **options)
     if best := study.best_linear(result.trials):
-        bl.probes.save(best[1], result.folder / f"{best[0]}.safetensors")
+        origin = result.manifest.model_dump_json(include={"model", "dtype", "fingerprint"})
+        path = result.folder / f"{best[0]}.safetensors"
+        bl.probes.save(best[1], path, metadata={_ORIGIN: origin})
     return result
 
 
@@ -119,7 +119,9 @@ def apply_probe(
     start: str | None = None,
     encoding: str | None = None,
     keep_spaces: bool = False,
+    decimal: str | None = None,
     device: str | None = None,
+    other_weights: bool = False,
 ) -> DataFrame:
     """A saved probe's prediction for each example, with each class's probability if it has them.
 
@@ -137,7 +139,10 @@ def apply_probe(
         start: The column of the character at which each span starts.
         encoding: That of the file, such as "cp1250".
         keep_spaces: Whether the model reads the spaces around a text.
+        decimal: The labels' decimal mark, "." or ",", for a file that leaves it in doubt.
         device: Such as "cpu" or "cuda:1". By default the best present.
+        other_weights: Whether to allow a model other than the one that the probe was fitted on,
+            as when testing whether it transfers to a fine-tuned model.
     """
     import numpy as np
     import pandas as pd
@@ -152,15 +157,16 @@ def apply_probe(
     keep_spaces = keep_spaces or settings.get("keep_spaces", False)
     classes = {str(name): name for name in getattr(fitted, "classes_", np.array([])).tolist()}
     known = Fitted(*fitted_on(settings), classes=list(classes))
-    layout = Layout(text, label, span, start=start, keep_spaces=keep_spaces, fitted=known)
+    layout = Layout(text, label, span, None, None, start, keep_spaces, decimal, known)
     task = "classification" if classes else "regression"
     found, logger = read_labelled(data, None, layout, encoding, task), terminal.Logger(quiet=False)
     for note in found.notes:
         logger.warn(note)
 
-    loaded = _loaded(model, made, path, device)
-    if made and loaded._hash({}) != made.fingerprint:
-        logger.warn(f"The probe was fitted on other weights than these, those of {made.model}.")
+    origin = made.model_dump(include={"model", "dtype", "fingerprint"}) if made else _origin(path)
+    loaded = _loaded(model, made, path, device, origin.get("dtype"))
+    if origin and not other_weights:
+        _require_weights(loaded, origin)
     examples = [example for some in by_input(found.examples) for example in some]
     activations = collect(loaded, examples, site, pool)
     if list(activations) != [site] or (x := activations[site]).shape[1] != fitted.n_features_in_:
@@ -200,15 +206,41 @@ def _saved(path: Path) -> tuple[Path, Manifest | None]:
     return path, None
 
 
+def _origin(path: Path) -> dict[str, Any]:
+    """The model that a probe's file names, or nothing if it was not saved by a run."""
+    with safetensors.safe_open(path, "numpy") as file:
+        try:
+            return dict(json.loads(file.metadata().get(_ORIGIN, "{}")))
+        except (TypeError, ValueError):
+            raise bl.BridgelensError(f"{path} is damaged. Copy it from its run again.") from None
+
+
+def _require_weights(model: bl.Model, origin: dict[str, Any]) -> None:
+    fitted_on, found = origin.get("fingerprint"), model._hash({})
+    if fitted_on is None or found is None:
+        problem = "The model had hooks then or has them now, so it may not be the same"
+    elif fitted_on != found:
+        problem = f"{model.name} has other weights, or another dtype, tokenizer or chat template"
+    else:
+        return
+    raise bl.BridgelensError(
+        f"The probe was fitted on {origin.get('model')} in {origin.get('dtype')}. {problem}. Use "
+        "that model as it was. To apply the probe to this one anyway, give --other-weights, or in "
+        "Python other_weights=True."
+    )
+
+
 def _loaded(
-    model: str | Path | bl.Model | None, made: Manifest | None, path: Path, device: Any
+    model: str | Path | bl.Model | None, made: Manifest | None, path: Path, device: Any, dtype: Any
 ) -> bl.Model:
+    """The model, which renders chats as it did in the run."""
     if isinstance(model, bl.Model):
-        return model
-    options: dict[str, Any] = {"device": device}
+        if device:
+            raise bl.BridgelensError("A loaded model keeps its device, so leave `device` out.")
+        return model._prompted(made.chat_template_kwargs, made.day) if made else model
+    options: dict[str, Any] = {"device": device, "dtype": dtype}
     if made:
-        options |= {"dtype": made.dtype, "date": made.day}
-        options["chat_template_kwargs"] = made.chat_template_kwargs
+        options |= {"date": made.day, "chat_template_kwargs": made.chat_template_kwargs}
         if model is None:
             return bl.load(_model_of(made, path), revision=made.revision, **options)
     return bl.load(os.fspath(model or ""), **options)

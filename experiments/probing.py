@@ -27,6 +27,9 @@ Start = Annotated[str | None, _column("--start", "The span's first character. De
 KeepSpaces = Annotated[
     bool, Option("--keep-spaces", help="Let the model read the spaces around each text.")
 ]
+Decimal = Annotated[
+    str | None, Option(metavar="MARK", help='The decimal mark in the labels: "." or ",".')
+]
 
 
 def probe(
@@ -47,6 +50,7 @@ def probe(
     ] = None,
     encoding: options.Encoding = None,
     keep_spaces: KeepSpaces = False,
+    decimal: Decimal = None,
     task: Annotated[
         str | None, Option(help="classification or regression. Default: from the labels.")
     ] = None,
@@ -96,6 +100,7 @@ def probe(
         groups=groups,
         encoding=encoding,
         keep_spaces=keep_spaces,
+        decimal=decimal,
         task=task,
         sites=site,
         probes=kinds,
@@ -135,7 +140,11 @@ def apply(
     start: Start = None,
     encoding: options.Encoding = None,
     keep_spaces: KeepSpaces = False,
+    decimal: Decimal = None,
     device: options.Device = None,
+    other_weights: Annotated[
+        bool, Option("--other-weights", help="Allow a model that the probe was not fitted on.")
+    ] = False,
 ) -> None:
     """Write a saved probe's predictions for new text, and score them if it has labels."""
     from .probe_runs import apply_probe
@@ -154,7 +163,9 @@ def apply(
         start=start,
         encoding=encoding,
         keep_spaces=keep_spaces,
+        decimal=decimal,
         device=device,
+        other_weights=other_weights,
     )
     files.write(out, files.csv_text(table))
     if "label" in table:

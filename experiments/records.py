@@ -15,7 +15,7 @@ import pyarrow as pa
 from bridgelens import BridgelensError
 
 from . import headers
-from .cells import TOO_DEEP, Pairs
+from .cells import TOO_DEEP, Number, Pairs
 from .sources import Source
 
 _WRAPPERS = ("examples", "items", "rows", "data", "questions", "scenarios")
@@ -23,9 +23,9 @@ _WRAPPERS = ("examples", "items", "rows", "data", "questions", "scenarios")
 # The JSON readers of pandas and pyarrow rewrite numbers, and refuse a whole file for one bad line
 # or for a column of mixed types.
 _JSON = json.JSONDecoder(
-    parse_int=str, parse_float=str, parse_constant=str, object_pairs_hook=Pairs
+    parse_int=str, parse_float=Number, parse_constant=str, object_pairs_hook=Pairs
 )
-ROWS_OPEN = re.compile(rf'(?i)(?:\A|"(?:{"|".join(_WRAPPERS)})"\s*:)\s*\[(?=\s*\{{)')
+_ROWS_OPEN = re.compile(rf'(?i)(?:\A|"(?:{"|".join(_WRAPPERS)})"\s*:)\s*\[(?=\s*\{{)')
 """Where an array of rows begins."""
 _GAP = re.compile(r"[\s,]*")
 _NEXT_RECORD = re.compile(r"\n(?=[^\s}\]])|(?<=\})\n(?=\s*\{)")
@@ -58,8 +58,8 @@ def _array(source: Source, text: str) -> list[tuple[int, Any]] | None:
     rows, opening = None, text.lstrip()[:1]
     try:
         if opening == "[" and text.endswith("]"):
-            rows = [value for _, value in values(text.replace("[", " ", 1)[:-1])]
-        elif opening == "{" or ROWS_OPEN.match(text):
+            rows = [value for _, value in _values(text.replace("[", " ", 1)[:-1])]
+        elif opening == "{" or _ROWS_OPEN.match(text):
             pairs = _JSON.decode(text)
             lists = (v for k, v in pairs if k.casefold() in _WRAPPERS)
             rows = next((v for v in lists if type(v) is list and _opens_with_object(v)), None)
@@ -68,7 +68,9 @@ def _array(source: Source, text: str) -> list[tuple[int, Any]] | None:
     except (ValueError, RecursionError) as error:
         # A fault in an array spoils all that follows it. One in JSON Lines spoils its own line.
         is_first = isinstance(error, json.JSONDecodeError) and error.msg != "Extra data"
-        if opening == "[" or (is_first and ROWS_OPEN.search(text, 0, getattr(error, "pos", 0) + 1)):
+        if opening == "[" or (
+            is_first and _ROWS_OPEN.search(text, 0, getattr(error, "pos", 0) + 1)
+        ):
             raise source.error(getattr(error, "lineno", 1), _not_json(error)) from None
     if rows is None:
         return None
@@ -83,21 +85,21 @@ def _opens_with_object(rows: list[Any]) -> bool:
 def _lines(text: str) -> list[tuple[int, Any]]:
     """Each value by the line where it begins, or what is wrong with it."""
     with suppress(ValueError, RecursionError):
-        return list(values(text))
+        return list(_values(text))
     records: list[tuple[int, Any]] = []
     line = 1
     for piece in _NEXT_RECORD.split(text):
         try:
-            records += [(line + at - 1, value) for at, value in values(piece)]
+            records += [(line + at - 1, value) for at, value in _values(piece)]
         except (ValueError, RecursionError) as error:
             records.append((line + getattr(error, "lineno", 1) - 1, ValueError(_not_json(error))))
         line += piece.count("\n") + 1
     return records
 
 
-def values(text: str, end: int = 0) -> Iterator[tuple[int, Any]]:
-    """JSON values one after another from `end` on, with or without commas, and their lines."""
-    line, start = 1, 0
+def _values(text: str) -> Iterator[tuple[int, Any]]:
+    """JSON values one after another, with or without commas, and their lines."""
+    line, start, end = 1, 0, 0
     while (gap := _GAP.match(text, end)) and gap.end() < len(text):
         line, start = line + text.count("\n", start, gap.end()), gap.end()
         value, end = _JSON.raw_decode(text, start)

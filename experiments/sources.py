@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import json
 import os
 import re
 from collections.abc import Iterable
@@ -20,7 +21,10 @@ JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _MOST_INFLATED = 10
 """How many times the limit on a file a compressed one may hold."""
 _MOST_NAMED = 20
-_RECODE = "Save the file as UTF-8, or name a table's encoding with --encoding."
+_RECODE = (
+    "Save the file as UTF-8, or name a table's encoding with --encoding. Excel on Windows often "
+    "writes cp1252."
+)
 
 
 def is_data(value: Any) -> bool:
@@ -56,6 +60,8 @@ class Source:
         self.path = Path(data) if isinstance(data, str | os.PathLike) else None
         self.name = self.path.name if self.path else f"the {type(data).__name__}"
         self.suffix = self.path.suffix.lower() if self.path else ""
+        self.decimal: str | None = None
+        """The decimal mark of its numbers, if that is known."""
         self.unit = "line"
         """What the rows' numbers count: the "line" where each begins, or the "row", from 1."""
         self.counted = "rows"
@@ -92,35 +98,26 @@ class Source:
             raise self.error(line, f"there is a NUL character, as in utf-16-le. {_RECODE}")
         if not text.strip():
             raise BridgelensError(f"{self} is empty. Export it again.")
-        if not (text.isascii() or str(self.encoding).startswith("utf")):
-            # Garbling turns one letter into several, so the longest run shows it best.
-            at = max(re.finditer(r"[^\0-\x7f]+", text), key=lambda run: len(run[0])).start()
-            before = re.split(r"[\s,;]", text[max(0, at - 15) : at])[-1]
-            shown = before + re.split(r"[\n,;]", text[at : at + 26])[0]
-            self.notes.append(
-                f"{self.name} may be garbled: it was read as {self.encoding}, which gives "
-                f"{shown!r}. Is that wrong? {_RECODE}"
-            )
         return text
 
     def _decoded(self, data: Any) -> str:
-        from bs4 import UnicodeDammit
-
-        if (named := self._named_encoding) is None:
-            # These are tried in turn. A detector that weighs them takes some UTF-8 for cp1252.
-            found = UnicodeDammit(data, user_encodings=["utf-8", "cp1252"])
-            if found.unicode_markup and found.contains_replacement_characters:
-                raise BridgelensError(f"The encoding of {self} is damaged or unknown. {_RECODE}")
-            self.encoding = codecs.lookup(str(found.original_encoding)).name
-            return str(found.unicode_markup)
+        """By default as UTF-8, or as the UTF-16 or UTF-32 that the first bytes announce."""
+        name = self._named_encoding or json.detect_encoding(data)
         try:
-            self.encoding = codecs.lookup(named).name
-            return data.decode(named)
+            text, self.encoding = data.decode(name), codecs.lookup(name).name.removesuffix("-sig")
         except LookupError:
-            raise BridgelensError(f"{named!r} is no encoding. Give one such as cp1250.") from None
+            raise BridgelensError(f"{name!r} is no encoding. Give one such as cp1250.") from None
         except ValueError as error:
             line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
-            raise self.error(line, f"the encoding is not {named}. {_RECODE}") from None
+            raise self.error(line, f"the encoding is not {name}. {_RECODE}") from None
+        # Nearly any bytes are valid in a code page, so it would garble UTF-8 without an error.
+        is_utf_8 = not data.isascii() and data.decode(errors="ignore").encode() == data
+        if is_utf_8 and not self.encoding.startswith("utf"):
+            raise BridgelensError(
+                f"{self} is in UTF-8, and reading it as {name} would garble it. Leave out "
+                "--encoding, and save any other file of this command as UTF-8 too."
+            )
+        return text
 
     def require_cells(self, count: int) -> None:
         if count > MAX_CELLS:

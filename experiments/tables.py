@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import unicodedata
-import warnings
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -49,10 +48,7 @@ def read_table(
 def read_text(path: str | Path, limit: int | None = None) -> str:
     """A file's text, with composed accents and "\\n" line ends."""
     source = Source(path)
-    text = source.text(source.bytes(limit))
-    for note in source.notes:
-        warnings.warn(note, UnicodeWarning, stacklevel=2)
-    return unicodedata.normalize("NFC", text)
+    return unicodedata.normalize("NFC", source.text(source.bytes(limit)))
 
 
 def as_written(source: Source, wanted: Wanted = ()) -> DataFrame:
@@ -147,10 +143,18 @@ def tidy(source: Source, table: DataFrame, spaces: Collection[str] = ()) -> Data
 def filled(source: Source, table: DataFrame, columns: dict[str, str]) -> DataFrame:
     """The rows that have something in each of these columns, which map to the user's names."""
     for column, name in columns.items():
+        require_content(source, table, column, name)
         for line, cell in zip(table.index.tolist(), table[column].tolist(), strict=True):
             if not cell or (type(cell) is str and cell.isspace()):
                 source.leave_out(line, f"{name!r} is empty in this row. Fill it in.")
     return sound(source, table)
+
+
+def require_content(source: Source, table: DataFrame, column: str, name: str) -> None:
+    if len(table) and not any(table[column]):
+        raise BridgelensError(
+            f"The column {name!r} of {source} is empty in every row. Fill it in, or name another."
+        )
 
 
 def sound(source: Source, table: DataFrame) -> DataFrame:

@@ -40,15 +40,23 @@ def read(source: Source, data: bytes, wanted: headers.Wanted) -> pd.DataFrame:
         (agreeing, _), guess = headers.fullest(rows)
         ranked.append((start is None, agreeing < 2, name, guess if start is None else start, rows))
     _, _, name, start, rows = min(ranked, key=lambda sheet: sheet[:2])
+    header = rows[start : start + 1]
+    alike = [n for _, _, n, at, its in ranked if header and its[at:] and its[at][1] == header[0][1]]
+    if alike[1:]:
+        raise BridgelensError(
+            f"The sheets {alike[0]!r} and {alike[1]!r} of {source} have the same columns, and only "
+            "one can be read. Join them, or save the one that you mean as a file of its own."
+        )
     if len(sheets) > 1:
         source.notes.append(f"Of the {len(sheets)} sheets of {source.name}, {name!r} was read.")
     headless = headers.is_headless(rows[start:], wanted)
     start = 0 if headless else start
     with file, warnings.catch_warnings(action="ignore"):
         _note_formats(source, file.book[name], start)
-    grid = sheets[name].map(as_text).astype(object)
+    cells = sheets[name].to_numpy().tolist()
+    grid = pd.DataFrame([[as_text(cell) for cell in row] for row in cells], dtype=object)
     grid = grid.set_axis(range(1, len(grid) + 1)).iloc[start:]
-    return headers.headed(source, grid, headless=headless)
+    return headers.headed(source, grid, wanted, headless=headless)
 
 
 def _cells(sheet: Any) -> pd.DataFrame:

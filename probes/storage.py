@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +29,13 @@ _KEY = "bridgelens.probe"
 _WEIGHTS = ("coef_", "intercept_", "hidden_coef_", "hidden_intercept_")
 
 
-def save(probe: Any, path: str | Path) -> None:
+def save(probe: Any, path: str | Path, *, metadata: Mapping[str, str] | None = None) -> None:
     """Write a fitted probe. A file that is already there is replaced only by a whole one.
 
     Args:
         probe: A fitted probe of one of this package's classes, such as `result.probe`.
         path: The safetensors file to write.
+        metadata: Texts to keep in the file's safetensors metadata, such as where it came from.
     """
     kind = next((name for name, cls in PROBES.items() if type(probe) is cls), None)
     if kind is None or not hasattr(probe, "coef_"):
@@ -46,8 +48,8 @@ def save(probe: Any, path: str | Path) -> None:
         "classes": None if kind == "regression" else probe.classes_.tolist(),
     }
     weights = {k: np.ascontiguousarray(v) for k, v in vars(probe).items() if k in _WEIGHTS}
-    data = safetensors.numpy.save(weights, {_KEY: json.dumps(about, default=np.generic.item)})
-    write_whole(Path(path), data)
+    header = {**(metadata or {}), _KEY: json.dumps(about, default=np.generic.item)}
+    write_whole(Path(path), safetensors.numpy.save(weights, header))
 
 
 def load(path: str | Path) -> Any:

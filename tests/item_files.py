@@ -7,6 +7,7 @@ import pandas as pd
 
 from bridgelens.experiments import protocol
 
+SAMPLES = Path(__file__).parent / "experiments" / "samples" / "files"
 EXPECTED = [
     {"question": "Which café, then?", "options": ["NA", "007", "Ö"], "answer": "(B)"},
     {"question": "Pick one.", "options": ["red", "dark blue"], "answer": "(A)"},
@@ -23,7 +24,7 @@ SAVED = {
     "wide.csv": WIDE,
     "utf-16.csv": WIDE.replace("\n", "\r\n").encode("utf-16"),
     "titled.csv": "Quiz, week 2;;;;\n\nQUESTION;Option 1;Option 2;Option 3;Correct answer\n"
-    "Which café, then?;NA;007;Ö;b)\n;;;;\nPick one.;red;dark blue;;RED\n".encode("cp1252"),
+    "Which café, then?;NA;007;Ö;b)\n;;;;\nPick one.;red;dark blue;;RED\n".encode("utf-8-sig"),
     "indexed.csv": pd.DataFrame(EXPECTED).to_csv(),
     "piped.tsv": "My quiz\nquestion\tchoices\tanswer\nWhich café, then?\tNA | 007 | Ö\t007\n"
     "Pick one.\tA) red|B) dark blue\t(A) red\n",

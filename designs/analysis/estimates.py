@@ -70,8 +70,7 @@ def described(
     """A row for each measure of a condition."""
     how = stats._resamples(DESCRIPTIVE_RESAMPLES)
     return [
-        row(condition, name, estimate(declared[name], some, **how))
-        for name, some in values.items()
+        row(condition, name, estimate(declared[name], some, **how)) for name, some in values.items()
     ]
 
 

@@ -27,11 +27,13 @@ COLUMNS = {
     "family": ("family", "task", "category", "subject"),
 }
 _PASSAGES = ("passage", "context", "article", "paragraph", "para", "story", "task_prefix")
-"""What may be a passage, or as well an id or a remark. The user is told how to have it read."""
+"""What may be a passage, or as well an id or a remark. The user must say which it is."""
 _QUESTION_PARTS = (".stem", ".text", ".choices", ".options")
 _SCORED = ("mc1_targets", "target_scores")
 _LAST_RESORTS = {"options": _SCORED, "answer": ("answer_index",)}
 _OPTION_COLUMN = re.compile(r"(?:option|choice|answer)(?!s)_?([a-z]|\d{1,2})|([a-z])")
+_SEPARATORS = {"\n": "line ends", "|": "bars (|)", ";": "semicolons (;)"}
+_AS_LIST = 'Write the options as a list, as in ["red", "blue"], or give each a column'
 _YES_OR_NO = (("Yes", "No"), ("True", "False"), ("valid", "invalid"))
 
 
@@ -40,12 +42,17 @@ def from_table(table: DataFrame) -> list[dict[str, Any]]:
     named, apart = _layout(table)
     items, faults, scored = [], [], named.get("options") in _SCORED
     columns = {role: table[name].tolist() for role, name in named.items()}
+    separators = _usual_separators(columns.get("options", ()))
     for row, (line, cells) in enumerate(zip(table.index, table[apart].to_numpy(), strict=True)):
         item = {role: column[row] for role, column in columns.items() if column[row]}
         try:
-            items.append(_with_passage(_completed(_unnested(item), cells.tolist(), scored)))
+            if isinstance(cell := _unnest(item).get("options"), str):
+                item["options"] = _parsed(cell, separators)
+            items.append(_with_passage(_completed(item, cells.tolist(), scored)))
         except ValueError as error:
             faults.append(f"line {line}: {error}.")
+    if not items and "options" not in named:
+        _refuse_empty(table, apart[:2] or COLUMNS["options"])
     if faults:
         raise BridgelensError("\n".join(faults))
     notes = answers.resolve(items, named.get("answer", "answer"))
@@ -68,6 +75,7 @@ def _layout(table: DataFrame) -> tuple[dict[str, str], list[str]]:
     apart = _option_columns(names)
     named = {role: name for role in COLUMNS if (name := _column(table, role))}
     if "question" not in named:
+        _refuse_empty(table, COLUMNS["question"])
         raise BridgelensError(
             f"there is no column 'question' or 'input', only {names!s:.200}. Name the columns in "
             "a header row, or with --column question=NAME."
@@ -77,6 +85,12 @@ def _layout(table: DataFrame) -> tuple[dict[str, str], list[str]]:
     if apart and "options" in named:
         raise BridgelensError(f"both {named['options']!r} and {apart[0]!r} hold options. Keep one.")
     return named, apart
+
+
+def _refuse_empty(table: DataFrame, names: Sequence[str]) -> None:
+    """Call a column that is there but holds nothing empty, before it is reported as missing."""
+    if empty := [name for name in names if name in table.columns and not any(table[name])]:
+        raise BridgelensError(f"the column {empty[0]!r} is empty in every row. Fill it in.")
 
 
 def _column(table: DataFrame, role: str) -> str | None:
@@ -112,7 +126,7 @@ def _option_columns(names: Sequence[str]) -> list[str]:
     return sorted(places, key=places.__getitem__)
 
 
-def _unnested(item: dict[str, Any]) -> dict[str, Any]:
+def _unnest(item: dict[str, Any]) -> dict[str, Any]:
     """ARC's own files put the options inside the question, and AGIEval an answer in a list."""
     question = item.get("question")
     if isinstance(question, str) and re.match(r"""\{\s*['"](stem|choices)['"]""", question):
@@ -166,8 +180,6 @@ def _with_passage(item: dict[str, Any]) -> dict[str, Any]:
 
 def _listed(cell: Any, answer: Any, scored: bool) -> tuple[list[Any], int | None]:
     """The options in one cell, and the right one's place if the cell's labels or scores tell."""
-    if isinstance(cell, str):
-        cell = _parsed(cell)
     if isinstance(cell, list):
         if not (cell and all(isinstance(option, Mapping) for option in cell)):
             return cell, None
@@ -196,18 +208,66 @@ def _best(scores: Sequence[Any]) -> int:
     )
 
 
-def _parsed(cell: str) -> list[Any] | dict[str, Any]:
-    """Text with a separator, or a list or dict as JSON, Python or NumPy writes it."""
+def _usual_separators(cells: Sequence[Any]) -> list[str]:
+    """Those that nearly every cell has. Any other is then a part of an option's text."""
+    texts = [cell for cell in cells if isinstance(cell, str) and cell]
+    usual = [one for one in _SEPARATORS if sum(one in text for text in texts) > 0.9 * len(texts)]
+    return usual or list(_SEPARATORS)
+
+
+def _parsed(cell: str, separators: Sequence[str]) -> list[Any] | dict[str, Any]:
+    """Text with letters or a separator, or a list or dict as JSON, Python or NumPy writes it."""
     is_list = re.fullmatch(r"(?s)\[\s*['\"\d{-].*\]", cell)
     if is_list or cell.startswith(("{", "array([")):
         if isinstance(found := literal(cell), list | dict) and found:
             return found
         if is_list or "array([" in cell:
             raise ValueError(f"{cell!r:.80} is not a list. Put | between the options")
-    for separator in "\n|;":
-        if separator in cell:
-            return [option.strip() for option in cell.strip(separator).split(separator)]
-    raise ValueError(f"{cell!r:.80} is a single option. Put | between the options")
+    splits = {
+        one: [option.strip() for option in cell.strip(one).split(one)]
+        for one in _SEPARATORS
+        if one in cell
+    }
+    lettered = (split for split in splits.values() if split[1:] and _unlettered(split) != split)
+    if options := next(lettered, None) or _split_at_letters(cell):
+        return options
+    found = [one for one in separators if one in cell]
+    if found[1:]:
+        raise ValueError(
+            f"the options {cell!r:.80} could be separated by {_SEPARATORS[found[0]]} or by "
+            f"{_SEPARATORS[found[1]]}. {_AS_LIST}"
+        )
+    if not found:
+        raise ValueError(
+            f"{cell!r:.80} is a single option. Separate the options with "
+            f"{' or '.join(_SEPARATORS[one] for one in separators)}"
+        )
+    return splits[found[0]]
+
+
+def _split_at_letters(text: str) -> list[str]:
+    """The options of "(A) red (B) blue", each with its letter, or none for other text."""
+    if not (first := re.match(r"(\(?)([Aa])( ?\)|[.:](?=\s))", text)):
+        return []
+    letters = LETTERS if first[2] == "A" else LETTERS.lower()
+    mark = rf"(?<!\S){re.escape(first[1])}([{letters}]){re.escape(first[3])}"
+    starts: list[re.Match[str]] = []
+    marks = list(re.finditer(mark + ("" if ")" in first[3] else r"(?=\s)"), text))
+    if letters[1] not in (found[1] for found in marks):
+        return []
+    for found in marks:
+        place = letters.index(found[1])
+        if place == len(starts):
+            starts.append(found)
+        elif place >= len(starts) - 1:  # An option may cite earlier ones: "both (A) and (B)".
+            raise ValueError(f"the letters in {text!r:.80} are out of order. {_AS_LIST}")
+    stops = [*(found.start() for found in starts[1:]), len(text)]
+    options = [text[found.end() : stop].strip() for found, stop in zip(starts, stops, strict=True)]
+    if {option[-1:] for option in options[:-1]} in ({","}, {";"}, {"|"}):
+        options = [option.removesuffix(options[0][-1]).strip() for option in options]
+    if not all(options):
+        raise ValueError("an option is empty. Fill it in or close the gap")
+    return [f"({letter}) {option}" for letter, option in zip(LETTERS, options, strict=False)]
 
 
 def _unlettered(options: Sequence[str]) -> list[str]:
@@ -230,6 +290,8 @@ def _split_question(text: str) -> tuple[str, list[str]]:
     lines = [line.strip() for line in text[stop:].split("\n") if line.strip()]
     if all(line.startswith("- ") for line in lines):
         return text[:start], [line[2:] for line in lines]
+    if len(lines) == 1:
+        lines = _split_at_letters(lines[0])
     options = _unlettered(lines)
     if options == lines:
         raise ValueError("the question's options are unclear. Give one a line, lettered from (A)")

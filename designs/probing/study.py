@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import Field, model_serializer, model_validator
+from pydantic import Field, model_validator
 
 from ..study import Report, Stage, Study
 from .examples import Example, dealt
@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 LINEAR = ("logistic", "ridge", "mean-difference")
-_FIRST_SETTINGS = ("source", "sites", "probes", "pool", "controls")
 
 
 class Probing(Study):
@@ -55,13 +54,6 @@ class Probing(Study):
     controls: int = Field(3, ge=1, le=100)
     baselines: bool = True
     erase: int = Field(5, ge=0, le=100)
-    _is_first: bool = False
-    """Whether it goes on with a run of the first release, whose settings and stages it then has."""
-
-    @model_serializer(mode="wrap")
-    def _stored(self, handler: Any) -> dict[str, Any]:
-        settings = handler(self)
-        return {name: settings[name] for name in _FIRST_SETTINGS} if self._is_first else settings
 
     @model_validator(mode="after")
     def _coherent(self) -> Probing:

@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 # Items are fixed before the model is known, so an item is one share of however many sites it has.
 SHARES = 12
-_FIRST_COLUMNS = ("line", "text", "start", "stop", "label", "type", "group", "split")
 Rows = list[dict[str, Any]]
 Artifacts = Mapping[str, Artifact]
 
@@ -55,11 +54,8 @@ class Trials:
         def site(rows: pd.DataFrame, _: Artifacts) -> Artifact:
             return Artifact(data={"site": best(rows, self.study.probes[0]).site})
 
-        rows, is_first = self.dealt.rows(), self.study._is_first
-        if is_first:
-            rows = [{name: row[name] for name in _FIRST_COLUMNS} for row in rows]
-        fit = None if is_first else site
-        stages = [Stage("probes", range(SHARES), self._probes, fit, batch_size=1)]
+        rows = self.dealt.rows()
+        stages = [Stage("probes", range(SHARES), self._probes, site, batch_size=1)]
         if self.study.baselines:
             stages.append(Stage("text", [0], self._text))
         if self.study.erase:

@@ -58,7 +58,6 @@ def damaged(content, rng):
     ],
     ids=["protocols", "items", "examples"],
 )
-@pytest.mark.filterwarnings("ignore::UnicodeWarning")
 def test_a_damaged_file_gives_a_result_or_a_message(samples, read):
     rng, refused, tries = random.Random(0), 0, 400
     for _ in range(tries):

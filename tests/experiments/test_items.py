@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import tiny
-from item_files import EXPECTED, HARD, SAVED, WIDE, planned, saved
+from item_files import EXPECTED, HARD, SAMPLES, SAVED, WIDE, planned, saved
 
 import bridgelens as bl
 from bridgelens import BridgelensError, experiments
@@ -24,6 +24,44 @@ def test_every_form_gives_the_same_protocol(name):
     found = planned(name, SAVED[name]).protocol
     assert found.settings["items"] == [item | {"family": "own"} for item in EXPECTED]
     assert found.hash() == protocol.plan("cue-mediation", {"items": EXPECTED}).protocol.hash()
+
+
+def test_bars_inside_options_are_not_taken_for_their_separator():
+    content = (SAMPLES / "bars_in_options.csv").read_text()
+    with pytest.raises(BridgelensError, match=r"line 2: .* by bars \(\|\) or by semicolons"):
+        planned("quiz.csv", content)
+    found = planned("quiz.csv", content + "Which is even?,1;2;3,B\n").study.items
+    assert [item.options for item in found] == [
+        ("|x|", "x", "-x"),
+        ("v", "|v|", "2v"),
+        ("-3", "0", "|-3|"),
+        ("1", "2", "3"),
+    ]
+
+
+def test_options_may_be_lettered_on_one_line():
+    found = planned("quiz.tsv", (SAMPLES / "one_line_options.tsv").read_text()).study.items
+    assert [(item.options, item.answer) for item in found] == [
+        (("a cork", "a nail", "a brick", "a coin"), "(A)"),
+        (("slate", "butter", "glass", "sand"), "(B)"),
+        (("a spoon", "a rope", "a lamp", "a shoe"), "(C)"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("row", "options"),
+    [
+        ({"options": "(A) x; y (B) |z|"}, ("x; y", "|z|")),
+        ({"options": "a ) 3 , b ) 1,5 , c ) f(a)"}, ("3", "1,5", "f(a)")),
+        ({"options": "A. x B. y C. both A. and B."}, ("x", "y", "both A. and B.")),
+        ({"options": "(A) x (B) y\n(C) z (D) (A) or (B)"}, ("x", "y", "z", "(A) or (B)")),
+        ({"options": "A) x|y\nB) z; w"}, ("x|y", "z; w")),
+        ({"question": "Q\nOptions: (A) x (B) y"}, ("x", "y")),
+    ],
+)
+def test_letters_decide_where_options_begin(row, options):
+    (item,) = planned("quiz.json", json.dumps({"question": "Q"} | row)).study.items
+    assert item.options == options
 
 
 def test_a_task_that_is_answered_in_a_word_gets_its_two_options():
@@ -94,6 +132,11 @@ def test_one_malformed_item_is_left_out_and_named(content, message):
         ('question,options\nQ,"x, y"', "line 2: 'x, y' is a single option"),
         ("question,options\nQ,['x' y]", "line 2: .* is not a list"),
         ("question,options\nQ,\"{'text': array(['x',\n 'y'\"", "line 2: .* is not a list"),
+        ("question,options\nQ,(A) x (B) y (D) z", "line 2: the letters .* out of order"),
+        ("question,options\nQ,(A) not (B) (B) y", "line 2: the letters .* out of order"),
+        ("question,options,answer\n,x|y,A", "column 'question' is empty in every row"),
+        ("question,options,answer\nQ,,A", "column 'options' is empty in every row"),
+        ("question,a,b,answer\nQ,,,A", "column 'a' is empty in every row"),
         ("question,answer\nQ,7", "line 2: the item has no options"),
         ("text,a,b\nQ,x,y", "quiz: there is no column 'question'"),
         ("question,option_a,option_c\nQ,x,y", "skip or repeat an option"),
@@ -110,6 +153,12 @@ def test_one_malformed_item_is_left_out_and_named(content, message):
 def test_what_cannot_be_read_is_named(content, message):
     with pytest.raises(BridgelensError, match=message):
         planned("quiz", content)
+
+
+def test_a_named_column_that_is_empty_is_called_empty():
+    settings = {"items": pd.DataFrame(EXPECTED).assign(key=""), "items_columns": {"answer": "key"}}
+    with pytest.raises(BridgelensError, match=r"column 'key' of .* is empty in every row"):
+        protocol.plan("cue-mediation", settings)
 
 
 def test_a_study_that_names_one_fault_at_a_time_has_its_rows_left_out_too():

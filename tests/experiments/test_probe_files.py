@@ -2,6 +2,7 @@ import json
 
 import pandas as pd
 import pytest
+from item_files import SAMPLES
 
 from bridgelens import BridgelensError
 from bridgelens.experiments.probe_files import Layout, read_examples, read_labelled
@@ -237,7 +238,6 @@ def test_labels_that_look_like_numbers_say_which_task_was_chosen(labelled, label
 def test_amounts_are_read_as_spreadsheets_write_them(labelled):
     found = labelled(column(["1,5", "\u22122", "3E+02", "n/a", *range(7)]) + "Total;320,5")
     assert len(found.examples) == 10 and "line 13: it is a row of totals" in found.notes[1]
-    assert "but '(2)' does not" in labelled(column([1.5, "(2)", 3])).notes[0]
     assert [float(example.label) for example in found.examples[:4]] == [1.5, -2, 300, 0]
     assert "line 5: the label 'n/a' is not a number" in found.notes[1]
     for labels in (["1,500", "2,250", "3"], ["1,5", "2.5", "3"]):
@@ -245,12 +245,72 @@ def test_amounts_are_read_as_spreadsheets_write_them(labelled):
             labelled(column(labels), task="regression")
 
 
-def test_numbers_that_regression_cannot_read_are_classes_if_they_could_be(labelled):
-    found = labelled(column(["NA"] * 5 + [0, 0.5, 1] * 20))
-    assert (found.task, len(found.examples)) == ("classification", 65)
-    assert "'NA' is not a number" in found.notes[0]
-    with pytest.raises(BridgelensError, match="'NA' is not a number"):
-        labelled(column(["NA"] * 5 + [n / 7 for n in range(60)]))
+def amounts(found):
+    assert found.task == "regression"
+    return [float(example.label) for example in found.examples]
+
+
+def test_a_point_that_could_mark_thousands_is_not_guessed(labelled):
+    path = SAMPLES / "thousands.csv"
+    with pytest.raises(BridgelensError, match=r"point in the label '1\.862' .* --decimal"):
+        labelled(path.read_text())
+    for decimal, thousands in [(",", "."), (".", ",")]:
+        theirs = pd.read_csv(path, sep=";", decimal=decimal, thousands=thousands)["label"]
+        assert amounts(labelled(path.read_text(), decimal=decimal)) == pytest.approx(list(theirs))
+    with pytest.raises(BridgelensError, match="--decimal has no effect"):
+        labelled(path.read_text(), decimal=",", task="classification")
+
+
+@pytest.mark.parametrize(
+    ("labels", "values"),
+    [
+        (["1.862", "443", "0.5"], [1.862, 443, 0.5]),
+        (["1.862", "443", "0,5"], [1862, 443, 0.5]),
+        (["1.862", "1.200.000", "7"], [1862, 1_200_000, 7]),
+        (["(2.5)", "4-", "7"], [-2.5, -4, 7]),
+        (["1,862", "1,200.5", "7"], [1862, 1200.5, 7]),
+        (["1\u202f862", "1'200", "7"], [1862, 1200, 7]),
+    ],
+)
+def test_one_label_can_settle_the_marks_of_its_column(labelled, labels, values):
+    assert amounts(labelled(column(labels), task="regression")) == values
+
+
+@pytest.mark.parametrize("name", ["t.json", "t.parquet", "t.xlsx"])
+def test_a_number_that_is_stored_as_one_is_never_in_doubt(tmp_path, name):
+    data, path = pd.DataFrame({"text": [*"abc"], "label": [1.862, 443, 31.819]}), tmp_path / name
+    options = {"orient": "records"} if name == "t.json" else {}
+    getattr(data, f"to_{path.suffix[1:]}".replace("xlsx", "excel"))(path, **options)
+    for given in (data, path):
+        assert amounts(read_labelled(given, None, Layout())) == [1.862, 443, 31.819]
+
+
+@pytest.mark.parametrize(
+    "form", ["%Y-%m-%d", "%d.%m.%Y", "%m/%d/%Y", "%B %d, %Y", "%d-%b-%Y %H:%M"]
+)
+def test_dates_are_amounts_in_years(labelled, form):
+    dates = pd.read_csv(SAMPLES / "dates.csv", parse_dates=["label"])["label"].dt
+    years = dates.year + (dates.day_of_year - 1) / (365 + dates.is_leap_year)
+    assert amounts(labelled(column(dates.strftime(form)))) == pytest.approx(list(years), abs=1e-9)
+
+
+def test_a_few_dates_are_classes_and_an_unclear_order_is_not_guessed(labelled):
+    content = column(["01/02/2020", "03/04/2020", "05/06/2020"] * 2)
+    assert labelled(content).task == "classification"
+    with pytest.raises(BridgelensError, match=r"day or the month .* '01/02/2020'"):
+        labelled(content, task="regression")
+
+
+@pytest.mark.parametrize("missing", [5, 20])
+def test_amounts_with_many_gaps_do_not_turn_into_classes(labelled, missing):
+    content = column(["NA"] * missing + [0, 0.5, 1] * 20)
+    with pytest.raises(BridgelensError, match=r"'NA' is not a number.* --task classification"):
+        labelled(content)
+
+
+def test_an_empty_column_of_a_file_without_a_header_is_called_empty(labelled):
+    with pytest.raises(BridgelensError, match=r"column '2' of .* is empty in every row"):
+        labelled("One,,a\nTwo,,b\n", text=1, label=2)
 
 
 def test_a_test_file_must_agree_with_the_training_file():

@@ -1,18 +1,16 @@
 """Coming back to a probe's run: to finish it, or to apply its probe."""
 
-import json
 import shutil
 from pathlib import Path
 
 import pandas as pd
-import pinned
 import pytest
 import tiny
+from safetensors.torch import load_file, save_file
 
 import bridgelens as bl
 from bridgelens import experiments
-from bridgelens.experiments import probe_resuming
-from bridgelens.experiments.sources import Source
+from bridgelens.experiments import probe_folders
 
 QUICK = {"sites": "hook_embed", "controls": 1, "baselines": False, "erase": 0, "progress": False}
 CUES = ["apple", "river"] * 20
@@ -59,30 +57,35 @@ def test_a_run_goes_on_when_only_its_description_is_worded_otherwise():
     assert first.folder == second.folder != experiments.probe("b.csv", seed=1, **options).folder
 
 
-@pytest.mark.parametrize("out", [[], ["--out", "runs/probe-old"]])
-def test_the_first_releases_command_finishes_its_run(command, tmp_path, out):
-    Path("runs").mkdir()
-    folder = pinned.stored_run("probe", tmp_path).rename("runs/probe-old")
-    examples = experiments.Run(folder).trials["examples"]
-    examples[["text", "label"]].to_csv("d.csv", index=False)
-    # The sample's weights are not kept, so it is taken for a run of ours with no rows yet.
-    manifest = json.loads((folder / "manifest.json").read_text())
-    manifest["fingerprint"] = bl.load("tiny-model")._hash({})
-    (folder / "manifest.json").write_text(json.dumps(manifest))
-    shutil.rmtree(folder / "trials")
+def test_a_probe_is_applied_to_other_weights_only_when_that_is_asked_for(command):
+    DATA.assign(label=CUES, span=CUES).to_csv("d.csv")
+    options = {"model": "tiny-model", "probes": "ridge", **QUICK}
+    experiments.probe("d.csv", out="run", **options)
+    shutil.copy("run/hook_embed.safetensors", "copy")
+    copied = ["copy", "d.csv", "--model", "tiny-model", "--site", "hook_embed", "--pool", "last"]
+    command("apply", *copied)
 
-    given = ["probe", "d.csv", "--model", "tiny-model", "--site", "blocks.1.hook_resid_post"]
-    given += ["--probe", "logistic", "--controls", 2, *out]
-    assert "no baselines" in command(*given)
-    pd.testing.assert_frame_equal(experiments.Run(folder).trials["examples"], examples)
-    assert "already holds every row" in command(*given)
-    if out:
-        assert "seed: 0 -> 1" in command(*given, "--seed", 1, status=1)
+    weights = load_file("tiny-model/model.safetensors")
+    weights["model.embed_tokens.weight"] *= -1
+    save_file(weights, "changed", {"format": "pt"})
+    Path("changed").replace("tiny-model/model.safetensors")
+    for given in (["run", "d.csv"], copied):
+        assert "--other-weights" in command("apply", *given, status=1)
+    assert "40 examples: 0.0%" in command("apply", "run", "d.csv", "--other-weights")
 
 
-def test_the_first_release_named_an_arrays_rows_by_line_and_its_columns_in_words():
-    Path("d.json").write_text(json.dumps({"v": [1], "data": [{"a": 1}, {"a": 2}]}, indent=1))
-    assert probe_resuming._lines(Source("d.json")) == {1: 6, 2: 9}
+def test_a_loaded_model_renders_chats_as_the_run_did():
+    model = bl.load(tiny.hf(), tokenizer=tiny.tokenizer("{{ mood }}" + tiny.TEMPLATE))
+    chats = [[{"role": "user", "content": text}] for text in DATA["text"]]
+    data = pd.DataFrame({"chat": chats, "label": range(40)})
+    options = QUICK | {"sites": "blocks.1.hook_resid_post", "chat_template_kwargs": {"mood": "Kim"}}
+    run = experiments.probe(data, model=model, task="regression", **options)
+    tested = run.trials["examples"]["split"] == "test"
+    applied = experiments.apply_probe(run.folder, data, model=model)["predicted"][tested]
+    assert list(applied) == pytest.approx(list(run.trials["probes"]["predicted"][0]), abs=1e-3)
+
+
+def test_the_first_release_named_its_columns_in_words():
     source = "d.csv has 8 examples of 'gold'. The column 'word' says where to probe. Types are..."
     expected = {"label": "gold", "span": "word"}, "parts of texts"
-    assert probe_resuming.fitted_on({"source": source}) == expected
+    assert probe_folders.fitted_on({"source": source}) == expected

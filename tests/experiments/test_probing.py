@@ -199,8 +199,6 @@ def test_a_saved_probe_is_applied_to_new_text(home, run, capsys):
     found = experiments.apply_probe(moved, new, model=home / "model", site=path.stem, pool="last")
     assert list(found)[4:] == ["predicted", "p(<script>)", "p(=1+1)", "p(NA)"]
     assert found["predicted"].tolist() == [LABELS["apple"]]
-    experiments.apply_probe(path, new, model=tiny.chat_model())
-    assert "other weights" in capsys.readouterr().err
     assert command("apply", path, home / "data.csv", "--out", home / "data.csv") == 1
 
 

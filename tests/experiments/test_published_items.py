@@ -101,7 +101,7 @@ def mapped(data, **columns):
 
 
 @pytest.mark.parametrize("name", ["context", "story", "article", "question.para", "task_prefix"])
-def test_what_may_be_a_passage_is_listed_and_read_only_when_named(name):
+def test_what_may_be_a_passage_must_be_named_or_declined(name):
     row = {"question": {"stem": "Wet?"}, "answer": True}
     task = {"examples": [row]}
     holder = {"question.para": row["question"], "task_prefix": task}.get(name, row)
@@ -109,10 +109,11 @@ def test_what_may_be_a_passage_is_listed_and_read_only_when_named(name):
     files = [saved("task.json", json.dumps(task))]
     files += [saved("task.csv", pd.DataFrame([row]).to_csv())] * (holder is not task)
     for file in files:
-        plan = mapped(file)
+        with pytest.raises(BridgelensError, match=f"--column passage={name}"):
+            mapped(file)
+        plan = mapped(file, passage="")
         assert plan.study.items[0].question == "Wet?"
         assert f"were not read: {name!r}." in plan.reading.notes[0]
-        assert f"--column passage={name}" in plan.reading.notes[1]
         plan = mapped(file, passage=name)
         assert (plan.study.items[0].question, plan.reading.notes) == ("It rains.\n\nWet?", [])
 

@@ -46,9 +46,7 @@ SAVED = {
     "json in an object": json.dumps({"about": {"tags": ["a"]}, "Data": RECORDS}, indent=0),
     "spaces before a quote": CLEAN.replace('\n"', '\n  "'),
     "clean": CLEAN,
-    **{
-        encoding: CLEAN.encode(encoding) for encoding in ["utf-8-sig", "utf-16", "utf-32", "cp1252"]
-    },
+    **{name: CLEAN.encode(name) for name in ["utf-8-sig", "utf-16", "utf-16-le", "utf-32"]},
     "decomposed accents": unicodedata.normalize("NFD", CLEAN),
     "no-break spaces": CLEAN.replace(" ", "\xa0"),
     "crlf": CLEAN.replace("\n", "\r\n"),
@@ -138,7 +136,8 @@ def test_whatever_the_csv_module_writes_is_read_back(tmp_path, separator):
         ("text,label\na,b\nc,\nd,\n", "line 3: 'label' is empty .*\n2 of the 3 rows .*\n  line 4"),
         ('text,label\na,b\n"open,c\nd,e\n', "line 3: a quoted cell is malformed"),
         ("text,label\na\0,b\n", "line 2: there is a NUL"),
-        (CLEAN.encode("utf-16-le"), "as in utf-16-le.* --encoding"),
+        (CLEAN.encode("cp1252"), "line 2: the encoding is not utf-8.* --encoding"),
+        ("text,label\na,\nb,\n", "column 'label' of .* is empty in every row"),
         (b"\xef\xbb\xbf", "is empty"),
         (b"PAR1 cut off PAR1", "is damaged"),
         (b"\xd0\xcf\x11\xe0", "old workbook"),
@@ -184,16 +183,15 @@ def test_valid_utf_8_is_never_taken_for_another_encoding(tmp_path):
 @pytest.mark.parametrize(
     ("text", "encoding"), [("Żółta łódka", "cp1250"), ("привет", "cp1251"), ("γεια", "cp1253")]
 )
-def test_another_code_page_is_read_when_named_and_pointed_out_when_not(tmp_path, text, encoding):
+def test_another_code_page_is_read_when_named_and_never_guessed(tmp_path, text, encoding):
     content = f"text,label\n{text},a".encode(encoding)
     table, source = leniently(tmp_path, content, encoding=encoding)
-    assert (list(table["text"]), source.encoding) == ([text], encoding)
-    assert f"read as {encoding}, which gives {text!r}" in source.notes[0]
-    (note,) = leniently(tmp_path, content)[1].notes
-    garbled = text.encode(encoding).decode("cp1252")
-    assert f"read as cp1252, which gives {garbled!r}" in note and "--encoding" in note
-    with pytest.warns(UnicodeWarning, match="read as cp1252"):
-        tables.read_text(tmp_path / "t")
+    assert (list(table["text"]), source.encoding, source.notes) == ([text], encoding, [])
+    for read in (read_table, tables.read_text):
+        with pytest.raises(BridgelensError, match="line 2: the encoding is not utf-8"):
+            read(tmp_path / "t")
+    with pytest.raises(BridgelensError, match=f"is in UTF-8, and reading it as {encoding}"):
+        leniently(tmp_path, f"text,label\n{text},a", encoding=encoding)
 
 
 @pytest.mark.parametrize(
@@ -264,18 +262,9 @@ def test_an_array_that_is_cut_off_is_refused(tmp_path, opening, end):
         leniently(tmp_path, opening + f"{json.dumps(RECORDS[0])},\n" * 20 + end)
 
 
-@pytest.mark.parametrize(
-    ("content", "encoding", "shown"),
-    [
-        (b"it\x92s,a\n" + "café,b".encode(), None, "cafÃ©"),
-        ("café,b".encode(), "cp1250", "cafĂ©"),
-        ("これは、猫です。,b".encode("shift_jis"), None, ""),
-    ],
-)
-def test_text_that_is_not_read_as_utf_is_shown_at_its_worst(tmp_path, content, encoding, shown):
-    table, source = leniently(tmp_path, b"text,label\n" + content, encoding=encoding)
-    assert "may be garbled" in source.notes[0]
-    assert f"gives {shown or table['text'].iloc[0]!r}" in source.notes[0]
+def test_bytes_that_are_not_text_spoil_their_row():
+    with pytest.raises(BridgelensError, match=r"row 2: .*can't decode"):
+        read_table(pd.DataFrame({"text": ["café".encode(), "café".encode("cp1252")]}))
 
 
 def test_a_workbooks_dates_are_dates_and_its_formats_are_pointed_out(tmp_path):
@@ -297,6 +286,14 @@ def test_a_workbook_gives_the_sheet_that_has_the_columns(tmp_path):
     table, source = leniently(tmp_path, file.getvalue())
     assert table.to_numpy().tolist() == [["a", "true"], ["7", ""], ["2.5", "1"]]
     assert list(table.index) == [2, 3, 4] and "'Sheet1' was read" in source.notes[0]
+
+
+def test_a_workbook_with_the_same_columns_on_two_sheets_is_refused(read):
+    with pd.ExcelWriter(file := io.BytesIO()) as book:
+        for name in ("train", "test"):
+            pd.DataFrame(RECORDS).to_excel(book, sheet_name=name)
+    with pytest.raises(BridgelensError, match=r"sheets 'train' and 'test' .* same columns"):
+        read(file.getvalue())
 
 
 def test_a_data_frame_or_a_dataset_reads_as_its_file_would(tmp_path):

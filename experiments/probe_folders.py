@@ -1,4 +1,4 @@
-"""Going on with a probe run that an earlier version began, in other words or with fewer stages."""
+"""Finding the folder of a probe run that has begun, and what its probe was fitted on."""
 
 from __future__ import annotations
 
@@ -11,22 +11,17 @@ from typing import Any
 from bridgelens import BridgelensError
 from bridgelens.designs.probing import Probing
 
-from . import protocol, records, resuming
+from . import protocol, resuming
 from .folder import MANIFEST
 from .manifest import Manifest, outlines
-from .probe_files import Layout, read_labelled
-from .sources import Source
 
 _PLANNED = ("model", "n", "seed", "dtype", "revision", "chat_template_kwargs", "date")
 
 
-def begun(
-    study: Probing, data: Any, layout: Layout | None, probes: Any, options: Mapping[str, Any]
-) -> tuple[Probing, Any]:
+def begun(study: Probing, options: Mapping[str, Any]) -> tuple[Probing, Any]:
     """The study as its folder holds it, and that folder. With none, the study and `out` as given.
 
-    `layout` is None unless the first release could have been given this command. `probes` are
-    those that it names.
+    The same examples make the same run, even if their file has been renamed or saved anew.
     """
     out = options.get("out")
     for path, stored in _runs([Path(out).expanduser()] if out else Path("runs").glob("probe-*")):
@@ -35,12 +30,8 @@ def begun(
             if settings.get("examples_hash") == study.examples_hash:
                 prose = {"source": settings["source"], "notes": tuple(settings["notes"])}
                 earlier = study.model_copy(update=prose)
-            elif layout and "task" not in settings and (out or _is_of(data, settings)):
-                earlier = _first(study, data, layout, probes, settings["source"])
-            else:
-                continue
-            if out or _is_run(earlier, path, stored, options):
-                return earlier, path
+                if out or _is_run(earlier, path, stored, options):
+                    return earlier, path
     return study, out
 
 
@@ -65,10 +56,6 @@ def _runs(paths: Any) -> Iterator[tuple[Path, Manifest]]:
                 yield path, stored
 
 
-def _is_of(data: Any, settings: Mapping[str, Any]) -> bool:
-    return settings["source"].startswith(f"{Source(data).name} has")
-
-
 def _is_run(study: Probing, path: Path, stored: Manifest, options: Mapping[str, Any]) -> bool:
     """Whether the same command made it. Resuming alone would let an open dtype stand for any."""
     if not isinstance(options["model"], str | Path):
@@ -82,28 +69,3 @@ def _is_run(study: Probing, path: Path, stored: Manifest, options: Mapping[str, 
         return False
     outline = outlines(study.stages(plan.protocol.n, plan.protocol.seed))
     return resuming.resumable(path, plan, outline) is not None
-
-
-def _first(study: Probing, data: Any, layout: Layout, probes: Any, source: str) -> Probing:
-    """The first release knew only classes, made each text a group, and named rows by their line."""
-    found = read_labelled(data, None, layout, task="classification")
-    lines = _lines(Source(data))
-    examples = [
-        e._replace(line=lines.get(e.line, e.line), group=e.group or e.text) for e in found.examples
-    ]
-    given = study.model_dump(include={"sites", "pool", "controls"})
-    given |= {"probes": probes} if probes else {}
-    first = Probing(examples=examples, source=source, baselines=False, erase=0, **given)
-    first._is_first = True
-    return first
-
-
-def _lines(source: Source) -> dict[int, int]:
-    """The line of each row that is now named by its number."""
-    text, lines = source.text(source.bytes()), []
-    if re.match(r'[\s\[]*\{\s*"', text) and len(records.from_json(source, text)):
-        opening = records.ROWS_OPEN.search(text)
-        with suppress(ValueError):  # at the array's end
-            for line, _ in records.values(text, opening.end() if opening else 0):
-                lines.append(line)
-    return dict(enumerate(lines, 1)) if source.unit == "row" else {}
