@@ -85,7 +85,7 @@ def r2_estimates(
     found = [
         _widened(estimate(lambda real, _: real), 0, most=1),
         _widened(estimate(lambda _, control: control), _margin(controls), most=1),
-        _widened(estimate(r2_lead), _margin(controls.clip(min=0))),
+        _widened(estimate(r2_lead), _margin(controls.clip(min=0)), most=1),
     ]
     return _table(found, R2_MEASURES)
 

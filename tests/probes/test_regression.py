@@ -101,3 +101,10 @@ def test_bad_data_gets_a_clear_error(change, message):
     x, y = planted(0.5, n=100)
     with pytest.raises(BridgelensError, match=message):
         probes.train(**{"x": x, "y": y, "task": "regression"} | change)
+
+
+def test_the_interval_of_selectivity_ends_where_a_perfect_probe_would():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(30, 2))
+    found = probes.train(x, x[:, 0] + rng.normal(0, 0.3, 30), task="regression").estimates
+    assert found.loc["selectivity", "estimate"] < found.loc["selectivity", "high"] == 1
