@@ -23,7 +23,7 @@ ERASED = ("concept", "random", "concept - random")
 def estimates(correct: Any, control_correct: Any, groups: Any = None) -> pd.DataFrame:
     """The three measures with 95% intervals, from which test examples a probe got right.
 
-    The intervals resample whole groups, which `n` counts. With several control tasks they also
+    The intervals are over whole groups, which `n` counts. With several control tasks they also
     allow for the luck of drawing those tasks, which is the larger part when a few types are very
     common.
 
@@ -85,7 +85,7 @@ def r2_estimates(
     found = [
         _widened(estimate(lambda real, _: real), 0, most=1),
         _widened(estimate(lambda _, control: control), _margin(controls), most=1),
-        _widened(estimate(r2_lead), _margin(controls.clip(min=0))),
+        _widened(estimate(r2_lead), _margin(controls.clip(min=0)), most=1),
     ]
     return _table(found, R2_MEASURES)
 
