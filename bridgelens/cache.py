@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 from transformer_lens import ActivationCache
 from transformer_lens.utilities import Slice
 
@@ -27,6 +29,22 @@ class _NotRecorded(BridgelensError, KeyError):
     """Also a KeyError, which TransformerLens's own code expects of a cache."""
 
 
+class _OneDevice(TorchFunctionMode):
+    """Brings the weights of a model that is split over devices to the cache, where they meet it."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        devices = {x.device for x in tree_leaves(args) if isinstance(x, Tensor)}
+        if len(devices) > 1 and self._device in devices:
+            args = tree_map_only(Tensor, lambda x: x.to(self._device), args)
+        return func(*args, **kwargs or {})
+
+
 def _on_real_tokens(method: Callable[..., Any]) -> Callable[..., Any]:
     """TransformerLens takes an entry for the same token at every site, and never for padding."""
     signature = inspect.signature(method)
@@ -35,7 +53,8 @@ def _on_real_tokens(method: Callable[..., Any]) -> Callable[..., Any]:
     def checked(cache: Cache, *args: Any, **kwargs: Any) -> Any:
         outer, cache._read = cache._read, []
         try:
-            result = method(cache, *args, **kwargs)
+            with _OneDevice(cache._model.device):
+                result = method(cache, *args, **kwargs)
             used = set(map(id, cache._read or ()))
             read = [cache._tokens_at(site) for site, x in cache.items() if id(x) in used]
         except KeyError as error:
@@ -219,7 +238,7 @@ class Cache(ActivationCache):
         signs = 1 - 2 * (torch.arange(self._model.width, device=self._model.device) % 2)
         probes = torch.stack([100 * signs, 0 * signs]).to(self._model.dtype)
         with torch.no_grad():
-            whole, shift = bridge.ln_final(probes[None])[0]
+            whole, shift = bridge.ln_final(probes[None])[0].to(signs.device)
         scaled = self.apply_ln_to_stack(
             residual_stack, -1, False, pos_slice, batch_slice, has_batch_dim
         )

@@ -180,7 +180,8 @@ class _Checks:
 
     def edit(self, kind: type[Edge]) -> Comparison:
         """Adds B's last state to A's new tokens, or patches in the states that B has for them."""
-        states, held = self.lens_caches[1][self.site], len(self.own)
+        device = self.model._layer_devices[self.model.n_layers // 2]
+        states, held = self.lens_caches[1][self.site].to(device), len(self.own)
         message = states[0, held - 1]
         edges = {
             Steer: Steer("A", self.site, message),
@@ -191,6 +192,7 @@ class _Checks:
         }
 
         def hook(x: Tensor, hook: object) -> Tensor:
+            x = x.to(device)
             new = states[:, held:] if kind in (Patch, Ablate) else x[:, held:] + message
             return torch.cat([x[:, :held], new], dim=1)
 

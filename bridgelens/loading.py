@@ -215,7 +215,7 @@ def _may_have_tokenizer(name: str, revision: str | None, optional: bool) -> bool
 
 def _device(device: str | torch.device | None) -> str:
     if device is None:
-        return "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
+        return str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
     if device != "auto":
         try:
             torch.zeros(1, device=device).item()

@@ -142,8 +142,9 @@ def apply(
     keep_spaces: KeepSpaces = False,
     decimal: Decimal = None,
     device: options.Device = None,
-    other_weights: Annotated[
-        bool, Option("--other-weights", help="Allow a model that the probe was not fitted on.")
+    allow_other_weights: Annotated[
+        bool,
+        Option("--allow-other-weights", help="Allow a model that the probe was not fitted on."),
     ] = False,
 ) -> None:
     """Write a saved probe's predictions for new text, and score them if it has labels."""
@@ -165,7 +166,7 @@ def apply(
         keep_spaces=keep_spaces,
         decimal=decimal,
         device=device,
-        other_weights=other_weights,
+        allow_other_weights=allow_other_weights,
     )
     files.write(out, files.csv_text(table))
     if "label" in table:

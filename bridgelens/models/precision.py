@@ -78,7 +78,8 @@ def _linear(
     weight: Float[Tensor, "vocab width"],
     bias: Float[Tensor, " vocab"] | None = None,
 ) -> Float[Tensor, "... vocab"]:
-    if weight.dtype not in (torch.bfloat16, torch.float16) or type(weight.data) is not Tensor:
+    is_packed = hasattr(weight, "__tensor_flatten__")  # A quantised or sharded weight.
+    if is_packed or weight.dtype not in (torch.bfloat16, torch.float16):
         return functional.linear(input, weight, bias)
     with torch.no_grad():
         logits = _product(input.flatten(0, -2), weight).view(*input.shape[:-1], len(weight))

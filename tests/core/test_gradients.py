@@ -289,3 +289,75 @@ def test_a_dropped_context_frees_its_graph(llama):
         assert origin() is None
     finally:
         gc.enable()
+
+
+def recorded_forks(model):
+    base = bl.Context(model, bl.Graph(bl.Record("A", SITE, positions="fed")), grad=True)
+    base.feed({"A": OWN})
+    forks = [base.fork() for _ in range(3)]
+
+    def backward(number):
+        forks[number].score("A", [5], [[7 + number]]).sum().backward(retain_graph=True)
+
+    return base, forks, backward
+
+
+def gradient_alone(model, number):
+    _, forks, backward = recorded_forks(model)
+    backward(number)
+    return forks[number].cache("A")[SITE].grad
+
+
+@pytest.mark.parametrize("order", ["in turn", "caches first", "caches last", "from the base"])
+def test_each_fork_has_the_gradient_of_its_own_backward_pass(llama, order):
+    base, forks, backward = recorded_forks(llama[1])
+    caches = [fork.cache("A") for fork in forks if order == "caches first"]
+    found = []
+    for number, fork in enumerate(forks):
+        backward(number)
+        if order in ("in turn", "from the base"):
+            values = (fork if order == "in turn" else base).cache("A")[SITE]
+            found.append(values.grad)
+            values.grad = None
+    found = found or [cache[SITE].grad for cache in caches or (fork.cache("A") for fork in forks)]
+    close(found, [gradient_alone(llama[1], number) for number in range(3)])
+    differ(found[0], found[1])
+
+
+def test_backward_passes_of_one_context_add_up_as_in_torch(llama):
+    base, forks, backward = recorded_forks(llama[1])
+    earlier = forks[1].cache("A")[SITE]
+    for number in (0, 0, 1, 1):
+        backward(number)
+    first, second = (2 * gradient_alone(llama[1], number) for number in (0, 1))
+    close([forks[0].cache("A")[SITE].grad, earlier.grad], [first, second])
+    close(base.cache("A")[SITE].grad, first + second)
+
+
+POST = "blocks.1.mlp.hook_post"
+
+
+@pytest.mark.parametrize(
+    "name", [POST, [POST], "blocks.*.mlp.hook_post", lambda name: ".1." in name and "mlp" in name]
+)
+def test_backward_hooks_take_every_form_of_name_that_forward_hooks_take(llama, name):
+    ctx, seen = bl.Context(llama[1], bl.Graph(bl.Record("A", POST)), grad=True), {}
+    with ctx.hooks("A").hooks(bwd_hooks=[(name, lambda x, hook: seen.update({hook.name: x}))]):
+        ctx.feed({"A": OWN})
+        ctx.logits("A")[0, 9].backward()
+    close(seen[POST], ctx.cache("A")[POST].grad)
+    with pytest.raises(bl.BridgelensError, match="matches no site"):
+        ctx.hooks("A").hooks(bwd_hooks=[(lambda name: False, print)])
+
+
+def test_torchs_own_hooks_on_a_site_or_the_model_run_and_reach_forks():
+    stock, seen = tiny.hf(), []
+    model = bl.load(stock)
+    base = bl.Context(model, grad=True)
+    point = base.hooks("A").blocks[1].hook_resid_pre
+    point.register_full_backward_hook(lambda _, inputs, outputs: seen.append(outputs[0].shape))
+    base.fork().logits("A", [OWN, OWN]).sum().backward()
+    stock.model.layers[1].mlp.register_full_backward_hook(lambda *io: seen.append(io[2][0].shape))
+    graph = bl.Graph(bl.Steer("A", SITE, leaf(32)))
+    bl.Context(model, graph, grad=True).logits("A", [OWN, OWN]).sum().backward()
+    assert seen == [(2, len(OWN), 32)] * 2

@@ -1,6 +1,7 @@
 """A grid gives what a loop over forks gives, for less work. Pictures show what they are given."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 import peft
@@ -172,3 +173,54 @@ def test_tokens_show_as_text_with_their_values(llama):
     assert "<b>" not in html and '"-2"' in html and html.count("background:#") == 2
     with pytest.raises(bl.BridgelensError, match="each of the 1 tokens"):
         bl.token_map(["a"], [1, 2])
+
+
+def zeroed_through_data(stock, head):
+    weight = stock.model.layers[1].self_attn.o_proj.weight.data
+    old = weight.clone()
+    weight[:, 8 * head : 8 * head + 8] = 0
+    return lambda: weight.copy_(old)
+
+
+def zeroed_through_numpy(stock, head):
+    weight = stock.model.layers[1].self_attn.o_proj.weight.detach().numpy()
+    old = weight.copy()
+    weight[:, 8 * head : 8 * head + 8] = 0
+    return lambda: np.copyto(weight, old)
+
+
+def rescaled(stock, head):
+    attention = stock.model.layers[1].self_attn
+    old, attention.scaling = attention.scaling, head
+    return lambda: setattr(attention, "scaling", old)
+
+
+def given_another_forward(stock, head):
+    norm = stock.model.norm
+    norm.forward = lambda x: x * head
+    return lambda: delattr(norm, "forward")
+
+
+@pytest.mark.parametrize(
+    "change", [zeroed_through_data, zeroed_through_numpy, rescaled, given_another_forward]
+)
+def test_a_measure_that_edits_the_model_gives_a_loops_numbers_or_an_error(change):
+    ctx = fed(bl.load(stock := tiny.hf()))
+    before = asking(ctx)
+
+    def measure(fork, heads, restores=True):
+        restore = change(stock, head) if (head := next(heads)) else None
+        found = asking(fork)
+        if restore and restores:
+            restore()
+        return found
+
+    def table(**options):
+        each = partial(measure, heads=iter(range(4)), **options)
+        return torch.tensor(bl.grid(ctx, lambda n: bl.Graph(), each, n=range(4))["value"]).float()
+
+    found, heads = table(), iter(range(4))
+    close(found, torch.cat([measure(ctx.fork(), heads) for _ in range(4)]), atol=1e-6)
+    assert len(found.unique()) == 8 and torch.equal(asking(ctx), before)
+    with pytest.raises(bl.BridgelensError, match="left the model changed"):
+        table(restores=False)

@@ -1,5 +1,9 @@
 """Training a graph's tensors, on targets whose answer is known."""
 
+import copy
+import shutil
+from pathlib import Path
+
 import pytest
 import tiny
 import torch
@@ -139,3 +143,69 @@ def test_a_log_file_is_told_of_the_steps_as_they_pass(llama, monkeypatch, capsys
     for shown in (True, False):
         steering(llama[1], steps=3, progress=shown)
         assert ("Training: 2/3, 0:" in capsys.readouterr().err) == shown
+
+
+def test_the_models_own_weights_are_never_trained():
+    model = bl.load(stock := tiny.hf())
+    before, bridge = copy.deepcopy(stock.state_dict()), model.bridge()
+    gain = torch.zeros((), requires_grad=True)
+    mapping = torch.nn.Sequential(stock.model.norm, torch.nn.Linear(32, 32))
+
+    def graph():
+        return bl.Graph(
+            bl.Steer("A", SITE, stock.lm_head.weight[9], gain=gain),
+            bl.Steer("A", SITE, bridge.W_U[:, 8] * gain),
+            bl.Steer("A", SITE, stock.model.norm.weight, gain=gain),
+            bl.Inject("B", "A", read=SITE, write=SITE, gain=gain, transform=mapping),
+        )
+
+    fixed = bl.Graph(*graph().edges[::2])  # Its constants need no function to make them again.
+    for given in (graph, fixed):
+        imitate(model, given, bl.Steer("A", SITE, TRUE), steps=3, check_every=1, rate=1e-3)
+    assert gain != 0 and all(x.grad is None for x in stock.parameters())
+    assert all(torch.equal(x, before[name]) for name, x in stock.state_dict().items())
+    alias = stock.lm_head.weight[9].detach().requires_grad_()
+    with pytest.raises(bl.BridgelensError, match="shares its memory"):
+        imitate(model, bl.Graph(bl.Steer("A", SITE, alias)), None)
+
+
+def test_another_jobs_file_is_refused_with_what_differs(llama, tmp_path):
+    def context(ids):
+        ctx = bl.Context(llama[1])
+        ctx.feed({"A": ids})
+        return ctx
+
+    def train(site=SITE, gain=1.0, rest=(6, 7), penalty=0.0, **where):
+        vector = torch.zeros(32, requires_grad=True)
+
+        def loss(graph, batch):
+            found = batch.fork(graph, grad=True).score("A", [3], [[9]])
+            return penalty * vector.norm() - found
+
+        graph = bl.Graph(bl.Steer("A", site, vector, gain=gain, **where))
+        how = {"steps": 3, "rate": 1e-3, "path": tmp_path / "file", "progress": False}
+        batches = [context([token]) for token in (5, *rest)]
+        return bl.train(llama[1], graph, loss, batches, held_out=[context([8])], **how)
+
+    assert train().graph == train().graph
+    for change, message in [
+        ({"site": "blocks.1.hook_resid_post"}, r"site of edge 0 \('blocks.2.* there, 'blocks.1"),
+        ({"gain": 2.0}, "gain of edge 0"),
+        ({"positions": -1}, "positions of edge 0"),
+        ({"rest": (16, 17)}, "other training batches"),
+        ({"penalty": 1.0}, "the loss function"),
+    ]:
+        with pytest.raises(bl.BridgelensError, match=message):
+            train(**change)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_training_file_resumes_to_the_same_numbers(llama, tmp_path, version):
+    """Each was interrupted after its first check. Commit a2eb8d0 wrote the one of format 1."""
+    sample = Path(__file__).with_name(f"training_format_{version}.safetensors")
+    options = {"steps": 6, "check_every": 3, "path": shutil.copy(sample, tmp_path)}
+    other = bl.Steer("A", "blocks.1.hook_resid_post", torch.zeros(32, requires_grad=True))
+    with pytest.raises(bl.BridgelensError, match="site of edge 0"):
+        imitate(llama[1], bl.Graph(other), other, **options)
+    resumed = steering(llama[1], calls=[True] * 3, **options)[0]
+    close(resumed, steering(llama[1], **options | {"path": None})[0])

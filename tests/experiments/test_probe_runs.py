@@ -70,8 +70,8 @@ def test_a_probe_is_applied_to_other_weights_only_when_that_is_asked_for(command
     save_file(weights, "changed", {"format": "pt"})
     Path("changed").replace("tiny-model/model.safetensors")
     for given in (["run", "d.csv"], copied):
-        assert "--other-weights" in command("apply", *given, status=1)
-    assert "40 examples: 0.0%" in command("apply", "run", "d.csv", "--other-weights")
+        assert "--allow-other-weights" in command("apply", *given, status=1)
+    assert "40 examples: 0.0%" in command("apply", "run", "d.csv", "--allow-other-weights")
 
 
 def test_a_loaded_model_renders_chats_as_the_run_did():

@@ -68,7 +68,7 @@ class Gradients:
         if gradient is None:
             return
         self._join()
-        gradient, contexts = gradient.detach(), [self]
+        gradient, contexts = gradient.detach().clone(), [self]  # torch may add to it in place.
         for context in contexts:
             sums, readers = context._sums, context._readers.get(origin, [])
             sums[origin] = sums[origin] + gradient if origin in sums else gradient

@@ -1,0 +1,218 @@
+"""On one device, or split over two, the core, the probes and the studies give the CPU's numbers."""
+
+import numpy as np
+import pinned
+import pytest
+import stand_in
+import tiny
+import torch
+from on_devices import (
+    EVERY,
+    FIRST,
+    INPUTS,
+    RAMP,
+    SECOND,
+    every_edge,
+    needs_a_device,
+    needs_the_stand_in,
+    needs_two_devices,
+    on,
+    split,
+    whole_run,
+)
+from oracle import close, differ
+
+import bridgelens as bl
+from bridgelens import devices, experiments, probes
+from bridgelens.models import precision
+
+pytestmark = needs_a_device
+SITE = "blocks.2.hook_resid_pre"
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        "one device",
+        pytest.param("two devices", marks=needs_two_devices),
+        pytest.param("no float64", marks=needs_the_stand_in),
+    ],
+)
+def model(request, tmp_path_factory):
+    if request.param == "two devices":
+        yield split(tmp_path_factory.mktemp("model"))
+    elif request.param == "one device":
+        yield on(SECOND)
+    else:
+        answers = devices.has_float64, precision._widens_itself
+        with stand_in.like_mps():
+            for remembered in answers:
+                remembered.cache_clear()
+            yield on(FIRST)
+        for remembered in answers:
+            remembered.cache_clear()
+
+
+def same(model, work, atol=1e-3):
+    """`work(model)` gives tensors, wherever it leaves them."""
+    found, expected = ([x.detach().cpu() for x in work(each)] for each in (model, on("cpu")))
+    close(found, expected, atol=atol)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_every_family(family):
+    graph = every_edge(offset=0 if family == "gpt2" else 2)
+    found = whole_run(model := on(FIRST, family), graph)
+    close(found, whole_run(tiny.chat_model(family), graph), atol=1e-3)
+    differ(found, whole_run(model, bl.Graph()))
+
+
+@pytest.mark.parametrize("home", ["cpu", FIRST])
+def test_every_edge_and_its_gradients_wherever_its_tensors_lie(model, home):
+    def work(model):
+        leaves = []
+
+        def place(x):
+            leaves.append(x.to("cpu" if model.device.type == "cpu" else home).requires_grad_())
+            return leaves[-1]
+
+        found = whole_run(model, every_edge(place), grad=True)
+        copies = every_edge(lambda x: place(x).detach())
+        return found, whole_run(model, copies), *torch.autograd.grad(found[:8].sum(), leaves[:7])
+
+    same(model, work)
+
+
+@pytest.mark.parametrize("kind", ["bfloat16", "float16"])
+def test_sixteen_bits_give_float32_logits(model, kind, tmp_path):
+    rounded = bl.load(tiny.save(tmp_path, "llama"), dtype=kind, device=model.device)
+    ctx = bl.Context(rounded, bl.Graph(bl.Record("A", "unembed.hook_in", positions=-1)))
+    ctx.feed(INPUTS)
+    table = rounded._module.lm_head.weight.detach().cpu().float()
+    close(ctx.logits("A").cpu(), ctx.cache("A")["unembed.hook_in"][:, 0].cpu().float() @ table.T)
+
+
+def test_the_full_check_passes(model):
+    assert set(bl.check(model)["status"]) == {"exact"}
+
+
+@pytest.mark.parametrize(("site", "by"), [("resid_pre", "position"), ("z", "head")])
+def test_sweeps(model, site, by):
+    clean, corrupted = [[5, 6, 7, 8], [9, 10, 11]], [[5, 16, 7, 8], [19, 10, 11]]
+    how = {"answers": (3, 4), "by": by}
+    same(model, lambda m: [torch.tensor(bl.sweep(m, clean, corrupted, site, **how).to_numpy())])
+
+
+def test_a_caches_analyses_and_gradients(model):
+    sites = "hook_embed", EVERY, "blocks.2.hook_resid_post", "blocks.*.attn.hook_z"
+    sites += "blocks.*.hook_attn_out", "blocks.*.hook_mlp_out"
+
+    def work(model):
+        ctx = bl.Context(model, bl.Graph(bl.Record("A", *sites, positions=-1)), grad=True)
+        ctx.feed(INPUTS)
+        ctx.logits("A")[:, 9].sum().backward()
+        cache = ctx.cache("A")
+        parts = cache.get_full_resid_decomposition(expand_neurons=False)
+        patched = bl.Context(model, bl.Graph(bl.Patch(cache, "A", EVERY, positions=-1)))
+        return (
+            cache.accumulated_resid(apply_ln=True),
+            cache.decompose_resid(),
+            cache.logit_attrs(parts, torch.tensor([9, 10]), incl_bias=True),
+            torch.stack([cache["resid_pre", layer].grad for layer in range(3)]),
+            patched.logits("A", INPUTS["B"]),
+        )
+
+    same(model, work)
+
+
+def test_placed_memories_rewrites_hooks_modules_and_grids(model):
+    torch.manual_seed(0)
+    module = torch.nn.Linear(32, 32)
+    edges = [
+        bl.Splice("B", "A", place="before"),
+        bl.Splice("B", "A", place="after", transform=lambda k, v, index, row: (k, v * (index + row)[:, None, None, None])),
+        bl.Splice("B", "A", live_weight=1, heads=[0, 3], span=[0, 1]),
+        bl.Rewrite("B", "A", lambda own, other, layer: (own[0], own[1] + other[1].mean())),
+        bl.Hook("A", EVERY, lambda x, hook: x * (hook.ctx["positions"] % 2)[..., None]),
+        bl.Inject("B", "A", read="hook_embed", write=EVERY, transform=module),
+        bl.Steer("A", "blocks.*.hook_q_input", RAMP, positions=-1),
+        bl.Ablate("A", "blocks.*.attn.hook_result", heads=1),
+        bl.Ablate("A", "blocks.*.attn.hook_pattern", units=0),
+        bl.Ablate("A", "blocks.*.mlp.hook_post", units=[1, 2]),
+    ]  # fmt: skip
+
+    def work(model):
+        ctx = bl.Context(model)
+        ctx.feed(INPUTS)
+        ctx.feed({"A": RAMP[None]})
+        table = bl.grid(
+            ctx, lambda n: edges[n], lambda fork: fork.score("A", [5, 6], [[7]])[:, 0], n=range(10)
+        )
+        vector = bl.steering_vector(model, INPUTS["A"], INPUTS["B"], SITE)
+        return torch.tensor(table["value"]), vector
+
+    same(model, work)
+
+
+def test_links_are_fitted_trained_saved_and_loaded(model, tmp_path):
+    texts = torch.randint(3, 300, (40, 30), generator=torch.Generator().manual_seed(0)).tolist()
+
+    def work(target):
+        models = {"A": target, "B": on("cpu" if target.device.type == "cpu" else FIRST, "qwen3")}
+        translator = bl.Translator.fit(models["B"], target, texts, progress=False)
+        mark = bl.Mark.blank(target, ["The apple and the river"], [["apple"]], [["river"]], ["Sam"])
+        fuser = bl.Fuser.blank(models["B"], target, 8)
+        fuser.gates.data.fill_(50)  # Each device draws its own gates.
+
+        def loss(graph, _):
+            ctx = bl.Context(models)
+            ctx.feed(INPUTS)
+            return -ctx.fork(graph, grad=True).score("A", [5, 6], [[7]])
+
+        marked = bl.Splice("B", "A", transform=(translator, mark.of(target, "Lee")))
+        for edge in (marked, bl.Rewrite("B", "A", fuser)):
+            path = tmp_path / f"{type(edge).__name__} on {target.device.type}"
+            how = {"held_out": [0], "steps": 2, "rate": 1e-3, "progress": False, "path": path}
+            losses = bl.train(models, bl.Graph(edge), loss, [0], **how).losses["held_out"]
+            [loaded] = graph = bl.Graph.load(path)
+            yield from (torch.tensor(losses), loss(graph, 0))
+            assert losses[1] < losses[0]
+            for module in loaded.transform if edge is marked else [loaded.fn]:
+                assert {x.device for x in module.state_dict().values()} == {target.device}
+
+    same(model, work, atol=0.02)
+
+
+def test_probes(model):
+    words = tiny.WORDS.split()[:40]
+    texts = [f"{first} {word}" for first in ("apple", "river") for word in words]
+    labels = [text.split()[0] for text in texts]
+
+    def work(model):
+        found = probes.collect(model, texts, ["blocks.0.hook_resid_post", SITE])
+        result = probes.train(found[SITE], labels, probe="ridge")
+        erased = probes.erasure(model, found, SITE, labels, split=result.split)
+        blank = probes.collect(probes.untrained(model), texts, SITE, at="tokens")[SITE]
+        numbers = found[SITE], result.accuracy, erased.estimates["estimate"], blank
+        return [torch.tensor(np.array(x)) for x in numbers]
+
+    same(model, work, atol=0.01)
+
+
+STUDIES = ["ownership", "channels", "localize", "cue-mediation", "conflict-patching"]
+
+
+@pytest.mark.parametrize("name", STUDIES)
+def test_a_study_gives_its_pinned_rows(name, tmp_path):
+    how = {"n": 4, "settings": pinned.SMALL[name], "out": tmp_path, "progress": False}
+    rows = pinned.rows_of(experiments.run(name, model=on(FIRST, "qwen3"), **how))
+    assert list(pinned.differences(rows, pinned.read(name)["rows"]))[:10] == []
+
+
+def test_a_study_runs_on_any_layout(model, tmp_path):
+    def rows(model):
+        how = {"n": 4, "settings": pinned.SMALL["ownership"], "progress": False}
+        out = tmp_path / model.device.type
+        return pinned.rows_of(experiments.run("ownership", model=model, out=out, **how))
+
+    assert list(pinned.differences(rows(model), rows(on("cpu"))))[:10] == []
