@@ -7,11 +7,6 @@ import tiny
 import torch
 
 from bridgelens.experiments import pages
-from bridgelens.experiments.execution.confinement import confined
-
-with confined():  # Whether Ray keeps to loopback is settled when any test first imports it.
-    import ray  # noqa: F401
-
 
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # The other cores are running tests too.
 

@@ -25,7 +25,6 @@ from .job import Job
 from .pool import Died, Outcome, Pool
 from .worker import Batch, Setup, Worker, load
 
-_DEATHS = (exceptions.RayActorError, exceptions.OutOfMemoryError, exceptions.ObjectLostError)
 _MOST_FAILED_STARTS = 3
 
 
@@ -108,7 +107,7 @@ class Actors(Pool):
             if isinstance(error.cause, BridgelensError):
                 raise BridgelensError(str(error.cause)) from None
             raise
-        except _DEATHS as error:
+        except exceptions.RayError as error:  # Ray lost the worker, its node or its result.
             result = Died(" ".join(str(error).split())[:500])
             self._replace(worker, result)
         else:

@@ -2,24 +2,39 @@
 
 from __future__ import annotations
 
+import ipaddress
 import logging
 import math
 import os
 import socket
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from unittest.mock import patch
 
 import ray
 import torch
+from ray._private import ray_constants
+from ray.exceptions import RayError, RayTaskError
 
 from bridgelens import BridgelensError
 
 from ..terminal import Logger
-from .confinement import confined
 from .resources import Resources
 
 Claim = dict[str, int]
 """What Ray sets aside for one worker: how many of `CPU` and of `GPU`."""
+
+_SETTINGS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "",  # or a cluster may report that reports are off
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this means loopback only
+    "RAY_worker_niceness": "0",  # at Ray's own 15, any other program would starve the run
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+}
+# Even with usage reports off, Ray asks the metadata services of three clouds where it is. No option
+# stops that. Under a proxy with no host, such a request fails before it opens a socket.
+_NO_HTTP = {"http_proxy": "http://", "no_proxy": "localhost"}
 
 
 @contextmanager
@@ -42,11 +57,6 @@ def connected(resources: Resources, logger: Logger) -> Iterator[list[Claim]]:
     try:
         if is_local:
             start_local(resources.workers or 1)
-            if not (at := ray.get_runtime_context().gcs_address).startswith(("127.", "[::1]")):
-                logger.warn(
-                    f"Ray listens at {at}, and not on loopback alone, since it was imported before "
-                    "this run. To keep it there, set RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0."
-                )
         elif ours:
             _join(str(resources.ray))
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
@@ -57,9 +67,41 @@ def connected(resources: Resources, logger: Logger) -> Iterator[list[Claim]]:
                 "for one, or --device cpu if you mean this."
             )
         yield wanted
+    except RayTaskError:  # This is an error in the study's own code, whose traceback helps.
+        raise
+    except RayError as error:
+        raise BridgelensError(
+            f"The run lost contact with Ray: {error}\nCheck that the cluster is running, and give "
+            "the command again. Finished batches are kept."
+        ) from None
     finally:
         if ours:
             ray.shutdown()
+
+
+@contextmanager
+def confined() -> Iterator[dict[str, str]]:
+    """A Ray that is started inside this block listens on loopback and contacts no other machine.
+
+    Yields the user's own proxy settings, which the workers need in order to download a model.
+    """
+    own = {name: os.environ.get(name, os.environ.get(name.upper(), "")) for name in _NO_HTTP}
+    with patch.dict(os.environ, _SETTINGS | _NO_HTTP), _keeping_loopback():
+        if not ipaddress.ip_address(address := ray.util.get_node_ip_address()).is_loopback:
+            raise BridgelensError(
+                f"Ray {ray.__version__} would listen at {address}, where other machines can reach "
+                "it, so it was not started. Install the version that bridgelens[ray] asks for, or "
+                "start Ray yourself and give --ray auto."
+            )
+        yield own
+
+
+def _keeping_loopback() -> AbstractContextManager[object]:
+    """Stop Ray from using the machine's network address in place of loopback in this process.
+
+    Ray reads its environment variable for this only once, when it is first imported.
+    """
+    return patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False, create=True)
 
 
 def start_local(workers: int) -> None:
@@ -104,7 +146,8 @@ def _join(address: str) -> None:
             if not (host and port.isdecimal() and int(port) < 2**16):
                 raise ValueError("it is not HOST:PORT")
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-        ray.init(address, logging_level=logging.ERROR)
+        with _keeping_loopback():
+            ray.init(address, logging_level=logging.ERROR)
     except (OSError, ValueError, ImportError, RuntimeError) as error:
         raise BridgelensError(
             f"Cannot join Ray at {address}: {error}. On a machine of the cluster, give --ray the "

@@ -15,7 +15,6 @@ from bridgelens.designs import Artifact, Stage
 from ..manifest import Outline
 from ..protocol import Plan
 from ..terminal import Logger
-from .confinement import confined
 from .resources import Resources
 from .worker import Batch, Setup, Worker, load
 
@@ -94,10 +93,9 @@ def opened(
             "pip install '.[ray]'."
         )
 
-    with confined():  # Ray reads some settings when it is imported.
-        from .actors import Actors
-        from .cluster import connected
-        from .job import Job
+    from .actors import Actors
+    from .cluster import connected
+    from .job import Job
 
     job = Job.of(plan, resources.device)
     with connected(resources, logger) as claims:

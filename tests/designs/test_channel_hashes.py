@@ -3,9 +3,9 @@
 import subprocess
 import sys
 
+import cloudpickle
 import pytest
 import tiny
-from ray import cloudpickle
 
 import bridgelens as bl
 from bridgelens import experiments, identity

@@ -1,5 +1,7 @@
 """Runs on a real local Ray, which listens on loopback alone."""
 
+# ruff: noqa: E402 (the other imports need Ray)
+
 import contextlib
 import ipaddress
 import os
@@ -14,25 +16,29 @@ import time
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 from urllib.request import getproxies
 
 import pandas as pd
 import psutil
 import pytest
-import ray
-import requests
 import tiny
 import together
+
+ray = pytest.importorskip("ray")
+
+import requests
 from ray.cluster_utils import Cluster
 
 import bridgelens as bl
 from bridgelens import experiments
 from bridgelens.designs.probing import Probing
 from bridgelens.experiments import protocol
-from bridgelens.experiments.execution import cluster, places
-from bridgelens.experiments.execution.confinement import confined
+from bridgelens.experiments.execution import actors, cluster, places
+from bridgelens.experiments.execution.cluster import confined
 from bridgelens.experiments.execution.job import Job
 from bridgelens.experiments.probe_files import read_examples
+from bridgelens.experiments.terminal import Logger
 
 RUN = ("run", "toy.toml", "--out", "out")
 MAIN = "from bridgelens.experiments.cli import main; main()"
@@ -102,6 +108,64 @@ def test_a_dead_worker_is_replaced_and_ray_keeps_to_loopback(
     }
     plain = {address.removeprefix("::ffff:") for address in addresses}
     assert plain and all(ipaddress.ip_address(address).is_loopback for address in plain)
+
+
+class Started(Exception):
+    """Stands in for the start of Ray, and holds the address at which it would have listened."""
+
+
+@pytest.fixture
+def imported_first(monkeypatch):
+    """Ray as a plain `import ray` leaves it on a networked Linux machine. It is never started."""
+
+    def init(*arguments, **options):
+        raise Started(ray.util.get_node_ip_address())
+
+    monkeypatch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", True)
+    lookup = "ray._private.services.node_ip_address_from_perspective"
+    monkeypatch.setattr(lookup, lambda address: "192.0.2.1")
+    monkeypatch.setattr(ray, "init", init)
+
+
+def test_ray_keeps_to_loopback_though_it_was_imported_before_the_run(imported_first, toy):
+    with pytest.raises(Started) as started:
+        experiments.run("toy.toml", workers=2)
+    assert ipaddress.ip_address(str(started.value)).is_loopback
+    assert ray.util.get_node_ip_address() == "192.0.2.1"  # The user's own ray.init is unaffected.
+
+
+def test_a_ray_that_would_not_keep_to_loopback_is_never_started(imported_first, toy, monkeypatch):
+    monkeypatch.setattr("ray._private.services.get_localhost_ip", lambda: "192.0.2.1")
+    with pytest.raises(bl.BridgelensError, match=r"would listen at 192\.0\.2\.1"):
+        experiments.run("toy.toml", workers=2)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        ray.exceptions.ActorUnschedulableError("No node fits."),
+        ray.exceptions.NodeDiedError("The node is gone."),
+        ray.exceptions.ActorPlacementGroupRemoved(),
+        ray.exceptions.LocalRayletDiedError(),
+        ray.exceptions.WorkerCrashedError(),
+    ],
+    ids=lambda error: type(error).__name__,
+)
+def test_a_worker_is_replaced_however_ray_loses_it(error, monkeypatch):
+    pool, hired = actors.Actors(Mock(), [{"CPU": 1}], [], Logger(quiet=True)), []
+    pool._actors, pool._calls = {0: Mock()}, {0: "a batch"}
+    monkeypatch.setattr(pool, "_hire", hired.append)
+    monkeypatch.setattr(ray, "wait", lambda calls, timeout: (calls, []))
+    monkeypatch.setattr(ray, "get", Mock(side_effect=error))
+    monkeypatch.setattr(ray, "kill", Mock())
+    assert pool.wait() == {0: actors.Died(" ".join(str(error).split()))}
+    assert hired == [0]
+
+
+def test_a_cluster_that_stops_answering_gets_a_message(toy, command, monkeypatch):
+    monkeypatch.setattr(ray, "init", Mock())
+    monkeypatch.setattr(ray, "nodes", Mock(side_effect=ray.exceptions.RpcError("No answer.")))
+    assert "lost contact with Ray: No answer." in command(*RUN, "--workers", 1, status=1)
 
 
 def test_no_plain_request_leaves_a_confined_process(monkeypatch):
@@ -236,7 +300,7 @@ class TestOnTwoNodes:
             head = node | {"include_dashboard": False, "no_monitor": True, "_system_config": soon}
             nodes = Cluster(initialize_head=True, head_node_args=head)
             nodes.add_node(**node)
-        ray.init(nodes.address)
+            ray.init(nodes.address)
         yield nodes
         ray.shutdown()
         nodes.shutdown()
