@@ -26,7 +26,7 @@ COLUMNS = ("stage", "items", "batch_size", "tokens", "memory", "seconds")
 
 
 def predict(plan: Plan, resources: Resources) -> pd.DataFrame:
-    """A row for each stage. `memory` is one worker's peak in bytes, with the model."""
+    """A row for each stage. `memory` is the peak on any one device in bytes, with the model."""
     protocol, logger = plan.protocol, terminal.Logger(quiet=False)
     stages = plan.study.stages(protocol.n, protocol.seed)
     for caution in plan.study.cautions():

@@ -110,7 +110,8 @@ def show_forecast(forecast: DataFrame) -> None:
     ]
     header = ["stage", "items", "batch size", "tokens", "memory", "time"]
     show(Grid(header, rows, [False] + [True] * 5))
-    say("Forecast from a few items of each stage. Memory is one worker's peak, with the model.")
+    say("This forecast comes from a few items of each stage.")
+    say("Memory is the most that a worker needs on any one device, including the model.")
     say("Loading, fits and the report take time on top. Nothing was written.")
 
 

@@ -7,16 +7,13 @@ import glob
 import time
 from pathlib import Path
 
-import torch
-
 import bridgelens as bl
 from bridgelens.designs import Artifact
 from bridgelens.designs.analysis.rules import CURRENT
 
 from . import files, freezing, growing, resuming, study_code, terminal
 from .differences import bullets
-from .execution import scheduling
-from .execution.memory import Meter
+from .execution import memory, scheduling
 from .execution.pool import Pool, opened
 from .execution.resources import Resources
 from .execution.sizing import sizers
@@ -48,7 +45,7 @@ def execute(
         del writer  # The model and the items make room for the report.
         if time.monotonic() > started + 10:  # In a short run, collecting costs more than it frees.
             gc.collect()
-        Meter(torch.device("cpu")).release()
+        memory.release()
         result = Run(path, plan.study)
         result._write()
     return result

@@ -47,13 +47,12 @@ def race(
             expected = _timed(ours)[0].values
         ways = {OURS: ours, LIMIT: products.replay, **peers}
         seconds: dict[str, list[float]] = {name: [] for name in (*ways, *slow)}
-        difference, peak, meter = {}, dict.fromkeys(seconds, 0), Meter(model.device)
+        difference, peak, meter = {}, dict.fromkeys(seconds, 0), Meter(model)
         for name, way in [*list(ways.items()) * repeats, *slow.items()]:
-            meter.release()
-            resting = meter.used()
+            meter.reset()
             with meter.watching():
                 found, took = _timed(way)
-            peak[name] = max(peak[name], meter.peak - resting)
+            peak[name] = max(peak[name], meter.growth)
             seconds[name].append(took)
             if name not in (OURS, LIMIT):
                 compared = found.values - expected[found.ran]

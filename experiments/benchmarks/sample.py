@@ -18,7 +18,7 @@ def benchmark(setup: Setup, **settings: Any) -> DataFrame:
     fitted: dict[str, Any] = {}
     found = {}
     for stage in planned.study.stages(planned.protocol.n, planned.protocol.seed):
-        batch, meter = stage.items[: max(setup.rows, 4)], Meter(model.device)
+        batch, meter = stage.items[: max(setup.rows, 4)], Meter(model)
         tokens, start = model.usage.tokens, time.perf_counter()
         with meter.watching():
             rows = DataFrame(stage.rows(model, batch, fitted))
@@ -29,7 +29,7 @@ def benchmark(setup: Setup, **settings: Any) -> DataFrame:
             "batch": len(batch),
             "tokens": model.usage.tokens - tokens,
             "seconds": seconds,
-            "GB with the model": meter.peak / 1e9,
+            "GB with the model": (meter.resting + meter.growth) / 1e9,
             "episodes": len(stage.items),
             "forecast minutes": seconds / 60 * len(stage.items) / len(batch),
         }

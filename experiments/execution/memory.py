@@ -1,4 +1,4 @@
-"""A device's memory: how much is free, how much a batch takes, and whether it ran out."""
+"""Memory: how much is free, how much a batch takes, and whether it ran out."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from threading import Event, Thread
 
 import psutil
 import torch
+
+import bridgelens as bl
 
 _EXHAUSTED = re.compile(
     "can't allocate memory|not enough memory|out of memory|bad_alloc|STATUS_ALLOC_FAILED"
@@ -30,49 +32,44 @@ def ran_out(error: BaseException | None) -> bool:
 
 
 class Meter:
-    """The memory of the device that a model is on. For one that spans GPUs, the first of them."""
+    """Measures memory on each device that a model occupies.
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._process = psutil.Process()
-        self.peak = 0
-        """The most that was in use during the last `watching`."""
+    A batch has to fit on all of them, so each figure is that of the device where it is worst.
 
-    def used(self) -> int:
-        if self._device.type == "cuda":
-            return torch.cuda.memory_allocated(self._device)
-        if self._device.type == "mps":
-            return torch.mps.current_allocated_memory()
-        return self._process.memory_info().rss
+    Attributes:
+        resting: The most bytes in use on one device at the last call of `reset`.
+        growth: The most bytes that the last `watching` block added to that on one device.
+    """
+
+    def __init__(self, model: bl.Model) -> None:
+        held = {weight.device for weight in model._module.parameters() if not weight.is_meta}
+        self._devices = [*held | {model.device}]
+        self.reset()
+
+    def reset(self) -> None:
+        """Count what is in use now as the resting level."""
+        release(*self._devices)
+        self._levels = {device: _used(device) for device in self._devices}
+        self.resting, self.growth = max(self._levels.values()), 0
 
     def free(self) -> int:
-        if self._device.type == "cuda":
-            return torch.cuda.mem_get_info(self._device)[0]
-        # Weights that are mapped from their file count as free, since the system could drop them.
-        mapped = getattr(self._process.memory_info(), "shared", 0)
-        return max(0, min([psutil.virtual_memory().available, *_room_in_cgroups()]) - mapped)
-
-    def release(self) -> None:
-        """Hand back what allocators keep for later, so that `used` and `free` are true."""
-        if self._device.type in ("cuda", "mps"):
-            torch.get_device_module(self._device).empty_cache()
-        with suppress(AttributeError, OSError, TypeError):  # only glibc has it
-            ctypes.CDLL(None).malloc_trim(0)
+        return min(map(_free, self._devices))
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        if self._device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(self._device)
-            yield
-            self.peak = torch.cuda.max_memory_allocated(self._device)
-            return
-        self.peak, over = self.used(), Event()
+        """CUDA records its own peaks. Other devices are sampled from a thread."""
+        gpus = [device for device in self._devices if device.type == "cuda"]
+        peaks = {device: _used(device) for device in self._devices if device not in gpus}
+        over = Event()
 
         def sample() -> None:
-            while not over.wait(_SECONDS_BETWEEN_SAMPLES):
-                self.peak = max(self.peak, self.used())
-            self.peak = max(self.peak, self.used())
+            is_over = not peaks
+            while not is_over:
+                is_over = over.wait(_SECONDS_BETWEEN_SAMPLES)
+                peaks.update({device: max(peak, _used(device)) for device, peak in peaks.items()})
 
+        for gpu in gpus:
+            torch.cuda.reset_peak_memory_stats(gpu)
         sampler = Thread(target=sample, daemon=True)
         sampler.start()
         try:
@@ -80,6 +77,32 @@ class Meter:
         finally:
             over.set()
             sampler.join()
+        peaks |= {gpu: torch.cuda.max_memory_allocated(gpu) for gpu in gpus}
+        self.growth = max(0, *(peak - self._levels[device] for device, peak in peaks.items()))
+
+
+def release(*devices: torch.device) -> None:
+    """Hand back the memory that allocators keep for later, on the host and on these devices."""
+    for kind in {device.type for device in devices} & {"cuda", "mps"}:
+        torch.get_device_module(kind).empty_cache()
+    with suppress(AttributeError, OSError, TypeError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _used(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.memory_allocated(device)
+    if device.type == "mps":
+        return torch.mps.current_allocated_memory()
+    return psutil.Process().memory_info().rss
+
+
+def _free(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    # Weights that are mapped from their file count as free, since the system could drop them.
+    mapped = getattr(psutil.Process().memory_info(), "shared", 0)
+    return max(0, min([psutil.virtual_memory().available, *_room_in_cgroups()]) - mapped)
 
 
 def _room_in_cgroups(

@@ -53,9 +53,9 @@ class Batch:
     tokens: int
     seconds: float
     resting_bytes: int
-    """In use before the stage began."""
+    """In use on the fullest device before the stage began."""
     peak_bytes: int
-    """The most that was in use on top of that."""
+    """The most that the batch added on any one device."""
 
 
 def load(protocol: Protocol, device: str | None) -> bl.Model:
@@ -85,16 +85,15 @@ class Worker:
     def __init__(self, study: Study, stages: Sequence[Stage], model: bl.Model) -> None:
         self._kind, self._stages = type(study), stages
         self._model = answering(model) if study.reads_replies else model
-        self._meter = Meter(model.device)
+        self._meter = Meter(model)
         self._stage: int | None = None
-        self._resting = 0
         self._began: float | None = None
 
     def setup(self) -> Setup:
         model, kind = self._model, self._kind
         before = model.usage.stored_bytes
         bl.Context(model).feed({"A": [0]})
-        self._meter.release()
+        self._meter.reset()
         # A class from a script or a notebook was sent whole, and has no file here to hash.
         imported = getattr(sys.modules.get(kind.__module__), kind.__name__, None) is kind
         return Setup(
@@ -117,8 +116,8 @@ class Worker:
         """The rows of some of a stage's items, or None if memory ran out."""
         stage, meter = self._stages[number], self._meter
         if number != self._stage:
-            meter.release()
-            self._stage, self._resting = number, meter.used()
+            meter.reset()
+            self._stage = number
         items = _picked(stage.items, picked)
         tokens, started = self._model.usage.tokens, time.perf_counter()
         self._began = self._model._driver.tokens_read
@@ -139,8 +138,8 @@ class Worker:
             parquet,
             self._model.usage.tokens - tokens,
             time.perf_counter() - started,
-            self._resting,
-            max(0, meter.peak - self._resting),
+            meter.resting,
+            meter.growth,
         )
 
     def under_way(self) -> float:

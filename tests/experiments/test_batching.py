@@ -3,6 +3,7 @@
 import random
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -17,7 +18,7 @@ from bridgelens.experiments.execution import memory, scheduling
 from bridgelens.experiments.execution.pool import Died, Pool
 from bridgelens.experiments.execution.resources import Resources
 from bridgelens.experiments.execution.sizing import Sizer, sizers
-from bridgelens.experiments.execution.worker import Batch, Setup
+from bridgelens.experiments.execution.worker import Batch, Setup, Worker
 from bridgelens.experiments.forecasting import predict
 from bridgelens.experiments.terminal import Logger
 
@@ -97,6 +98,31 @@ def test_a_limit_on_the_job_counts_and_cached_files_do_not(line, folder, limit, 
         (level / limit).write_text(f"{allowed}\n")
         (level / "memory.stat").write_text(f"file 600\n{stat} 300\n")
     assert list(memory._room_in_cgroups(tmp_path / "listing", tmp_path)) == [700]
+
+
+def test_memory_is_measured_on_every_gpu_of_a_split_model(toy, monkeypatch):
+    """The second GPU has the least room, and a batch grows most there."""
+    first, second = torch.device("cuda:0"), torch.device("cuda:1")
+    used, free, peak = {first: 6 * GB, second: 9 * GB}, {first: 4 * GB, second: 1 * GB}, {}
+    monkeypatch.setattr(torch.cuda, "memory_allocated", used.get)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda gpu: (free[gpu], 10 * GB))
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", peak.get)
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda d: peak.update({d: used[d]}))
+
+    def rows(model, batch, artifacts):
+        peak[first] += 100 * MB
+        peak[second] += 700 * MB
+        return []
+
+    model = bl.load("tiny-model", dtype="float32")
+    weights = [SimpleNamespace(device=gpu, is_meta=False) for gpu in used]
+    with monkeypatch.context() as split:
+        split.setattr(bl.Model, "device", first)
+        split.setattr(model._module, "parameters", lambda: weights)
+        worker = Worker(toy(), [Stage("main", [0], rows)], model)
+    batch = worker.batch(0, range(1), {})
+    assert (batch.resting_bytes, batch.peak_bytes) == (9 * GB, 700 * MB)
+    assert worker.setup().free_bytes == 1 * GB
 
 
 def cuda_is_full():
