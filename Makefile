@@ -20,13 +20,18 @@ test-oldest:
 	.venv-oldest/bin/pip install --constraint constraints-oldest.txt --editable ".[dev,ray]"
 	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest --numprocesses auto --maxprocesses 3 --dist loadfile
 
+# `make gpu` installs nothing, so that it also runs on a machine with no package index. It uses the
+# environment from `make setup` if there is one, and otherwise PYTHON.
 ROWS ?= 100
-GPU := $(BIN)/python -m bridgelens.experiments.benchmarks --model random-qwen3-4b --device cuda --dtype bfloat16
+GPU_PYTHON ?= $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
+NO_GPU := make gpu needs a CUDA GPU, but the PyTorch of $(GPU_PYTHON) finds none. Run it on a machine with a GPU and a CUDA build of PyTorch.
+BENCHMARK := $(GPU_PYTHON) -m bridgelens.experiments.benchmarks --model random-qwen3-4b --device cuda --dtype bfloat16
 
-gpu: setup
-	$(BIN)/pytest tests/core/test_devices.py
-	$(GPU) sample --rows $(ROWS)
-	$(GPU) batch questions decoding forks growth ring --repeats 1
+gpu:
+	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("$(NO_GPU)")'
+	$(GPU_PYTHON) -m pytest tests/core/test_devices.py
+	$(BENCHMARK) sample --rows $(ROWS)
+	$(BENCHMARK) batch questions decoding forks growth ring --repeats 1
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
