@@ -219,6 +219,10 @@ class Study(BaseModel, ABC):
         """The user's own modules that `stages` imports. They may lie beside the protocol."""
         return ()
 
+    def _other_models(self) -> Mapping[str, str]:
+        """The hub name or folder of each model that the study loads for itself, by its role."""
+        return {}
+
     def pooled(self, trials: Mapping[int, Mapping[str, DataFrame]]) -> Mapping[str, DataFrame]:
         """Several seeds' rows as those of one run. A study that overrides this gets `--seeds`.
 

@@ -11,8 +11,8 @@ from bridgelens.designs import Study
 from . import files, study_code
 from .differences import bullets, differences
 from .manifest import Frozen, Record, changed_items, outlines
-from .model_names import respelled
-from .protocol import Plan
+from .model_names import changed_folders, folder_hashes, respelled
+from .protocol import SHIPPED, Plan
 
 
 def frozen_path(plan: Plan) -> Path:
@@ -21,14 +21,7 @@ def frozen_path(plan: Plan) -> Path:
 
 def freeze(plan: Plan) -> Frozen:
     """Write the plan's frozen file. One that is there already stands, and keeps its date."""
-    protocol = plan.protocol
-    fresh = Frozen(
-        protocol=protocol,
-        protocol_hash=protocol.hash(),
-        stages=outlines(plan.study.stages(protocol.n, protocol.seed)),
-        code_hash=study_code.code_digest(type(plan.study)),
-    )
-    standing = find(plan)
+    fresh, standing = _as_it_stands(plan), find(plan)
     if standing is None:
         files.write(frozen_path(plan), fresh.text())
         return fresh
@@ -38,6 +31,30 @@ def freeze(plan: Plan) -> Frozen:
             f"{bullets(changes)}\nSave the new one under another name, or delete that file."
         )
     return standing
+
+
+def require_match(plan: Plan) -> None:
+    """Refuse to start a frozen protocol in any other form than the one that was frozen."""
+    frozen = find(plan)
+    if frozen and (changes := departures(frozen, _as_it_stands(plan), type(plan.study))):
+        source = plan.name if plan.path is None or plan.path.parent == SHIPPED else plan.path.name
+        raise BridgelensError(
+            f"This run differs from what was frozen in {frozen_path(plan)}:{bullets(changes)}\n"
+            "Undo these changes to run the frozen protocol. For an exploratory run, put the line "
+            f'extends = "{source}" in a new TOML file, and run that file with the same options.'
+        )
+
+
+def _as_it_stands(plan: Plan) -> Frozen:
+    protocol, study = plan.protocol, plan.study
+    return Frozen(
+        protocol=protocol,
+        protocol_hash=protocol.hash(),
+        stages=outlines(study.stages(protocol.n, protocol.seed)),
+        code_hash=study_code.code_digest(type(study)),
+        helpers_hash=study_code.helpers_digest(study),
+        model_hashes=folder_hashes({"model": protocol.model, **study._other_models()}),
+    )
 
 
 def find(plan: Plan) -> Frozen | None:
@@ -52,6 +69,8 @@ def departures(
     old, new = (x.protocol.essence() | left_open for x in (frozen, actual))
     changes = differences(old | {"model": respelled(old["model"], like=new["model"])}, new)
     changes = changes or changed_items(frozen.stages, actual.stages)
-    if not {frozen.code_hash, *code_hashes} <= study_code.digests(kind):
+    changes = changes or changed_folders(frozen.model_hashes, actual.model_hashes)
+    has_same_helpers = frozen.helpers_hash in (None, actual.helpers_hash)
+    if not (has_same_helpers and {frozen.code_hash, *code_hashes} <= study_code.digests(kind)):
         changes.append("the study's code")
     return changes

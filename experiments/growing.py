@@ -93,14 +93,10 @@ def sources(plan: Plan, run: Manifest, places: Sequence[Path]) -> list[Source]:
 
 
 def _sources(plan: Plan, run: Manifest, places: Sequence[Path]) -> Iterator[Source]:
-    def made_with(manifest: Manifest) -> object:
-        loaded = manifest.model_dump(include={"fingerprint", "dtype", "chat_template_kwargs"})
-        return loaded, manifest.day, {sitting.code_hash for sitting in manifest.sittings}
-
     for place in places:
         with suppress(BridgelensError, OSError):  # A folder that is no sound run lends nothing.
             other = Manifest.read(place / MANIFEST)
-            if outgrown(other, plan) and made_with(other) == made_with(run):
+            if outgrown(other, plan) and (other.made_with, other.day) == (run.made_with, run.day):
                 stages = plan.study.stages(other.protocol.n, other.protocol.seed)
                 if not changed_items(other.stages, outlines(stages)):
                     yield Source(Folder(place, other), {stage.name: stage for stage in stages})

@@ -7,7 +7,7 @@ import platform
 import re
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -35,7 +35,14 @@ def now() -> str:
 
 
 def versions() -> dict[str, str]:
-    return {name: version(name) for name in LIBRARIES} | {"python": platform.python_version()}
+    return {name: _version(name) for name in LIBRARIES} | {"python": platform.python_version()}
+
+
+def _version(library: str) -> str:
+    try:
+        return version(library)
+    except PackageNotFoundError:  # bridgelens also runs straight from a clone.
+        return "not installed"
 
 
 class Outline(BaseModel):
@@ -83,6 +90,10 @@ class Record(BaseModel):
     protocol_hash: str
     stages: list[Outline]
     code_hash: str
+    helpers_hash: str | None = None
+    """Of the user's code that lies outside the study's own files or class, if there is any."""
+    model_hashes: dict[str, str] = {}
+    """Of the files of models that are folders, by each model's role, such as `sender`."""
 
     @model_validator(mode="after")
     def _is_unedited(self) -> Self:
@@ -122,6 +133,7 @@ class Sitting(BaseModel):
     device: str
     versions: dict[str, str] = Field(default_factory=versions)
     code_hash: str
+    helpers_hash: str | None = None
 
 
 class Manifest(Sitting, Record):
@@ -160,6 +172,13 @@ class Manifest(Sitting, Record):
             for name in sorted(switches)
             if (value := self.chat_template_kwargs[name]) is is_negative(name)
         ]
+
+    @property
+    def made_with(self) -> dict[str, Any]:
+        """What two runs must share, beside their protocol, for their rows to be used together."""
+        loaded = {"fingerprint", "dtype", "chat_template_kwargs", "model_hashes", "rule"}
+        code = sorted({sitting.code_hash for sitting in self.sittings})
+        return self.model_dump(include=loaded) | {"code": code, "helpers": self.helpers_hash}
 
     @property
     def sittings(self) -> list[Sitting]:

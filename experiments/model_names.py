@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from bridgelens.identity import digest
+
+_MODEL_FILES = (".safetensors", ".json", ".jinja", ".model", ".txt")
 
 
 def normalised(model: str) -> str:
@@ -19,6 +25,26 @@ def respelled(model: Any, like: Any) -> str:
         if Path(model) == Path(like) or Path(model).expanduser().samefile(Path(like).expanduser()):
             return like
     return model
+
+
+def folder_hashes(models: Mapping[str, str]) -> dict[str, str]:
+    """For each model that is a folder, a hash of its weights, configuration and tokenizer."""
+
+    def contents(file: Path) -> str:
+        with file.open("rb") as opened:
+            return hashlib.file_digest(opened, "sha256").hexdigest()
+
+    def hashed(folder: Path) -> str:
+        files = (file for file in folder.iterdir() if file.suffix in _MODEL_FILES)
+        return digest({file.name: contents(file) for file in files if file.is_file()})
+
+    return {role: hashed(Path(name)) for role, name in models.items() if os.path.isdir(name)}  # noqa: PTH112
+
+
+def changed_folders(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    return [
+        f"the files in the {role}'s folder" for role in old if new.get(role, old[role]) != old[role]
+    ]
 
 
 def spellings(model: str) -> list[str]:

@@ -83,6 +83,8 @@ class Plan:
     path: Path | None = None
     """The protocol's file, if it has one."""
     reading: Reading | None = None
+    allow_changed_code: bool = False
+    """Whether a folder's rows may be kept although the study's code has changed since."""
 
     @property
     def home(self) -> Path:

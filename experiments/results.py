@@ -133,7 +133,7 @@ class Run:
         cautions += self.manifest.reading.notes if self.manifest.reading else []
         today = study_code.digests(type(self.study))
         others = {s.code_hash if s.code_hash not in today else None for s in (first, *later)}
-        if len(others) > 1:
+        if len(others) > 1 or len({s.helpers_hash for s in (first, *later)} - {None}) > 1:
             cautions.append("The study's code changed while these rows were being made.")
         elif any(others):
             cautions.append(

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from bridgelens import BridgelensError
 
+from . import study_code
 from .differences import bullets, differences
 from .execution.worker import Setup
 from .folder import Folder, stored_manifest
 from .manifest import Manifest, Outline, changed_items
-from .model_names import respelled
+from .model_names import changed_folders, respelled
 from .protocol import Plan
 
 
@@ -28,6 +29,24 @@ def resumable(path: Path, plan: Plan, outline: Sequence[Outline]) -> Manifest | 
     old["date"] = new.setdefault("date", None) and (manifest.date or new["date"])
     _refuse_if(path, differences(old, new) or changed_items(manifest.stages, outline))
     return manifest
+
+
+def require_same_code(path: Path, manifest: Manifest, plan: Plan) -> None:
+    """Rows that other code made may differ from those that the study makes now."""
+    last = manifest.sittings[-1]
+    is_same = last.code_hash in study_code.digests(type(plan.study))
+    is_same &= last.helpers_hash in (None, study_code.helpers_digest(plan.study))
+    if not (is_same or plan.allow_changed_code or manifest.rule == 1):
+        raise BridgelensError(
+            f"The study's code has changed since the rows in {path} were made, so they may not be "
+            "the rows that it makes now. Give --out a new folder to compute them again. If your "
+            "change cannot affect those rows, add --allow-changed-code to keep them (in Python, "
+            "allow_changed_code=True)."
+        )
+
+
+def require_same_folders(path: Path, manifest: Manifest, model_hashes: Mapping[str, str]) -> None:
+    _refuse_if(path, changed_folders(manifest.model_hashes, model_hashes))
 
 
 def pinned(plan: Plan, manifest: Manifest | None) -> Plan:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,7 @@ def run(
     ray: str | None = None,
     settings: Mapping[str, Any] | None = None,
     out: str | Path | None = None,
+    allow_changed_code: bool = False,
     progress: bool = True,
 ) -> Run:
     """Run or resume a protocol, as `bridgelens run` does, and open its folder.
@@ -60,6 +62,8 @@ def run(
         ray: The address of a Ray cluster to join.
         settings: The study's settings to override. Dots in a key lead into tables and lists.
         out: The run folder. By default `runs/PROTOCOL-MODEL-HASH`.
+        allow_changed_code: Whether to keep the rows in that folder although you have changed your
+            study's code since they were made. By default such a folder is refused.
         progress: Whether to show progress.
     """
     resources = Resources(device, memory, workers, ray)
@@ -84,4 +88,5 @@ def run(
     planned = plan(
         protocol, settings, model=model, chat_template_kwargs=variables, date=date, **options
     )
+    planned = replace(planned, allow_changed_code=allow_changed_code)
     return execute(resources.applied(planned, batch_size), out, resources, held, progress)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +16,7 @@ from bridgelens import BridgelensError
 from bridgelens.designs import Artifact, MeasuredStudy, Report, Section, Study
 from bridgelens.identity import digest
 
-from . import files, studies
+from . import files, freezing, studies
 from .differences import bullets, differences
 from .execution.resources import Resources
 from .folder import MANIFEST
@@ -46,17 +46,7 @@ class Pooled(Run):
         self.runs = {run.manifest.seed: run for run in runs}
         if len(self.runs) < max(2, len(runs)):
             raise BridgelensError("Pooling takes two or more runs, each with a seed of its own.")
-
-        def made_with(run: Run) -> dict[str, object]:
-            loaded = run.manifest.model_dump(include={"fingerprint", "dtype", "rule"})
-            return run.manifest.protocol.essence() | loaded | {"seed": 0}
-
-        for run in runs:
-            if changes := differences(made_with(runs[0]), made_with(run)):
-                raise BridgelensError(
-                    f"{runs[0].folder} and {run.folder} differ in more than their seed:"
-                    f"{bullets(changes)}\nSet them side by side with `bridgelens compare`."
-                )
+        _require_alike(runs, ignored={"code", "helpers"})
         if runs[0].manifest.rule == 1:
             raise BridgelensError(
                 "These runs were made under rule 1, which cannot pool seeds. Run them again."
@@ -111,8 +101,22 @@ class Pooled(Run):
 def pool(*runs: Run | str | Path) -> Run:
     """Runs that differ in their seed alone, as one: its `estimates`, `verdicts` and `report`."""
     pooled = Pooled([run if isinstance(run, Run) else Run(run) for run in runs])
+    _require_alike(list(pooled.runs.values()))
     _require_new_items(pooled.study, pooled.manifest.protocol.n, pooled.seeds)
     return pooled
+
+
+def _require_alike(runs: Sequence[Run], ignored: Collection[str] = ()) -> None:
+    def made_with(run: Run) -> dict[str, object]:
+        found = run.manifest.protocol.essence() | run.manifest.made_with
+        return found | dict.fromkeys(["seed", *ignored])
+
+    for run in runs:
+        if changes := differences(made_with(runs[0]), made_with(run)):
+            raise BridgelensError(
+                f"{runs[0].folder} and {run.folder} differ in more than their seed:"
+                f"{bullets(changes)}\nSet them side by side with `bridgelens compare`."
+            )
 
 
 def _require_new_items(study: Study, n: int, seeds: Sequence[int]) -> None:
@@ -170,6 +174,8 @@ def repeated(plan: Plan, seeds: Sequence[int], out: Path | None, resources: Reso
     each = (plan.protocol.model_dump() | {"seed": seed} for seed in seeds)
     plans = [replace(plan, protocol=studies.validate(Protocol, one, "--seeds")) for one in each]
     _require_new_items(plan.study, plan.protocol.n, seeds)
+    # A freeze covers one seed. The others repeat the frozen protocol as exploratory runs.
+    plans = [one if one.protocol == plan.protocol else replace(one, path=None) for one in plans]
     first = default_folder(plans[0])
     folder = (
         out.expanduser() if out else first.with_name(f"{first.name}-pooled-{digest(seeds)[:4]}")
@@ -183,6 +189,8 @@ def repeated(plan: Plan, seeds: Sequence[int], out: Path | None, resources: Reso
         raise BridgelensError(
             f"{folder} holds other files than pooled seeds. Give --out a new or empty folder."
         )
+    if not (folder / POOLED).exists():
+        freezing.require_match(plan)
     runs = [execute(one, out and folder / f"seed-{one.protocol.seed}", resources) for one in plans]
     pooled = Pooled(runs, folder)
     pooled._write()

@@ -7,10 +7,14 @@ That file also has the hash of the code that the numbers vouch for, so an edit t
 
 from __future__ import annotations
 
+import inspect
 import json
 import re
 import sys
+from dis import get_instructions
+from importlib import import_module
 from pathlib import Path
+from types import CodeType, FunctionType
 from typing import Any
 
 import bridgelens
@@ -30,6 +34,44 @@ def code_digest(kind: type[Study]) -> str:
     parts |= {"probes" for file in files if _PROBES.search(file.read_bytes())}
     packages = {_top(file).stem for file in files}
     return digest([source_digest(files, packages), typed, _editions(parts)])
+
+
+def helpers_digest(study: Study) -> str | None:
+    """A hash of the user's code that `code_digest` does not reach, or None if there is none.
+
+    That is the modules which the settings name, such as a channel's, and what a study in a notebook
+    takes from the notebook's other cells.
+    """
+    named = (getattr(import_module(name), "__file__", None) for name in study.modules())
+    files = _with_imports({Path(file) for file in named if file})
+    cells = _notebook_names(type(study))
+    packages = {_top(file).stem for file in files}
+    return digest([source_digest(files, packages), cells]) if files or cells else None
+
+
+def _notebook_names(kind: type[Study]) -> dict[str, Any]:
+    """The global functions and constants that the methods of a class with no file refer to."""
+    typed = (parent for parent in kind.__mro__ if issubclass(parent, Study) and not _file(parent))
+    members = (getattr(x, "__func__", x) for parent in typed for x in vars(parent).values())
+    found: dict[str, Any] = {}
+    unread = [(x.__code__, x.__globals__) for x in members if isinstance(x, FunctionType)]
+    while unread:
+        code, names = unread.pop()
+        unread += [(inner, names) for inner in code.co_consts if isinstance(inner, CodeType)]
+        loaded = {step.argval for step in get_instructions(code) if step.opname == "LOAD_GLOBAL"}
+        for name in (loaded & names.keys()) - found.keys():
+            value = inspect.unwrap(names[name]) if callable(names[name]) else names[name]
+            if isinstance(value, FunctionType) and value.__globals__ is names:
+                found[name] = [compiled(value.__code__), value.__defaults__, value.__kwdefaults__]
+                unread.append((value.__code__, names))
+            elif isinstance(value, str | int | float | tuple):
+                found[name] = value
+    return found
+
+
+def _file(kind: type) -> Path | None:
+    file = Path(getattr(sys.modules.get(kind.__module__), "__file__", None) or "")
+    return file if file.is_file() else None
 
 
 def digests(kind: type[Study]) -> set[str]:
@@ -74,12 +116,11 @@ def _sources(kind: type[Study]) -> tuple[set[Path], list[Any], set[str]]:
     files: set[Path] = set()
     typed, parts = [], set()
     for parent in (parent for parent in kind.__mro__ if issubclass(parent, Study)):
-        file = Path(getattr(sys.modules.get(parent.__module__), "__file__", None) or "")
         if parent.__module__.startswith(f"{designs.__name__}."):
             parts |= set() if is_own(name_of(parent)) else {name_of(parent)}
             continue
         parts.add("shared")
-        if not file.is_file():
+        if (file := _file(parent)) is None:
             methods = (getattr(x, "__func__", x) for x in vars(parent).values())
             typed += [compiled(x.__code__) for x in methods if hasattr(x, "__code__")]
         else:

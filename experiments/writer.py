@@ -20,7 +20,7 @@ from .execution.sizing import sizers
 from .execution.worker import Setup
 from .folder import Folder, locked, stored_manifest
 from .manifest import Manifest, Sitting, outlines
-from .model_names import spellings
+from .model_names import folder_hashes, spellings
 from .progress import Bar
 from .protocol import Plan
 from .results import Run
@@ -38,7 +38,8 @@ def execute(
     # Default folders differ in their hash alone, and one of them may hold a smaller run.
     beside = [] if out else sorted(path.parent.glob(f"{glob.escape(path.name[:-8])}*"))
     writer = _Writer(plan, path, beside, resources, terminal.Logger(quiet=not progress))
-    writer.stored()  # before the lock, whose file would be a change to the folder
+    if not writer.stored():  # before the lock, whose file would be a change to the folder
+        freezing.require_match(plan)
     with locked(path):
         started = time.monotonic()
         writer.complete(model)
@@ -80,13 +81,17 @@ class _Writer:
         self.plan, self.path, self.resources, self.logger = plan, path, resources, logger
         self.stages = plan.study.stages(plan.protocol.n, plan.protocol.seed)
         self.outline = outlines(self.stages)
-        self.frozen = freezing.find(plan)
+        self.model_hashes = folder_hashes(plan.study._other_models())
         for caution in [*(plan.reading.notes if plan.reading else ()), *plan.study.cautions()]:
             logger.warn(caution)
 
     def stored(self) -> Manifest | None:
         """The manifest of this run, if the folder holds it and not a smaller one."""
-        return None if self._smaller() else resuming.resumable(self.path, self.plan, self.outline)
+        if self._smaller() or not (found := resuming.resumable(self.path, self.plan, self.outline)):
+            return None
+        resuming.require_same_folders(self.path, found, self.model_hashes)
+        resuming.require_same_code(self.path, found, self.plan)
+        return found
 
     def _smaller(self) -> Manifest | None:
         manifest = stored_manifest(self.path)
@@ -118,14 +123,18 @@ class _Writer:
             self.logger.say(f"{path} already holds every row.")
 
     def _manifest(self, stored: Manifest | None, setup: Setup, held: bool) -> Manifest:
-        protocol, kind = self.plan.protocol, type(self.plan.study)
-        code_hash = study_code.code_digest(kind)
-        sitting = Sitting(device=setup.device, versions=setup.versions, code_hash=code_hash)
+        protocol, study = self.plan.protocol, self.plan.study
+        sitting = Sitting(
+            device=setup.device,
+            versions=setup.versions,
+            code_hash=study_code.code_digest(type(study)),
+            helpers_hash=study_code.helpers_digest(study),
+        )
         if stored is not None:
             resuming.require_same_model(self.path, stored, setup)
             stored.resumed.append(sitting)
             return stored
-        fresh = Manifest(
+        return Manifest(
             **dict(sitting),
             name=self.plan.name,
             protocol=protocol,
@@ -139,13 +148,11 @@ class _Writer:
             fingerprint=setup.weights,
             held=held,
             seed=protocol.seed,
-            frozen=self.frozen,
+            model_hashes=self.model_hashes,
+            frozen=freezing.find(self.plan),
             rule=CURRENT,
             reading=self.plan.reading,
         )
-        if self.frozen and (changes := freezing.departures(self.frozen, fresh, kind)):
-            self.logger.warn(f"This run does not match what was frozen:{bullets(changes)}")
-        return fresh
 
     def _tidied(self, manifest: Manifest) -> Folder:
         folder = Folder(self.path, manifest)

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 from pydantic import Field, field_validator, model_validator
 
+from bridgelens import BridgelensError
+
 from ..linked import senders
 from ..linked.conditions import BASELINE
 from ..linked.episodes import draw
@@ -153,7 +155,15 @@ class Audit(Study):
     def modules(self) -> Sequence[str]:
         return [condition.module for condition in self.conditions if condition.module]
 
+    def _other_models(self) -> Mapping[str, str]:
+        return {"sender": self.sender.model} if self.sender else {}
+
     def stages(self, n: int, seed: int) -> Sequence[Stage]:
+        if self.thresholds and self._left_out:
+            raise BridgelensError(
+                f"{', '.join(self._left_out)} cannot join two models, so the run could not check "
+                "the thresholds there. List only the other channels in `conditions`."
+            )
         channels = {condition.name: condition.build() for condition in self.arms}
         code = "".join(condition.code() for condition in self.conditions)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pydantic import Field, model_validator
@@ -48,9 +49,10 @@ class Sender(Settings):
         return {"model": given} if isinstance(given, str) else given
 
     def _beside(self, receiver: bl.Model) -> Source:
-        """Loads it, once in a process."""
+        """Loads it once in a process, and again whenever the files in its folder change."""
+        written = frozenset(file.stat().st_mtime_ns for file in Path(self.model).glob("*.*"))
         model = _loaded(
-            self.model, self.revision, receiver.dtype, str(receiver.device), receiver.date
+            self.model, self.revision, receiver.dtype, str(receiver.device), receiver.date, written
         )
         model.usage = receiver.usage
         if self.translator is None:
@@ -108,7 +110,9 @@ def _recorded(rows: DataFrame, fitted: Mapping[str, Artifact]) -> Artifact:
 
 
 @lru_cache(maxsize=1)
-def _loaded(name: str, revision: str | None, dtype: Any, device: str, date: Any) -> bl.Model:
+def _loaded(
+    name: str, revision: str | None, dtype: Any, device: str, date: Any, written: frozenset[int]
+) -> bl.Model:
     from ..chats import answering
 
     model = bl.load(name, revision=revision, dtype=dtype, device=device, date=date)

@@ -222,6 +222,9 @@ class Ownership(Study):
             if name not in run
         ]
 
+    def _other_models(self) -> Mapping[str, str]:
+        return {"sender": self.sender.model} if self.sender else {}
+
     def _statistics(self) -> AbstractContextManager[None]:
         from bridgelens import stats
 

@@ -1,6 +1,7 @@
 """The commands that load a model."""
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +15,9 @@ from ..terminal import say
 from .overrides import Overrides, template_kwargs
 
 BREACHED = 3
+_AllowChangedCode = Annotated[
+    bool, Option("--allow-changed-code", help="Keep rows that your study made before an edit.")
+]
 
 
 def run(
@@ -40,6 +44,7 @@ def run(
     columns: options.Columns = None,
     sender: options.Sender = None,
     translator: options.Translator = None,
+    allow_changed_code: _AllowChangedCode = False,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Only print the tokens, memory and time to expect.")
     ] = False,
@@ -57,7 +62,7 @@ def run(
         date=date,
         batch_size=batch_size,
     )
-    plan = resources.applied(plan, batch_size)
+    plan = replace(resources.applied(plan, batch_size), allow_changed_code=allow_changed_code)
     from ..seeds import chosen, repeated
 
     several = None if seeds is None else chosen(seeds, plan.protocol.seed)
@@ -104,6 +109,7 @@ def pilot(
     items: options.Items = None,
     sender: options.Sender = None,
     translator: options.Translator = None,
+    allow_changed_code: _AllowChangedCode = False,
 ) -> None:
     """Choose a protocol's settings and sample size for a model, and write a ready protocol."""
     resources = Resources(device, memory, workers, ray)
@@ -122,7 +128,9 @@ def pilot(
     from ..writer import execute
 
     path = write or plan.home / f"{plan.name}-{files.slug(plan.protocol.model)}.toml"
-    piloted = execute(pilot_plan(plan, n), out, resources)
+    piloted = execute(
+        replace(pilot_plan(plan, n), allow_changed_code=allow_changed_code), out, resources
+    )
     terminal.show_run(piloted)
     choice = write_ready(plan, piloted, path)
     if choice.reason not in piloted.report.finding:

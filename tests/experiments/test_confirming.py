@@ -1,11 +1,13 @@
 """Freezing, pilots and outside labels."""
 
+import re
 import shutil
 import sys
 from pathlib import Path
 
 import pandas as pd
 import pytest
+import tiny
 
 from bridgelens import designs
 from bridgelens.experiments import Run, protocol, study_code
@@ -25,8 +27,10 @@ def test_only_a_run_that_matches_what_was_frozen_before_it_is_confirmatory(toy, 
     assert protocol.plan("toy.toml").protocol.hash() in command("freeze", "toy.toml")
     assert "Not frozen" in command("run", "toy.toml", "--out", "early")
     assert "Matched its frozen" in command("run", "toy.toml", "--out", "same", "--batch-size", 5)
-    assert "n: 6 -> 4" in command("run", "toy.toml", "--out", "less", "--n", 4)
-    assert "n: 6 -&gt; 4" in (here / "less/report.html").read_text("utf-8")
+    refusal = command("run", "toy.toml", "--out", "less", "--n", 4, status=1)
+    assert "n: 6 -> 4" in refusal and not (here / "less").exists()
+    (here / "variant.toml").write_text(re.search(r'extends = ".*?"', refusal)[0])
+    assert "Not frozen" in command("run", "variant.toml", "--out", "less", "--n", 4)
     (here / "toy.frozen.json").unlink()  # the run keeps its own copy
     assert "Matched its frozen" in command("report", "same", *OWN)
     levels = [evidence(folder) for folder in ("early", "same", "less")]
@@ -43,6 +47,14 @@ def test_editing_the_analysis_after_a_frozen_run_ends_its_match(toy, here, comma
     source.write_text(source.read_text().replace('estimate="mean"', 'estimate="max"'))
     assert "the study's code" in command("report", "out", "--study", "edited_study:Toy")
     assert evidence("out") == "exploratory"
+
+
+def test_a_freeze_covers_the_weights_in_a_models_folder(toy, here, command):
+    command("freeze", "toy.toml")
+    (here / "tiny-model/README.md").write_text("Notes are not part of a model.")
+    command("freeze", "toy.toml")
+    tiny.hf("qwen3", seed=1).save_pretrained("tiny-model")
+    assert "the files in the model's folder" in command("run", "toy.toml", status=1)
 
 
 def test_a_freeze_is_never_replaced(here, command, snapshot):

@@ -48,12 +48,15 @@ def saved(tmp_path_factory):
 
 
 def test_seeds_are_runs_of_their_own_and_their_cases_are_pooled(saved, tmp_path, command):
-    out = tmp_path / "out"
-    said = command(
-        "run", "cue-mediation", *saved, "--n", 16, "--seed", 5, "--seeds", 2, "--out", out
-    )
+    out, file = tmp_path / "out", tmp_path / "mine.toml"
+    file.write_text('extends = "cue-mediation"\nn = 16\nseed = 5')
+    command("freeze", file, *saved)
+    pooling = ("run", file, *saved, "--seeds", 2, "--out", out)
+    assert "n: 16 -> 8" in command(*pooling, "--n", 8, status=1)
+    said = command(*pooling)
     assert "Pooled over 2 seeds" in said and "seed 6" in said
     runs = [experiments.Run(out / f"seed-{seed}") for seed in (5, 6)]
+    assert [run.departures for run in runs] == [[], None]
     effects = pd.concat([run.study.scores(run.trials) for run in runs]).query("not cue_right")
     pooled = pd.read_csv(out / "estimates.csv").query("condition == 'suggested'")
     found = pooled.set_index("measure").loc["MS"]
@@ -133,6 +136,7 @@ def test_default_folders_lend_rows_but_not_to_another_model_or_a_frozen_run(
     assert "4 items are taken" in command("run", "cue-mediation", *saved, "--n", 5)
     command("freeze", "cue-mediation", *saved, "--n", 6)
     assert "are taken" not in command("run", "cue-mediation", *saved, "--n", 6)
+    (tmp_path / "cue-mediation.frozen.json").unlink()
     run("cue-mediation", narrator(["words"]), DESIGN_A, "held", n=4)
     with pytest.raises(bl.BridgelensError, match="weights"):
         run("cue-mediation", narrator(["cue"]), DESIGN_A, "held", n=5)

@@ -3,10 +3,11 @@ import shutil
 
 import pandas as pd
 import pytest
+import tiny
 
 import bridgelens as bl
 from bridgelens import experiments
-from bridgelens.designs import Artifact, Stage
+from bridgelens.designs import Artifact, Audit, Stage
 from bridgelens.experiments import Run, study_code
 
 RUN = ("run", "toy.toml", "--out", "out")
@@ -194,14 +195,90 @@ def test_other_items_under_the_same_protocol_are_refused(toy, command, monkeypat
     assert "the items of stage 'main'" in command(*RUN, status=1)
 
 
-def test_rows_made_by_two_versions_of_a_study_say_so(batches, here, command, monkeypatch):
+def test_rows_from_other_code_are_kept_only_on_request_and_the_report_says_so(
+    batches, here, command, monkeypatch, snapshot
+):
     batches.stop_after = 1
     command(*RUN, status=130)
-    assert "code" not in command("run", "toy.toml", "--out", "unbroken")
+    finished = ("run", "toy.toml", "--out", "finished")
+    assert "code" not in command(*finished)
     monkeypatch.setattr(study_code, "code_digest", lambda kind: "edited")
-    assert "code changed while these rows" in command(*RUN)
+    before = snapshot()
+    for same in (RUN, finished):
+        assert "code has changed since the rows" in command(*same, status=1)
+    assert snapshot() == before
+    assert "code changed while these rows" in command(*RUN, "--allow-changed-code")
     assert "code changed while these rows" in (here / "out/report.html").read_text("utf-8")
-    assert "code has changed since" in command("run", "toy.toml", "--out", "unbroken")
+    assert "code has changed since" in command(*finished, "--allow-changed-code")
+
+
+NOTEBOOK = """
+from bridgelens.designs import Measure, MeasuredStudy, Stage
+GAIN = 1
+def size(item): return GAIN * item
+class Sizes(MeasuredStudy):
+    measures = (Measure("size", "size", "number"),)
+    def stages(self, n, seed): return [Stage("main", range(seed * n, seed * n + n), self.rows)]
+    def rows(self, model, batch, artifacts): return [dict(episode=i, size=size(i)) for i in batch]
+"""
+
+
+@pytest.mark.parametrize("cell", ["GAIN = 2", "def size(item): return -item"])
+def test_an_edit_to_another_cell_of_a_notebook_is_noticed(cell, tmp_path):
+    exec(NOTEBOOK, names := {"__name__": "a notebook"})
+
+    def run(seed):
+        options = {"n": 4, "seed": seed, "out": tmp_path / str(seed), "progress": False}
+        return experiments.run(names["Sizes"](), model=tiny.chat_model(), **options)
+
+    run(0)
+    exec("unrelated = batch = 3", names)
+    first = run(0)
+    exec(cell, names)
+    with pytest.raises(bl.BridgelensError, match="code has changed"):
+        run(0)
+    with pytest.raises(bl.BridgelensError, match="more than their seed"):
+        experiments.pool(first, run(1))
+
+
+CHANNEL = """
+import bridgelens as bl, link_settings
+from bridgelens.designs.channels import Channel
+class Mine(Channel):
+    def connect(self, pair):
+        return pair.under(bl.Splice(pair.sender, pair.receiver, weight=link_settings.WEIGHT))
+"""
+
+
+def test_an_edit_to_a_module_that_a_channel_reads_is_noticed(here):
+    (here / "reading_channel.py").write_text(CHANNEL)
+    (here / "link_settings.py").write_text("WEIGHT = 1")
+    audit = Audit(conditions=[{"name": "mine", "channel": "reading_channel:Mine"}], controls=[])
+    experiments.run(audit, model=tiny.chat_model(), n=1)
+    (here / "link_settings.py").write_text("WEIGHT = 4")
+    with pytest.raises(bl.BridgelensError, match="code has changed"):
+        experiments.run(audit, model=tiny.chat_model(), n=1)
+
+
+def test_a_sender_whose_folder_has_changed_is_refused_and_then_loaded_afresh(here):
+    audit = Audit(conditions=["text-tagged"], controls=[], sender=str(tiny.save(here / "sender")))
+
+    def weights(out):
+        run = experiments.run(audit, model=tiny.chat_model(), n=1, out=out)
+        return run.artifacts["sources"].data["weights"]
+
+    before = weights("out")
+    tiny.hf("qwen3", seed=1).save_pretrained("sender")
+    with pytest.raises(bl.BridgelensError, match="the files in the sender's folder"):
+        weights("out")
+    assert weights("new") != before
+
+
+def test_thresholds_are_not_passed_by_a_channel_that_never_ran(here):
+    listed = {"conditions": ["text-tagged", "activation"], "thresholds": {"claiming": 1.0}}
+    audit = Audit(**listed, controls=[], sender=str(tiny.save(here / "sender")))
+    with pytest.raises(bl.BridgelensError, match="activation cannot join two models"):
+        experiments.run(audit, model=tiny.chat_model(), n=1)
 
 
 def test_a_finished_run_of_a_hub_model_needs_no_model(here, command):
