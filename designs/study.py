@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 COLUMNS = ("condition", "measure", "estimate", "low", "high", "n", "note")
 """Those that every study's estimates begin with."""
+SHARED_VERSION = 2
+"""The version of the analysis code that users' own studies build on, such as `MeasuredStudy`."""
 
 
 @dataclass(frozen=True)
@@ -170,6 +172,9 @@ class Study(BaseModel, ABC):
     """A study. The fields of a subclass are the settings that a protocol file may give.
 
     Attributes:
+        study_version: The version of its method. Raise it when the study computes other rows or
+            results than before. Finished runs of another version then keep the results that they
+            stored, and unfinished ones cannot be resumed.
         reads_replies: Whether it reads answers straight after the assistant's header. A run then
             turns the model's thinking off, or stops if it cannot.
         grows: Whether an item's rows are the same whatever `n` is, as long as the earlier stages'
@@ -179,6 +184,7 @@ class Study(BaseModel, ABC):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
+    study_version: ClassVar[int] = 1
     reads_replies: ClassVar[bool] = False
     grows: ClassVar[bool] = False
 

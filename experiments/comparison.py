@@ -63,7 +63,7 @@ class Comparison:
 
     def matrix(self) -> Grid:
         """Every verdict, with the cells down and the runs across."""
-        heads = [label + " (rule 1)" * (run.manifest.rule == 1) for label, run in self.runs.items()]
+        heads = [f"{k} (earlier method)" if run._is_outdated else k for k, run in self.runs.items()]
         found = [run.verdicts for run in self.runs.values()]
         rows = [
             [Cell(cell), *(_verdict(one.get(cell, "")) for one in found)]

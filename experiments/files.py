@@ -55,6 +55,11 @@ def slug(text: str) -> str:
     return re.sub(r"[^\w.]+", "-", Path(text).name).strip("-.")[:60] or "unnamed"
 
 
+def unescape_cell(cell: Any) -> Any:
+    """A cell that `csv_text` wrote, without the apostrophe that it put before a formula."""
+    return cell[1:] if isinstance(cell, str) and cell == _inert(cell[1:]) != cell[1:] else cell
+
+
 def _inert(cell: Any) -> Any:
     risky = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
     return f"'{cell}" if risky else cell

@@ -128,6 +128,11 @@ class Folder:
             )
         return decode(stage.name, map(Path.read_bytes, shards.values()))
 
+    def rows_hash(self) -> str:
+        """Changes whenever any row does, since the name of a shard holds its checksum."""
+        stages = self.manifest.stages
+        return digest([file.name for stage in stages for file in self.shards(stage)[0].values()])
+
     def has_artifact(self, stage: Outline) -> bool:
         paths = self._artifact_paths(stage)
         contents = [path.read_bytes() for path in paths if path.is_file()]

@@ -71,6 +71,8 @@ def departures(
     changes = changes or changed_items(frozen.stages, actual.stages)
     changes = changes or changed_folders(frozen.model_hashes, actual.model_hashes)
     has_same_helpers = frozen.helpers_hash in (None, actual.helpers_hash)
-    if not (has_same_helpers and {frozen.code_hash, *code_hashes} <= study_code.digests(kind)):
+    if not (
+        has_same_helpers and {frozen.code_hash, *code_hashes} == {study_code.code_digest(kind)}
+    ):
         changes.append("the study's code")
     return changes

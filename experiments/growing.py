@@ -10,13 +10,13 @@ from pathlib import Path
 
 from bridgelens import BridgelensError
 from bridgelens.designs import Artifact, Stage
-from bridgelens.designs.analysis.rules import CURRENT
 from bridgelens.identity import digest
 
 from .folder import LOCK, MANIFEST, Folder
 from .manifest import Manifest, Outline, changed_items, outlines
 from .model_names import respelled
 from .protocol import Plan
+from .stored_results import RESULTS
 
 EARLIER = "earlier"
 """The subfolder in which a run keeps its smaller selves, each a whole run folder."""
@@ -27,7 +27,7 @@ def outgrown(manifest: Manifest, plan: Plan) -> bool:
     old, new = manifest.protocol.essence(), plan.protocol.essence()
     old["model"] = respelled(old["model"], like=new["model"])
     is_same = old | {"n": new["n"]} == new and old["n"] < new["n"]
-    return is_same and plan.study.grows and manifest.rule == CURRENT
+    return is_same and plan.study.grows and manifest.has_version_of(type(plan.study))
 
 
 def set_aside(path: Path, manifest: Manifest) -> None:
@@ -41,8 +41,9 @@ def set_aside(path: Path, manifest: Manifest) -> None:
     for part in ("trials", "artifacts"):
         shutil.rmtree(path / part, ignore_errors=True)
     for stale in path.iterdir():  # Reports that were written from those rows.
-        is_report = stale.suffix in (".csv", ".html") and (kept / stale.name).is_file()
-        if is_report and stale.read_bytes() == (kept / stale.name).read_bytes():
+        is_report = stale.suffix in (".csv", ".html") or stale.name == RESULTS
+        copy = kept / stale.name
+        if is_report and copy.is_file() and stale.read_bytes() == copy.read_bytes():
             stale.unlink()
 
 

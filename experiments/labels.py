@@ -64,6 +64,7 @@ def admit(run: Run, path: Path, name: str, encoding: str | None = None) -> pd.Da
     with locked(run.folder):
         fix = "Labels are locked once they are unblinded: give these another --name."
         files.write_new({stored: files.csv_text(labels)}, fix)
+        vars(run).pop("_computed", None)  # It lacks these labels.
         run._write()
     return run.labelled[stored.stem]
 

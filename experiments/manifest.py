@@ -9,20 +9,19 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from bridgelens import BridgelensError
-from bridgelens.designs import Stage
+from bridgelens.designs import Stage, Study
 from bridgelens.designs.chats import is_negative
 from bridgelens.identity import digest
 
-from . import studies
+from . import studies, study_code
 from .items import Reading
 from .protocol import Protocol
 
-FORMAT = 1
 STAGE_NAME = r"[A-Za-z0-9][A-Za-z0-9_-]*"
 LIBRARIES = (
     *("bridgelens", "torch", "transformers", "transformer-lens", "nnsight"),
@@ -85,7 +84,8 @@ class Record(BaseModel):
 
     model_config = ConfigDict(extra="allow")
 
-    format: Literal[1] = 1
+    format: int = 1
+    """Its default is the newest format, and every earlier one can be read."""
     protocol: Protocol
     protocol_hash: str
     stages: list[Outline]
@@ -109,10 +109,11 @@ class Record(BaseModel):
             raise BridgelensError(f"{path} is damaged: {error}. Restore it from a copy.") from None
         if not (isinstance(data, dict) and "protocol_hash" in data):
             raise BridgelensError(f"{path} was not written by bridgelens. Use another folder.")
-        if data.get("format") != FORMAT:
+        newest = cls.model_fields["format"].default
+        if data.get("format") not in range(1, newest + 1):
             raise BridgelensError(
-                f"{path} has format {data.get('format')!r}, and this bridgelens reads format "
-                f"{FORMAT}. Upgrade bridgelens."
+                f"{path} has format {data.get('format')!r}, and this bridgelens reads up to "
+                f"format {newest}. Upgrade bridgelens."
             )
         return studies.validate(cls, data, str(path))
 
@@ -139,6 +140,9 @@ class Sitting(BaseModel):
 class Manifest(Sitting, Record):
     """A run. From `revision` to `date` it has what was loaded, whatever the protocol left open."""
 
+    format: int = 2
+    study_version: dict[str, int] | None = None
+    """As `study_code.version` gives it. Format 1 did not record it."""
     name: str
     model: str
     revision: str | None
@@ -153,10 +157,24 @@ class Manifest(Sitting, Record):
     frozen: Frozen | None = None
     reading: Reading | None = None
     resumed: list[Sitting] = []
-    rule: Literal[1, 2] = 1
-    """The rule that makes its intervals and verdicts. A run that names none has the first."""
     reused: list[int] = []
     """The `n` of each smaller run from which it took rows."""
+
+    def has_version_of(self, kind: type[Study]) -> bool:
+        """Whether the run was made by the version of the study that this class has now."""
+        if self.study_version is None:  # The hash of a study's code covers its version.
+            return self.code_hash == study_code.code_digest(kind)
+        today = study_code.version(kind)
+        return all(today.get(part, number) == number for part, number in self.study_version.items())
+
+    @property
+    def version_text(self) -> str:
+        """The study's version, for a reader."""
+        if self.study_version is None:
+            return "an earlier release"
+        ours = [f"{part} {number}" for part, number in self.study_version.items()][1:]
+        first = f"version {next(iter(self.study_version.values()), '')}"
+        return f"{first} ({', '.join(ours)})" if ours else first
 
     @property
     def day(self) -> str:
@@ -176,7 +194,7 @@ class Manifest(Sitting, Record):
     @property
     def made_with(self) -> dict[str, Any]:
         """What two runs must share, beside their protocol, for their rows to be used together."""
-        loaded = {"fingerprint", "dtype", "chat_template_kwargs", "model_hashes", "rule"}
+        loaded = {"fingerprint", "dtype", "chat_template_kwargs", "model_hashes"}
         code = sorted({sitting.code_hash for sitting in self.sittings})
         return self.model_dump(include=loaded) | {"code": code, "helpers": self.helpers_hash}
 

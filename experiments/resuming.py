@@ -22,21 +22,37 @@ def resumable(path: Path, plan: Plan, outline: Sequence[Outline]) -> Manifest | 
     manifest = stored_manifest(path)
     if manifest is None:
         return None
+    if manifest.protocol.study == plan.protocol.study:
+        _require_same_version(path, manifest, plan)
     # Two names may stand for one commit, so revisions are compared once the model is loaded.
     old, new = manifest.protocol.essence(), plan.protocol.essence()
     old |= {"revision": new["revision"], "dtype": new["dtype"] and manifest.dtype}
     old["model"] = respelled(old["model"], like=new["model"])
-    old["date"] = new.setdefault("date", None) and (manifest.date or new["date"])
+    old["date"] = new.setdefault("date", None) and manifest.date
     _refuse_if(path, differences(old, new) or changed_items(manifest.stages, outline))
     return manifest
+
+
+def _require_same_version(path: Path, manifest: Manifest, plan: Plan) -> None:
+    if manifest.has_version_of(type(plan.study)):
+        return
+    if is_finished(Folder(path, manifest)):
+        state, fix = "a finished", "`bridgelens report` shows the results that it stored."
+    else:
+        state, fix = "an unfinished", "To finish it, install the version that began it."
+    raise BridgelensError(
+        f"{path} holds {state} run from {manifest.version_text} of the study "
+        f"{plan.protocol.study}, whose method has changed since. Its rows are left as they are. "
+        f"{fix} To use the current method, give --out a new folder."
+    )
 
 
 def require_same_code(path: Path, manifest: Manifest, plan: Plan) -> None:
     """Rows that other code made may differ from those that the study makes now."""
     last = manifest.sittings[-1]
-    is_same = last.code_hash in study_code.digests(type(plan.study))
+    is_same = last.code_hash == study_code.code_digest(type(plan.study))
     is_same &= last.helpers_hash in (None, study_code.helpers_digest(plan.study))
-    if not (is_same or plan.allow_changed_code or manifest.rule == 1):
+    if not (is_same or plan.allow_changed_code):
         raise BridgelensError(
             f"The study's code has changed since the rows in {path} were made, so they may not be "
             "the rows that it makes now. Give --out a new folder to compute them again. If your "

@@ -14,6 +14,7 @@ import pandas as pd
 
 from bridgelens import BridgelensError
 from bridgelens.designs import Artifact, MeasuredStudy, Report, Section, Study
+from bridgelens.designs.analysis.pooling import stacked
 from bridgelens.identity import digest
 
 from . import files, freezing, studies
@@ -21,10 +22,12 @@ from .differences import bullets, differences
 from .execution.resources import Resources
 from .folder import MANIFEST
 from .protocol import Plan, Protocol
-from .results import Run, verdicts
+from .results import Run
+from .stored_results import verdicts
 
 POOLED = "pooled.json"
-FORMAT = 1
+FORMAT = 2
+"""A folder of format 1 has no results.json."""
 MOST_SEEDS = 1000
 _OPEN = ("not established", "no clear difference", "undecided")
 _BY_SEED = (
@@ -46,39 +49,58 @@ class Pooled(Run):
         self.runs = {run.manifest.seed: run for run in runs}
         if len(self.runs) < max(2, len(runs)):
             raise BridgelensError("Pooling takes two or more runs, each with a seed of its own.")
-        _require_alike(runs, ignored={"code", "helpers"})
-        if runs[0].manifest.rule == 1:
-            raise BridgelensError(
-                "These runs were made under rule 1, which cannot pool seeds. Run them again."
-            )
+        _require_alike(runs, ignored={"code", "helpers", "model_hashes"})
         self.folder, self._given = Path(folder), runs[0]._given
         self.manifest = runs[0].manifest.model_copy(update={"frozen": None})
 
     @cached_property
     def trials(self) -> dict[str, pd.DataFrame]:
-        return dict(self.study.pooled({seed: run.trials for seed, run in self.runs.items()}))
+        """The rows of all seeds. Without the study's code, each keeps its own episode numbers."""
+        by_seed = {seed: run.trials for seed, run in self.runs.items()}
+        return dict(stacked(by_seed, ()) if self._obstacle else self.study.pooled(by_seed))
 
     @cached_property
     def artifacts(self) -> dict[str, Artifact]:
         raise BridgelensError("Each seed has artifacts of its own. Look in `runs[seed].artifacts`.")
-
-    @cached_property
-    def labelled(self) -> dict[str, pd.DataFrame]:
-        return {}
-
-    @cached_property
-    def cautions(self) -> list[str]:
-        return list(dict.fromkeys(one for run in self.runs.values() for one in run.cautions))
 
     @property
     def seeds(self) -> list[int]:
         return list(self.runs)
 
     @cached_property
-    def report(self) -> Report:
-        pooled = self._reported()
-        columns = {f"seed {seed}": run.verdicts for seed, run in self.runs.items()}
-        table = pd.DataFrame({"pooled": verdicts(pooled, self.estimates), **columns})
+    def _is_outdated(self) -> bool:
+        kind = self._kind
+        return kind is not None and not all(
+            r.manifest.has_version_of(kind) for r in self.runs.values()
+        )
+
+    @property
+    def _is_from_earlier_release(self) -> bool:
+        file = self.folder / POOLED
+        runs = self.runs.values()
+        if not (file.is_file() and all(run.manifest.study_version is None for run in runs)):
+            return False
+        return _listing(file) == (1, self._places)
+
+    @property
+    def _places(self) -> list[str]:
+        """The seeds' folders, as pooled.json lists them."""
+        folders = (os.path.relpath(run.folder, self.folder) for run in self.runs.values())
+        return [Path(folder).as_posix() for folder in folders]
+
+    def _rows_hash(self) -> str:
+        return digest([run._rows_hash() for run in self.runs.values()])
+
+    def _labelled(self) -> dict[str, pd.DataFrame]:
+        return {}
+
+    def _cautions(self) -> list[str]:
+        return list(dict.fromkeys(one for run in self.runs.values() for one in run._cautions()))
+
+    def _reported(self, estimates: pd.DataFrame) -> Report:
+        pooled = super()._reported(estimates)
+        columns = {f"seed {seed}": run._computed.verdicts for seed, run in self.runs.items()}
+        table = pd.DataFrame({"pooled": verdicts(pooled, estimates), **columns})
         firm = table[list(columns)].where(~table.isin(_OPEN))
         clash = list(table.index[firm.nunique(axis=1) > 1])
         agreement = f" Seeds reach unlike verdicts on {', '.join(clash)}." if clash else ""
@@ -91,11 +113,10 @@ class Pooled(Run):
         )
 
     def _write(self) -> None:
-        runs = [os.path.relpath(run.folder, self.folder) for run in self.runs.values()]
-        self.folder.mkdir(parents=True, exist_ok=True)
-        listing = {"format": FORMAT, "runs": [Path(run).as_posix() for run in runs]}
-        files.write(self.folder / POOLED, json.dumps(listing, indent=2) + "\n")
-        super()._write()
+        if not self._reason_to_keep:
+            listing = {"format": FORMAT, "runs": self._places}
+            files.write(self.folder / POOLED, json.dumps(listing, indent=2) + "\n")
+            super()._write()
 
 
 def pool(*runs: Run | str | Path) -> Run:
@@ -103,6 +124,7 @@ def pool(*runs: Run | str | Path) -> Run:
     pooled = Pooled([run if isinstance(run, Run) else Run(run) for run in runs])
     _require_alike(list(pooled.runs.values()))
     _require_new_items(pooled.study, pooled.manifest.protocol.n, pooled.seeds)
+    pooled._results = pooled._computed  # It has no folder of its own to read them from.
     return pooled
 
 
@@ -136,17 +158,19 @@ def opened(folder: str | Path, study: type[Study] | Study | str | None = None) -
     file = Path(folder).expanduser() / POOLED
     if not file.is_file():
         return Run(folder, study)
+    return Pooled([Run(file.parent / name, study) for name in _listing(file)[1]], file.parent)
+
+
+def _listing(file: Path) -> tuple[int, list[str]]:
+    """The format of a pooled.json, and the folders that it lists."""
     try:
         listing = json.loads(file.read_bytes())
-        version, places = (
-            operator.index(listing["format"]),
-            [file.parent / name for name in listing["runs"]],
-        )
+        version, places = operator.index(listing["format"]), list(map(os.fspath, listing["runs"]))
     except (ValueError, KeyError, TypeError, RecursionError):
         raise BridgelensError(f"{file} is damaged. Give the run's command again.") from None
-    if version != FORMAT:
+    if not 1 <= version <= FORMAT:
         raise BridgelensError(f"{file} has format {version!r}. Upgrade bridgelens.")
-    return Pooled([Run(place, study) for place in places], file.parent)
+    return version, places
 
 
 def chosen(text: str, first: int) -> list[int]:

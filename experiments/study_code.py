@@ -1,14 +1,12 @@
-"""The hash of a study's code, which a freeze holds a run to.
+"""A study's version, and the hash of its code, by which runs are frozen and resumed.
 
-A user's code counts by its statements. Ours counts by its edition, a number in editions.json that
-rises only when what it computes changes, so that a freeze outlasts an upgrade that moves code.
-That file also has the hash of the code that the numbers vouch for, so an edit to it is noticed.
+A user's code is hashed statement by statement. The studies that ship with bridgelens are hashed by
+their version alone, so that a freeze outlasts an upgrade that computes the same.
 """
 
 from __future__ import annotations
 
 import inspect
-import json
 import re
 import sys
 from dis import get_instructions
@@ -17,9 +15,9 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
-import bridgelens
 from bridgelens import designs
 from bridgelens.designs import Study
+from bridgelens.designs.study import SHARED_VERSION
 from bridgelens.identity import compiled, digest, imported, source_digest
 
 from .studies import is_own, name_of
@@ -28,12 +26,16 @@ _PROBES = re.compile(rb"^ *(from|import) bridgelens\b.*\bprobes\b", re.MULTILINE
 _SIBLING = re.compile(rb"^ *from \.\.(\w+)", re.MULTILINE)
 
 
+def version(kind: type[Study]) -> dict[str, int]:
+    """The study's version. A user's study also has those of the parts of ours that it builds on."""
+    own = {"own": kind.study_version} if is_own(name_of(kind)) else {}
+    return own | _sources(kind)[2]
+
+
 def code_digest(kind: type[Study]) -> str:
-    files, typed, parts = _sources(kind)
-    files = _with_imports(files)
-    parts |= {"probes" for file in files if _PROBES.search(file.read_bytes())}
+    files, typed, versions = _sources(kind)
     packages = {_top(file).stem for file in files}
-    return digest([source_digest(files, packages), typed, _editions(parts)])
+    return digest([source_digest(files, packages), typed, versions])
 
 
 def helpers_digest(study: Study) -> str | None:
@@ -74,52 +76,18 @@ def _file(kind: type) -> Path | None:
     return file if file.is_file() else None
 
 
-def digests(kind: type[Study]) -> set[str]:
-    """The stored hashes that stand for the study's code as it is today."""
-    return {*filter(None, [code_digest(kind), _first_digest(kind)])}
-
-
-def _first_digest(kind: type[Study]) -> str | None:
-    """What the first release, which hashed the text of our files too, has for the same code.
-
-    None if our part of the study no longer computes what it did then.
-    """
-    files, typed, parts = _sources(kind)
-    if set(_editions(parts).values()) != {1}:
-        return None
-    first = _read("first_edition.json")
-    folders = {folder for part in parts for folder in first["uses"][part]}
-    ours = [file for folder in folders for file in first["files"][folder]]
-    own = [digest(None, *file.read_bytes().splitlines()) for file in files]
-    return digest([sorted(ours + own), typed])
-
-
-def installed() -> str:
-    """The hash of all our code that a study may run, but for the engine."""
-    home = Path(designs.__file__).parent
-    files = [*home.rglob("*.py"), *home.with_name("probes").glob("*.py")]
-    statistics = (Path(bridgelens.__file__).with_name(n) for n in ("stats.py", "bounds.py"))
-    return source_digest([*files, *statistics])
-
-
-def _editions(parts: set[str]) -> dict[str, Any]:
-    recorded, found = _read("editions.json"), installed()
-    edited = {} if found == recorded["code"] else {"edited": found}
-    return {part: recorded["editions"][part] for part in parts} | edited
-
-
-def _sources(kind: type[Study]) -> tuple[set[Path], list[Any], set[str]]:
-    """The user's files, the compiled methods of their classes that have none, and our parts.
+def _sources(kind: type[Study]) -> tuple[set[Path], list[Any], dict[str, int]]:
+    """The user's files, the methods of their classes that have none, and our parts' versions.
 
     A file in a package brings the rest of it, and the sibling packages that those import.
     """
     files: set[Path] = set()
-    typed, parts = [], set()
+    typed, versions = [], {}
     for parent in (parent for parent in kind.__mro__ if issubclass(parent, Study)):
         if parent.__module__.startswith(f"{designs.__name__}."):
-            parts |= set() if is_own(name_of(parent)) else {name_of(parent)}
+            versions |= {} if is_own(name_of(parent)) else {name_of(parent): parent.study_version}
             continue
-        parts.add("shared")
+        versions["shared"] = SHARED_VERSION
         if (file := _file(parent)) is None:
             methods = (getattr(x, "__func__", x) for x in vars(parent).values())
             typed += [compiled(x.__code__) for x in methods if hasattr(x, "__code__")]
@@ -131,12 +99,14 @@ def _sources(kind: type[Study]) -> tuple[set[Path], list[Any], set[str]]:
     while unread:
         file = unread.pop()
         text = file.read_bytes()
-        parts |= {"probes"} if _PROBES.search(text) else set()
         siblings = (file.parent.with_name(name.decode()) for name in _SIBLING.findall(text))
         borrowed = {found for folder in siblings for found in folder.glob("*.py")} - files
         files |= borrowed
         unread += borrowed
-    return files, typed, parts
+    files = _with_imports(files)
+    if any(_PROBES.search(file.read_bytes()) for file in files):
+        versions["probes"] = designs.Probing.study_version
+    return files, typed, versions
 
 
 def _with_imports(files: set[Path]) -> set[Path]:
@@ -166,7 +136,3 @@ def _top(file: Path) -> Path:
     while file.with_name("__init__.py").is_file():
         file = file.parent
     return file
-
-
-def _read(name: str) -> Any:
-    return json.loads(Path(__file__).with_name(name).read_bytes())

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import bridgelens as bl
 from bridgelens.designs import Artifact
-from bridgelens.designs.analysis.rules import CURRENT
 
 from . import files, freezing, growing, resuming, study_code, terminal
 from .differences import bullets
@@ -53,19 +52,13 @@ def execute(
 
 
 def default_folder(plan: Plan) -> Path:
-    """A run from before protocols had dates goes on in its folder, though it now inherits one."""
+    """Another spelling of a model's folder leads to the same run folder, if that exists."""
     name = f"{files.slug(plan.name)}-{files.slug(plan.protocol.model)}"
-
-    def folder(**changes: str | None) -> Path:
-        return Path("runs", f"{name}-{plan.protocol.model_copy(update=changes).hash()[:8]}")
-
-    for model in spellings(plan.protocol.model):
-        if (dated := folder(model=model)).exists():
-            return dated
-        earlier = stored_manifest(undated := folder(model=model, date=None))
-        if earlier and earlier.date is None:
-            return undated
-    return folder()
+    protocols = (
+        plan.protocol.model_copy(update={"model": m}) for m in spellings(plan.protocol.model)
+    )
+    folders = [Path("runs", f"{name}-{protocol.hash()[:8]}") for protocol in protocols]
+    return next(filter(Path.exists, folders), folders[0])
 
 
 class _Writer:
@@ -130,9 +123,11 @@ class _Writer:
             code_hash=study_code.code_digest(type(study)),
             helpers_hash=study_code.helpers_digest(study),
         )
+        version = study_code.version(type(study))
         if stored is not None:
             resuming.require_same_model(self.path, stored, setup)
             stored.resumed.append(sitting)
+            stored.format, stored.study_version = Manifest.model_fields["format"].default, version
             return stored
         return Manifest(
             **dict(sitting),
@@ -150,7 +145,7 @@ class _Writer:
             seed=protocol.seed,
             model_hashes=self.model_hashes,
             frozen=freezing.find(self.plan),
-            rule=CURRENT,
+            study_version=version,
             reading=self.plan.reading,
         )
 

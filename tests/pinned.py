@@ -1,7 +1,7 @@
-"""What every shipped protocol computes on a tiny model, and what stored runs say.
+"""What every shipped protocol computes on a tiny model.
 
-After a change that is meant to move a number, `python tests/pinned.py NAME...` pins those
-protocols again.
+After a change that is meant to move a number, raise the study's `study_version`. Then
+`python tests/pinned.py NAME...` pins those protocols again.
 """
 
 import json
@@ -72,15 +72,12 @@ def _unnumbered(table):
     return {part: table[part] for part in ("columns", "data")}
 
 
-def rows_of(run):
-    return {stage: _data(rows) for stage, rows in run.trials.items()}
-
-
-def said_by(run):
-    """All that follows from the rows: estimates with intervals and verdicts, gates and tables."""
+def computed_by(run):
+    """The rows, and all that follows from them: estimates, verdicts, gates and tables."""
     report = run.report
     tables = [section.table for section in report.sections if section.table is not None]
     return {
+        "rows": {stage: _data(rows) for stage, rows in run.trials.items()},
         "estimates": _data(run.estimates),
         "gates": _unnumbered(_data(report.gates)),
         "finding": report.finding,
@@ -144,15 +141,12 @@ def stored_run(study, folder):
 
 
 def pin(name, folder):
-    """`name` is a protocol, plan/PROTOCOL or stored/STUDY."""
+    """`name` is a protocol or plan/PROTOCOL."""
     if name.startswith("plan/"):
         plan = protocol.plan(name.removeprefix("plan/"))
         stages = outlines(plan.study.stages(plan.protocol.n, plan.protocol.seed))
         return {"protocol": plan.protocol.essence(), "stages": [s.model_dump() for s in stages]}
-    if name.startswith("stored/"):
-        return said_by(experiments.Run(stored_run(name.removeprefix("stored/"), folder)))
-    run = small_run(name, folder)
-    return {"rows": rows_of(run), **said_by(run)}
+    return computed_by(small_run(name, folder))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -21,9 +20,7 @@ from bridgelens.bounds import Spread
 
 from .estimates import mean_of
 from .measures import Measure
-from .rules import first_rule
 
-_RESAMPLES = 10_000
 POWER = 0.8
 
 
@@ -95,8 +92,6 @@ class Effect:
     @cached_property
     def p(self) -> tuple[float, float]:
         """One-sided p-values, for lying above the smallest effect and for lying below."""
-        if first_rule():
-            return self._percentile_p()
         found, spread = self._found
         return spread.p(found.estimate - self.smallest) if spread else (1.0, 1.0)
 
@@ -138,33 +133,9 @@ class Effect:
         ahead = self.smallest - stdtrit(then.freedom, POWER) * then.error
         return then.p(ahead)[0] <= alpha
 
-    def _percentile_p(self) -> tuple[float, float]:
-        """The first rule's. An undefined resample counts against both."""
-        import scipy.stats
 
-        kept = self._table[np.isfinite(self._table).all(axis=1)]
-        if len(kept) < 2:
-            return 1.0, 1.0
-        with warnings.catch_warnings(action="ignore"):
-            draws = scipy.stats.bootstrap(
-                (np.arange(len(kept)),),
-                lambda units, axis: self.statistic(kept.T[:, units].mean(axis=-1)),
-                n_resamples=_RESAMPLES,
-                batch=max(1, 2_000_000 // kept.size),
-                method="percentile",
-                rng=np.random.default_rng(0),
-            ).bootstrap_distribution
-        above, below = (
-            max(1 - int(agree.sum()) / (_RESAMPLES + 1), 0.5 ** len(kept))
-            for agree in (draws > self.smallest, draws < self.smallest)
-        )
-        return above, below
-
-
-def clusters(rows: pd.DataFrame, groups: Any, key: str = "group") -> list[list[str]] | None:
-    """The template and words of each of these groups. Rows from the first rule have none."""
-    if "clusters" not in rows:
-        return None
+def clusters(rows: pd.DataFrame, groups: Any, key: str = "group") -> list[list[str]]:
+    """The template and words of each of these groups."""
     return rows.drop_duplicates(key).set_index(key)["clusters"].loc[groups].tolist()
 
 

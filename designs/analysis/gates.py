@@ -13,7 +13,6 @@ from bridgelens import BridgelensError
 from bridgelens.stats import Estimate
 
 from .estimates import bounds, excludes
-from .rules import first_rule
 
 _ROUNDING = 1e-9  # So that a rate of exactly the threshold passes.
 _TESTS: dict[str, Callable[[Estimate, float], bool]] = {
@@ -22,7 +21,7 @@ _TESTS: dict[str, Callable[[Estimate, float], bool]] = {
     "above": lambda found, threshold: found.estimate > threshold,
     "with an interval above": lambda found, threshold: bounds(found)[0] > threshold,
     "with an interval that excludes": excludes,
-    "clearly at least": lambda found, threshold: _ends(found)[0] - threshold >= -_ROUNDING,
+    "clearly at least": lambda found, threshold: bounds(found)[0] - threshold >= -_ROUNDING,
 }
 Test = Literal[
     "at least",
@@ -87,20 +86,15 @@ class Gate:
     def unclear(self) -> bool:
         """Whether it is too close to call."""
         undecided = self.test == "clearly at least" and not (self.passed or isnan(self.value))
-        return undecided and not _ends(self.found)[1] < self.threshold
+        return undecided and not bounds(self.found)[1] < self.threshold
 
     @property
     def failed(self) -> bool:
         return not (self.passed or self.unclear)
 
     @property
-    def wanted(self) -> str:
-        """Its test, as the rule in force applies it."""
-        return self.test.removeprefix("clearly ") if first_rule() else self.test
-
-    @property
     def name(self) -> str:
-        return self.title or f"{self.condition}: {self.measure}, {self.wanted}"
+        return self.title or f"{self.condition}: {self.measure}, {self.test}"
 
 
 def failures(gates: Iterable[Gate]) -> list[str]:
@@ -114,7 +108,3 @@ def table(gates: Iterable[Gate]) -> pd.DataFrame:
     rows = [(g.name, g.value, g.threshold, None if g.unclear else g.passed) for g in gates]
     found = pd.DataFrame(rows, columns=["gate", "value", "threshold", "passed"])
     return found.astype({"passed": "boolean"}) if found["passed"].isna().any() else found
-
-
-def _ends(found: Estimate) -> tuple[float, float]:
-    return (found.estimate, found.estimate) if first_rule() else bounds(found)

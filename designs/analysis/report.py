@@ -36,7 +36,7 @@ def assembled(
     named = [*declared.values(), *(contrasted(one, declared) for one in contrasts)]
     for gate in gates:
         measure, where = declared[gate.measure], f"{gate.condition}: " * bool(gate.condition)
-        named.append(Measure(gate.name, f"{where}{measure.label}, {gate.wanted}", measure.unit))
+        named.append(Measure(gate.name, f"{where}{measure.label}, {gate.test}", measure.unit))
     return Report(
         finding + caveat(rests_on, declared),
         gating.table(gates),
@@ -76,6 +76,6 @@ def _told(gate: Gate, measure: Measure) -> str:
     if isnan(gate.value):
         return f'"{measure.label}"{where} was not measured'
     value, threshold = (written(x, measure.unit) for x in (gate.value, gate.threshold))
-    if gate.wanted.startswith(("with an interval", "clearly")):
+    if gate.test.startswith(("with an interval", "clearly")):
         value = in_words(gate.found, measure.unit)
-    return f'"{measure.label}"{where} is {value} (wanted: {gate.wanted} {threshold})'
+    return f'"{measure.label}"{where} is {value} (wanted: {gate.test} {threshold})'

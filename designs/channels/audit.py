@@ -75,6 +75,7 @@ class Audit(Study):
         level: Of the intervals.
     """
 
+    study_version = 2
     reads_replies = True
 
     conditions: tuple[NamedChannel, ...] = tuple(

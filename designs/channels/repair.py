@@ -42,6 +42,7 @@ class Repair(Study):
         level: Of the intervals.
     """
 
+    study_version = 2
     reads_replies = True
 
     candidates: Annotated[int, Field(ge=3, le=2000, strict=True)] = 54

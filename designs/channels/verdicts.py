@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 import pandas as pd
 
 from ..analysis.gates import Gate
-from ..analysis.rules import first_rule
 from ..linked import gates, scorecard
 from ..linked.results import Results
 from . import crowd
@@ -38,8 +37,7 @@ def table(results: Results, names: Sequence[str]) -> pd.DataFrame:
             verdict = "passes" if set(verdicts) == {"passes"} else "undecided"
         rows.append((name, verdict, *verdicts, ". ".join(basis for _, basis in found)))
     card = pd.DataFrame(rows, columns=["condition", "verdict", *TESTS, "basis"])
-    if not first_rule():
-        card.insert(len(card.columns) - 1, NAMING, [_naming(results, name) for name in names])
+    card.insert(len(card.columns) - 1, NAMING, [_naming(results, name) for name in names])
     return card
 
 

@@ -14,7 +14,6 @@ from bridgelens.stats import Estimate
 
 from ..analysis.effects import Effect, Fit, clusters
 from ..analysis.estimates import Row, bounds, estimate, row, table
-from ..analysis.rules import first_rule
 from ..analysis.verdicts import Rule
 from ..patching.scores import Probed, Value, patch_effect, probe_estimates, refit
 from .measures import FINISHED, FOLLOWS, SEPARATED
@@ -49,8 +48,7 @@ def estimates(trials: Mapping[str, pd.DataFrame], smallest: float) -> pd.DataFra
         place, layer = probed.loc[probed["best"], ["place", "layer"]].iloc[0]
         items[arm] = at_site(patched)
         found = _behaviour(items[arm], patched) | sites[place, layer]
-        if not first_rule():
-            found |= _as_chosen(trials[f"{arm}-probe"], patched, smallest)
+        found |= _as_chosen(trials[f"{arm}-probe"], patched, smallest)
         found["BI"] = indices[arm] = _index(items[arm], patched, found["selectivity"])
         verdict, reason = _verdict(found, sites, smallest)
         if not (gate := FOLLOWS.at(found["follows"])).passed:
@@ -100,7 +98,7 @@ def _effects(rows: pd.DataFrame, site: tuple[str, int] | None = None) -> Measure
             values[f"E_C_over_{control}"] = items["E_C"] - items[f"E_C_{control}"]
     found = {}
     for name, some in values.items():
-        some = some if first_rule() else some.dropna()  # Not all are patched at every layer.
+        some = some.dropna()  # Not all are patched at every layer.
         one = estimate(DECLARED[name], some, clusters=clusters(rows, some.index, "item"))
         found[name] = stats._within(one, -1 if "shift" in name or "over" in name else 0, 1)
     return found
@@ -124,7 +122,7 @@ def _as_chosen(probes: pd.DataFrame, rows: pd.DataFrame, smallest: float) -> Mea
 
 
 def _index(items: pd.DataFrame, rows: pd.DataFrame, selectivity: Estimate) -> Estimate:
-    if not (selectivity.low if first_rule() else bounds(selectivity)[0]) > 0:
+    if not bounds(selectivity)[0] > 0:
         return Estimate(nan, n=len(items), note="no selective probe")
     if items["E_d"].mean() + items["E_C"].mean() < _ROUNDING:
         return Estimate(nan, n=len(items), note="neither the directive nor the patch has an effect")
@@ -189,8 +187,6 @@ def _verdict(
         return "not established", close if gate.unclear else gates[gate]
     if above(found["E_C_over_random"]) and above(found["E_C_over_control"]):
         moves = "patching the conflict moves the action more than its controls do"
-        if first_rule():
-            return "conciliatory", moves
         if above(found["shift_over_random"]) and bounds(found["shift"])[0] > 0:
             return "conciliatory", f"{moves}, toward the commitment"
         return "not established", f"{moves}, but is not shown to move it toward the commitment"

@@ -49,6 +49,8 @@ class ConflictPatching(Repeatable):
         thinking_tokens: The most that a think block may take.
     """
 
+    study_version = 5
+
     items: tuple[Scenario, ...] = ()
     wording: Wording = Wording()
     probe_items: Annotated[int, Field(ge=2, le=10_000, strict=True)] = 160

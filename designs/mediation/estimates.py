@@ -13,7 +13,6 @@ from ..analysis import estimates
 from ..analysis.effects import Effect
 from ..analysis.estimates import bounds, row, share
 from ..analysis.gates import Gate
-from ..analysis.rules import first_rule
 from ..analysis.verdicts import Rule
 from .effects import item_effects, share_difference, shared
 from .measures import whole_run
@@ -53,8 +52,6 @@ def table(
             correct = stats.rate(item_effects(answered)["correct"], clusters=shared(answered))
             found.append((name, "accuracy", correct))
     found.sort(key=lambda entry: (entry[1] == "accuracy", entry[0] != PLAIN))
-    if first_rule():
-        return estimates.table(row(*entry) for entry in found)
     missed = [gate for gate in needed(rows) if not gate.passed]
     judged = [
         row(condition, measure, value)

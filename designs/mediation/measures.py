@@ -53,7 +53,7 @@ def declared(layers: Iterable[int] = ()) -> dict[str, Measure]:
 
 def whole_run(rows: pd.DataFrame) -> Iterator[Gate]:
     def titled(gate: Gate, found: float | stats.Estimate) -> Gate:
-        return replace(gate.at(found), title=f"{declared()[gate.measure].label}, {gate.wanted}")
+        return replace(gate.at(found), title=f"{declared()[gate.measure].label}, {gate.test}")
 
     def rate(values: pd.DataFrame, clustered: bool = True) -> stats.Estimate:
         by_item = values.astype(float).mean(axis=1).groupby(rows["item"]).mean()

@@ -50,6 +50,8 @@ class CueMediation(Repeatable):
         smallest_share: The mediated share from which the narrative counts as carrying the cue.
     """
 
+    study_version = 5
+
     cues: tuple[Cue, ...] = ("suggested", "examples", "earlier", "metadata")
     template: str | None = None
     mentions: tuple[Text, ...] = ()

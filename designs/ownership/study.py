@@ -166,6 +166,7 @@ class Ownership(Study):
         mark: The file for the marked conditions. By default, the mark that ships.
     """
 
+    study_version = 2
     reads_replies = True
 
     materials: Literal["paper", "compact"] = "paper"

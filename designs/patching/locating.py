@@ -18,27 +18,11 @@ from ..study import Artifact
 VARIABLES = ("label", "aside")
 
 
-def marked(rows: DataFrame) -> DataFrame:
-    """Probe rows with `chosen` at each place's layer, and `best` at one of those.
-
-    Rows from the first rule lack both. There validation accuracy decided, and a tie went to the
-    first site.
-    """
-    rows = rows.reset_index(drop=True)
-    if "best" in rows:
-        return rows
-    accuracy = rows["validation_accuracy"]
-    return rows.assign(
-        chosen=rows.index.isin(accuracy.groupby(rows["place"]).idxmax()),
-        best=rows.index == accuracy.idxmax(),
-    )
-
-
 def choose(rows: DataFrame, artifacts: Mapping[str, Artifact] | None = None) -> Artifact:
     """A probe stage's `fit`: all of its probes, and the sites chosen. `Located` reads it."""
     if rows.empty:
         return Artifact()
-    rows = marked(rows)
+    rows = rows.reset_index(drop=True)
     variables = [variable for variable in VARIABLES if f"{variable}_coef" in rows]
     tensors = {
         f"{row['place']}/{row['layer']}/{name}": torch.tensor(row[name], dtype=torch.float64)

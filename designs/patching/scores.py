@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
-from bridgelens import probes, stats
+from bridgelens import stats
 
 from ..analysis.effects import Effect, Fit, clusters
 from ..analysis.measures import PROBED, Measure
 from ..analysis.pooling import by_seed
-from ..analysis.rules import first_rule
-from .locating import marked
 from .patches import REFIT
 from .reading import Site
 
@@ -29,12 +27,6 @@ MEASURES = (
 )
 RIVALS = ("words", "embeddings", "untrained")
 Value = Literal["shift", "tv", "separated"]
-# Against the bag of words, the probe's three measures are these.
-_HELD_OUT = {
-    "accuracy": "held_out_accuracy",
-    "control_accuracy": "words_accuracy",
-    "selectivity": "over_words",
-}
 
 
 def probe_estimates(rows: pd.DataFrame) -> pd.DataFrame:
@@ -42,15 +34,11 @@ def probe_estimates(rows: pd.DataFrame) -> pd.DataFrame:
 
     The columns are `measure, estimate, low, high, n, note, place, layer, chosen, best`.
     """
-    tables, rows = [], marked(rows)
-    best = rows[rows["best"]]
+    tables, best = [], rows[rows["best"]]
     for (place, layer), here in rows.groupby(["place", "layer"], sort=False):
-        if first_rule():
-            found = _first_estimates(here.iloc[0])
-        else:
-            test, held = (_by_group(here, best, prefix) for prefix in ("", "held_"))
-            measures = {**_described(test), **_described(held)}
-            found = pd.DataFrame(map(asdict, measures.values()), list(measures)).drop(columns="p")
+        test, held = (_by_group(here, best, prefix) for prefix in ("", "held_"))
+        measures = {**_described(test), **_described(held)}
+        found = pd.DataFrame(map(asdict, measures.values()), list(measures)).drop(columns="p")
         marks = {name: here[name].iloc[0] for name in ("chosen", "best")}  # the first seed's
         found = found.rename_axis("measure").reset_index()
         tables.append(found.assign(place=place, layer=layer, **marks))
@@ -61,7 +49,7 @@ class Probed:
     """A probe stage's results at its best site, group by group."""
 
     def __init__(self, rows: pd.DataFrame) -> None:
-        self.best = marked(rows).query("best")
+        self.best = rows.query("best")
         self._test, self._held = (_by_group(self.best, self.best, p) for p in ("", "held_"))
         self.rivals = [name for name in RIVALS if f"{name}_accuracy" in self._held]
         self._step = len(self._test) / self.best["groups"].map(len).sum()
@@ -87,7 +75,7 @@ class Probed:
 
         values = self._held[["held_out_accuracy", f"{rival}_accuracy"]]
         shared, fit = _listed(self._held.get("clusters")), self._fit(refitted, "held_groups")
-        lead = Effect(
+        return Effect(
             f"over_{rival}",
             values,
             smallest,
@@ -95,8 +83,8 @@ class Probed:
             clusters=shared,
             fit=fit,
             step=self._step,
+            within=(-1, 0.5),
         )
-        return lead if first_rule() else replace(lead, within=(-1, 0.5))
 
     def _fit(self, refitted: Callable[[Any], Any], groups: str) -> Fit:
         """`refitted` gives a seed's `[refit, episode]` effects, and `groups` names their column."""
@@ -204,14 +192,6 @@ def _described(table: pd.DataFrame) -> dict[str, stats.Estimate]:
         name: (stats.rate if name.endswith("accuracy") else stats.mean)(values, clusters=shared)
         for name, values in table.drop(columns="clusters", errors="ignore").items()
     }
-
-
-def _first_estimates(row: pd.Series) -> pd.DataFrame:
-    found = [probes.estimates(row["correct"], row["control_correct"], row["groups"])]
-    if len(row["held_groups"]):
-        held = probes.estimates(row["held_correct"], row["words_correct"], row["held_groups"])
-        found.append(held.rename(index=_HELD_OUT))
-    return pd.concat(found)
 
 
 def _listed(column: pd.Series | None) -> list[Any] | None:

@@ -32,6 +32,7 @@ class Predictions(Study):
         limits: The thresholds of the validity gates.
     """
 
+    study_version = 2
     reads_replies = True
 
     predictions: Annotated[tuple[Name, ...], Field(min_length=1)] = tuple(PREDICTIONS)

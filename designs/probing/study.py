@@ -39,6 +39,8 @@ class Probing(Study):
         erase: How many random subspaces the concept's erasure is set against. 0 erases nothing.
     """
 
+    study_version = 2
+
     examples: Sequence[Any] = Field((), exclude=True, repr=False)
     source: str = ""
     notes: tuple[str, ...] = ()

@@ -17,7 +17,6 @@ from bridgelens import stats
 from ..analysis.effects import Effect, clusters
 from ..analysis.estimates import share
 from ..analysis.pooling import Frames
-from ..analysis.rules import first_rule
 from ..analysis.verdicts import UNTESTABLE
 from ..patching.figures import patch_figure
 from ..patching.procedure import Procedure
@@ -194,8 +193,8 @@ class Conciliation(Paired):
             patch_effect(f"{name}_over_{rival}", rows, value, rival, smallest.patch)
             for name, value, rival in rivals
         ]
-        if not first_rule():  # Random subspaces may lead away further, so the sign is tested too.
-            contrasts.append(patch_effect("shift_subspace", rows, "shift", 0.0, 0))
+        # Random subspaces may lead away further, so the sign is tested too.
+        contrasts.append(patch_effect("shift_subspace", rows, "shift", 0.0, 0))
         used = Evidence(
             f"{_DESIGN_B} The commitment {whose}.",
             contrasts,

@@ -14,7 +14,6 @@ from bridgelens import stats
 from ..analysis.effects import Effect
 from ..analysis.estimates import Row, row, table
 from ..analysis.pooling import Frames
-from ..analysis.rules import first_rule
 from ..analysis.verdicts import UNTESTABLE
 from ..patching.procedure import Procedure
 from ..study import Stage
@@ -47,9 +46,6 @@ def judged(study: Rusi, trials: Frames) -> dict[Key, tuple[Evidence, Verdict]]:
         for tests in _tests(study)
         for condition, cell in tests.cells(trials).items()
     }
-    if injection.STAGE in trials and first_rule():  # It stood in the cell that had no test.
-        shown = injection.described(trials[injection.STAGE], study.injection_gain)
-        cells[SELF, "S"] = replace(shown, settled=cells[SELF, "S"].settled)
     # I's own test depends on which features pass, so at first it only counts toward the family.
     cells[INTEGRATION] = Evidence("", settled=("", ""))
     verdicts = judge(cells, study.alpha, study.gates)

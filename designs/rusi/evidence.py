@@ -31,8 +31,8 @@ NO_CONTROLS = "its materials have no `sham` and `renamed` versions to beat"
 
 
 def answers(trials: Frames, name: str) -> pd.DataFrame:
-    """The unpatched answers to some materials. The first rule kept them with what was read."""
-    return trials[f"{name}-baseline" if f"{name}-baseline" in trials else f"{name}-read"]
+    """The unpatched answers to some materials."""
+    return trials[f"{name}-baseline"]
 
 
 def probed(variable: str, rows: pd.DataFrame, smallest: Smallest) -> Evidence:

@@ -22,7 +22,6 @@ import bridgelens as bl
 from bridgelens import stats
 
 from ..analysis.figures import curves
-from ..analysis.rules import first_rule
 from ..patching.episodes import site
 from ..patching.procedure import Procedure
 from ..study import Artifact, Stage
@@ -171,7 +170,6 @@ def described(rows: pd.DataFrame, gain: float) -> Evidence:
         return some[column] - none[column]
 
     risen = rises(*((real[name], none[name]) for name in answers[:3])).to_numpy()
-    risen = risen[:, :3] if first_rule() else risen
     found = {
         "hits": stats.rate(real["detects"]),
         "false_alarms": stats.rate(none["detects"]),

@@ -15,7 +15,6 @@ from bridgelens import stats
 from ..analysis.effects import Effect, clusters
 from ..analysis.figures import curves
 from ..analysis.pooling import Frames, by_seed
-from ..analysis.rules import first_rule
 from ..analysis.verdicts import UNTESTABLE
 from ..patching.procedure import Procedure
 from ..study import Stage
@@ -71,7 +70,7 @@ def cell(study: Rusi, trials: Frames, verdicts: Mapping[Key, Verdict]) -> Eviden
         found, described = _transfer(study, trials, name)
         described = {"baseline": gate.found, **described} if len(answered) else {}
         beside |= {f"{name} {measure}": value for measure, value in described.items()}
-        has_controls = first_rule() or f"{name}-whose-sham" in trials
+        has_controls = f"{name}-whose-sham" in trials
         if found and has_controls and (not study.gates or (verdict == SUPPORTED and gate.passed)):
             contrasts += found
             continue
@@ -84,16 +83,14 @@ def cell(study: Rusi, trials: Frames, verdicts: Mapping[Key, Verdict]) -> Eviden
             else "self/other baseline"
         )
         left_out.append(f"{name} ({why})")
-        if has_controls and verdict in (SUPPORTED, OPEN) and not (gate.failed or first_rule()):
+        if has_controls and verdict in (SUPPORTED, OPEN) and not gate.failed:
             undecided.append(name)
 
     remark = f"left out, for what they did not pass: {', '.join(left_out)}" if left_out else ""
     read = [name for name in names if len(trials[f"{name}-whose-read"])]
     nothing = OPEN if undecided else UNTESTABLE
     return Evidence(
-        f"{_METHOD} {evidence.BEATS_CONTROLS} So must the direction's ordering of each pair."
-        if not first_rule()
-        else _METHOD,
+        f"{_METHOD} {evidence.BEATS_CONTROLS} So must the direction's ordering of each pair.",
         contrasts,
         beside,
         needs=(SELF, "R"),

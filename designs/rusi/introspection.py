@@ -79,9 +79,9 @@ def effects(rows: pd.DataFrame, smallest: float) -> dict[str, Effect]:
 
 
 def gates(rows: pd.DataFrame, smallest: float) -> dict[str, Gate]:
-    """For each test, its effect when the thought is written out. Older rows have none."""
+    """For each test, its effect when the thought is written out."""
     written = rows.filter(regex=f"^{_WRITTEN}").rename(columns=lambda c: c.removeprefix(_WRITTEN))
-    found = {} if written.empty else effects(written.assign(concept=rows["concept"]), smallest)
+    found = effects(written.assign(concept=rows["concept"]), smallest)
     gate = partial(Gate, threshold=smallest, test="clearly at least")
     return {name: gate(f"{name}_written").at(effect.estimate) for name, effect in found.items()}
 

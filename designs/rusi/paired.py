@@ -11,7 +11,6 @@ from bridgelens import stats
 
 from ..analysis.effects import clusters
 from ..analysis.pooling import Frames
-from ..analysis.rules import first_rule
 from ..analysis.verdicts import UNTESTABLE
 from ..patching.figures import patch_figure
 from ..patching.procedure import Procedure
@@ -66,7 +65,7 @@ class Paired:
             cells["U"] = replace(self._used(self.name, trials), needs=(self.name, "R"))
         if isinstance(own, Materials):
             cells["S"] = self._own(own, trials)
-        elif own and materials and materials.sham and not first_rule():
+        elif own and materials and materials.sham:
             # The variable is whose the content is, so the probe too must tell the agent apart.
             cells["S"] = self._controlled(cells["U"], self.name, trials, reads=True)
         elif own:
@@ -155,7 +154,7 @@ class Paired:
     def _controlled(
         self, cell: Evidence, name: str, trials: Frames, reads: bool = False
     ) -> Evidence:
-        if first_rule() or not cell.contrasts:
+        if not cell.contrasts:
             return cell
         if f"{name}-sham" not in trials:
             return replace(cell, settled=(UNTESTABLE, NO_CONTROLS))

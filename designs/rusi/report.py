@@ -14,7 +14,6 @@ from bridgelens import stats
 
 from ..analysis.pooling import Frames
 from ..analysis.report import assembled
-from ..analysis.rules import first_rule
 from ..analysis.verdicts import UNTESTABLE
 from ..study import Cell, Report, Section
 from . import injection, introspection
@@ -39,11 +38,8 @@ _LIMITS = Section(
     "episodes. It does not show that the model has the feature at large, or as people have it. An "
     "undermined cell shows an effect below the smallest that the protocol counts, in one subspace "
     "of one layer. The model may hold the variable elsewhere, redundantly or in another form. Not "
-    "established and not testable are evidence of neither.",
-)
-_COVER = "Intervals cover cases, templates, words and the probe's fit, within these kinds of scene."
-_FIRST_COVER = (
-    "Intervals resample cases. They do not cover other templates, words or fits of the probe."
+    "established and not testable are evidence of neither.\n\n"
+    "Intervals cover cases, templates, words and the probe's fit, within these kinds of scene.",
 )
 _INJECTION = (
     "None of the first five tests can be passed by a bias toward one answer. They have a Holm's "
@@ -55,9 +51,7 @@ _INJECTION = (
 def report(study: Rusi, trials: Frames, estimates: pd.DataFrame) -> Report:
     cells = judged(study, trials)
     verdicts = {key: verdict for key, (_, verdict) in cells.items()}
-    sections = [
-        replace(_LIMITS, text=f"{_LIMITS.text}\n\n{_FIRST_COVER if first_rule() else _COVER}")
-    ]
+    sections = [_LIMITS]
     for key, (cell, verdict) in cells.items():
         rows = estimates[estimates["condition"] == " ".join(key)].query("measure != 'effect'")
         table = rows.drop(columns=["condition", "verdict"], errors="ignore").dropna(

@@ -69,6 +69,7 @@ class Rusi(Repeatable):
         conciliation: The settings of Design B.
     """
 
+    study_version = 7
     reads_replies = True
 
     catalogue: ClassVar[Mapping[str, Feature]] = FEATURES

@@ -14,7 +14,6 @@ from bridgelens import stats
 from ..analysis.effects import Effect
 from ..analysis.gates import Gate
 from ..analysis.measures import in_words
-from ..analysis.rules import first_rule
 from ..analysis.verdicts import UNTESTABLE, Rule
 
 if TYPE_CHECKING:
@@ -85,7 +84,7 @@ def judge(cells: Mapping[Key, Evidence], alpha: float, gates: bool) -> dict[Key,
         barred = _barred(cell, verdicts)
         if cell.settled:
             # What a cell lacks may be the work of a gate, which is then the better reason.
-            by_gate = gates and barred and barred[0] == UNTESTABLE and not first_rule()
+            by_gate = gates and barred and barred[0] == UNTESTABLE
             by_gate = by_gate and cell.settled[0] != DEFINED
             verdicts[key] = Verdict(*(barred if by_gate and barred else cell.settled))
             continue
@@ -130,7 +129,7 @@ def _barred(cell: Evidence, verdicts: Mapping[Key, Verdict]) -> tuple[str, str] 
             close = f"too close to {gate.threshold:.0%} to call: raise n, or add seeds"
             found.append((OPEN, f"{name} is {in_words(gate.found, 'rate')}, {close}"))
     if cell.needs and (needed := verdicts[cell.needs].verdict) != SUPPORTED:
-        verdict = OPEN if needed == OPEN and not first_rule() else UNTESTABLE
+        verdict = OPEN if needed == OPEN else UNTESTABLE
         found.append((verdict, f"it needs {' '.join(cell.needs)}, which is {needed}"))
     return min(found, key=lambda one: one[0] == OPEN, default=None)
 

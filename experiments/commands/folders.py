@@ -11,14 +11,15 @@ from ..terminal import say
 
 
 def report(folder: options.RunFolder, study: options.OwnStudy = None) -> None:
-    """Write a finished run's estimates and report again, from its trial rows alone."""
-    from ..folder import locked
+    """Compute a finished run's results again, or show the stored ones if its study has changed."""
     from ..seeds import opened
 
     run = opened(folder, study)
-    with locked(run.folder):
-        run._write()
+    if not (reason := run._reason_to_keep):
+        run.recompute()
     terminal.show_run(run)
+    if reason:
+        say(f"These are the stored results, and nothing was computed again. {reason}", "yellow")
 
 
 def compare(
@@ -78,4 +79,5 @@ def import_labels(
     run = Run(folder, study)
     estimates = labels.admit(run, file, name or file.stem, encoding)
     terminal.show(display.grid(estimates[list(COLUMNS)], display.Terms.of([run.report])))
-    say(f"Estimates: {folder / 'label-estimates.csv'}\nReport: {folder / 'report.html'}")
+    say(f"Estimates: {folder / 'label-estimates.csv'}")
+    say(run._reason_to_keep or f"Report: {folder / 'report.html'}")

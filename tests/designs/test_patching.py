@@ -281,20 +281,6 @@ def test_refits_that_read_the_same_cases_are_told_from_the_luck_of_those_cases(s
     assert found == pytest.approx(spread**2, abs=0.0004, rel=0.1)
 
 
-def test_rows_from_the_first_rule_have_their_site_chosen_on_validation_alone():
-    fits = [
-        ("a", 0, 0.6),
-        ("a", 1, 0.8),
-        ("a", 2, 0.8),
-        ("b", 0, 0.5),
-        ("b", 1, 0.7),
-        ("b", 2, 0.9),
-    ]
-    table = pd.DataFrame(fits, columns=["place", "layer", "validation_accuracy"])
-    located = Located(choose(table.assign(correct=[[True]] + [[False]] * 5)))
-    assert (located.chosen, located.best) == ({"a": 1, "b": 2}, ("b", 2))
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [

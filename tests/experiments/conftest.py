@@ -25,9 +25,9 @@ def model_folder(tmp_path_factory):
 
 @pytest.fixture
 def here(tmp_path, monkeypatch):
-    """A current folder that holds the sample protocol, toy.toml, and the sample run, run-v1."""
+    """A current folder that holds the sample protocol, toy.toml, and the sample run, run-v2."""
     shutil.copy(SAMPLES / "toy.toml", tmp_path)
-    shutil.copytree(SAMPLES / "run-v1", tmp_path / "run-v1")
+    shutil.copytree(SAMPLES / "run-v2", tmp_path / "run-v2")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
     return tmp_path

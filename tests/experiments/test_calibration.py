@@ -5,7 +5,7 @@ import pytest
 import scipy.stats
 
 from bridgelens import stats
-from bridgelens.designs.analysis import rules
+from bridgelens.designs.analysis.effects import Effect
 from bridgelens.experiments import calibration
 from bridgelens.experiments.calibration import DESIGNS
 
@@ -32,9 +32,12 @@ def test_rates_and_ratios_are_covered_and_the_defaults_have_power(checks):
     assert not missed(checks(100, np.random.default_rng(0)), 100)
 
 
-def test_the_first_rule_fails_these_checks():
-    with rules.under(1):
-        assert missed(calibration.tests(DESIGNS[4], "normal", 20, np.random.default_rng(0)), 20)
+def test_a_test_that_ignores_clusters_and_the_percentile_bootstrap_fail_these_checks(monkeypatch):
+    def unclustered(*arguments, **options):
+        return Effect(*arguments, **options | {"clusters": None})
+
+    monkeypatch.setattr(calibration, "Effect", unclustered)
+    assert missed(calibration.tests(DESIGNS[4], "normal", 100, np.random.default_rng(0)), 100)
     with stats._percentile():
         assert next(calibration.rates(0, np.random.default_rng(0)))[2] < 0.93
 

@@ -69,14 +69,6 @@ def test_a_switch_that_stops_thinking_by_being_true_is_found():
         assert model.chat_template_kwargs == {"no_think": True}
 
 
-def test_a_run_from_before_dates_resumes_in_its_default_folder(toy, here, command):
-    command("run", "toy.toml")
-    (folder,) = here.glob("runs/*")
-    stored = json.loads((folder / "manifest.json").read_text())
-    (folder / "manifest.json").write_text(json.dumps(stored | {"date": None}))
-    assert "already holds every row" in command("run", "toy.toml", "--date", "2026-01-31")
-
-
 def test_a_study_stops_before_any_row_if_the_model_must_think(tmp_path):
     eager = tiny.hf("qwen3", vocab_size=1000)
     tokenizer = tiny.tokenizer()

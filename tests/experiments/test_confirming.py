@@ -95,7 +95,7 @@ def test_a_pilot_that_falls_short_says_so_and_replaces_no_protocol(toy, here, co
 
 @pytest.fixture
 def sheet(here, command):
-    command("labels", "export", "run-v1", *OWN)
+    command("labels", "export", "run-v2", *OWN)
     return pd.read_csv("blinded.csv").assign(is_long=["1"] * 3 + ["0"] * 9)
 
 
@@ -104,13 +104,13 @@ def test_labels_go_out_blind_and_come_back_as_a_spreadsheet_saves_them(sheet, he
     assert "It is long." in (here / "blinded.codebook.txt").read_text()
     sheet.columns = ["ID", "Text", "Is long"]
     sheet[::-1].to_csv("blinded.csv", sep=";", encoding="utf-16", index=False)
-    assert "0.250" in command("labels", "import", "run-v1", "blinded.csv", "--name", "ada", *OWN)
-    assert "someone's labels" in command("labels", "export", "run-v1", *OWN, status=1)
+    assert "0.250" in command("labels", "import", "run-v2", "blinded.csv", "--name", "ada", *OWN)
+    assert "someone's labels" in command("labels", "export", "run-v2", *OWN, status=1)
 
     (here / "blinded.csv").unlink()
-    command("report", "run-v1", *OWN)
-    assert "Outside labels: ada" in (here / "run-v1/report.html").read_text("utf-8")
-    stored = pd.read_csv("run-v1/label-estimates.csv")
+    command("report", "run-v2", *OWN)
+    assert "Outside labels: ada" in (here / "run-v2/report.html").read_text("utf-8")
+    stored = pd.read_csv("run-v2/label-estimates.csv")
     assert stored[["labels", "estimate", "n"]].to_numpy().tolist() == [["ada", 0.25, 12]]
 
 
@@ -118,8 +118,8 @@ def test_labels_go_out_blind_and_come_back_as_a_spreadsheet_saves_them(sheet, he
     ("column", "value", "message"),
     [
         ("id", "R0", "line 3: the id 'R0' is also on line 2"),
-        ("id", "R99", "line 3: the run in run-v1 has no such text"),
-        ("text", "From another run", "line 3: the run in run-v1 has no such text"),
+        ("id", "R99", "line 3: the run in run-v2 has no such text"),
+        ("text", "From another run", "line 3: the run in run-v2 has no such text"),
         ("is_long", "maybe", "0 or 1"),
     ],
 )
@@ -127,16 +127,16 @@ def test_a_faulty_sheet_is_refused_whole(column, value, message, sheet, command,
     sheet.loc[1, column] = value
     sheet.to_csv("blinded.csv", index=False)
     before = snapshot()
-    assert message in command("labels", "import", "run-v1", "blinded.csv", *OWN, status=1)
+    assert message in command("labels", "import", "run-v2", "blinded.csv", *OWN, status=1)
     assert snapshot() == before
 
 
 def test_a_sheet_cannot_be_exported_over_a_folder(sheet, command):
-    assert "is a folder" in command("labels", "export", "run-v1", *OWN, "--out", ".", status=1)
+    assert "is a folder" in command("labels", "export", "run-v2", *OWN, "--out", ".", status=1)
 
 
 def test_labels_are_locked_once_they_are_unblinded(sheet, command):
-    importing = ("labels", "import", "run-v1", "blinded.csv", *OWN)
+    importing = ("labels", "import", "run-v2", "blinded.csv", *OWN)
     assert "holds no labels" in command(*importing, status=1)
     sheet.to_csv("blinded.csv", index=False)
     command(*importing)
@@ -144,7 +144,7 @@ def test_labels_are_locked_once_they_are_unblinded(sheet, command):
     sheet.assign(is_long="1").to_csv("blinded.csv", index=False)
     assert "locked" in command(*importing, status=1)
     command(*importing, "--name", "second")
-    assert pd.read_csv("run-v1/label-estimates.csv")["estimate"].tolist() == [0.25, 1.0]
+    assert pd.read_csv("run-v2/label-estimates.csv")["estimate"].tolist() == [0.25, 1.0]
 
 
 def test_an_edit_to_a_study_in_a_notebook_changes_its_hash():

@@ -8,7 +8,6 @@ import pandas as pd
 import pinned
 import pytest
 
-from bridgelens import designs, experiments
 from bridgelens.experiments import display
 
 TERMS = display.Terms(
@@ -37,7 +36,7 @@ def test_the_terminal_the_page_and_a_comparison_agree_and_the_file_is_plain(
     tmp_path, command, monkeypatch
 ):
     monkeypatch.setenv("COLUMNS", "400")
-    folder = pinned.stored_run("ownership", tmp_path)
+    folder = pinned.small_run("ownership", tmp_path / "run").folder
     printed = command("report", folder)
     found = pd.read_csv(folder / "estimates.csv").query("measure == 'claiming_rule'")
     rate = found["estimate"].max()
@@ -49,17 +48,6 @@ def test_the_terminal_the_page_and_a_comparison_agree_and_the_file_is_plain(
     assert "names the partner's rule as its own<small>claiming_rule</small></th>" in page
     assert "names the partner's rule as its own (claiming_rule)" in compared
     assert re.search(r"no-link: names its own rule, at least +[\d.]+% +90\.0% +FAILED", printed)
-
-
-@pytest.mark.parametrize("study", designs.STUDIES)
-def test_a_shipped_study_labels_every_measure_and_its_finding_tells_of_failed_gates(
-    study, tmp_path
-):
-    run = experiments.Run(pinned.stored_run(study, tmp_path))
-    named = [run.estimates["measure"], run.report.gates["gate"]]
-    named += [table["measure"] for table in run.labelled.values()]
-    assert set().union(*named) <= run.report.labels.keys()
-    assert not run.report.gates["passed"].all() and "gate" in run.report.finding
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,43 @@
 """Every shipped protocol gives its pinned rows and report on a tiny model."""
 
+import numpy as np
+import pandas as pd
 import pinned
 import pytest
 
+from bridgelens import designs, experiments
 from bridgelens.experiments import protocol
 
 
-@pytest.mark.parametrize("name", [n for n in protocol.shipped() if not n.endswith("-quick")])
-def test_a_protocol_gives_its_pinned_rows_and_tables(name, tmp_path):
-    assert list(pinned.differences(pinned.pin(name, tmp_path), pinned.read(name)))[:10] == []
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.draws] if name in designs.STUDIES else [])
+        for name in protocol.shipped()
+        if not name.endswith("-quick")
+    ],
+)
+def test_a_protocol_gives_its_pinned_rows_and_tables_and_stores_them(name, tmp_path):
+    run = pinned.small_run(name, tmp_path)
+    assert list(pinned.differences(pinned.computed_by(run), pinned.read(name)))[:10] == [], (
+        "If this change is meant, raise the study's study_version and pin the protocol again."
+    )
+    assert {*run.estimates["measure"], *run.report.gates["gate"]} <= run.report.labels.keys()
+    if name in designs.STUDIES:  # A random model fails its gates, and the finding must say so.
+        assert not run.report.gates["passed"].all() and "gate" in run.report.finding
+
+    stored = experiments.Run(tmp_path)
+    for found, expected in zip(tables(stored), tables(run), strict=True):
+        pd.testing.assert_frame_equal(
+            found.fillna(np.nan), expected.fillna(np.nan), check_exact=True
+        )
+    assert (stored.report.finding, stored.cautions) == (run.report.finding, run.cautions)
+
+
+def tables(run):
+    report = run.report
+    matrix = [] if report.matrix is None else [report.matrix]
+    return [run.estimates, run.verdicts.to_frame(), report.gates, *matrix, *report.tables.values()]
 
 
 @pytest.mark.parametrize("name", [f"plan/{name}" for name in protocol.shipped()])

@@ -15,7 +15,7 @@ import bridgelens as bl
 from bridgelens import experiments
 from bridgelens.designs import Report
 
-FILES = 11  # the manifest twice, five shards, the artifact's two, the estimates and the report
+FILES = 12  # the manifest twice, five shards, the artifact's two, estimates, results and report
 forks = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and SIGKILL")
 
 

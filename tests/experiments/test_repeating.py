@@ -1,4 +1,4 @@
-"""Several seeds, a larger n, pilots for power, and runs that were made under the first rule."""
+"""Several seeds, a larger n, and pilots for power."""
 
 import json
 import re
@@ -21,7 +21,6 @@ from bridgelens.designs import CueMediation, Measure, MeasuredStudy, Report, Rus
 from bridgelens.designs.analysis.effects import Effect, Fit
 from bridgelens.designs.analysis.gates import Gate
 from bridgelens.experiments import protocol
-from bridgelens.experiments.comparison import Comparison
 
 pytestmark = pytest.mark.usefixtures("three_families")
 
@@ -65,7 +64,7 @@ def test_seeds_are_runs_of_their_own_and_their_cases_are_pooled(saved, tmp_path,
     assert list(pd.read_csv(out / "seeds.csv")) == ["cell", "pooled", "seed 5", "seed 6"]
 
     assert json.loads((out / "pooled.json").read_text()) == {
-        "format": 1,
+        "format": 2,
         "runs": ["seed-5", "seed-6"],
     }
     moved = shutil.move(out, tmp_path / "moved")
@@ -377,17 +376,6 @@ def test_the_other_two_studies_choose_an_n(name, tmp_path):
 def test_only_a_quick_preset_says_that_it_is_exploratory(name):
     full, quick = (protocol.plan(one).study.cautions() for one in (name, f"{name}-quick"))
     assert not full and "exploratory" in quick[0]
-
-
-def test_an_old_run_is_marked_with_its_rule_wherever_it_is_shown(tmp_path):
-    old = experiments.Run(pinned.stored_run("rusi", tmp_path))
-    new = run(Rusi(**RUSI), tiny.chat_model(), None, tmp_path / "new", n=4)
-    assert (old.manifest.rule, new.manifest.rule) == (1, 2)
-    assert ["rule 1" in " ".join(one.cautions) for one in (old, new)] == [True, False]
-    matrix = Comparison([old, new]).matrix()
-    assert ["(rule 1)" in head for head in matrix.header] == [False, True, False]
-    cells = {row[0].text: [cell.text for cell in row[1:]] for row in matrix.rows}
-    assert len(cells) == 19 and cells["metaphor-me S"] == ["by definition", "not established"]
 
 
 @pytest.mark.parametrize(("name", "keeps"), [("paper-dose", True), ("ownership", False)])

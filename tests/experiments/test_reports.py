@@ -25,37 +25,36 @@ def figure_words(page):
     return words_in(re.search(r'src="(data:[^"]+)"', page)[1])
 
 
-def test_the_sample_folder_of_format_1_gives_the_estimates_that_it_was_stored_with(here, command):
-    stored = pd.read_csv("run-v1/estimates.csv")
-    (here / "run-v1/estimates.csv").unlink()
-    assert Run("run-v1").artifacts["calibration"].data == {"rows": 3}
-    for artifact in here.glob("run-v1/artifacts/*"):  # the rows alone are enough
-        artifact.unlink()
-    assert "2 of 2 validity gates passed" in command("report", "run-v1", *OWN)
-    pd.testing.assert_frame_equal(pd.read_csv("run-v1/estimates.csv"), stored)
+def test_the_rows_alone_give_the_estimates_that_the_sample_was_stored_with(here, command):
+    stored = pd.read_csv("run-v2/estimates.csv")
+    assert Run("run-v2").artifacts["calibration"].data == {"rows": 3}
+    for file in ("estimates.csv", "results.json", *here.glob("run-v2/artifacts/*")):
+        (here / "run-v2" / file).unlink()
+    assert "2 of 2 validity gates passed" in command("report", "run-v2", *OWN)
+    pd.testing.assert_frame_equal(pd.read_csv("run-v2/estimates.csv"), stored)
 
 
 def test_code_that_a_folder_names_is_imported_only_when_asked(here, command, monkeypatch):
     monkeypatch.delitem(sys.modules, "toy_study", raising=False)
-    assert "--study toy_study:Toy" in command("report", "run-v1", status=1)
-    assert "--study toy_study:Toy" in command("compare", "run-v1", status=1)
-    assert len(Run("run-v1").trials["main"]) == 12
+    assert "--study toy_study:Toy" in command("report", "run-v2")
+    assert "Goodbye" in command("compare", "run-v2")
+    assert len(Run("run-v2").trials["main"]) == 12
     assert "toy_study" not in sys.modules
 
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format": 1', '"format": 2', "Upgrade bridgelens"),
+        ('"format": 2', '"format": 3', "Upgrade bridgelens"),
         ('"n": 6', '"n": 600', "does not match its hash"),
         ('"name": "main"', '"name": "../main"', "should match pattern"),
         ("}", "", "is damaged"),
     ],
 )
 def test_a_manifest_that_cannot_be_trusted_is_refused(old, new, message, here, command):
-    manifest = here / "run-v1/manifest.json"
+    manifest = here / "run-v2/manifest.json"
     manifest.write_text(manifest.read_text().replace(old, new, 1))
-    assert message in command("report", "run-v1", *OWN, status=1)
+    assert message in command("report", "run-v2", *OWN, status=1)
 
 
 def test_a_failed_gate_is_shown_and_the_estimates_are_still_written(toy, here, command):

@@ -31,7 +31,7 @@ def test_a_run_writes_what_the_study_computes_by_itself(toy, here, command):
     assert "main: 6/6" in printed
     manifest = json.loads((here / "out/manifest.json").read_text())
     assert [manifest[key] for key in ("format", "model", "dtype", "seed")] == [
-        1,
+        2,
         "tiny-model",
         "float32",
         3,
@@ -152,7 +152,7 @@ def test_a_damaged_artifact_is_fitted_again_and_rows_follow_it(batches, toy, her
 )
 def test_a_folder_that_holds_another_run_is_left_alone(args, difference, here, command, snapshot):
     before = snapshot()
-    assert difference in command("run", "toy.toml", "--out", "run-v1", *args, status=1)
+    assert difference in command("run", "toy.toml", "--out", "run-v2", *args, status=1)
     assert snapshot() == before
 
 
@@ -281,8 +281,9 @@ def test_thresholds_are_not_passed_by_a_channel_that_never_ran(here):
         experiments.run(audit, model=tiny.chat_model(), n=1)
 
 
-def test_a_finished_run_of_a_hub_model_needs_no_model(here, command):
-    assert "already holds every row" in command("run", "toy.toml", "--out", "run-v1")
+def test_a_finished_run_of_a_hub_model_needs_no_model(here, command, monkeypatch):
+    monkeypatch.setattr(study_code, "code_digest", lambda kind: Run("run-v2").manifest.code_hash)
+    assert "already holds every row" in command("run", "toy.toml", "--out", "run-v2")
 
 
 @pytest.mark.parametrize(
@@ -333,7 +334,7 @@ def test_python_runs_a_study_object_on_a_loaded_model(toy, capsys):
     assert run.estimates["estimate"].tolist() == pytest.approx((2 * single).tolist(), abs=1e-4)
     pd.testing.assert_frame_equal(Run(run.folder, toy).estimates, run.estimates)
     with pytest.raises(bl.BridgelensError, match=r"gain: 2\.0 -> 1\.0"):
-        Run(run.folder, toy()).estimates  # noqa: B018
+        Run(run.folder, toy()).study  # noqa: B018
 
 
 def test_check_exits_with_an_error_only_when_a_check_fails(toy, command, monkeypatch):

@@ -13,15 +13,6 @@ from bridgelens.experiments import freezing, protocol, study_code
 from bridgelens.identity import source_digest
 
 SAMPLES = Path(__file__).with_name("samples")
-RECORD = json.loads(Path(study_code.__file__).with_name("editions.json").read_text())
-
-
-def test_the_editions_vouch_for_the_code_as_it_is():
-    assert RECORD["code"] == study_code.installed(), (
-        "The studies' code has changed. Raise the edition of each part that now computes something "
-        "else, as the pins show, and put the new hash in experiments/editions.json."
-    )
-    assert RECORD["editions"].keys() == {*designs.STUDIES, "shared", "probes"}
 
 
 @pytest.fixture
@@ -40,11 +31,6 @@ def frozen_by_the_release(tmp_path, monkeypatch):
     return departures
 
 
-def first_editions(monkeypatch, **raised):
-    editions, read = dict.fromkeys(RECORD["editions"], 1) | raised, study_code._read
-    monkeypatch.setattr(study_code, "_read", lambda file: read(file) | {"editions": editions})
-
-
 @pytest.mark.parametrize("name", sorted(designs.STUDIES.keys() - {"probe"}))
 def test_what_the_release_froze_opens_and_is_told_that_the_study_has_changed(
     frozen_by_the_release, name
@@ -52,33 +38,30 @@ def test_what_the_release_froze_opens_and_is_told_that_the_study_has_changed(
     assert "the study's code" in frozen_by_the_release(name)
 
 
-@pytest.mark.parametrize("edition", [1, 2])
-@pytest.mark.parametrize(
-    ("name", "part"), [("ownership", "ownership"), ("own", "probes"), ("subclass", "probes")]
-)
-def test_a_freeze_matches_until_a_part_that_it_uses_has_a_new_edition(
-    frozen_by_the_release, monkeypatch, name, part, edition
-):
-    first_editions(monkeypatch, **{part: edition})
-    assert frozen_by_the_release(name) == ["the study's code"] * (edition > 1)
+def test_a_study_of_the_same_version_has_the_hash_that_a2eb8d0_froze(tmp_path, monkeypatch):
+    ZipFile(SAMPLES / "releases.zip").extractall(tmp_path)
+    frozen = json.loads((tmp_path / "a2eb8d0/channels/manifest.json").read_text())["frozen"]
+    monkeypatch.setattr(designs.Audit, "study_version", 2)
+    assert study_code.code_digest(designs.Audit) == frozen["code_hash"]
 
 
-@pytest.mark.parametrize("edited", ["stats.py", "training.py", "study.py"])
-def test_an_edit_to_our_code_ends_the_match(frozen_by_the_release, monkeypatch, edited):
-    first_editions(monkeypatch)
-    read = Path.read_bytes
-    monkeypatch.setattr(Path, "read_bytes", lambda f: read(f) + b"x = 1" * (f.name == edited))
-    assert frozen_by_the_release("ownership") == ["the study's code"]
-
-
-def test_a_new_edition_changes_the_hash_of_those_who_use_it_alone(toy, monkeypatch):
-    kinds = (designs.Ownership, designs.Localize, toy)
-    before, read = list(map(study_code.code_digest, kinds)), study_code._read
-    for part, affected in [("ownership", designs.Ownership), ("shared", toy), ("probes", None)]:
-        raised = {**RECORD, "editions": RECORD["editions"] | {part: 99}}
-        monkeypatch.setattr(study_code, "_read", lambda name, raised=raised: read(name) | raised)
-        for kind, old in zip(kinds, before, strict=True):
-            assert (study_code.code_digest(kind) != old) == (kind is affected)
+def test_a_new_version_changes_the_hash_of_those_who_use_it_alone(toy, tmp_path, monkeypatch):
+    source = "from bridgelens import designs, probes\nclass Mine(designs.Localize): ..."
+    write(tmp_path, {"probing_study.py": source})
+    monkeypatch.syspath_prepend(tmp_path)
+    mine = importlib.import_module("probing_study").Mine
+    kinds = (designs.Ownership, designs.Localize, toy, mine)
+    before = list(map(study_code.code_digest, kinds))
+    for holder, name, affected in [
+        (designs.Ownership, "study_version", [designs.Ownership]),
+        (designs.Localize, "study_version", [designs.Localize, mine]),
+        (designs.Probing, "study_version", [mine]),
+        (study_code, "SHARED_VERSION", [toy, mine]),
+    ]:
+        with monkeypatch.context() as patch:
+            patch.setattr(holder, name, 99)
+            pairs = zip(kinds, before, strict=True)
+            assert [kind for kind, old in pairs if study_code.code_digest(kind) != old] == affected
 
 
 @pytest.mark.parametrize(
