@@ -14,6 +14,7 @@ from torch import Tensor
 from transformer_lens import ActivationCache
 from transformer_lens.utilities import Slice
 
+from .engine.state.gradients import Gradients
 from .engine.state.memory import Kept
 from .engine.state.padding import padded
 from .errors import BridgelensError
@@ -76,6 +77,7 @@ class Cache(ActivationCache):
     def __init__(
         self,
         model: Model,
+        gradients: Gradients,
         ends: Sequence[int],
         recorded: Mapping[str, Sequence[Kept]],
         written: Collection[str],
@@ -86,7 +88,9 @@ class Cache(ActivationCache):
         activations, self.positions, self._ends = {}, {}, tuple(ends)
         for site in model._driver.sites.names:
             if site in recorded:
-                activations[site], self.positions[site] = padded(recorded[site], len(ends), site)
+                activations[site], self.positions[site] = padded(
+                    recorded[site], len(ends), site, model.device, gradients
+                )
         super().__init__(activations, model)
 
     @property
@@ -132,18 +136,22 @@ class Cache(ActivationCache):
             if site not in self.cache_dict:
                 if site in self._written:
                     raise BridgelensError(f"An edge wrote at {site}. Record that site too.")
-                self._require_plain("o", "Record blocks.*.attn.hook_result")
+                self._require_no_adapter()
         return super()._ensure_head_results()
 
     def _check_neurons_expandable(self, *args: Any, **kwargs: Any) -> None:
-        self._require_plain("down", "Merge it")
+        self._require_no_adapter()
         super()._check_neurons_expandable(*args, **kwargs)
 
-    def _require_plain(self, part: str, fix: str) -> None:
-        layers = getattr(getattr(self._model._driver, "_anatomy", None), "layers", ())
-        if any(hasattr(parts.get(part), "base_layer") for parts in layers):
+    def _require_no_adapter(self) -> None:
+        """A bridge of our own shows its weights with any adapter merged in."""
+        root = self._model._root
+        if root is not self._model._module and any(
+            hasattr(x, "base_layer") for x in root.modules()
+        ):
             raise BridgelensError(
-                f"This analysis reads a projection's weights, and would miss its adapter. {fix}."
+                "This analysis reads the bridge's weights, and would miss its adapter. Give "
+                "bl.load the PEFT model itself, or merge the adapter."
             )
 
     def decompose_resid(
@@ -201,7 +209,7 @@ class Cache(ActivationCache):
         a whole decomposition sum to the logit, or the logit difference.
         """
         bridge = self.model
-        self._require_plain("unembed", "Merge it")
+        self._require_no_adapter()
         _require_aligned("logit_attrs", [at for s, at in self.positions.items() if not by_key(s)])
         if getattr(self._model._module.config.get_text_config(), "final_logit_softcapping", None):
             raise BridgelensError(

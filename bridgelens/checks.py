@@ -16,13 +16,15 @@ from .edges import Ablate, Edge, Hook, Inject, Mask, Patch, Record, Rewrite, Spl
 from .errors import BridgelensError
 from .graph import Graph
 from .model import Model
-from .models.driver import evaluating, without_user_hooks
+from .models.driver import evaluate, silence_user_hooks
+from .models.restoring import restoring
 from .models.sites import KINDS, kind_of, site_name
 from .self_check import comparable, relative_error, sample_ids, tolerance
 
 Comparison = tuple[Tensor, Tensor]
 
 
+@restoring
 def check(model: Model) -> DataFrame:
     """A table with the columns `check, status, error, reason`.
 
@@ -34,16 +36,16 @@ def check(model: Model) -> DataFrame:
         model: From `bl.load`.
     """
     lines: list[Line] = []
-    checks = _Checks(model)
-    with evaluating(model._module), without_user_hooks(model._module):
-        for name, against, compare in checks.all():
-            try:
-                error = relative_error(*compare())
-            except BridgelensError as refusal:
-                lines.append((name, "refused", None, str(refusal)))
-            else:
-                status = "exact" if error <= tolerance(model) else "failed"
-                lines.append((name, status, error, f"against {against}"))
+    evaluate(model._module)
+    silence_user_hooks(model._module)
+    for name, against, compare in _Checks(model).all():
+        try:
+            error = relative_error(*compare())
+        except BridgelensError as refusal:
+            lines.append((name, "refused", None, str(refusal)))
+        else:
+            status = "exact" if error <= tolerance(model) else "failed"
+            lines.append((name, status, error, f"against {against}"))
     return DataFrame([*lines, *chat_checks(model)], columns=["check", "status", "error", "reason"])
 
 
@@ -117,6 +119,8 @@ class _Checks:
             torch.stack([cache[name].cpu() for name in names])
             for cache in (ctx.cache("A"), self.lens_caches[0])
         )
+        if theirs.numel() == 2 * ours.numel():  # Its hook_q may have each head's output gate too.
+            theirs = theirs.view(*ours.shape[:-1], 2, -1)[..., 0, :]
         # A hidden key's score is minus infinity here, and any very low number in TransformerLens.
         hidden = ours.isneginf() & (theirs < -1e4)
         return ours.masked_fill(hidden, 0), theirs.masked_fill(hidden, 0)
