@@ -31,8 +31,8 @@ def read_earlier_results(folder: Path, is_frozen: bool) -> Results | None:
     if "estimates" not in tables:
         return None
     estimates, labelled = _estimates(tables.pop("estimates")), {}
-    if labels := tables.pop("label-estimates", None):
-        by_name = _estimates(labels).groupby("labels", sort=False)
+    if labels_file := tables.pop("label-estimates", None):
+        by_name = _estimates(labels_file).groupby("labels", sort=False)
         labelled = {k: rows.drop(columns="labels").reset_index(drop=True) for k, rows in by_name}
     # A user may have saved other CSV files in the folder, which need not be readable.
     further = {name: table for name, file in tables.items() if (table := _csv(file)) is not None}
@@ -52,7 +52,7 @@ def read_earlier_results(folder: Path, is_frozen: bool) -> Results | None:
         labels=labels,
     )
     cautions = [text for (text,) in _found('<p class="caution">([^<]*)', head)]
-    departures = None
+    departures: list[str] | None = None
     if is_frozen and ">Matched its frozen protocol<" in head:
         departures = []
     elif is_frozen:

@@ -20,7 +20,7 @@ from bridgelens.designs import Study
 from bridgelens.designs.study import SHARED_VERSION
 from bridgelens.identity import compiled, digest, imported, source_digest
 
-from .studies import is_own, name_of
+from .studies import find, is_own, name_of
 
 _PROBES = re.compile(rb"^ *(from|import) bridgelens\b.*\bprobes\b", re.MULTILINE)
 _SIBLING = re.compile(rb"^ *from \.\.(\w+)", re.MULTILINE)
@@ -82,7 +82,8 @@ def _sources(kind: type[Study]) -> tuple[set[Path], list[Any], dict[str, int]]:
     A file in a package brings the rest of it, and the sibling packages that those import.
     """
     files: set[Path] = set()
-    typed, versions = [], {}
+    typed = []
+    versions: dict[str, int] = {}
     for parent in (parent for parent in kind.__mro__ if issubclass(parent, Study)):
         if parent.__module__.startswith(f"{designs.__name__}."):
             versions |= {} if is_own(name_of(parent)) else {name_of(parent): parent.study_version}
@@ -105,7 +106,7 @@ def _sources(kind: type[Study]) -> tuple[set[Path], list[Any], dict[str, int]]:
         unread += borrowed
     files = _with_imports(files)
     if any(_PROBES.search(file.read_bytes()) for file in files):
-        versions["probes"] = designs.Probing.study_version
+        versions["probes"] = find("probe").study_version
     return files, typed, versions
 
 

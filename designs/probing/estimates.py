@@ -1,4 +1,4 @@
-"""Estimates from the rows. Runs of format 1 have no baselines or erasure, so each is optional."""
+"""Estimates from the rows. The baselines and the erasure are optional stages."""
 
 from __future__ import annotations
 

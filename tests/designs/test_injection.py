@@ -128,5 +128,10 @@ def test_one_push_in_log_odds_passes_nothing_though_it_moves_an_unsure_answer_mo
         odds = rng.normal(logit(share), 0.2, 24)
         rows |= {f"{name}_plain": expit(odds), name: expit(odds + push + aware * (share == 0.3))}
     others = ["ten_here", "ten_elsewhere", "two_stronger", "two_weaker", "insider", "observer"]
-    found = injected(Rusi(), {introspection.STAGE: pd.DataFrame(rows | dict.fromkeys(others, 0.5))})
+    rows |= dict.fromkeys(others, 0.5)
+    # The model follows each question when the thought is written out, so the gates pass.
+    written = {name: values for name, values in rows.items() if name != "concept"}
+    written |= {name: expit(logit(rows[f"{name}_plain"]) + 3) for name in ("earlier_0", "self")}
+    rows |= {introspection._WRITTEN + name: values for name, values in written.items()}
+    found = injected(Rusi(), {introspection.STAGE: pd.DataFrame(rows)})
     assert found["earlier_context"].verdict == found["self_over_another"].verdict == verdict

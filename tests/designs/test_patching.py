@@ -243,7 +243,7 @@ def refitted_rows(rng, moves, n=48):
     """Rows in which each of eight refits adds its own move to the shift."""
     groups, plain = np.arange(n), rng.normal(size=n)
     again = plain + moves[groups % 8] + rng.normal(0, 0.05, n)
-    shared = {"group": groups, "draw": groups % 8}
+    shared = {"group": groups, "draw": groups % 8, "clusters": [[str(one)] for one in groups]}
     return pd.concat(
         pd.DataFrame(shared | {"patch": patch, "best": patch != "refit", "shift": values})
         for patch, values in (("subspace", plain), ("refit", again))
@@ -264,7 +264,7 @@ def test_a_lead_over_a_sham_varies_by_what_refits_do_to_the_one_and_not_the_othe
     own, sham = refitted_rows(rng, moves), refitted_rows(rng, theirs * moves, n=24)
     found = patch_effect("", own, "shift", sham, 0.05).fit.variance
     assert found == pytest.approx(np.var((1 - theirs) * moves, ddof=1), abs=0.002, rel=0.15)
-    # Some stored runs have no refits in the sham.
+    # The rival may have been patched without refits.
     stored = patch_effect("", own, "shift", sham.query("patch != 'refit'"), 0.05)
     assert stored.fit == refit(own, "shift")
 
