@@ -49,7 +49,7 @@ class ConflictPatching(Repeatable):
         thinking_tokens: The most that a think block may take.
     """
 
-    study_version = 5
+    study_version = 6
 
     items: tuple[Scenario, ...] = ()
     wording: Wording = Wording()

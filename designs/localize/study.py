@@ -34,7 +34,7 @@ class Localize(Study):
         limits: The thresholds of the validity gates.
     """
 
-    study_version = 2
+    study_version = 3
     reads_replies = True
 
     weight: Strength = 2.0

@@ -38,7 +38,7 @@ class Probing(Study):
         erase: How many random subspaces the concept's erasure is set against. 0 erases nothing.
     """
 
-    study_version = 2
+    study_version = 3
 
     examples: Sequence[Any] = Field((), exclude=True, repr=False)
     source: str = ""

@@ -69,7 +69,7 @@ class Rusi(Repeatable):
         conciliation: The settings of Design B.
     """
 
-    study_version = 7
+    study_version = 8
     reads_replies = True
 
     catalogue: ClassVar[Mapping[str, Feature]] = FEATURES
