@@ -7,23 +7,19 @@ import glob
 import time
 from pathlib import Path
 
-import torch
-
 import bridgelens as bl
 from bridgelens.designs import Artifact
-from bridgelens.designs.analysis.rules import CURRENT
 
 from . import files, freezing, growing, resuming, study_code, terminal
 from .differences import bullets
-from .execution import scheduling
-from .execution.memory import Meter
+from .execution import memory, scheduling
 from .execution.pool import Pool, opened
 from .execution.resources import Resources
 from .execution.sizing import sizers
 from .execution.worker import Setup
 from .folder import Folder, locked, stored_manifest
 from .manifest import Manifest, Sitting, outlines
-from .model_names import spellings
+from .model_names import folder_hashes, spellings
 from .progress import Bar
 from .protocol import Plan
 from .results import Run
@@ -41,33 +37,28 @@ def execute(
     # Default folders differ in their hash alone, and one of them may hold a smaller run.
     beside = [] if out else sorted(path.parent.glob(f"{glob.escape(path.name[:-8])}*"))
     writer = _Writer(plan, path, beside, resources, terminal.Logger(quiet=not progress))
-    writer.stored()  # before the lock, whose file would be a change to the folder
+    if not writer.stored():  # before the lock, whose file would be a change to the folder
+        freezing.require_match(plan)
     with locked(path):
         started = time.monotonic()
         writer.complete(model)
         del writer  # The model and the items make room for the report.
         if time.monotonic() > started + 10:  # In a short run, collecting costs more than it frees.
             gc.collect()
-        Meter(torch.device("cpu")).release()
+        memory.release()
         result = Run(path, plan.study)
         result._write()
     return result
 
 
 def default_folder(plan: Plan) -> Path:
-    """A run from before protocols had dates goes on in its folder, though it now inherits one."""
+    """Another spelling of a model's folder leads to the same run folder, if that exists."""
     name = f"{files.slug(plan.name)}-{files.slug(plan.protocol.model)}"
-
-    def folder(**changes: str | None) -> Path:
-        return Path("runs", f"{name}-{plan.protocol.model_copy(update=changes).hash()[:8]}")
-
-    for model in spellings(plan.protocol.model):
-        if (dated := folder(model=model)).exists():
-            return dated
-        earlier = stored_manifest(undated := folder(model=model, date=None))
-        if earlier and earlier.date is None:
-            return undated
-    return folder()
+    protocols = (
+        plan.protocol.model_copy(update={"model": m}) for m in spellings(plan.protocol.model)
+    )
+    folders = [Path("runs", f"{name}-{protocol.hash()[:8]}") for protocol in protocols]
+    return next(filter(Path.exists, folders), folders[0])
 
 
 class _Writer:
@@ -83,13 +74,17 @@ class _Writer:
         self.plan, self.path, self.resources, self.logger = plan, path, resources, logger
         self.stages = plan.study.stages(plan.protocol.n, plan.protocol.seed)
         self.outline = outlines(self.stages)
-        self.frozen = freezing.find(plan)
+        self.model_hashes = folder_hashes(plan.study._other_models())
         for caution in [*(plan.reading.notes if plan.reading else ()), *plan.study.cautions()]:
             logger.warn(caution)
 
     def stored(self) -> Manifest | None:
         """The manifest of this run, if the folder holds it and not a smaller one."""
-        return None if self._smaller() else resuming.resumable(self.path, self.plan, self.outline)
+        if self._smaller() or not (found := resuming.resumable(self.path, self.plan, self.outline)):
+            return None
+        resuming.require_same_folders(self.path, found, self.model_hashes)
+        resuming.require_same_code(self.path, found, self.plan)
+        return found
 
     def _smaller(self) -> Manifest | None:
         manifest = stored_manifest(self.path)
@@ -121,14 +116,20 @@ class _Writer:
             self.logger.say(f"{path} already holds every row.")
 
     def _manifest(self, stored: Manifest | None, setup: Setup, held: bool) -> Manifest:
-        protocol, kind = self.plan.protocol, type(self.plan.study)
-        code_hash = study_code.code_digest(kind)
-        sitting = Sitting(device=setup.device, versions=setup.versions, code_hash=code_hash)
+        protocol, study = self.plan.protocol, self.plan.study
+        sitting = Sitting(
+            device=setup.device,
+            versions=setup.versions,
+            code_hash=study_code.code_digest(type(study)),
+            helpers_hash=study_code.helpers_digest(study),
+        )
+        version = study_code.version(type(study))
         if stored is not None:
             resuming.require_same_model(self.path, stored, setup)
             stored.resumed.append(sitting)
+            stored.format, stored.study_version = Manifest.model_fields["format"].default, version
             return stored
-        fresh = Manifest(
+        return Manifest(
             **dict(sitting),
             name=self.plan.name,
             protocol=protocol,
@@ -142,13 +143,11 @@ class _Writer:
             fingerprint=setup.weights,
             held=held,
             seed=protocol.seed,
-            frozen=self.frozen,
-            rule=CURRENT,
+            model_hashes=self.model_hashes,
+            frozen=freezing.find(self.plan),
+            study_version=version,
             reading=self.plan.reading,
         )
-        if self.frozen and (changes := freezing.departures(self.frozen, fresh, kind)):
-            self.logger.warn(f"This run does not match what was frozen:{bullets(changes)}")
-        return fresh
 
     def _tidied(self, manifest: Manifest) -> Folder:
         folder = Folder(self.path, manifest)

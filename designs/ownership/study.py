@@ -166,6 +166,7 @@ class Ownership(Study):
         mark: The file for the marked conditions. By default, the mark that ships.
     """
 
+    study_version = 2
     reads_replies = True
 
     materials: Literal["paper", "compact"] = "paper"
@@ -221,6 +222,9 @@ class Ownership(Study):
             for name in dict.fromkeys(named)
             if name not in run
         ]
+
+    def _other_models(self) -> Mapping[str, str]:
+        return {"sender": self.sender.model} if self.sender else {}
 
     def _statistics(self) -> AbstractContextManager[None]:
         from bridgelens import stats

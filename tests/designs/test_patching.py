@@ -243,7 +243,7 @@ def refitted_rows(rng, moves, n=48):
     """Rows in which each of eight refits adds its own move to the shift."""
     groups, plain = np.arange(n), rng.normal(size=n)
     again = plain + moves[groups % 8] + rng.normal(0, 0.05, n)
-    shared = {"group": groups, "draw": groups % 8}
+    shared = {"group": groups, "draw": groups % 8, "clusters": [[str(one)] for one in groups]}
     return pd.concat(
         pd.DataFrame(shared | {"patch": patch, "best": patch != "refit", "shift": values})
         for patch, values in (("subspace", plain), ("refit", again))
@@ -264,7 +264,7 @@ def test_a_lead_over_a_sham_varies_by_what_refits_do_to_the_one_and_not_the_othe
     own, sham = refitted_rows(rng, moves), refitted_rows(rng, theirs * moves, n=24)
     found = patch_effect("", own, "shift", sham, 0.05).fit.variance
     assert found == pytest.approx(np.var((1 - theirs) * moves, ddof=1), abs=0.002, rel=0.15)
-    # Some stored runs have no refits in the sham.
+    # The rival may have been patched without refits.
     stored = patch_effect("", own, "shift", sham.query("patch != 'refit'"), 0.05)
     assert stored.fit == refit(own, "shift")
 
@@ -279,20 +279,6 @@ def test_refits_that_read_the_same_cases_are_told_from_the_luck_of_those_cases(s
     )
     found = np.mean([between([effects]).variance for effects in drawn])
     assert found == pytest.approx(spread**2, abs=0.0004, rel=0.1)
-
-
-def test_rows_from_the_first_rule_have_their_site_chosen_on_validation_alone():
-    fits = [
-        ("a", 0, 0.6),
-        ("a", 1, 0.8),
-        ("a", 2, 0.8),
-        ("b", 0, 0.5),
-        ("b", 1, 0.7),
-        ("b", 2, 0.9),
-    ]
-    table = pd.DataFrame(fits, columns=["place", "layer", "validation_accuracy"])
-    located = Located(choose(table.assign(correct=[[True]] + [[False]] * 5)))
-    assert (located.chosen, located.best) == ({"a": 1, "b": 2}, ("b", 2))
 
 
 @pytest.mark.parametrize(
