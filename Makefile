@@ -13,7 +13,8 @@ test: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 3 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 3 --dist loadfile --ignore tests/devices
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 3 -p stand_in tests/devices
 
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
@@ -29,7 +30,7 @@ BENCHMARK := $(GPU_PYTHON) -m bridgelens.experiments.benchmarks --model random-q
 
 gpu:
 	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("$(NO_GPU)")'
-	$(GPU_PYTHON) -m pytest tests/core/test_devices.py
+	$(GPU_PYTHON) -m pytest -m "not real" tests/core/test_devices.py tests/devices
 	$(BENCHMARK) sample --rows $(ROWS)
 	$(BENCHMARK) batch questions decoding forks growth ring --repeats 1
 

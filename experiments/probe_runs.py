@@ -141,7 +141,7 @@ def apply_probe(
         keep_spaces: Whether the model reads the spaces around a text.
         decimal: The labels' decimal mark, "." or ",", for a file that leaves it in doubt.
         device: Such as "cpu" or "cuda:1". By default the best present.
-        allow_other_weights: Whether to allow a model other than the one that the probe was fitted on,
+        allow_other_weights: Whether to allow a model other than the one the probe was fitted on,
             as when testing whether it transfers to a fine-tuned model.
     """
     import numpy as np
@@ -225,8 +225,8 @@ def _require_weights(model: bl.Model, origin: dict[str, Any]) -> None:
         return
     raise bl.BridgelensError(
         f"The probe was fitted on {origin.get('model')} in {origin.get('dtype')}. {problem}. Use "
-        "that model as it was. To apply the probe to this one anyway, give --allow-other-weights, or in "
-        "Python allow_other_weights=True."
+        "that model as it was. To apply the probe to this one anyway, give "
+        "--allow-other-weights, or in Python allow_other_weights=True."
     )
 
 

@@ -24,7 +24,7 @@ import bridgelens as bl
 from bridgelens.experiments.benchmarks import __main__ as command, standin
 
 assert not importlib.util.find_spec("ray")
-assert pytest.main(["--collect-only", "-q", "tests/core/test_devices.py"]) == 0
+assert pytest.main(["--collect-only", "-q", "tests/core/test_devices.py", "tests/devices"]) == 0
 for name in bl.__all__:
     getattr(bl, name)
 import tiny

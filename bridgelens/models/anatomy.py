@@ -85,7 +85,7 @@ def dissect(model: Any, ids: Tensor) -> Anatomy:
 
 
 def _has_gated_queries(block: Parts, calls: list[_Call], sites: Sites) -> bool:
-    """Whether each head's query is followed by its output gate, as the next module's input shows."""
+    """Whether each head's query is followed by its output gate, as a later input shows."""
     inside = _calls_in(block["attention"], calls)
     output = next(call.output for call in inside if call.module is block["q"])
     if output is None or output.shape[-1] != 2 * sites.heads * sites.head_width:

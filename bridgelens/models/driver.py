@@ -229,7 +229,7 @@ def only_reads(
 
 
 def evaluate(model: nn.Module) -> None:
-    """Turns off gradients, dropout and compiled code, which skips new hooks, until the caller ends."""
+    """Turns off gradients, dropout and compiled code (it skips hooks) until the caller ends."""
     set_grad_enabled(False)
     if compiler := sys.modules.get("torch._dynamo.eval_frame"):
         set_attribute(compiler, "_stance", compiler.DynamoStance("force_eager"))

@@ -48,8 +48,8 @@ _MERGED = {
 }
 
 
-def show_merged_weights(module: nn.Module) -> None:
-    """Changes `module` in place. A fused projection stays, since TransformerLens copies its parts."""
+def show_merged_weights(module: Any) -> None:
+    """Works in place. A fused projection is left out, since TransformerLens copies its parts."""
     for name, child in module.named_children():
         base = child.get_base_layer() if hasattr(type(child), "get_base_layer") else None
         if type(base) in _MERGED and name not in FUSED:

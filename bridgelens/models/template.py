@@ -83,7 +83,7 @@ class Template:
 
     @cached_property
     def names(self) -> set[str]:
-        """The variables, attributes and keys that its code names, without the text that it prints."""
+        """The variables, attributes and keys that its code names, without its plain text."""
         tokens = Environment().lex(str(self._source or ""))
         return {text.strip("'\"") for _, kind, text in tokens if kind in ("name", "string")}
 

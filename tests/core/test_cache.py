@@ -87,9 +87,10 @@ def test_heads_and_neurons_are_not_worked_out_from_weights_that_do_not_tell(llam
         "blocks.*.attn.hook_result",
     )
     cache = recorded(adapted).cache("A")
-    for analyse in (cache.stack_head_results, cache.stack_neuron_results):
-        with pytest.raises(bl.BridgelensError, match="miss its adapter"):
-            analyse(3)
+    close(cache.stack_head_results().sum(0), cache.stack_activation("attn_out").sum(0))
+    held = recorded(bl.load(adapted.bridge())).cache("A")
+    with pytest.raises(bl.BridgelensError, match="miss its adapter"):
+        held.stack_head_results(3)
     cache = recorded(adapted, sites=[*PARTS, result]).cache("A")
     close(cache.stack_head_results().sum(0), cache.stack_activation("attn_out").sum(0))
     with pytest.raises(bl.BridgelensError, match="An edge wrote"):

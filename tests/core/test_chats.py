@@ -139,7 +139,7 @@ def test_system_text_that_the_template_drops_opens_the_next_user_turn():
 @pytest.mark.parametrize("lost", [{"role": "tool", "content": "3"}, system("a")])
 def test_other_content_that_the_template_drops_is_an_error(lost):
     template = "{% for m in messages if m.role[0] in 'ua' %}{{ m.content }}{% endfor %}"
-    with pytest.raises(bl.BridgelensError, match=f"drops the content of a '{lost['role']}'"):
+    with pytest.raises(bl.BridgelensError, match=f"drops the content .* a '{lost['role']}'"):
         loaded(template).tokenize([user("What")], [lost, assistant("My")])
 
 
@@ -196,8 +196,8 @@ def test_bad_template_settings_are_refused_before_anything_is_fetched(options, m
 
 
 def test_a_variable_that_the_template_never_reads_is_pointed_out():
-    with pytest.warns(UserWarning, match="Did you mean 'enable_thinking'"):
-        loaded(templates.MAY_THINK, chat_template_kwargs={"enable_thinkng": False})
+    with pytest.warns(UserWarning, match="no variable 'enable_thinking'"):
+        loaded(tiny.TEMPLATE, chat_template_kwargs={"enable_thinking": False})
 
 
 def test_check_passes_a_sound_template_and_fails_tokens_that_differ(monkeypatch):
@@ -256,3 +256,73 @@ def test_a_negative_position_outlasts_the_taking_back_of_tokens():
     linked.feed({"B": [user("What")]})
     with pytest.raises(bl.BridgelensError, match="counts back"):
         linked.feed({"B": [user("Which")]})
+
+
+CALL = {"type": "function", "function": {"name": "look_up", "arguments": {"word": "tower"}}}
+SHOWS_CALLS = tiny.TEMPLATE.replace(
+    "{{ message.content }}", "{{ message.content }}{{ message.tool_calls | default([]) | tojson }}"
+)
+
+
+@pytest.mark.parametrize(
+    ("template", "more"),
+    [
+        (tiny.TEMPLATE, {"tool_calls": [CALL]}),
+        (tiny.TEMPLATE, {"reasoning_content": "It is a tower."}),
+        (SHOWS_CALLS.replace("| tojson", "| first | default('')"), {"tool_calls": [CALL, CALL]}),
+    ],
+    ids=["no calls", "no reasoning", "the first call only"],
+)
+@pytest.mark.parametrize("content", ["", "One moment."])
+def test_tool_calls_or_reasoning_that_the_template_leaves_out_are_refused(template, more, content):
+    for calls in every_cut([user("What"), assistant(content) | more]):
+        with pytest.raises(bl.BridgelensError, match=r"tool.call|reasoning_content"):
+            loaded(template).tokenize(*calls)
+
+
+def test_tool_calls_that_the_template_shows_are_fed():
+    chat = [
+        user("What"),
+        assistant("") | {"tool_calls": [CALL, CALL]},
+        {"role": "tool", "content": "7"},
+    ]
+    model = loaded(SHOWS_CALLS)
+    assert model.tokenize(chat) == whole(model.tokenizer, chat)
+
+
+SWITCHED_BY_ANY_TURN = (
+    "{% set state = namespace(off=false) %}{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{{ '<think></think>' if state.off and m.role == 'assistant' }}{{ m.content }}<|im_end|>\n"
+    "{% if '/no_think' in m.content %}{% set state.off = true %}{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{{ '<think></think>' if state.off }}"
+    "{% endif %}"
+)
+LONG_CHATS = templates.STEADY | {"switched by any turn": SWITCHED_BY_ANY_TURN}
+
+
+@pytest.mark.parametrize(("name", "template"), LONG_CHATS.items(), ids=LONG_CHATS)
+def test_a_long_chat_has_the_tokens_of_the_whole_though_its_middle_is_not_rendered_again(
+    name, template, monkeypatch
+):
+    chat = [system("You are")]
+    for turn in range(30):
+        chat += [user(f"What {turn}" + " /no_think" * (turn == 5)), assistant(f"tower {turn}")]
+    model, lengths = loaded(template), []
+    expected, apply = whole(model.tokenizer, chat), model.tokenizer.apply_chat_template
+
+    def counted(messages, **options):
+        lengths.append(len(messages))
+        return apply(messages, **options)
+
+    monkeypatch.setattr(model.tokenizer, "apply_chat_template", counted)
+    assert model.tokenize(chat[:2], *([message] for message in chat[2:])) == expected
+    assert (lengths[-1] > 15) == (name == "numbers its turns")
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [({"enable_thinkng": False}, "Did you mean 'enable_thinking'"), ({"tools": [CALL]}, "'tools'")],
+)
+def test_a_template_variable_that_was_meant_to_act_and_cannot_is_refused(variables, message):
+    with pytest.raises(bl.BridgelensError, match=message):
+        loaded(templates.MAY_THINK, chat_template_kwargs=variables)

@@ -1,5 +1,6 @@
 """Shared or cut-up work gives the same numbers, and what is too large is refused at once."""
 
+import cProfile
 from itertools import compress
 
 import numpy as np
@@ -215,3 +216,27 @@ def test_what_is_too_large_is_refused_before_any_work(llama):
         with pytest.raises(bl.BridgelensError, match="past the model's context"):
             ctx.generate("A", **options)
     assert usage.passes == passes
+
+
+def test_many_turns_leave_few_segments_and_a_fork_copies_none_of_its_parents(llama):
+    (stock, model), ids = llama, [5 + n % 200 for n in range(40 * 24)]
+    ctx = bl.Context(model)
+    for first in range(0, len(ids), 40):
+        fork = ctx.fork()
+        fork.feed({"A": ids[first : first + 40]})
+        held = ctx._state.agents["A"].segments if first else ()
+        assert fork._state.agents["A"].segments[:-1] == held and len(held) < 7
+        ctx.feed({"A": ids[first : first + 40]})
+    close(ctx.logits("A")[0], Copy(stock, ids).logits)
+
+
+def test_embeddings_fed_one_at_a_time_take_work_in_proportion_to_their_number(llama):
+    def calls(count):
+        ctx, profile = bl.Context(llama[1]), cProfile.Profile()
+        ctx.feed({"A": ROWS[0]})
+        for _ in range(count):
+            ctx.feed({"A": torch.ones(1, 32)})
+        profile.runcall(ctx.feed, {"A": torch.ones(1, 32)})
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(120) < 1.1 * calls(12)

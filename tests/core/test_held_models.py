@@ -304,3 +304,100 @@ def test_nan_scores_and_logits_come_with_a_warning_and_spare_the_other_rows(llam
     for read in (lambda: ctx.logits("A"), lambda: ctx.score("A", [5], [[6]])):
         with pytest.warns(RuntimeWarning, match="NaN in 1 of 2 rows"):
             assert read().isnan().any(1).tolist() == [False, True]
+
+
+@pytest.mark.parametrize("how", ["wrapped", "in place", "around an adapter"])
+def test_a_compiled_model_runs_as_the_model_inside(how):
+    def never(graph, inputs):
+        raise AssertionError("Compiled code would skip the hooks of edges.")
+
+    stock, steer = tiny.hf(), bl.Steer("A", SITE, torch.linspace(-1, 1, 32))
+    held = with_lora(stock) if how == "around an adapter" else stock
+    expected = ours(bl.load(held), steer)
+    if how == "in place":
+        held.compile(backend=never)
+    else:
+        held = torch.compile(held, backend=never)
+    close(ours(bl.load(held), steer), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*(save_embedding_layers|tie_word_embeddings)")
+@pytest.mark.parametrize("saves_tables", [True, False])
+@pytest.mark.parametrize("tied", [True, False])
+def test_an_adapter_that_trains_new_tokens_is_loaded_if_it_holds_them(tied, saves_tables, tmp_path):
+    tiny.hf(tie_word_embeddings=tied).save_pretrained(tmp_path / "base")
+    stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    stock.resize_token_embeddings(tiny.VOCAB + 2, mean_resizing=False)
+    new = [tiny.VOCAB, tiny.VOCAB + 1]
+    config = peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=new)
+    adapted = peft.get_peft_model(stock, config)
+    for weight in adapted.parameters():
+        weight.data += weight.requires_grad * torch.randn_like(weight) / 10
+    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=saves_tables)
+    if tied or saves_tables:
+        found = bl.Context(bl.load(tmp_path / "adapter")).logits("A", [5, *new])
+        close(found, adapted(torch.tensor([[5, *new]])).logits.detach())
+    else:
+        with pytest.raises(bl.BridgelensError, match="save_embedding_layers=True"):
+            bl.load(tmp_path / "adapter")
+
+
+ADAPTED_ENDS = {
+    "LoRA": {"target_modules": ["lm_head", "embed_tokens", "o_proj", "down_proj"]},
+    "DoRA": {"target_modules": ["lm_head", "o_proj"], "use_dora": True},
+    "a trained copy": {"target_modules": ["o_proj"], "modules_to_save": ["lm_head"]},
+}
+
+
+@pytest.mark.parametrize("settings", ADAPTED_ENDS.values(), ids=ADAPTED_ENDS)
+def test_the_logit_lens_and_attribution_read_weights_with_their_adapter(settings):
+    adapted = peft.get_peft_model(tiny.hf(), peft.LoraConfig(**settings))
+    model, last = bl.load(adapted), "blocks.2.hook_resid_post"
+    sites = "hook_embed", "blocks.*.hook_resid_pre", "blocks.*.attn.hook_z", "blocks.*.hook_mlp_out"
+    for _ in range(2):  # The second time, the adapter has been trained further.
+        with torch.no_grad():
+            for weight in filter(lambda x: x.requires_grad, adapted.parameters()):
+                weight += torch.randn_like(weight) / 5
+        ctx = bl.Context(model, bl.Graph(bl.Record("A", *sites, last, positions=-1)))
+        ctx.feed({"A": IDS})
+        cache, expected = ctx.cache("A"), theirs(adapted)
+        lens = cache.accumulated_resid(apply_ln=True, pos_slice=-1) @ model.bridge().W_U
+        close(lens[-1].detach(), expected)
+        close(model.bridge().W_E[IDS[-1]].detach(), cache["hook_embed"][0, 0])
+        parts = cache.get_full_resid_decomposition(expand_neurons=False)
+        close(cache.logit_attrs(parts, 9, incl_bias=True).sum().detach(), expected[0, 9])
+
+
+GATED = {"head_dim": 8, "num_key_value_heads": 2}
+FEW_EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen3_5_text", {**GATED, "layer_types": ["full_attention"] * 3}),
+        pytest.param("laguna", {**GATED, **FEW_EXPERTS}, marks=NEWEST),
+        ("bitnet", {"num_key_value_heads": 2}),
+    ],
+)
+def test_queries_and_head_outputs_are_right_in_attention_with_a_gate_or_a_norm(family, changes):
+    stock, seen = tiny.hf(family, **changes), {}
+    attention = stock.model.layers[1].self_attn
+    queries = getattr(attention, "q_norm", None)
+    with (
+        (queries or attention.q_proj).register_forward_hook(
+            lambda _, given, output: seen.update(q=given[0] if queries else output)
+        ),
+        attention.o_proj.register_forward_pre_hook(lambda _, given: seen.update(z=given[0])),
+    ):
+        theirs(stock)
+    sites = {kind: f"blocks.1.attn.hook_{kind}" for kind in seen}
+    ctx = bl.Context(model := bl.load(stock), bl.Graph(bl.Record("A", *sites.values())))
+    ctx.feed({"A": IDS})
+    for kind, site in sites.items():
+        close(ctx.cache("A")[site], seen[kind].reshape(1, len(IDS), 4, 8))
+
+    silenced = ours(model, bl.Ablate("A", sites["q"], heads=1))
+    rows = len(attention.q_proj.weight) // 4
+    attention.q_proj.weight.data[rows : rows + 8] = 0
+    close(silenced, theirs(stock))

@@ -159,3 +159,43 @@ def test_a_sampling_loop_keeps_steering_at_generated_or_is_told(llama):
 def test_bad_sampler_settings_are_refused(llama, options, message):
     with pytest.raises(bl.BridgelensError, match=message):
         fed(llama[1], OWN).generate("A", max_tokens=1, temperature=1, **options)
+
+
+@pytest.mark.parametrize("place", ["before", "after"])
+def test_penalties_processors_and_stop_strings_see_a_placed_memory(llama, place):
+    model, first, second, third = llama[1], list(range(100, 400)), [5, 6], [7]
+    whole = first + second + third if place == "before" else second + first + third
+
+    def said(ctx):
+        seen = []
+        watch = lambda ids, logits: seen.append(ids.tolist()) or logits  # noqa: E731
+        how = {"max_tokens": 12, "stop": False, "repetition_penalty": 5.0}
+        return ctx.generate("A", logits_processor=watch, **how)["A"].tokens, seen
+
+    def linked(weight):
+        ctx = bl.Context(model)
+        ctx.feed({"B": first} | ({"A": second} if place == "after" else {}))
+        ctx = ctx.fork(bl.Graph(bl.Splice("B", "A", place=place, weight=weight)))
+        ctx.feed({"A": third if place == "after" else second + third})
+        return ctx
+
+    assert said(linked(1))[1][0] == [whole] and said(linked(0))[1][0] == [second + third]
+    if place == "before":
+        assert said(linked(1)) == said(fed(model, whole))
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1}, {"temperature": 1, "top_p": 0.5}])
+def test_a_processor_can_force_a_token_with_infinity(llama, options):
+    def force(ids, logits):
+        return logits.index_fill(1, torch.tensor([9]), torch.inf)
+
+    said = fed(llama[1], OWN).generate("A", max_tokens=2, logits_processor=force, **options)
+    assert said["A"].tokens == [[9, 9]]
+
+
+def test_a_sampling_filter_without_a_temperature_is_refused_unless_it_is_off(llama):
+    ctx = fed(llama[1], OWN)
+    with pytest.raises(bl.BridgelensError, match="Give a temperature"):
+        ctx.generate("A", max_tokens=2, top_p=0.9)
+    off = ctx.fork().generate("A", max_tokens=2, top_p=1, top_k=0, min_p=0)
+    assert off == ctx.generate("A", max_tokens=2)

@@ -125,12 +125,16 @@ def test_a_caches_analyses_and_gradients(model):
     same(model, work)
 
 
+def by_place(keys, values, index, row):
+    return keys, values * (index + row)[:, None, None, None]
+
+
 def test_placed_memories_rewrites_hooks_modules_and_grids(model):
     torch.manual_seed(0)
     module = torch.nn.Linear(32, 32)
     edges = [
         bl.Splice("B", "A", place="before"),
-        bl.Splice("B", "A", place="after", transform=lambda k, v, index, row: (k, v * (index + row)[:, None, None, None])),
+        bl.Splice("B", "A", place="after", transform=by_place),
         bl.Splice("B", "A", live_weight=1, heads=[0, 3], span=[0, 1]),
         bl.Rewrite("B", "A", lambda own, other, layer: (own[0], own[1] + other[1].mean())),
         bl.Hook("A", EVERY, lambda x, hook: x * (hook.ctx["positions"] % 2)[..., None]),
@@ -139,7 +143,7 @@ def test_placed_memories_rewrites_hooks_modules_and_grids(model):
         bl.Ablate("A", "blocks.*.attn.hook_result", heads=1),
         bl.Ablate("A", "blocks.*.attn.hook_pattern", units=0),
         bl.Ablate("A", "blocks.*.mlp.hook_post", units=[1, 2]),
-    ]  # fmt: skip
+    ]
 
     def work(model):
         ctx = bl.Context(model)

@@ -225,7 +225,9 @@ def _dropped(template: Template, chat: list[Message]) -> list[int]:
         marks.append((place, mark := f"{_MARKER}{len(marks)}x"))
         return text + mark
 
-    def marked_call(place: int, call: Message) -> Message:
+    def marked_call(place: int, call: Any) -> Any:
+        if not isinstance(call, Mapping):
+            return marked(place, call) if isinstance(call, str) else call
         if isinstance(call.get("function"), Mapping):
             return {**call, "function": marked_call(place, call["function"])}
         return {**call, "name": marked(place, call["name"])} if "name" in call else call

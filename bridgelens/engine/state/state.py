@@ -155,13 +155,15 @@ class State:
 
     def in_force(self, name: str) -> dict[object, Any]:
         """What would act on an agent's next token: each edge's `Bound`, and each hook's name."""
-        edges = {
+        edges: dict[object, Any] = {
             (bound.identity, bound.spent, bound.edge._versions): bound
             for bound in self.edges
             if bound.target == name and not isinstance(bound.edge, Recorder)
             if bound.source is None or bound.source in self.agents
         }
-        on_model = dict.fromkeys(self.models[name]._driver.user_hooks, "A hook on the model")
+        on_model: dict[object, Any] = dict.fromkeys(
+            self.models[name]._driver.user_hooks, "A hook on the model"
+        )
         return {**edges, **self.observers.forward_hooks(name), **on_model}
 
     def rewrite(self) -> None:
