@@ -36,7 +36,7 @@ from .values import show
 from .writing import write_whole
 
 _FORMAT = 2
-"""Format 1 has no description of the edges and no hashes of the batches."""
+"""Format 1 has no description of the edges, no hashes of the batches and no starting values."""
 _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 
 
@@ -66,6 +66,7 @@ def train(
     check_every: int = 10,
     seed: int = 0,
     path: str | PathLike[str] | None = None,
+    allow_other_start: bool = False,
     progress: bool = True,
 ) -> Training:
     """Trains, by Adam, all that the graph's edges hold and that requires gradients.
@@ -87,6 +88,8 @@ def train(
         seed: For the order of the batches, and for torch's draws within `loss`.
         path: A safetensors file, written at each check. `Graph.load` reads the best graph from it,
             and the same call resumes from it.
+        allow_other_start: Whether to resume from that file although your tensors start at other
+            values than its training did, as they do if they are drawn without a seed.
         progress: Whether to show a progress bar.
     """
     steps, every = integer("steps", steps, least=1), integer("check_every", check_every, least=1)
@@ -101,19 +104,21 @@ def train(
     if file:
         run.describe()
     if file and file.exists():
-        run.resume(file)
+        run.resume(file, allow_other_start)
     else:
         run.check(0, [], file)
 
     recent: list[float] = []
-    for step in tracked(range(run.losses[-1][0], steps), "Training", progress):
-        warm = max(1, steps // 10)
-        share = (step + 1) / warm if step < warm else _cosine((step - warm) / (steps - warm))
-        recent.append(run.step(step, rate * share))
-        if (step + 1) % every == 0 or step + 1 == steps:
-            run.check(step + 1, recent, file)
-            recent = []
-    run.put(run.best)
+    try:
+        for step in tracked(range(run.losses[-1][0], steps), "Training", progress):
+            warm = max(1, steps // 10)
+            share = (step + 1) / warm if step < warm else _cosine((step - warm) / (steps - warm))
+            recent.append(run.step(step, rate * share))
+            if (step + 1) % every == 0 or step + 1 == steps:
+                run.check(step + 1, recent, file)
+                recent = []
+    finally:
+        run.put(run.best)
     if all(run.losses[0][2] <= found for *_, found in run.losses):
         warnings.warn(
             "The held-out loss never fell, so the graph is as it was before training. It may "
@@ -161,7 +166,8 @@ class _Run:
         if not self._parameters:
             raise BridgelensError(
                 "Nothing in the graph requires gradients. Make a tensor with requires_grad=True, "
-                "or give a torch module as a transform. A model's own weights are never trained."
+                "or give a torch module as a transform. A model's own weights are never trained: "
+                "to start from one, give weight.detach().clone().requires_grad_()."
             )
         if any(x.itemsize < 4 for x in self._parameters):
             raise BridgelensError(
@@ -178,7 +184,7 @@ class _Run:
         self._tolerance = 1e-2 if is_rounded else 1e-4
         """How far another machine's rounding may move a loss."""
         self._optimiser = torch.optim.Adam(self._parameters)
-        self.best: list[Tensor] = []
+        self.best = self._start = [x.detach().clone() for x in self._parameters]
         self.losses: list[tuple[int, float, float]] = []
         self.settings: dict[str, Any] = {
             "models": [[name.rpartition(" ")[2] for name in fits] for fits in self._fits],
@@ -262,8 +268,11 @@ class _Run:
             tensors, metadata = storage.encoded(self.kept().edges)
         self.put(now)
         for place, parameter in enumerate(self._parameters):
-            parts = {"now": now[place], "best": self.best[place]} | self._optimiser.state[parameter]
-            tensors |= {f"{name}.{place}": x.cpu().contiguous() for name, x in parts.items()}
+            parts = {"now": now[place], "best": self.best[place], "start": self._start[place]}
+            parts |= self._optimiser.state[parameter]
+            tensors |= {
+                f"{name}.{place}": x.cpu().contiguous().clone() for name, x in parts.items()
+            }
         first = self._measured(self._batches[0]).item()
         state = {
             "format": _FORMAT,
@@ -273,7 +282,7 @@ class _Run:
         }
         write_whole(file, serialise(tensors, metadata | {storage.TRAINING: json.dumps(state)}))
 
-    def resume(self, file: Path) -> None:
+    def resume(self, file: Path, allow_other_start: bool) -> None:
         try:
             with safe_open(file, "pt") as opened:
                 state = json.loads(opened.metadata()[storage.TRAINING])
@@ -288,28 +297,37 @@ class _Run:
                 stored |= _described(Graph.load(file), lambda part: True)
             stored = self.settings | stored
         changed = [
-            f"{name} ({stored.get(name)} there, {value} here)" if " of edge " in name else name
+            f"{name} ({stored.get(name)} there, {value} here)"
+            if " of edge " in name or isinstance(value, int | float)
+            else name
             for name, value in self.settings.items()
             if not _agree(name, value, stored.get(name))
         ]
-        places, before = (
-            range(len(self._parameters)),
-            [x.detach().clone() for x in self._parameters],
-        )
+        places, given = range(len(self._parameters)), self._start
+
+        def kept(name: str) -> list[Tensor]:
+            return [tensors.get(f"{name}.{place}", given[place]) for place in places]
+
         if not changed:
             # Code and constant tensors have no hash, but they show in the losses.
-            self.put([tensors[f"now.{place}"] for place in places])
+            self.put(kept("now"))
             found = self._held_out_loss(), self._measured(self._batches[0]).item()
             expected = state["losses"][-1][2], state["first"]
             if not np.allclose(found, expected, self._tolerance, self._tolerance / 100):
                 changed.append("losses, so the loss function, a tensor or the batches have changed")
-        if changed:
-            self.put(before)
-            raise BridgelensError(
-                f"{file} is of a training with other {' and '.join(changed)}. Give another path, "
-                "which on the command line is --out."
+        fix = "Give this one another file."
+        # An earlier call in this process has left the tensors at their best values.
+        starts = kept("start"), kept("best")
+        if not (changed or allow_other_start or any(all(map(_near, given, x)) for x in starts)):
+            changed.append("starting values")
+            fix += (
+                " If they are drawn at random and you mean to resume, give allow_other_start=True."
             )
-        self.best = [tensors[f"best.{place}"] for place in places]
+        if changed:
+            self.put(given)
+            what = " and ".join(changed)
+            raise BridgelensError(f"{file} is of a training that differs in its {what}. {fix}")
+        self.best, self._start = kept("best"), kept("start")
         self.losses = list(map(tuple, state["losses"]))
         moments = {
             place: {name: tensors[f"{name}.{place}"] for name in _MOMENTS}
@@ -346,6 +364,11 @@ def _summary(value: Any) -> Any:
 
 def _is_fixed(value: object) -> bool:
     return not (isinstance(value, Tensor) and value.requires_grad)
+
+
+def _near(ours: Tensor, stored: Tensor) -> bool:
+    """Starting values that were fitted may differ a little between machines."""
+    return bool((ours.cpu() - stored.cpu()).norm() <= 1e-2 * stored.cpu().norm())
 
 
 def _agree(name: str, ours: Any, stored: Any) -> bool:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .devices import sent
+from .edits import edit_count
 from .errors import BridgelensError, number
 
 _LONGEST_RANGE = 2**20
@@ -43,7 +44,7 @@ class Value:
     @property
     def _versions(self) -> tuple[int, ...]:
         """How often each of its tensors has been edited in place."""
-        return tuple(x.is_inference() or x._version for x in self._tensors)
+        return tuple(map(edit_count, self._tensors))
 
     @property
     def _can_change(self) -> bool:

@@ -19,6 +19,7 @@ from bridgelens import BridgelensError
 
 _NAMED_MONTHS = ("%d %B %Y", "%d %b %Y", "%B %d %Y", "%b %d %Y")
 _CLOCKS = ("", " %H:%M", " %H:%M:%S")
+_DOUBTS_PER_TELLING_LABEL = 15
 
 
 def number(text: str, decimal: str) -> float | None:
@@ -82,7 +83,9 @@ class Amounts:
         """Refuse a column that two notations read differently, or that mixes the two."""
         values, other = self.values, self._other
         doubts = [label for label in other if other[label] != values.get(label)]
-        if not doubts or other.keys() < values.keys():
+        # A few stray labels must not decide how all the others are read.
+        telling = len(values) - len(other) if other.keys() < values.keys() else 0
+        if len(doubts) <= _DOUBTS_PER_TELLING_LABEL * telling:
             return
         if self.are_dates:
             raise BridgelensError(

@@ -55,8 +55,8 @@ def as_amounts(source: Source, examples: Sequence[Example], needed: bool = True)
         for example in others:
             source.leave_out(
                 example.line,
-                f"the label {example.label!r:.40} is not a {kind}. Correct it, or give --task "
-                "classification if the labels are classes.",
+                f"the label {example.label!r:.40} is not a {kind}. Correct it and remove any unit, "
+                "such as $ or %, or give --task classification if the labels are classes.",
             )
     elif words := [example.label for example in others if example.label]:
         source.notes.append(

@@ -61,7 +61,8 @@ def as_labels(y: Any, n: int | None = None, *, is_part: bool = False) -> np.ndar
     if (classes := len(np.unique(labels))) > max(20, len(labels) / 2) and not is_part:
         raise DataError(
             f"There are {classes} classes among {len(labels)} examples, so most have one example. "
-            'Check that these are the labels. For numbers, give task="regression".'
+            'Check that these are the labels. For numbers, give task="regression" (on the command '
+            "line, --task regression), and remove any unit such as $ or %."
         )
     if classes < 2:
         raise DataError(

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..edits import edit_count
 from ..errors import BridgelensError
 
 _LIBRARIES = ("torch.", "transformers", "transformer_lens.", "nnsight.")
@@ -60,7 +61,7 @@ def weights_version(parts: Iterable[nn.Module]) -> list[object]:
     """
     parts = list(parts)
     weights = [x for part in parts for x in part._parameters.values() if x is not None]
-    edits = [(x.data_ptr(), x.is_inference() or x._version) for x in weights]
+    edits = [(x.data_ptr(), edit_count(x)) for x in weights]
     return [edits, [type(part) for part in parts], _adapter_switches(parts)]
 
 

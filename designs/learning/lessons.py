@@ -124,6 +124,7 @@ def _trained(
         check_every=_CHECK_EVERY,
         seed=seed,
         path=path,
+        allow_other_start=True,  # The model and the seed decide it, and those are compared.
         progress=progress,
     )
 

@@ -189,7 +189,7 @@ def test_a_stop_token_is_neither_returned_nor_stored_and_false_masks_it(llama):
 
 def test_edges_act_only_on_tokens_processed_under_them(llama):
     ctx = fed(llama[1], {"A": LONG})
-    steered = ctx.fork(bl.Graph(bl.Steer("A", SITE, torch.ones(32), positions=-1)))
+    steered = ctx.fork(bl.Graph(bl.Steer("A", SITE, torch.ones(32))))
     first = (each.fork().generate("A", max_tokens=1)["A"].logprobs for each in (steered, ctx))
     assert next(first) == next(first)
     for branch in (ctx, steered):

@@ -85,7 +85,7 @@ def check_every_site(model, seed):
     assert sum(told) >= len(sites) - 2
 
 
-@pytest.mark.parametrize(("seed", "family"), enumerate(tiny.FAMILIES))
+@pytest.mark.parametrize(("seed", "family"), list(enumerate(tiny.FAMILIES)))
 def test_the_gradient_at_every_site(seed, family):
     check_every_site(smooth(family), seed)
 

@@ -361,3 +361,20 @@ def test_torchs_own_hooks_on_a_site_or_the_model_run_and_reach_forks():
     graph = bl.Graph(bl.Steer("A", SITE, leaf(32)))
     bl.Context(model, graph, grad=True).logits("A", [OWN, OWN]).sum().backward()
     assert seen == [(2, len(OWN), 32)] * 2
+
+
+@pytest.mark.parametrize("cache_first", [False, True])
+def test_a_loop_of_backward_passes_gives_each_cache_its_own_gradient(llama, cache_first):
+    def recorded():
+        ctx = bl.Context(llama[1], bl.Graph(bl.Record("A", SITE)), grad=True)
+        ctx.feed({"A": OWN})
+        return ctx
+
+    def kept(ctx, token):
+        ahead = ctx.cache("A") if cache_first else None
+        ctx.logits("A")[0, token].backward(retain_graph=True)
+        return ahead or ctx.cache("A")
+
+    ctx, tokens = recorded(), (5, 6, 7)
+    caches = [kept(ctx, token) for token in tokens]
+    close([cache[SITE].grad for cache in caches], [kept(recorded(), t)[SITE].grad for t in tokens])

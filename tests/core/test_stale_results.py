@@ -39,7 +39,7 @@ def test_logits_from_before_an_edge_are_refused(llama, edge):
         lambda: fork.logprobs("A", [9]),
         lambda: bl.grid(ctx, lambda n: edge, lambda each: each.logits("A")[:, 0], n=[1, 2]),
     ):
-        with pytest.raises(bl.BridgelensError, match=r"under the graph, or give it as an input"):
+        with pytest.raises(bl.BridgelensError, match=r"under the graph, or keep the"):
             read()
     expected = fork.logits("A", [9])[:, -1]
     fork.feed({"A": [9]})
@@ -103,7 +103,15 @@ def with_adapters(stock):
     return adapted
 
 
+def fused_step(adapted):
+    """torch does not count this as an edit."""
+    weight = adapted.model.model.norm.weight
+    weight.grad = torch.linspace(-1, 1, len(weight))
+    torch.optim.AdamW([weight], lr=0.5, fused=True).step()
+
+
 SWITCHES = {
+    "a fused optimiser": fused_step,
     "off": lambda adapted: adapted.base_model.disable_adapter_layers(),
     "another adapter": lambda adapted: adapted.set_adapter("other"),
     "another scale": lambda adapted: adapted.model.model.layers[1].self_attn.v_proj.scale_layer(2),

@@ -98,9 +98,9 @@ def test_an_interrupted_training_resumes_to_the_same_numbers(llama, tmp_path):
 
     content = options["path"].read_bytes()
     for model, changed, message in [
-        (llama[1], {"rate": 0.2, "seed": 1}, "other seed and rate"),
-        (llama[1], {"held_out": [[[100, 200, 300]]]}, "other held-out batches"),
-        (bl.load(tiny.hf("llama", seed=1)), {}, "other models"),
+        (llama[1], {"rate": 0.2, "seed": 1}, r"its seed \(0 there, 1 here\) and rate"),
+        (llama[1], {"held_out": [[[100, 200, 300]]]}, "its held-out batches"),
+        (bl.load(tiny.hf("llama", seed=1)), {}, "its models"),
     ]:
         with pytest.raises(bl.BridgelensError, match=message):
             steering(model, **options | changed)
@@ -108,13 +108,14 @@ def test_an_interrupted_training_resumes_to_the_same_numbers(llama, tmp_path):
 
 
 def test_a_module_of_the_users_is_trained_and_restored(llama, tmp_path):
-    def train():
+    def train(**options):
         module = torch.nn.Sequential(torch.nn.Dropout(0.1), torch.nn.Linear(32, 32))
         graph = bl.Graph(bl.Inject("B", "A", read=SITE, write=SITE, transform=module))
         true = bl.Steer("A", SITE, TRUE)
-        return module, imitate(llama[1], graph, true, steps=20, rate=0.01, path=tmp_path / "file")
+        options |= {"steps": 20, "rate": 0.01, "path": tmp_path / "file"}
+        return module, imitate(llama[1], graph, true, **options)
 
-    (first, trained), (again, _) = train(), train()
+    (first, trained), (again, _) = train(), train(allow_other_start=True)
     assert trained.losses["training"].iloc[-1] < 0.6 * trained.losses["training"].iloc[1]
     assert torch.equal(first[1].weight, again[1].weight) and not again.training
     with pytest.raises(bl.BridgelensError, match=r"same call of bl\.train"):
@@ -175,8 +176,8 @@ def test_another_jobs_file_is_refused_with_what_differs(llama, tmp_path):
         ctx.feed({"A": ids})
         return ctx
 
-    def train(site=SITE, gain=1.0, rest=(6, 7), penalty=0.0, **where):
-        vector = torch.zeros(32, requires_grad=True)
+    def train(site=SITE, gain=1.0, rest=(6, 7), penalty=0.0, start=0.0, **where):
+        vector = torch.full([32], start, requires_grad=True)
 
         def loss(graph, batch):
             found = batch.fork(graph, grad=True).score("A", [3], [[9]])
@@ -192,8 +193,9 @@ def test_another_jobs_file_is_refused_with_what_differs(llama, tmp_path):
         ({"site": "blocks.1.hook_resid_post"}, r"site of edge 0 \('blocks.2.* there, 'blocks.1"),
         ({"gain": 2.0}, "gain of edge 0"),
         ({"positions": -1}, "positions of edge 0"),
-        ({"rest": (16, 17)}, "other training batches"),
+        ({"rest": (16, 17)}, "its training batches"),
         ({"penalty": 1.0}, "the loss function"),
+        ({"start": 1.0}, "starting values.* allow_other_start"),
     ]:
         with pytest.raises(bl.BridgelensError, match=message):
             train(**change)
@@ -209,3 +211,14 @@ def test_a_stored_training_file_resumes_to_the_same_numbers(llama, tmp_path, ver
         imitate(llama[1], bl.Graph(other), other, **options)
     resumed = steering(llama[1], calls=[True] * 3, **options)[0]
     close(resumed, steering(llama[1], **options | {"path": None})[0])
+
+
+def test_an_interrupted_training_resumes_with_the_tensors_that_it_left(llama, tmp_path):
+    def train(vector, **options):
+        graph, true = bl.Graph(bl.Steer("A", SITE, vector)), bl.Steer("A", SITE, TRUE)
+        return imitate(llama[1], graph, true, steps=9, check_every=3, **options)
+
+    vector, whole = (torch.zeros(32, requires_grad=True) for _ in range(2))
+    with pytest.raises(KeyboardInterrupt):
+        train(vector, calls=[False, *[True] * 5], path=tmp_path / "file")
+    assert train(vector, path=tmp_path / "file").graph == train(whole).graph

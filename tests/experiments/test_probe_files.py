@@ -257,6 +257,8 @@ def test_a_point_that_could_mark_thousands_is_not_guessed(labelled):
     for decimal, thousands in [(",", "."), (".", ",")]:
         theirs = pd.read_csv(path, sep=";", decimal=decimal, thousands=thousands)["label"]
         assert amounts(labelled(path.read_text(), decimal=decimal)) == pytest.approx(list(theirs))
+    with pytest.raises(BridgelensError, match="decimals or thousands"):
+        labelled(column([*(f"1.{n}" for n in range(101, 141)), "12.5"]))
     with pytest.raises(BridgelensError, match="--decimal has no effect"):
         labelled(path.read_text(), decimal=",", task="classification")
 

@@ -62,9 +62,9 @@ def check_held_logits(state: State, agent: str) -> None:
             continue
         raise BridgelensError(
             f"{actor.edge if is_edge else actor} has not acted on the last token of {agent!r}, "
-            "which was processed earlier, so the logits that the agent holds would not show it. "
-            "Feed at least the end of the prompt under the graph, or give it as an input, as in "
-            f"ctx.logits({agent!r}, text)."
+            "since it was added or its tensors were changed after that token was read. The logits "
+            "that the agent holds would not show it. Feed the prompt under the graph, or keep the "
+            f"prompt's last word out of the feed and call ctx.logits({agent!r}, last_word)[:, -1]."
         )
 
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
 from torch import Tensor
+
+Reader = Callable[[Tensor], bool]
+"""Adds a gradient to a cache, and says whether that cache is still in use."""
 
 
 class Origin:
@@ -26,8 +29,11 @@ class Gradients:
     def __init__(self, parent: Gradients | None = None) -> None:
         self.parent = parent
         self._sums: WeakKeyDictionary[Origin, Tensor] = WeakKeyDictionary()
-        self._readers: WeakKeyDictionary[Origin, list[Callable[[Tensor], bool]]]
-        self._readers = WeakKeyDictionary()
+        self._readers: WeakKeyDictionary[Origin, list[Reader]] = WeakKeyDictionary()
+        self._shown: WeakSet[Origin] = WeakSet()
+        """Those whose present sum a cache has."""
+        self._outdated: list[ref[Tensor]] = []
+        """Cached activations whose gradient the next backward pass replaces."""
         self._is_taken = False
         self._backward_pass = -1
         self._forks: WeakSet[Gradients] = WeakSet()
@@ -43,12 +49,25 @@ class Gradients:
         activations.register_hook(partial(self._receive, origin := Origin()))
         return origin
 
-    def subscribe(self, origin: Origin, reader: Callable[[Tensor], bool]) -> None:
-        """Gives `reader` the sum so far, and then each later gradient until it returns False."""
-        self._readers.setdefault(origin, []).append(reader)
-        self._is_taken = True
-        if origin in self._sums:
-            reader(self._sums[origin])
+    def subscribe(self, cached: Tensor, readers: Sequence[tuple[Origin, Reader]]) -> None:
+        """Gives a new cache the gradients so far, and perhaps those to come.
+
+        A cache that finds new gradients was taken to read them, and keeps them. Any other was taken
+        ahead of a backward pass, and follows the passes until a later cache is taken.
+        """
+        summed = {origin for origin, _ in readers if origin in self._sums}
+        follows = all(origin in self._shown for origin in summed)
+        if summed:
+            self._is_taken = True
+            self._shown |= summed
+            self._outdated += [ref(cached)] if follows else []
+            for origin, _ in readers:
+                self._readers.pop(origin, None)
+        for origin, reader in readers:
+            if origin in summed:
+                reader(self._sums[origin])
+            if follows:
+                self._readers.setdefault(origin, []).append(reader)
 
     def _join(self) -> None:
         now = torch._C._current_graph_task_id()
@@ -58,6 +77,10 @@ class Gradients:
             if is_new:
                 if context._is_taken:
                     context._sums.clear()
+                    context._shown.clear()
+                while context._outdated:
+                    if (cached := context._outdated.pop()()) is not None:
+                        cached.grad = None
                 context._backward_pass, context._is_taken = now, False
                 context._forks.clear()
             if fork:
@@ -73,5 +96,7 @@ class Gradients:
             sums, readers = context._sums, context._readers.get(origin, [])
             sums[origin] = sums[origin] + gradient if origin in sums else gradient
             readers[:] = [reader for reader in readers if reader(gradient)]
-            context._is_taken |= bool(readers)
+            if readers:
+                context._is_taken = True
+                context._shown.add(origin)
             contexts += context._forks

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...devices import index, sent, taken
 from ...models.sites import by_key, no_key
-from .gradients import Gradients
+from .gradients import Gradients, Origin, Reader
 from .memory import Kept, widen
 
 Tokens = Int[np.ndarray, " token"]
@@ -34,11 +34,13 @@ def padded(
     whole = gradients.watched(layout.turned(whole))
 
     ends = np.cumsum([len(part.rows) for part in kept])
+    readers: list[tuple[Origin, Reader]] = []
     for part, tokens in zip(kept, np.split(np.arange(ends[-1]), ends[:-1]), strict=True):
         if part.origin is not None and whole.requires_grad:
             # The reader holds no activations, since the graph that holds it would then hold itself.
             take = partial(layout.take_gradient, weakref.ref(whole), tokens, part.cells)
-            gradients.subscribe(part.origin, take)
+            readers.append((part.origin, take))
+    gradients.subscribe(whole, readers)
     return whole, torch.from_numpy(layout.positions)
 
 
