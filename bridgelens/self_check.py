@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,8 @@ from jaxtyping import Int
 from torch import Tensor
 
 from .engine.calls import feeding
-from .engine.passes.branching import Branch, Branching
+from .engine.passes.effects import Activations, Editor, Effects
+from .engine.state.edge import Bound
 from .engine.state.memory import Agent
 from .engine.state.state import State
 from .errors import BridgelensError
@@ -162,18 +163,31 @@ def _self_check(model: Loaded, ids: Int[Tensor, "1 position"]) -> None:
         require(last[site_name("v", layer)], values, other_values)
         stream = post
     model._rotation = Rotation(model._module, agent.segments[0].keys, _OFFSET, one_step)
-    model._branches = isinstance(model._driver, NativeDriver) and _can_branch(model, ids)
+    model._joins_late = isinstance(model._driver, NativeDriver)
+    model._joins_late = model._joins_late and _can_join_late(model, ids, expected)
 
 
-def _can_branch(model: Loaded, ids: Int[Tensor, "1 position"]) -> bool:
-    """Whether tokens can join a pass between layers, as in a sweep.
+@dataclass(frozen=True, eq=False, repr=False)
+class _Idle(Editor):
+    """An edit that changes nothing."""
 
-    Patching the one token that differs must give the clean run's logits.
-    """
-    clean, corrupted = ids.cpu().numpy()[:, [[0, 1, 2], [0, 3, 2]]].swapaxes(0, 1)
+    target: str
+    site: str
+
+    def _edit(self, bound: Bound, effects: Effects, site: str, x: Activations) -> Activations:
+        return x
+
+
+def _can_join_late(model: Loaded, ids: Int[Tensor, "1 position"], expected: Tensor) -> bool:
+    """Whether tokens that join a pass after its first layer get the model's own logits."""
+    state = State.on(model)
+    state.enter([_Idle("B", site_name("resid_post", 0))])
     try:
-        tap = Branching(model, clean, corrupted, "resid_pre", [Branch(0, 1)])
-        _, whole, patched = model._driver.run(tap)
-    except (IndexError, RuntimeError, ValueError):
+        feeding.feed(state, {"A": [ids[0]], "B": [ids[0]]}, None, ())
+    except (BridgelensError, *_FAULTS):
         return False
-    return relative_error(patched, whole) <= tolerance(model)
+    found = (agent.logits for agent in state.agents.values())
+    return all(
+        x is not None and relative_error(comparable(model, x[0]), expected) <= tolerance(model)
+        for x in found
+    )

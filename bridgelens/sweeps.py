@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from pandas import DataFrame, RangeIndex
 from torch import Tensor
 
 from .context import Context
+from .devices import index, taken
 from .edges import Patch, Record
 from .engine.inputs.encoding import encode, split_rows, token_ids
-from .engine.passes.branching import Branch, Branching
+from .engine.passes.effects import Activations, Editor, Effects
+from .engine.passes.interleaving import run
+from .engine.passes.lane import Thread
+from .engine.state.edge import Bound
+from .engine.state.memory import Agent, Piece
+from .engine.state.state import State
 from .errors import BridgelensError, is_integer, warn_of_nan
 from .graph import Graph
 from .model import Model
@@ -29,6 +37,10 @@ Pairs = list[tuple[tuple[int, ...], tuple[int, ...]]]
 _KINDS = ("resid_pre", "resid_post", "attn_out", "mlp_out", "z", "q", "k", "v")
 _TOKENS, _LOGITS = 8192, 2**27
 """The most that one pass holds."""
+_COLUMNS = 64
+"""About so many patched tokens of a row attend together."""
+_PREFIX = 32
+"""A common beginning of so many tokens is worth a pass of its own."""
 
 
 @restoring
@@ -71,7 +83,7 @@ def sweep(
 
     values = np.zeros((model.n_layers, width))
     model._attach()
-    runs = _packed if model._branches and not model._driver.plain else _in_turn
+    runs = _in_turn if model._driver.plain else _packed
     found = runs(start, pairs, site, by == "head", cells)
     for batch, (low, high, *patched) in ((b, list(map(measure, logits))) for b, logits in found):
         if np.isnan(high - low):
@@ -154,42 +166,77 @@ def _answer_ids(model: Model, answers: Any, rows: int) -> Tensor:
 
 
 Cells = list[tuple[int, int]]
-Batches = Iterator[tuple[Cells, Sequence[Logits]]]
+Batches = Iterator[tuple[Cells, Iterable[Logits]]]
 """Batches of cells, each with the logits of the corrupted run, the clean run and its patches."""
 
 
+@dataclass(frozen=True)
+class _Run(Thread):
+    """A prompt, in which some tokens may be patched."""
+
+    patched: slice | None = None
+    head: int = 0
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Restore(Editor):
+    """A `Patch` whose source is each row's first thread, so that it needs no earlier pass."""
+
+    target: str
+    site: str
+    by_head: bool
+
+    def _marks(self, bound: Bound, state: State, thread: Any) -> Int[np.ndarray, " token"]:
+        marks = np.full(thread.stop, -1)
+        marks[thread.patched or slice(0)] = thread.head
+        return marks
+
+    def _edit(self, bound: Bound, effects: Effects, site: str, x: Activations) -> Activations:
+        lane = effects.lane
+        rows, columns = cells = np.nonzero(lane.marks[bound] >= 0)
+        heads = [lane.marks[bound][cells]] * self.by_head
+        clean = taken(x, rows, lane.index[cells] - lane.agent.lengths[rows], *heads)
+        return x.index_put(index(x, rows, columns, *heads), clean)
+
+
 def _packed(start: Context, pairs: Pairs, kind: str, by_head: bool, cells: Cells) -> Batches:
-    model, rows = start.model, len(pairs)
-    groups: dict[tuple[int, int], list[int]] = {}
-    for row, pair in enumerate(pairs):
-        groups.setdefault((len(pair[0]), _shared(pair)), []).append(row)
-    tail = max(length - shared for length, shared in groups)
-    step = max(
-        4,
-        min(
-            _TOKENS // (rows * (tail if by_head else tail // 2 + 1)),
-            _LOGITS // (rows * model._vocabulary),
-        ),
-    )
+    """Groups of a layer's cells are the lanes of a pass, and the engine shares what is unedited."""
+    model, rows, shared = start.model, len(pairs), list(map(_shared, pairs))
+    tail = max(len(ids) - same for (ids, _), same in zip(pairs, shared, strict=True))
+    tail = tail if by_head else tail // 2 + 1
+    step = max(4, min(_TOKENS // (rows * tail), _LOGITS // (rows * model._vocabulary)))
+    held, group = Agent.empty(rows), max(4, _COLUMNS // tail)
+    if min(shared) >= _PREFIX:
+        start.feed({"prefix": [list(ids[: min(shared)]) for ids, _ in pairs]})
+        held = start._state.agent("prefix")
+
+    def runs(side: int, at: int | None = None) -> Iterator[_Run]:
+        for row, (pair, same) in enumerate(zip(pairs, shared, strict=True)):
+            history, stop = (Piece(pair[side]),), len(pair[side])
+            if at is None:
+                yield _Run(row, history, stop, reads=1)
+            elif by_head:
+                yield _Run(row, history, stop, reads=1, patched=slice(same, None), head=at)
+            else:
+                yield _Run(row, history, stop, reads=1, patched=slice(max(at, same), at + 1))
+
     for batch in (cells[first : first + step] for first in range(0, len(cells), step)):
-        logits = torch.empty(2 + len(batch), rows, model._vocabulary, device=model.device)
-        for (length, shared), members in groups.items():
-            acting = [n for n, (_, at) in enumerate(batch) if by_head or shared <= at < length]
-            branches = [
-                Branch(layer, shared, at) if by_head else Branch(layer, at)
-                for layer, at in (batch[n] for n in acting)
-            ]
-            clean, corrupted = np.array([pairs[row] for row in members]).swapaxes(0, 1)
-            found = model._driver.run(Branching(model, clean, corrupted, kind, branches))
-            source = np.zeros(len(logits), dtype=np.int64)
-            source[[1, *(2 + n for n in acting)]] = np.arange(1, 2 + len(acting))
-            runs = found.unflatten(0, (len(members), -1)).transpose(0, 1)
-            logits[:, members] = runs[source].to(logits.device)
-        yield batch, logits.unbind()
+        edges, work = list[_Restore](), dict[str, list[_Run]]()
+        for (layer, _), some in groupby(batch, lambda cell: (cell[0], cell[1] // group)):
+            edges.append(_Restore(name := str(len(edges)), site_name(kind, layer), by_head))
+            work[name] = [*runs(0), *runs(1), *(one for _, at in some for one in runs(1, at))]
+        state = start._state.copy()
+        state.rows, state.agents = rows, dict.fromkeys(work, held)
+        state.enter(edges)
+        state.start_clock()
+        outcomes = list(run(state, work, store=False).values())
+        reads = [np.reshape(outcome.reads, (-1, rows)) for outcome in outcomes]
+        order = np.concatenate([reads[0][[1, 0]], *(read[2:] for read in reads)])
+        yield batch, (taken(outcomes[0].logits, read) for read in order)
 
 
 def _in_turn(start: Context, pairs: Pairs, kind: str, by_head: bool, cells: Cells) -> Batches:
-    """A `Patch` for each cell, for a model that has hooks or cannot take branches."""
+    """A `Patch` for each cell, for a model whose hooks need plain batches."""
     clean, corrupted = ([list(ids) for ids in side] for side in zip(*pairs, strict=True))
     base = start.fork(Graph(Record("clean", site_name(kind, "*"))))
     base.feed({"clean": clean, "corrupted": corrupted})

@@ -46,6 +46,14 @@ class Tap(ABC):
 
     ids: Int[Tensor, "batch length"]
     positions: Int[Tensor, "batch length"]
+    size: int
+    """How many tokens it has, with those that join at a later layer."""
+    origins: Int[Tensor, " token"] | None = None
+    """Which of `ids` each token copies, once some have joined.
+
+    Tokens join at a block's output, where `site` then returns more than it was given. Such a pass
+    gives its `ids` as a batch of single tokens.
+    """
     reads: Int[Tensor, " read"]
     """The tokens to unembed."""
     reads_only: bool = False
@@ -64,13 +72,6 @@ class Tap(ABC):
     ) -> Tokens:
         """Each head's output, from rotated queries and keys, and values."""
 
-    def regroup(self, layer: int) -> tuple[Int[Tensor, " token"], Int[Tensor, " token"]] | None:
-        """New tokens from this layer on: which current token, and which of `ids`, each one copies.
-
-        A tap that regroups gives its `ids` as a batch of single tokens.
-        """
-        return None
-
 
 @dataclass
 class Running:
@@ -79,12 +80,11 @@ class Running:
     driver: Driver
     tap: Any
     resid_pre: Tensor | None = None
-    origins: Tensor | None = None
     attended: int = 0
 
     def count_layer(self) -> None:
         self.attended += 1
-        self.driver.tokens_read += self.tap.ids.numel() / self.driver.sites.layers
+        self.driver.tokens_read += self.tap.size / self.driver.sites.layers
 
 
 RUNNING: ContextVar[Running | None] = ContextVar("bridgelens", default=None)
@@ -187,7 +187,7 @@ class Driver(ABC):
                 )
             flat = x.reshape(-1, *shape)
             edited = running.tap.site(name, flat)
-            return x if edited is flat else edited.reshape(x.shape)
+            return x if edited is flat else edited.reshape(-1, *x.shape[1:])
 
         return port
 

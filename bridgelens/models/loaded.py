@@ -46,11 +46,11 @@ def same_weights(found: str, stored: str) -> bool:
 class Loaded:
     """The part of a `Model` that the engine runs on."""
 
-    # What the self-check found: how to run the model, how keys move, whether a sweep can run as
-    # one pass, and the length of the context.
+    # What the self-check found: how to run the model, how keys move, whether tokens can join a
+    # pass between layers, and the length of the context.
     _driver: Driver
     _rotation: Rotation
-    _branches: bool
+    _joins_late: bool = False
     _limit: int
     _version: object
     """The state of the weights and the config, as of the latest call."""

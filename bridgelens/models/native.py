@@ -147,11 +147,8 @@ class NativeDriver(Driver):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Starts a block, on the tokens that the tap wants from this layer on."""
-        picked = None
-        if regrouped := running.tap.regroup(layer):
-            picked, running.origins = regrouped
-        if (origins := running.origins) is not None:
+        """Starts a block, and gives their positions to any tokens that have joined the pass."""
+        if (origins := running.tap.origins) is not None:
             kwargs = dict(kwargs)
             if isinstance(rotation := kwargs.get("position_embeddings"), tuple):
                 kwargs["position_embeddings"] = tuple(x[origins.to(x.device)] for x in rotation)
@@ -160,8 +157,7 @@ class NativeDriver(Driver):
 
         def start(running: Running, x: Tensor) -> Tensor:
             # accelerate would move the input only after this hook, and so after the site.
-            x = x.to(self._devices[layer])
-            return port(running, x if picked is None else x[picked.to(x.device)])
+            return port(running, x.to(self._devices[layer]))
 
         return _first(start, running, args, kwargs)
 

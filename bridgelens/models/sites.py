@@ -123,6 +123,10 @@ class Sites:
         """How many heads a site has, or 0."""
         return self.shape(site)[0] if "heads" in KINDS[kind_of(site)].axes else 0
 
+    def first_changed(self, site: str) -> int:
+        """The first layer that an edit at a site can change, or the number of layers if none."""
+        return self.layers if site == UNEMBED else layer_of(site) + (kind_of(site) == "resid_post")
+
     def require_width(self, site: str) -> None:
         if by_key(site):
             raise BridgelensError(f"{site} has no fixed width to add to. Use Patch, Mask or Hook.")

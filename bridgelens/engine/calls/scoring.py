@@ -12,6 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from ...devices import picked, picker
 from ..passes.interleaving import run
 from ..passes.lane import Thread
 from ..passes.view import Hider
@@ -164,7 +165,10 @@ def _packed(state: State, name: str, questions: Sequence[Question]) -> list[Answ
 
     reads = np.concatenate([outcome.reads[thread] for thread, _ in scored])
     tokens = np.concatenate([choice for _, choice in scored])
-    logs = (outcome.logits[reads, tokens] - outcome.logits.logsumexp(dim=-1)[reads]).cpu()
+    # The pass may also hold other forks' logits.
+    own, reads = np.unique(reads, return_inverse=True)
+    logits = picked(outcome.logits, picker(own, outcome.logits.device))
+    logs = (logits[reads, tokens] - logits.logsumexp(dim=-1)[reads]).cpu()
     owners = torch.from_numpy(np.arange(len(scored)).repeat([len(c) for _, c in scored]))
     sums = logs.new_zeros(len(scored)).index_add(0, owners, logs)
     sizes = [state.rows * len(question.choices[0]) for question in questions]

@@ -132,6 +132,10 @@ class Effects:
         self.keep(pattern, partial(_weights_at, q, reading, scoring), layer, view)
         return z
 
+    def keeps_attention(self, layer: int) -> bool:
+        """Whether an edge wants something that only this layer's attention gives."""
+        return any(site_name(k, layer) in self.keepers for k in ("attn_scores", "pattern", "beta"))
+
     def at_scores(self, layer: int, scores: kernel.Weights) -> kernel.Weights:
         """Edits and keeps the scores. No edit shows a key that is hidden."""
         site = site_name("attn_scores", layer)

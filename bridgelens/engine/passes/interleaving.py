@@ -24,9 +24,12 @@ from ...models.snapshot import Snapshot, WeightWatch
 from ..state.state import State
 from .lane import Lane, Thread
 from .step import Outcome, Step
+from .view import Link
 
 _WORKERS, _TOKENS, _LOGITS = 64, 2048, 2**26
 """The most that share a pass."""
+_LATE_STORED, _LATE = 2**13, 2**15
+"""The most tokens where forks can share their lower layers, which repays a larger pass."""
 
 
 def run(state: State, work: Mapping[str, Sequence[Thread]], store: bool) -> dict[str, Outcome]:
@@ -142,11 +145,20 @@ class _Worker(greenlet):
         lanes, grad = request.lanes, torch.is_grad_enabled()
         tokens = sum(int(lane.valid.sum()) for lane in lanes)
         logits = sum(t.reads * lane.model._vocabulary for lane in lanes for t in lane.threads)
-        self.request, self.load = request, max(1 / _WORKERS, tokens / _TOKENS, logits / _LOGITS)
+        most = _TOKENS
+        if all(map(_acts_late, lanes)):
+            most = _LATE_STORED if request.store else _LATE
+        self.request, self.load = request, max(1 / _WORKERS, tokens / most, logits / _LOGITS)
         outcomes = self.parent.switch()
         del self.request
         torch.set_grad_enabled(grad)
         return outcomes
+
+
+def _acts_late(lane: Lane) -> bool:
+    """Whether the lane's edges, if it has any, leave the first layer as it is."""
+    acting = (*lane.markers, *lane.state.acting(Link, lane.name))
+    return lane.model._joins_late and all(bound.first_layer for bound in acting)
 
 
 def _batches(waiting: Sequence[_Worker]) -> Iterator[list[_Worker]]:

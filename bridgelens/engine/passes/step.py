@@ -1,8 +1,9 @@
 """One pass through the model, for any number of lanes.
 
 The model sees one flat sequence without padding, in which a token that several rows or agents
-share stands once. Each lane's grid is an index into it. Only when users' code watches the model
-does it get a plain padded batch instead, an agent at a time.
+share stands once, in all layers or in those below an edit (`sequence.py`). Each lane's grid is an
+index into it. Only when users' code watches the model does it get a plain padded batch instead, an
+agent at a time.
 """
 
 from __future__ import annotations
@@ -19,12 +20,13 @@ from torch import Tensor
 from ...devices import Gather, index, picked, picker, sent, taken
 from ...errors import BridgelensError
 from ...models.driver import Scoring, Tap, Tokens
-from ...models.sites import EMBED, UNEMBED, by_key, on_demand, site_name
+from ...models.sites import EMBED, UNEMBED, by_key, kind_of, layer_of, on_demand, site_name
 from ..state.edge import Bound
-from ..state.memory import LINEAGES, Agent, Kept, compacted
+from ..state.memory import Agent, Kept, compacted
 from . import kernel
 from .effects import Effects
 from .lane import Grid, Lane
+from .sequence import FlatSequence
 from .view import View
 
 
@@ -44,9 +46,13 @@ class _Part:
     """A lane within a pass."""
 
     effects: Effects
-    flat: Grid
-    """Where each cell's token lies in the flat sequence."""
+    places: Grid
+    """Where each cell's token lies in the flat sequence, once all tokens have joined it."""
     lineage: Grid
+    edited: Grid
+    """The first layer at which an edge may have changed each cell."""
+    flat: Grid = field(init=False)
+    """The token that stands for each cell in the current layer."""
     gathers: dict[Lane, Gather] = field(default_factory=dict)
     """For the lane and each of its bands, its part of `flat`."""
     ending: Tensor | slice = field(init=False)
@@ -70,8 +76,10 @@ class Step(Tap):
         self._model, self._store = lanes[0].model, store
         self.grad = lanes[0].state.grad and torch.is_grad_enabled()
         self._phases: tuple[str, ...] = ("edit", "keep")
-        tokens: dict[object, tuple[int, int]] = {}
-        parts = [_share(Effects(lane, self.grad, plain), tokens, plain) for lane in lanes]
+        effects = [Effects(lane, self.grad, plain) for lane in lanes]
+        late = self._model._joins_late and not (plain or self.grad)
+        self._sequence = sequence = FlatSequence(effects, plain, late)
+        parts = list(map(_Part, effects, sequence.places, sequence.lineage, sequence.edited))
         self._parts, self._bands = parts, [(p, view) for p in parts for view in p.effects.views]
         self.view = parts[0].effects.view
         self._watched = {site for p in parts for site in (*p.effects.editors, *p.effects.keepers)}
@@ -89,11 +97,11 @@ class Step(Tap):
             return np.concatenate([p.within(grid(p), view.lane) for p, view in self._bands])
 
         # The first cell that holds a token stands for it. In a plain batch padding has tokens too.
-        cells = banded(lambda part: part.flat)
+        cells = banded(lambda part: part.places)
         real = np.flatnonzero(cells >= 0)
-        first = real[np.unique(cells[real], return_index=True)[1]]
-        self._first = picker(first, self._model.device)
-        shape = lanes[0].shape if plain else (1, -1)
+        self._cells = real[np.unique(cells[real], return_index=True)[1]]
+        self.size, first = len(self._cells), self._cells[: sequence.count(0)]
+        shape = lanes[0].shape if plain else (1, -1) if len(first) == self.size else (-1, 1)
         ids, positions = (
             banded(lambda p: p.effects.lane.ids),
             banded(lambda p: p.effects.lane.position),
@@ -103,7 +111,7 @@ class Step(Tap):
         )
         reads = [
             [
-                part.flat[t.row, path[len(path) - t.reads :]]
+                part.places[t.row, path[len(path) - t.reads :]]
                 for t, path in zip(lane.threads, lane.paths, strict=True)
             ]
             for part, lane in zip(parts, lanes, strict=True)
@@ -112,19 +120,46 @@ class Step(Tap):
         self.reads = tensor(unembedded)
         self._reads = [[np.searchsorted(unembedded, read) for read in lane] for lane in reads]
         # A slice would keep all of a long input's activations alive, so only a tick takes one.
-        is_tick = not plain and all(lane.shape[1] == 1 for lane in lanes)
+        self._is_tick = not plain and all(lane.shape[1] == 1 for lane in lanes)
         for part, lane in zip(parts, lanes, strict=True):
             if store and any(thread.reads for thread in lane.threads):
                 part.last = {}
-                ends = _at_end(part.flat, lane).clip(min=0)
-                part.ending = (picker if is_tick else sent)(ends, self._model.device)
+        self._layer = 0
+        self._regroup(len(first))
+
+    def _regroup(self, count: int) -> None:
+        """Points every index at the first `count` tokens of the sequence."""
+        device = self._model.device
+        for part in self._parts:
+            flat = self._sequence.among(count, part.places)
+            if self._layer and np.array_equal(flat, part.flat):
+                continue
+            part.flat, part.gathers = flat, {}
+            if part.last is not None:
+                ends = _at_end(flat, part.effects.lane).clip(min=0)
+                part.ending = (picker if self._is_tick else sent)(ends, device)
+        # A band need not attend while all of its tokens are computed in other bands.
+        sizes = np.array([view.lane.valid.size for _, view in self._bands])
+        bands = np.searchsorted(sizes.cumsum(), self._cells[:count], side="right")
+        self._attending = np.bincount(bands, minlength=len(sizes)) > 0
+        skipped = (sizes * ~self._attending).cumsum()
+        self._first = picker(self._cells[:count] - skipped[bands], device)
+
+    def _join(self, layer: int, x: Tokens) -> Tokens:
+        """Adds the tokens that have to be computed apart from this layer on."""
+        self._layer, sequence = layer, self._sequence
+        if (count := sequence.count(layer)) == len(x):
+            return x
+        self._regroup(count)
+        self.origins = sent(sequence.among(len(self.ids), np.arange(count)), x.device)
+        return taken(x, sequence.among(len(x), np.arange(count)))
 
     def run(self) -> list[Outcome]:
         logits = self._model._driver.run(self)
         if missed := [s for s in self.demanded if s not in self._reached and not by_key(s)]:
             raise BridgelensError(f"This model's forward pass never reaches {missed[0]}.")
         usage = self._model.usage
-        usage.tokens += self.ids.numel()
+        usage.tokens += self.size
         usage.passes += 1
         usage.stored_bytes += sum(view.stored_bytes for _, view in self._bands)
         return [
@@ -146,6 +181,8 @@ class Step(Tap):
 
     def site(self, name: str, x: Tokens) -> Tokens:
         self._reached.add(name)
+        if kind_of(name) == "resid_post":
+            x = self._join(layer_of(name) + 1, x)
         if "edit" in self._phases:
             x = self._embed(x) if name == EMBED else x
             x = self._edit(name, x) if name in self._watched else x
@@ -169,12 +206,15 @@ class Step(Tap):
         return x
 
     def _edit(self, name: str, x: Tokens) -> Tokens:
+        places, values = [], []
         for part in self._parts:
             if name in part.effects.editors:
                 edited = part.effects.edit(name, part.grid(x, part.effects.lane))
-                cells = np.nonzero(part.effects.lane.valid)
-                x = x.index_put(index(x, part.flat[cells]), taken(edited, *cells))
-        return x
+                # The other cells are unchanged, and may share their tokens.
+                cells = np.nonzero(part.effects.lane.valid & (part.edited <= self._layer))
+                places.append(part.flat[cells])
+                values.append(taken(edited, *cells))
+        return x.index_put(index(x, np.concatenate(places)), torch.cat(values)) if places else x
 
     def scores(self, layer: int, scores: kernel.Weights) -> kernel.Weights:
         """The site of the scores, for a driver that computes attention itself."""
@@ -193,33 +233,16 @@ class Step(Tap):
         self, layer: int, q: Tokens, k: Tokens, v: Tokens, scoring: Scoring, window: int | None
     ) -> Tokens:
         outputs = []
-        for part, view in self._bands:
-            queries, keys, values = (part.grid(x, view.lane).transpose(1, 2) for x in (q, k, v))
-            view.read(layer, keys, values, window, self._store)
-            z = part.effects.attend(layer, queries, view, scoring)
-            outputs.append(z.transpose(1, 2).flatten(0, 1))
+        for (part, view), is_needed in zip(self._bands, self._attending, strict=True):
+            attends = is_needed or part.effects.keeps_attention(layer)
+            if attends or self._store:
+                keys, values = (part.grid(x, view.lane).transpose(1, 2) for x in (k, v))
+                view.read(layer, keys, values, window, self._store)
+            if attends:
+                queries = part.grid(q, view.lane).transpose(1, 2)
+                z = part.effects.attend(layer, queries, view, scoring)
+                outputs += [z.transpose(1, 2).flatten(0, 1)] if is_needed else []
         return picked(outputs[0] if len(outputs) == 1 else torch.cat(outputs), self._first)
-
-
-def _share(effects: Effects, tokens: dict[object, tuple[int, int]], plain: bool) -> _Part:
-    """Gives each cell its place in the flat sequence, beside the `tokens` already there."""
-    lane = effects.lane
-    # A token that is recorded with gradients needs its own, and not the sum over those like it.
-    linked = any(view.links for view in effects.views)
-    private = np.full(lane.shape, plain or linked or effects.retains)
-    for marks in lane.marks.values():
-        private |= marks >= 0
-    flat, lineage = np.full(lane.shape, -1), np.zeros(lane.shape, dtype=np.int64)
-    cells = np.stack([lane.parent, private, lane.ids, lane.identity, lane.position], axis=-1)
-    for row, count in enumerate(lane.valid.sum(axis=1)):
-        found: list[tuple[int, int]] = []
-        for parent, alone, *token in cells[row, : None if plain else count].tolist():
-            past = found[parent][1] if parent >= 0 else lane.agent.lineage[row]
-            key = len(tokens) if alone else (past, *token)
-            found.append(tokens.setdefault(key, (len(tokens), next(LINEAGES))))
-        if found:
-            flat[row, : len(found)], lineage[row, : len(found)] = zip(*found, strict=True)
-    return _Part(effects, flat, lineage)
 
 
 def _at_end(grid: Grid, lane: Lane) -> np.ndarray:

@@ -217,6 +217,12 @@ class Bound:
     def source(self) -> str | None:
         return self.edge._source
 
+    @property
+    def first_layer(self) -> int:
+        """The layers below this one compute what they would without the edge."""
+        changed = map(self.model._driver.sites.first_changed, self.sites)
+        return min(changed, default=min(vars(self.edge).get("layers") or [0]))
+
     def broadcast(self, rows: int) -> Self:
         kept = {site: tuple(k.broadcast(rows) for k in parts) for site, parts in self.kept.items()}
         return replace(self, kept=kept)

@@ -1,0 +1,96 @@
+"""The flat sequence of a pass, in which work that several cells have in common is done once.
+
+Cells that hold the same token after the same past are twins. They are equal up to the first layer
+at which an edge acts on one of them or on its past. So the twin that stays unedited longest runs
+from layer 0, and each of the others joins the sequence at its own first layer, as a copy of it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Int
+
+from ..state.memory import LINEAGES
+from .effects import Effects
+from .lane import Grid
+
+_NEVER = 2**30
+
+
+class FlatSequence:
+    """Its tokens are in the order in which they join.
+
+    Args:
+        lanes: The lanes of the pass.
+        plain: Whether every cell is a token of its own, padding too.
+        late: Whether tokens may join above layer 0.
+    """
+
+    def __init__(self, lanes: Sequence[Effects], plain: bool, late: bool) -> None:
+        known: dict[object, int] = {}
+        traced = [_traced(effects, known, plain, late) for effects in lanes]
+        cells = np.concatenate([grid.reshape(-1, 3) for grid in traced])
+        cells = cells[cells[:, 0] > 0]
+        lineages, twins, edited = cells[np.unique(cells[:, 0], return_index=True)[1]].T
+        by_twin = np.lexsort((-edited, twins))
+        leaders = by_twin[np.searchsorted(twins[by_twin], twins)]
+        starts = np.where(leaders == np.arange(len(leaders)), 0, edited)
+        order = np.argsort(starts, kind="stable")
+        places = np.argsort(order)
+
+        self.starts: Int[np.ndarray, " token"] = starts[order]
+        """The layer at which each token joins."""
+        self.leaders: Int[np.ndarray, " token"] = places[leaders[order]]
+        """The twin that stands for each token until then."""
+        self.lineage: list[Grid] = [grid[..., 0] for grid in traced]
+        self.edited: list[Grid] = [grid[..., 2] for grid in traced]
+        """For each lane, the first layer at which an edge may have changed each cell."""
+        self.places: list[Grid] = [
+            np.where(grid > 0, places[np.searchsorted(lineages, grid)], -1) for grid in self.lineage
+        ]
+        """For each lane, each cell's token, or -1."""
+
+    def count(self, layer: int) -> int:
+        """How many tokens run through a layer."""
+        return int(np.searchsorted(self.starts, layer, side="right"))
+
+    def among(self, count: int, tokens: Int[np.ndarray, " *cells"]) -> Int[np.ndarray, " *cells"]:
+        """Which of the first `count` tokens stands for each of these."""
+        return np.where(tokens < count, tokens, self.leaders[tokens])
+
+
+def _first_edits(effects: Effects, plain: bool, late: bool) -> Grid:
+    """The first layer at which an edge acts on each cell itself."""
+    lane = effects.lane
+    linked = (min(link.edge.layers or [0]) for view in effects.views for link in view.links)
+    # A token that is recorded with gradients needs its own, and not the sum over those like it.
+    first = np.full(lane.shape, 0 if plain or effects.retains else min(linked, default=_NEVER))
+    for bound, marks in lane.marks.items():
+        layer = bound.first_layer
+        first[(marks >= 0) & (first > layer)] = layer
+    return first if late else np.where(first < _NEVER, 0, first)
+
+
+def _traced(
+    effects: Effects, known: dict[object, int], plain: bool, late: bool
+) -> Int[np.ndarray, "rows column 3"]:
+    """Each cell's lineage, the lineage that it would have with no edge, and its first edited layer.
+
+    A cell that holds no token has the lineage 0.
+    """
+    lane, edits = effects.lane, _first_edits(effects, plain, late)
+    traced = np.full((*lane.shape, 3), (0, 0, _NEVER), dtype=np.int64)
+    cells = np.stack([lane.parent, edits, lane.ids, lane.identity, lane.position], axis=-1)
+    for row, count in enumerate(lane.valid.sum(axis=1)):
+        held = (0, int(lane.agent.lineage[row]), _NEVER)
+        found: list[tuple[int, int, int]] = []
+        for parent, edit, *token in cells[row, : None if plain else count].tolist():
+            _, past, earlier = found[parent] if parent >= 0 else held
+            edit = min(edit, earlier)
+            twin = known.setdefault((past, *token), next(LINEAGES)) if edit else next(LINEAGES)
+            found.append((twin if edit == _NEVER else next(LINEAGES), twin, edit))
+        if found:
+            traced[row, : len(found)] = found
+    return traced
