@@ -28,7 +28,7 @@ def grid(
     """Measures a fork of `ctx` at every combination of the axes. `ctx` is unchanged.
 
     The points take turns, so that they share their passes through the model, and compute once the
-    tokens that no edge has reached.
+    tokens that no edge has reached, and the layers below a point's first edit.
 
     Args:
         ctx: What all points start from.

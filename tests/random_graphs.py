@@ -69,3 +69,39 @@ class Case:
         questions = [([prompt[r] for r in rows], choices) for prompt, choices in self.questions]
         scores = ctx.score_many("A", questions, alongside=["B", "C"])
         return torch.cat([*scores, *map(ctx.logits, AGENTS)], dim=1)
+
+    def late_edge(self):
+        """An edge on A that leaves some lower layers alone, as a rule."""
+        rng, sites = self.rng, self.model._driver.sites
+        layers = rng.choice([[1], [2], [1, 2]])
+        fixed = [s for s in sites.names if -1 not in sites.shape(s) and "beta" not in s]
+        site, wide = rng.choice(fixed), f"blocks.{rng.randrange(3)}.hook_resid_post"
+        at = rng.choice([None, -1, [[rng.randint(-4, -1)] for _ in range(ROWS)]])
+        place = "overlay" if self.family == "gpt2" else rng.choice(["overlay", "after"])
+        directions = torch.randn(2, 32) / 6
+        return rng.choice(
+            [
+                bl.Steer("A", site, torch.randn(ROWS, *sites.shape(site)), positions=at),
+                bl.Steer("A", wide, torch.randn(ROWS, 32), positions=at),
+                bl.Steer("A", "unembed.hook_in", torch.randn(32), positions=at),
+                bl.Ablate("A", site, positions=at),
+                bl.Ablate("A", f"blocks.{layers[0]}.attn.hook_pattern", heads=1, positions=at),
+                bl.Erase("A", wide, directions, directions, torch.randn(32), positions=at),
+                bl.Patch("B", "A", site, positions=-1),
+                bl.Inject("C", "A", read=WIDE[-1], write=wide, gain=0.5),
+                bl.Mask("A", [1, 2], layers=layers),
+                bl.Splice("C", "A", weight=2, place=place, layers=layers),
+            ]
+        )
+
+    def graphs(self):
+        """For a group of forks. Some record, and the group may have one without an edit."""
+        rng = self.rng
+        kinds = ["hook_resid_post", "attn.hook_k", "attn.hook_pattern", "attn.hook_attn_scores"]
+        return [
+            bl.Graph(
+                *(self.late_edge() for _ in range(rng.choice([0, 1, 1, 1, 2]))),
+                bl.Record("A", "hook_embed", f"blocks.*.{rng.choice(kinds)}"),
+            )
+            for _ in range(5)
+        ]

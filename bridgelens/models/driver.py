@@ -46,8 +46,8 @@ class Tap(ABC):
 
     ids: Int[Tensor, "batch length"]
     positions: Int[Tensor, "batch length"]
-    size: int
-    """How many tokens it has, with those that join at a later layer."""
+    joining: int = 0
+    """How many more tokens join the pass after its first layer."""
     origins: Int[Tensor, " token"] | None = None
     """Which of `ids` each token copies, once some have joined.
 
@@ -84,7 +84,9 @@ class Running:
 
     def count_layer(self) -> None:
         self.attended += 1
-        self.driver.tokens_read += self.tap.size / self.driver.sites.layers
+        self.driver.tokens_read += (
+            self.tap.ids.numel() + self.tap.joining
+        ) / self.driver.sites.layers
 
 
 RUNNING: ContextVar[Running | None] = ContextVar("bridgelens", default=None)

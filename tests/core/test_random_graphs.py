@@ -1,12 +1,15 @@
 """Seeded random graphs: the ways of packing work must not show in the numbers."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from oracle import close
 from random_graphs import AGENTS, ROWS, Case
 
 import bridgelens as bl
-from bridgelens.engine.passes import bands
+from bridgelens.engine.passes import bands, interleaving
+from bridgelens.models.sites import on_demand
 
 
 @pytest.fixture(params=range(22))
@@ -30,3 +33,46 @@ def test_cached_decoding_equals_reading_the_same_tokens_in_one_feed(case):
     fed.feed({agent: generation.tokens for agent, generation in generations.items()})
     for agent in AGENTS:
         close(decoded.logits(agent), fed.logits(agent))
+
+
+def outcomes(case, forks):
+    """For each fork, all that its calls give and leave behind."""
+    group = bl.together(*forks)
+    group.feed(case.second)
+    lasts = (fork._state.agents["A"].last for fork in forks)
+    found = [[x for site, x in last.items() if not on_demand(site)] for last in lasts]
+    group.generate("A", max_tokens=2, stop=False)
+    answers = group.score_many("A", case.questions)
+    return [
+        [*last, *scores, fork.logits("A"), *fork.cache("A").values()]
+        for last, scores, fork in zip(found, answers, forks, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("in_bands", [False, True])
+def test_forks_that_share_their_lower_layers_equal_each_alone(case, in_bands, monkeypatch):
+    # A shared pass that fails would otherwise be run again fork by fork, unnoticed.
+    monkeypatch.setattr(interleaving, "suppress", nullcontext)
+    if in_bands:
+        monkeypatch.setattr(bands, "_GAP", 1)
+        monkeypatch.setattr(bands, "_MANY", 1)
+    ctx, graphs = bl.Context(case.model), case.graphs()
+    ctx.feed(case.first)
+    own = [graph for graph in graphs if not any(isinstance(e, bl.Patch) for e in graph.edges)]
+    questions = [(case.second["A"], [[3], [3, 4]]), (case.second["B"], [[4, 3, 5]])]
+
+    def read(fork):
+        return fork.logits("A", case.second["A"])[..., 3].sum(dim=1)
+
+    def results(groups, own_groups):
+        found = [each for group in groups for each in outcomes(case, [*map(ctx.fork, group)])]
+        for group in own_groups:
+            asked = bl.together(*map(ctx.fork, group)).score_many("A", questions, cache=True)
+            found += [[[scores, *cache.values()] for scores, cache in each] for each in asked]
+        return found
+
+    shared = results([graphs], [own])
+    table = bl.grid(ctx, lambda n: own[n], read, n=range(len(own)))
+    monkeypatch.setattr(case.model, "_joins_late", False)
+    close(shared, results([[graph] for graph in graphs], [[graph] for graph in own]))
+    close(torch.tensor(table["value"]).float(), torch.cat([read(ctx.fork(g)) for g in own]))

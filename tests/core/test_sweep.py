@@ -66,6 +66,17 @@ def test_a_metric_small_passes_and_a_held_bridge_give_the_same_grid(llama, monke
         np.testing.assert_allclose(grid, expected, atol=1e-4)
 
 
+@pytest.mark.parametrize(("site", "by"), [("resid_post", "position"), ("z", "head")])
+def test_a_long_common_beginning_is_read_once_and_gives_the_same_grid(gpt2, site, by):
+    _, model = gpt2
+    prompts = [[[*range(50, 90), *row] for row in side] for side in (CLEAN, CORRUPTED)]
+    grids = [
+        bl.sweep(each, *prompts, site, answers=ANSWERS, by=by)
+        for each in (model, bl.load(model.bridge()))
+    ]
+    np.testing.assert_allclose(*grids, atol=1e-3)
+
+
 def test_the_heat_map_draws_the_grid_with_labels_as_text(llama, tmp_path):
     grid = bl.sweep(llama[1], CLEAN, CORRUPTED, "z", answers=ANSWERS, by="head")
     figure = bl.heat_map(grid, labels=["$\\bad$", "b", "c", "d"])

@@ -158,6 +158,18 @@ def test_placed_memories_rewrites_hooks_modules_and_grids(model):
     same(model, work)
 
 
+def test_forks_that_join_at_different_layers(model):
+    def work(model):
+        ctx = bl.Context(model)
+        ctx.feed(INPUTS)
+        edges = [bl.Steer("A", f"blocks.{n}.hook_resid_post", RAMP) for n in range(3)]
+        forks = [ctx.fork(bl.Graph(edge)) for edge in edges]
+        bl.together(*forks).feed({"A": [5, 6]})
+        return [fork.score("A", [7], [[8]]) for fork in forks]
+
+    same(model, work)
+
+
 def test_links_are_fitted_trained_saved_and_loaded(model, tmp_path):
     texts = torch.randint(3, 300, (40, 30), generator=torch.Generator().manual_seed(0)).tolist()
 

@@ -43,6 +43,16 @@ def test_a_step_of_a_split_model_waits_once_too(tmp_path):
     assert per_step(split(tmp_path), every_edge(), lambda log: log.waits) == 1
 
 
+def test_forks_join_a_pass_of_a_split_model_without_a_wait(tmp_path):
+    ctx = bl.Context(split(tmp_path))
+    ctx.feed(INPUTS)
+    edges = [bl.Steer("A", f"blocks.{n}.hook_resid_post", torch.ones(32)) for n in range(3)]
+    group = bl.together(*(ctx.fork(bl.Graph(edge)) for edge in edges))
+    with stand_in.logged() as log:
+        group.feed({"A": [5, 6]})
+    assert log.waits == 0
+
+
 def test_a_wait_in_each_layer_is_counted():
     graph = bl.Graph(bl.Hook("A", EVERY, lambda x, hook: x + x[0, 0, 0].item()))
     assert per_step(on(FIRST), graph, lambda log: log.waits) == 1 + 3

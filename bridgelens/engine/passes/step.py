@@ -100,8 +100,9 @@ class Step(Tap):
         cells = banded(lambda part: part.places)
         real = np.flatnonzero(cells >= 0)
         self._cells = real[np.unique(cells[real], return_index=True)[1]]
-        self.size, first = len(self._cells), self._cells[: sequence.count(0)]
-        shape = lanes[0].shape if plain else (1, -1) if len(first) == self.size else (-1, 1)
+        first = self._cells[: sequence.count(0)]
+        self.joining = len(self._cells) - len(first)
+        shape = lanes[0].shape if plain else (-1, 1) if self.joining else (1, -1)
         ids, positions = (
             banded(lambda p: p.effects.lane.ids),
             banded(lambda p: p.effects.lane.position),
@@ -159,7 +160,7 @@ class Step(Tap):
         if missed := [s for s in self.demanded if s not in self._reached and not by_key(s)]:
             raise BridgelensError(f"This model's forward pass never reaches {missed[0]}.")
         usage = self._model.usage
-        usage.tokens += self.size
+        usage.tokens += self.ids.numel() + self.joining
         usage.passes += 1
         usage.stored_bytes += sum(view.stored_bytes for _, view in self._bands)
         return [
