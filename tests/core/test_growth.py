@@ -75,7 +75,7 @@ def test_a_long_row_pads_neither_the_memory_nor_the_attention_of_short_ones(llam
     ctx.feed({"A": rows, "B": rows[::-1]})
     token = 3 * 2 * 2 * 8 * 4  # Layers, keys and values, heads, width and bytes.
     assert model.usage.stored_bytes - before == 2 * (301 + 5 * 10) * token
-    assert sum(scored) == 2 * 3 * (301**2 + 5 * 10**2)
+    assert sum(scored) == 3 * (301**2 + 5 * 10**2)  # B's rows are A's, so they attend once.
     linked, scored[:] = ctx.fork(bl.Graph(bl.Splice("B", "A", weight=2))), []
     linked.generate("A", max_tokens=1, stop=False)
     assert sum(scored) == 3 * (2 * (301 + 5 * 10) + 6)

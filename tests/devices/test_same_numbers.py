@@ -221,7 +221,7 @@ STUDIES = ["ownership", "channels", "localize", "cue-mediation", "conflict-patch
 @pytest.mark.parametrize("name", STUDIES)
 def test_a_study_gives_its_pinned_rows(name, tmp_path):
     how = {"n": 4, "settings": pinned.SMALL[name], "out": tmp_path, "progress": False}
-    rows = pinned.rows_of(experiments.run(name, model=on(FIRST, "qwen3"), **how))
+    rows = pinned.computed_by(experiments.run(name, model=on(FIRST, "qwen3"), **how))["rows"]
     assert list(pinned.differences(rows, pinned.read(name)["rows"]))[:10] == []
 
 
@@ -229,6 +229,6 @@ def test_a_study_runs_on_any_layout(model, tmp_path):
     def rows(model):
         how = {"n": 4, "settings": pinned.SMALL["ownership"], "progress": False}
         out = tmp_path / model.device.type
-        return pinned.rows_of(experiments.run("ownership", model=model, out=out, **how))
+        return pinned.computed_by(experiments.run("ownership", model=model, out=out, **how))["rows"]
 
     assert list(pinned.differences(rows(model), rows(on("cpu"))))[:10] == []

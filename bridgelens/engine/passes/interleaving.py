@@ -28,8 +28,8 @@ from .view import Link
 
 _WORKERS, _TOKENS, _LOGITS = 64, 2048, 2**26
 """The most that share a pass."""
-_LATE_STORED, _LATE = 2**13, 2**15
-"""The most tokens where forks can share their lower layers, which repays a larger pass."""
+_LATE_STORED, _LATE_TOKENS, _LATE_LOGITS = 2**13, 2**15, 2**27
+"""The same where forks can share their lower layers, which repays a larger pass."""
 
 
 def run(state: State, work: Mapping[str, Sequence[Thread]], store: bool) -> dict[str, Outcome]:
@@ -145,10 +145,11 @@ class _Worker(greenlet):
         lanes, grad = request.lanes, torch.is_grad_enabled()
         tokens = sum(int(lane.valid.sum()) for lane in lanes)
         logits = sum(t.reads * lane.model._vocabulary for lane in lanes for t in lane.threads)
-        most = _TOKENS
+        load = max(tokens / _TOKENS, logits / _LOGITS)
         if all(map(_acts_late, lanes)):
-            most = _LATE_STORED if request.store else _LATE
-        self.request, self.load = request, max(1 / _WORKERS, tokens / most, logits / _LOGITS)
+            most = _LATE_STORED if request.store else _LATE_TOKENS
+            load = max(tokens / most, logits / _LATE_LOGITS)
+        self.request, self.load = request, max(1 / _WORKERS, load)
         outcomes = self.parent.switch()
         del self.request
         torch.set_grad_enabled(grad)
