@@ -158,6 +158,18 @@ def test_placed_memories_rewrites_hooks_modules_and_grids(model):
     same(model, work)
 
 
+def test_forks_that_join_at_different_layers(model):
+    def work(model):
+        ctx = bl.Context(model)
+        ctx.feed(INPUTS)
+        edges = [bl.Steer("A", f"blocks.{n}.hook_resid_post", RAMP) for n in range(3)]
+        forks = [ctx.fork(bl.Graph(edge)) for edge in edges]
+        bl.together(*forks).feed({"A": [5, 6]})
+        return [fork.score("A", [7], [[8]]) for fork in forks]
+
+    same(model, work)
+
+
 def test_links_are_fitted_trained_saved_and_loaded(model, tmp_path):
     texts = torch.randint(3, 300, (40, 30), generator=torch.Generator().manual_seed(0)).tolist()
 
@@ -209,7 +221,7 @@ STUDIES = ["ownership", "channels", "localize", "cue-mediation", "conflict-patch
 @pytest.mark.parametrize("name", STUDIES)
 def test_a_study_gives_its_pinned_rows(name, tmp_path):
     how = {"n": 4, "settings": pinned.SMALL[name], "out": tmp_path, "progress": False}
-    rows = pinned.rows_of(experiments.run(name, model=on(FIRST, "qwen3"), **how))
+    rows = pinned.computed_by(experiments.run(name, model=on(FIRST, "qwen3"), **how))["rows"]
     assert list(pinned.differences(rows, pinned.read(name)["rows"]))[:10] == []
 
 
@@ -217,6 +229,6 @@ def test_a_study_runs_on_any_layout(model, tmp_path):
     def rows(model):
         how = {"n": 4, "settings": pinned.SMALL["ownership"], "progress": False}
         out = tmp_path / model.device.type
-        return pinned.rows_of(experiments.run("ownership", model=model, out=out, **how))
+        return pinned.computed_by(experiments.run("ownership", model=model, out=out, **how))["rows"]
 
     assert list(pinned.differences(rows(model), rows(on("cpu"))))[:10] == []
