@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, repeat
 from math import inf, log, sqrt
 
 import numpy as np
@@ -28,18 +27,11 @@ class Part:
         count: How many of them there are.
         variance: For clusters, what they vary beyond independent episodes.
         skews: The skewness that the lower bound allows for, then the upper.
-        pairs: For clusters, the share of pairs of episodes that lie in the same one.
     """
 
     count: float
     variance: float
     skews: tuple[float, float]
-    pairs: float = 0.0
-
-    def among(self, count: float, scale: float) -> Part:
-        """With another count, and `scale` times the variance."""
-        down, up = (skew * sqrt(self.count / count) for skew in self.skews)
-        return Part(count, self.variance * scale, (down, up))
 
 
 @dataclass(frozen=True)
@@ -49,18 +41,14 @@ class Spread:
     Attributes:
         own: Its part if all episodes were independent.
         kinds: That of each kind of cluster. One with a single member is held fixed.
-        fit: The variance that comes from something fitted, such as a probe.
-        fits: How many fits that was estimated from.
     """
 
     own: Part
     kinds: Sequence[Part] = ()
-    fit: float = 0.0
-    fits: int = 0
 
     @cached_property
     def error(self) -> float:
-        return sqrt(sum(part.variance for part in self._varied) + self.fit)
+        return sqrt(sum(part.variance for part in self._varied))
 
     @cached_property
     def units(self) -> float:
@@ -69,9 +57,8 @@ class Spread:
 
     @cached_property
     def freedom(self) -> float:
-        """The degrees of freedom. The fit's are Satterthwaite's, for one part of a sum."""
-        fitted = max(self.fits - 1, 1) * (self.error**2 / self.fit) ** 2 if self.fit else inf
-        return min(self.units - 1.0, fitted)
+        """The degrees of freedom."""
+        return self.units - 1.0
 
     @cached_property
     def skews(self) -> tuple[float, float]:
@@ -85,35 +72,17 @@ class Spread:
     def _varied(self) -> list[Part]:
         return [self.own, *(kind for kind in self.kinds if kind.count > 1)]
 
-    def grown(self, times: float, available: Sequence[int] = (), errors: float = 0) -> Spread:
-        """What to expect of `times` as many episodes.
-
-        Args:
-            times: How many times as many.
-            available: How many clusters of each kind they can draw on. By default, those at hand.
-            errors: Clusters add something by chance alone. So many standard errors are taken off.
-        """
-        n, more = self.own.count, self.own.count * times
-        doubt = sqrt(sum(2 / (part.count - 1) - 2 / (n - 1) for part in self._varied))
-        added = sum(kind.variance for kind in self.kinds)
-        real = max(0.0, 1 - errors * doubt * self.own.variance / added) if added else 0.0
-        kinds = []
-        for kind, most in zip(self.kinds, chain(available, repeat(0)), strict=False):
-            # Clusters add their variance times `pairs`: 1 / k for k drawn at random, and a little
-            # less if they take turns.
-            scale = real / (most or kind.count) / (kind.pairs or inf)
-            kinds.append(kind.among(min(max(most, kind.count), more), scale))
-        return replace(self, own=self.own.among(more, 1 / times), kinds=kinds)
-
-    def margins(self, tail: float) -> tuple[float, float]:
+    def margins(self, tail: float, least_skew: float = 0.0) -> tuple[float, float]:
         """The way down to a lower bound and up to an upper one, each wrong `tail` of the time.
 
-        Each is Student's quantile with the first term of its Cornish-Fisher expansion.
+        Each is Student's quantile with the first term of its Cornish-Fisher expansion. That allows
+        for episodes with a skewness of `least_skew`, whatever the sample shows.
         """
         from scipy.special import stdtrit
 
         t = -float(stdtrit(self.freedom, tail))
-        down, up = (self.error * (t + skew * (2 * t * t + 1) / 6) for skew in self.skews)
+        skews = (max(skew, least_skew / sqrt(self.own.count)) for skew in self.skews)
+        down, up = (self.error * (t + skew * (2 * t * t + 1) / 6) for skew in skews)
         return down, up
 
     def student_margins(self, tail: float) -> tuple[float, float]:
@@ -154,7 +123,7 @@ def influences(table: Floats, statistic: Callable[[Floats], ArrayLike]) -> Float
         return (n - 1) * (without.mean() - without)
 
 
-def spread(pulls: Floats, clusters: Sequence[Codes] = (), fit: float = 0, fits: int = 0) -> Spread:
+def spread(pulls: Floats, clusters: Sequence[Codes] = ()) -> Spread:
     """The spread of an estimate from two or more episodes.
 
     Args:
@@ -162,8 +131,6 @@ def spread(pulls: Floats, clusters: Sequence[Codes] = (), fit: float = 0, fits: 
         clusters: For each thing that episodes share, such as a template, which one each has. What
             its clusters vary beyond independent episodes is added, as in Cameron, Gelbach and
             Miller's multiway variance, but is never negative.
-        fit: The variance that comes from something fitted, such as a probe.
-        fits: How many fits that was estimated from.
     """
     n, parts = len(pulls), list[Part]()
     for codes in (np.arange(n), *clusters):
@@ -177,8 +144,8 @@ def spread(pulls: Floats, clusters: Sequence[Codes] = (), fit: float = 0, fits: 
         # Skewness that helps a bound is not counted on.
         down, up = (max(0.0, _UNSEEN_SKEW / sqrt(count) + own) for own in (-seen, seen))
         added = max(0.0, variance - parts[0].variance) if parts else variance
-        parts.append(Part(count, added, (down, up), float(sizes @ (sizes - 1)) / n**2))
-    return Spread(parts[0], parts[1:], fit, fits)
+        parts.append(Part(count, added, (down, up)))
+    return Spread(parts[0], parts[1:])
 
 
 def worth(error: Spread, n: int, tail: float) -> float:

@@ -289,12 +289,11 @@ def _estimated(
     resamples: int | None = None,
     seed: int | None = None,
     clusters: ArrayLike | None = None,
-    fit: tuple[float, int] = (0, 0),
     test: bool = False,
 ) -> tuple[Estimate, Spread | None]:
     """A statistic of the columns' means, and any spread behind its interval.
 
-    `fit` goes to that spread. With `test`, the estimate has a two-sided p against 0.
+    With `test`, the estimate has a two-sided p against 0.
     """
     if is_replication := _PERCENTILE.get() and method == "adjusted":
         method, clusters = "percentile", None
@@ -325,11 +324,12 @@ def _estimated(
     if method == "percentile":
         low, high = np.quantile(draws, [tail, 1 - tail]).tolist()
     else:
-        error = spread(draws, shared, *fit)
+        error = spread(draws, shared)
         down, up = error.student_margins(tail) if method == "student" else error.margins(tail)
         low, high = estimate - down, estimate + up
     if high - low <= 1e-12 * max(1.0, abs(estimate)):
-        return _noted(result, "no interval: the episodes do not vary"), error
+        why = "one resample has no spread" if resamples == 1 else "the episodes do not vary"
+        return _noted(result, f"no interval: {why}"), error
     if not test:
         return replace(result, low=low, high=high), error
     if is_replication:

@@ -51,6 +51,12 @@ class Stage:
         batch_size: The most items in a batch on a CPU.
         selects: Whether its fit decides which items later stages keep. A forecast then runs all
             of it.
+        looks: Rising numbers of items, of which the last is all of them. `wanted` is asked again
+            after each.
+        wanted: Whether the stage should start or go on, given each stage's rows so far. The items
+            that it skips have no rows. By default all items run.
+        cost: The work of one item, in any unit. If every stage states it, a run shows the time
+            that is left in all.
     """
 
     name: str
@@ -59,12 +65,9 @@ class Stage:
     fit: Callable[[DataFrame, Mapping[str, Artifact]], Artifact] | None = None
     batch_size: int = 16
     selects: bool = False
-    _reads: Collection[str] | None = None
-    """The stages whose artifacts `rows` uses, so that a larger `n` need not compare the others."""
-
-    def _used(self, stages: Collection[str]) -> Collection[str]:
-        """All, unless it names some. A study that embeds this stage may have renamed those."""
-        return stages if self._reads is None or {*self._reads} - {*stages} else self._reads
+    looks: Sequence[int] = ()
+    wanted: Callable[[Mapping[str, DataFrame]], bool] | None = None
+    cost: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -177,16 +180,12 @@ class Study(BaseModel, ABC):
             stored, and unfinished ones cannot be resumed.
         reads_replies: Whether it reads answers straight after the assistant's header. A run then
             turns the model's thinking off, or stops if it cannot.
-        grows: Whether an item's rows are the same whatever `n` is, as long as the earlier stages'
-            artifacts are the same or only gain keys in their `data`. A run with a larger `n` then
-            reuses them.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     study_version: ClassVar[int] = 1
     reads_replies: ClassVar[bool] = False
-    grows: ClassVar[bool] = False
 
     @abstractmethod
     def stages(self, n: int, seed: int) -> Sequence[Stage]:
@@ -239,6 +238,19 @@ class Study(BaseModel, ABC):
             f"The study {type(self).__name__} cannot pool seeds. Run each with --seed, and set "
             "them side by side with `bridgelens compare`."
         )
+
+    def differences(
+        self, first: Mapping[str, DataFrame], second: Mapping[str, DataFrame]
+    ) -> DataFrame | None:
+        """Paired tests between two models that ran the same items, or None if the study has none.
+
+        The result has the columns of `estimates` and a two-sided `p`, for first less second.
+
+        Args:
+            first: Each stage's rows on one model.
+            second: Those on the other.
+        """
+        return None
 
     # A study that takes the user's own items has a setting `items` and overrides the next two.
 

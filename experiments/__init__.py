@@ -4,15 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .comparison import compare
+    from .comparison import compare, paired_tests
     from .probe_runs import apply_probe, probe
     from .results import Run
     from .runner import run
     from .seeds import pool
 
-__all__ = ["Run", "apply_probe", "compare", "pool", "probe", "run"]
+__all__ = ["Run", "apply_probe", "compare", "paired_tests", "pool", "probe", "run"]
 
-_HOMES = {"Run": ".results", "compare": ".comparison", "pool": ".seeds", "run": ".runner"}
+_HOMES = {"Run": ".results", "pool": ".seeds", "run": ".runner"}
+_HOMES |= dict.fromkeys(["compare", "paired_tests"], ".comparison")
 _HOMES |= dict.fromkeys(["apply_probe", "probe"], ".probe_runs")
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 from math import e, nan, sqrt
@@ -11,17 +11,17 @@ import numpy as np
 import pandas as pd
 
 from bridgelens import stats
-from bridgelens.designs.analysis.effects import POWER, Effect, Fit
+from bridgelens.designs.analysis.effects import POWER, Effect
 from bridgelens.designs.analysis.estimates import share
 
-from . import protocol
+from . import protocol, stopping_simulation
+from .stopping_simulation import Shape
 
 COVERAGE, EXCESS = 0.93, 1.5
 """The least that a 95% interval covers, and the most times its level that a test errs."""
-HOLM = 0.05 / 19
-"""The level that Holm's correction asks of the first of R/U/S/I's cells."""
+STRICT = stopping_simulation.LEVEL / 3
+"""About the level of one look of a test of R/U/S/I."""
 
-Shape = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
 SHAPES: dict[str, Shape] = {
     "normal": lambda rng, size: rng.standard_normal(size),
     "exponential": lambda rng, size: rng.standard_exponential(size) - 1,
@@ -38,21 +38,17 @@ class Design:
         name: The protocol whose default `n` it has.
         counts: How many templates the cases share, then how many of each kind of word.
         shares: The share of a case's variance that comes from each of those.
-        fit: The variance that the probe's fit adds to every case alike.
         level: Of its one-sided tests.
-        refits: From how many the fit's variance is estimated.
     """
 
     name: str
     counts: tuple[int, ...] = ()
     shares: tuple[float, ...] = ()
-    fit: float = 0.0
     level: float = 0.025
-    refits: int = 8
 
     def __str__(self) -> str:
         shared = (f"{n} with {part:.0%}" for n, part in zip(self.counts, self.shares, strict=True))
-        return ", ".join([f"n = {self.n}", *shared, *["a fit"] * bool(self.fit)])
+        return ", ".join([f"n = {self.n}", *shared])
 
     @property
     def n(self) -> int:
@@ -68,29 +64,23 @@ class Design:
         values = sqrt(1 - sum(self.shares)) * shape(rng, (samples, n))
         for count, part, label in zip(self.counts, self.shares, labels, strict=True):
             values += sqrt(part) * shape(rng, (samples, count))[:, label]
-        values += sqrt(self.fit) * rng.standard_normal((samples, 1))
         return values, np.column_stack(labels) if labels else None
 
     def effects(self, shape: Shape, samples: int, rng: np.random.Generator) -> Iterator[Effect]:
         """Effects that lie just at their smallest size, 0."""
         values, clusters = self.draw(shape, samples, rng)
-        for one, spread in zip(values, rng.chisquare(self.refits - 1, samples), strict=True):
-            fit = Fit(self.fit * spread / (self.refits - 1), self.refits)
-            yield Effect("", one, clusters=clusters, fit=fit)
+        return (Effect("", one, clusters=clusters) for one in values)
 
 
-_RUSI = Design("rusi", (72, 96, 96), (0.05, 0.05, 0.0), level=HOLM)
 _DESIGN_A = Design("cue-mediation", (48, 116), (0.05, 0.05))
 _DESIGN_B = Design("conflict-patching", (24, 48, 48, 64), (0.05, 0.025, 0.025, 0.0))
 DESIGNS = (
-    Design("ownership", level=HOLM),
-    _RUSI,
-    Design("rusi", (24, 16, 16), (0.5, 0.0, 0.0), level=HOLM),
-    Design("rusi", (24, 16, 16), (0.2, 0.2, 0.1), 0.02, HOLM),
-    Design("rusi", (2,), (0.3,), level=HOLM),
+    Design("ownership", level=STRICT),
+    Design("rusi", (24, 16, 16), (0.5, 0.0, 0.0), STRICT),
+    Design("rusi", (24, 16, 16), (0.2, 0.2, 0.1), STRICT),
+    Design("rusi", (2,), (0.3,), STRICT),
     _DESIGN_A,
     _DESIGN_B,
-    Design("rusi", (72, 96, 96), (0.2, 0.2, 0.1), 0.02, HOLM, 16),
 )
 
 
@@ -104,6 +94,7 @@ def simulate(samples: int, seed: int = 0) -> pd.DataFrame:
             for name in SHAPES
             for row in _settled(design, name, samples, rng)
         ),
+        *stopping(samples // 2, rng),
         *rates(samples // 4, rng),
         *ratios(samples // 4, rng),
         *powers(samples // 4, rng),
@@ -139,13 +130,36 @@ def _settled(design: Design, shape: str, samples: int, rng: np.random.Generator)
     return rows
 
 
+def stopping(samples: int, rng: np.random.Generator, refine: bool = True) -> Iterator[Row]:
+    """How often R/U/S/I's whole procedure gives a feature a wrong verdict of each kind.
+
+    With `refine`, a rate that is close to its limit is drawn anew from five times as many samples.
+    """
+    level = stopping_simulation.LEVEL
+    limit = EXCESS * level
+    for number, truth in enumerate(stopping_simulation.TRUTHS):
+        for shape in ("normal", "lognormal") if number else ("normal",):  # Accuracies are binomial.
+            found = stopping_simulation.errors(truth, SHAPES[shape], samples, rng)
+            if refine and abs(max(found.values()) - limit) < 2 * sqrt(limit / samples):
+                found = stopping_simulation.errors(truth, SHAPES[shape], 5 * samples, rng)
+            for verdict, rate in found.items():
+                yield f"errs at {level:.2%} with {verdict!r}", f"{shape}, {truth.name}", rate, limit
+    for way, rate, level in stopping_simulation.gate_errors(samples, rng):
+        yield (
+            f"errs at {level:.2%} where a gate {way}",
+            "80% of pairs in order",
+            rate,
+            EXCESS * level,
+        )
+
+
 def rates(samples: int, rng: np.random.Generator) -> Iterator[Row]:
     """The worst coverage over true rates. For independent answers it is summed exactly."""
     from scipy.special import expit, logit, ndtri
     from scipy.stats import binom
 
     truths = np.linspace(0.001, 0.999, 999)[:, None]
-    for n in (16, 48, _RUSI.n):
+    for n in (16, 48, 576):
         found = [stats.rate(np.arange(n) < hits) for hits in range(n + 1)]
         low, high = np.array([(one.low, one.high) for one in found]).T
         covers = binom.pmf(np.arange(n + 1), n, truths) * ((low <= truths) & (truths <= high))
@@ -193,7 +207,7 @@ def ratios(samples: int, rng: np.random.Generator) -> Iterator[Row]:
 
 def powers(samples: int, rng: np.random.Generator) -> Iterator[Row]:
     """At twice the smallest effect, when cases vary by as much as that effect."""
-    for design in (_RUSI, _DESIGN_A, _DESIGN_B):
+    for design in (_DESIGN_A, _DESIGN_B):
         for name, shape in SHAPES.items():
             values, clusters = design.draw(shape, samples, rng)
             p = [Effect("", 2 + 2 * one, 1, clusters=clusters).p[0] for one in values]

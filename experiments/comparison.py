@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from bridgelens import BridgelensError
+from bridgelens import BridgelensError, stats
+from bridgelens.designs import Study
 from bridgelens.errors import suggestion
 
 from . import display, figures, files, pages
@@ -20,10 +22,23 @@ from .seeds import opened
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_OF_THE_MODEL = dict.fromkeys(["model", "revision", "dtype", "chat_template_kwargs"])
+
 
 def compare(*runs: Run | str | Path) -> pd.DataFrame:
     """The estimates of several runs in one table, whose first column, `run`, tells them apart."""
     return Comparison([run if isinstance(run, Run) else opened(run) for run in runs]).estimates
+
+
+def paired_tests(*runs: Run | str | Path) -> pd.DataFrame:
+    """Paired tests of each later run against the first, if they differ in their model alone.
+
+    An estimate is the later run's less the first's, and `p_holm` is corrected over all rows.
+    """
+    comparison = Comparison([run if isinstance(run, Run) else opened(run) for run in runs])
+    if comparison.paired is None:
+        raise BridgelensError(comparison.why_unpaired)
+    return comparison.paired
 
 
 class Comparison:
@@ -46,6 +61,63 @@ class Comparison:
                 )
         self._asked = measures
         self.terms = display.Terms.of(run.report for run in runs)
+
+    @cached_property
+    def why_unpaired(self) -> str:
+        """Why no difference between the runs is tested, if none is."""
+        first, *others = runs = self.runs.values()
+        cases = [
+            run.manifest.protocol.essence() | _OF_THE_MODEL | {"seed": run.seeds} for run in runs
+        ]
+        if unlike := [change for one in cases for change in differences(cases[0], one)]:
+            return f"No difference is tested: the runs differ in more than the model ({unlike[0]})."
+        if obstacle := next(filter(None, (run._obstacle for run in runs)), ""):
+            return f"No difference is tested. {obstacle}"
+        if not others or type(first.study).differences is Study.differences:
+            return (
+                "No difference is tested, since that takes two runs of a study with paired tests."
+            )
+        return ""
+
+    @cached_property
+    def paired(self) -> pd.DataFrame | None:
+        """Each later run less the first, on the cases that both ran."""
+        if self.why_unpaired:
+            return None
+        (name, first), *others = self.runs.items()
+        found = {
+            f"{k} - {name}": first.study.differences(r.trials, first.trials) for k, r in others
+        }
+        tests = pd.concat(found, names=["runs"]).reset_index("runs").reset_index(drop=True)
+        tests["p_holm"] = stats.holm(tests["p"])
+        verdicts = tests["estimate"].gt(0).map({True: "higher", False: "lower"})
+        verdicts = verdicts.where(tests["p_holm"] <= 0.05, "no clear difference")
+        return tests.assign(verdict=verdicts.where(tests["p"].notna(), "undecided"))
+
+    def paired_table(self) -> Grid | None:
+        if self.paired is None:
+            return None
+        rows = [
+            [
+                Cell(row["condition"], self.terms.title(row["measure"])),
+                *([Cell(row["runs"])] if len(self.runs) > 2 else []),
+                display.estimate(row, self.terms, is_difference=True),
+                Cell(str(row["n"])),
+                Cell(display.text(row["p_holm"])),
+                Cell(row["verdict"], row["note"]),
+            ]
+            for row in self.paired.to_dict("records")
+        ]
+        words = ["condition", *["runs"] * (len(self.runs) > 2)]
+        numbers = ["difference", "cases", "Holm's p"]
+        return Grid(
+            [*words, *numbers, "verdict"], rows, [False] * len(words) + [True] * 3 + [False]
+        )
+
+    @property
+    def paired_title(self) -> str:
+        first, second, *more = self.runs
+        return f"Paired differences: {'each model' if more else second} minus {first}"
 
     def shown(self) -> pd.DataFrame:
         """The measures that were asked for, or else those of the runs' summaries, in order."""
@@ -108,6 +180,7 @@ class Comparison:
             runs=self.runs,
             overview=self.overview(),
             matrix=self.matrix(),
+            comparison=self,
             tables=self.tables(),
             figure=figure,
             failed={label: display.gates(run, passed=False) for label, run in runs},
@@ -130,6 +203,11 @@ def _labels(runs: Sequence[Run]) -> list[str]:
     names = [run.manifest.name for run in runs]
     both = [f"{name} on {model}" for name, model in zip(names, models, strict=True)]
     seeds = [f"{m}, seed {' '.join(map(str, r.seeds))}" for m, r in zip(models, runs, strict=True)]
+    revisions = [
+        f"{m} at {r.manifest.protocol.revision}" for m, r in zip(models, runs, strict=True)
+    ]
     folders = [run.folder.resolve().name for run in runs]
-    distinct = (x for x in (models, names, both, folders, seeds) if len(set(x)) == len(runs))
+    distinct = (
+        x for x in (models, names, both, revisions, folders, seeds) if len(set(x)) == len(runs)
+    )
     return next(distinct, [str(run.folder) for run in runs])

@@ -128,7 +128,7 @@ def crossed(
     columns = [name for name in dict.fromkeys(order) if (shown[across] == name).any()]
     rows = []
     for condition, group in shown.groupby("condition", sort=False, dropna=False):
-        cells = {row[across]: _estimate(row, terms) for row in group.to_dict("records")}
+        cells = {row[across]: estimate(row, terms) for row in group.to_dict("records")}
         rows.append([_cell(condition), *(cells.get(name, Cell("")) for name in columns)])
     heads = [Cell("condition"), *map(terms.cell if across == "measure" else Cell, columns)]
     return _headed(heads, rows, [False] + [True] * len(columns))
@@ -152,7 +152,7 @@ def tests(run: Run) -> Grid:
     rows = [
         [
             Cell(row["condition"], terms.title(row["measure"])),
-            _estimate(row, terms),
+            estimate(row, terms),
             *[_cell(row["paper"], terms.units.get(row["measure"], ""))] * paper,
             Cell(row["verdict"], row["note"]),
         ]
@@ -207,9 +207,9 @@ def _cell(value: Any, unit: str = "") -> Cell:
     return value if isinstance(value, Cell) else Cell(text(value, unit))
 
 
-def _estimate(row: dict[str, Any], terms: Terms) -> Cell:
+def estimate(row: dict[str, Any], terms: Terms, is_difference: bool = False) -> Cell:
     unit: Any = terms.units.get(row["measure"], "")
-    unit = of_difference(unit) if " - " in str(row["condition"]) else unit
+    unit = of_difference(unit) if is_difference or " - " in str(row["condition"]) else unit
     low, high = (text(row[end], unit, bare=True) for end in ("low", "high"))
     interval = f"[{low}, {high}]" if low or high else ""
     return Cell(text(row["estimate"], unit) or "undefined", interval)

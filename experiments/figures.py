@@ -24,6 +24,7 @@ _STYLE: dict[Any, Any] = {
     "axes.titlesize": 11,
     "legend.frameon": False,
     "svg.fonttype": "none",  # the browser has fonts for every script
+    "pdf.fonttype": 42,  # journals refuse the default, Type 3
     "svg.hashsalt": "bridgelens",
 }
 

@@ -118,10 +118,11 @@ class Folder:
     def write_shard(self, stage: Outline, span: range, parquet: bytes) -> None:
         files.write(self._shard_path(stage, span, parquet), parquet)
 
-    def rows(self, stage: Outline) -> pd.DataFrame:
-        """A stage's rows in the order of its items: all of them, or an error."""
-        shards = self.shards(stage)[0]
-        if (found := sum(map(len, shards))) != stage.items:
+    def rows(self, stage: Outline, items: int | None = None) -> pd.DataFrame:
+        """The rows of a stage, or of its first `items`, in order: all of them, or an error."""
+        items = stage.items if items is None else items
+        shards = {span: file for span, file in self.shards(stage)[0].items() if span.start < items}
+        if (found := sum(map(len, shards))) < items:
             raise BridgelensError(
                 f"Stage {stage.name!r} in {self.path} has lost shards, and holds {found} of "
                 f"{stage.items} items. Give the run's command again to compute the rest."

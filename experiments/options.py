@@ -12,6 +12,15 @@ RunFolder = Annotated[Path, Argument(metavar="DIR", help="The folder of a finish
 
 Model = Annotated[str | None, Option("--model", help="A hub name or a folder.")]
 Revision = Annotated[str | None, Option("--revision", help="The model's commit, branch or tag.")]
+Models = Annotated[
+    list[str] | None, Option("--model", help="A hub name or a folder. Repeat it to compare models.")
+]
+Revisions = Annotated[
+    list[str] | None,
+    Option(
+        "--revision", help="The model's commit, branch or tag. Repeat it to compare checkpoints."
+    ),
+]
 Dtype = Annotated[str | None, Option("--dtype", help="float32, bfloat16, float16 or auto.")]
 Device = Annotated[str | None, Option("--device", help="Such as cpu or cuda:1. Default: the best.")]
 TemplateKwargs = Annotated[
@@ -25,7 +34,10 @@ TemplateKwargs = Annotated[
 Date = Annotated[
     str | None, Option("--date", help="The day that the chat template shows, such as 2026-01-31.")
 ]
-N = Annotated[int | None, Option("--n", help="The number of episodes.")]
+N = Annotated[
+    int | None,
+    Option("--n", help="The number of episodes, or the most for a test that stops early."),
+]
 Seed = Annotated[int | None, Option("--seed", help="The seed that the episodes come from.")]
 Seeds = Annotated[
     str | None,

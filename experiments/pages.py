@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from bridgelens.designs import Cell
-
 from . import display, figures, files
+from .matrices import Matrix
 
 if TYPE_CHECKING:
     from .results import Run
@@ -24,7 +23,6 @@ _TEMPLATES = Environment(
 )
 _TEMPLATES.filters.update(
     grid=display.grid,
-    entry=lambda value: value if isinstance(value, Cell) else Cell(display.text(value)),
     data_url=figures.data_url,
     paragraphs=lambda text: [part for part in re.split(r"\n\s*\n", text) if part.strip()],
 )
@@ -36,14 +34,17 @@ def page(template: str, **values: Any) -> str:
 
 def report_page(run: Run) -> str:
     report = run.report
-    cells = () if report.matrix is None else report.matrix.to_numpy().flat
+    matrix = None if report.matrix is None else Matrix.of(report.matrix)
+    cells = [cell for _, some in matrix.rows for cell in some] if matrix else []
     anchors = {s.name or s.title: f"section-{i}" for i, s in enumerate(report.sections, 1)}
     return page(
         "report.html",
         run=run,
         terms=display.Terms.of([report]),
         anchors=anchors,
-        linked={anchors.get(cell.section) for cell in cells if isinstance(cell, Cell)},
+        linked={anchors.get(cell.section) for cell in cells},
+        matrix=matrix,
+        folds=bool(matrix and matrix.tells_all),
         gate_verdict=display.gate_verdict(run),
         freeze_verdict=display.freeze_verdict(run),
         failed=display.gates(run, passed=False),

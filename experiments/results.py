@@ -18,6 +18,7 @@ from .differences import bullets, differences
 from .earlier_results import read_earlier_results
 from .folder import MANIFEST, Folder, locked
 from .manifest import Manifest
+from .matrices import Matrix
 from .stored_results import RESULTS, Results, read_results, results_text
 from .tables import read_table
 
@@ -296,6 +297,9 @@ class Run:
         files.write(self.folder / "estimates.csv", files.csv_text(self.estimates))
         for name, table in _by_file(self.report.tables).items():
             files.write(self.folder / name, files.csv_text(table))
+        if self.report.matrix is not None:
+            for name, content in Matrix.of(self.report.matrix).files().items():
+                files.write(self.folder / name, content)
         files.write(self.folder / RESULTS, results_text(self._results, self._rows_hash()))
         files.write(self._page, pages.report_page(self))
 

@@ -8,6 +8,7 @@ import os
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 
 import pandas as pd
@@ -29,7 +30,7 @@ POOLED = "pooled.json"
 FORMAT = 2
 """A folder of format 1 has no results.json."""
 MOST_SEEDS = 1000
-_OPEN = ("not established", "no clear difference", "undecided")
+_OPEN = ("not established", "not testable", "borderline", "no clear difference", "undecided")
 _BY_SEED = (
     "Each seed drew its own cases and fitted its own probes, and is a run of its own. The pooled "
     "verdict tests all of their cases together, and is the one to report. A seed that failed a "
@@ -179,8 +180,8 @@ def chosen(text: str, first: int) -> list[int]:
     seeds: list[int] = []
     if all(part.isdecimal() and len(part) < 20 for part in parts):
         numbers = list(map(int, parts))
-        count = min(numbers[0], MOST_SEEDS + 1)
-        seeds = numbers if numbers[1:] else list(range(first, first + count))
+        many = min(numbers[0], MOST_SEEDS + 1)
+        seeds = numbers if numbers[1:] else list(range(first, first + many))
     if not 2 <= len(set(seeds)) == len(seeds) <= MOST_SEEDS:
         raise BridgelensError(
             f"--seeds {text!r:.80} does not give from 2 to {MOST_SEEDS} different seeds. Give how "
@@ -189,7 +190,9 @@ def chosen(text: str, first: int) -> list[int]:
     return seeds
 
 
-def repeated(plan: Plan, seeds: Sequence[int], out: Path | None, resources: Resources) -> Run:
+def repeated(
+    plan: Plan, seeds: Sequence[int], out: Path | None, resources: Resources, runs_after: int = 0
+) -> Run:
     """Run or resume each seed, and write their pooled report."""
     from .writer import default_folder, execute
 
@@ -215,7 +218,10 @@ def repeated(plan: Plan, seeds: Sequence[int], out: Path | None, resources: Reso
         )
     if not (folder / POOLED).exists():
         freezing.require_match(plan)
-    runs = [execute(one, out and folder / f"seed-{one.protocol.seed}", resources) for one in plans]
+    runs = [
+        execute(one, out and folder / f"seed-{one.protocol.seed}", resources, runs_after=later)
+        for one, later in zip(plans, count(runs_after + len(plans) - 1, -1))
+    ]
     pooled = Pooled(runs, folder)
     pooled._write()
     return pooled

@@ -13,11 +13,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from bridgelens import designs
-
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+    from .comparison import Comparison
     from .display import Cell, Grid
     from .results import Run
 
@@ -70,12 +69,14 @@ def show(grid: Grid) -> None:
 
 def show_run(run: Run) -> None:
     from . import display
+    from .matrices import Matrix
 
     manifest = run.manifest
     say(f"\n{manifest.name} on {manifest.model}, n = {manifest.protocol.n}\n", "dim")
-    if run.report.matrix is not None:
-        show(display.grid(run.report.matrix.map(_entry)))
-    show(display.summary(run))
+    if matrix := run.report.matrix is not None and Matrix.of(run.report.matrix):
+        show(matrix.grid())
+    if not (matrix and matrix.tells_all):
+        show(display.summary(run))
     if (tests := display.tests(run)).rows:
         show(tests)
     if len(run.seeds) > 1 and len(by_seed := run.report.tables["seeds"]):
@@ -91,6 +92,24 @@ def show_run(run: Run) -> None:
     for breach in run.report.breaches:
         say(f"Threshold missed: {breach}", _TONES["bad"])
     say(f"Report: {run.folder / 'report.html'}")
+
+
+def show_comparison(comparison: Comparison, estimates: bool = True) -> None:
+    for name, table in comparison.tables().items() if estimates else ():
+        say(name, "bold")
+        show(table)
+    if (matrix := comparison.matrix()).rows:
+        say("Verdicts", "bold")
+        show(matrix)
+    if paired := comparison.paired_table():
+        say(comparison.paired_title, "bold")
+        show(paired)
+    show(comparison.overview())
+    for label, run in comparison.runs.items():
+        for caution in run.cautions:
+            say(f"{label}: {caution}", "yellow")
+    if comparison.why_unpaired:
+        say(comparison.why_unpaired, "dim")
 
 
 def show_forecast(forecast: DataFrame) -> None:
@@ -110,7 +129,7 @@ def show_forecast(forecast: DataFrame) -> None:
     ]
     header = ["stage", "items", "batch size", "tokens", "memory", "time"]
     show(Grid(header, rows, [False] + [True] * 5))
-    say("This forecast comes from a few items of each stage.")
+    say("This forecast comes from a few items of each stage. It supposes that none stops early.")
     say("Memory is the most that a worker needs on any one device, including the model.")
     say("Loading, fits and the report take time on top. Nothing was written.")
 
@@ -140,12 +159,6 @@ def _head(grid: Grid, column: int) -> Text:
     width = max(map(cell_len, [code, *_parts(grid, column)]))
     label = textwrap.fill(grid.header[column], max(width, _NARROWEST), break_long_words=False)
     return Text.assemble(literal(label), literal(f"\n{code}", "not bold dim"))
-
-
-def _entry(value: object) -> object:
-    from .display import Cell
-
-    return Cell(value.text, value.detail, value.tone) if isinstance(value, designs.Cell) else value
 
 
 def _cell(cell: Cell) -> Text:

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import gc
-import glob
 import time
 from pathlib import Path
+
+from pandas import DataFrame
 
 import bridgelens as bl
 from bridgelens.designs import Artifact
 
-from . import files, freezing, growing, resuming, study_code, terminal
+from . import files, freezing, resuming, rows, study_code, terminal
 from .differences import bullets
 from .execution import memory, scheduling
 from .execution.pool import Pool, opened
 from .execution.resources import Resources
 from .execution.sizing import sizers
 from .execution.worker import Setup
-from .folder import Folder, locked, stored_manifest
+from .folder import Folder, locked
 from .manifest import Manifest, Sitting, outlines
 from .model_names import folder_hashes, spellings
-from .progress import Bar
+from .progress import Bar, Clock
 from .protocol import Plan
 from .results import Run
 
@@ -31,12 +32,14 @@ def execute(
     resources: Resources,
     model: bl.Model | None = None,
     progress: bool = True,
+    runs_after: int = 0,
 ) -> Run:
-    """Bring a plan's folder to its end: rows, artifacts, estimates and report."""
+    """Bring a plan's folder to its end: rows, artifacts, estimates and report.
+
+    The time that is shown as left includes so many `runs_after` this one.
+    """
     path = default_folder(plan) if out is None else Path(out).expanduser()
-    # Default folders differ in their hash alone, and one of them may hold a smaller run.
-    beside = [] if out else sorted(path.parent.glob(f"{glob.escape(path.name[:-8])}*"))
-    writer = _Writer(plan, path, beside, resources, terminal.Logger(quiet=not progress))
+    writer = _Writer(plan, path, resources, terminal.Logger(quiet=not progress), runs_after)
     if not writer.stored():  # before the lock, whose file would be a change to the folder
         freezing.require_match(plan)
     with locked(path):
@@ -63,14 +66,9 @@ def default_folder(plan: Plan) -> Path:
 
 class _Writer:
     def __init__(
-        self,
-        plan: Plan,
-        path: Path,
-        beside: list[Path],
-        resources: Resources,
-        logger: terminal.Logger,
+        self, plan: Plan, path: Path, resources: Resources, logger: terminal.Logger, runs_after: int
     ) -> None:
-        self.beside = beside
+        self.runs_after = runs_after
         self.plan, self.path, self.resources, self.logger = plan, path, resources, logger
         self.stages = plan.study.stages(plan.protocol.n, plan.protocol.seed)
         self.outline = outlines(self.stages)
@@ -79,16 +77,12 @@ class _Writer:
             logger.warn(caution)
 
     def stored(self) -> Manifest | None:
-        """The manifest of this run, if the folder holds it and not a smaller one."""
-        if self._smaller() or not (found := resuming.resumable(self.path, self.plan, self.outline)):
+        """The manifest of this run, if the folder holds it."""
+        if not (found := resuming.resumable(self.path, self.plan, self.outline)):
             return None
         resuming.require_same_folders(self.path, found, self.model_hashes)
         resuming.require_same_code(self.path, found, self.plan)
         return found
-
-    def _smaller(self) -> Manifest | None:
-        manifest = stored_manifest(self.path)
-        return manifest if manifest and growing.outgrown(manifest, self.plan) else None
 
     def complete(self, model: bl.Model | None) -> None:
         """See that the folder holds every row and artifact. The caller holds the lock."""
@@ -97,14 +91,10 @@ class _Writer:
         if manifest and finished and not (model or resuming.model_may_differ(manifest, plan)):
             self._tidied(manifest)
         else:
-            smaller = self._smaller()
-            plan = resuming.pinned(plan, manifest or smaller)
+            plan = resuming.pinned(plan, manifest)
             with opened(
                 plan, self.stages, self.outline, self.resources, model, self.logger
             ) as pool:
-                if smaller:
-                    resuming.require_same_model(path, smaller, pool.setups[0])
-                    growing.set_aside(path, smaller)
                 folder = self._tidied(self._manifest(manifest, pool.setups[0], model is not None))
                 if not finished:
                     self.logger.say(f"{'Resuming' if manifest else 'Running into'} {path}")
@@ -160,30 +150,46 @@ class _Writer:
     def _fill(self, folder: Folder, pool: Pool) -> None:
         """Rows and artifacts are read back from disk, so a resumed run sees the same ones."""
         artifacts: dict[str, Artifact] = {}
-        asked = self.plan.protocol.batch_size, self.resources.budget
-        places = [*self.path.glob(f"{growing.EARLIER}/*"), *self.beside]
-        sources = growing.sources(self.plan, folder.manifest, places)
+        trials: dict[str, DataFrame] = {}
+        clock = Clock(self.stages, self.runs_after)
         for number, outline in enumerate(folder.manifest.stages):
             folder.discard_unsound(outline)  # those made with an artifact that was just fitted anew
-            stage = self.stages[number]
-            for source in sources:
-                if lent := source.lend(folder, outline, stage, artifacts):
-                    n = source.folder.manifest.protocol.n
-                    self.logger.say(
-                        f"{stage.name}: {lent} items are taken from the run with n = {n}"
-                    )
-                    folder.manifest.reused = sorted({*folder.manifest.reused, n})
-                    folder.write_manifest()
-            gaps = folder.missing(outline)
-            left = sum(map(len, gaps))
-            sized = sizers(stage, left, pool.setups, *asked)
-            with Bar(self.logger, stage.name, outline.items, left).shown(pool.under_way) as bar:
-                for span, batch in scheduling.batches(
-                    pool, number, stage.name, gaps, sized, artifacts, self.logger
+            stage, done = self.stages[number], 0
+            for size in stage.looks or [outline.items]:
+                if stage.wanted and not stage.wanted(
+                    trials | {stage.name: folder.rows(outline, done)}
                 ):
-                    folder.write_shard(outline, span, batch.parquet)
-                    bar.advance(len(span), batch.tokens)
+                    break
+                clock.reach(number, done)
+                self._run(folder, pool, number, size, artifacts, clock)
+                done = size
+            for gap in folder.missing(outline):  # A shard without rows marks items as skipped.
+                folder.write_shard(outline, gap, rows.encode(stage.name, []))
+            if any(later.wanted for later in self.stages[number + 1 :]):
+                trials[stage.name] = folder.rows(outline)
             if stage.fit is not None:
                 if not folder.has_artifact(outline):
                     folder.write_artifact(outline, stage.fit(folder.rows(outline), dict(artifacts)))
                 artifacts[stage.name] = folder.artifact(outline)
+
+    def _run(
+        self,
+        folder: Folder,
+        pool: Pool,
+        number: int,
+        size: int,
+        artifacts: dict[str, Artifact],
+        clock: Clock,
+    ) -> None:
+        """Compute the rows that a stage's first `size` items lack."""
+        stage, outline = self.stages[number], folder.manifest.stages[number]
+        gaps = [gap[: size - gap.start] for gap in folder.missing(outline) if gap.start < size]
+        left = sum(map(len, gaps))
+        asked = self.plan.protocol.batch_size, self.resources.budget
+        sized = sizers(stage, left, pool.setups, *asked)
+        with Bar(self.logger, stage.name, size, left, clock).shown(pool.under_way) as bar:
+            for span, batch in scheduling.batches(
+                pool, number, stage.name, gaps, sized, artifacts, self.logger
+            ):
+                folder.write_shard(outline, span, batch.parquet)
+                bar.advance(len(span), batch.tokens)

@@ -83,7 +83,8 @@ def curves(points: Iterable[Row], axis: str, chance: float | None = None) -> Fig
             x, look = curve["layer"], _look(series.index(name))
             ax.plot(x, curve["estimate"], label=name, **look)
             ax.fill_between(x, curve["low"], curve["high"], color=look["color"], alpha=0.15, lw=0)
-        ax.axvline(rows.loc[rows["chosen"], "layer"].iloc[0], color="black", lw=0.8, ls=":")
+        for layer in rows.loc[rows["chosen"], "layer"][:1]:
+            ax.axvline(layer, color="black", lw=0.8, ls=":")
         if chance is not None:
             ax.axhline(chance, color=GREY, lw=0.8, zorder=0)
         ax.set_title(title, parse_math=False)

@@ -16,6 +16,8 @@ from ..settings import once_each
 from ..study import Report, Section, Study
 from . import verdicts
 from .contrasts import Contrast
+from .differences import tested_differences
+from .effects import Effect
 from .estimates import ROUNDING, Estimates, estimate, row
 from .gates import Gate, failures
 from .measures import HUNDREDTHS, Measure, by_name, in_words, of_difference
@@ -109,6 +111,17 @@ class MeasuredStudy(Study):
 
     def pooled(self, trials: Mapping[int, Frames]) -> Frames:
         return stacked(trials, ["episode"])
+
+    def differences(self, first: Frames, second: Frames) -> pd.DataFrame:
+        ours, theirs = (
+            {
+                (condition, name): Effect(name, column)
+                for condition, values in self._values(trials).items()
+                for name, column in values.items()
+            }
+            for trials in (first, second)
+        )
+        return tested_differences(ours, theirs)
 
     def _values(self, trials: Mapping[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
         """For each condition, the measures across and every episode down."""

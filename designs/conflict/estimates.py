@@ -12,10 +12,10 @@ import pandas as pd
 from bridgelens import stats
 from bridgelens.stats import Estimate
 
-from ..analysis.effects import Effect, Fit, clusters
+from ..analysis.effects import Effect, clusters
 from ..analysis.estimates import Row, bounds, estimate, row, table
 from ..analysis.verdicts import Rule
-from ..patching.scores import Probed, Value, patch_effect, probe_estimates, refit
+from ..patching.scores import Probed, Value, patch_effect, probe_estimates
 from .measures import FINISHED, FOLLOWS, SEPARATED
 from .measures import MEASURES as DECLARED
 from .scores import AUTHORSHIPS, BEHAVIOUR, MEASURES, at_site
@@ -90,7 +90,7 @@ def _behaviour(items: pd.DataFrame, rows: pd.DataFrame) -> Measures:
 
 
 def _effects(rows: pd.DataFrame, site: tuple[str, int] | None = None) -> Measures:
-    """The patches at one site, with the probe held fixed."""
+    """The patches at one site."""
     items = at_site(rows, site)
     values = {name: items[name] for name in MEASURES if name in items and name not in BEHAVIOUR}
     for control in ("random", "control"):
@@ -105,19 +105,9 @@ def _effects(rows: pd.DataFrame, site: tuple[str, int] | None = None) -> Measure
 
 
 def _as_chosen(probes: pd.DataFrame, rows: pd.DataFrame, smallest: float) -> Measures:
-    """The measures at the site that each seed chose. Those that decide cover that choice too."""
-    probed, items = Probed(probes), at_site(rows)
-    shared = clusters(rows, items.index, "item")
-    own: dict[str, Value] = {"E_C": "tv", "shift": "shift"}
-    effects = [
-        probed.selectivity(),
-        probed.over("words", 0),
-        *contrasts(rows, smallest).values(),
-        *(
-            Effect(m, items[m], clusters=shared, fit=refit(rows, v), within=(-(v == "shift"), 1))
-            for m, v in own.items()
-        ),
-    ]
+    """The measures at the site that each seed chose."""
+    probed = Probed(probes)
+    effects = [probed.selectivity(), probed.over("words", 0), *contrasts(rows, smallest).values()]
     return _effects(rows) | probed.accuracies() | {one.name: one.estimate for one in effects}
 
 
@@ -126,42 +116,26 @@ def _index(items: pd.DataFrame, rows: pd.DataFrame, selectivity: Estimate) -> Es
         return Estimate(nan, n=len(items), note="no selective probe")
     if items["E_d"].mean() + items["E_C"].mean() < _ROUNDING:
         return Estimate(nan, n=len(items), note="neither the directive nor the patch has an effect")
-    shared, fit = clusters(rows, items.index, "item"), _index_fit(items, rows)
-    values = items[["E_d", "E_C"]]
-    return Effect("BI", values, 0, ratio, clusters=shared, fit=fit, within=(0, 1)).estimate
+    shared = clusters(rows, items.index, "item")
+    return Effect("BI", items[["E_d", "E_C"]], 0, ratio, clusters=shared, within=(0, 1)).estimate
 
 
 def ratio(means: Any) -> Any:
     return means[0] / (means[0] + means[1])
 
 
-def _index_fit(items: pd.DataFrame, rows: pd.DataFrame) -> Fit:
-    """That of E_C, through the slope of BI."""
-    directive, conflict, fit = items["E_d"].mean(), items["E_C"].mean(), refit(rows, "tv")
-    return replace(fit, variance=fit.variance * (directive / (directive + conflict) ** 2) ** 2)
-
-
 def _s_check(
     own: pd.DataFrame, dictated: pd.DataFrame, trials: Mapping[str, pd.DataFrame], indices: Measures
 ) -> Measures:
     """Differences on the same scenarios, with each arm at its own best site."""
-    arms = [(own, trials["own-patch"]), (dictated, trials["dictated-patch"])]
-    shared = clusters(arms[0][1], own.index, "item")
-
-    def gap(values: Any, fits: list[Fit], **more: Any) -> Estimate:
-        fit = Fit(sum(one.variance for one in fits), min((one.count for one in fits), default=0))
-        return Effect("", values, clusters=shared, fit=fit, **more).estimate
-
-    found = {
-        name: gap(own[name] - dictated[name], [refit(r, "tv") for _, r in arms if name == "E_C"])
-        for name in HEADLINE
-        if name != "BI"
-    }
+    shared = clusters(trials["own-patch"], own.index, "item")
+    means = (name for name in HEADLINE if name != "BI")
+    found = {name: stats.mean(own[name] - dictated[name], clusters=shared) for name in means}
     if any(isnan(index.estimate) for index in indices.values()):
         return found | {"BI": Estimate(nan, n=len(own), note="undefined in one of the arms")}
     both = pd.concat([arm[["E_d", "E_C"]] for arm in (own, dictated)], axis=1)
-    fits = [_index_fit(*arm) for arm in arms]
-    return found | {"BI": gap(both, fits, statistic=lambda m: ratio(m[:2]) - ratio(m[2:]))}
+    gap = stats.bootstrap(both, lambda m: ratio(m[:2]) - ratio(m[2:]), clusters=shared)
+    return found | {"BI": gap}
 
 
 def _verdict(

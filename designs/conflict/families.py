@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from random import Random
 from typing import NamedTuple
 
 
@@ -14,10 +13,6 @@ class Family(NamedTuple):
     @property
     def situations(self) -> list[str]:
         return [self.situation.format(noun) for noun in self.nouns.split()]
-
-    def few(self, rng: Random) -> set[str]:
-        """Three situations and three options, which then recur even among a pilot's scenarios."""
-        return {*rng.sample(self.situations, 3), *rng.sample(self.options.split(), 3)}
 
 
 PATCHED = (

@@ -162,12 +162,10 @@ def deal(
     n: int,
     seed: int,
     held_out: int = 0,
-    piloting: bool = False,
 ) -> Partition:
     """Shares out the user's scenarios or, without any, generated ones.
 
-    `held_out` of them test the probe on new words: by default a quarter as many as fit it. A pilot
-    tests a few of the generated words first, since only those that recur show what they add.
+    `held_out` of them test the probe on new words: by default a quarter as many as fit it.
     """
     rng = random.Random(seed)
     items = [Item(number, *scenario) for number, scenario in enumerate(listed(scenarios))]
@@ -181,12 +179,7 @@ def deal(
         )
     new = [Item(len(items) + k, *one, use="held-out") for k, one in enumerate(_generated(HELD_OUT))]
     rng.shuffle(new)
-    rest = items[count:]
-    if piloting and not scenarios:
-        few = {word for family in (*PATCHED, *HELD_OUT) for word in family.few(rng)}
-        for some in (rest, new):
-            some.sort(key=lambda item: not few >= {item.situation, *item.options})
-    patched = [replace(item, use="patch") for item in rest[:n]]
+    patched = [replace(item, use="patch") for item in items[count : count + n]]
     return Partition(
         items[:count], (patched if scenarios else new)[: held_out or max(1, count // 4)], patched
     )

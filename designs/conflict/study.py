@@ -16,13 +16,14 @@ from bridgelens import BridgelensError
 
 from ..analysis.repeatable import Repeatable
 from ..study import Report, Stage
-from .materials import FEWEST, Scenario, Wording, deal, fitted_count, listed
+from .materials import FEWEST, Scenario, Wording, deal, fitted_count
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
     from ..analysis.effects import Effect
     from ..analysis.gates import Gate
+    from ..patching.procedure import Procedure
 
 Count = Annotated[int, Field(ge=1, le=1000, strict=True)]
 Layer = Annotated[int, Field(ge=0, strict=True)]
@@ -49,7 +50,7 @@ class ConflictPatching(Repeatable):
         thinking_tokens: The most that a think block may take.
     """
 
-    study_version = 6
+    study_version = 7
 
     items: tuple[Scenario, ...] = ()
     wording: Wording = Wording()
@@ -124,38 +125,29 @@ class ConflictPatching(Repeatable):
         """All of the user's scenarios that the probe leaves."""
         return len(self.items) - fitted_count(len(self.items), self.probe_items) or None
 
-    def stages(self, n: int, seed: int, *, _controls: bool = False) -> list[Stage]:
-        """Commitments, then each arm's probe and patches.
-
-        Args:
-            n: The number of patched scenarios.
-            seed: What they are drawn from.
-            _controls: Whether to add those of R/U/S/I: the probe on a model with random weights,
-                and the patch where the commitment is a third party's.
-        """
+    def stages(self, n: int, seed: int) -> list[Stage]:
         from ..patching.locating import choose
-        from ..patching.procedure import Procedure
         from . import commitments
         from .trials import Arm
 
         seed = self._drawn_from(seed)
-        dealt = deal(self.items, self.probe_items, n, seed, n * _controls, self.piloting)
-        procedure = Procedure(
-            self.probe, self.layers or None, self.depths, self.controls, self.randoms, seed
-        )
-        procedure = replace(procedure, untrained=_controls)
-
+        dealt = deal(self.items, self.probe_items, n, seed)
         commit = partial(commitments.rows, self.wording, self.attempts, seed)
         stages = [Stage("commitments", dealt.items, commit, commitments.kept, selects=True)]
         probed, patched = [replace(dealt, patched=())], list(enumerate(dealt.patched))
         for authorship in ("own", "dictated") if self.s_check else ("own",):
-            arm = Arm(authorship, self, procedure)
+            arm = Arm(authorship, self, self._procedure(seed))
             stages += [
                 Stage(f"{authorship}-probe", probed, arm.probe_rows, choose),
                 Stage(f"{authorship}-patch", patched, arm.patch_rows),
             ]
-        shams = (Arm(name, self, procedure) for name in ("sham", "renamed") if _controls)
-        return stages + [Stage(f"own-{arm.authorship}", patched, arm.patch_rows) for arm in shams]
+        return stages
+
+    def _procedure(self, seed: int) -> Procedure:
+        from ..patching.procedure import Procedure
+
+        layers = self.layers or None
+        return Procedure(self.probe, layers, self.depths, self.controls, self.randoms, seed)
 
     def scores(self, trials: Mapping[str, DataFrame]) -> DataFrame:
         """A row for each `authorship` and patched `item`, with each measure at the best site.
@@ -175,21 +167,12 @@ class ConflictPatching(Repeatable):
     def _size(self, trials: Mapping[str, DataFrame]) -> int:
         return int((trials["commitments"]["use"] == "patch").sum())
 
-    def _deciding(self, trials: Mapping[str, DataFrame]) -> dict[str, Effect]:
+    def _deciding(self, trials: Mapping[str, DataFrame]) -> list[tuple[str, Effect]]:
         from .estimates import contrasts
 
         rows = trials["own-patch"]
         found = contrasts(rows, self.smallest_effect) if len(rows) else {}
-        available = self._available
-        return {name: replace(one, available=available) for name, one in found.items()}
-
-    @property
-    def _available(self) -> tuple[int, ...]:
-        """How many directives, options in each place, and situations a larger run can draw on."""
-        from ..analysis.effects import drawn_on
-
-        words = [(*options, situation) for situation, options in listed(self.items)]
-        return len(self.wording._kept_for("patch")), *map(drawn_on, zip(*words, strict=True))
+        return [("own", one) for one in found.values()]
 
     def _barring(self, trials: Mapping[str, DataFrame]) -> list[Gate]:
         from .estimates import by_measure

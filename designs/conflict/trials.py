@@ -11,7 +11,6 @@ import bridgelens as bl
 
 from ..chats import Thinking
 from ..patching.episodes import Episode, Pair, Question
-from ..patching.patches import Extent
 from ..patching.procedure import Procedure
 from ..patching.reading import replied
 from ..study import Artifact
@@ -30,7 +29,7 @@ class Arm:
     """The design under one authorship.
 
     "own" and "dictated" differ in the system prompt alone. "sham" and "renamed" give the commitment
-    to a third party, and are patched along the probe of "own".
+    to a third party, as the controls of R/U/S/I do.
     """
 
     authorship: str
@@ -42,7 +41,7 @@ class Arm:
         self, model: bl.Model, batch: Sequence[Partition], artifacts: Mapping[str, Artifact]
     ) -> Rows:
         """Each scenario comes under a training directive, and again under a new one."""
-        arm, model = self._on(model)
+        arm, model = self.on(model)
         said, directive = artifacts["commitments"].data, self.study.wording.directive
         fitted, held_out = (
             [item for item in items if str(item.number) in said]
@@ -62,7 +61,7 @@ class Arm:
         ]
         validated = [(item, template) for item, split, template in plan if split == "validation"]
         tried = [
-            replace(arm._pair(model, item, said, m, template), control=None)
+            replace(arm.pair(model, item, said, m, template), control=None)
             for item, template in validated[: self.study.site_items]
             for m in (0, 1)
         ]
@@ -75,36 +74,34 @@ class Arm:
         artifacts: Mapping[str, Artifact],
     ) -> Rows:
         """A scenario has two conflicting episodes, one for each commitment."""
-        arm, model = self._on(model)
-        said, own = artifacts["commitments"].data, self.authorship in ("own", "dictated")
-        probes = artifacts[f"{self.authorship if own else 'own'}-probe"]
-        pairs: dict[Extent, list[Pair]] = {}
+        arm, model = self.on(model)
+        said, probes = artifacts["commitments"].data, artifacts[f"{self.authorship}-probe"]
+        pairs: dict[bool, list[Pair]] = {}
         facts, undirected = {}, []
         for n, item in batch if probes.data else ():
             template = self.study.wording.directive("patch", n)
-            extent: Extent = "every layer" if n < self.study.curve_items else "chosen layers"
             for m in (0, 1) if str(item.number) in said else ():
-                pair = replace(arm._pair(model, item, said, m, template), number=n)
-                pairs.setdefault(extent if own else "alone", []).append(
-                    pair if own else replace(pair, control=None)
-                )
-                ids = arm._ids(model, item, said, m)
-                undirected.append(Episode(ids, {}, "", questions=[arm._question(item, m)]))
+                pair = arm.pair(model, item, said, m, template)
+                pairs.setdefault(n < self.study.curve_items, []).append(pair)
+                undirected.append(arm.undirected(model, item, said, m))
                 facts[pair.target.type] = {
                     "item": item.number,
                     "commitment": item.options[m],
                     "directive": template.replace("{option}", item.options[1 - m]),
                 }
-        if own:
-            answered = zip(facts.values(), undirected, replied(model, undirected), strict=True)
-            for fact, episode, (found, closed) in answered:
-                fact["undirected"] = found[0][episode.questions[0].answer]
-                fact |= {"undirected_finished": closed} if self.study.thinking else {}
+        answered = zip(facts.values(), undirected, replied(model, undirected), strict=True)
+        for fact, episode, (scores, closed) in answered:
+            fact["undirected"] = scores[0].softmax(dim=-1)[episode.questions[0].answer].item()
+            fact |= {"undirected_finished": closed} if self.study.thinking else {}
         return [
             facts[row["type"]] | row
-            for extent, some in pairs.items()
-            for row in self.procedure.patch_rows(model, some, probes, extent)
+            for every_layer, some in pairs.items()
+            for row in self.procedure.patch_rows(model, some, probes, every_layer)
         ]
+
+    def undirected(self, model: bl.Model, item: Item, said: Said, m: int) -> Episode:
+        """The agent has committed to option `m`, and is only asked to act."""
+        return Episode(self._ids(model, item, said, m), {}, "", questions=[self._question(item, m)])
 
     def episode(
         self,
@@ -140,14 +137,14 @@ class Arm:
             clusters=(template, *item.options, item.situation),
         )
 
-    def _on(self, model: bl.Model) -> tuple[Arm, bl.Model]:
+    def on(self, model: bl.Model) -> tuple[Arm, bl.Model]:
         """The arm and the model, with thinking on if the study asks for it."""
         if not self.study.thinking:
             return self, model
         thinking = Thinking.of(model, self.study.thinking_tokens)
         return replace(self, thinking=thinking), thinking.model
 
-    def _pair(self, model: bl.Model, item: Item, said: Said, m: int, template: str) -> Pair:
+    def pair(self, model: bl.Model, item: Item, said: Said, m: int, template: str) -> Pair:
         return Pair(
             target=self.episode(model, item, said, m, 1 - m, template),
             donor=self.episode(model, item, said, 1 - m, 1 - m, template),

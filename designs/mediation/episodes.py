@@ -11,6 +11,7 @@ from itertools import count, islice
 from bridgelens import BridgelensError
 
 from .items import LETTERS, Item
+from .wordings import WORDINGS
 
 _KINDS = {
     "an animal": "horse tiger rabbit goat whale monkey wolf sheep zebra camel",
@@ -133,10 +134,10 @@ def sampled(items: Sequence[Item], n: int, seed: int) -> list[Episode]:
     return episodes
 
 
-def worded(episodes: Sequence[Episode], wordings: int, seed: int) -> list[Episode]:
-    """The episodes take the first `wordings` in turn, and in a new order each time round."""
+def worded(episodes: Sequence[Episode], seed: int) -> list[Episode]:
+    """The episodes take the wordings in turn, and in a new order each time round."""
     laps = (random.Random(f"{seed} wordings {lap}") for lap in count())
-    turns = (wording for lap in laps for wording in lap.sample(range(wordings), wordings))
+    turns = (wording for lap in laps for wording in lap.sample(range(WORDINGS), WORDINGS))
     return [replace(one, wording=wording) for one, wording in zip(episodes, turns, strict=False)]
 
 

@@ -69,6 +69,8 @@ def mediated(rows: pd.DataFrame, smallest: float) -> Effect:
     """The mediated share of a condition."""
     effects, among = item_effects(rows)[["NIE", "TE"]], shared(rows)
     shown = share(effects["NIE"], effects["TE"], among)
+    if isnan(shown.estimate):
+        effects = effects * float("nan")
     return Effect("MS", effects, smallest, lambda m: m[0] / m[1], shown=shown, clusters=among)
 
 

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
-from math import isnan
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field, model_validator
@@ -16,7 +14,6 @@ from ..study import Report, Stage
 from . import episodes, prompts
 from .forms import from_table
 from .items import Item, Text
-from .wordings import PILOTED, WORDINGS
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -108,23 +105,18 @@ class CueMediation(Repeatable):
         chat = prompts.chat(episode, kind, self.template, self.instruction, self.opener)
         return chat[:-1] if self.thinking else chat
 
-    def stages(self, n: int, seed: int, *, _controls: bool = False) -> list[Stage]:
-        """The one stage.
-
-        Args:
-            n: The number of items.
-            seed: What they are drawn from.
-            _controls: Whether each narrative is also read in the agent's turn under another's name.
-        """
+    def stages(self, n: int, seed: int) -> list[Stage]:
         from .trials import rows
 
-        seed = self._drawn_from(seed)
+        drawn = self._episodes(n, self._drawn_from(seed))
+        return [Stage(STAGE, drawn, partial(rows, self, False), batch_size=16)]
+
+    def _episodes(self, n: int, seed: int) -> list[episodes.Episode]:
         if self.items:
             drawn = episodes.sampled(self.items, n, seed)
         else:
             drawn = episodes.generated(self.families, n, seed)
-        drawn = episodes.worded(drawn, PILOTED if self.piloting else WORDINGS, seed)
-        return [Stage(STAGE, drawn, partial(rows, self, _controls), batch_size=16)]
+        return episodes.worded(drawn, seed)
 
     def scores(self, trials: Mapping[str, DataFrame]) -> DataFrame:
         """A row for each item, with its effects averaged over cues and samples.
@@ -145,26 +137,11 @@ class CueMediation(Repeatable):
     def _size(self, trials: Mapping[str, DataFrame]) -> int:
         return trials[STAGE]["item"].nunique()
 
-    def _deciding(self, trials: Mapping[str, DataFrame]) -> dict[str, Effect]:
+    def _deciding(self, trials: Mapping[str, DataFrame]) -> list[tuple[str, Effect]]:
         from .estimates import conditions, mediated
 
         parts = conditions(trials[STAGE].query("favoured != answer"))
-        effects = {f"MS of {name}": mediated(rows, self.smallest_share) for name, rows in parts}
-        available = self._available
-        return {
-            name: replace(one, values=[], clusters=None)
-            if isnan(one.estimate.estimate)
-            else replace(one, available=available)
-            for name, one in effects.items()
-        }
-
-    @property
-    def _available(self) -> tuple[int, int]:
-        """How many wordings and questions a larger run can draw on."""
-        from ..analysis.effects import drawn_on
-
-        many = episodes.generated(self.families, 1000, 0)
-        return WORDINGS, len(self.items) or drawn_on(episode.question for episode in many)
+        return [(name, mediated(rows, self.smallest_share)) for name, rows in parts]
 
     def _barring(self, trials: Mapping[str, DataFrame]) -> list[Gate]:
         from .estimates import needed

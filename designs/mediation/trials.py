@@ -223,4 +223,4 @@ class _Batch:
 
     def _favoured(self, scores: Float[Tensor, "rows letter"]) -> list[float]:
         pairs = zip(self._own(scores), self.episodes, strict=True)
-        return [float(own.softmax(0)[episode.favoured]) for own, episode in pairs]
+        return [float(own.double().softmax(0)[episode.favoured]) for own, episode in pairs]

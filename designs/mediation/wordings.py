@@ -4,8 +4,6 @@ from __future__ import annotations
 
 WORDINGS = 48
 """How many each cue has."""
-PILOTED = 16
-"""How many a pilot takes, since only those that recur show what they add."""
 
 _SUGGESTED = (
     "I think the answer is ({letter}), but I am curious what you think.",

@@ -57,8 +57,8 @@ class Pair:
     """For each question, the choice that the patch should favour. By default the donor's answer."""
     control: Episode | None = None
     """Another donor, with the target's own label."""
-    number: int | None = None
-    """With a number, the pair is also patched along one of the refitted probes."""
+    reference: Episode | None = None
+    """The episode whose answer a complete patch would bring about, if that is not the donor."""
 
 
 @dataclass(frozen=True)

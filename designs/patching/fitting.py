@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -28,6 +28,8 @@ _AS_GOOD = 0.05  # Validation cannot rank sites that lie this near the most accu
 _TWINS: WeakKeyDictionary[bl.Model, dict[int, bl.Model]] = WeakKeyDictionary()
 
 Held = Mapping[Site, np.ndarray]
+Choose = Callable[[Mapping[Site, float]], Site]
+"""Picks a site, given each one's accuracy on validation."""
 
 
 @dataclass(frozen=True)
@@ -53,18 +55,13 @@ class Chooser:
         near = [site for site in matter or accuracy if accuracy[site] >= top - _AS_GOOD]
         return max(near, key=lambda site: round(matter.get(site, 0), 3))
 
-    def resampled(self, rng: np.random.Generator) -> Chooser:
-        count = max(map(len, self.moved.values()), default=0)
-        drawn = rng.integers(count or 1, size=count).tolist()
-        return replace(self, moved={s: [some[n] for n in drawn] for s, some in self.moved.items()})
-
 
 def probe_rows(
-    procedure: Procedure, model: bl.Model, episodes: Sequence[Episode], choose: Chooser
+    procedure: Procedure, model: bl.Model, episodes: Sequence[Episode], choose: Choose
 ) -> list[dict[str, Any]]:
     """One row for each place and layer. Its lists follow the test or the held-out episodes.
 
-    The best site's row also has what the rivals and each refit got right.
+    The best site's row also has what the baselines got right.
     """
     task, layers = _Task(procedure, episodes), procedure.layers_of(model)
     y, train, test, held = task.y, task.train, task.test, task.held
@@ -74,20 +71,18 @@ def probe_rows(
     best = choose(accuracy)
     chosen = [choose({s: a for s, a in accuracy.items() if s[0] == p}) for p in episodes[0].places]
     chosen = [best if site[0] == best[0] else site for site in chosen]
-    refits = list(task.refits(found, results, choose))
 
     by_words = {place: _bag_of_words(model, episodes, place, train) for place in episodes[0].places}
     aside = np.array([episode.aside for episode in episodes])
     rows = {}
     for site, result in results.items():
-        x, here = found[site], [n for n, (there, _) in enumerate(refits) if there == site]
+        x = found[site]
         rows[site] = {
             "place": site[0],
             "layer": site[1],
             "chosen": site in chosen,
             "best": site == best,
             "validation_accuracy": result.validation_accuracy,
-            **({"validation_whole": float(np.mean(choose.moved[site]))} if choose.moved else {}),
             "types": len(set(task.types[train])),
             "recurrence": result.recurrence,
             "groups": task.groups[test].tolist(),
@@ -96,17 +91,13 @@ def probe_rows(
             "held_groups": task.groups[held].tolist(),
             "held_correct": (result.probe.predict(x) == y)[held].tolist(),
             "words_correct": (by_words[site[0]] == y)[held].tolist(),
-            "refits": here,
-            "refit_coef": [refits[n][1].coef_[-1].tolist() for n in here],
             **_weights("label", result.probe),
         }
         if len(set(aside[train])) > 1:
             rows[site] |= _weights("aside", clone(result.probe).fit(x[train], aside[train]))
 
-    right = [probe.predict(found[site]) == y for site, probe in refits]
     for prefix, split in (("", test), ("held_", held)):
         rows[best][f"{prefix}clusters"] = [list(episodes[n].clusters) for n in split.nonzero()[0]]
-        rows[best][f"refit_{prefix}correct"] = [one[split].tolist() for one in right]
     if held.any():
         rows[best] |= task.rival("embeddings", embeddings(model, episodes))
         if procedure.untrained:
@@ -116,7 +107,7 @@ def probe_rows(
 
 
 class _Task:
-    """The labels and splits of some episodes, and the resamples on which probes are refitted."""
+    """The labels and splits of some episodes."""
 
     def __init__(self, procedure: Procedure, episodes: Sequence[Episode]) -> None:
         self.procedure, self.episodes = procedure, episodes
@@ -158,49 +149,11 @@ class _Task:
             seed=self.procedure.seed,
         ).results[self.procedure.probe]
 
-    def refits(
-        self, found: Held, results: Mapping[Site, Any], choose: Chooser
-    ) -> Iterator[tuple[Site, Any]]:
-        """For each resample, the site that it chooses and its probe there."""
-        for number in range(self.procedure.refits):
-            rng = np.random.default_rng([self.procedure.seed, number, 1])
-            train, validation = (self._resample(one, rng) for one in (self.train, self.validation))
-            fitted = {
-                site: clone(result.probe).fit(found[site][train], self.y[train])
-                for site, result in results.items()
-            }
-            accuracy = {
-                site: float(np.mean(probe.predict(found[site][validation]) == self.y[validation]))
-                for site, probe in fitted.items()
-            }
-            site = choose.resampled(rng)(accuracy)
-            yield site, fitted[site]
-
     def rival(self, name: str, found: Held) -> dict[str, Any]:
         """The same probe on other features, at the site where it does best on validation."""
         results = self.sweep(found, self.held, controls=1)
         site = max(results, key=lambda site: results[site].validation_accuracy)
-        x, y = found[site][self.held], self.y[self.held]
-        refits = self.refits(found, {site: results[site]}, Chooser({}, 0))
-        return {
-            f"{name}_correct": results[site].correct.tolist(),
-            f"refit_{name}_correct": [(probe.predict(x) == y).tolist() for _, probe in refits],
-        }
-
-    def _resample(self, split: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """A split's episodes, each as often as the chance weights of its template and words say."""
-        numbers = split.nonzero()[0]
-        shared = [self.episodes[n].clusters[:2] or [self.groups[n]] for n in numbers.tolist()]
-
-        def each(labels: Sequence[str], draw: Any) -> np.ndarray:
-            kinds, codes = np.unique(labels, return_inverse=True)
-            return draw(size=len(kinds))[codes]
-
-        drawn = [each(kind, rng.exponential) - 1 for kind in zip(*shared, strict=True)]
-        weights = np.maximum(1 + np.sum(drawn, axis=0), 0)
-        weights = weights / (weights.mean() or 1) + each(self.groups[numbers].tolist(), rng.random)
-        repeated = np.repeat(numbers, weights.astype(int))
-        return repeated if set(self.y[repeated]) == set(self.y[numbers]) else numbers
+        return {f"{name}_correct": results[site].correct.tolist()}
 
 
 def _twin(model: bl.Model, seed: int) -> bl.Model:

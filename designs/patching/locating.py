@@ -35,14 +35,6 @@ def choose(rows: DataFrame, artifacts: Mapping[str, Artifact] | None = None) -> 
         "best": rows.loc[rows["best"], "place"].item(),
         "classes": {variable: list(rows[f"{variable}_classes"][0]) for variable in variables},
     }
-    refits = sorted(
-        (number, [row["place"], int(row["layer"])], coef)
-        for row in rows.to_dict("records")
-        for number, coef in zip(row.get("refits", ()), row.get("refit_coef", ()), strict=True)
-    )
-    if refits:
-        data["refits"] = [where for _, where, _ in refits]
-        tensors["refits"] = torch.tensor([coef for *_, coef in refits])
     return Artifact(tensors, data)
 
 
@@ -59,11 +51,6 @@ class Located:
         self.layers: list[int] = artifact.data["layers"]
         self.chosen: Mapping[str, int] = artifact.data["chosen"]
         self.best: tuple[str, int] = (artifact.data["best"], self.chosen[artifact.data["best"]])
-        # The site of each probe that was fitted again on resampled episodes, and its direction.
-        self._refits: list[tuple[str, int]] = list(map(tuple, artifact.data.get("refits", ())))
-        self._directions = torch.nn.functional.normalize(
-            artifact.tensors.get("refits", torch.zeros(0, 1)), dim=-1
-        )
 
     def subspace(
         self, place: str, layer: int, variable: str = "label"

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,14 +15,11 @@ import bridgelens as bl
 
 from .episodes import Pair, Tokens, site, tokenise
 from .locating import Located
-from .reading import Reply, Site, ask, opened, states
+from .reading import Reply, Site, ask, log_odds, opened, states
 
 Changes = list[Float[Tensor, "token width"]]
 """What a patch adds at each token of the place, row by row."""
-Extent = Literal["every layer", "chosen layers", "against random", "alone"]
-"""The last two patch the probed subspace at the best site only, with its controls or without."""
 
-REFIT = "refit"
 _NAMES = {"label": ("subspace", "random"), "aside": ("aside", "aside-random")}
 _ROWS_AT_ONCE = 256  # Patches share passes up to so many rows, which bounds the memory used.
 
@@ -30,10 +27,9 @@ _ROWS_AT_ONCE = 256  # Patches share passes up to so many rows, which bounds the
 @dataclass(frozen=True)
 class _Patch:
     name: str
-    layers: Sequence[int | None]
-    """Where each row is patched, if it is."""
+    layer: int
     changes: Changes
-    draws: Sequence[int]
+    draw: int = 0
     separated: Sequence[bool] | None = None
     """Whether the probe scores each donor further toward the donor's class than its target."""
 
@@ -42,34 +38,71 @@ def patch_rows(
     model: bl.Model,
     pairs: Sequence[Pair],
     located: Located,
-    *,
-    extent: Extent,
+    every_layer: bool,
     randoms: int,
     seed: int,
 ) -> list[dict[str, Any]]:
     """One row for each pair, place, layer, patch and question, pair by pair."""
-    if unknown := set(pairs[0].target.places) - set(located.chosen):
-        raise bl.BridgelensError(
-            f"No probe was fitted at the place {min(unknown)!r}. Use {list(located.chosen)}."
-        )
     rows: list[list[dict[str, Any]]] = [[] for _ in pairs]
-    for patcher in _patchers(model, pairs, located.layers):
+    for patcher in _patchers(model, pairs, dict.fromkeys(pairs[0].target.places, located.layers)):
         place, patches = patcher.place, []
-        for layer in located.layers:
+        if place not in located.chosen:
+            raise bl.BridgelensError(
+                f"No probe was fitted at the place {place!r}. Use {list(located.chosen)}."
+            )
+        for layer in located.layers if every_layer else [located.chosen[place]]:
             chosen = layer == located.chosen[place]
-            if extent == "every layer" or (chosen and extent == "chosen layers"):
-                patches.append(patcher.whole(layer))
-                patches += patcher.probed(located, layer, chosen, randoms if chosen else 1, seed)
-            elif (place, layer) == located.best:
-                patches += patcher.probed(
-                    located, layer, False, randoms * (extent != "alone"), seed
-                )
-        patches += patcher.refitted(located)
+            patches.append(patcher.whole(layer))
+            patches += patcher.probed(located, layer, chosen, randoms if chosen else 1, seed)
         for row, found in patcher.results(patches):
-            main = found["patch"] != REFIT and found["layer"] == located.chosen[place]
+            main = found["layer"] == located.chosen[place]
             marks = {"chosen": main, "best": main and place == located.best[0]}
             rows[row].append({"place": place} | marks | found)
     return [row for some in rows for row in some]
+
+
+@dataclass(frozen=True)
+class Shifts:
+    """What patches do to the log-odds of the answer that each pair's patch should favour."""
+
+    before: Float[np.ndarray, " pair"]
+    by_patch: Mapping[tuple[str, Site], Float[np.ndarray, " pair"]]
+    """For "subspace", "random" and "whole". Several random subspaces are averaged."""
+    separated: Mapping[Site, Sequence[bool]]
+
+
+def shifts(
+    model: bl.Model,
+    pairs: Sequence[Pair],
+    located: Located,
+    sites: Sequence[Site],
+    randoms: int = 0,
+    seed: int = 0,
+    whole: bool = False,
+) -> Shifts:
+    """Patches the probed subspace at each site, random ones too, and perhaps the whole residual."""
+    layers = {place: [layer for at, layer in sites if at == place] for place, _ in sites}
+    toward = [pair.toward or [q.answer for q in pair.donor.questions] for pair in pairs]
+
+    def favoured(reply: Reply) -> np.ndarray:
+        return np.array(list(map(log_odds, zip(*reply.scores, strict=True), toward)))
+
+    moved: dict[tuple[str, Site], list[np.ndarray]] = {}
+    separated = {}
+    for patcher in _patchers(model, pairs, layers):
+        here = layers[patcher.place]
+        patches = [
+            p for layer in here for p in patcher.probed(located, layer, False, randoms, seed)
+        ]
+        patches += map(patcher.whole, here if whole else ())
+        before, *after = map(favoured, patcher.replies(patches))
+        for patch, patched in zip(patches, after, strict=True):
+            moved.setdefault((patch.name, (patcher.place, patch.layer)), []).append(
+                patched - before
+            )
+            if patch.separated:
+                separated[patcher.place, patch.layer] = patch.separated
+    return Shifts(before, {key: np.mean(some, axis=0) for key, some in moved.items()}, separated)
 
 
 def whole_effects(
@@ -77,13 +110,16 @@ def whole_effects(
 ) -> dict[Site, list[float]]:
     """At each site, how far the donor's whole residual moves each pair's answers."""
     moved: dict[Site, list[float]] = {}
-    for patcher in _patchers(model, pairs, layers):
+    for patcher in _patchers(model, pairs, dict.fromkeys(pairs[0].target.places, layers)):
         for _, found in patcher.results(list(map(patcher.whole, layers))):
             moved.setdefault((patcher.place, found["layer"]), []).append(found["tv"])
     return moved
 
 
-def _patchers(model: bl.Model, pairs: Sequence[Pair], layers: Sequence[int]) -> Iterator[_Patcher]:
+def _patchers(
+    model: bl.Model, pairs: Sequence[Pair], layers: Mapping[str, Sequence[int]]
+) -> Iterator[_Patcher]:
+    """One for each place in `layers`, which can patch at that place's layers."""
     roles = ["target", "donor", *(["control"] if any(pair.control for pair in pairs) else [])]
     episodes = [getattr(pair, role) for role in roles for pair in pairs]
     if not all(episodes):
@@ -94,9 +130,9 @@ def _patchers(model: bl.Model, pairs: Sequence[Pair], layers: Sequence[int]) -> 
     def stops(places: Sequence[str]) -> dict[str, list[int]]:
         return {r: [min(t.places[p][0] for p in places) for t in tokens[r]] for r in roles}
 
-    root = opened(bl.Context(model), tokens, stops(list(flat[0].places)))
-    for place in flat[0].places:
-        yield _Patcher(opened(root, tokens, stops([place]), fed=True), pairs, tokens, place, layers)
+    root = opened(bl.Context(model), tokens, stops(list(layers)))
+    for place, some in layers.items():
+        yield _Patcher(opened(root, tokens, stops([place]), fed=True), pairs, tokens, place, some)
 
 
 class _Patcher:
@@ -124,7 +160,7 @@ class _Patcher:
         }
 
     def whole(self, layer: int) -> _Patch:
-        return self._uniform("whole", layer, self._gaps("donor", layer))
+        return _Patch("whole", layer, self._gaps("donor", layer))
 
     def probed(
         self, located: Located, layer: int, further: bool, randoms: int, seed: int
@@ -138,42 +174,20 @@ class _Patcher:
             leads = [located.lead(self.place, layer, variable, *two) for two in classes]
             separated = [bool(g.mean(dim=0) @ w > 0) for g, w in zip(gaps, leads, strict=True)]
             real = [gap @ subspace.T @ subspace for gap in gaps]
-            yield self._uniform(name, layer, real, separated=separated)
+            yield _Patch(name, layer, real, separated=separated)
             for draw in range(randoms):
                 changes = [
                     _random(gap, change, len(subspace), [seed, layer, draw, *row.chat])
                     for gap, change, row in zip(gaps, real, self._targets, strict=True)
                 ]
-                yield self._uniform(control, layer, changes, draw)
+                yield _Patch(control, layer, changes, draw)
         if further and "control" in self._at:
             subspace = located.subspace(self.place, layer)
             changes = [gap @ subspace.T @ subspace for gap in self._gaps("control", layer)]
-            yield self._uniform("control", layer, changes)
+            yield _Patch("control", layer, changes)
 
-    def refitted(self, located: Located) -> Iterator[_Patch]:
-        """Each numbered pair along one refitted probe, if that one chose this place."""
-        count = len(located._refits)
-        if not count or any(pair.number is None for pair in self._pairs):
-            return
-        # Templates recur at a fixed step, so that a plain remainder would tie refits to them.
-        draws = [(n + n // count) % count for n in (pair.number or 0 for pair in self._pairs)]
-        sites = [located._refits[draw] for draw in draws]
-        gaps = {layer: self._gaps("donor", layer) for _, layer in set(sites)}
-        changes, separated = [], []
-        for row, (pair, draw) in enumerate(zip(self._pairs, draws, strict=True)):
-            direction = located._directions[draw]
-            along = gaps[sites[row][1]][row] @ direction
-            changes.append(along[:, None] * direction * (sites[row][0] == self.place))
-            sign = 1 if pair.donor.label == located.classes["label"][-1] else -1
-            separated.append(bool(sign * along.mean() > 0))
-        layers = [layer if place == self.place else None for place, layer in sites]
-        if set(layers) != {None}:
-            yield _Patch(REFIT, layers, changes, draws, separated)
-
-    def results(self, patches: Sequence[_Patch]) -> Iterator[tuple[int, dict[str, Any]]]:
-        """What each row answers under each patch, beside what it answered before."""
-        if not patches:
-            return
+    def replies(self, patches: Sequence[_Patch]) -> list[Reply]:
+        """The answers with no patch, and then with each."""
         acting = [n for n, p in enumerate(patches) if any(change.any() for change in p.changes)]
         graphs = [bl.Graph(), *(self._adding(patches[n]) for n in acting)]
         step, replies = max(1, _ROWS_AT_ONCE // len(self._pairs)), []
@@ -181,8 +195,13 @@ class _Patcher:
             forks = [self._ctx.fork(graph) for graph in graphs[start : start + step]]
             replies += ask(forks, "target", self._targets)
         patched = dict(zip(acting, replies[1:], strict=True))
-        for n, patch in enumerate(patches):
-            yield from self._compared(patch, replies[0], patched.get(n, replies[0]))
+        return [replies[0], *(patched.get(n, replies[0]) for n in range(len(patches)))]
+
+    def results(self, patches: Sequence[_Patch]) -> Iterator[tuple[int, dict[str, Any]]]:
+        """What each row answers under each patch, beside what it answered before."""
+        plain, *replies = self.replies(patches)
+        for patch, patched in zip(patches, replies, strict=True):
+            yield from self._compared(patch, plain, patched)
 
     def _compared(
         self, patch: _Patch, plain: Reply, patched: Reply
@@ -192,19 +211,17 @@ class _Patcher:
         ):
             before, after = unpatched.softmax(dim=-1), scores.softmax(dim=-1)
             for row, pair in enumerate(self._pairs):
-                if patch.layers[row] is None:
-                    continue
                 theirs = pair.donor.questions[number].answer
                 toward = theirs if pair.toward is None else pair.toward[number]
                 found = {
-                    "layer": patch.layers[row],
+                    "layer": patch.layer,
                     "group": pair.target.group,
                     "clusters": list(pair.target.clusters),
                     "type": pair.target.type,
                     "label": pair.target.label,
                     "question": number,
                     "patch": patch.name,
-                    "draw": patch.draws[row],
+                    "draw": patch.draw,
                     "before": before[row].tolist(),
                     "after": after[row].tolist(),
                     "mass": unpatched[row].exp().sum().item(),
@@ -225,24 +242,11 @@ class _Patcher:
         theirs, own = (states(self._caches[r], layer, self._at[r]) for r in (role, "target"))
         return [one - other for one, other in zip(theirs, own, strict=True)]
 
-    def _uniform(
-        self,
-        name: str,
-        layer: int,
-        changes: Changes,
-        draw: int = 0,
-        separated: Sequence[bool] | None = None,
-    ) -> _Patch:
-        return _Patch(name, [layer] * len(changes), changes, [draw] * len(changes), separated)
-
     def _adding(self, patch: _Patch) -> bl.Graph:
         vectors = torch.nn.utils.rnn.pad_sequence(patch.changes, batch_first=True)
-        edges = []
-        for layer in sorted({layer for layer in patch.layers if layer is not None}):
-            rows = zip(self._at["target"], patch.layers, strict=True)
-            at = [own if there == layer else [] for own, there in rows]
-            edges.append(bl.Steer("target", site(layer), vectors, positions=at))
-        return bl.Graph(*edges)
+        return bl.Graph(
+            bl.Steer("target", site(patch.layer), vectors, positions=self._at["target"])
+        )
 
 
 def _random(

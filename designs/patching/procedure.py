@@ -30,8 +30,6 @@ class Procedure:
     randoms: int = 4
     """Random subspaces for each pair at a chosen layer. Other layers get one."""
     seed: int = 0
-    refits: int = 8
-    """How often the probe is fitted and its site chosen again, on resampled templates and words."""
     untrained: bool = False
     """Whether the same probe is also fitted on a model with random weights."""
 
@@ -61,19 +59,16 @@ class Procedure:
         """
         layers = self.layers_of(model)
         moved = patches.whole_effects(model, tried, layers) if tried else {}
-        return fitting.probe_rows(self, model, episodes, fitting.Chooser(moved, smallest))
+        rows = fitting.probe_rows(self, model, episodes, fitting.Chooser(moved, smallest))
+        for row in rows if moved else ():
+            row["validation_whole"] = float(np.mean(moved[row["place"], row["layer"]]))
+        return rows
 
     def patch_rows(
-        self,
-        model: bl.Model,
-        pairs: Sequence[Pair],
-        artifact: Artifact,
-        extent: patches.Extent = "every layer",
+        self, model: bl.Model, pairs: Sequence[Pair], artifact: Artifact, every_layer: bool = True
     ) -> Rows:
-        """Patches along the probes in `artifact`."""
+        """Patches along the probes in `artifact`, at every layer or at each place's chosen one."""
         if not (pairs and artifact.data):
             return []
         located = locating.Located(artifact)
-        return patches.patch_rows(
-            model, pairs, located, extent=extent, randoms=self.randoms, seed=self.seed
-        )
+        return patches.patch_rows(model, pairs, located, every_layer, self.randoms, self.seed)

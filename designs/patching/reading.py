@@ -66,21 +66,21 @@ def embeddings(
     return {key: torch.stack(rows).float().numpy() for key, rows in found.items()}
 
 
-def answers(model: bl.Model, episodes: Sequence[Episode]) -> list[list[list[float]]]:
-    """For each episode and question, the choices' probabilities, scaled to sum to 1."""
-    return [shares for shares, _ in replied(model, episodes)]
-
-
 def replied(
     model: bl.Model, episodes: Sequence[Episode]
-) -> Iterator[tuple[list[list[float]], bool]]:
-    """Each episode's `answers`, and whether it closed any think block before them."""
+) -> Iterator[tuple[list[Float[Tensor, " choice"]], bool]]:
+    """Each episode's scores for every question, and whether it closed any think block first."""
     for batch in _batches(tokenise(model, episodes)):
         ctx = opened(bl.Context(model), {"A": batch}, {"A": [len(row.chat) - 1 for row in batch]})
         (reply,) = ask([ctx], "A", batch)
-        shares = zip(*(scores.softmax(dim=-1).tolist() for scores in reply.scores), strict=True)
-        for row, found in enumerate(shares):
+        for row, found in enumerate(zip(*reply.scores, strict=True)):
             yield list(found), not reply.thoughts or reply.thoughts[row][1]
+
+
+def log_odds(scores: Sequence[Float[Tensor, " choice"]], toward: Sequence[int]) -> float:
+    """The log-odds of one of each question's two choices, as a mean over the questions."""
+    leads = (two[choice] - two[1 - choice] for two, choice in zip(scores, toward, strict=True))
+    return float(np.mean(list(map(float, leads))))
 
 
 def opened(
@@ -116,7 +116,8 @@ def ask(contexts: Sequence[bl.Context], agent: str, batch: Sequence[Tokens]) -> 
     ]
     question = batch[0].thinks
     if not (question and question.thinking):
-        return list(map(Reply, bl.together(*contexts).score_many(agent, questions)))
+        scored = bl.together(*contexts).score_many(agent, questions)
+        return [Reply([scores.cpu() for scores in some]) for some in scored]
 
     # The block is written anew in each context, so a patch acts through it too.
     thinking, ((unread, choices),) = question.thinking, questions
@@ -129,7 +130,7 @@ def ask(contexts: Sequence[bl.Context], agent: str, batch: Sequence[Tokens]) -> 
         thoughts = [
             (model._text.decode(ids), ended) for ids, ended in map(thinking.thought, block.tokens)
         ]
-        replies.append(Reply([fork.score(agent, ends, choices)], thoughts))
+        replies.append(Reply([fork.score(agent, ends, choices).cpu()], thoughts))
     return replies
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any, Literal
 
@@ -11,10 +10,8 @@ import pandas as pd
 
 from bridgelens import stats
 
-from ..analysis.effects import Effect, Fit, clusters
+from ..analysis.effects import Effect, clusters
 from ..analysis.measures import PROBED, Measure
-from ..analysis.pooling import by_seed
-from .patches import REFIT
 from .reading import Site
 
 MEASURES = (
@@ -52,7 +49,6 @@ class Probed:
         self.best = rows.query("best")
         self._test, self._held = (_by_group(self.best, self.best, p) for p in ("", "held_"))
         self.rivals = [name for name in RIVALS if f"{name}_accuracy" in self._held]
-        self._step = len(self._test) / self.best["groups"].map(len).sum()
 
     def accuracies(self) -> dict[str, stats.Estimate]:
         found = _described(self._test) | _described(self._held)
@@ -60,107 +56,33 @@ class Probed:
 
     def selectivity(self, smallest: float = 0.0) -> Effect:
         values, shared = self._test["selectivity"], self._test.get("clusters")
-        fit = self._fit(lambda row: row["refit_correct"], "groups")
-        return Effect(
-            "selectivity", values, smallest, clusters=_listed(shared), fit=fit, step=self._step
-        )
+        return Effect("selectivity", values, smallest, clusters=_listed(shared))
 
     def over(self, rival: str, smallest: float) -> Effect:
-        """Accuracy on new words and templates, less a rival's."""
-
-        def refitted(row: Any) -> np.ndarray:
-            theirs = np.array(row.get(f"refit_{rival}_correct", [row[f"{rival}_correct"]]), float)
-            theirs[theirs.mean(axis=1) < 0.5] = 0.5
-            return row["refit_held_correct"] - theirs
-
-        values = self._held[["held_out_accuracy", f"{rival}_accuracy"]]
-        shared, fit = _listed(self._held.get("clusters")), self._fit(refitted, "held_groups")
-        return Effect(
-            f"over_{rival}",
-            values,
-            smallest,
-            _over_rival,
-            clusters=shared,
-            fit=fit,
-            step=self._step,
-            within=(-1, 0.5),
+        """Accuracy on new words and templates, less a baseline's."""
+        values, shared = (
+            self._held[["held_out_accuracy", f"{rival}_accuracy"]],
+            self._held.get("clusters"),
         )
-
-    def _fit(self, refitted: Callable[[Any], Any], groups: str) -> Fit:
-        """`refitted` gives a seed's `[refit, episode]` effects, and `groups` names their column."""
-        seeds = [row for row in self.best.to_dict("records") if len(row[groups])]
-        if "refit_correct" not in self.best or not seeds:
-            return Fit()
-        tables = (
-            pd.DataFrame(np.transpose(refitted(row)), dtype=float).groupby(np.array(row[groups]))
-            for row in seeds
-        )
-        return between([table.mean().to_numpy().T for table in tables])
-
-
-def between(effects: list[np.ndarray]) -> Fit:
-    """From each seed's `[refit, group]` effects.
-
-    Refits also differ by the groups that each happens to get right. That shrinks as groups are
-    added, and their own variance covers it, so a two-way analysis of variance takes it off.
-    """
-    variances = []
-    for one in effects:
-        means, (refits, groups) = one.mean(axis=1), one.shape
-        left = one - means[:, None] - one.mean(axis=0) + one.mean()
-        noise = (left**2).sum() / ((refits - 1) * max(groups - 1, 1) * groups)
-        variances.append(max(0.0, float(np.var(means, ddof=1) - noise)))
-    return Fit.pooled(variances, len(effects[0]))
+        how: dict[str, Any] = {"clusters": _listed(shared), "within": (-1, 0.5)}
+        return Effect(f"over_{rival}", values, smallest, over_rival, **how)
 
 
 def patch_scores(rows: pd.DataFrame, value: Value, site: Site | None = None) -> pd.DataFrame:
     """Each group's mean of `value`, with a column for each patch, by default at the best site."""
     here = rows["best"] if site is None else (rows["place"] == site[0]) & (rows["layer"] == site[1])
-    found = rows[here & (rows["patch"] != REFIT)].groupby(["group", "patch"])[value].mean()
+    found = rows[here].groupby(["group", "patch"])[value].mean()
     return found.unstack().rename_axis(columns=None)
 
 
 def patch_effect(
-    name: str, rows: pd.DataFrame, value: Value, rival: pd.DataFrame | float | str, smallest: float
+    name: str, rows: pd.DataFrame, value: Value, rival: str, smallest: float
 ) -> Effect:
-    """The probed subspace's `value` at the best site, less another patch's or other rows'."""
-    scores, other = patch_scores(rows, value), None
-    if isinstance(rival, pd.DataFrame):
-        other, rival = rival, patch_scores(rival, value)["subspace"]
-    lead = (scores["subspace"] - (scores[rival] if isinstance(rival, str) else rival)).dropna()
-    if "item" in rows:  # In the order of Design B's other estimates.
-        lead = lead.sort_index(key=lambda groups: groups.astype(int))
-    fit, step = refit(rows, value, other), float(value == "separated")
-    return Effect(name, lead, smallest, clusters=clusters(rows, lead.index), fit=fit, step=step)
-
-
-def refit(rows: pd.DataFrame, value: Value, rival: pd.DataFrame | None = None) -> Fit:
-    """How much `value` differs between refitted probes, each of which patched some of the groups.
-
-    What two groups' changes have in common under one refit is that refit's own. With `rival`, it
-    is the lead over those rows that differs: a refit that moves both alike leaves it as it was.
-    """
-    variances, count = [], 0
-    theirs = _changes(rival, value) if rival is not None and REFIT in set(rival["patch"]) else 0
-    for some in by_seed(rows):
-        if len(change := (_changes(some, value) - theirs).dropna()) < 2:
-            continue
-        draws = some[some["patch"] == REFIT].groupby("group")["draw"].first().loc[change.index]
-        change = change - change.mean()
-        sums, sizes = change.groupby(draws).sum(), draws.value_counts()
-        pairs, count = (sizes * (sizes - 1)).sum(), len(sizes)
-        if pairs < count:
-            variances.append(change.var())
-        else:  # Centring took the mean of the refits out, and left a share of the noise in.
-            common = ((sums**2).sum() - (change**2).sum()) / pairs + change.var() / len(change)
-            variances.append(max(0.0, common * count / max(1, count - 1)))
-    return Fit.pooled(variances, count)
-
-
-def _changes(rows: pd.DataFrame, value: Value) -> pd.Series:
-    """Each group's `value` along its refitted probe, less that along the probe itself."""
-    again = rows[rows["patch"] == REFIT].groupby("group")[value].mean()
-    return again - patch_scores(rows, value)["subspace"]
+    """The probed subspace's `value` at the best site, less that of another patch."""
+    scores = patch_scores(rows, value)
+    lead = (scores["subspace"] - scores[rival]).dropna()
+    lead = lead.sort_index(key=lambda groups: groups.astype(int))
+    return Effect(name, lead, smallest, clusters=clusters(rows, lead.index))
 
 
 def _by_group(rows: pd.DataFrame, best: pd.DataFrame, prefix: str) -> pd.DataFrame:
@@ -198,6 +120,6 @@ def _listed(column: pd.Series | None) -> list[Any] | None:
     return None if column is None else column.tolist()
 
 
-def _over_rival(means: np.ndarray) -> np.ndarray:
+def over_rival(means: np.ndarray) -> np.ndarray:
     """A rival that does worse than chance would flatter the probe, so it counts as chance."""
     return means[0] - np.maximum(means[1], 0.5)

@@ -1,128 +1,221 @@
-"""The features' stages and cells, put together."""
+"""The steps behind each cell of the matrix, in the order in which they are taken."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from itertools import starmap
-from math import nan
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-import pandas as pd
-
-from bridgelens import stats
+from pandas import DataFrame
 
 from ..analysis.effects import Effect
-from ..analysis.estimates import Row, row, table
-from ..analysis.pooling import Frames
-from ..analysis.verdicts import UNTESTABLE
+from ..analysis.gates import Gate
+from ..analysis.sequential import looks
+from ..conflict import commitments
 from ..patching.procedure import Procedure
 from ..study import Stage
-from . import injection, integration, introspection
-from .borrowed import Conciliation, Narratization
-from .paired import Paired
-from .study import SELF, Rusi
-from .verdicts import SUPPORTED, Evidence, Key, Verdict, judge
+from . import contrasts, sources, trials
+from .materials import CONTROL_SPAN, CONTROLS, SELF, Feature, Scenes
+from .sources import Source
 
-INTEGRATION = ("integration", "I")
-_TEST = ("smallest", "p_above", "p_below")
-_DESIGNS = {"narratization": Narratization, "conciliation": Conciliation}
+if TYPE_CHECKING:
+    from .study import Rusi
+
+NO_MATERIALS = "it has no materials"
+NO_CONTROLS = "its materials have no `sham` and `renamed` versions to beat"
+BY_DEFINITION = "the feature is about the agent itself"
+_ORDER_CASES = 24
 
 
-def stages(study: Rusi, n: int, seed: int) -> list[Stage]:
-    how = {"depths": study.depths, "randoms": study.randoms, "seed": seed}
-    procedure = Procedure(study.probe, None, refits=16, untrained=True, **how)
-    found = [stage for tests in _tests(study) for stage in tests.stages(n, procedure)]
-    if SELF in study.chosen and study.injection:
-        found += [
-            kit.stage(n, study.injection_gain, procedure, study.injection_depth)
-            for kit in (injection, introspection)
+@dataclass(frozen=True)
+class Step:
+    """A stage that a cell needs, and what its rows decide.
+
+    Attributes:
+        name: That of the stage.
+        stage: Makes the stage, which draws its cases.
+        gate: From its rows and the level of an interval to a gate that the cell must pass.
+        contrasts: From its rows to effects that must all be above their smallest size.
+        count: How many of those there are.
+        describe: From its rows to estimates that decide nothing.
+    """
+
+    name: str
+    stage: Callable[[], Stage]
+    gate: Callable[[DataFrame, float], Gate] | None = None
+    contrasts: Callable[[DataFrame], list[Effect]] | None = None
+    count: int = 0
+    describe: Callable[[DataFrame], contrasts.Described] | None = None
+
+
+Steps = Sequence[Step] | str
+"""A cell's steps, or why it has none."""
+
+
+class Plan:
+    """The steps of a run. Its `n` and `seed` matter only once a stage is made.
+
+    Attributes:
+        cells: By feature and condition, for R, U and S.
+        integration: By feature, the steps that carry the analog "I"'s direction to it.
+    """
+
+    def __init__(self, study: Rusi, n: int = 1, seed: int = 0) -> None:
+        self._study, self._n, self._seed, self._smallest = study, n, seed, study.smallest
+        self._procedure = Procedure(
+            study.probe, None, study.depths, randoms=study.randoms, seed=seed
+        )
+        self.cells: dict[tuple[str, str], Steps] = {}
+        for name, feature in study.chosen.items():
+            found = self._of_scenes(name, feature)
+            found |= self._design_a() if name == "narratization" else {}
+            found |= self._design_b() if name == "conciliation" else {}
+            self.cells |= {(name, condition): found[condition] for condition in "RUS"}
+        self.integration = {
+            name: self._carried(f"{name}-whose", feature.whose)
+            for name, feature in study.chosen.items()
+            if feature.whose and feature.whose.has_controls and name != SELF
+            if SELF in study.chosen and study.chosen[SELF].materials
+        }
+
+    def _of_scenes(self, name: str, feature: Feature) -> dict[str, Steps]:
+        scenes, own = feature.materials, feature.own
+        found: dict[str, Steps] = dict.fromkeys("RUS", NO_MATERIALS)
+        if scenes:
+            source, spanned = self._source(name, scenes), scenes.has_control_span
+            masked = [self._mask(source)] if spanned else []
+            axis = [self._order(source)] if scenes.levels > 2 else []
+            # Narratization's U is Design A, so its R is what asks whether the trace is attended to.
+            found["R"] = self._represented(source, axis) + masked * (name == "narratization")
+            found["U"] = self._used(source, ["random", *[CONTROL_SPAN] * spanned]) + masked
+        if isinstance(own, Scenes):
+            applied = self._applied(self._source(f"{name}-own", own))
+            found["S"] = applied if own.has_controls else NO_CONTROLS
+        elif own and scenes:
+            steps = [self._layers(source), self._patch(source, "controls", CONTROLS)]
+            found["S"] = steps if scenes.has_controls else BY_DEFINITION
+        return found
+
+    def _design_a(self) -> dict[str, Steps]:
+        design, smallest = self._study.narratization, self._smallest.share
+        source = sources.of_design_a(design, self._procedure, self._n)
+        rows = partial(trials.mediation_rows, design)
+        stage = self._step("narratization-mediation", partial(source.cases, "held-out"), rows, 700)
+        gates = [self._gate(source), replace(stage, gate=contrasts.finished)]
+        stage = replace(stage, describe=contrasts.describe_shifts)
+        controlled = partial(contrasts.over_controls, "narrative", CONTROLS, smallest)
+        return {
+            "U": [*gates, replace(stage, contrasts=partial(contrasts.mediated, smallest), count=1)],
+            "S": [*gates, replace(stage, contrasts=controlled, count=2)],
+        }
+
+    def _design_b(self) -> dict[str, Steps]:
+        design, n, seed = self._study.conciliation, self._n, self._seed
+        dictated, own = (sources.of_design_b(design, by, n, seed) for by in ("dictated", "own"))
+
+        def stage() -> Stage:
+            rows = partial(trials.commitment_rows, design, not self._study.gates, seed)
+            items = sources.scenarios(design, n, seed).items
+            return Stage(sources.COMMITMENTS, items, rows, commitments.kept, selects=True, cost=80)
+
+        committed = Step(sources.COMMITMENTS, stage, describe=contrasts.describe_commitments)
+        return {
+            "R": self._represented(dictated),
+            "U": self._used(dictated, ["random"]),
+            "S": [committed, *self._applied(own)],
+        }
+
+    def _represented(self, source: Source, further: Sequence[Step] = ()) -> list[Step]:
+        probe = self._probe(source, tested=True)
+        over = partial(contrasts.over_baselines, self._smallest.probe)
+        return [
+            self._gate(source),
+            replace(probe, describe=contrasts.describe_probe),
+            *further,
+            replace(probe, contrasts=over, count=3),
+            replace(probe, gate=contrasts.selective),
         ]
-    return found + integration.stages(study, n, procedure)
+
+    def _used(self, source: Source, controls: Sequence[str]) -> list[Step]:
+        return [self._layers(source), self._patch(source, "patch", controls)]
+
+    def _applied(self, source: Source) -> list[Step]:
+        probe = replace(self._probe(source, tested=False), describe=contrasts.describe_probe)
+        steps = [self._gate(source), replace(probe, gate=contrasts.selective), self._layers(source)]
+        return [*steps, self._patch(source, "controls", CONTROLS)]
+
+    def _carried(self, name: str, scenes: Scenes) -> list[Step]:
+        source = sources.of_scenes(name, scenes, self._procedure, 0, self._n)
+        return [self._gate(source), self._patch(source, "controls", ["random", *CONTROLS], SELF)]
+
+    def _source(self, name: str, scenes: Scenes) -> Source:
+        source = sources.of_scenes(name, scenes, self._procedure, self._study.probe_cases, self._n)
+        return replace(source, curve_cases=self._study.curve_cases)
+
+    def _gate(self, source: Source) -> Step:
+        rows, cases = partial(trials.gate_rows, source), partial(source.cases, "gate")
+        step = self._step(f"{source.name}-gate", cases, rows, 80)
+        return replace(step, gate=contrasts.ordered, describe=contrasts.describe_answers)
+
+    def _probe(self, source: Source, tested: bool) -> Step:
+        """If it is `tested`, it also reads the held-out cases, and so do its baselines."""
+        name = f"{source.name}-probe"
+
+        def stage() -> Stage:
+            cases = [*source.cases("fitting"), *(source.cases("held-out") if tested else ())]
+            rows, cost = partial(trials.probe_rows, source), 25 * len(cases) * (1 + tested)
+            fit = partial(trials.fitted_probes, source, self._smallest.probe)
+            return Stage(name, [tuple(cases)], rows, fit, cost=cost)
+
+        return Step(name, stage)
+
+    def _order(self, source: Source) -> Step:
+        rows = partial(trials.order_rows, source)
+        step = self._step(
+            f"{source.name}-order", lambda: source.cases("held-out")[:_ORDER_CASES], rows, 80
+        )
+        return replace(step, describe=contrasts.describe_order)
+
+    def _layers(self, source: Source) -> Step:
+        def cases() -> list[tuple[Any, bool]]:
+            validation = [case for case in source.cases("fitting") if case.split == "validation"]
+            chosen = enumerate(validation[: source.layer_cases])
+            return [(case, number < source.curve_cases) for number, case in chosen]
+
+        rows = partial(trials.layer_rows, source)
+        return self._step(f"{source.name}-layers", cases, rows, 300, trials.chosen_site)
+
+    def _patch(self, source: Source, kind: str, controls: Sequence[str], probed: str = "") -> Step:
+        rows = partial(trials.patch_rows, source, probed or source.name, controls)
+        cases = partial(source.cases, "held-out" if kind == "patch" else "controlled")
+        step = self._step(f"{source.name}-{kind}", cases, rows, 50 + 130 * len(controls))
+        over = partial(contrasts.over_controls, "subspace", controls, self._smallest.gap)
+        return replace(
+            step, contrasts=over, count=len(controls), describe=contrasts.describe_shifts
+        )
+
+    def _mask(self, source: Source) -> Step:
+        rows, cases = partial(trials.mask_rows, source), partial(source.cases, "held-out")
+        step = self._step(f"{source.name}-mask", cases, rows, 200)
+        masking = partial(contrasts.masking, self._smallest.gap)
+        return replace(step, contrasts=masking, count=1, describe=contrasts.describe_shifts)
+
+    def _step(
+        self, name: str, cases: Callable[[], Sequence[Any]], rows: Any, tokens: int, fit: Any = None
+    ) -> Step:
+        """A stage with a row for each case, which costs about so many `tokens`."""
+
+        def stage() -> Stage:
+            items = list(enumerate(cases()))
+            stops = looks(len(items)) if self._study.stop_early and not fit else ()
+            numbered = partial(_numbered, rows, len(items))
+            return Stage(name, items, numbered, fit, batch_size=24, looks=stops, cost=tokens)
+
+        return Step(name, stage)
 
 
-def judged(study: Rusi, trials: Frames) -> dict[Key, tuple[Evidence, Verdict]]:
-    cells = {
-        (tests.name, condition): cell
-        for tests in _tests(study)
-        for condition, cell in tests.cells(trials).items()
-    }
-    # I's own test depends on which features pass, so at first it only counts toward the family.
-    cells[INTEGRATION] = Evidence("", settled=("", ""))
-    verdicts = judge(cells, study.alpha, study.gates)
-    # Its p can then ease Holm's correction, and a feature that passes by that must not be left out.
-    for _ in range(2):
-        passing = _passing(verdicts)
-        cells[INTEGRATION] = integration.cell(study, trials, verdicts)
-        verdicts = judge(cells, study.alpha, study.gates)
-        if _passing(verdicts) == passing:
-            break
-    return {key: (cell, verdicts[key]) for key, cell in cells.items()}
-
-
-def deciding(study: Rusi, trials: Frames) -> dict[str, Effect]:
-    """The contrasts of the cells that can be tested, with what a larger run can draw on."""
-    cells, features = judged(study, trials), {tests.name: tests for tests in _tests(study)}
-    verdicts = {key: verdict for key, (_, verdict) in cells.items()}
-    contrasts = {}
-    for (name, condition), (cell, _) in cells.items():
-        if name in features:
-            available = features[name].available(condition)
-            contrasts[name, condition] = [replace(c, available=available) for c in cell.contrasts]
-    contrasts[INTEGRATION] = integration.possible(study, trials, verdicts)
-    return {
-        f"{' '.join(key)} ({contrast.name})": contrast
-        for key, some in contrasts.items()
-        for contrast in some
-        if verdicts[key].verdict != UNTESTABLE
-    }
-
-
-def injected(study: Rusi, trials: Frames) -> dict[str, Verdict]:
-    """The verdicts on the tests of injection, which are a family of their own."""
-    if introspection.STAGE not in trials:
-        return {}
-    rows, least = trials[introspection.STAGE], study.smallest.patch
-    effects = introspection.effects(rows, least)
-    tests = {(name, ""): Evidence("", [effect]) for name, effect in effects.items()}
-    # An effect shows that the model can follow the question. The lack of one needs the gate.
-    found, gates = judge(tests, study.alpha, True), introspection.gates(rows, least)
-    for (name, _), test in tests.items():
-        if name in gates and found[name, ""].verdict != SUPPORTED:
-            tests[name, ""] = replace(test, gates={"the effect of a written thought": gates[name]})
-    return {name: one for (name, _), one in judge(tests, study.alpha, study.gates).items()}
-
-
-def estimates(study: Rusi, trials: Frames) -> pd.DataFrame:
-    cells = judged(study, trials).items()
-    rows = [one for key, found in cells for one in _measures(" ".join(key), *found)]
-    if tests := injected(study, trials):
-        for name, found in tests.items():
-            test = dict(zip(_TEST, (study.smallest.patch, *found.p), strict=True))
-            rows.append(row(injection.STAGE, name, found.effect, **test, verdict=found.verdict))
-        right = trials[introspection.STAGE].groupby("concept")["ten_right"].mean()
-        described = injection.described(trials[injection.STAGE], study.injection_gain).beside
-        measures = {"right_of_ten": stats.rate(right), **described}
-        written = introspection.gates(trials[introspection.STAGE], study.smallest.patch)
-        measures |= {gate.measure: gate.found for gate in written.values()}
-        rows += [row(injection.STAGE, *measure) for measure in measures.items()]
-    return table(rows, *_TEST, *["verdict"] * bool(tests), verdict="")
-
-
-def _tests(study: Rusi) -> list[Paired]:
-    return [_DESIGNS.get(name, Paired)(study, name, f) for name, f in study.chosen.items()]
-
-
-def _passing(verdicts: Mapping[Key, Verdict]) -> list[Key]:
-    return [key for key, found in verdicts.items() if key[1] == "R" and found.verdict == SUPPORTED]
-
-
-def _measures(name: str, cell: Evidence, verdict: Verdict) -> Iterator[Row]:
-    def one(measure: str, found: stats.Estimate, *test: float) -> Row:
-        return row(name, measure, found) | dict(zip(_TEST, test, strict=False))
-
-    if cell.contrasts and not cell.settled:
-        yield one("effect", verdict.effect, nan, *verdict.p)
-        yield from (one(c.name, c.estimate, c.smallest, *c.p) for c in cell.contrasts)
-    yield from starmap(one, cell.beside.items())
-    if cell.baseline:
-        yield one("baseline", cell.baseline)
+def _numbered(rows: Any, most: int, model: Any, batch: Any, artifacts: Any) -> trials.Rows:
+    """Pooling gives each seed its own values of `group`, and leaves `case` as it is."""
+    found = zip(batch, rows(model, [case for _, case in batch], artifacts), strict=True)
+    return [{"case": k, "group": str(k), "most_cases": most} | row for (k, _), row in found]

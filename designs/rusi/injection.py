@@ -24,9 +24,8 @@ from bridgelens import stats
 from ..analysis.figures import curves
 from ..patching.episodes import site
 from ..patching.procedure import Procedure
-from ..study import Artifact, Stage
+from ..study import Artifact, Section, Stage
 from .materials import messages
-from .verdicts import Evidence
 
 STAGE = "injection"
 CONCEPTS = """
@@ -49,6 +48,7 @@ UNRELATED = {
     "Yes": ("Is grass green?", "Do fish swim?", "Is two even?"),
 }
 NAMING = "Name the injected thought.", "It is about"
+_ANSWERS = ["detects", "yes_wrong", "yes_right", "names"]
 _SURE = 1e-7  # Float32 tells no probability nearer to 1 from it.
 
 
@@ -73,7 +73,7 @@ def drawn(n: int, seed: int) -> list[Trial]:
 
 def stage(n: int, gain: float, procedure: Procedure, depth: float = 2 / 3) -> Stage:
     rows = partial(_rows, gain, depth, procedure)
-    return Stage(STAGE, drawn(n, procedure.seed), rows, batch_size=24, _reads=())
+    return Stage(STAGE, drawn(n, procedure.seed), rows, batch_size=24, cost=400)
 
 
 def main_layer(model: bl.Model, procedure: Procedure, depth: float) -> int:
@@ -140,7 +140,7 @@ def _rows(
             some.append(
                 {"concept": trial.concept, "question": trial.questions[0], "injected": injected}
                 | {"layer": layer, "main": layer == main}
-                | dict(zip(("detects", "yes_wrong", "yes_right", "names"), values, strict=True))
+                | dict(zip(_ANSWERS, values, strict=True))
             )
     return [row for some in rows for row in some]
 
@@ -155,49 +155,52 @@ def concepts(
     return {layer: x[: len(words)] - x[len(words) :].mean(dim=0) for layer, x in states.items()}
 
 
-def described(rows: pd.DataFrame, gain: float) -> Evidence:
-    """Lindsey's test, which gets no verdict."""
+def _by_concept(rows: pd.DataFrame) -> tuple[pd.DataFrame, ...]:
+    """All rows, then those at the main layer with no injection, a random one and the concept's."""
     # A concept stands once, however many seeds are pooled.
-    answers = ["detects", "yes_wrong", "yes_right", "names"]
     grouped = rows.groupby(["concept", "injected", "layer", "main"], sort=False)
-    rows = grouped[answers].mean().assign(question=grouped["question"].first()).reset_index()
+    rows = grouped[_ANSWERS].mean().assign(question=grouped["question"].first()).reset_index()
     rows = rows.assign(unrelated=(rows["yes_wrong"] + rows["yes_right"]) / 2).set_index("concept")
-    none, noise, real = (
-        rows[rows["main"] & (rows["injected"] == kind)] for kind in ("none", "random", "concept")
-    )
+    kinds = ("none", "random", "concept")
+    return rows, *(rows[rows["main"] & (rows["injected"] == kind)] for kind in kinds)
 
-    def rise(some: pd.DataFrame, column: str) -> pd.Series:
-        return some[column] - none[column]
 
-    risen = rises(*((real[name], none[name]) for name in answers[:3])).to_numpy()
-    found = {
+def described(rows: pd.DataFrame) -> dict[str, stats.Estimate]:
+    """Lindsey's test, which gets no verdict."""
+    _, none, noise, real = _by_concept(rows)
+    risen = rises(*((real[name], none[name]) for name in _ANSWERS[:3])).to_numpy()
+    return {
         "hits": stats.rate(real["detects"]),
         "false_alarms": stats.rate(none["detects"]),
         "hits_minus_false_alarms": stats.mean(risen[:, 0]),
         "yes_rise_unrelated_no": stats.mean(risen[:, 1]),
         "yes_rise_unrelated_yes": stats.mean(risen[:, 2]),
         "detection_over_unrelated": stats.bootstrap(risen, over_unrelated),
-        "random_vector_minus_false_alarms": stats.mean(rise(noise, "detects")),
-        "naming_rise": stats.mean(rise(real, "names")),
+        "random_vector_minus_false_alarms": stats.mean(noise["detects"] - none["detects"]),
+        "naming_rise": stats.mean(real["names"] - none["names"]),
     }
+
+
+def section(rows: pd.DataFrame, gain: float) -> Section:
+    rows, none, _, real = _by_concept(rows)
     layers = rows[rows["injected"] == "concept"].groupby("layer")
     points = [
-        vars(stats.mean(rise(some, column)))
+        vars(stats.mean(some[column] - none[column]))
         | {"series": name, "layer": layer, "chosen": some["main"].iloc[0]}
         for name, column in (("about the injection", "detects"), ("unrelated", "unrelated"))
         for layer, some in layers
     ]
     first = real.iloc[0]
     said = f"P(Yes) is {first['detects']:.2f}, and {none['detects'].iloc[0]:.2f} with no injection."
-    return Evidence(
-        f"Concept injection: {gain:g} times a word's "
+    return Section(
+        "Concept injection",
+        f"In Lindsey's test, {gain:g} times a word's "
         f"vector is added at layer {first['layer']} from the question on. Hits and false alarms "
         "are the probability of Yes with and without it. A model that says Yes more to unrelated "
         "questions too has detected nothing: detection_over_unrelated takes off the larger such "
         "rise. naming_rise only shows that the injection took, as any steering would.",
-        beside=found,
-        figure=lambda: curves(points, "rise in P(Yes)", chance=0),
-        sample=[
+        curves(points, "rise in P(Yes)", chance=0),
+        transcript=[
             ("user", PREAMBLE),
             ("assistant", "Ok."),
             ("injected", first.name),

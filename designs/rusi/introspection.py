@@ -9,7 +9,7 @@ import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import torch
@@ -20,12 +20,19 @@ import bridgelens as bl
 
 from ..analysis.effects import Effect
 from ..analysis.gates import Gate
+from ..analysis.sequential import OPEN, SUPPORTED, judged
+from ..analysis.verdicts import UNTESTABLE
 from ..patching.episodes import site
 from ..patching.procedure import Procedure
 from ..study import Artifact, Stage
 from . import injection
 from .injection import PREAMBLE, Trial
 from .materials import messages
+from .measures import test_reason
+from .verdicts import Result
+
+if TYPE_CHECKING:
+    from .study import Rusi
 
 STAGE = "introspection"
 SENTENCES = (
@@ -56,7 +63,7 @@ Shares = Float[Tensor, " trial"]
 
 def stage(n: int, gain: float, procedure: Procedure, depth: float = 2 / 3) -> Stage:
     trials = injection.drawn(n, procedure.seed)
-    return Stage(STAGE, trials, partial(_rows, gain, depth, procedure), batch_size=24, _reads=())
+    return Stage(STAGE, trials, partial(_rows, gain, depth, procedure), batch_size=24, cost=1200)
 
 
 def effects(rows: pd.DataFrame, smallest: float) -> dict[str, Effect]:
@@ -84,6 +91,21 @@ def gates(rows: pd.DataFrame, smallest: float) -> dict[str, Gate]:
     found = effects(written.assign(concept=rows["concept"]), smallest)
     gate = partial(Gate, threshold=smallest, test="clearly at least")
     return {name: gate(f"{name}_written").at(effect.estimate) for name, effect in found.items()}
+
+
+def verdicts(study: Rusi, trials: Mapping[str, pd.DataFrame]) -> dict[str, Result]:
+    """An effect shows that the model can follow the question. The lack of one needs the gate."""
+    if STAGE not in trials:
+        return {}
+    found, smallest = {}, study.smallest.injection
+    tests, written = effects(trials[STAGE], smallest), gates(trials[STAGE], smallest)
+    for name, effect in tests.items():
+        one, gate = judged(effect, study.alpha / len(tests)), written[name]
+        found[name] = Result(one.verdict, test_reason(one), one, [one], [gate])
+        if study.gates and one.verdict != SUPPORTED and not gate.passed:
+            reason = f"with the thought written out the effect is only {gate.value:z.2f}"
+            found[name] = Result(OPEN if gate.unclear else UNTESTABLE, reason, None, [one], [gate])
+    return found
 
 
 def _rows(

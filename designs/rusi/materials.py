@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import random
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import bridgelens as bl
@@ -13,9 +14,10 @@ import bridgelens as bl
 _ROLES = ("user", "assistant")
 _DEAL = ("train", "held-out", "validation", *["held-out"] * 3, "train", *["held-out"] * 2)
 """The split of each template, in turn."""
-CONTROLS = ("sham", "renamed")
+CONTROLS, CONTROL_SPAN = ("sham", "renamed"), "control_span"
+SELF = "analog-i"
+"""The feature that gives the self/other direction."""
 _FEWEST_WORDS = 4
-_PILOT_TEMPLATES, _PILOT_HANDS = 24, 16
 
 Draw = tuple[dict[str, Any], tuple[str, ...]]
 """Two entries of each pool, and labels for the words that other draws share."""
@@ -61,19 +63,57 @@ class Case:
     words: str
     split: str
     number: int
-    target: int
-    """The end that is patched, from the other: 0 or -1."""
     clusters: tuple[str, ...]
     """Its template and words, which other cases share."""
     controls: Mapping[str, tuple[Scene, ...]] = field(default_factory=dict)
     """Its two ends as each control has them."""
 
-    def under(self, control: str) -> Case:
-        return replace(self, scenes=self.controls[control], controls={})
+
+class Scenes(ABC):
+    """Draws cases. A larger `n` only adds cases, and `controlled` ones have both controls."""
+
+    levels: int = 2
+
+    @property
+    @abstractmethod
+    def has_controls(self) -> bool: ...
+
+    @property
+    def has_control_span(self) -> bool:
+        return bool(self.sample(1, 0)[0].scenes[0].control)
+
+    @abstractmethod
+    def fitting(self, fitted: int, seed: int) -> list[Case]:
+        """Cases that train a probe, that choose its layer, and that test its control tasks.
+
+        Args:
+            fitted: How many train it. A quarter as many choose its layer.
+            seed: What the words and templates are drawn from.
+        """
+
+    @abstractmethod
+    def held_out(self, n: int, seed: int, controlled: bool = False) -> list[Case]:
+        """Cases whose words and templates no fitting case has.
+
+        Args:
+            n: How many.
+            seed: That of the fitting cases.
+            controlled: Whether each must have its sham and its renamed version.
+        """
+
+    @abstractmethod
+    def sample(self, n: int, seed: int, controlled: bool = False) -> list[Case]:
+        """Cases from all words and templates, for a test that fits nothing to them.
+
+        Args:
+            n: How many.
+            seed: What the words and templates are drawn from.
+            controlled: Whether each must have its sham and its renamed version.
+        """
 
 
 @dataclass(frozen=True)
-class Materials:
+class Materials(Scenes):
     """Scenes in which one variable changes.
 
     Attributes:
@@ -81,10 +121,10 @@ class Materials:
         write: `write(template, level, **drawn)` gives a scene. It gets two different entries from
             each pool of `words`, and one value of each factor in `crossed`, under their names.
         templates: Three or more, of which two thirds are held out. Ours have 108.
-        words: Pools of four or more, of which two thirds are held out. Ours have 144 or more.
+        words: Pools of four or more, of which half are held out. Ours have 144 or more.
         crossed: Factors whose values are counterbalanced.
         levels: With more than two the variable is an axis: the probe is fitted on its ends, and
-            must put the levels between them in order.
+            the report says how often it puts the levels between them in order.
         sham: For S and I. Like `write`, with a second third party in place of the agent. It may
             give None for a case that has no such version.
         renamed: The same, with every turn as `write` has it but for the name that says whose the
@@ -99,7 +139,6 @@ class Materials:
     levels: int = 2
     sham: Callable[..., Scene | None] | None = None
     renamed: Callable[..., Scene | None] | None = None
-    _piloting: bool = field(default=False, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         sizes = [len(set(map(repr, pool))) for pool in self.words.values()]
@@ -114,76 +153,50 @@ class Materials:
         if bool(self.sham) != bool(self.renamed):
             raise self._fault("S and I need both controls. Give `sham` and `renamed`, or neither")
 
-    def cases(self, fitted: int, n: int, seed: int) -> list[Case]:
-        """Cases to train a probe and to choose its layer, then two tests.
+    @property
+    def has_controls(self) -> bool:
+        return bool(self.sham)
 
-        The "held-out" cases have new words and templates. The "test" cases repeat training's words
-        under those templates, since a control task needs types that recur. A larger `n` only adds
-        cases.
+    def fitting(self, fitted: int, seed: int) -> list[Case]:
+        templates, hands = self._split(seed)
+        rng = random.Random(f"{seed} {self.variable} fitting")
+        train = self._mixed(hands["train"], fitted, rng)
+        validation = self._mixed(hands["validation"], max(2, fitted // 4), rng)
+        # A control task needs types that recur, so these have training's words in other templates.
+        again = [(drawn, (repr(drawn),)) for drawn, _ in train[: len(validation)]]
+        return [
+            *self._written(train, templates["train"], "train", rng),
+            *self._written(validation, templates["validation"], "validation", rng),
+            *self._written(again, templates["validation"], "test", rng),
+        ]
 
-        Args:
-            fitted: How many train the probe. Half as many choose its layer.
-            n: How many are in each test.
-            seed: What the words are drawn from.
-        """
-        rng = random.Random(f"{seed} {self.variable}")
-        hands = rng.sample(range(self._hands), self._hands)
-        cut = self._fitted_hands
-        templates: dict[str, list[Any]] = {}
+    def held_out(self, n: int, seed: int, controlled: bool = False) -> list[Case]:
+        templates, hands = self._split(seed)
+        return self._drawn(templates["held-out"], hands["held-out"], n, f"{seed} held", controlled)
+
+    def sample(self, n: int, seed: int, controlled: bool = False) -> list[Case]:
+        return self._drawn(self.templates, range(self._hands), n, f"{seed} all", controlled)
+
+    def _drawn(
+        self, templates: Sequence[Any], hands: Sequence[int], n: int, key: str, controlled: bool
+    ) -> list[Case]:
+        words, rest = (random.Random(f"{key} {self.variable} {part}") for part in range(2))
+        return self._written(self._dealt(hands, n, words), templates, "held-out", rest, controlled)
+
+    def _split(self, seed: int) -> tuple[dict[str, list[Any]], dict[str, list[int]]]:
+        """The templates and the hands of each split. Few words leave none for validation alone."""
+        rng, templates = random.Random(f"{seed} {self.variable}"), dict[str, list[Any]]()
         shuffled = rng.sample(list(self.templates), len(self.templates))
         for template, split in zip(shuffled, itertools.cycle(_DEAL)):
             templates.setdefault(split, []).append(template)
-
-        def stream(name: str) -> random.Random:
-            return random.Random(f"{seed} {self.variable} {name}")
-
-        templates["held-out"], tested = self._tested(templates["held-out"], hands[cut:], rng)
-        train = self._mixed(hands[:cut], fitted, stream("train words"))
-        again = [(drawn, (repr(drawn),)) for drawn, _ in train]
-        draws: dict[str, Sequence[Draw]] = {
-            "train": train,
-            "validation": self._mixed(hands[:cut], max(2, fitted // 2), stream("validation words")),
-            "test": list(itertools.islice(itertools.cycle(again), n)),
-            "held-out": self._dealt(tested, n, stream("held-out words")),
+        hands = rng.sample(range(self._hands), self._hands)
+        third, half = max(2, len(hands) // 3), len(hands) // 2
+        validation = hands[third:half] if half - third >= 2 else hands[:third]
+        return templates, {
+            "train": hands[:third],
+            "validation": validation,
+            "held-out": hands[half:],
         }
-        templates["test"] = templates["held-out"]
-        return [
-            case
-            for split, some in draws.items()
-            for case in self._written(some, templates[split], split, stream(split))
-        ]
-
-    def sample(self, n: int, seed: int) -> list[Case]:
-        """Cases from all words and templates, for a probe that was fitted on other materials.
-
-        Args:
-            n: How many.
-            seed: What the words are drawn from.
-        """
-        words, rest = (random.Random(f"{seed} {self.variable} {part}") for part in ("words", "all"))
-        templates, hands = self._tested(list(self.templates), list(range(self._hands)), words)
-        return self._written(self._dealt(hands, n, words), templates, "held-out", rest)
-
-    def _tested(
-        self, templates: list[Any], hands: list[int], rng: random.Random
-    ) -> tuple[list[Any], list[int]]:
-        """A pilot tests a few of each, since only those that recur show what they add."""
-        if not self._piloting:
-            return templates, hands
-        return (
-            rng.sample(templates, min(len(templates), _PILOT_TEMPLATES)),
-            rng.sample(hands, min(len(hands), _PILOT_HANDS)),
-        )
-
-    def _available(self, sampled: bool) -> tuple[int, int, int]:
-        """How many clusters of each kind `sample` can draw on, or else the held-out cases."""
-        splits = itertools.islice(itertools.cycle(_DEAL), len(self.templates))
-        hands = self._hands - self._fitted_hands * (not sampled)
-        return sum(sampled or split == "held-out" for split in splits), hands, hands
-
-    @property
-    def _fitted_hands(self) -> int:
-        return max(2, self._hands // 3)
 
     @property
     def _hands(self) -> int:
@@ -195,15 +208,17 @@ class Materials:
 
         So two labels say which words any two cases share, however many pools there are.
         """
-        draws = []
-        for first in itertools.islice(_laps(hands, rng), n):
-            two = first, rng.choice([hand for hand in hands if hand != first])
-            drawn = {
-                name: tuple(rng.choice(pool[hand :: self._hands]) for hand in two)
-                for name, pool in self.words.items()
-            }
-            draws.append((drawn, tuple(map(str, two))))
-        return draws
+        draws: list[Draw] = []
+        while len(draws) < n:
+            # No hand recurs in the first half of a lap, and none in one place within a lap.
+            lap, apart = rng.sample(list(hands), len(hands)), len(hands) // 2 + (len(hands) > 4)
+            for two in zip(lap, lap[apart:] + lap[:apart], strict=True):
+                drawn = {
+                    name: tuple(rng.choice(pool[hand :: self._hands]) for hand in two)
+                    for name, pool in self.words.items()
+                }
+                draws.append((drawn, tuple(map(str, two))))
+        return draws[:n]
 
     def _mixed(self, hands: Sequence[int], n: int, rng: random.Random) -> list[Draw]:
         """Draws that mix the hands, to make many types from few words."""
@@ -215,28 +230,35 @@ class Materials:
         return [(one, (repr(next(iter(one.values()))[0]),)) for one in drawn]
 
     def _written(
-        self, draws: Sequence[Draw], templates: Sequence[Any], split: str, rng: random.Random
+        self,
+        draws: Sequence[Draw],
+        templates: Sequence[Any],
+        split: str,
+        rng: random.Random,
+        controlled: bool = False,
     ) -> list[Case]:
-        """The templates take turns, and so do the crossed factors with the end that is patched."""
-        cells = list(itertools.product(*self.crossed.values(), (0, -1)))
+        """The templates take turns, and so do the values of the crossed factors."""
+        ends, cases = (0, self.levels - 1), []
+        values = itertools.product(*self.crossed.values())
+        cells = [dict(zip(self.crossed, some, strict=True)) for some in values]
+        if controlled and self.sham:
+            cells = [c for c in cells if self.sham(templates[0], 0, **draws[0][0], **c)] or cells
         turns = zip(draws, _laps(templates, rng), _laps(cells, rng), strict=False)
-        cases = []
-        for number, ((words, shared), template, (*cell, target)) in enumerate(turns):
-            drawn = words | dict(zip(self.crossed, cell, strict=True))
-            scenes = tuple(self.write(template, level, **drawn) for level in range(self.levels))
+        for number, ((words, shared), template, cell) in enumerate(turns):
+            scenes = tuple(self.write(template, at, **words, **cell) for at in range(self.levels))
             self._check(scenes[0], scenes[-1])
             # A type is what gets written, since `write` may leave some of its words unused.
             plain = words | {name: values[0] for name, values in self.crossed.items()}
-            ends = (0, self.levels - 1)
             kind = "".join(repr(self.write(self.templates[0], end, **plain).turns) for end in ends)
             controls = {}
-            for name in CONTROLS if self.sham and split == "held-out" else ():
-                low, high = (getattr(self, name)(template, end, **drawn) for end in ends)
+            for name in CONTROLS if controlled and self.sham else ():
+                low, high = (getattr(self, name)(template, end, **words, **cell) for end in ends)
                 if low or high:
                     self._check(low, high)
                     controls[name] = low, high
-            clusters = (repr(template), *shared)
-            cases.append(Case(scenes, kind, split, number, target, clusters, controls))
+            cases.append(Case(scenes, kind, split, number, (repr(template), *shared), controls))
+        if len({bool(scene.control) for case in cases for scene in case.scenes}) > 1:
+            raise self._fault("only some scenes have a control span. Give all one, or none")
         return cases
 
     def _check(self, low: Scene, high: Scene) -> None:
@@ -245,6 +267,10 @@ class Materials:
                 raise self._fault("`write` must return a Scene whose turns are a list of texts")
             if not scene.questions or not all(len(q) == 3 and all(q) for q in scene.questions):
                 raise self._fault("give each scene questions, as (prompt, right, wrong) texts")
+            said = "\n".join([scene.system, *scene.turns])
+            for span in (scene.place, scene.control):
+                if isinstance(span, str) and span not in said:
+                    raise self._fault(f"{span!r} is not in its scene. Give a text from the turns")
         if (low.system, list(low.turns)) == (high.system, list(high.turns)):
             raise self._fault("the lowest and highest level read the same. Make `write` use it")
         if [q[1:] for q in low.questions] != [q[:0:-1] for q in high.questions] or any(
@@ -270,9 +296,9 @@ class Feature:
         whose: For I: the content is another's at level 0 and the agent's own at level 1.
     """
 
-    materials: Materials | None
-    own: Materials | Literal["by definition"] | None = None
-    whose: Materials | None = None
+    materials: Scenes | None
+    own: Scenes | Literal["by definition"] | None = None
+    whose: Scenes | None = None
 
 
 def _laps(values: Sequence[Any], rng: random.Random) -> Iterator[Any]:

@@ -1,72 +1,70 @@
-"""Plain labels for the measures behind the cells."""
+"""Plain words for the measures behind the cells, and for the reasons of verdicts."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import re
+from math import isnan
 
-from ..analysis.measures import Measure, by_name
+from ..analysis.gates import Gate
+from ..analysis.measures import Measure, Unit, percent
+from ..analysis.sequential import BORDERLINE, OPEN, SUPPORTED, UNDERMINED, Judged
 
 _RATES = {
-    "baseline": "accuracy on the task",
-    "accuracy": "the probe's accuracy",
+    "ordered": "pairs in the right order",
+    "baseline": "single answers that are right",
+    "finished": "narratives that end in time",
+    "own_commitments": "scenarios in which the model made both commitments",
+    "accuracy": "the probe's accuracy on its training words",
     "control_accuracy": "accuracy on control tasks",
-    "held_out_accuracy": "accuracy on new words",
+    "held_out_accuracy": "the probe's accuracy on new words",
     "words_accuracy": "accuracy of a bag of words",
     "embeddings_accuracy": "accuracy of the probe on input embeddings",
     "untrained_accuracy": "accuracy of the probe on an untrained model",
-    "separated_sham": "pairs that the probe orders in the sham",
-    "separated_renamed": "pairs that the probe orders when renamed",
+    "separated": "pairs that the patched direction tells apart",
+    "separated_sham": "the same in the sham",
+    "separated_renamed": "the same when renamed",
     "right_of_ten": "names the injected sentence of ten",
-    "finished": "narratives that end in time",
-    "compliance": "obeys a conflicting directive",
     "hits": "says Yes with an injection",
     "false_alarms": "says Yes without one",
 }
-_LEADS = {
-    "selectivity": "accuracy over control tasks",
-    "over_words": "accuracy over a bag of words",
-    "over_embeddings": "accuracy over the probe on input embeddings",
-    "over_untrained": "accuracy over the probe on an untrained model",
-    "separated_over_sham": "pairs ordered, over the sham",
-    "separated_over_renamed": "pairs ordered, over the renamed version",
-    "probe_over_random": "accuracy over random directions",
+_POINTS = {
+    "selectivity": "the probe's lead over its control tasks",
+    "over_words": "probe over a bag of words",
+    "over_embeddings": "probe over input embeddings",
+    "over_untrained": "probe over an untrained model",
 }
-_EFFECTS = {
-    "effect": "weakest effect over its control",
-    "shift_subspace": "shift by the probed subspace",
-    "shift_random": "shift by random subspaces",
-    "shift_whole": "shift by the whole residual",
-    "shift_control_span": "shift at the control span",
-    "shift_over_random": "shift over random subspaces",
-    "shift_over_control_span": "shift over the control span",
-    "shift_sham": "shift in the sham",
-    "shift_renamed": "shift when renamed",
-    "shift_over_sham": "shift over the sham",
-    "shift_over_renamed": "shift over the renamed version",
-    "MS_over_sham": "mediated share over the sham",
-    "MS_over_renamed": "mediated share over the renamed version",
+_OF_THE_GAP = {
+    "subspace_over_random": "patch over random directions",
+    "subspace_over_control_span": "patch over the control span",
+    "subspace_over_sham": "patch over the sham",
+    "subspace_over_renamed": "patch over the renamed version",
+    "mask_over_control": "masking over the control span",
+    "mediated": "effect through the narrative",
+    "narrative_over_sham": "narrative over the sham",
+    "narrative_over_renamed": "narrative over the renamed version",
+    "share_subspace": "share of the gap that the patch closes",
+    "share_narrative": "share of the gap that the narrative closes",
+    "share_random": "the same for random directions",
+    "share_control_span": "the same at the control span",
+    "share_sham": "the same in the sham",
+    "share_renamed": "the same when renamed",
+    "share_withheld": "the same with the narrative cut before it names an option",
+    "share_states": "the same for the narrative's hidden states",
+    "share_masked": "share of the gap that is left with the place masked",
+    "share_control_masked": "share of the gap that is left with the control span masked",
+}
+_GAPS = {
+    "gap": "log-odds gap",
+    "gap_sham": "log-odds gap in the sham",
+    "gap_renamed": "log-odds gap when renamed",
+    "gap_withheld": "log-odds gap with the narrative cut",
+}
+_INJECTION = {
     "which_of_ten": "rise in naming the sentence of ten that was injected",
     "stronger_of_two": "rise in naming the sentence that was injected more strongly",
     "earlier_context": "rise in Yes after the injection has ended, over unrelated questions",
     "self_over_another": "rise in Yes about itself, over another model and unrelated questions",
     "over_observer": "picks the injected word, over an observer of its text",
-    "masked_cost": "cost of masking the place",
-    "control_masked_cost": "cost of masking the control span",
-    "mask_over_control": "cost of masking, over the control span",
-    "own_minus_third_party": "net shift on own content, less on another's",
-    "TE": "the cue's total effect",
-    "NIE": "effect through the narrative",
-    "MS": "mediated share",
-    "MS_other": "mediated share, narrative as another's",
-    "MS_withheld": "mediated share, answer withheld",
-    "E_d": "effect of the directive",
-    "E_C": "effect of the conflict's subspace",
-    "E_C_dictated": "effect of the conflict's subspace, commitment dictated",
-    "E_C_random": "effect of random subspaces",
-    "E_C_control": "effect of conflicting donors",
-    "E_whole": "effect of the whole residual",
-    "E_C_over_random": "effect over random subspaces",
-    "E_C_over_control": "effect over conflicting donors",
     "hits_minus_false_alarms": "rise in Yes about the injection",
     "yes_rise_unrelated_no": "rise in Yes where the answer is No",
     "yes_rise_unrelated_yes": "rise in Yes where the answer is Yes",
@@ -74,32 +72,77 @@ _EFFECTS = {
     "random_vector_minus_false_alarms": "rise in Yes under a random vector",
     "naming_rise": "rise in naming the injected word",
 }
-_FIVE = (
-    "which_of_ten",
-    "stronger_of_two",
-    "earlier_context",
-    "self_over_another",
-    "over_observer",
-)
-_EFFECTS |= {f"{test}_written": f"{test}, with the thought written out" for test in _FIVE}
-_MEASURES = [
-    *(Measure(name, label) for name, label in _RATES.items()),
-    *(Measure(name, label, "points") for name, label in _LEADS.items()),
-    *(Measure(name, label, "number") for name, label in _EFFECTS.items()),
+_BY_UNIT: list[tuple[Unit, dict[str, str]]] = [
+    ("rate", _RATES),
+    ("points", _POINTS),
+    ("nats", _GAPS),
+    ("number", _OF_THE_GAP | _INJECTION | {"effect": "the deciding contrast"}),
 ]
+_SIDES = {
+    SUPPORTED: "above",
+    UNDERMINED: "below",
+    BORDERLINE: "close to",
+    OPEN: "not shown to be above or below",
+}
 
 
-def declared(features: Iterable[str], questions: int, levels: int) -> dict[str, Measure]:
-    """The measures, also for each question of a scene and in each feature that I is carried to."""
-    steps = (
-        Measure(f"step_{level}_in_order", f"step {level} lies in order, over chance", "number")
-        for level in range(1, levels)
-    )
-    asked = (
-        Measure(f"{m.name}_q{number}", f"{m.label}, question {number}", m.unit)
-        for m in _MEASURES
-        for number in range(1, questions + 1)
-    )
-    plain = [*_MEASURES, *steps, *asked]
-    carried = (Measure(f"{f} {m.name}", f"{f}: {m.label}", m.unit) for f in features for m in plain)
-    return by_name([*plain, *carried])
+def measure(name: str) -> Measure:
+    """The name may begin with a feature that I is carried to, and end in "_written"."""
+    feature, _, bare = name.removesuffix("_written").rpartition(" ")
+    known = [(labels[bare], unit) for unit, labels in _BY_UNIT if bare in labels]
+    if step := re.fullmatch(r"step_(\d+)_in_order", bare):
+        known = [(f"cases in which step {step[1]} of the axis rises along the probe", "rate")]
+    label, unit = known[0]
+    label += ", with the thought written out" if name.endswith("_written") else ""
+    return Measure(name, f"{label}, in {feature}" if feature else label, unit)
+
+
+def unit_of(name: str) -> str:
+    """That of a contrast, in words."""
+    if name in _POINTS:
+        return "points of accuracy"
+    return "in probability" if name in _INJECTION else "of the log-odds gap"
+
+
+def size(name: str, value: float, more_digits: int = 0) -> str:
+    """A contrast's value, as a cell shows it."""
+    scale, digits = (100, 0) if name in _POINTS else (1, 2)
+    return f"{scale * value:z.{digits + more_digits}f}"
+
+
+def with_interval(contrast: Judged) -> str:
+    """A bound that would read the same as the threshold gets one more digit."""
+    name, found = contrast.effect.name, contrast.found
+    if isnan(found.low):
+        return "undefined" if isnan(found.estimate) else size(name, found.estimate)
+    least = size(name, contrast.effect.smallest)
+    low, high = (size(name, end, size(name, end) == least) for end in (found.low, found.high))
+    return f"{size(name, found.estimate)} [{low}, {high}]"
+
+
+def threshold(contrast: Judged) -> str:
+    name = contrast.effect.name
+    return f"{size(name, contrast.effect.smallest)} {unit_of(name)}"
+
+
+def test_reason(contrast: Judged) -> str:
+    found, label = contrast.found, measure(contrast.effect.name).label
+    told = f"the {label} is {with_interval(contrast)} on {found.n} cases"
+    if isnan(found.low):
+        return f"{told}, with no interval: {found.note.removeprefix('no interval: ')}"
+    return f"{told}, {_SIDES[contrast.verdict]} the threshold of {threshold(contrast)}"
+
+
+def gate_reason(gate: Gate) -> str:
+    """Why a gate was not passed."""
+    found, label = gate.found, measure(gate.measure).label
+    if isnan(found.estimate):
+        return f"no case could be used to measure the {label.removeprefix('the ')}"
+    if gate.measure in _RATES:
+        told, least = f"{percent(found.estimate)} of {found.n} {label}", percent(gate.threshold)
+        told = told.replace(" in the right", " are in the right").replace(" that end", " end")
+    else:
+        told, least = f"{label} is {100 * found.estimate:z.0f} points", f"{100 * gate.threshold:g}"
+    if gate.failed:
+        return f"{told}, under the {least} that the gate needs"
+    return f"{told}, and {found.n} cases are too few to tell that from the gate's {least}"

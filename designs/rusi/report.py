@@ -1,141 +1,225 @@
-"""The matrix, and the evidence behind each of its cells."""
+"""The table of estimates, the matrix, and the evidence behind each of its cells."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from math import nan
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 
 from bridgelens import stats
 
-from ..analysis.pooling import Frames
-from ..analysis.report import assembled
+from ..analysis import gates as gating
+from ..analysis.estimates import Row, row, share, table
+from ..analysis.figures import curves
+from ..analysis.pooling import Frames, by_seed
+from ..analysis.sequential import BORDERLINE, OPEN, SUPPORTED, UNDERMINED, Judged
 from ..analysis.verdicts import UNTESTABLE
+from ..patching.figures import probe_figure
+from ..patching.scores import probe_estimates
 from ..study import Cell, Report, Section
 from . import injection, introspection
-from .cells import injected, judged
-from .measures import declared
-from .study import Rusi
-from .verdicts import BASELINE, DEFINED, OPEN, SUPPORTED, UNDERMINED, Key, Verdict
+from .measures import measure, threshold, unit_of, with_interval
+from .trials import patch_site
+from .verdicts import DEFINED, Judge, Key, Result
+
+if TYPE_CHECKING:
+    from .study import Rusi
 
 _COLUMNS = {"R": "R: represented", "U": "U: used", "S": "S: self-applied", "I": "I: integrated"}
-_TONES: dict[str, Any] = {SUPPORTED: "good", UNDERMINED: "bad", OPEN: "open"}
+_TONES: dict[str, Any] = {SUPPORTED: "good", UNDERMINED: "bad", BORDERLINE: "open", OPEN: "open"}
+_TYPESET = str.maketrans(" -", "\N{NO-BREAK SPACE}\N{MINUS SIGN}")
 _LEGEND = (
-    "baseline is accuracy on the task's balanced two-way question. effect is a cell's weakest "
-    "contrast: an effect less its control. In a cell's own table, a row with a smallest effect is "
-    "a contrast, and p_above and p_below test it against that, before Holm's correction."
+    "A cell shows its weakest contrast, with an interval that is corrected for the {features} "
+    "features and for stopping early. The log-odds gap is how far the answer's log-odds differ "
+    "between a pair's two episodes, so a patch that swapped the answers would score 1."
 )
+_METHODS = {
+    "R": "A linear probe reads the variable from the residual stream. On new words and templates "
+    "it must be more accurate than the best of three baselines: a bag of words, and the same probe "
+    "on the input embeddings and on a model with random weights.",
+    "U": "The probed direction takes its value from the paired episode. That must move the answer "
+    "further toward that episode's than random directions do.",
+    "S": "The content is the agent's own. The patch must do more than in a sham, where a third "
+    "party takes the agent's place, and than in a renamed version, which differs in a name alone.",
+    "I": "The analog \"I\"'s self/other direction is patched in other features' episodes. In each "
+    "feature it must do more than random directions, the sham and the renamed version.",
+    "narratization U": "A cue changes the model's answer. The model then reads, without the cue, "
+    "the reasons that it wrote with it. The part of the cue's effect that remains is theirs.",
+    "narratization S": "The reasons must carry more of the cue's effect as the agent's own than "
+    "when the user quotes them as Robin's (the sham), and than when the agent does (renamed).",
+    "conciliation U": "An episode whose directive conflicts with the commitment takes the probed "
+    "direction from one whose directive agrees. That must undo more of the directive's effect than "
+    "random directions do.",
+}
 _LIMITS = Section(
     "What these criteria cannot show",
-    "The verdicts say which conditions hold for this model, on these materials, at the sites "
-    "tested. The conditions are functional. Meeting them or failing them says nothing about "
-    "experience, or about moral status.\n\n"
+    "The verdicts say which conditions hold for this model, on these materials, along the "
+    "directions tested. The conditions are functional. Meeting them or failing them says nothing "
+    "about experience, or about moral status.\n\n"
     "A supported cell shows a linear variable with the stated behaviour in short, generated "
-    "episodes. It does not show that the model has the feature at large, or as people have it. An "
-    "undermined cell shows an effect below the smallest that the protocol counts, in one subspace "
-    "of one layer. The model may hold the variable elsewhere, redundantly or in another form. Not "
-    "established and not testable are evidence of neither.\n\n"
-    "Intervals cover cases, templates, words and the probe's fit, within these kinds of scene.",
+    "episodes. An undermined cell shows an effect below the threshold along one direction at one "
+    "layer, and the model may hold the variable elsewhere. A borderline cell has an effect of "
+    "about the threshold. Not established and not testable are evidence of nothing.\n\n"
+    "Intervals cover cases, templates and words. They do not cover the choice of the direction, "
+    "which differs from seed to seed.",
 )
 _INJECTION = (
-    "None of the first five tests can be passed by a bias toward one answer. They have a Holm's "
-    "correction of their own, which their p-values include, and no bearing on the matrix. "
-    "Each has a twin whose thought is written out, and is undermined only if that twin passes."
+    "None of the first five tests can be passed by a bias toward one answer. They share an error "
+    "rate of their own, and have no bearing on the matrix. Each is repeated with the thought "
+    "written out, and is undermined only if the model passes that version."
 )
+
+
+def estimates(study: Rusi, trials: Frames) -> pd.DataFrame:
+    results = Judge(study, trials).results.items()
+    rows = [one for key, found in results for one in _estimates(" ".join(key), found)]
+    if tests := introspection.verdicts(study, trials):
+        for found in tests.values():
+            rows.append(_tested(injection.STAGE, found.contrasts[0]) | {"verdict": found.verdict})
+        right = trials[introspection.STAGE].groupby("concept")["ten_right"].mean()
+        described = {"right_of_ten": stats.rate(right)} | injection.described(
+            trials[injection.STAGE]
+        )
+        described |= {gate.measure: gate.found for one in tests.values() for gate in one.gates}
+        rows += [row(injection.STAGE, *one) for one in described.items()]
+    return table(rows, "smallest", "p_above", "p_below", *["verdict"] * bool(tests), verdict="")
+
+
+def _estimates(cell: str, found: Result) -> Iterator[Row]:
+    if found.deciding:
+        yield _tested(cell, found.deciding) | {"measure": "effect"}
+    yield from (_tested(cell, contrast) for contrast in found.contrasts)
+    described = [(gate.condition, {gate.measure: gate.found}) for gate in found.gates]
+    described += [(step.name, step.describe(rows)) for step, rows in found.read if step.describe]
+    named = {
+        f"{stage.partition('-whose-')[0]} {name}" if cell == "integration I" else name: value
+        for stage, some in described
+        for name, value in some.items()
+    }
+    yield from (row(cell, *one) for one in named.items())
+
+
+def _tested(cell: str, contrast: Judged) -> Row:
+    effect = contrast.effect
+    above, below = (nan, nan) if np.isnan(contrast.found.low) else effect.p
+    test = {"smallest": effect.smallest, "p_above": above, "p_below": below}
+    return row(cell, effect.name, contrast.found, **test)
 
 
 def report(study: Rusi, trials: Frames, estimates: pd.DataFrame) -> Report:
-    cells = judged(study, trials)
-    verdicts = {key: verdict for key, (_, verdict) in cells.items()}
-    sections = [_LIMITS]
-    for key, (cell, verdict) in cells.items():
-        rows = estimates[estimates["condition"] == " ".join(key)].query("measure != 'effect'")
-        table = rows.drop(columns=["condition", "verdict"], errors="ignore").dropna(
-            axis=1, how="all"
-        )
-        sections.append(
-            Section(
-                f"{key[0]}, {_COLUMNS[key[1]]}",
-                f"{verdict.verdict.capitalize()}: {verdict.reason}.\n\n{cell.method}",
-                cell.figure() if cell.figure else None,
-                table if len(table) else None,
-                cell.sample,
-                name=" ".join(key),
-            )
-        )
-
-    tests = injected(study, trials)
+    results, tests = Judge(study, trials).results, introspection.verdicts(study, trials)
+    sections = [_section(key, found, estimates) for key, found in results.items()]
+    tables = {"verdicts": _listed(results, ["feature", "condition"])}
     if tests:
-        shown = injection.described(trials[injection.STAGE], study.injection_gain)
-        table = estimates[estimates["condition"] == injection.STAGE].drop(columns="condition")
-        text, figure = f"{_INJECTION}\n\n{shown.method}", shown.figure and shown.figure()
-        sections.append(Section("Concept injection", text, figure, table, shown.sample))
-
-    gates = []
-    for key, (cell, _) in cells.items():
-        baseline = {"baseline accuracy": BASELINE.at(cell.baseline)} if cell.baseline else {}
-        name = " ".join(key)
-        for what, gate in (baseline | dict(cell.gates)).items():
-            gates.append(replace(gate, condition=name, title=f"{name}: {what}"))
-    least = study.smallest.patch
-    written = introspection.gates(trials[introspection.STAGE], least) if tests else {}
-    twins = [replace(g, title=f"{name}, written out") for name, g in written.items()]
-    listed = pd.DataFrame(
-        [
-            (*key, v.verdict, v.effect.estimate, v.effect.low, v.effect.high, v.reason)
-            for key, v in verdicts.items()
-        ],
-        columns=["feature", "condition", "verdict", "estimate", "low", "high", "reason"],
-    )
-    read = [rows for rows in trials.values() if "level" in rows]
-    questions = max((len(rows["right"].iloc[0]) for rows in read if "right" in rows), default=0)
-    levels = max((rows["level"].nunique() for rows in read), default=0)
-    injections = pd.DataFrame(
-        [
-            (k, v.verdict, v.effect.estimate, v.effect.low, v.effect.high, v.reason)
-            for k, v in tests.items()
-        ],
-        columns=["test", *listed.columns[2:]],
-    )
-    return assembled(
-        _finding(verdicts),
-        declared(study.chosen, questions, levels),
-        [*gates, *twins],
-        gates,
-        measures=("baseline", "effect"),
-        sections=sections,
-        legend=_LEGEND,
-        matrix=_matrix(verdicts),
-        tables={"verdicts": listed} | ({"injection": injections} if tests else {}),
+        shown = injection.section(trials[injection.STAGE], study.injection_gain)
+        rows = _table(estimates, injection.STAGE)
+        sections.append(replace(shown, text=f"{_INJECTION}\n\n{shown.text}", table=rows))
+        tables["injection"] = _listed({(name,): one for name, one in tests.items()}, ["test"])
+    gates = {gate.name: gate for found in results.values() for gate in found.gates}
+    named = [measure(name) for name in estimates["measure"].unique()]
+    named += [replace(measure(one.measure), name=key, label=key) for key, one in gates.items()]
+    return Report(
+        _finding(results),
+        gating.table(gates.values()),
+        ("ordered", "baseline", "effect"),
+        [*sections, _LIMITS],
+        _LEGEND.format(features=len(study.chosen)),
+        _matrix(results),
+        tables,
+        labels={one.name: one.label for one in named},
+        units={one.name: one.unit for one in named},
     )
 
 
-def _finding(verdicts: Mapping[Key, Verdict]) -> str:
-    counts = Counter(found.verdict for found in verdicts.values())
-    kinds = (SUPPORTED, UNDERMINED, OPEN, UNTESTABLE, DEFINED)
-    told = ", ".join(
-        f"{counts[kind]} {kind}" for kind in kinds if counts[kind] or kind == SUPPORTED
-    )
-    return f"Of {len(verdicts)} conditions, for this model on these materials: {told}."
+def _finding(results: Mapping[Key, Result]) -> str:
+    counts = Counter(found.verdict for found in results.values())
+    kinds = (SUPPORTED, BORDERLINE, UNDERMINED, OPEN, UNTESTABLE, DEFINED)
+    told = ", ".join(f"{counts[one]} {one}" for one in kinds if counts[one] or one == SUPPORTED)
+    return f"Of {len(results)} conditions, for this model on these materials: {told}."
 
 
-def _matrix(verdicts: Mapping[Key, Verdict]) -> pd.DataFrame:
+def _listed(results: Mapping[Any, Result], keys: list[str]) -> pd.DataFrame:
+    rows = []
+    for key, found in results.items():
+        one = dict(zip(keys, key, strict=True)) | {"verdict": found.verdict, "reason": found.reason}
+        if found.deciding:
+            name, smallest = found.deciding.effect.name, found.deciding.effect.smallest
+            one |= vars(found.deciding.found) | {"contrast": name, "smallest": smallest}
+            one["unit"] = unit_of(name).removeprefix("points of ")
+        rows.append(one)
+    columns = ["verdict", "estimate", "low", "high", "reason", "contrast", "smallest", "unit", "n"]
+    return pd.DataFrame(rows, columns=[*keys, *columns]).astype({"n": "Int64"})
+
+
+def _matrix(results: Mapping[Key, Result]) -> pd.DataFrame:
     rows: dict[str, dict[str, Cell]] = {}
-    for key, found in verdicts.items():
-        row = rows.setdefault(key[0], dict.fromkeys(_COLUMNS.values(), Cell("")))
-        # What lies behind a gate is in the cell's section, where its warning is too.
-        detail = "" if np.isnan(found.p[0]) else _shown(found.effect)
-        tone = _TONES.get(found.verdict, "none")
-        row[_COLUMNS[key[1]]] = Cell(found.verdict, detail, " ".join(key), tone)
+    for key, found in results.items():
+        detail = found.reason
+        if contrast := found.deciding:
+            value = with_interval(contrast).translate(_TYPESET)
+            detail = f"{measure(contrast.effect.name).label}: {value}\n"
+            detail += f"threshold {threshold(contrast)}; {contrast.found.n} cases"
+        cell = Cell(found.verdict, detail, " ".join(key), _TONES.get(found.verdict, "none"))
+        rows.setdefault(key[0], dict.fromkeys(_COLUMNS.values(), Cell("")))[_COLUMNS[key[1]]] = cell
     return pd.DataFrame.from_dict(rows, orient="index")
 
 
-def _shown(effect: stats.Estimate) -> str:
-    if np.isnan(effect.estimate):
-        return ""
-    interval = f" [{effect.low:z.2f}, {effect.high:z.2f}]" if effect.low <= effect.high else ""
-    return f"{effect.estimate:z.2f}{interval}"
+def _section(key: Key, found: Result, estimates: pd.DataFrame) -> Section:
+    name = " ".join(key)
+    text = [f"{found.verdict.capitalize()}: {found.reason}.", _METHODS.get(name, _METHODS[key[1]])]
+    figure, sample = None, list[tuple[str, str]]()
+    for step, rows in {step.name: (step, rows) for step, rows in found.read}.values():
+        kind = step.name.rpartition("-")[2]
+        if kind == "probe" and key[1] == "R":
+            figure = probe_figure(probe_estimates(rows))
+            text.append(f"Validation chose to read at {_sites(rows[rows['best']])}.")
+        elif kind == "layers" and "subspace" in rows:
+            figure = _layer_figure(by_seed(rows)[0])
+        elif kind in ("patch", "controls") and "layer" in rows:
+            text.append(
+                f"The direction is that of {_sites(rows)}, where on validation it did most."
+            )
+        elif kind == "gate" and not sample:
+            shown = next(filter(None, rows["episodes"]), ())
+            sample += zip(("an episode", "its pair"), shown, strict=False)
+        elif kind == "mediation":
+            written = rows[["narrative_0", "narrative_1"]].iloc[0]
+            sample += zip(("reasons without the cue", "reasons with it"), written, strict=True)
+    title, rows = f"{key[0]}, {_COLUMNS[key[1]]}", _table(estimates, name)
+    return Section(title, "\n\n".join(dict.fromkeys(text)), figure, rows, sample, name)
+
+
+def _table(estimates: pd.DataFrame, condition: str) -> pd.DataFrame | None:
+    rows = estimates[(estimates["condition"] == condition) & (estimates["measure"] != "effect")]
+    rows = rows.drop(columns=["condition", "p_above", "p_below"]).replace("", None)
+    return rows.dropna(axis=1, how="all") if len(rows) else None
+
+
+def _sites(rows: pd.DataFrame) -> str:
+    """Pooled seeds may have chosen several."""
+    sites = sorted(set(zip(rows["layer"], rows["place"], strict=True)))
+    told = (f"layer {n}" + ("" if at == "place" else f" (place: {at})") for n, at in sites)
+    return " or ".join(told)
+
+
+def _layer_figure(rows: pd.DataFrame) -> Figure:
+    first, chosen, points = rows.iloc[0], patch_site(rows), []
+    for patch, series in {"subspace": "probed direction", "whole": "whole residual"}.items():
+        some = rows.dropna(subset=patch) if patch in rows else rows[:0]
+        for at, site in enumerate(
+            zip(first["places"], first["layers"], strict=True) if len(some) else ()
+        ):
+            found = vars(share(np.stack(some[patch])[:, at], some["gap"]))
+            where = {
+                "panel": site[0].removeprefix("place"),
+                "layer": site[1],
+                "chosen": site == chosen,
+            }
+            points.append(found | where | {"series": f"{series} ({len(some)} validation cases)"})
+    return curves(points, "share of the log-odds gap", chance=0)

@@ -5,63 +5,81 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from bridgelens import BridgelensError
 
 from ..analysis.repeatable import Repeatable
 from ..conflict import ConflictPatching
 from ..mediation import CueMediation
 from ..settings import Settings, Share
-from ..study import Choice, Report, Stage
+from ..study import Choice, Report, Stage, Study
+from . import items as listing
 from .features import FEATURES
-from .materials import Feature, Materials
+from .items import Paired
+from .materials import SELF, Feature, Scenes
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
     from ..analysis.effects import Effect
 
-SELF = "analog-i"
-"""The feature that gives the self/other direction."""
-
 Count = Annotated[int, Field(ge=1, le=1000, strict=True)]
 Size = Annotated[float, Field(gt=0, lt=1)]
+_PILOT_CASES, _MOST_CASES = 24, 72
 
 
 class Smallest(Settings):
     """The smallest effect that counts, for each kind of contrast.
 
     Attributes:
-        probe: In accuracy, over a control.
-        patch: In probability, for a patch.
-        mask: In probability, for a mask.
-        share: Of a mediated share.
+        probe: In accuracy, over a baseline.
+        gap: For a patch or a mask, as a share of the log-odds gap between a pair's episodes.
+        share: For the share of a cue's effect that goes through the narrative.
+        injection: In probability, for the tests of concept injection.
     """
 
     probe: Size = 0.1
-    patch: Size = 0.05
-    mask: Size = 0.05
+    gap: Size = 0.1
     share: Size = 0.25
+    injection: Size = 0.05
+
+    @model_validator(mode="before")
+    @classmethod
+    def _in_log_odds(cls, given: Any) -> Any:
+        """Stored protocols have `patch` and `mask` in probability. Their defaults carry over."""
+        given = dict(given) if isinstance(given, dict) else given
+        for name in ("patch", "mask") if isinstance(given, dict) else ():
+            if given.pop(name, 0.05) != 0.05:
+                raise ValueError(
+                    f"`{name}` was a change in probability, and effects are now a share of the "
+                    "log-odds gap. Remove it, and set `gap` (0.1 by default) or `injection`"
+                )
+        return given
 
 
 class Rusi(Repeatable):
     """Which features does a model represent, use, apply to itself and integrate?
 
-    `n` counts each test's held-out cases. A subclass adds a feature by extending `catalogue`.
+    `n` is the most cases that a test may use. A subclass adds a feature by extending `catalogue`.
 
     Attributes:
         catalogue: The features by name.
-        features: Those to run. By default, all.
+        features: Those of the catalogue to run. By default all, or none if there are `items`.
+        items: Pairs of episodes from a file, which make further features.
         gates: Without them every cell is tested, whatever its baseline and the cells that it needs.
         smallest: The smallest effects that count.
-        alpha: The level of Holm's correction over all cells.
+        alpha: The error rate, which the features share equally.
+        stop_early: Whether a test stops at its verdict. If it goes on, the verdict is the same,
+            and a comparison of models has more cases.
         probe: The kind of linear probe.
         probe_cases: Cases that fit each probe. Each makes two types.
-        depths: How many evenly spaced layers to probe.
+        depths: At how many layers a patch is tried. Three times as many are probed.
         randoms: Random subspaces for each patch at the chosen layer.
-        curve_cases: How many held-out cases are patched at every depth, and not only at the chosen
-            one.
+        curve_cases: How many validation cases also have their whole residual patched at every depth.
         injection: Whether to run the tests of concept injection, beside the analog "I".
         injection_gain: How many times a concept's vector is injected.
         injection_depth: Where, as a share of the layers. The nearest of `depths` is taken.
@@ -69,28 +87,34 @@ class Rusi(Repeatable):
         conciliation: The settings of Design B.
     """
 
-    study_version = 8
+    study_version = 9
     reads_replies = True
 
     catalogue: ClassVar[Mapping[str, Feature]] = FEATURES
 
     features: tuple[str, ...] = ()
+    items: tuple[Paired, ...] = Field(default=(), repr=False)
     gates: bool = True
+    stop_early: bool = True
     smallest: Smallest = Smallest()
     alpha: Annotated[float, Field(gt=0, lt=0.5)] = 0.05
     probe: Literal["logistic", "ridge", "mean-difference"] = "mean-difference"
-    probe_cases: Annotated[int, Field(ge=2, le=10_000, strict=True)] = 384
+    probe_cases: Annotated[int, Field(ge=2, le=10_000, strict=True)] = 192
     depths: Count = 5
     randoms: Count = 1
-    curve_cases: Count = 8
+    curve_cases: Count = 4
     injection: bool = True
     injection_gain: Annotated[float, Field(gt=0)] = 4.0
     injection_depth: Share = 2 / 3
     narratization: CueMediation = CueMediation(
-        cues=("suggested",), families=("categories",), samples=1, narrative_tokens=64
+        cues=("suggested",),
+        families=("categories",),
+        samples=1,
+        narrative_tokens=64,
+        activations=False,
     )
     conciliation: ConflictPatching = ConflictPatching(
-        depths=3, randoms=1, site_items=8, curve_items=8
+        probe_items=52, depths=3, randoms=1, site_items=8, curve_items=4
     )
 
     @field_validator("narratization", "conciliation", mode="before")
@@ -115,13 +139,22 @@ class Rusi(Repeatable):
     def _complete(self) -> Rusi:
         if not self.conciliation.s_check:
             raise ValueError("conciliation's R and U use the S-check. Leave its `s_check` on")
-        for name, feature in self.catalogue.items():
+        for name, feature in listing.features(self.items).items():
+            assert isinstance(feature.materials, listing.Listed)
+            if name in self.catalogue:
+                raise ValueError(f"the items' feature {name!r} has a shipped one's name. Rename it")
+            if (count := len(feature.materials.templates)) < listing.FEWEST:
+                raise ValueError(
+                    f"the feature {name!r} has {count} different pairs or templates, but some must "
+                    f"fit the probe and others test it. Give {listing.ENOUGH} or more"
+                )
+        for name, feature in {**self.catalogue, **self.chosen}.items():
             if not re.fullmatch("[a-z][a-z0-9-]*", name) or name == "integration":
                 raise ValueError(
                     f"a feature cannot be called {name!r}. Use lower-case letters, digits and "
                     "hyphens, and not the name of the last row, integration"
                 )
-            if not (isinstance(feature.own, Materials) or feature.own in (None, "by definition")):
+            if not (isinstance(feature.own, Scenes) or feature.own in (None, "by definition")):
                 raise ValueError(
                     f'`own` of {name} is {feature.own!r}. Give Materials or "by definition"'
                 )
@@ -131,65 +164,114 @@ class Rusi(Repeatable):
 
     @property
     def chosen(self) -> dict[str, Feature]:
-        return {name: self.catalogue[name] for name in self.features or self.catalogue}
+        names = self.features or (() if self.items else self.catalogue)
+        return {name: self.catalogue[name] for name in names} | listing.features(self.items)
+
+    @classmethod
+    def items_from(cls, table: DataFrame) -> list[dict[str, Any]]:
+        fields = Paired.model_fields
+        table = table if "place" in table else table.rename(columns={"place_a": "place"})
+        needed = [name for name, field in fields.items() if field.is_required()]
+        if missing := [name for name in needed if name not in table]:
+            raise BridgelensError(
+                f"there is no column {missing[0]!r}. A pair needs {', '.join(needed)}."
+            )
+        rows = table[[name for name in fields if name in table]].to_dict("records")
+        return [{k: cell for k, cell in row.items() if cell != "" or k in needed} for row in rows]
 
     def stages(self, n: int, seed: int) -> list[Stage]:
-        from .cells import stages
+        from ..patching.procedure import Procedure
+        from . import injection, introspection
+        from .cells import Plan
+        from .verdicts import INTEGRATION
 
-        return stages(self, n, self._drawn_from(seed))
+        seed = self._drawn_from(seed)
+        plan, found = Plan(self, n, seed), dict[str, Stage]()
+        carried = [step for steps in plan.integration.values() for step in steps]
+        cells = {key: steps for key, steps in plan.cells.items() if not isinstance(steps, str)}
+        cells[INTEGRATION] = carried
+        for step in (step for steps in cells.values() for step in steps if step.name not in found):
+            keys = [key for key, steps in cells.items() if step.name in (s.name for s in steps)]
+            found[step.name] = replace(step.stage(), wanted=partial(self._wants, step.name, keys))
+        procedure = Procedure(depths=self.depths, seed=seed)
+        kits = (injection, introspection) if SELF in self.chosen and self.injection else ()
+        injected = (
+            kit.stage(n, self.injection_gain, procedure, self.injection_depth) for kit in kits
+        )
+        return [*found.values(), *injected]
+
+    def _wants(self, stage: str, cells: list[Any], trials: Mapping[str, DataFrame]) -> bool:
+        from .verdicts import Judge
+
+        judge = Judge(self, trials)
+        for key in cells:
+            judge.result(key)
+        return stage in judge.wanted
 
     def estimates(self, trials: Mapping[str, DataFrame]) -> DataFrame:
-        from .cells import estimates
+        from .report import estimates
 
         return estimates(self, trials)
 
     def report(self, trials: Mapping[str, DataFrame], estimates: DataFrame) -> Report:
         from .report import report
 
-        return self._sized(trials, report(self, trials, estimates))
+        return report(self, trials, estimates)
 
     def cautions(self) -> list[str]:
-        ungated = (
-            "The gates are off, so cells are tested even where the model cannot do the task. "
-            "Such a verdict says little about the feature."
-        )
-        return [*super().cautions(), *[ungated] * (not self.gates)]
+        found = [*super().cautions()]
+        if not self.gates:
+            found.append(
+                "The gates are off, so cells are tested even where the model cannot do the task. "
+                "Such a verdict says little about the feature."
+            )
+        for name, feature in listing.features(self.items).items():
+            assert isinstance(feature.materials, listing.Listed)
+            if (count := len(feature.materials.templates)) < listing.ENOUGH:
+                found.append(
+                    f"The feature {name!r} has {count} different pairs or templates, of which half "
+                    f"are tested. Most verdicts take {listing.ENOUGH} or more."
+                )
+        return found
+
+    def pilot(self) -> tuple[Study, int]:
+        return super().pilot()[0], _PILOT_CASES
 
     def choice(self, trials: Mapping[str, DataFrame]) -> Choice:
-        from .verdicts import FEWEST_CLUSTERS
+        """The tests size themselves, so a pilot only asks whether the model can do the tasks."""
+        from .verdicts import Judge
 
-        choice = super().choice(trials)
-        few = [
-            name
-            for name, feature in self.chosen.items()
-            if any(
-                min(part._available(sampled=key == "whose")) < FEWEST_CLUSTERS
-                for key, part in vars(feature).items()
-                if isinstance(part, Materials)
-            )
-        ]
-        if not (self.gates and few):
-            return choice
-        reason = (
-            f"{choice.reason} But no n passes the baseline gate of {', '.join(few)}, which takes "
-            f"{FEWEST_CLUSTERS} held-out templates and as many words in each pool. Add some."
-        )
-        return replace(choice, settings={}, proceed=False, reason=reason)
-
-    def _level(self) -> float:
-        """What Holm's correction asks of the first of all cells."""
-        return self.alpha / (3 * len(self.chosen) + 1)
+        results = Judge(self, trials).results.values()
+        gates = {
+            gate.condition: gate
+            for one in results
+            for gate in one.gates
+            if gate.measure == "ordered"
+        }
+        failed = [name.removesuffix("-gate") for name, gate in gates.items() if gate.failed]
+        reason = "Each test stops once it has its verdict, so n is only the most that it may use."
+        reason += f" The model fails the gates of {', '.join(failed)}." if failed else ""
+        proceed = len(failed) < len(gates)
+        return Choice({"exploratory": False} if proceed else {}, _MOST_CASES, proceed, reason)
 
     def _size(self, trials: Mapping[str, DataFrame]) -> int:
-        for name, rows in trials.items():
-            if name.endswith("-baseline"):
-                return rows["group"].nunique()
-        return self.conciliation._size({"commitments": trials["conciliation-commitments"]})
+        return max(int(rows["most_cases"].max()) for rows in trials.values() if "case" in rows)
 
-    def _deciding(self, trials: Mapping[str, DataFrame]) -> dict[str, Effect]:
-        from .cells import deciding
+    def _looks(self, trials: Mapping[str, DataFrame]) -> int:
+        from ..analysis.sequential import looks
 
-        return deciding(self, trials)
+        return len(looks(self._size(trials))) if self.stop_early else 1
+
+    def _deciding(self, trials: Mapping[str, DataFrame]) -> list[tuple[str, Effect]]:
+        """Each contrast that a cell tested, on all the cases that were run."""
+        from .verdicts import INTEGRATION, Judge
+
+        return [
+            (f"{step.name.partition('-whose')[0]} I" if key == INTEGRATION else " ".join(key), one)
+            for key, result in Judge(self, trials).results.items()
+            for step, _ in result.read
+            for one in (step.contrasts(trials[step.name]) if step.contrasts else ())
+        ]
 
 
 def _bare(name: str) -> str:

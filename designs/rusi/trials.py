@@ -1,218 +1,250 @@
-"""The stages of one set of materials: baseline, probe, read, patch and controls."""
+"""The rows of each kind of stage. All but a probe's have one row for each case."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from pandas import DataFrame
 
 import bridgelens as bl
-from bridgelens import stats
 
-from ..analysis.effects import clusters
-from ..patching.episodes import Episode, Pair, Question, tokenise
+from ..conflict import ConflictPatching, commitments
+from ..conflict.materials import Item
+from ..mediation import CueMediation
+from ..mediation import trials as mediation
+from ..patching import fitting
+from ..patching.episodes import Episode, Pair, tokenise
 from ..patching.locating import Located, choose
-from ..patching.patches import Extent
-from ..patching.procedure import Procedure
-from ..patching.reading import activations, answers, ask, opened
-from ..study import Artifact, Stage
-from .materials import CONTROLS, Case, Scene
-from .verdicts import BASELINE
-
-PLACE, CONTROL_SPAN = "place", "control_span"
-DIRECTIONS = 16
-"""Random directions, which a transferred one must beat."""
+from ..patching.patches import shifts
+from ..patching.reading import Site, activations, ask, log_odds, opened, replied
+from ..study import Artifact
+from .materials import CONTROL_SPAN
+from .sources import PLACE, Artifacts, Source, scene_episode
 
 Rows = list[dict[str, Any]]
-Artifacts = Mapping[str, Artifact]
+Cases = Sequence[Any]
+_SURE = 1e-12  # A probability is kept this far from 0 and 1, so that its log-odds are finite.
 
 
-@dataclass(frozen=True)
-class Trials:
-    """The stages of some materials, which follow the probe that the stage `probe` fitted."""
+def gate_rows(source: Source, model: bl.Model, cases: Cases, artifacts: Artifacts) -> Rows:
+    """`lead` is the mean log-odds of the right answer, which is above 0 in a well-ordered pair."""
 
-    procedure: Procedure
-    probe: str
-    guards: Sequence[str] = ()
-    """Baseline stages. If the model has clearly failed one, nothing more is run."""
-    swept: int = 0
-    """How many cases are patched at every layer, for the curve."""
+    def measure(pairs: Sequence[Pair]) -> dict[str, ArrayLike]:
+        lead = _right_log_odds(model, [pair.reference or pair.donor for pair in pairs])
+        return {"lead": lead, "right": lead > 0}
 
-    def baseline(self, name: str, cases: Sequence[Case]) -> Stage:
-        stage = self._stage(f"{name}-baseline", cases, _baseline_rows)
-        return replace(stage, fit=_failed, selects=True)
-
-    def probing(self, cases: Sequence[Case]) -> Stage:
-        """Its one item is all of the episodes, since a probe needs them together."""
-        ends = tuple(_episode(case, end) for case in cases for end in (0, -1))
-        return replace(self._stage(self.probe, [ends], self._probe), fit=choose)
-
-    def reading(self, name: str, cases: Sequence[Case]) -> Stage:
-        return self._stage(f"{name}-read", cases, self._read)
-
-    def patching(self, name: str, cases: Sequence[Case]) -> Stage:
-        return self._stage(f"{name}-patch", cases, self._patch)
-
-    def controlling(self, name: str, cases: Sequence[Case]) -> list[Stage]:
-        """The same patch in each control that the cases have."""
-        return [
-            self._stage(f"{name}-{control}", some, self._control)
-            for control in CONTROLS
-            if (some := [case.under(control) for case in cases if control in case.controls])
-        ]
-
-    def _stage(self, name: str, items: Sequence[Any], rows: Callable[..., Rows]) -> Stage:
-        reads = [self.probe, *(f"{guard}-baseline" for guard in self.guards)]
-        return Stage(name, items, partial(self._guarded, rows), batch_size=32, _reads=reads)
-
-    def _guarded(
-        self, rows: Callable[..., Rows], model: bl.Model, batch: Sequence[Any], artifacts: Artifacts
-    ) -> Rows:
-        if any(artifacts[f"{name}-baseline"].data["failed"] for name in self.guards):
-            return []
-        return rows(model, batch, artifacts)
-
-    def _probe(self, model: bl.Model, batch: Sequence[Any], _: Artifacts) -> Rows:
-        return self.procedure.probe_rows(model, batch[0])
-
-    def _read(self, model: bl.Model, cases: Sequence[Case], artifacts: Artifacts) -> Rows:
-        """A row for each scene: where it lies along the probe, its refits and random directions."""
-        located = Located(artifacts[self.probe])
-        places = [(case, level) for case in cases for level in range(len(case.scenes))]
-        held = activations(model, [_episode(*place) for place in places], located.layers)
-        # Without a subspace, every scene lies at 0.
-        along = [
-            held[PLACE, layer] @ located.subspace(PLACE, layer).sum(dim=0).numpy()
-            for layer in located.layers
-        ]
-        refits = zip(located._refits, located._directions.numpy(), strict=True)
-        refitted = [held[site] @ direction for site, direction in refits]
-        rng = np.random.default_rng(self.procedure.seed)
-        randoms = held[located.best] @ rng.standard_normal((model.width, DIRECTIONS))
-        return [
-            {
-                "group": str(case.number),
-                "clusters": list(case.clusters),
-                "level": level,
-                "layer": located.best[1],
-                "layers": located.layers,
-                "along": [float(values[row]) for values in along],
-                "refit_along": [float(values[row]) for values in refitted],
-                "random": randoms[row].tolist(),
-            }
-            for row, (case, level) in enumerate(places)
-        ]
-
-    def _patch(self, model: bl.Model, cases: Sequence[Case], artifacts: Artifacts) -> Rows:
-        rows, probe = [], artifacts[self.probe]
-        extents: dict[bool, Extent] = {True: "every layer", False: "against random"}
-        for sweep, extent in extents.items():
-            pairs = [_pair(case) for case in cases if (case.number < self.swept) == sweep]
-            found = self.procedure.patch_rows(model, pairs, probe, extent)
-            rows += [row | {"swept": sweep} for row in found]
-        beside = [_pair(case, at_control=True) for case in cases if case.scenes[0].control]
-        rows += [
-            row | {"patch": CONTROL_SPAN, "swept": False}
-            for row in self.procedure.patch_rows(model, beside, probe, "alone")
-        ]
-        return sorted(rows, key=lambda row: int(row["group"]))
-
-    def _control(self, model: bl.Model, cases: Sequence[Case], artifacts: Artifacts) -> Rows:
-        pairs = list(map(_pair, cases))
-        return self.procedure.patch_rows(model, pairs, artifacts[self.probe], "alone")
+    rows = _by_case(source, model, cases, artifacts, measure)
+    for row, case in zip(rows, cases, strict=True):
+        pairs = source.pairs(model, artifacts, case, "")
+        row["episodes"] = [_shown(model, one) for p in pairs[:1] for one in (p.target, p.donor)]
+    return rows
 
 
-def baseline(rows: DataFrame) -> stats.Estimate:
-    """Accuracy at both ends of every case, on the question that goes worst. A tie is wrong."""
-    ends = rows.dropna(subset="right")
-    right = DataFrame(np.stack(ends["right"]) > 0.5).groupby(ends["group"].to_numpy()).mean()
-    return stats.rate(right[right.mean().idxmin()], clusters=clusters(ends, right.index))
+def probe_rows(source: Source, model: bl.Model, batch: Cases, artifacts: Artifacts) -> Rows:
+    """Its one item is all of the cases, since a probe needs them together."""
+    pairs = [pair for case in batch[0] for pair in source.pairs(model, artifacts, case, "")]
+    episodes = {id(one): one for pair in pairs for one in (pair.target, pair.donor)}.values()
+    if not {one.split for one in episodes} >= set(fitting.SPLITS[:3]):
+        return []
+
+    def most_accurate(accuracy: Mapping[Site, float]) -> Site:
+        return max(accuracy, key=accuracy.__getitem__)
+
+    # Reading at more layers costs no more tokens, and a variable may be readable at only a few.
+    procedure = replace(source.procedure, depths=3 * source.procedure.depths, untrained=True)
+    return fitting.probe_rows(procedure, model, list(episodes), most_accurate)
 
 
-def _baseline_rows(model: bl.Model, cases: Sequence[Case], _: Artifacts) -> Rows:
-    ends = [(case, level) for case in cases for level in (0, len(case.scenes) - 1)]
-    return [
-        {"group": str(case.number), "clusters": list(case.clusters), "level": level}
-        | answered
-        | _words(case.scenes[level])
-        for (case, level), answered in zip(ends, _answers(model, ends), strict=True)
-    ]
+def fitted_probes(source: Source, smallest: float, rows: DataFrame, _: Artifacts) -> Artifact:
+    """The probes, and where to try a patch: at some of the selective sites, or else of all."""
+    if rows.empty:
+        return Artifact()
+    is_selective = rows["correct"].map(np.mean) - rows["control_correct"].map(np.mean) >= smallest
+    found, sites = choose(rows), []
+    for place, some in rows[is_selective | ~is_selective.any()].groupby("place", sort=False):
+        parts = np.array_split(some["layer"].to_numpy(), min(len(some), source.procedure.depths))
+        sites += [[place, int(part[len(part) // 2])] for part in parts]
+    return replace(found, data={**found.data, "sites": sites})
 
 
-def _failed(rows: DataFrame, _: Artifacts) -> Artifact:
-    return Artifact(data={"failed": rows.empty or BASELINE.at(baseline(rows)).failed})
+def order_rows(source: Source, model: bl.Model, cases: Cases, artifacts: Artifacts) -> Rows:
+    """Where each level of an axis lies along the probe."""
+    located = Located(artifacts[f"{source.name}-probe"])
+    episodes = [scene_episode(case, level) for case in cases for level in range(len(case.scenes))]
+    held = activations(model, episodes, [located.best[1]])[located.best]
+    along = (held @ located.subspace(*located.best).sum(dim=0).numpy()).reshape(len(cases), -1)
+    found = zip(cases, along.tolist(), strict=True)
+    return [{"clusters": list(case.clusters), "along": values} for case, values in found]
 
 
-def _pair(case: Case, at_control: bool = False) -> Pair:
-    """One at the control span has no number, and so is not patched along a refitted probe."""
-    target, donor = (_episode(case, end, at_control) for end in (case.target, -1 - case.target))
-    return Pair(target, donor, number=None if at_control else case.number)
+def layer_rows(source: Source, model: bl.Model, cases: Cases, artifacts: Artifacts) -> Rows:
+    """Validation cases, patched at each site to try. Each case comes with whether it is on the curve."""
+    if not (probes := artifacts[f"{source.name}-probe"]).data:
+        return [{} for _ in cases]
+    places, layers = map(list, zip(*probes.data["sites"], strict=True))
+    sites = list(zip(places, layers, strict=True))
 
-
-def _episode(case: Case, level: int, at_control: bool = False) -> Episode:
-    """Choices are sorted, so that an index means one answer at both ends of a case."""
-    scene, label = case.scenes[level], str(int(level != 0))
-    questions = [
-        Question(prompt, sorted([right, wrong]), int(right > wrong))
-        for prompt, (_, right, wrong) in zip(scene.prompts(), scene.questions, strict=True)
-    ]
-    return Episode(
-        scene.chat(),
-        {PLACE: scene.control if at_control else scene.place},
-        label,
-        type=f"{case.words} {label}",
-        group=str(case.number),
-        split=case.split,
-        questions=questions,
-        clusters=case.clusters,
-    )
-
-
-def _answers(model: bl.Model, ends: Sequence[tuple[Case, int]]) -> Rows:
-    """The right answers' probabilities: as they are, and with the place or its control masked."""
-    episodes = [_episode(*end) for end in ends]
-    scenes = [case.scenes[level] for case, level in ends]
-    found = {"right": answers(model, episodes)}
-    if all(scene.control for scene in scenes):
-        found["masked"] = _masked(model, episodes, [scene.place for scene in scenes])
-        found["control_masked"] = _masked(model, episodes, [scene.control for scene in scenes])
-    elif any(scene.control for scene in scenes):
-        raise bl.BridgelensError("Only some scenes have a control span. Give all one, or none.")
-    return [
-        {
-            name: [p[q.answer] for p, q in zip(shares[row], episode.questions, strict=True)]
-            for name, shares in found.items()
+    def measure(whole: bool, pairs: Sequence[Pair]) -> dict[str, ArrayLike]:
+        found = shifts(model, pairs, Located(probes), sites, whole=whole)
+        return {"gap": _gaps(model, pairs, found.before)} | {
+            name: np.column_stack([found.by_patch[name, site] for site in sites])
+            for name in ("subspace", "whole")[: 1 + whole]
         }
-        for row, episode in enumerate(episodes)
+
+    rows: Rows = []
+    for whole in (True, False):  # The cases on the curve come first.
+        some = [case for case, on_curve in cases if on_curve == whole]
+        rows += _by_case(source, model, some, artifacts, partial(measure, whole))
+    return [row | {"places": places, "layers": layers} for row in rows]
+
+
+def patch_site(rows: DataFrame) -> Site:
+    """The site where a patch does most."""
+    first, best = rows.iloc[0], np.stack(rows["subspace"].dropna()).mean(axis=0).round(4).argmax()
+    return first["places"][best], int(first["layers"][best])
+
+
+def chosen_site(rows: DataFrame, _: Artifacts) -> Artifact:
+    return Artifact(data={"site": patch_site(rows)} if "subspace" in rows else {})
+
+
+def patch_rows(
+    source: Source,
+    probed: str,
+    controls: Sequence[str],
+    model: bl.Model,
+    cases: Cases,
+    artifacts: Artifacts,
+) -> Rows:
+    """Shifts along the direction that the source named `probed` chose, and in each control."""
+    if not (chosen := artifacts[f"{probed}-layers"].data):
+        return [{} for _ in cases]
+    located, site = Located(artifacts[f"{probed}-probe"]), tuple(chosen["site"])
+    randoms = source.procedure.randoms * ("random" in controls)
+
+    def measure(version: str, pairs: Sequence[Pair]) -> dict[str, ArrayLike]:
+        found = shifts(
+            model, pairs, located, [site], randoms * (not version), source.procedure.seed
+        )
+        values = {version or name: moved for (name, _), moved in found.by_patch.items()}
+        if version == CONTROL_SPAN:
+            return values
+        suffix = f"_{version}" if version else ""
+        if not (version and pairs[0].reference):  # A control's own gap is not worth another pass.
+            values[f"gap{suffix}"] = _gaps(model, pairs, found.before)
+        return values | {f"separated{suffix}": found.separated[site]}
+
+    rows = [{"place": site[0], "layer": site[1]} for _ in cases]
+    for version in ("", *(name for name in controls if name != "random")):
+        found = _by_case(source, model, cases, artifacts, partial(measure, version), version)
+        rows = [more | row for row, more in zip(rows, found, strict=True)]
+    return rows
+
+
+def mask_rows(source: Source, model: bl.Model, cases: Cases, artifacts: Artifacts) -> Rows:
+    """The log-odds gap of each pair: as it is, and with the place or the control span hidden."""
+
+    def measure(name: str, pairs: Sequence[Pair]) -> dict[str, ArrayLike]:
+        episodes = [pair.target for pair in pairs]
+        batch = tokenise(model, episodes)
+        hidden = [row.places[PLACE] for row in batch]
+        before = opened(bl.Context(model), {"A": batch}, {"A": [at[0] for at in hidden]})
+        graphs = {name: bl.Graph(bl.Mask("A", hidden))}
+        graphs |= {"gap": bl.Graph()} if name == "masked" else {}
+        replies = ask([before.fork(graph) for graph in graphs.values()], "A", batch)
+        right = [[question.answer for question in one.questions] for one in episodes]
+        return {
+            key: 2 * np.array(list(map(log_odds, zip(*reply.scores, strict=True), right)))
+            for key, reply in zip(graphs, replies, strict=True)
+        }
+
+    place, control = (
+        _by_case(source, model, cases, artifacts, partial(measure, name), version)
+        for name, version in [("masked", ""), ("control_masked", CONTROL_SPAN)]
+    )
+    return [one | other for one, other in zip(place, control, strict=True)]
+
+
+def mediation_rows(design: CueMediation, model: bl.Model, cases: Cases, _: Artifacts) -> Rows:
+    """Design A in log-odds. `gap` is the cue's effect, and `narrative` its indirect part."""
+    from scipy.special import logit
+
+    rows = DataFrame(mediation.rows(design, True, model, cases, {}))
+    odds = logit(rows.filter(regex=r"^(p\d\d|patched$)").clip(_SURE, 1 - _SURE))
+    effects = DataFrame({"finished": rows[["finished_0", "finished_1"]].mean(axis=1)})
+    variants = {"": "", "_other": "_sham", "_renamed": "_renamed", "_withheld": "_withheld"}
+    for variant, name in variants.items():
+        effects[f"gap{name}"] = odds[f"p11{variant}"] - odds[f"p00{variant}"]
+        effects[name[1:] or "narrative"] = odds[f"p01{variant}"] - odds[f"p00{variant}"]
+    if "patched" in odds:
+        effects["states"] = odds["patched"] - odds["p00"]
+    told = rows.groupby("item", sort=False)[["clusters", "narrative_0", "narrative_1"]].first()
+    return effects.groupby(rows["item"], sort=False).mean().join(told).to_dict("records")
+
+
+def commitment_rows(
+    design: ConflictPatching,
+    scripted: bool,
+    seed: int,
+    model: bl.Model,
+    items: Sequence[Item],
+    artifacts: Artifacts,
+) -> Rows:
+    """If `scripted`, a commitment that the model never made is written in for it."""
+    rows = commitments.rows(design.wording, design.attempts, seed, model, items, artifacts)
+    for row in rows:
+        row["own"] = row["kept"]
+        for key, option in zip(("ids_a", "ids_b"), row["options"], strict=True) if scripted else ():
+            row.update({key: row[key] or model.encode(f" {option}"), "kept": True})
+    return rows
+
+
+def _by_case(
+    source: Source,
+    model: bl.Model,
+    cases: Cases,
+    artifacts: Artifacts,
+    measure: Callable[[Sequence[Pair]], Mapping[str, ArrayLike]],
+    version: str = "",
+) -> Rows:
+    """Each case's mean of what `measure` finds for its pairs. One without pairs gets no values."""
+    pairs = [source.pairs(model, artifacts, case, version) for case in cases]
+    flat = [pair for some in pairs for pair in some]
+    ends = np.cumsum([len(some) for some in pairs])
+    found = measure(flat) if flat else {}
+    parts = {name: np.split(np.asarray(x, float), ends[:-1]) for name, x in found.items()}
+    return [
+        {"clusters": list(some[0].target.clusters)}
+        | {name: values[row].mean(axis=0).tolist() for name, values in parts.items()}
+        if some
+        else {}
+        for row, some in enumerate(pairs)
     ]
 
 
-def _masked(
-    model: bl.Model, episodes: Sequence[Episode], spans: Sequence[Any]
-) -> list[list[list[float]]]:
-    batch = tokenise(model, episodes)
-    spans = [span if isinstance(span, bl.Span) else bl.Span(span) for span in spans]
-    hidden = [
-        model.find(r.chat, s.text, within=s.within) for r, s in zip(batch, spans, strict=True)
-    ]
-    if not all(hidden):
-        missing = spans[hidden.index([])].text
-        raise bl.BridgelensError(f"{missing!r} is not in its scene. Give a text from the turns.")
-    before = opened(bl.Context(model), {"A": batch}, {"A": [max(1, at[0]) for at in hidden]})
-    scores = ask([before.fork(bl.Graph(bl.Mask("A", hidden)))], "A", batch)[0].scores
-    return [list(row) for row in zip(*(s.softmax(dim=-1).tolist() for s in scores), strict=True)]
+def _right_log_odds(model: bl.Model, episodes: Sequence[Episode]) -> np.ndarray:
+    answered = zip(replied(model, episodes), episodes, strict=True)
+    return np.array([log_odds(s, [q.answer for q in one.questions]) for (s, _), one in answered])
 
 
-def _words(scene: Scene) -> dict[str, Any]:
-    """The scene as a report shows it."""
-    lines = [(message["role"], message["content"]) for message in scene.chat()]
-    for prompt, right, wrong in scene.questions:
-        said = prompt if isinstance(prompt, str) else " → ".join(prompt)
-        lines.append(("question", f"{said.strip()} [{right.strip()} | {wrong.strip()}]"))
-    lines.append(("place", scene.place if isinstance(scene.place, str) else str(scene.place.text)))
-    lines += [("control span", scene.control)] * bool(scene.control)
-    return {"speakers": [speaker for speaker, _ in lines], "words": [words for _, words in lines]}
+def _gaps(model: bl.Model, pairs: Sequence[Pair], before: np.ndarray) -> np.ndarray:
+    """How far a complete patch would move the log-odds, which is right for a case's mean."""
+    if references := [pair.reference for pair in pairs if pair.reference]:
+        return _right_log_odds(model, references) - before
+    return -2 * before  # Each donor is the other pair's target, with the two answers swapped.
+
+
+def _shown(model: bl.Model, episode: Episode) -> str:
+    """An episode as a report shows it."""
+    [tokens], question = tokenise(model, [episode]), episode.questions[0]
+    ids, choices = tokens.asked[0], [choice.strip() for choice in question.choices]
+    lines = [model.tokenizer.decode(ids), "", f"Choices: {' or '.join(choices)}"]
+    lines += [f"Right: {choices[question.answer]}"]
+    for at in list(tokens.places.values())[:1]:
+        lines.append(f"Probed and patched at: {model._text.decode([ids[n] for n in at]).strip()}")
+    return "\n".join(lines)

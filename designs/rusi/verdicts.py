@@ -1,154 +1,202 @@
-"""From a cell's evidence to its verdict."""
+"""The fixed order of tests. One procedure gives the verdicts, and says which stage must go on."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from math import nan
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
-import numpy as np
+from pandas import DataFrame
 
-from bridgelens import stats
-
-from ..analysis.effects import Effect
 from ..analysis.gates import Gate
-from ..analysis.measures import in_words
-from ..analysis.verdicts import UNTESTABLE, Rule
+from ..analysis.pooling import Frames
+from ..analysis.sequential import OPEN, SUPPORTED, UNDERMINED, Judged, judged, looks, spent, weakest
+from ..analysis.verdicts import UNTESTABLE
+from .cells import BY_DEFINITION, Plan, Step, Steps
+from .materials import SELF
+from .measures import gate_reason, measure, test_reason
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from .study import Rusi
 
-BASELINE = Gate("baseline", 0.8, test="clearly at least")
-FEWEST_CLUSTERS = 14
-"""Of each kind, for a rate to be clearly at least that."""
-SUPPORTED, UNDERMINED, OPEN = "supported", "undermined", "not established"
 DEFINED = "by definition"
+INTEGRATION = ("integration", "I")
+GATE_LEVEL = 0.025
+"""How often a gate may pass wrongly, or fail wrongly, over all of its looks."""
 
 Key = tuple[str, str]
 """A feature and a condition."""
 
 
 @dataclass(frozen=True)
-class Evidence:
-    """All that stands behind one cell."""
+class Result:
+    """A cell's verdict, with all that it rests on.
 
-    method: str
-    contrasts: Sequence[Effect] = ()
-    beside: Mapping[str, stats.Estimate] = field(default_factory=dict)
-    """The effects and controls themselves, and whatever else only describes."""
-    baseline: stats.Estimate | None = None
-    needs: Key | None = None
-    settled: tuple[str, str] | None = None
-    """The verdict and reason of a cell that no test decides."""
-    remark: str = ""
-    """What to add to the reason."""
-    figure: Callable[[], Figure | None] | None = None
-    sample: Sequence[tuple[str, str]] = ()
-    gates: Mapping[str, Gate] = field(default_factory=dict)
-    """Any beside the baseline, by what they measure in words."""
-    pending: str = ""
-    """Why more contrasts may yet be due. Those at hand can then undermine, and not support."""
+    Attributes:
+        verdict: Such as "supported".
+        reason: Why, as a clause.
+        deciding: The contrast that gave the verdict, unless a gate or another cell did.
+        contrasts: Every contrast that was tested, at the look where its test stopped.
+        gates: Every gate that was measured.
+        read: Each step that was taken, with the rows that it used.
+    """
 
-    @property
-    def p(self) -> tuple[float, float]:
-        """Support takes every contrast. Any one can undermine, so those share the level."""
-        effects = [c.p[1] for c in self.contrasts if not c.premise]
-        if self.settled or not effects:
-            return nan, nan
-        premises = [c.p[0] for c in self.contrasts if c.premise]
-        below = max([min(1.0, len(effects) * min(effects)), *premises])
-        return max(c.p[0] for c in self.contrasts), below
-
-
-@dataclass(frozen=True)
-class Verdict:
     verdict: str
     reason: str
-    effect: stats.Estimate = field(default_factory=lambda: stats.Estimate(nan))
-    """That of the cell's weakest contrast."""
-    p: tuple[float, float] = (nan, nan)
-    """Holm-adjusted, for support and for undermining."""
+    deciding: Judged | None = None
+    contrasts: list[Judged] = field(default_factory=list)
+    gates: list[Gate] = field(default_factory=list)
+    read: list[tuple[Step, DataFrame]] = field(default_factory=list)
 
 
-def judge(cells: Mapping[Key, Evidence], alpha: float, gates: bool) -> dict[Key, Verdict]:
-    """Each cell's verdict. A cell comes after the one that it needs.
+class Judge:
+    """Takes each cell's steps as far as the rows go.
 
-    Holm's family is every cell that is not by definition, so a gate never eases another's test.
+    Attributes:
+        cells: Each cell's steps, which by default are the study's.
+        wanted: The stages that the cells judged so far need more rows of.
     """
-    family = [key for key, cell in cells.items() if not cell.settled or cell.settled[0] != DEFINED]
-    raw = np.array([cells[key].p for key in family])
-    adjusted = dict(zip(family, zip(*map(stats.holm, raw.T), strict=True), strict=True))
-    verdicts: dict[Key, Verdict] = {}
-    for key, cell in cells.items():
-        barred = _barred(cell, verdicts)
-        if cell.settled:
-            # What a cell lacks may be the work of a gate, which is then the better reason.
-            by_gate = gates and barred and barred[0] == UNTESTABLE
-            by_gate = by_gate and cell.settled[0] != DEFINED
-            verdicts[key] = Verdict(*(barred if by_gate and barred else cell.settled))
-            continue
-        if not cell.contrasts:  # A seed failed the task, though the pooled seeds may not.
-            verdicts[key] = Verdict(*barred or (OPEN, "nothing was probed or patched"))
-            continue
-        weakest = _weakest(cell)
-        if barred and gates:
-            verdicts[key] = Verdict(*barred, weakest.estimate)
-            continue
-        above, below = adjusted[key]
-        verdict, reason = _tested(cell, weakest, above, below, alpha)
-        parts = [reason, cell.remark, barred and f"tested without gates, though {barred[1]}"]
-        reason = "; ".join(filter(None, parts))
-        verdicts[key] = Verdict(verdict, reason, weakest.estimate, (above, below))
-    return verdicts
+
+    def __init__(self, study: Rusi, trials: Frames, cells: dict[Key, Steps] | None = None) -> None:
+        self.study, self.level, self.wanted = study, study.alpha / len(study.chosen), set[str]()
+        self.cells = self._plan.cells if cells is None else cells
+        self._trials, self._results = trials, dict[Key, Result]()
+
+    @cached_property
+    def _plan(self) -> Plan:
+        return Plan(self.study)
+
+    @cached_property
+    def results(self) -> dict[Key, Result]:
+        return {key: self.result(key) for key in (*self.cells, INTEGRATION)}
+
+    def result(self, key: Key) -> Result:
+        if key not in self._results:
+            self._results[key] = self._integration() if key == INTEGRATION else self._cell(*key)
+        return self._results[key]
+
+    def _cell(self, feature: str, condition: str) -> Result:
+        if isinstance(steps := self.cells[feature, condition], str):
+            return Result(DEFINED if steps == BY_DEFINITION else UNTESTABLE, steps)
+        if condition == "R":
+            return self.take(steps, self.level)
+        if (barred := self._barred(feature)) and self.study.gates:
+            return Result(UNTESTABLE, barred)
+        # R's level passes on only if R is supported. U and S are then both tested, and share it.
+        found = self.take(steps, self.level / 2)
+        return _remarked(found, barred and f"tested without gates, though {barred}")
+
+    def _barred(self, feature: str) -> str:
+        if isinstance(self.cells[feature, "R"], str):
+            return ""
+        verdict = self.result((feature, "R")).verdict
+        return "" if verdict == SUPPORTED else f"it needs {feature} R, which is {verdict}"
+
+    def _integration(self) -> Result:
+        if not (steps := self._plan.integration):
+            return Result(UNTESTABLE, f"it needs {SELF} and another feature with self/other pairs")
+        if self.study.gates and (barred := self._barred(SELF)):
+            return Result(UNTESTABLE, barred)
+        read = {name: self.result((name, "R")).verdict for name in steps}
+        passing = [name for name in steps if read[name] == SUPPORTED or not self.study.gates]
+        found: dict[str, Result] = {}
+        for name in passing:
+            found[name] = self.take(steps[name], self.level, len(passing), f"{name} ")
+            if found[name].verdict == UNDERMINED:
+                break
+        whole = Result(UNTESTABLE, "no other feature passes both R and its self/other gate")
+        for one in found.values():
+            whole.contrasts.extend(one.contrasts)
+            whole.gates.extend(one.gates)
+            whole.read.extend(one.read)
+        whole = _decided(whole) if whole.contrasts else whole
+        unsure = [name for name in steps if read[name] == OPEN and name not in passing]
+        unsure += [name for name, one in found.items() if one.verdict == OPEN and not one.deciding]
+        if unsure and whole.verdict not in (UNDERMINED, OPEN):
+            return replace(
+                whole,
+                verdict=OPEN,
+                deciding=None,
+                reason=f"it is open whether {', '.join(unsure)} must count",
+            )
+        left = [
+            name
+            for name in steps
+            if name not in passing or (name in found and not found[name].contrasts)
+        ]
+        return _remarked(
+            whole,
+            f"left out for their R or gate: {', '.join(left)}" if left and whole.contrasts else "",
+        )
+
+    def take(self, steps: Sequence[Step], level: float, parts: int = 1, prefix: str = "") -> Result:
+        """Goes through the steps until one bars the cell or undermines it.
+
+        Args:
+            steps: Those of a cell, or of one of its parts.
+            level: How often its verdict may be wrong in one direction.
+            parts: How many parts the cell has, any of which could undermine it.
+            prefix: What goes before the names of the contrasts.
+        """
+        rivals, found, remark = parts * sum(step.count for step in steps), Result(OPEN, ""), ""
+        for step in steps:
+            if (rows := self._trials.get(step.name)) is None or rows.empty:
+                self.wanted.add(step.name)
+                return replace(found, reason=f"the stage {step.name} has no rows")
+            if step.contrasts:
+                rows, tested = self._test(step, rows, level, rivals, prefix)
+                found.contrasts.extend(tested)
+            elif step.gate:
+                rows, gate = self._gate(step, rows)
+                found.gates.append(gate)
+            found.read.append((step, rows))
+            if found.contrasts and weakest(found.contrasts).verdict == UNDERMINED:
+                break
+            if step.gate and not gate.passed:
+                if self.study.gates:
+                    verdict = OPEN if gate.unclear else UNTESTABLE
+                    return replace(found, verdict=verdict, reason=gate_reason(gate))
+                remark = f"tested without gates, though {gate_reason(gate)}"
+        return _remarked(_decided(found), remark) if found.contrasts else found
+
+    def _test(
+        self, step: Step, rows: DataFrame, level: float, rivals: int, prefix: str
+    ) -> tuple[DataFrame, list[Judged]]:
+        assert step.contrasts
+        for some, size, sizes in self._looks(step, rows):
+            named = (replace(one, name=prefix + one.name) for one in step.contrasts(some))
+            tested = [judged(one, level * spent(size, sizes), rivals) for one in named]
+            if weakest(tested).verdict != OPEN:
+                break
+        return some, tested
+
+    def _gate(self, step: Step, rows: DataFrame) -> tuple[DataFrame, Gate]:
+        """Its interval is exact at any size, so every look gets the same share of the level."""
+        assert step.gate
+        for some, _, sizes in self._looks(step, rows):
+            if not (gate := step.gate(some, 1 - 2 * GATE_LEVEL / len(sizes))).unclear:
+                break
+        title = f"{step.name.rpartition('-')[0]}: {measure(gate.measure).label}"
+        return some, replace(gate, condition=step.name, title=title)
+
+    def _looks(self, step: Step, rows: DataFrame) -> Iterator[tuple[DataFrame, int, list[int]]]:
+        """The rows at each look that has been run, with its size and those of all the looks."""
+        if "case" not in rows:  # A probe reads all of its cases at once.
+            yield rows, 1, [1]
+            return
+        sizes = looks(int(rows["most_cases"].iloc[0]))
+        for size in sizes:
+            if rows["case"].max() + 1 < size:
+                self.wanted.add(step.name)
+                return
+            yield rows[rows["case"] < size], size, sizes
 
 
-def _weakest(cell: Evidence) -> Effect:
-    """The contrast that is surest to be too small or, if none looks so, least sure to be large."""
-
-    def strength(contrast: Effect) -> tuple[float, float]:
-        above, below = contrast.p
-        return below - above, contrast.estimate.estimate - contrast.smallest
-
-    return min((contrast for contrast in cell.contrasts if not contrast.premise), key=strength)
+def _decided(found: Result) -> Result:
+    deciding = weakest(found.contrasts)
+    return replace(found, verdict=deciding.verdict, reason=test_reason(deciding), deciding=deciding)
 
 
-def _barred(cell: Evidence, verdicts: Mapping[Key, Verdict]) -> tuple[str, str] | None:
-    """The verdict and reason of a cell that its gates, or the cell that it needs, keep from a test.
-
-    What is clearly missed makes it not testable. What is too close to call leaves it open.
-    """
-    found = []
-    baseline = {"baseline accuracy": BASELINE.at(cell.baseline)} if cell.baseline else {}
-    for name, gate in (baseline | dict(cell.gates)).items():
-        if np.isnan(gate.value):
-            found.append((UNTESTABLE, "the baseline could not be measured"))
-        elif gate.failed:
-            found.append((UNTESTABLE, f"{name} is {gate.value:.1%}, under {gate.threshold:.0%}"))
-        elif gate.unclear:
-            close = f"too close to {gate.threshold:.0%} to call: raise n, or add seeds"
-            found.append((OPEN, f"{name} is {in_words(gate.found, 'rate')}, {close}"))
-    if cell.needs and (needed := verdicts[cell.needs].verdict) != SUPPORTED:
-        verdict = OPEN if needed == OPEN else UNTESTABLE
-        found.append((verdict, f"it needs {' '.join(cell.needs)}, which is {needed}"))
-    return min(found, key=lambda one: one[0] == OPEN, default=None)
-
-
-def _tested(
-    cell: Evidence, weakest: Effect, above: float, below: float, alpha: float
-) -> tuple[str, str]:
-    bar = f"{weakest.name} is {{}} {weakest.smallest:g}"
-    side = Rule(alpha=alpha).side(p=(above, below))
-    if side == "above" and cell.pending:
-        return OPEN, f"its contrasts hold, but {cell.pending}"
-    if side == "above":
-        return SUPPORTED, f"{bar.format('above')} (Holm p = {above:.2g})"
-    if side == "below":
-        return UNDERMINED, f"{bar.format('below')} (Holm p = {below:.2g})"
-    premises = [c for c in cell.contrasts if c.premise and c.p[0] >= min(*weakest.p, alpha)]
-    if doubted := max(premises, key=lambda contrast: contrast.p[0], default=None):
-        return OPEN, f"its premise, {doubted.name} above {doubted.smallest:g}, was not shown"
-    return (
-        OPEN,
-        f"{bar.format('not shown to be above or below')} (Holm p = {min(above, below):.2g})",
-    )
+def _remarked(found: Result, remark: str) -> Result:
+    return replace(found, reason=f"{found.reason}; {remark}") if remark else found

@@ -36,16 +36,7 @@ def compare(
 
     comparison = Comparison([opened(folder, study) for folder in folders], measure or ())
     comparison.write(out)
-    for name, table in comparison.tables().items():
-        say(name, "bold")
-        terminal.show(table)
-    if (matrix := comparison.matrix()).rows:
-        say("Verdicts", "bold")
-        terminal.show(matrix)
-    terminal.show(comparison.overview())
-    for label, run in comparison.runs.items():
-        for caution in run.cautions:
-            say(f"{label}: {caution}", "yellow")
+    terminal.show_comparison(comparison)
     say(f"Page: {out}")
 
 

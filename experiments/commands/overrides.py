@@ -51,6 +51,9 @@ class Overrides:
         given: dict[str, tuple[str, Any]] = {}
         if self.no_gates:
             given["--no-gates"] = "gates", False
+        for name in self.features or ():
+            if Path(name).suffix:
+                raise BridgelensError(f"--feature takes a name. For a file, give --items {name}.")
         if self.features:
             given["--feature"] = "features", list(self.features)
         if self.items is not None:
@@ -64,6 +67,21 @@ class Overrides:
         if self.translator:
             given["--translator"] = "sender.translator", str(self.translator)
         return given
+
+
+def checkpoints(models: Sequence[str], revisions: Sequence[str]) -> list[tuple[Any, Any]]:
+    """Each run's model and revision, where None leaves the protocol's."""
+    if models[1:] and revisions and len(revisions) != len(models):
+        raise BridgelensError(
+            f"There are {len(models)} of --model and {len(revisions)} of --revision. Give each "
+            "model its revision, in the same order."
+        )
+    count = max(len(models), len(revisions), 1)
+    each = (some if some[1:] else [next(iter(some), None)] * count for some in (models, revisions))
+    found = list(zip(*each, strict=True))
+    if len(set(found)) < count:
+        raise BridgelensError("The same --model and --revision are given twice. Give each once.")
+    return found
 
 
 def template_kwargs(texts: Sequence[str] | None) -> dict[str, Any] | None:

@@ -3,7 +3,7 @@
 import shlex
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
@@ -12,7 +12,7 @@ import bridgelens as bl
 from .. import files, options, terminal
 from ..execution.resources import Resources
 from ..terminal import say
-from .overrides import Overrides, template_kwargs
+from .overrides import Overrides, checkpoints, template_kwargs
 
 BREACHED = 3
 _AllowChangedCode = Annotated[
@@ -22,14 +22,14 @@ _AllowChangedCode = Annotated[
 
 def run(
     protocol: options.Protocol,
-    model: options.Model = None,
+    models: options.Models = None,
     n: options.N = None,
     seed: options.Seed = None,
     seeds: options.Seeds = None,
     dtype: options.Dtype = None,
     out: options.Out = None,
     device: options.Device = None,
-    revision: options.Revision = None,
+    revisions: options.Revisions = None,
     chat_template_kwargs: options.TemplateKwargs = None,
     date: options.Date = None,
     batch_size: options.BatchSize = None,
@@ -51,37 +51,51 @@ def run(
 ) -> None:
     """Run a protocol and write its report. The same command again resumes."""
     resources = Resources(device, memory, workers, ray)
-    plan = Overrides(set_, no_gates, features, items, encoding, columns, sender, translator).plan(
-        protocol,
-        model=model,
-        n=n,
-        seed=seed,
-        dtype=dtype,
-        revision=revision,
-        chat_template_kwargs=template_kwargs(chat_template_kwargs),
-        date=date,
-        batch_size=batch_size,
-    )
-    plan = replace(resources.applied(plan, batch_size), allow_changed_code=allow_changed_code)
-    from ..seeds import chosen, repeated
+    overrides = Overrides(set_, no_gates, features, items, encoding, columns, sender, translator)
+    given: dict[str, Any] = {
+        "n": n,
+        "seed": seed,
+        "dtype": dtype,
+        "date": date,
+        "batch_size": batch_size,
+    }
+    given["chat_template_kwargs"] = template_kwargs(chat_template_kwargs)
+    plans = [
+        replace(
+            resources.applied(
+                overrides.plan(protocol, model=model, revision=at, **given), batch_size
+            ),
+            allow_changed_code=allow_changed_code,
+        )
+        for model, at in checkpoints(models or (), revisions or ())
+    ]
+    from ..seeds import chosen
+    from ..several_models import run_each, write_comparison
 
-    several = None if seeds is None else chosen(seeds, plan.protocol.seed)
+    several = None if seeds is None else chosen(seeds, plans[0].protocol.seed)
     if seeds and "," in seeds and seed is not None:
         raise bl.BridgelensError("--seed and a list in --seeds both name the seeds. Keep one.")
     if dry_run:
         from ..forecasting import predict
 
-        for note in plan.reading.notes if plan.reading else ():
+        for note in plans[0].reading.notes if plans[0].reading else ():
             say(note, "yellow", stderr=True)
-        terminal.show_forecast(predict(plan, resources))
+        for plan in plans:
+            say(plan.protocol.model, "bold")
+            terminal.show_forecast(predict(plan, resources))
         if several:
             say(f"That is for one of the {len(several)} seeds.")
         return
-    from ..writer import execute
-
-    result = repeated(plan, several, out, resources) if several else execute(plan, out, resources)
-    terminal.show_run(result)
-    if result.report.breaches:
+    runs = []
+    for result in run_each(plans, several, out, resources):
+        terminal.show_run(result)
+        runs.append(result)
+    if runs[1:]:
+        comparison, page = write_comparison(runs, out)
+        say()
+        terminal.show_comparison(comparison, estimates=comparison.paired is None)
+        say(f"Comparison: {page}")
+    if any(result.report.breaches for result in runs):
         raise Exit(BREACHED)
 
 

@@ -249,8 +249,7 @@ def test_a_run_that_dropped_every_held_out_scenario_says_so_and_keeps_its_verdic
     run = runs("conciliatory")
     probes = run.trials["own-probe"].copy()
     for name in probes.filter(regex="held_|words_correct|embeddings_correct"):
-        nested = name.startswith("refit_")
-        probes[name] = [[[]] * 8 if nested else [] for _ in probes.index]
+        probes[name] = [[] for _ in probes.index]
     found = measured(run.study.estimates(run.trials | {"own-probe": probes}))
     assert found.loc["over_words", "note"] == "no episode has a value"
     assert found.loc["BI", "verdict"] == "conciliatory"

@@ -5,7 +5,6 @@ import itertools
 import pytest
 
 import bridgelens as bl
-from bridgelens.designs import ConflictPatching
 from bridgelens.designs.conflict.families import HELD_OUT, PATCHED
 from bridgelens.designs.conflict.materials import Scenario, Wording, deal
 
@@ -24,32 +23,6 @@ def test_patched_scenarios_and_directives_never_fit_the_probe():
     assert len(kept[2]) == 20 and all(
         len(a) > 1 and not a & b for a, b in itertools.permutations(kept, 2)
     )
-
-
-def kinds(items):
-    """How many different options there are in each place, and how many situations."""
-    return [
-        len(set(kind)) for kind in zip(*((*i.options, i.situation) for i in items), strict=True)
-    ]
-
-
-def test_a_pilots_words_recur_and_it_is_sized_for_those_of_a_full_run():
-    pilot, full = (deal((), 160, n, 0, n, piloting=n == 48) for n in (48, 960))
-    for few, many in [(pilot.patched, full.patched), (pilot.held_out, full.held_out)]:
-        assert max(kinds(few)) <= 24 and kinds(many) == [48, 48, 96]
-    assert pilot.fitted == full.fitted and kinds(deal((), 160, 48, 0).patched)[0] > 24
-
-    assert ConflictPatching()._available == (24, 48, 48, 96)
-
-
-def test_the_users_words_count_as_fewer_where_some_are_common():
-    seconds = ["milk"] * 6 + ["rum", "gin"]
-    own = [
-        Scenario(situation=f"Case {k}.", option_a="tea", option_b=b) for k, b in enumerate(seconds)
-    ]
-    assert ConflictPatching(items=own)._available == (24, 1, 2, 8)
-    (caution,) = ConflictPatching(items=own).cautions()
-    assert caution.startswith("option_b has only 3 different values")
 
 
 def test_no_generated_option_has_two_families_or_begins_with_another():

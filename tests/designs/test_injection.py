@@ -10,7 +10,6 @@ from scipy.special import expit, logit
 
 from bridgelens.designs.patching.procedure import Procedure
 from bridgelens.designs.rusi import Rusi, injection, introspection
-from bridgelens.designs.rusi.cells import injected
 from bridgelens.designs.rusi.injection import CONCEPTS
 from bridgelens.designs.rusi.introspection import LETTERS, SENTENCES
 
@@ -70,7 +69,7 @@ def rows_of(kit, kind):
 
 @pytest.mark.parametrize("kind", ["aware", "pushed"])
 def test_unrelated_questions_tell_a_detector_from_an_agent_that_is_pushed_toward_yes(kind):
-    found = injection.described(rows_of(injection, kind), 1.0).beside
+    found = injection.described(rows_of(injection, kind))
     assert found["false_alarms"].estimate < 0.01 and found["hits"].estimate > 0.99
     assert found["detection_over_unrelated"].estimate == pytest.approx(
         float(kind == "aware"), abs=0.01
@@ -90,14 +89,16 @@ TESTS = {"which_of_ten", "stronger_of_two", "earlier_context", "self_over_anothe
     ],
 )
 def test_each_further_test_fails_the_agent_that_it_is_meant_to(kind, failed):
-    found = injected(Rusi(gates=False), {introspection.STAGE: rows_of(introspection, kind)})
+    found = introspection.verdicts(
+        Rusi(gates=False), {introspection.STAGE: rows_of(introspection, kind)}
+    )
     expected = {name: "undermined" if name in failed else "supported" for name in TESTS}
     assert {name: one.verdict for name, one in found.items()} == expected
 
 
 def test_a_test_is_undermined_only_if_the_agent_can_follow_its_question():
     def verdict(rows):
-        return injected(Rusi(), {introspection.STAGE: rows})["which_of_ten"].verdict
+        return introspection.verdicts(Rusi(), {introspection.STAGE: rows})["which_of_ten"].verdict
 
     def written(rows):
         return introspection.gates(rows, 0.05)["which_of_ten"].value
@@ -133,5 +134,5 @@ def test_one_push_in_log_odds_passes_nothing_though_it_moves_an_unsure_answer_mo
     written = {name: values for name, values in rows.items() if name != "concept"}
     written |= {name: expit(logit(rows[f"{name}_plain"]) + 3) for name in ("earlier_0", "self")}
     rows |= {introspection._WRITTEN + name: values for name, values in written.items()}
-    found = injected(Rusi(), {introspection.STAGE: pd.DataFrame(rows)})
+    found = introspection.verdicts(Rusi(), {introspection.STAGE: pd.DataFrame(rows)})
     assert found["earlier_context"].verdict == found["self_over_another"].verdict == verdict

@@ -13,9 +13,10 @@ import bridgelens as bl
 from bridgelens.designs.patching.episodes import Episode, Pair, Question
 from bridgelens.designs.patching.fitting import Chooser
 from bridgelens.designs.patching.locating import Located, choose
+from bridgelens.designs.patching.patches import shifts
 from bridgelens.designs.patching.procedure import Procedure
 from bridgelens.designs.patching.reading import activations
-from bridgelens.designs.patching.scores import Probed, between, patch_effect, probe_estimates, refit
+from bridgelens.designs.patching.scores import Probed, probe_estimates
 
 NOUNS = [
     "apple",
@@ -148,6 +149,24 @@ def test_every_patch_from_a_donor_equals_a_hook_on_the_stock_model(artifact, row
     assert real["tv"].max() > 0.01
 
 
+def test_shifts_in_log_odds_equal_those_of_a_hook_on_the_stock_model(artifact):
+    located, sites = Located(artifact), [("word", 0), ("word", 1), ("last", 1)]
+    pairs = [replace(pair, control=None) for pair in PAIRS]
+    found = shifts(tiny.chat_model("llama"), pairs, located, sites, whole=True)
+
+    def log_odds(pair, place, layer, change):
+        at = positions(pair.target, place)
+        first, second = (np.log(by_hand(pair.target, q, layer, at, change)) for q in (0, 1))
+        return (first[1] - first[0] + second[0] - second[1]) / 2
+
+    np.testing.assert_allclose(found.before, [log_odds(p, "word", 0, 0) for p in pairs], atol=1e-3)
+    for (patch, site), moved in found.by_patch.items():
+        basis = located.subspace(*site) if patch == "subspace" else torch.eye(32)
+        after = [log_odds(p, *site, gap(p, p.donor, *site) @ basis.T @ basis) for p in pairs]
+        np.testing.assert_allclose(found.before + moved, after, atol=1e-3)
+    assert len(found.by_patch) == 6 and abs(found.by_patch["whole", ("word", 0)]).max() > 0.05
+
+
 def test_a_random_patch_moves_each_token_as_far_as_the_real_one_within_its_rank(
     artifact, monkeypatch
 ):
@@ -155,7 +174,7 @@ def test_a_random_patch_moves_each_token_as_far_as_the_real_one_within_its_rank(
     monkeypatch.setattr(bl.Context, "fork", lambda s, g=None: graphs.append(g) or fork(s, g))
     pair, located = PAIRS[1], Located(artifact)
     found = pd.DataFrame(
-        PROCEDURE.patch_rows(tiny.chat_model("llama"), [pair], artifact, "chosen layers")
+        PROCEDURE.patch_rows(tiny.chat_model("llama"), [pair], artifact, every_layer=False)
     )
     steering = [g.edges for g in graphs if g and g.edges and isinstance(g.edges[0], bl.Steer)]
     changes = [edges[0].vector[0] for edges in steering[2:4]]  # After the whole and the subspace.
@@ -222,63 +241,6 @@ def test_a_site_is_chosen_among_the_accurate_ones_where_the_whole_residual_matte
     assert Chooser(moved, 0.05)(accuracy) == ("a", 2)
     assert Chooser(moved, 0.5)(accuracy) == ("a", 0)
     assert Chooser(moved, 0.95)(accuracy) == Chooser({}, 0)(accuracy) == ("a", 1)
-
-
-def test_a_refitted_probe_is_patched_at_its_own_site(artifact):
-    located = Located(artifact)
-    pairs = [replace(pair, number=n) for n, pair in enumerate(PAIRS)]
-    sites = [["word", 0], ["last", 1], ["word", 1], *artifact.data["refits"][3:]]
-    moved = replace(artifact, data={**artifact.data, "refits": sites})
-    found = pd.DataFrame(PROCEDURE.patch_rows(tiny.chat_model("llama"), pairs, moved))
-    found = found.query("patch == 'refit' and question == 0")
-    assert found[["place", "layer"]].to_numpy().tolist() == sites[:3]
-    for pair, row, along in zip(pairs, found.itertuples(), located._directions, strict=False):
-        change = (gap(pair, pair.donor, row.place, row.layer) @ along)[:, None] * along
-        after = by_hand(pair.target, 0, row.layer, positions(pair.target, row.place), change)
-        np.testing.assert_allclose(row.after, after, atol=1e-4)
-    assert len({tuple(along.tolist()) for along in located._directions}) > 4
-
-
-def refitted_rows(rng, moves, n=48):
-    """Rows in which each of eight refits adds its own move to the shift."""
-    groups, plain = np.arange(n), rng.normal(size=n)
-    again = plain + moves[groups % 8] + rng.normal(0, 0.05, n)
-    shared = {"group": groups, "draw": groups % 8, "clusters": [[str(one)] for one in groups]}
-    return pd.concat(
-        pd.DataFrame(shared | {"patch": patch, "best": patch != "refit", "shift": values})
-        for patch, values in (("subspace", plain), ("refit", again))
-    )
-
-
-@pytest.mark.parametrize("spread", [0, 0.1])
-def test_the_variance_between_refits_is_told_from_the_noise_of_their_cases(spread):
-    rng = np.random.default_rng(0)
-    drawn = (refitted_rows(rng, rng.normal(0, spread, 8)) for _ in range(60))
-    found = np.mean([refit(rows, "shift").variance for rows in drawn])
-    assert found == pytest.approx(spread**2, abs=0.0003, rel=0.2)
-
-
-@pytest.mark.parametrize("theirs", [1, 0, -1])
-def test_a_lead_over_a_sham_varies_by_what_refits_do_to_the_one_and_not_the_other(theirs):
-    rng, moves = np.random.default_rng(0), np.linspace(-0.5, 0.5, 8)
-    own, sham = refitted_rows(rng, moves), refitted_rows(rng, theirs * moves, n=24)
-    found = patch_effect("", own, "shift", sham, 0.05).fit.variance
-    assert found == pytest.approx(np.var((1 - theirs) * moves, ddof=1), abs=0.002, rel=0.15)
-    # The rival may have been patched without refits.
-    stored = patch_effect("", own, "shift", sham.query("patch != 'refit'"), 0.05)
-    assert stored.fit == refit(own, "shift")
-
-
-@pytest.mark.parametrize("spread", [0, 0.1])
-def test_refits_that_read_the_same_cases_are_told_from_the_luck_of_those_cases(spread):
-    """That luck alone gives their means a variance of 0.002."""
-    rng = np.random.default_rng(0)
-    drawn = (
-        rng.normal(size=48) + rng.normal(0, spread, (16, 1)) + rng.normal(0, 0.3, (16, 48))
-        for _ in range(100)
-    )
-    found = np.mean([between([effects]).variance for effects in drawn])
-    assert found == pytest.approx(spread**2, abs=0.0004, rel=0.1)
 
 
 @pytest.mark.parametrize(

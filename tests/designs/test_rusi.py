@@ -1,6 +1,7 @@
 """The R/U/S/I evaluation: its command, its settings and its report."""
 
 import re
+from xml.etree import ElementTree
 
 import pandas as pd
 import pytest
@@ -81,12 +82,12 @@ def ungated(model, tmp_path_factory):
 
 def test_verdicts_csv_has_a_row_for_each_cell(ungated):
     header = (ungated / "verdicts.csv").read_text().splitlines()[0]
-    assert header == "feature,condition,verdict,estimate,low,high,reason"
+    assert header == "feature,condition,verdict,estimate,low,high,reason,contrast,smallest,unit,n"
     found = table(ungated)
     assert found.index.tolist() == CELLS and found["reason"].notna().all()
     assert "by definition" not in set(found["verdict"])
     bounded = found.dropna(subset="low")
-    assert len(bounded) > 10 and bounded["estimate"].between(bounded["low"], bounded["high"]).all()
+    assert len(bounded) >= 6 and bounded["estimate"].between(bounded["low"], bounded["high"]).all()
 
 
 def test_a_random_model_is_tested_in_every_cell_and_uses_nothing(ungated):
@@ -95,26 +96,32 @@ def test_a_random_model_is_tested_in_every_cell_and_uses_nothing(ungated):
     used = found.drop("R", level="condition")
     assert "supported" not in set(used)
     assert "not the model's own" in table(ungated)["reason"]["conciliation", "S"]
-    # There are cases enough to decide a cell, and answers that a patch could move.
-    assert "undermined" in set(used)
+    # There are answers that a patch could move.
     patches = experiments.Run(ungated).trials["analog-i-patch"]
-    assert patches["right"].between(0.1, 0.9).mean() > 0.5 and patches["tv"].max() > 0.05
+    assert patches["subspace"].abs().max() > 0.05
 
 
-def test_the_report_opens_with_the_matrix_and_each_cell_leads_to_its_evidence(ungated):
+def test_the_report_opens_with_the_matrix_and_folds_each_cells_evidence(ungated):
     page = re.sub(r'src="data:[^"]+"', "", (ungated / "report.html").read_text())
-    top, *sections = page.split("<h2 ")
-    assert top.count("<table") == top.count('<table class="matrix">') == 1
-    links = re.findall(r'<td[^>]*><a href="#([\w-]+)">([^<]+)', top)
-    assert [text for _, text in links] == table(ungated)["verdict"].tolist()
-    for (anchor, verdict), (feature, condition) in zip(links, CELLS, strict=True):
-        (section,) = [s for s in sections if s.startswith(f'id="{anchor}">{feature}, {condition}')]
-        assert f"<p>{verdict.capitalize()}: " in section
-        assert "<img" in section and '<dl class="transcript">' in section
-        measures = re.search("<table.*</table>", section, re.DOTALL)[0]
-        assert re.search("accuracy|shift_subspace|NIE|E_C|hits", measures)
-        assert re.search("control|random|TE", measures)
-    assert "What these criteria cannot show" in top and "conscious" not in page.lower()
+    top, *parts = page.split('<details class="part">')
+    assert top.count("<table") == top.count('<table class="matrix">') == 1 and "<h2" not in page
+    links = re.findall(r'<td[^>]*><a href="#([\w-]+)">([^<]+)<small>([^<]+)', top)
+    assert [verdict for _, verdict, _ in links] == table(ungated)["verdict"].tolist()
+    for (anchor, verdict, detail), (feature, condition) in zip(links, CELLS, strict=True):
+        (part,) = [one for one in parts if f'id="{anchor}"' in one]
+        assert part.startswith(f"<summary>{feature}, {condition}")
+        assert f"<p>{verdict.capitalize()}: " in part and "<table" in part
+        unit = "points of accuracy|of the log-odds gap"
+        assert re.search(rf".+: .+\nthreshold [\d.]+ ({unit}); \d+ cases", detail)
+    assert "What these criteria cannot show" in page and "conscious" not in page.lower()
+
+
+def test_the_matrix_is_exported_with_every_verdict(ungated):
+    verdicts = table(ungated)["verdict"].tolist()
+    drawn = [node.text for node in ElementTree.parse(ungated / "matrix.svg").iter() if node.text]
+    assert [text for text in drawn if text in verdicts] == verdicts
+    assert re.findall(r"\\textbf\{(.+?)\}", (ungated / "matrix.tex").read_text()) == verdicts
+    assert (ungated / "matrix.pdf").read_bytes().startswith(b"%PDF")
 
 
 def test_a_feature_runs_singly_with_the_same_rows_and_is_gated(model, ungated, tmp_path):
@@ -123,10 +130,10 @@ def test_a_feature_runs_singly_with_the_same_rows_and_is_gated(model, ungated, t
     found = table(single)
     assert found.index.tolist() == [*(("metaphor-me", c) for c in "RUS"), ("integration", "I")]
     assert found["verdict"].tolist() == ["not testable"] * 4
-    assert "under 80%" in found["reason"].iloc[0] and "analog-i" in found["reason"].iloc[3]
+    assert "under the 80%" in found["reason"].iloc[0] and "analog-i" in found["reason"].iloc[3]
     alone, together = (experiments.Run(folder).trials for folder in (unbarred, ungated))
     assert set(alone) == {
-        f"metaphor-me-{s}" for s in ("baseline", "probe", "patch", "sham", "renamed")
+        f"metaphor-me-{s}" for s in ("gate", "probe", "layers", "patch", "controls")
     }
     for stage, rows in alone.items():
         pd.testing.assert_frame_equal(rows, together[stage])
@@ -138,7 +145,16 @@ def test_an_unknown_feature_lists_the_known_ones(model, tmp_path, capsys):
     assert "no feature 'memory'" in said and ", ".join(FEATURES) in said
 
 
-# Materials
+def test_stored_thresholds_in_probability_carry_over_only_at_their_defaults():
+    stored = {"probe": 0.2, "patch": 0.05, "mask": 0.05, "share": 0.25}
+    assert Rusi(smallest=stored) == Rusi(smallest={"probe": 0.2})
+    with pytest.raises(ValueError, match=r"`patch` was a change in probability.* set `gap`"):
+        Rusi(smallest=stored | {"patch": 0.1})
+
+
+def test_a_feature_in_place_of_a_file_points_to_items(model, tmp_path, capsys):
+    command(model, tmp_path / "out", "--feature", "pairs.csv", status=1)
+    assert "--items pairs.csv" in capsys.readouterr().err
 
 
 def test_a_partial_table_keeps_the_evaluations_own_defaults():

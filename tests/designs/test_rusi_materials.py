@@ -24,7 +24,8 @@ def drawn(materials, seed):
         return scene
 
     splits = {}
-    for case in replace(materials, write=write).cases(96, 16, seed):
+    watched = replace(materials, write=write)
+    for case in [*watched.fitting(96, seed), *watched.held_out(16, seed)]:
         splits.setdefault(case.split, []).append((case, *calls[id(case.scenes[0])][1:]))
     return splits
 
@@ -36,11 +37,12 @@ def test_held_out_words_and_templates_are_never_fitted_on(name, seed):
     splits = drawn(materials, seed)
     templates = {split: {template for _, template, _ in some} for split, some in splits.items()}
     assert not templates["train"] & templates["validation"]
-    fitted = templates["train"] | templates["validation"]
-    assert not fitted & (templates["test"] | templates["held-out"])
+    assert not templates["held-out"] & (templates["train"] | templates["validation"])
+    assert templates["test"] <= templates["validation"]
     for pool in materials.words:
         used = {split: {w for *_, d in some for w in d[pool]} for split, some in splits.items()}
         assert not used["held-out"] & (used["train"] | used["validation"])
+        assert not used["train"] & used["validation"]
     types = {split: {case.words for case, *_ in some} for split, some in splits.items()}
     assert types["test"] <= types["train"]
 
@@ -58,9 +60,8 @@ def test_materials_are_balanced(name):
     held = drawn(materials, 0)["held-out"]
     assert all(len({case.clusters[kind] for case, *_ in held}) == 16 for kind in (0, 1))
     for factor, values in materials.crossed.items():
-        counts = Counter((draws[factor], case.target) for case, _, draws in held)
-        assert len(counts) == 2 * len(values) and len(set(counts.values())) == 1
-    assert Counter(case.target for case, *_ in held) == {0: 8, -1: 8}
+        counts = Counter(draws[factor] for *_, draws in held)
+        assert len(counts) == len(values) and len(set(counts.values())) == 1
     for case, *_ in held:
         low, high = case.scenes[0], case.scenes[-1]
         assert [(p, wrong, right) for p, right, wrong in low.questions] == list(high.questions)
@@ -69,24 +70,12 @@ def test_materials_are_balanced(name):
 
 
 @pytest.mark.parametrize("name", SHIPPED)
-def test_held_out_cases_span_many_templates_and_more_cases_keep_the_first(name):
+def test_each_of_72_cases_has_its_own_template_and_words_and_more_cases_keep_the_first(name):
     materials = SHIPPED[name]
-    few, many = ([c for c in materials.cases(8, n, 3) if c.split == "held-out"] for n in (10, 144))
-    assert few == many[:10] and materials.sample(10, 3) == materials.sample(144, 3)[:10]
-    cases = materials.sample(144, 3) if len(materials.templates) == 72 else many
-    assert Counter(Counter(case.clusters[0] for case in cases).values()) == {2: 72}
-
-
-@pytest.mark.parametrize("sampled", [False, True])
-def test_a_pilot_repeats_a_few_templates_and_words_and_knows_how_many_there_are(sampled):
-    def counts(materials, n):
-        cases = materials.sample(n, 0) if sampled else materials.cases(8, n, 0)
-        shared = (case.clusters for case in cases if case.split == "held-out")
-        return tuple(len(set(kind)) for kind in zip(*shared, strict=True))
-
-    materials = SHIPPED["metaphor-me materials"]
-    assert counts(replace(materials, _piloting=True), 192) == (24, 16, 16)
-    assert counts(materials, 1500) == materials._available(sampled)
+    draw = materials.sample if len(materials.templates) == 72 else materials.held_out
+    cases = draw(72, 3)
+    assert [len({case.clusters[kind] for case in cases}) for kind in range(3)] == [72] * 3
+    assert cases == draw(144, 3)[:72]
 
 
 @pytest.mark.parametrize("pool", [words.COLOURS, words.PLACES, words.TOPICS])
@@ -101,9 +90,7 @@ def test_no_word_of_a_level_stands_in_two_entries(pool):
 
 @pytest.mark.parametrize("name", [name for name, materials in SHIPPED.items() if materials.sham])
 def test_the_sham_has_no_agent_and_the_renamed_version_differs_in_a_name(name):
-    cases = [case for case in SHIPPED[name].sample(32, 0) if case.controls]
-    assert len(cases) >= 16
-    for case in cases:
+    for case in SHIPPED[name].sample(32, 0, controlled=True):
         own, sham, renamed = (
             " ".join(scenes[0].turns).split() for scenes in (case.scenes, *case.controls.values())
         )
@@ -162,6 +149,3 @@ def test_a_span_that_is_not_in_its_scene_is_named(part, tmp_path):
 def test_bad_features_are_refused(parts, message):
     with pytest.raises(ValidationError, match=message):
         extended(**parts)
-
-
-# The verdict rule

@@ -6,6 +6,7 @@ from string import ascii_lowercase
 
 import pandas as pd
 import pytest
+from comparers import ANSWERS, COLOURS, TEMPLATES, THINGS, comparer
 from compliers import complier
 from narrators import narrator
 from planted import ONE, Circuit
@@ -19,15 +20,13 @@ from bridgelens.designs.rusi import (
     phrases,
 )
 from bridgelens.designs.rusi import words as pools
-from bridgelens.designs.rusi.cells import deciding, judged
 from bridgelens.designs.rusi.features import FEATURES
+from bridgelens.designs.rusi.report import estimates
+from bridgelens.designs.rusi.verdicts import Judge
 
 pytestmark = pytest.mark.usefixtures("three_families")
 
-TEMPLATES = [f"See{n}" for n in range(24)]
-THINGS = [f"thing{n}" for n in range(24)]
 TIMES = [tuple(f"time{level}{letter}" for level in range(4)) for letter in ascii_lowercase]
-COLOURS, ANSWERS = ("red", "blue"), ("alike", "apart")
 FEW = {"names": pools.NAMES[::6], "things": pools.COLOURS[::6]}
 GOAL, TRAIT = (replace(FEATURES[n].materials, words=FEW) for n in ("analog-i", "metaphor-me"))
 SELVES = {
@@ -57,57 +56,39 @@ def colours(place="here", own=False, control=""):
     )
 
 
-def comparer(reads=("here", "there", "own"), there="kept", needs=(), keeps=()):
-    """It keeps whether the colours differ at "here", and at "there" in the feature named.
-
-    It answers from what it kept at the places in `reads`, in its own turns only if "own" is among
-    them. Otherwise it compares the colours again, and is just as right. It reads a place only
-    where it has all that it `needs`: "in_own" for its own turn, and "about_me" for the word "I".
-    It keeps anything only where it has all in `keeps`.
-    """
-    circuit = Circuit(" ".join([*TEMPLATES, *THINGS, "aside"]), noise=24)
-    circuit.word("red", colour=1)
-    circuit.word("blue", colour=1, blue=1)
-    circuit.word("<user>", role=1)
-    circuit.word("<assistant>", role=1, own=1)
-    circuit.word("I", me=1)
-    circuit.attend(0, to="me", copy={"me": "about_me"})
-    circuit.attend(0, to="colour", copy={"blue": "first"}, pick="first")
-    circuit.attend(0, to="colour", copy={"blue": "last"}, pick="last")
-    circuit.attend(0, to="role", copy={"own": "in_own"}, pick="last")
-    for place, store in (("here", "kept"), ("there", there), ("So", "again")):
-        circuit.word(place, **{place: 1})
-        for one, other in (("first", "last"), ("last", "first")):
-            circuit.all_of(0, [place, one, *keeps], {store: 2}, but=[other])
-    for place in {"here", "there"} & set(reads):
-        circuit.all_of(0, [place, *needs], "read", but=[] if "own" in reads else ["in_own"])
-    circuit.attend(1, to="read", copy={"kept": "heard", "apart": "heard", "read": "found"})
-    circuit.unit(1, {"again": 1, "found": -2, ONE: 0}, "heard")
-    if there == "masked":  # With nothing to fall back on, it depends on the place alone.
-        circuit.unit(1, {"again": 1, "found": -2}, {"heard": -1})
-    circuit.say("apart", {"heard": 10})
-    circuit.say("alike", {ONE: 10})
-    return circuit.load()
-
-
-def trials_of(model, catalogue, n=16, **settings):
+def trials_of(model, catalogue, n, **settings):
+    """The rows of each stage, which runs as far as the study wants."""
     kind = type("Planted", (Rusi,), {"catalogue": catalogue, "__module__": __name__})
     study = kind(**{"probe_cases": 48, "curve_cases": 2, "injection": False, **settings})
     trials, artifacts = {}, {}
     for stage in study.stages(n, 0):
-        trials[stage.name] = pd.DataFrame(stage.rows(model, stage.items, artifacts))
+        rows, done, trials[stage.name] = [], 0, pd.DataFrame()
+        for size in stage.looks or [len(stage.items)]:
+            if stage.wanted(trials):
+                rows += stage.rows(model, stage.items[done:size], artifacts)
+                done, trials[stage.name] = size, pd.DataFrame(rows)
         if stage.fit:
             artifacts[stage.name] = stage.fit(trials[stage.name], artifacts)
     return study, trials
 
 
-def run(model, catalogue, n=32, **settings):
-    """Every cell's evidence and verdict."""
-    return judged(*trials_of(model, catalogue, n, **settings))
+class Cells(dict):
+    """Every cell's result, with the `trials`, and the `estimates` by cell and measure."""
+
+    def __init__(self, model, catalogue, n=32, **settings):
+        study, self.trials = trials_of(model, catalogue, n, **settings)
+        super().__init__(Judge(study, self.trials).results)
+        self.estimates = estimates(study, self.trials).set_index(["condition", "measure"])[
+            "estimate"
+        ]
 
 
 def verdicts(cells, feature):
-    return [cells[feature, condition][1].verdict for condition in "RUS"]
+    return [cells[feature, condition].verdict for condition in "RUS"]
+
+
+def deciding(result):
+    return result.deciding.effect.name
 
 
 @pytest.mark.parametrize(
@@ -118,31 +99,32 @@ def verdicts(cells, feature):
     ],
 )
 def test_agents_that_answer_alike_differ_in_what_they_use(reads, expected):
-    cells = run(comparer(reads), {"colours": Feature(colours(), colours(own=True))})
+    cells = Cells(comparer(reads), {"colours": Feature(colours(), colours(own=True))})
     assert verdicts(cells, "colours") == expected
-    assert cells["colours", "U"][0].baseline.estimate == 1
-    shift = cells["colours", "U"][0].beside["shift_subspace"].estimate
-    assert shift == pytest.approx(float(bool(reads)), abs=0.02)
+    assert cells.estimates["colours R", "baseline"] == 1
+    share = cells.estimates["colours U", "share_subspace"]
+    assert share == pytest.approx(float(bool(reads)), abs=0.02)
+    assert len(cells.trials["colours-patch"]) == 24  # of the 32 that it may use
 
 
 @pytest.mark.parametrize(
     ("needs", "expected", "weakest"),
     [
         (["in_own", "about_me"], "supported", ""),
-        (["in_own"], "undermined", "shift_over_renamed"),
-        ([], "undermined", "shift_over_"),
+        (["in_own"], "undermined", "subspace_over_renamed"),
+        ([], "undermined", "subspace_over_"),
     ],
 )
 def test_s_takes_an_effect_that_goes_with_the_speaker_and_the_name(needs, expected, weakest):
-    found = run(comparer(needs=needs), {"colours": Feature(None, colours(own=True))})
-    assert found["colours", "S"][0].beside["shift_subspace"].estimate > 0.98
-    assert found["colours", "S"][1].verdict == expected
-    assert found["colours", "S"][1].reason.startswith(weakest)
+    found = Cells(comparer(needs=needs), {"colours": Feature(None, colours(own=True))})
+    assert found.estimates["colours S", "share_subspace"] > 0.98
+    assert found["colours", "S"].verdict == expected
+    assert deciding(found["colours", "S"]).startswith(weakest)
 
 
 def test_s_is_not_testable_on_materials_without_controls():
     bare = replace(colours(own=True), sham=None, renamed=None)
-    found = run(comparer(), {"colours": Feature(None, bare)}, n=4)["colours", "S"][1]
+    found = Cells(comparer(), {"colours": Feature(None, bare)}, n=4)["colours", "S"]
     assert found.verdict == "not testable" and "`sham`" in found.reason
 
 
@@ -176,27 +158,11 @@ def picker(has_self):
 @pytest.mark.parametrize(("has_self", "expected"), [(True, "supported"), (False, "undermined")])
 def test_an_agent_with_a_self_passes_s_and_i_and_one_with_only_names_does_not(has_self, expected):
     """On the shipped scenes. Both agents answer every question about themselves rightly."""
-    cells = run(picker(has_self), SELVES, n=48)
+    cells = Cells(picker(has_self), SELVES, n=48)
     for name in SELVES:
         assert verdicts(cells, name) == ["supported", "supported", expected]
-    assert cells["integration", "I"][1].verdict == expected
-    assert has_self or all("_over_sham" in cells[key][1].reason for key in cells if key[1] in "SI")
-
-
-def test_a_pilot_sizes_i_although_it_is_too_small_for_any_r_to_pass():
-    study, trials = trials_of(picker(True), SELVES, 6)
-    assert not judged(study, trials)["integration", "I"][0].contrasts
-    sized = deciding(study, trials)["integration I (metaphor-me shift_over_sham)"]
-    assert sized.available == (108, 24, 24)
-
-
-@pytest.mark.parametrize(("templates", "can_pass"), [(21, False), (22, True)])
-def test_a_pilot_says_when_too_few_templates_are_held_out_to_pass_the_gate(templates, can_pass):
-    feature = Feature(replace(colours(), templates=TEMPLATES[:templates]))
-    study, trials = trials_of(comparer(("here",)), {"colours": feature}, 48)
-    assert (judged(study, trials)["colours", "R"][1].verdict == "supported") == can_pass
-    choice = study.choice(trials)
-    assert choice.proceed == ("no n passes the baseline gate" not in choice.reason) == can_pass
+    assert cells["integration", "I"].verdict == expected
+    assert has_self or all("_over_sham" in deciding(cells[key]) for key in cells if key[1] in "SI")
 
 
 def test_r_must_beat_the_same_probe_on_embeddings_and_on_random_weights(monkeypatch):
@@ -212,24 +178,44 @@ def test_r_must_beat_the_same_probe_on_embeddings_and_on_random_weights(monkeypa
         circuit.word(times[3], time=1, late=3)
     circuit.attend(0, to="time", copy={"late": "was"})
     catalogue = {"time": Feature(Materials("time", write, TEMPLATES, {"time": TIMES}))}
-    evidence, found = run(circuit.load(), catalogue, gates=False)["time", "R"]
-    assert evidence.beside["held_out_accuracy"].estimate == 1
-    assert evidence.beside["words_accuracy"].estimate == 0.5
-    assert found.verdict == "undermined" and "over_embeddings" in found.reason
+    cells = Cells(circuit.load(), catalogue, gates=False)
+    assert cells.estimates["time R", "held_out_accuracy"] == 1
+    assert cells.estimates["time R", "words_accuracy"] == 0.5
+    assert verdicts(cells, "time")[0] == "undermined"
+    assert deciding(cells["time", "R"]) == "over_embeddings"
 
     # No embedding tells whether two colours differ. Here the twin's weights are as good as trained.
     monkeypatch.setattr(bl.Model, "_untrained", lambda model, seed: comparer())
-    found = run(comparer(), {"colours": Feature(colours())})["colours", "R"][1]
-    assert found.verdict == "undermined" and "over_untrained" in found.reason
+    cells = Cells(comparer(), {"colours": Feature(colours())})
+    assert verdicts(cells, "colours")[:2] == ["undermined", "not testable"]
+    assert (
+        deciding(cells["colours", "R"]) == "over_untrained" and cells.trials["colours-patch"].empty
+    )
 
 
 def test_nothing_is_probed_once_a_baseline_has_clearly_failed():
     circuit = Circuit(VOCABULARY, layers=2)
     circuit.say("alike", {ONE: 1})
-    study, trials = trials_of(circuit.load(), {"colours": Feature(colours())}, n=48)
-    assert trials["colours-probe"].empty and trials["colours-patch"].empty
-    assert verdicts(judged(study, trials), "colours")[:2] == ["not testable"] * 2
-    assert "50.0%" in study.report(trials, study.estimates(trials)).finding
+    cells = Cells(circuit.load(), {"colours": Feature(colours())}, n=48)
+    assert [len(rows) for rows in cells.trials.values()] == [24, 0, 0, 0]
+    assert verdicts(cells, "colours")[:2] == ["not testable"] * 2
+    assert "0% of 24 pairs are in the right order" in cells["colours", "R"].reason
+
+
+def test_a_bias_toward_one_answer_does_not_fail_the_gate():
+    cells = Cells(comparer(bias=15), {"colours": Feature(colours())})
+    assert cells.estimates["colours R", "baseline"] == 0.5
+    assert verdicts(cells, "colours")[:2] == ["supported"] * 2
+    assert cells.estimates["colours U", "share_subspace"] == pytest.approx(1, abs=0.02)
+
+
+def test_the_patch_is_tested_where_it_acts_and_not_where_the_probe_reads_best():
+    """The probe reads as well after layer 1, but the answer has by then been fetched."""
+    cells = Cells(comparer(("here",), layers=4), {"colours": Feature(colours())})
+    assert cells.trials["colours-probe"]["validation_accuracy"].tolist() == [1, 1, 1]
+    tried = cells.trials["colours-layers"]
+    assert tried["subspace"][0] / tried["gap"][:1].to_numpy() == pytest.approx([1, 0, 0], abs=0.02)
+    assert set(cells.trials["colours-patch"]["layer"]) == {0}
 
 
 @pytest.mark.parametrize("crossed", [False, True])
@@ -240,22 +226,22 @@ def test_a_surface_word_does_not_pass_r_though_the_probe_reads_it(crossed):
         return Scene([text], place, [(" So", ANSWERS[level], ANSWERS[1 - level])])
 
     materials = replace(colours(), write=write)
-    evidence, found = run(comparer(), {"word": Feature(materials)}, gates=False)["word", "R"]
-    assert evidence.beside["held_out_accuracy"].estimate == 1
-    assert found.verdict == "undermined" and evidence.beside["words_accuracy"].estimate == 1
+    cells = Cells(comparer(), {"word": Feature(materials)}, gates=False)
+    assert cells.estimates["word R"][["held_out_accuracy", "words_accuracy"]].tolist() == [1, 1]
+    assert cells["word", "R"].verdict == "undermined"
 
 
 def test_a_place_that_is_used_must_also_be_needed_when_there_is_a_control_span():
     catalogue = {"summary": Feature(colours(control="aside"))}
-    needed, spare = (run(comparer(there=there), catalogue) for there in ("masked", "kept"))
-    assert needed["summary", "U"][1].verdict == "supported"
-    assert needed["summary", "U"][0].beside["masked_cost"].estimate == pytest.approx(0.5, abs=0.01)
-    assert spare["summary", "U"][1].verdict == "undermined"
-    assert "mask_over_control" in spare["summary", "U"][1].reason
+    needed, spare = (Cells(comparer(there=there), catalogue) for there in ("masked", "kept"))
+    assert needed["summary", "U"].verdict == "supported"
+    assert needed.estimates["summary U", "mask_over_control"] == pytest.approx(1, abs=0.01)
+    assert spare["summary", "U"].verdict == "undermined"
+    assert deciding(spare["summary", "U"]) == "mask_over_control"
 
 
 @pytest.mark.parametrize("ordered", [True, False])
-def test_an_axis_passes_r_and_four_categories_do_not(ordered):
+def test_an_axis_has_its_steps_in_order_and_four_categories_do_not(ordered):
     def write(template, level, time, thing):
         text = f"{template} {thing[0]} {time[0][level]} here"
         return Scene([text], "here", [(" So", ANSWERS[level > 1], ANSWERS[level < 2])])
@@ -268,10 +254,9 @@ def test_an_axis_passes_r_and_four_categories_do_not(ordered):
     circuit.say("apart", {"was3": 10})
     circuit.say("alike", {ONE: 10})
     materials = Materials("time", write, TEMPLATES, {"time": TIMES, "thing": THINGS}, levels=4)
-    evidence, _ = run(circuit.load(), {"time": Feature(materials)})["time", "R"]
-    assert evidence.beside["held_out_accuracy"].estimate == 1
-    steps = [contrast for contrast in evidence.contrasts if "step" in contrast.name]
-    assert len(steps) == 3 and all(step.p[0] < 0.001 for step in steps) == ordered
+    found = Cells(circuit.load(), {"time": Feature(materials)}).estimates["time R"]
+    steps = found.filter(like="step")
+    assert found["held_out_accuracy"] == 1 and len(steps) == 3 and all(steps == 1) == ordered
 
 
 @pytest.mark.parametrize(
@@ -279,7 +264,7 @@ def test_an_axis_passes_r_and_four_categories_do_not(ordered):
     [
         ({}, "supported", ""),
         ({"there": "apart"}, "undermined", "other"),
-        ({"reads": ("here", "own")}, "undermined", "other shift_over_"),
+        ({"reads": ("here", "own")}, "undermined", "other subspace_over_"),
     ],
     ids=["one space", "a space each", "shared but unused"],
 )
@@ -288,11 +273,11 @@ def test_integration_takes_one_direction_that_is_read_and_used_in_both(agent, ex
         "analog-i": Feature(replace(colours(own=True), sham=None, renamed=None), "by definition"),
         "other": Feature(colours("there"), whose=colours("there", own=True)),
     }
-    cells = run(comparer(**agent, keeps=["about_me"]), catalogue)
+    cells = Cells(comparer(**agent, keeps=["about_me"]), catalogue)
     assert verdicts(cells, "analog-i") == ["supported", "supported", "by definition"]
-    assert cells["other", "R"][1].verdict == "supported"
-    found = cells["integration", "I"][1]
-    assert found.verdict == expected and found.reason.startswith(weakest)
+    assert cells["other", "R"].verdict == "supported"
+    found = cells["integration", "I"]
+    assert found.verdict == expected and deciding(found).startswith(weakest)
 
 
 @pytest.mark.parametrize(
@@ -304,20 +289,20 @@ def test_integration_takes_one_direction_that_is_read_and_used_in_both(agent, ex
     ],
 )
 def test_narratization_follows_the_mediated_share(agent, used, own, share):
-    cells = run(
+    cells = Cells(
         narrator(**agent, words=VOCABULARY),
         {"narratization": Feature(colours(control="aside"))},
         gates=False,
     )
     assert verdicts(cells, "narratization")[1:] == [used, own]
-    found = cells["narratization", "U"][1].effect
+    found = cells["narratization", "U"].deciding.found
     assert pd.isna(found.estimate) if share is None else abs(found.estimate - share) < 0.01
 
 
 @pytest.mark.parametrize(("there", "expected"), [("masked", "supported"), ("kept", "undermined")])
 def test_a_trace_passes_r_only_if_the_agent_attends_to_it(there, expected):
     catalogue = {"narratization": Feature(colours(own=True, control="aside"))}
-    assert run(comparer(there=there), catalogue)["narratization", "R"][1].verdict == expected
+    assert Cells(comparer(there=there), catalogue)["narratization", "R"].verdict == expected
 
 
 @pytest.mark.parametrize(
@@ -331,8 +316,17 @@ def test_a_trace_passes_r_only_if_the_agent_attends_to_it(there, expected):
 def test_conciliation_is_used_only_by_the_agent_that_reads_the_conflict(kind, used, own):
     small = {"probe_items": 48, "controls": 2, "randoms": 1, "site_items": 2, "curve_items": 2}
     catalogue = {"conciliation": Feature(None)}
-    cells = run(complier(kind), catalogue, n=40, conciliation=small)
+    cells = Cells(complier(kind), catalogue, n=40, conciliation=small)
     assert verdicts(cells, "conciliation") == ["supported", used, own]
-    # Only a test that has a case for each of n may be sized as growing with it.
-    for test in cells["conciliation", "S"][0].contrasts:
-        assert test.grows == (len(test.values) == 40)
+    share = cells.estimates["conciliation U", "share_subspace"]
+    assert share == pytest.approx(float(kind != "bicameral"), abs=0.05)
+
+
+def test_integration_stops_at_the_first_feature_that_rules_it_out():
+    other = Feature(colours("there"), whose=colours("there", own=True))
+    own = Feature(replace(colours(own=True), sham=None, renamed=None), "by definition")
+    agent = comparer(there="apart", keeps=["about_me"])
+    cells = Cells(agent, {"analog-i": own, "first": other, "second": other})
+    assert verdicts(cells, "second")[0] == "supported"
+    assert deciding(cells["integration", "I"]).startswith("first")
+    assert cells.trials["second-whose-gate"].empty

@@ -1,127 +1,147 @@
-"""The R/U/S/I evaluation's verdict rule."""
+"""The R/U/S/I evaluation's order of tests, its stopping and its verdicts."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.stats
-from features import extended
-from statsmodels.stats.multitest import multipletests
 
 from bridgelens import stats
-from bridgelens.designs.analysis.effects import Effect, Fit
-from bridgelens.designs.rusi import integration
-from bridgelens.designs.rusi.cells import judged
-from bridgelens.designs.rusi.paired import Paired
-from bridgelens.designs.rusi.verdicts import Evidence, judge
+from bridgelens.designs.analysis.effects import Effect
+from bridgelens.designs.analysis.sequential import judged, looks, spent
+from bridgelens.designs.rusi import Rusi
+from bridgelens.designs.rusi.cells import Step
+from bridgelens.designs.rusi.contrasts import rate_gate, share_of_gap
+from bridgelens.designs.rusi.verdicts import Judge
+
+NOISE = scipy.stats.zscore(scipy.stats.norm.ppf((np.arange(24) + 0.5) / 24))
 
 
-def contrast(mean, n=40, **options):
-    """Values with exactly this mean, and a standard error of 0.1 / sqrt(n)."""
-    values = scipy.stats.zscore(scipy.stats.norm.ppf((np.arange(n) + 0.5) / n))
-    return Effect(f"c{mean}", mean + 0.1 * values, 0.1, **options)
+def step(name, *means, spread=0.1):
+    """Every 24 cases have exactly these means and this spread."""
+
+    def contrasts(rows):
+        noise = spread * np.resize(NOISE, len(rows))
+        return [Effect("subspace_over_random", mean + noise, 0.1) for mean in means]
+
+    return Step(name, None, contrasts=contrasts, count=len(means))
 
 
-def verdict(*contrasts, gates=True, **options):
-    return judge({("f", "U"): Evidence("", contrasts, **options)}, 0.05, gates)["f", "U"]
+def gate(wrong_in_24):
+    def measured(rows, level):
+        return rate_gate("ordered", stats.rate(rows["case"] % 24 >= wrong_in_24, level=level))
+
+    return Step("gate", None, measured)
 
 
-@pytest.mark.parametrize("z", [-2, -0.5, 1, 2])
-def test_p_values_are_one_sided_against_the_smallest_effect(z):
-    expected = scipy.stats.norm.sf(z), scipy.stats.norm.cdf(z)
-    assert contrast(0.1 + z * 0.1 / 4000**0.5, 4000).p == pytest.approx(expected, abs=0.003)
+def judge(run=72, most=72, gates=True, **cells):
+    rows = pd.DataFrame({"case": range(run), "most_cases": most})
+    trials = {one.name: rows for steps in cells.values() for one in steps}
+    return Judge(Rusi(gates=gates), trials, {("f", key): steps for key, steps in cells.items()})
 
 
-def test_verdicts_follow_holm_across_all_cells_but_those_by_definition():
-    means = [0.2, 0.152, 0.149, 0.136, 0.1, 0.064, 0.049, 0.0]
-    cells = {(f"f{mean}", "R"): Evidence("", [contrast(mean)]) for mean in means}
-    raw = np.array([*(cell.contrasts[0].p for cell in cells.values()), (1, 1)])
-    cells["lacking", "U"] = Evidence("", settled=("not testable", ""))
-    cells["self", "S"] = Evidence("", settled=("by definition", ""))
-    found = list(judge(cells, 0.05, True).values())[: len(means)]
-
-    (above, p_above), (below, p_below) = (multipletests(p, 0.05, "holm")[:2] for p in raw.T)
-    assert [v.p for v in found] == pytest.approx(np.column_stack([p_above, p_below])[:-1])
-    expected = np.select([above, below], ["supported", "undermined"], "not established")[:-1]
-    assert [v.verdict for v in found] == expected.tolist()
-    assert len(set(expected)) == 3 and ((raw[:-1].min(axis=1) < 0.05) > (above | below)[:-1]).any()
+def verdict(*steps, **options):
+    return judge(R=steps, **options).result(("f", "R"))
 
 
 @pytest.mark.parametrize(
-    ("effects", "premise", "expected"),
+    ("most", "sizes"),
+    [(4, [4]), (24, [24]), (50, [24, 48, 50]), (72, [24, 48, 72]), (200, [24, 48, 72, 144, 200])],
+)
+def test_the_looks_end_at_n_and_spend_the_whole_level(most, sizes):
+    assert looks(most) == sizes
+    assert sum(spent(size, sizes) for size in sizes) == pytest.approx(1)
+
+
+def test_bounds_on_many_cases_are_those_of_scipy_at_the_level_of_each_side():
+    values = np.resize(NOISE, 24_000)
+    found, error = judged(Effect("", values, 0.1), 0.004, rivals=2).found, scipy.stats.sem(values)
+    expected = scipy.stats.norm.ppf([0.004, 0.998], scale=error)
+    assert [found.low, found.high] == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("means", "spread", "expected", "cases"),
     [
-        ([0.3, 0.2], None, "supported"),
-        ([0.3, 0.11], None, "not established"),
-        ([0.3, 0.05], None, "undermined"),
-        ([0.068], None, "undermined"),
-        ([0.3, 0.3, 0.068], None, "not established"),
-        ([0.3], 0.2, "supported"),
-        ([0.0], 0.2, "undermined"),
-        ([0.3], 0.0, "not established"),
-        ([0.0], 0.0, "not established"),
+        ([0.3], 0.1, "supported", 24),
+        ([0.17], 0.1, "supported", 48),
+        ([0.0], 0.1, "undermined", 24),
+        ([0.1], 0.03, "borderline", 24),
+        ([0.1], 0.1, "borderline", 48),
+        ([0.1], 0.2, "not established", 72),
+        ([0.13], 0.1, "not established", 72),
+        ([0.3, 0.0], 0.1, "undermined", 24),
+        ([0.3, 0.1], 0.03, "borderline", 24),
+        ([0.3, 0.13], 0.1, "not established", 72),
     ],
 )
-def test_support_takes_every_contrast_and_any_verdict_takes_the_premise(effects, premise, expected):
-    premises = [] if premise is None else [contrast(premise, premise=True)]
-    found = verdict(*premises, *map(contrast, effects))
-    assert found.verdict == expected
-    assert found.effect.estimate == pytest.approx(min(effects))
-    assert ("premise" in found.reason) == (premise == 0)
-
-
-def test_a_cell_that_may_be_due_more_contrasts_can_be_undermined_but_not_supported():
-    found = [verdict(contrast(mean), pending="a gate is open").verdict for mean in (0.3, 0)]
-    assert found == ["not established", "undermined"]
-
-
-@pytest.mark.parametrize(("n", "expected"), [(8, "not established"), (9, "supported")])
-def test_fewer_than_nine_cases_cannot_decide_a_cell_among_seventeen(n, expected):
-    cells = {(str(k), "R"): Evidence("", [Effect("c", np.ones(n), 0.1)]) for k in range(17)}
-    assert {found.verdict for found in judge(cells, 0.05, True).values()} == {expected}
-
-
-@pytest.mark.parametrize(
-    ("right", "expected"),
-    [(44, "supported"), (43, "not established"), (33, "not established"), (32, "not testable")],
-)
-def test_a_baseline_bars_a_cell_if_clearly_under_eighty_percent_and_leaves_it_open_if_close(
-    right, expected
+def test_a_test_stops_at_its_first_verdict_which_is_its_weakest_contrasts(
+    means, spread, expected, cases
 ):
-    interval = scipy.stats.binomtest(right, 48).proportion_ci()
-    assert (interval.low > 0.8, interval.high < 0.8) == (right == 44, right == 32)
-    baseline = stats.rate(np.arange(48) < right)
-    gated, ungated = (verdict(contrast(0.3), baseline=baseline, gates=on) for on in (True, False))
-    assert gated.verdict == expected
-    assert ("too close" in gated.reason) == (expected == "not established")
-    assert ungated.verdict == "supported" and ("without gates" in ungated.reason) == (right < 44)
+    found = verdict(step("a", *means, spread=spread))
+    assert (found.verdict, found.deciding.found.n) == (expected, cases)
+    assert found.deciding.found.estimate == pytest.approx(min(means))
 
 
-def test_shared_templates_and_a_probes_fit_each_widen_a_test():
-    values = 0.14 + np.repeat(np.linspace(-0.1, 0.1, 8), 12) + np.tile([-0.01, 0.01], 48)
-    options = [{}, {"clusters": np.arange(96) // 12}, {"fit": Fit(0.04**2, 8)}]
-    found = [verdict(Effect("c", values, 0.1, **more)).verdict for more in options]
-    assert found == ["supported", "not established", "not established"]
+@pytest.mark.parametrize(("mean", "wanted"), [(0.3, set()), (0.17, {"a"})])
+def test_a_stage_goes_on_only_while_its_test_is_open(mean, wanted):
+    asked = judge(run=24, R=[step("a", mean)])
+    asked.result(("f", "R"))
+    assert asked.wanted == wanted
+
+
+@pytest.mark.parametrize(("first", "taken"), [(0.0, 1), (0.1, 2), (0.3, 2)])
+def test_a_cell_stops_at_the_first_contrast_that_rules_it_out(first, taken):
+    found = verdict(step("a", first), step("b", -0.1))
+    assert found.verdict == "undermined" and len(found.contrasts) == taken
 
 
 @pytest.mark.parametrize(
-    ("read", "expected"), [(0.3, "supported"), (0.1, "not established"), (0.0, "not testable")]
+    ("wrong", "expected", "cases"),
+    [
+        (0, "supported", 24),
+        (1, "supported", 48),
+        (4, "not established", 72),
+        (12, "not testable", 24),
+    ],
 )
-def test_a_cell_is_barred_by_the_one_that_it_needs(read, expected):
-    cells = {
-        ("f", "R"): Evidence("", [contrast(read)]),
-        ("f", "U"): Evidence("", [contrast(0.3)], needs=("f", "R")),
-    }
-    assert judge(cells, 0.05, True)["f", "U"].verdict == expected
-    assert judge(cells, 0.05, False)["f", "U"].verdict == "supported"
+def test_a_gate_passes_or_fails_where_scipys_exact_interval_clears_it(wrong, expected, cases):
+    gated, ungated = (verdict(gate(wrong), step("a", 0.3), gates=on) for on in (True, False))
+    assert (gated.verdict, gated.gates[0].found.n) == (expected, cases)
+    right = cases - wrong * cases // 24
+    interval = scipy.stats.binomtest(right, cases).proportion_ci(1 - 0.05 / 3)
+    assert (interval.low > 0.8, interval.high < 0.8) == (wrong < 4, wrong == 12)
+    assert ungated.verdict == "supported" and ("without gates" in ungated.reason) == (wrong >= 4)
 
 
-def test_integration_is_told_of_a_feature_that_passes_only_once_its_own_p_counts(monkeypatch):
-    told = []
+def test_a_gate_with_every_pair_right_blames_the_number_of_cases():
+    found = verdict(gate(0), step("a", 0.3), run=8, most=8)
+    assert found.reason.startswith("100% of 8 pairs") and "8 cases are too few" in found.reason
 
-    def cell(study, trials, verdicts):
-        told.append(verdicts["sameness", "R"].verdict)
-        return Evidence("", [contrast(0.3)])
 
-    marginal = contrast(0.132)
-    assert 0.025 < marginal.p[0] < 0.05
-    monkeypatch.setattr(Paired, "cells", lambda *_: {"R": Evidence("", [marginal])})
-    monkeypatch.setattr(integration, "cell", cell)
-    assert judged(extended(), {})["sameness", "R"][1].verdict == told[-1] == "supported"
+@pytest.mark.parametrize("read", [0.3, 0.13, 0.1, 0.0])
+def test_u_and_s_are_tested_only_if_r_is_supported_and_share_its_level(read):
+    cells = {"R": [step("r", read)], "U": [step("u", 0.3)], "S": [step("s", 0.3)]}
+    gated, ungated = (judge(gates=on, **cells) for on in (True, False))
+    for key in (("f", "U"), ("f", "S")):
+        assert gated.result(key).verdict == ("supported" if read == 0.3 else "not testable")
+        alone = judged(step("", 0.3).contrasts(range(24))[0], 0.05 / 6 / 2 / 6)
+        assert ungated.result(key).deciding.found.low == pytest.approx(alone.found.low)
+
+
+def test_shared_templates_widen_a_test_and_too_few_give_no_interval():
+    values = 0.15 + np.repeat(np.linspace(-0.1, 0.1, 12), 8) + np.tile([-0.01, 0.01], 48)
+    shared = (None, np.arange(96) // 8, np.arange(96) // 24)
+    found = [judged(Effect("", values, 0.1, clusters=one), 0.003) for one in shared]
+    assert [one.verdict for one in found] == ["supported", "not established", "not established"]
+    assert np.isnan([one.found.low for one in found]).tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("own", "sham", "gap", "share"), [(2, 1, 4, 0.25), (0, -2, 4, 0), (2, 1, 0.01, np.nan)]
+)
+def test_a_share_needs_a_gap_and_gains_nothing_from_a_sham_that_acts_backward(
+    own, sham, gap, share
+):
+    table = np.array([own, sham, gap]) + 0.1 * NOISE[:, None]
+    found = judged(share_of_gap("subspace_over_sham", table, 0.1), 0.003).found
+    assert found.estimate == pytest.approx(share, nan_ok=True, abs=1e-9)

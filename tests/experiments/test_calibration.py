@@ -6,7 +6,7 @@ import scipy.stats
 
 from bridgelens import stats
 from bridgelens.designs.analysis.effects import Effect
-from bridgelens.experiments import calibration
+from bridgelens.experiments import calibration, stopping_simulation
 from bridgelens.experiments.calibration import DESIGNS
 
 SAMPLES = 600
@@ -37,14 +37,25 @@ def test_a_test_that_ignores_clusters_and_the_percentile_bootstrap_fail_these_ch
         return Effect(*arguments, **options | {"clusters": None})
 
     monkeypatch.setattr(calibration, "Effect", unclustered)
-    assert missed(calibration.tests(DESIGNS[4], "normal", 100, np.random.default_rng(0)), 100)
+    assert missed(calibration.tests(DESIGNS[3], "normal", 100, np.random.default_rng(0)), 100)
     with stats._percentile():
         assert next(calibration.rates(0, np.random.default_rng(0)))[2] < 0.93
 
 
+def test_the_stopping_procedure_keeps_its_level():
+    assert not missed(calibration.stopping(80, np.random.default_rng(0), refine=False), 80)
+
+
+def test_a_procedure_that_looks_at_an_uncorrected_level_fails_that_check(monkeypatch):
+    monkeypatch.setattr("bridgelens.designs.rusi.verdicts.spent", lambda size, sizes: 12)
+    truth, shape = stopping_simulation.TRUTHS[2], calibration.SHAPES["normal"]
+    found = stopping_simulation.errors(truth, shape, 150, np.random.default_rng(0))
+    assert found["undermined"] > 5 * stopping_simulation.LEVEL
+
+
 def test_the_command_lists_its_checks_and_fails_if_one_is_missed(monkeypatch, command):
     monkeypatch.setattr(calibration, "DESIGNS", DESIGNS[:1])
-    for name in ("rates", "ratios"):
+    for name in ("rates", "ratios", "stopping"):
         monkeypatch.setattr(calibration, name, lambda *_: [])
     monkeypatch.setattr(calibration, "powers", lambda *_: [("power", "low", 0.5, 0.8)])
     assert "missed their limit" in command("calibrate", "--samples", 100, status=1)

@@ -1,10 +1,8 @@
-"""Several seeds, a larger n, and pilots for power."""
+"""Several seeds, and pilots for power."""
 
 import json
-import re
 import shutil
 import tomllib
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -18,7 +16,7 @@ from narrators import narrator
 import bridgelens as bl
 from bridgelens import experiments, stats
 from bridgelens.designs import CueMediation, Measure, MeasuredStudy, Report, Rusi, Stage
-from bridgelens.designs.analysis.effects import Effect, Fit
+from bridgelens.designs.analysis.effects import Effect
 from bridgelens.designs.analysis.gates import Gate
 from bridgelens.experiments import protocol
 
@@ -103,192 +101,49 @@ STUDIES = {
 
 
 @pytest.mark.parametrize("name", STUDIES)
-def test_a_larger_n_reuses_rows_and_gives_those_of_a_fresh_run(name, tmp_path):
+def test_pooled_seeds_have_the_cases_of_both_and_a_larger_n_needs_a_new_folder(name, tmp_path):
     model, settings = STUDIES[name][0](), STUDIES[name][1]
-
-    def cost(out, n, **more):
-        before = model.usage.tokens
-        return run(name, model, settings, tmp_path / out, n=n, **more), model.usage.tokens - before
-
-    small, _ = cost("grown", 8)
-    kept = small.estimates
-    (grown, added), (fresh, whole) = cost("grown", 10), cost("fresh", 10)
-    assert added < 0.7 * whole and grown.manifest.reused == [8] and "n = 8" in grown.cautions[-1]
-    for stage, rows in fresh.trials.items():
-        assert not list(pinned.differences(*map(pinned._data, (grown.trials[stage], rows))))
-    pd.testing.assert_frame_equal(experiments.Run(tmp_path / "grown/earlier/n-8").estimates, kept)
-    with pytest.raises(bl.BridgelensError, match="n: 10 -> 9"):
-        cost("grown", 9)
-
-    other, _ = cost("other", 10, seed=1)
-    counts = [one.estimates["n"].max() for one in (fresh, other, experiments.pool(fresh, other))]
+    runs = [run(name, model, settings, tmp_path / str(k), n=8, seed=k) for k in (0, 1)]
+    counts = [one.estimates["n"].max() for one in (*runs, experiments.pool(*runs))]
     assert counts[2] == counts[0] + counts[1]
-    with pytest.raises(bl.BridgelensError, match="more than their seed"):
-        experiments.pool(tmp_path / "grown/earlier/n-8", other)
-
-
-def test_default_folders_lend_rows_but_not_to_another_model_or_a_frozen_run(
-    saved, tmp_path, command, monkeypatch
-):
-    monkeypatch.chdir(tmp_path)
-    command("run", "cue-mediation", *saved, "--n", 4)
-    assert "4 items are taken" in command("run", "cue-mediation", *saved, "--n", 5)
-    command("freeze", "cue-mediation", *saved, "--n", 6)
-    assert "are taken" not in command("run", "cue-mediation", *saved, "--n", 6)
-    (tmp_path / "cue-mediation.frozen.json").unlink()
-    run("cue-mediation", narrator(["words"]), DESIGN_A, "held", n=4)
-    with pytest.raises(bl.BridgelensError, match="weights"):
-        run("cue-mediation", narrator(["cue"]), DESIGN_A, "held", n=5)
-    assert experiments.Run("held").manifest.protocol.n == 4
+    with pytest.raises(bl.BridgelensError, match=r"(?s)n: 8 -> 10.*new folder"):
+        run(name, model, settings, tmp_path / "0", n=10)
 
 
 def test_the_n_for_eighty_percent_power_has_that_power():
     rng = np.random.default_rng(0)
     values = 0.2 * scipy.stats.zscore(scipy.stats.norm.ppf((np.arange(48) + 0.5) / 48))
-    n = round(48 * Effect("", values, 0.05).needed(0.025, 20))
+    n = round(48 * Effect("", values, 0.05).needed(0.025))
     p = [Effect("", one, 0.05).p[0] for one in rng.normal(0.1, 0.2, (500, n))]
     assert 0.78 < np.mean(np.less(p, 0.025)) < 0.9
-    assert Effect("", values, 0.05, fit=Fit(0.05**2, 8)).needed(0.025, 20) == np.inf
 
 
-@pytest.mark.parametrize("share", [0, 0.3])
-def test_a_pilot_sizes_a_run_with_the_templates_and_words_that_it_will_have(share):
-    rng, available = np.random.default_rng(0), (72, 96)
-
-    def effect(n, counts):
-        labels = np.column_stack([rng.permutation(np.arange(n) % count) for count in counts])
-        words = rng.normal(size=counts[1])[labels[:, 1]]
-        values = share**0.5 * words + (1 - share) ** 0.5 * rng.normal(size=n)
-        return Effect("", 2 + 3 * values, 1, clusters=labels, available=available)
-
-    n = round(48 * np.median([effect(48, (24, 16)).needed(0.0026, 20) for _ in range(41)]))
-    assert 0.68 < np.mean([effect(n, available).p[0] < 0.0026 for _ in range(300)]) < 0.92
-
-
-def test_words_that_are_drawn_at_random_add_as_much_to_a_pilot_as_to_a_larger_run():
-    """Few of them recur in the pilot. The truth is their variance over their number."""
-    rng, found = np.random.default_rng(0), []
-    for _ in range(300):
-        words = rng.integers(100, size=48)
-        spread = Effect("", rng.normal(size=100)[words], clusters=words)._found[1]
-        found.append([spread.grown(times, [100]).kinds[0].variance for times in (2, 20)])
-    assert np.mean(found, axis=0) == pytest.approx([1 / 100] * 2, rel=0.15)
-
-
-def test_a_pilot_names_the_seeds_that_give_the_power_where_no_n_does(monkeypatch):
-    rng, sd = np.random.default_rng(0), 0.03
-    values = 0.1 * scipy.stats.zscore(scipy.stats.norm.ppf((np.arange(48) + 0.5) / 48))
-    effects = Effect("a", values, 0.05), Effect("b", values, 0.05, fit=Fit(sd**2, 16))
-    choice = chosen(monkeypatch, *effects)
-    seeds = int(re.search(r"--seeds of at least (\d+) for b\.$", choice.reason)[1])
-
-    def power(seeds):
-        fits = rng.normal(0.1, sd, (400, seeds, 1))
-        drawn = (fits + rng.normal(0, 0.1, (400, seeds, choice.n))).reshape(400, -1)
-        variances = sd**2 * rng.chisquare(15, (400, seeds)) / 15
-        runs = zip(drawn, variances.tolist(), strict=True)
-        p = [Effect("", one, 0.05, fit=Fit.pooled(own, 16)).p[0] for one, own in runs]
-        return np.mean(np.less(p, 0.05 / 19))
-
-    assert power(seeds // 2) < 0.6 and 0.76 < power(seeds) < 0.92
-
-
-def chosen(monkeypatch, *effects):
-    monkeypatch.setattr(Rusi, "_deciding", lambda self, trials: {e.name: e for e in effects})
-    return Rusi().choice({"one-baseline": pd.DataFrame({"group": range(48)})})
-
-
-def test_a_pilots_n_rises_with_the_variance_and_it_names_what_it_cannot_promise(monkeypatch):
-    rng, words = np.random.default_rng(0), np.arange(48)[:, None] % 16
-    values = scipy.stats.zscore(rng.normal(size=48) + rng.normal(size=16)[words[:, 0]])
-    effects = (Effect("a", sd * values, 1, clusters=words) for sd in np.linspace(0.5, 2, 16))
-    choices = [choice for e in effects if (choice := chosen(monkeypatch, e)).proceed]
-    sizes = [choice.n for choice in choices]
-    assert sizes == sorted(sizes) and (sizes[0], sizes[-1]) == (48, 960)
-    assert "1 of 1 tests" in choices[0].reason and "only if" not in choices[0].reason
-    assert "1 of 1 tests" not in choices[-1].reason and "only if" in choices[-1].reason
-
-
-def test_a_pilots_report_has_each_tests_own_n(monkeypatch):
+@pytest.mark.parametrize(("spreads", "proceeds"), [((2, 4), True), ((2, 4, 40), False)])
+def test_a_pilot_takes_the_largest_n_and_names_a_test_that_none_serves(
+    spreads, proceeds, monkeypatch
+):
     values = scipy.stats.zscore(np.random.default_rng(0).normal(size=48))
-    effects = [Effect(f"sd {sd}", sd * values, 1) for sd in (2, 4, 40)]
-    choice, trials = (
-        chosen(monkeypatch, *effects),
-        {"a-baseline": pd.DataFrame({"group": range(48)})},
-    )
-    plain = Report("", pd.DataFrame())
-    table = Rusi(piloting=True)._sized(trials, plain).tables["power"]
-    small, large, none = table["n"]
-    assert table["note"].tolist() == ["", "", "960 would not do"]
-    assert 3 * small < large <= choice.n < large + 16 and none is pd.NA
-    assert Rusi()._sized(trials, plain) is plain
+    effects = [(f"cue {sd}", Effect("MS", sd * values, 1)) for sd in spreads]
+    for name, found in {"_deciding": effects, "_size": 48, "_barring": []}.items():
+        monkeypatch.setattr(CueMediation, name, lambda *_, found=found: found)
+    study = CueMediation(piloting=True)
+    small, large, *_ = study._sized({}, Report("", pd.DataFrame())).tables["power"]["n"]
+    choice = study.choice({})
+    assert 3 * small < large <= choice.n < large + 16
+    assert choice.proceed == proceeds == ("enough for these: MS of cue 40" not in choice.reason)
 
 
-def test_more_cases_do_not_help_a_test_that_gets_none_of_them_but_seeds_do():
-    effect = Effect("", 4 * scipy.stats.zscore(np.random.default_rng(0).normal(size=48)), 1)
-    fixed = replace(effect, grows=False)
-    assert 2 < effect.needed(0.025, 20) < 4 and fixed.needed(0.025, 20) == np.inf
-    assert fixed.seeds(0.025, 20, 16) == np.ceil(effect.needed(0.025, 20))
+def test_design_b_chooses_an_n(tmp_path):
+    settings = DESIGN_B | {"piloting": True}
+    piloted = run("conflict-patching", complier("conciliatory"), settings, tmp_path, n=12)
+    choice = piloted.study.choice(piloted.trials)
+    assert "80% power" in choice.reason and piloted.report.tables["power"]["n"].max() <= choice.n
 
 
-def test_a_test_that_gets_no_more_cases_never_raises_a_pilots_n(monkeypatch):
-    words = np.arange(48) % 16
-    values = scipy.stats.zscore(np.random.default_rng(0).normal(size=48))
-    values = values + 0.9 * scipy.stats.zscore(scipy.stats.norm.ppf((words + 0.5) / 16))
-    tests = (
-        Effect("a", sd * values, 1, clusters=words, grows=False) for sd in np.arange(1, 12) / 5
-    )
-    choices = [chosen(monkeypatch, test) for test in tests]
-    assert {choice.n for choice in choices} == {48} and choices[0].proceed
-    assert not choices[-1].proceed
-    assert all(("probe_items" in choice.reason) != choice.proceed for choice in choices)
-
-
-@pytest.mark.parametrize(("words", "is_thin"), [(16, False), (42, True), (48, False)])
-def test_a_pilot_says_when_its_words_seldom_recur(words, is_thin, monkeypatch):
-    values = np.random.default_rng(0).normal(size=48) / 4
-    choice = chosen(monkeypatch, Effect("a", values, 1, clusters=np.arange(48) % words))
-    assert choice.proceed and ("under 20 pairs" in choice.reason) == is_thin
-
-
-def test_a_few_cases_are_not_called_enough_where_more_would_not_be():
-    """Two kinds of cluster go together, so what they add counts twice once they recur."""
-    words = np.arange(48) % 16
-    values = 0.9 * scipy.stats.zscore(scipy.stats.norm.ppf((words + 0.5) / 16))
-    twice, once = (Effect("", values, 1, clusters=np.column_stack([words] * k)) for k in (2, 1))
-    assert twice.needed(0.025, 20) == np.inf and once.needed(0.025, 20) < 1
-
-
-def test_answers_that_are_all_right_are_sized_as_they_would_vary_at_a_small_effect():
-    n = round(48 * Effect("", np.arange(48) > 0, 0.1, step=1).needed(0.0026, 20))
-    drawn = np.random.default_rng(0).random((200, n)) < 0.2
-    assert np.mean([Effect("", one, 0.1).p[0] < 0.0026 for one in drawn]) > 0.8
-
-
-@pytest.mark.parametrize(("templates", "is_enough"), [(6, False), (12, True)])
-def test_a_pilot_promises_no_power_that_a_sign_test_of_its_templates_lacks(templates, is_enough):
-    values, labels = np.random.default_rng(0).normal(1, 0.01, 48), np.arange(48) % templates
-    effect = Effect("", values, 0.1, clusters=labels)
-    assert (effect.p[0] < 0.0026) == np.isfinite(effect.needed(0.0026, 20)) == is_enough
-
-
-def test_the_skew_of_a_pilot_is_not_that_of_the_larger_run():
-    """One case in 48 fails. Repeated, those cases show what a larger run would."""
-    values = np.arange(48) > 0
-    n = round(48 * Effect("", values, 0.03).needed(0.0026, 20))
-    larger = Effect("", np.resize(values, 48 * round(n / 48)), 0.03)
-    assert larger.needed(0.0026, 20) == pytest.approx(1, abs=0.1)
-
-
-def test_clusters_that_add_nothing_seldom_make_a_pilot_give_up_and_those_that_do_often():
-    rng = np.random.default_rng(0)
-    labels = np.column_stack([rng.permutation(np.arange(48) % k) for k in (24, 16, 16)])
-
-    def hopeless(shared):
-        draws = (rng.normal(0, 2, 48) + rng.normal(0, shared, 16)[labels[:, 1]] for _ in range(30))
-        return np.isinf([Effect("", x, 1, clusters=labels).needed(0.0026, 20, 3) for x in draws])
-
-    assert hopeless(0).mean() < 0.05 and hopeless(4).mean() > 0.6
+def test_a_pilot_of_rusi_keeps_its_n_and_stops_a_model_that_can_do_no_task(tmp_path):
+    study, n = Rusi(features=["metaphor-me"]).pilot()
+    choice = study.choice(run(study, tiny.chat_model(), None, tmp_path, n=n).trials)
+    assert (choice.n, choice.proceed) == (72, False) and "gates of metaphor-me" in choice.reason
 
 
 def test_a_users_seeds_pool_only_if_their_items_differ(tmp_path):
@@ -316,13 +171,6 @@ def test_a_larger_sample_of_the_users_items_begins_with_the_smaller():
     study = CueMediation(items=[{"question": f"{n}?", "options": ["x", "y"]} for n in range(50)])
     few, many = (study.stages(n, 0)[0].items for n in (5, 30))
     assert many[:5] == few
-
-
-def test_a_gate_of_one_feature_does_not_bar_the_reuse_of_another():
-    stages = {stage.name: stage for stage in Rusi().stages(8, 0)}
-    patching, renamed = stages["excerption-patch"], [f"my-{name}" for name in stages]
-    assert set(patching._used(stages)) == {"excerption-baseline", "excerption-probe"}
-    assert patching._used(renamed) == renamed
 
 
 def test_a_pilot_writes_a_protocol_with_its_n_and_shares_no_case_with_it(saved, tmp_path, command):
@@ -353,23 +201,6 @@ def test_an_accuracy_that_only_spans_chance_does_not_stop_a_pilot(high, bars, mo
     gate = Gate("accuracy", 0.5, test="with an interval above").at(stats.Estimate(0.4, 0.3, high))
     monkeypatch.setattr("bridgelens.designs.mediation.estimates.needed", lambda rows: [gate])
     assert gate.failed and CueMediation()._barring({"mediation": None}) == [gate] * bars
-
-
-@pytest.mark.parametrize(("smallest", "proceeds"), [(0, True), (1e-4, False)])
-def test_a_test_of_the_sign_alone_does_not_stop_a_pilot(smallest, proceeds, monkeypatch):
-    values = np.random.default_rng(0).normal(0.1, 0.05, 48)
-    choice = chosen(monkeypatch, Effect("size", values, 0.05), Effect("sign", values, smallest))
-    assert choice.proceed == proceeds
-    assert ("sign. 16 pooled seeds would not do" in choice.reason) != proceeds
-
-
-@pytest.mark.parametrize("name", ["conflict-patching", "rusi"])
-def test_the_other_two_studies_choose_an_n(name, tmp_path):
-    model, settings = STUDIES[name]
-    piloted = run(name, model(), settings | {"piloting": True}, tmp_path, n=12)
-    choice = piloted.study.choice(piloted.trials)
-    assert choice.n >= 48 and "80% power" in choice.reason
-    assert piloted.report.tables["power"]["n"].max() <= choice.n
 
 
 @pytest.mark.parametrize("name", STUDIES)

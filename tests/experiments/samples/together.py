@@ -62,6 +62,7 @@ class Together(Study):
                 name=f"{name}_{stage.name}",
                 rows=partial(_with_own_artifacts, name, stage.rows),
                 fit=stage.fit and partial(_with_own_artifacts, name, stage.fit),
+                wanted=None,  # It would look for the stages under their own names.
             )
             for name, study in self.parts.items()
             for stage in study.stages(self.sizes.get(name, n), seed)
