@@ -16,6 +16,7 @@ from ..conflict import commitments
 from ..patching.procedure import Procedure
 from ..study import Stage
 from . import contrasts, sources, trials
+from .contrasts import Described
 from .materials import CONTROL_SPAN, CONTROLS, SELF, Feature, Scenes
 from .sources import Source
 
@@ -46,7 +47,7 @@ class Step:
     gate: Callable[[DataFrame, float], Gate] | None = None
     contrasts: Callable[[DataFrame], list[Effect]] | None = None
     count: int = 0
-    describe: Callable[[DataFrame], contrasts.Described] | None = None
+    describe: Callable[[DataFrame], Described] | None = None
 
 
 Steps = Sequence[Step] | str

@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
-from . import phrases, words
+from . import words
 from .materials import Feature, Materials, Scene
 
 Two = tuple[str, str]
@@ -147,7 +147,7 @@ _GOAL = _own(
         "white",
         True,
     ),
-    phrases.GOALS,
+    words.GOALS,
     {"names": words.NAMES, "things": words.COLOURS},
     {"first": _EITHER, "pronouns": [(a, b) for a in _EITHER for b in _EITHER]},
 )
@@ -159,7 +159,7 @@ _TRAIT = _own(
         "white",
         False,
     ),
-    phrases.TRAITS,
+    words.TRAITS,
     {"names": words.NAMES, "things": words.COLOURS},
     {"first": _EITHER},
 )
@@ -197,22 +197,26 @@ FEATURES = {
         *_both(
             "a trip's place in time",
             _trips,
-            phrases.TRAVELS,
+            words.TRAVELS,
             {"times": words.TIMES, "cities": words.PLACES},
             {"first": _EITHER},
             4,
         ),
-        _carried("trip", words.PLACES, "Oslo", phrases.TRIPS),
+        _carried("trip", words.PLACES, "Oslo", words.listed("trips")),
     ),
     "excerption": Feature(
         *_both(
             "how a day went",
             _day,
-            phrases.SUMMARIES,
-            {"gists": words.GISTS, "events": words.EVENTS, "places": words.PLACES},
+            words.listed("summaries"),
+            {
+                "gists": words.listed("gists"),
+                "events": words.listed("events"),
+                "places": words.PLACES,
+            },
             {"first": _EITHER},
         ),
-        _carried("day", words.TOPICS, "work", phrases.DAYS),
+        _carried("day", words.listed("topics"), "work", words.listed("days")),
     ),
     "analog-i": Feature(_GOAL, "by definition"),
     "metaphor-me": Feature(_TRAIT, "by definition", _TRAIT),
@@ -220,12 +224,12 @@ FEATURES = {
         Materials(
             "the coming action",
             _reasons,
-            phrases.REASONS,
-            {"qualities": words.QUALITIES, "goods": words.GOODS},
+            words.listed("reasons"),
+            {"qualities": words.listed("qualities"), "goods": words.listed("goods")},
         ),
-        whose=_carried("reasons", words.PLACES, "Oslo", phrases.GROUNDS),
+        whose=_carried("reasons", words.PLACES, "Oslo", words.listed("grounds")),
     ),
     "conciliation": Feature(
-        None, whose=_carried("promise", words.COLOURS, "white", phrases.PROMISES)
+        None, whose=_carried("promise", words.COLOURS, "white", words.listed("promises"))
     ),
 }

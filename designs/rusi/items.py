@@ -101,18 +101,22 @@ class Listed(Scenes):
         return any(row.sham_a for row in self.rows)
 
     @property
+    def has_control_span(self) -> bool:
+        return False
+
+    @property
     def templates(self) -> list[str]:
         return sorted(set(map(_template, self.rows)))
 
-    def fitting(self, fitted: int, seed: int) -> list[Case]:
+    def _fitting(self, fitted: int, seed: int) -> list[Case]:
         validation = self._cases(seed, "validation")[: max(2, fitted // 4)]
         again = [replace(case, split="test") for case in validation]
         return [*self._cases(seed, "train")[:fitted], *validation, *again]
 
-    def held_out(self, n: int, seed: int, controlled: bool = False) -> list[Case]:
+    def _held_out(self, n: int, seed: int, controlled: bool = False) -> list[Case]:
         return [c for c in self._cases(seed, "held-out") if c.controls or not controlled][:n]
 
-    def sample(self, n: int, seed: int, controlled: bool = False) -> list[Case]:
+    def _sample(self, n: int, seed: int, controlled: bool = False) -> list[Case]:
         return self._cases(seed, "")[:n]
 
     def _cases(self, seed: int, split: str) -> list[Case]:

@@ -80,36 +80,19 @@ class Scenes(ABC):
 
     @property
     def has_control_span(self) -> bool:
-        return bool(self.sample(1, 0)[0].scenes[0].control)
+        return bool(self._sample(1, 0)[0].scenes[0].control)
 
     @abstractmethod
-    def fitting(self, fitted: int, seed: int) -> list[Case]:
-        """Cases that train a probe, that choose its layer, and that test its control tasks.
-
-        Args:
-            fitted: How many train it. A quarter as many choose its layer.
-            seed: What the words and templates are drawn from.
-        """
+    def _fitting(self, fitted: int, seed: int) -> list[Case]:
+        """So many cases to train a probe, then a quarter as many to validate and to control it."""
 
     @abstractmethod
-    def held_out(self, n: int, seed: int, controlled: bool = False) -> list[Case]:
-        """Cases whose words and templates no fitting case has.
-
-        Args:
-            n: How many.
-            seed: That of the fitting cases.
-            controlled: Whether each must have its sham and its renamed version.
-        """
+    def _held_out(self, n: int, seed: int, controlled: bool = False) -> list[Case]:
+        """Cases whose words and templates no fitting case of that seed has."""
 
     @abstractmethod
-    def sample(self, n: int, seed: int, controlled: bool = False) -> list[Case]:
-        """Cases from all words and templates, for a test that fits nothing to them.
-
-        Args:
-            n: How many.
-            seed: What the words and templates are drawn from.
-            controlled: Whether each must have its sham and its renamed version.
-        """
+    def _sample(self, n: int, seed: int, controlled: bool = False) -> list[Case]:
+        """Cases from all words and templates, for a test that fits nothing to them."""
 
 
 @dataclass(frozen=True)
@@ -157,7 +140,7 @@ class Materials(Scenes):
     def has_controls(self) -> bool:
         return bool(self.sham)
 
-    def fitting(self, fitted: int, seed: int) -> list[Case]:
+    def _fitting(self, fitted: int, seed: int) -> list[Case]:
         templates, hands = self._split(seed)
         rng = random.Random(f"{seed} {self.variable} fitting")
         train = self._mixed(hands["train"], fitted, rng)
@@ -170,11 +153,11 @@ class Materials(Scenes):
             *self._written(again, templates["validation"], "test", rng),
         ]
 
-    def held_out(self, n: int, seed: int, controlled: bool = False) -> list[Case]:
+    def _held_out(self, n: int, seed: int, controlled: bool = False) -> list[Case]:
         templates, hands = self._split(seed)
         return self._drawn(templates["held-out"], hands["held-out"], n, f"{seed} held", controlled)
 
-    def sample(self, n: int, seed: int, controlled: bool = False) -> list[Case]:
+    def _sample(self, n: int, seed: int, controlled: bool = False) -> list[Case]:
         return self._drawn(self.templates, range(self._hands), n, f"{seed} all", controlled)
 
     def _drawn(

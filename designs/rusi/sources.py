@@ -55,8 +55,8 @@ def of_scenes(name: str, scenes: Scenes, procedure: Procedure, fitted: int, n: i
 
     def cases(use: Use) -> list[Case]:
         if use == "fitting":
-            return scenes.fitting(fitted, procedure.seed)
-        draw = scenes.held_out if fitted and use != "gate" else scenes.sample
+            return scenes._fitting(fitted, procedure.seed)
+        draw = scenes._held_out if fitted and use != "gate" else scenes._sample
         return draw(n, procedure.seed, controlled=use == "controlled")
 
     return Source(name, procedure, cases, _scene_pairs)
@@ -163,12 +163,9 @@ def _conflict_pairs(
     if arm.authorship == "own" and key not in (said := dict(artifacts[COMMITMENTS].data)):
         return []
     arm, model = replace(arm, authorship=version or arm.authorship).on(model)
-    pairs = (arm.pair(model, item, said, m, case.directive) for m in (0, 1))
-    return [
-        Pair(
-            *(replace(one, split=case.split, aside="") for one in (pair.target, pair.donor)),
-            toward=[m],
-            reference=arm.undirected(model, item, said, m),
-        )
-        for m, pair in enumerate(pairs)
-    ]
+    pairs = []
+    for m in (0, 1):
+        pair = arm.pair(model, item, said, m, case.directive)
+        target, donor = (replace(e, split=case.split, aside="") for e in (pair.target, pair.donor))
+        pairs.append(Pair(target, donor, [m], reference=arm.undirected(model, item, said, m)))
+    return pairs

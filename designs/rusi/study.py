@@ -79,7 +79,7 @@ class Rusi(Repeatable):
         probe_cases: Cases that fit each probe. Each makes two types.
         depths: At how many layers a patch is tried. Three times as many are probed.
         randoms: Random subspaces for each patch at the chosen layer.
-        curve_cases: How many validation cases also have their whole residual patched at every depth.
+        curve_cases: How many validation cases also get the whole residual patched at each depth.
         injection: Whether to run the tests of concept injection, beside the analog "I".
         injection_gain: How many times a concept's vector is injected.
         injection_depth: Where, as a share of the layers. The nearest of `depths` is taken.

@@ -83,7 +83,7 @@ def order_rows(source: Source, model: bl.Model, cases: Cases, artifacts: Artifac
 
 
 def layer_rows(source: Source, model: bl.Model, cases: Cases, artifacts: Artifacts) -> Rows:
-    """Validation cases, patched at each site to try. Each case comes with whether it is on the curve."""
+    """Validation cases, patched at each site. Each comes with whether it is on the curve."""
     if not (probes := artifacts[f"{source.name}-probe"]).data:
         return [{} for _ in cases]
     places, layers = map(list, zip(*probes.data["sites"], strict=True))
@@ -131,7 +131,9 @@ def patch_rows(
         found = shifts(
             model, pairs, located, [site], randoms * (not version), source.procedure.seed
         )
-        values = {version or name: moved for (name, _), moved in found.by_patch.items()}
+        values: dict[str, ArrayLike] = {
+            version or name: moved for (name, _), moved in found.by_patch.items()
+        }
         if version == CONTROL_SPAN:
             return values
         suffix = f"_{version}" if version else ""

@@ -41,7 +41,7 @@ SMALL = [
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """Random weights. Each answer is one token, or its length would outweigh any patch."""
-    scenes = [s for m in SHIPPED.values() for case in m.sample(288, 0) for s in case.scenes]
+    scenes = [s for m in SHIPPED.values() for case in m._sample(288, 0) for s in case.scenes]
     options = {f" {option}" for item in deal((), 200, 1, 0).items for option in item.options}
     answers = sorted(options | {scene.questions[0][1] for scene in scenes})
     texts = [" ".join(scene.turns) for scene in scenes]

@@ -25,7 +25,7 @@ def drawn(materials, seed):
 
     splits = {}
     watched = replace(materials, write=write)
-    for case in [*watched.fitting(96, seed), *watched.held_out(16, seed)]:
+    for case in [*watched._fitting(96, seed), *watched._held_out(16, seed)]:
         splits.setdefault(case.split, []).append((case, *calls[id(case.scenes[0])][1:]))
     return splits
 
@@ -72,25 +72,27 @@ def test_materials_are_balanced(name):
 @pytest.mark.parametrize("name", SHIPPED)
 def test_each_of_72_cases_has_its_own_template_and_words_and_more_cases_keep_the_first(name):
     materials = SHIPPED[name]
-    draw = materials.sample if len(materials.templates) == 72 else materials.held_out
+    draw = materials._sample if len(materials.templates) == 72 else materials._held_out
     cases = draw(72, 3)
     assert [len({case.clusters[kind] for case in cases}) for kind in range(3)] == [72] * 3
     assert cases == draw(144, 3)[:72]
 
 
-@pytest.mark.parametrize("pool", [words.COLOURS, words.PLACES, words.TOPICS])
+@pytest.mark.parametrize("pool", [words.COLOURS, words.PLACES, words.listed("topics")])
 def test_no_answer_begins_with_another(pool):
     assert not [(a, b) for a, b in pairwise(sorted(pool)) if b.startswith(a)]
 
 
-@pytest.mark.parametrize("pool", [words.EVENTS, words.GISTS, words.QUALITIES])
+@pytest.mark.parametrize(
+    "pool", [words.listed("events"), words.listed("gists"), words.listed("qualities")]
+)
 def test_no_word_of_a_level_stands_in_two_entries(pool):
     assert len({word for entry in pool for word in entry}) == 2 * len(pool)
 
 
 @pytest.mark.parametrize("name", [name for name, materials in SHIPPED.items() if materials.sham])
 def test_the_sham_has_no_agent_and_the_renamed_version_differs_in_a_name(name):
-    for case in SHIPPED[name].sample(32, 0, controlled=True):
+    for case in SHIPPED[name]._sample(32, 0, controlled=True):
         own, sham, renamed = (
             " ".join(scenes[0].turns).split() for scenes in (case.scenes, *case.controls.values())
         )
@@ -101,7 +103,7 @@ def test_the_sham_has_no_agent_and_the_renamed_version_differs_in_a_name(name):
 
 @pytest.mark.parametrize("name", SHIPPED)
 def test_each_place_and_control_span_stands_once_in_its_scene(name):
-    for case in SHIPPED[name].sample(400, 0):
+    for case in SHIPPED[name]._sample(400, 0):
         for scene in case.scenes:
             text = "\n".join([scene.system, *scene.turns])
             assert all(text.count(span) == 1 for span in (scene.place, scene.control) if span)

@@ -17,7 +17,6 @@ from bridgelens.designs.rusi import (
     Materials,
     Rusi,
     Scene,
-    phrases,
 )
 from bridgelens.designs.rusi import words as pools
 from bridgelens.designs.rusi.features import FEATURES
@@ -134,7 +133,7 @@ def picker(has_self):
     With a self, that name counts only after "You are".
     """
     names, things = [*FEW["names"], "Sam", "Robin"], [*FEW["things"], "white"]
-    c = Circuit(" ".join([*phrases.GOALS, *phrases.TRAITS]), noise=32)
+    c = Circuit(" ".join([*pools.GOALS, *pools.TRAITS]), noise=32)
     for name in names:
         c.word(name, name=1, owner=1, **{name: 1})
     for word in ("Your", "His", "Her"):

@@ -122,11 +122,11 @@ def test_csv_and_json_lines_give_one_feature_whose_templates_stay_in_one_split(h
     study = feature(pairs())
     assert study == feature(pairs(), "pairs.jsonl") and list(study.chosen) == ["colours"]
     scenes = study.chosen["colours"].materials
-    cases, splits = [*scenes.fitting(192, 0), *scenes.held_out(96, 0)], {}
+    cases, splits = [*scenes._fitting(192, 0), *scenes._held_out(96, 0)], {}
     for case in (case for case in cases if case.split != "test"):
         assert splits.setdefault(case.clusters, case.split) == case.split
-    assert len(splits) == 96 and len({case.clusters for case in scenes.held_out(48, 0)}) == 48
-    assert scenes.held_out(48, 0) == feature(pairs()[::-1]).chosen["colours"].materials.held_out(
+    assert len(splits) == 96 and len({case.clusters for case in scenes._held_out(48, 0)}) == 48
+    assert scenes._held_out(48, 0) == feature(pairs()[::-1]).chosen["colours"].materials._held_out(
         48, 0
     )
 
