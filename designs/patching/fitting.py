@@ -15,6 +15,7 @@ from sklearn.linear_model import LogisticRegression
 
 import bridgelens as bl
 from bridgelens import probes
+from bridgelens.probes.storage import PROBES
 
 from .episodes import Episode, Tokens, tokenise
 from .reading import Site, activations, embeddings
@@ -104,6 +105,15 @@ def probe_rows(
             twin = _twin(model, procedure.seed)
             rows[best] |= task.rival("untrained", task.activations(twin, layers, held))
     return list(rows.values())
+
+
+def probe_at(
+    procedure: Procedure, model: bl.Model, episodes: Sequence[Episode], site: Site
+) -> dict[str, Any]:
+    """The row of one probe that is fitted on all of the episodes, and is not tested."""
+    x, labels = activations(model, episodes, [site[1]])[site], [one.label for one in episodes]
+    where = {"place": site[0], "layer": site[1], "chosen": True, "best": True}
+    return where | _weights("label", PROBES[procedure.probe]().fit(x, labels))
 
 
 class _Task:

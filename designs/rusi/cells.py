@@ -13,6 +13,7 @@ from ..analysis.effects import Effect
 from ..analysis.gates import Gate
 from ..analysis.sequential import looks
 from ..conflict import commitments
+from ..patching.locating import choose
 from ..patching.procedure import Procedure
 from ..study import Stage
 from . import contrasts, sources, trials
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 NO_MATERIALS = "it has no materials"
 NO_CONTROLS = "its materials have no `sham` and `renamed` versions to beat"
 BY_DEFINITION = "the feature is about the agent itself"
-_ORDER_CASES = 24
+_ORDER_CASES, _CONTROL_CASES = 24, 96
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ class Plan:
             applied = self._applied(self._source(f"{name}-own", own))
             found["S"] = applied if own.has_controls else NO_CONTROLS
         elif own and scenes:
-            steps = [self._layers(source), self._patch(source, "controls", CONTROLS)]
+            steps = [*self._directions(source), self._patch(source, "controls", CONTROLS)]
             found["S"] = steps if scenes.has_controls else BY_DEFINITION
         return found
 
@@ -143,12 +144,29 @@ class Plan:
 
     def _applied(self, source: Source) -> list[Step]:
         probe = replace(self._probe(source, tested=False), describe=contrasts.describe_probe)
-        steps = [self._gate(source), replace(probe, gate=contrasts.selective), self._layers(source)]
-        return [*steps, self._patch(source, "controls", CONTROLS)]
+        steps = [self._gate(source), replace(probe, gate=contrasts.selective)]
+        return [*steps, *self._directions(source), self._patch(source, "controls", CONTROLS)]
 
     def _carried(self, name: str, scenes: Scenes) -> list[Step]:
         source = sources.of_scenes(name, scenes, self._procedure, 0, self._n)
-        return [self._gate(source), self._patch(source, "controls", ["random", *CONTROLS], SELF)]
+        own = self._study.chosen[SELF].materials
+        fitted = self._directions(self._source(SELF, own)) if own and own.has_controls else []
+        patch = self._patch(source, "controls", ["random", *CONTROLS], SELF)
+        return [self._gate(source), *fitted, patch]
+
+    def _directions(self, source: Source) -> list[Step]:
+        """The layer of the patch, and there a direction for each control."""
+
+        def stage(control: str) -> Stage:
+            cases = [case for case in source.cases("fitting controls") if case.split == "train"]
+            rows, items = (
+                partial(trials.control_probe_rows, source, control),
+                cases[:_CONTROL_CASES],
+            )
+            return Stage(f"{source.name}-{control}", [items], rows, choose, cost=35 * len(items))
+
+        controls = (Step(f"{source.name}-{name}", partial(stage, name)) for name in CONTROLS)
+        return [self._layers(source), *controls]
 
     def _source(self, name: str, scenes: Scenes) -> Source:
         source = sources.of_scenes(name, scenes, self._procedure, self._study.probe_cases, self._n)

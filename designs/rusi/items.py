@@ -108,7 +108,7 @@ class Listed(Scenes):
     def templates(self) -> list[str]:
         return sorted(set(map(_template, self.rows)))
 
-    def _fitting(self, fitted: int, seed: int) -> list[Case]:
+    def _fitting(self, fitted: int, seed: int, controlled: bool = False) -> list[Case]:
         validation = self._cases(seed, "validation")[: max(2, fitted // 4)]
         again = [replace(case, split="test") for case in validation]
         return [*self._cases(seed, "train")[:fitted], *validation, *again]

@@ -83,7 +83,7 @@ class Scenes(ABC):
         return bool(self._sample(1, 0)[0].scenes[0].control)
 
     @abstractmethod
-    def _fitting(self, fitted: int, seed: int) -> list[Case]:
+    def _fitting(self, fitted: int, seed: int, controlled: bool = False) -> list[Case]:
         """So many cases to train a probe, then a quarter as many to validate and to control it."""
 
     @abstractmethod
@@ -140,7 +140,7 @@ class Materials(Scenes):
     def has_controls(self) -> bool:
         return bool(self.sham)
 
-    def _fitting(self, fitted: int, seed: int) -> list[Case]:
+    def _fitting(self, fitted: int, seed: int, controlled: bool = False) -> list[Case]:
         templates, hands = self._split(seed)
         rng = random.Random(f"{seed} {self.variable} fitting")
         train = self._mixed(hands["train"], fitted, rng)
@@ -148,7 +148,7 @@ class Materials(Scenes):
         # A control task needs types that recur, so these have training's words in other templates.
         again = [(drawn, (repr(drawn),)) for drawn, _ in train[: len(validation)]]
         return [
-            *self._written(train, templates["train"], "train", rng),
+            *self._written(train, templates["train"], "train", rng, controlled),
             *self._written(validation, templates["validation"], "validation", rng),
             *self._written(again, templates["validation"], "test", rng),
         ]

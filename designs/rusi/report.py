@@ -46,7 +46,8 @@ _METHODS = {
     "U": "The probed direction takes its value from the paired episode. That must move the answer "
     "further toward that episode's than random directions do.",
     "S": "The content is the agent's own. The patch must do more than in a sham, where a third "
-    "party takes the agent's place, and than in a renamed version, which differs in a name alone.",
+    "party takes the agent's place, and than in a renamed version, which differs in a name alone. "
+    "Each control has a direction of its own, fitted at the same layer.",
     "I": "The analog \"I\"'s self/other direction is patched in other features' episodes. In each "
     "feature it must do more than random directions, the sham and the renamed version.",
     "narratization U": "A cue changes the model's answer. The model then reads, without the cue, "

@@ -24,8 +24,8 @@ from .materials import CONTROL_SPAN, Case, Scenes
 PLACE, COMMITMENTS = "place", "conciliation-commitments"
 
 Artifacts = Mapping[str, Artifact]
-Use = Literal["gate", "fitting", "held-out", "controlled"]
-"""Cases serve the gate, fit a probe, or are tested without or with the controls of S."""
+Use = Literal["gate", "fitting", "fitting controls", "held-out", "controlled"]
+"""Cases serve the gate, or fit a probe or are tested, each without or with the controls of S."""
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ def of_scenes(name: str, scenes: Scenes, procedure: Procedure, fitted: int, n: i
     """With nothing `fitted`, the probe is another feature's, and no words need be held out."""
 
     def cases(use: Use) -> list[Case]:
-        if use == "fitting":
-            return scenes._fitting(fitted, procedure.seed)
+        if use.startswith("fitting"):
+            return scenes._fitting(fitted, procedure.seed, controlled=use != "fitting")
         draw = scenes._held_out if fitted and use != "gate" else scenes._sample
         return draw(n, procedure.seed, controlled=use == "controlled")
 
@@ -135,7 +135,7 @@ def of_design_b(design: ConflictPatching, authorship: str, n: int, seed: int) ->
 
     def cases(use: Use) -> list[Directed]:
         dealt, directive = scenarios(design, n, seed), design.wording.directive
-        if use != "fitting":
+        if not use.startswith("fitting"):
             items = dealt.held_out
             if use == "gate":  # It fits nothing, so it can draw on the words of both kinds.
                 mixed = chain(*zip_longest(dealt.held_out, dealt.fitted))

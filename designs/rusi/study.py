@@ -223,7 +223,8 @@ class Rusi(Repeatable):
         if not self.gates:
             found.append(
                 "The gates are off, so cells are tested even where the model cannot do the task. "
-                "Such a verdict says little about the feature."
+                "Such a verdict says little about the feature. In conciliation's S, a commitment "
+                "that the model never makes is written in for it."
             )
         for name, feature in listing.features(self.items).items():
             assert isinstance(feature.materials, listing.Listed)

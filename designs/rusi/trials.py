@@ -47,8 +47,7 @@ def gate_rows(source: Source, model: bl.Model, cases: Cases, artifacts: Artifact
 
 def probe_rows(source: Source, model: bl.Model, batch: Cases, artifacts: Artifacts) -> Rows:
     """Its one item is all of the cases, since a probe needs them together."""
-    pairs = [pair for case in batch[0] for pair in source.pairs(model, artifacts, case, "")]
-    episodes = {id(one): one for pair in pairs for one in (pair.target, pair.donor)}.values()
+    episodes = _episodes(source, model, batch[0], artifacts)
     if not {one.split for one in episodes} >= set(fitting.SPLITS[:3]):
         return []
 
@@ -57,7 +56,21 @@ def probe_rows(source: Source, model: bl.Model, batch: Cases, artifacts: Artifac
 
     # Reading at more layers costs no more tokens, and a variable may be readable at only a few.
     procedure = replace(source.procedure, depths=3 * source.procedure.depths, untrained=True)
-    return fitting.probe_rows(procedure, model, list(episodes), most_accurate)
+    return fitting.probe_rows(procedure, model, episodes, most_accurate)
+
+
+def control_probe_rows(
+    source: Source, control: str, model: bl.Model, batch: Cases, artifacts: Artifacts
+) -> Rows:
+    """A control's own probe, at the site of the patch.
+
+    A direction does most in the kind of episode that it was fitted on. If the controls had to use
+    the agent's, the agent would beat them for that reason alone.
+    """
+    chosen = artifacts[f"{source.name}-layers"].data
+    if not (chosen and (episodes := _episodes(source, model, batch[0], artifacts, control))):
+        return []
+    return [fitting.probe_at(source.procedure, model, episodes, tuple(chosen["site"]))]
 
 
 def fitted_probes(source: Source, smallest: float, rows: DataFrame, _: Artifacts) -> Artifact:
@@ -121,13 +134,15 @@ def patch_rows(
     cases: Cases,
     artifacts: Artifacts,
 ) -> Rows:
-    """Shifts along the direction that the source named `probed` chose, and in each control."""
+    """Shifts along the directions of the source named `probed`: its own, and each control's."""
     if not (chosen := artifacts[f"{probed}-layers"].data):
         return [{} for _ in cases]
-    located, site = Located(artifacts[f"{probed}-probe"]), tuple(chosen["site"])
+    site = tuple(chosen["site"])
     randoms = source.procedure.randoms * ("random" in controls)
 
     def measure(version: str, pairs: Sequence[Pair]) -> dict[str, ArrayLike]:
+        own = artifacts.get(f"{probed}-{version}", Artifact())
+        located = Located(own if own.data else artifacts[f"{probed}-probe"])
         found = shifts(
             model, pairs, located, [site], randoms * (not version), source.procedure.seed
         )
@@ -204,6 +219,14 @@ def commitment_rows(
         for key, option in zip(("ids_a", "ids_b"), row["options"], strict=True) if scripted else ():
             row.update({key: row[key] or model.encode(f" {option}"), "kept": True})
     return rows
+
+
+def _episodes(
+    source: Source, model: bl.Model, cases: Cases, artifacts: Artifacts, version: str = ""
+) -> list[Episode]:
+    """The targets and donors of the cases, each once."""
+    pairs = [pair for case in cases for pair in source.pairs(model, artifacts, case, version)]
+    return list({id(one): one for pair in pairs for one in (pair.target, pair.donor)}.values())
 
 
 def _by_case(

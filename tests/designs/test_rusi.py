@@ -95,7 +95,8 @@ def test_a_random_model_is_tested_in_every_cell_and_uses_nothing(ungated):
     assert "not testable" not in set(found)
     used = found.drop("R", level="condition")
     assert "supported" not in set(used)
-    assert "not the model's own" in table(ungated)["reason"]["conciliation", "S"]
+    made = experiments.Run(ungated).trials["conciliation-commitments"]
+    assert made["kept"].all() and not made["own"].all()
     # There are answers that a patch could move.
     patches = experiments.Run(ungated).trials["analog-i-patch"]
     assert patches["subspace"].abs().max() > 0.05
@@ -133,7 +134,8 @@ def test_a_feature_runs_singly_with_the_same_rows_and_is_gated(model, ungated, t
     assert "under the 80%" in found["reason"].iloc[0] and "analog-i" in found["reason"].iloc[3]
     alone, together = (experiments.Run(folder).trials for folder in (unbarred, ungated))
     assert set(alone) == {
-        f"metaphor-me-{s}" for s in ("gate", "probe", "layers", "patch", "controls")
+        f"metaphor-me-{s}"
+        for s in ("gate", "probe", "layers", "patch", "sham", "renamed", "controls")
     }
     for stage, rows in alone.items():
         pd.testing.assert_frame_equal(rows, together[stage])

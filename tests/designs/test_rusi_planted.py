@@ -127,10 +127,11 @@ def test_s_is_not_testable_on_materials_without_controls():
     assert found.verdict == "not testable" and "`sham`" in found.reason
 
 
-def picker(has_self):
+def picker(has_self, marks_others=False):
     """It marks the thing in the entry of whoever was named first, and answers with that thing.
 
-    With a self, that name counts only after "You are".
+    With a self, that name counts only after "You are". If it `marks_others`, it treats a third
+    party in just the same way, along another direction.
     """
     names, things = [*FEW["names"], "Sam", "Robin"], [*FEW["things"], "white"]
     c = Circuit(" ".join([*pools.GOALS, *pools.TRAITS]), noise=32)
@@ -147,8 +148,10 @@ def picker(has_self):
     needs = ["thing", *["is_me"] * has_self]
     for name in names:
         c.all_of(0, [*needs, f"first {name}", f"of {name}"], {"mine": 4})
+        if marks_others:
+            c.all_of(0, ["thing", f"first {name}", f"of {name}"], {"theirs": 4}, but=["is_me"])
     c.all_of(0, [*needs, "yours"], {"mine": 4})
-    c.attend(1, to={"mine": 0.25}, copy={thing: f"say {thing}" for thing in things})
+    c.attend(1, to={"mine": 0.25, "theirs": 0.25}, copy={thing: f"say {thing}" for thing in things})
     for thing in things:
         c.say(thing, {f"say {thing}": 20})
     return c.load()
@@ -162,6 +165,15 @@ def test_an_agent_with_a_self_passes_s_and_i_and_one_with_only_names_does_not(ha
         assert verdicts(cells, name) == ["supported", "supported", expected]
     assert cells["integration", "I"].verdict == expected
     assert has_self or all("_over_sham" in deciding(cells[key]) for key in cells if key[1] in "SI")
+
+
+def test_s_and_i_are_not_passed_by_a_direction_that_was_merely_fitted_on_the_agent():
+    """The agent's direction does nothing in the sham, but the sham's own does as much there."""
+    cells = Cells(picker(True, marks_others=True), SELVES, n=48)
+    for key in (("analog-i", "S"), ("metaphor-me", "S"), ("integration", "I")):
+        assert cells[key].verdict == "undermined" and deciding(cells[key]).endswith("over_sham")
+    own, sham = cells.estimates["metaphor-me S"][["share_subspace", "share_sham"]]
+    assert own > 0.4 and sham == pytest.approx(own, abs=0.05)
 
 
 def test_r_must_beat_the_same_probe_on_embeddings_and_on_random_weights(monkeypatch):
