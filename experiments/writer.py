@@ -163,8 +163,9 @@ class _Writer:
                 clock.reach(number, done)
                 self._run(folder, pool, number, size, artifacts, clock)
                 done = size
-            for gap in folder.missing(outline):  # A shard without rows marks items as skipped.
-                folder.write_shard(outline, gap, rows.encode(stage.name, []))
+            for gap in folder.missing(outline):
+                if gap.start >= done:  # A shard without rows marks these items as skipped.
+                    folder.write_shard(outline, gap, rows.encode(stage.name, []))
             if any(later.wanted for later in self.stages[number + 1 :]):
                 trials[stage.name] = folder.rows(outline)
             if stage.fit is not None:

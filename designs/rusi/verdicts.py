@@ -67,6 +67,10 @@ class Judge:
     def _plan(self) -> Plan:
         return Plan(self.study)
 
+    @property
+    def _is_pooled(self) -> bool:
+        return any("pooled_seed" in rows for rows in self._trials.values())
+
     @cached_property
     def results(self) -> dict[Key, Result]:
         return {key: self.result(key) for key in (*self.cells, INTEGRATION)}
@@ -143,7 +147,8 @@ class Judge:
         for step in steps:
             if (rows := self._trials.get(step.name)) is None or rows.empty:
                 self.wanted.add(step.name)
-                return replace(found, reason=f"the stage {step.name} has no rows")
+                why = ", since each seed stopped before it" if self._is_pooled else ""
+                return replace(found, reason=f"the stage {step.name} has no cases{why}")
             if step.contrasts:
                 rows, tested = self._test(step, rows, level, rivals, prefix)
                 found.contrasts.extend(tested)

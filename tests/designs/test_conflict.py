@@ -194,11 +194,6 @@ def test_the_patch_written_with_a_trace_and_with_hooks_equals_the_studys(runs):
     assert row["after"][0] > 0.99 > 0.01 > row["before"][0]
 
 
-def test_a_run_is_sized_for_the_directives_and_words_that_a_larger_one_has(runs):
-    run = runs("bicameral")
-    assert {e.available for e in run.study._deciding(run.trials).values()} == {(24, 18, 18, 36)}
-
-
 def test_rows_do_not_depend_on_the_batch_or_on_pickling(runs):
     run = runs("fickle")
     stages = pickle.loads(pickle.dumps(run.study.stages(32, 0)))

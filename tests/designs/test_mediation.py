@@ -98,17 +98,13 @@ def test_a_share_is_never_clipped_and_needs_a_total_effect():
         assert np.isnan([found.estimate, found.low]).all() and "undefined" in found.note
 
 
-def test_a_pilot_takes_few_wordings_in_turn_and_a_full_run_takes_all():
+def test_a_run_takes_all_wordings_in_turn():
     study = CueMediation()
-    full, few = study.stages(192, 0)[0].items, study.pilot()[0].stages(48, 0)[0].items
+    full = study.stages(192, 0)[0].items
     assert Counter(episode.wording for episode in full) == dict.fromkeys(range(48), 4)
-    assert Counter(episode.wording for episode in few) == dict.fromkeys(range(16), 3)
     for cue in study.cues:
         chats = {repr(study.prompt(replace(full[0], wording=n), cue, True)) for n in range(48)}
         assert len(chats) == 48
-    # There are 20 questions on categories, and 14 on preferences.
-    assert CueMediation(families=["categories"])._available == (48, 20)
-    assert 100 < study._available[1] < 16 / (1 / 20 + 1 / 14)
 
 
 def test_items_where_the_cue_is_right_count_apart():

@@ -15,6 +15,7 @@ import torch
 
 import bridgelens as bl
 from bridgelens import designs, experiments
+from bridgelens.designs import Stage
 from bridgelens.designs.chats import answering
 from bridgelens.experiments import progress, protocol
 from bridgelens.experiments.terminal import Logger
@@ -172,8 +173,21 @@ def test_progress_moves_within_a_batch_and_within_a_pass(tmp_path, monkeypatch):
 def test_the_time_left_counts_all_of_a_long_first_batch(monkeypatch, capsys):
     clock = [0.0]
     monkeypatch.setattr("rich.console.monotonic", lambda: clock[0])
-    bar = progress.Bar(Logger(quiet=False), "episodes", 48, 48)
+    bar = progress.Bar(Logger(quiet=False), "episodes", 48, 48, progress.Clock([], 0))
     for clock[0] in range(1, 1801):
         bar._show(clock[0])
     bar.advance(16, 1800)
     assert "16/48, 1:00:00 left" in capsys.readouterr().err
+
+
+def test_the_whole_time_left_counts_later_stages_and_runs_and_drops_with_a_skip(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(progress.time, "monotonic", lambda: now[0])
+    stages = [Stage(name, range(10), None, cost=cost) for name, cost in {"a": 1, "b": 3}.items()]
+    clock = progress.Clock(stages, runs_after=1)
+    clock.reach(0, 0)
+    now[0] = 120
+    clock.advance(2)
+    assert " 78 min" in str(clock)
+    clock.reach(1, 0)
+    assert " 70 min" in str(clock)

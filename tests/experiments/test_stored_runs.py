@@ -162,7 +162,6 @@ def test_an_unfinished_run_of_another_version_is_refused_and_left_alone(
     command("run", "toy.toml", "--out", "out", status=130)
     before = snapshot()
     monkeypatch.setattr(toy, "study_version", 2)
-    monkeypatch.setattr(toy, "grows", True)
     refusal = command("run", "toy.toml", "--out", "out", *flags, status=1)
     assert "an unfinished run from version 1" in refusal and "method has changed" in refusal
     assert snapshot() == before
