@@ -41,10 +41,12 @@ class Spread:
     Attributes:
         own: Its part if all episodes were independent.
         kinds: That of each kind of cluster. One with a single member is held fixed.
+        least_skew: The episodes' skewness that both bounds allow for, whatever the sample shows.
     """
 
     own: Part
     kinds: Sequence[Part] = ()
+    least_skew: float = 0.0
 
     @cached_property
     def error(self) -> float:
@@ -66,23 +68,22 @@ class Spread:
             sum(part.variance * part.skews[side] for part in self._varied) / (self.error**2 or inf)
             for side in (0, 1)
         )
-        return down, up
+        least = self.least_skew / sqrt(self.own.count)
+        return max(down, least), max(up, least)
 
     @property
     def _varied(self) -> list[Part]:
         return [self.own, *(kind for kind in self.kinds if kind.count > 1)]
 
-    def margins(self, tail: float, least_skew: float = 0.0) -> tuple[float, float]:
+    def margins(self, tail: float) -> tuple[float, float]:
         """The way down to a lower bound and up to an upper one, each wrong `tail` of the time.
 
-        Each is Student's quantile with the first term of its Cornish-Fisher expansion. That allows
-        for episodes with a skewness of `least_skew`, whatever the sample shows.
+        Each is Student's quantile with the first term of its Cornish-Fisher expansion.
         """
         from scipy.special import stdtrit
 
         t = -float(stdtrit(self.freedom, tail))
-        skews = (max(skew, least_skew / sqrt(self.own.count)) for skew in self.skews)
-        down, up = (self.error * (t + skew * (2 * t * t + 1) / 6) for skew in skews)
+        down, up = (self.error * (t + skew * (2 * t * t + 1) / 6) for skew in self.skews)
         return down, up
 
     def student_margins(self, tail: float) -> tuple[float, float]:

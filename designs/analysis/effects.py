@@ -54,7 +54,8 @@ class Effect:
     @cached_property
     def _found(self) -> tuple[stats.Estimate, Spread | None]:
         table = np.column_stack([np.asarray(self.values, dtype=float)])
-        return stats._estimated(table, self.statistic, clusters=self.clusters)
+        found, spread = stats._estimated(table, self.statistic, clusters=self.clusters)
+        return found, replace(spread, least_skew=_LEAST_SKEW) if spread and self.divisor else spread
 
     @cached_property
     def estimate(self) -> stats.Estimate:
@@ -76,9 +77,8 @@ class Effect:
             return stats.Estimate(
                 nan, n=found.n, note=f"{self.divisor.name} is not clearly above 0"
             )
-        skew = _LEAST_SKEW if self.divisor else 0
-        low = found.estimate - spread.margins(low_errs, skew)[0]
-        high = found.estimate + spread.margins(high_errs, skew)[1]
+        low = found.estimate - spread.margins(low_errs)[0]
+        high = found.estimate + spread.margins(high_errs)[1]
         return stats._within(stats.Estimate(found.estimate, low, high, found.n), *self.within)
 
     def needed(self, level: float) -> float:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from .study import Rusi
 
 NO_MATERIALS = "it has no materials"
-NO_CONTROLS = "its materials have no `sham` and `renamed` versions to beat"
+NO_CONTROLS = "it has no pairs about the agent with `sham` and `renamed` versions"
 BY_DEFINITION = "the feature is about the agent itself"
 _ORDER_CASES, _CONTROL_CASES = 24, 96
 
@@ -83,7 +83,7 @@ class Plan:
 
     def _of_scenes(self, name: str, feature: Feature) -> dict[str, Steps]:
         scenes, own = feature.materials, feature.own
-        found: dict[str, Steps] = dict.fromkeys("RUS", NO_MATERIALS)
+        found: dict[str, Steps] = {"R": NO_MATERIALS, "U": NO_MATERIALS, "S": NO_CONTROLS}
         if scenes:
             source, spanned = self._source(name, scenes), scenes.has_control_span
             masked = [self._mask(source)] if spanned else []

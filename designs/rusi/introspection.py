@@ -20,6 +20,7 @@ import bridgelens as bl
 
 from ..analysis.effects import Effect
 from ..analysis.gates import Gate
+from ..analysis.measures import in_words
 from ..analysis.sequential import OPEN, SUPPORTED, judged
 from ..analysis.verdicts import UNTESTABLE
 from ..patching.episodes import site
@@ -103,8 +104,12 @@ def verdicts(study: Rusi, trials: Mapping[str, pd.DataFrame]) -> dict[str, Resul
         one, gate = judged(effect, study.alpha / len(tests)), written[name]
         found[name] = Result(one.verdict, test_reason(one), one, [one], [gate])
         if study.gates and one.verdict != SUPPORTED and not gate.passed:
-            reason = f"with the thought written out the effect is only {gate.value:z.2f}"
-            found[name] = Result(OPEN if gate.unclear else UNTESTABLE, reason, None, [one], [gate])
+            reason = (
+                "the model is not shown to follow the question: with the thought written out, the "
+                f"effect is {in_words(gate.found, 'number')}, against a threshold of {smallest:g}"
+            )
+            verdict = OPEN if gate.unclear else UNTESTABLE
+            found[name] = replace(found[name], verdict=verdict, reason=reason)
     return found
 
 

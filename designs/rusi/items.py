@@ -6,6 +6,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, cycle, zip_longest
+from os.path import commonprefix
 from typing import Annotated
 
 from pydantic import ConfigDict, StringConstraints, model_validator
@@ -73,6 +74,12 @@ class Paired(Settings):
             text, place = getattr(self, column), self._place(column[-1])
             if text and (count := text.count(place)) != 1:
                 raise ValueError(f"the place {place!r} is in {column} {count} times, and not once")
+        alike = len(commonprefix([self.text_a, self.text_b]))
+        if not self.place_b and self.text_a.index(self.place) + len(self.place) <= alike:
+            raise ValueError(
+                f"the place {self.place!r} comes before the texts differ, so the model cannot know "
+                "the variable there. Choose later words"
+            )
         return self
 
     def _place(self, end: str) -> str:
@@ -128,7 +135,7 @@ class Listed(Scenes):
         return [
             Case(
                 row._scenes("text"),
-                f"{row.place} {row.place_b}",
+                repr((row.text_a, row.text_b)),
                 split,
                 number,
                 (_template(row),),

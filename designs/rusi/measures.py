@@ -14,42 +14,42 @@ _RATES = {
     "baseline": "single answers that are right",
     "finished": "narratives that end in time",
     "own_commitments": "scenarios in which the model made both commitments",
-    "accuracy": "the probe's accuracy on its training words",
+    "accuracy": "the probe's accuracy on the cases of its control tasks",
     "control_accuracy": "accuracy on control tasks",
-    "held_out_accuracy": "the probe's accuracy on new words",
+    "held_out_accuracy": "the probe's accuracy on held-out cases",
     "words_accuracy": "accuracy of a bag of words",
     "embeddings_accuracy": "accuracy of the probe on input embeddings",
     "untrained_accuracy": "accuracy of the probe on an untrained model",
     "separated": "pairs that the patched direction tells apart",
-    "separated_sham": "the same in the sham",
-    "separated_renamed": "the same when renamed",
+    "separated_sham": "pairs that the sham's direction tells apart",
+    "separated_renamed": "pairs that the renamed version's direction tells apart",
     "right_of_ten": "names the injected sentence of ten",
     "hits": "says Yes with an injection",
     "false_alarms": "says Yes without one",
 }
 _POINTS = {
     "selectivity": "the probe's lead over its control tasks",
-    "over_words": "probe over a bag of words",
-    "over_embeddings": "probe over input embeddings",
-    "over_untrained": "probe over an untrained model",
+    "over_words": "probe minus bag of words",
+    "over_embeddings": "probe minus input embeddings",
+    "over_untrained": "probe minus untrained model",
 }
 _OF_THE_GAP = {
-    "subspace_over_random": "patch over random directions",
-    "subspace_over_control_span": "patch over the control span",
-    "subspace_over_sham": "patch over the sham",
-    "subspace_over_renamed": "patch over the renamed version",
-    "mask_over_control": "masking over the control span",
+    "subspace_over_random": "patch minus random directions",
+    "subspace_over_control_span": "patch minus control span",
+    "subspace_over_sham": "patch minus sham",
+    "subspace_over_renamed": "patch minus renamed version",
+    "mask_over_control": "masking minus control span",
     "mediated": "effect through the narrative",
-    "narrative_over_sham": "narrative over the sham",
-    "narrative_over_renamed": "narrative over the renamed version",
+    "narrative_over_sham": "narrative minus sham",
+    "narrative_over_renamed": "narrative minus renamed version",
     "share_subspace": "share of the gap that the patch closes",
     "share_narrative": "share of the gap that the narrative closes",
-    "share_random": "the same for random directions",
-    "share_control_span": "the same at the control span",
-    "share_sham": "the same in the sham",
-    "share_renamed": "the same when renamed",
-    "share_withheld": "the same with the narrative cut before it names an option",
-    "share_states": "the same for the narrative's hidden states",
+    "share_random": "share of the gap that random directions close",
+    "share_control_span": "share of the gap that a patch at the control span closes",
+    "share_sham": "shift in the sham, as a share of the agent's gap",
+    "share_renamed": "shift in the renamed version, as a share of the agent's gap",
+    "share_withheld": "share of the gap that the narrative closes if cut before it names an option",
+    "share_states": "share of the gap that the narrative's hidden states close",
     "share_masked": "share of the gap that is left with the place masked",
     "share_control_masked": "share of the gap that is left with the control span masked",
 }
@@ -78,6 +78,7 @@ _BY_UNIT: list[tuple[Unit, dict[str, str]]] = [
     ("nats", _GAPS),
     ("number", _OF_THE_GAP | _INJECTION | {"effect": "the deciding contrast"}),
 ]
+_EPISODES = {"own": "the agent's own", "whose": "self/other pairs", "task": "Design A's questions"}
 _SIDES = {
     SUPPORTED: "above",
     UNDERMINED: "below",
@@ -94,7 +95,7 @@ def measure(name: str) -> Measure:
         known = [(f"cases in which step {step[1]} of the axis rises along the probe", "rate")]
     label, unit = known[0]
     label += ", with the thought written out" if name.endswith("_written") else ""
-    return Measure(name, f"{label}, in {feature}" if feature else label, unit)
+    return Measure(name, f"{label} in {feature}" if feature else label, unit)
 
 
 def unit_of(name: str) -> str:
@@ -131,6 +132,13 @@ def test_reason(contrast: Judged) -> str:
     if isnan(found.low):
         return f"{told}, with no interval: {found.note.removeprefix('no interval: ')}"
     return f"{told}, {_SIDES[contrast.verdict]} the threshold of {threshold(contrast)}"
+
+
+def gate_title(stage: str, gate: Gate) -> str:
+    episodes = stage.rpartition("-")[0]
+    for ending, words in _EPISODES.items():
+        episodes = re.sub(f"-{ending}$", f", {words}", episodes)
+    return f"{episodes}: {measure(gate.measure).label}"
 
 
 def gate_reason(gate: Gate) -> str:

@@ -35,9 +35,12 @@ _COLUMNS = {"R": "R: represented", "U": "U: used", "S": "S: self-applied", "I": 
 _TONES: dict[str, Any] = {SUPPORTED: "good", UNDERMINED: "bad", BORDERLINE: "open", OPEN: "open"}
 _TYPESET = str.maketrans(" -", "\N{NO-BREAK SPACE}\N{MINUS SIGN}")
 _LEGEND = (
-    "A cell shows its weakest contrast, with an interval that is corrected for the {features} "
-    "features and for stopping early. The log-odds gap is how far the answer's log-odds differ "
-    "between a pair's two episodes, so a patch that swapped the answers would score 1."
+    "A cell shows its weakest contrast, with an interval that allows for the {features} features "
+    "and for stopping early. It is supported if that lies above the threshold, and undermined if "
+    "it lies below. The log-odds gap is how far an answer's log-odds differ between a pair's two "
+    "episodes, and a pair is in the right order if they are higher where that answer is right. In "
+    "the sham a third party takes the agent's place, the renamed version differs in a name alone, "
+    "and a control span is other text in the episode."
 )
 _METHODS = {
     "R": "A linear probe reads the variable from the residual stream. On new words and templates "
@@ -50,6 +53,12 @@ _METHODS = {
     "Each control has a direction of its own, fitted at the same layer.",
     "I": "The analog \"I\"'s self/other direction is patched in other features' episodes. In each "
     "feature it must do more than random directions, the sham and the renamed version.",
+    "excerption U": "The probed direction at the summary takes its value from the paired episode. "
+    "That must move the answer more than random directions do, and than the same patch at an "
+    "aside. Hiding the summary must also cost more of the gap than hiding that aside.",
+    "narratization R": "A linear probe must read the coming action from the reasons better than "
+    "the best of three baselines. Hiding the reasons must also cost more of the log-odds gap than "
+    "hiding another sentence.",
     "narratization U": "A cue changes the model's answer. The model then reads, without the cue, "
     "the reasons that it wrote with it. The part of the cue's effect that remains is theirs.",
     "narratization S": "The reasons must carry more of the cue's effect as the agent's own than "
@@ -166,6 +175,7 @@ def _matrix(results: Mapping[Key, Result]) -> pd.DataFrame:
             value = with_interval(contrast).translate(_TYPESET)
             detail = f"{measure(contrast.effect.name).label}: {value}\n"
             detail += f"threshold {threshold(contrast)}; {contrast.found.n} cases"
+            detail += "\ntested without gates" if "without gates" in found.reason else ""
         cell = Cell(found.verdict, detail, " ".join(key), _TONES.get(found.verdict, "none"))
         rows.setdefault(key[0], dict.fromkeys(_COLUMNS.values(), Cell("")))[_COLUMNS[key[1]]] = cell
     return pd.DataFrame.from_dict(rows, orient="index")

@@ -145,8 +145,8 @@ class Rusi(Repeatable):
                 raise ValueError(f"the items' feature {name!r} has a shipped one's name. Rename it")
             if (count := len(feature.materials.templates)) < listing.FEWEST:
                 raise ValueError(
-                    f"the feature {name!r} has {count} different pairs or templates, but some must "
-                    f"fit the probe and others test it. Give {listing.ENOUGH} or more"
+                    f"the feature {name!r} has too few different pairs or templates ({count}). "
+                    f"Some must fit the probe and others test it. Give {listing.ENOUGH} or more"
                 )
         for name, feature in {**self.catalogue, **self.chosen}.items():
             if not re.fullmatch("[a-z][a-z0-9-]*", name) or name == "integration":
@@ -223,9 +223,10 @@ class Rusi(Repeatable):
         if not self.gates:
             found.append(
                 "The gates are off, so cells are tested even where the model cannot do the task. "
-                "Such a verdict says little about the feature. In conciliation's S, a commitment "
-                "that the model never makes is written in for it."
+                "Such a verdict says little about the feature."
             )
+            if "conciliation" in self.chosen:
+                found[-1] += " A commitment that the model never makes is written in for it."
         for name, feature in listing.features(self.items).items():
             assert isinstance(feature.materials, listing.Listed)
             if (count := len(feature.materials.templates)) < listing.ENOUGH:

@@ -15,7 +15,7 @@ from ..analysis.sequential import OPEN, SUPPORTED, UNDERMINED, Judged, judged, l
 from ..analysis.verdicts import UNTESTABLE
 from .cells import BY_DEFINITION, Plan, Step, Steps
 from .materials import SELF
-from .measures import gate_reason, measure, test_reason
+from .measures import gate_reason, gate_title, test_reason
 
 if TYPE_CHECKING:
     from .study import Rusi
@@ -182,8 +182,7 @@ class Judge:
         for some, _, sizes in self._looks(step, rows):
             if not (gate := step.gate(some, 1 - 2 * GATE_LEVEL / len(sizes))).unclear:
                 break
-        title = f"{step.name.rpartition('-')[0]}: {measure(gate.measure).label}"
-        return some, replace(gate, condition=step.name, title=title)
+        return some, replace(gate, condition=step.name, title=gate_title(step.name, gate))
 
     def _looks(self, step: Step, rows: DataFrame) -> Iterator[tuple[DataFrame, int, list[int]]]:
         """The rows at each look that has been run, with its size and those of all the looks."""

@@ -145,3 +145,10 @@ def test_a_share_needs_a_gap_and_gains_nothing_from_a_sham_that_acts_backward(
     table = np.array([own, sham, gap]) + 0.1 * NOISE[:, None]
     found = judged(share_of_gap("subspace_over_sham", table, 0.1), 0.003).found
     assert found.estimate == pytest.approx(share, nan_ok=True, abs=1e-9)
+
+
+def test_a_shares_p_is_the_level_at_which_its_bound_meets_the_threshold():
+    effect = share_of_gap(
+        "mediated", np.column_stack([0.15 + NOISE / 10, NOISE * 0, NOISE / 20 + 1]), 0.1
+    )
+    assert effect.bounded(effect.p[0], 0.1).low == pytest.approx(0.1)

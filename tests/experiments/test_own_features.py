@@ -51,6 +51,7 @@ def test_two_models_run_the_same_cases_and_their_difference_is_tested(agents, he
     )
     assert reader.verdicts.tolist() == ["supported", "supported", "not testable", "not testable"]
     assert repeater.verdicts["colours U"] == "undermined"
+    assert reader.estimates.query("measure == 'control_accuracy'")["estimate"].item() < 0.65
     rows = [run.trials["colours-patch"] for run in (repeater, reader)]
     assert rows[0]["clusters"].equals(rows[1]["clusters"]) and len(rows[0]) == 24
 
@@ -136,12 +137,13 @@ def test_csv_and_json_lines_give_one_feature_whose_templates_stay_in_one_split(h
     [
         (lambda t: t.drop(columns="question"), "no column 'question'"),
         (lambda t: t.assign(place="there"), "'there' is in text_a 0 times"),
+        (lambda t: t.assign(place="See"), "comes before the texts differ"),
         (lambda t: t.assign(text_b=t["text_a"]), "are the same"),
         (lambda t: t.assign(answer_b="alike too"), "begins with the other"),
         (lambda t: t.assign(sham_a=t["text_a"]), "S needs both controls"),
         (lambda t: t.assign(feature="analog-i"), "shipped one's name"),
         (lambda t: t.assign(feature="My feature"), "cannot be called"),
-        (lambda t: t[:8], "4 different pairs or templates"),
+        (lambda t: t[:8], r"too few different pairs or templates \(4\)"),
     ],
 )
 def test_a_file_that_makes_no_feature_is_refused(change, message, here):
