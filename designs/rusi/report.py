@@ -135,7 +135,7 @@ def report(study: Rusi, trials: Frames, estimates: pd.DataFrame) -> Report:
     named = [measure(name) for name in estimates["measure"].unique()]
     named += [replace(measure(one.measure), name=key, label=key) for key, one in gates.items()]
     return Report(
-        _finding(results),
+        _finding(results, sum(not gate.passed for gate in gates.values())),
         gating.table(gates.values()),
         ("ordered", "baseline", "effect"),
         [*sections, _LIMITS],
@@ -147,11 +147,13 @@ def report(study: Rusi, trials: Frames, estimates: pd.DataFrame) -> Report:
     )
 
 
-def _finding(results: Mapping[Key, Result]) -> str:
+def _finding(results: Mapping[Key, Result], missed_gates: int) -> str:
     counts = Counter(found.verdict for found in results.values())
     kinds = (SUPPORTED, BORDERLINE, UNDERMINED, OPEN, UNTESTABLE, DEFINED)
     told = ", ".join(f"{counts[one]} {one}" for one in kinds if counts[one] or one == SUPPORTED)
-    return f"Of {len(results)} conditions, for this model on these materials: {told}."
+    finding = f"Of {len(results)} conditions, for this model on these materials: {told}."
+    missed = "One gate was" if missed_gates == 1 else f"{missed_gates} gates were"
+    return f"{finding} {missed} not passed." if missed_gates else finding
 
 
 def _listed(results: Mapping[Any, Result], keys: list[str]) -> pd.DataFrame:
