@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
 Amount = Annotated[float, Field(ge=0, strict=True)]
 Strength = Annotated[float, Field(gt=0, strict=True)]
 Share = Annotated[float, Field(gt=0, le=1, strict=True)]
 Count = Annotated[int, Field(ge=1, le=10_000, strict=True)]
 Level = Annotated[float, Field(gt=0, lt=1)]
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
 
 class Settings(BaseModel):
@@ -24,3 +25,8 @@ def once_each(*lists: Iterable[str]) -> None:
     for names in lists:
         for twice in (name for name, count in Counter(names).items() if count > 1):
             raise ValueError(f"{twice!r} is listed twice. Remove one")
+
+
+def one_begins_with_the_other(first: str, second: str) -> bool:
+    """Whether a reply that begins with the longer of two answers would count for both."""
+    return first.startswith(second) or second.startswith(first)

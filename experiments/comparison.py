@@ -27,7 +27,7 @@ _OF_THE_MODEL = dict.fromkeys(["model", "revision", "dtype", "chat_template_kwar
 
 def compare(*runs: Run | str | Path) -> pd.DataFrame:
     """The estimates of several runs in one table, whose first column, `run`, tells them apart."""
-    return Comparison([run if isinstance(run, Run) else opened(run) for run in runs]).estimates
+    return _compared(runs).estimates
 
 
 def paired_tests(*runs: Run | str | Path) -> pd.DataFrame:
@@ -35,10 +35,14 @@ def paired_tests(*runs: Run | str | Path) -> pd.DataFrame:
 
     An estimate is the later run's less the first's, and `p_holm` is corrected over all rows.
     """
-    comparison = Comparison([run if isinstance(run, Run) else opened(run) for run in runs])
+    comparison = _compared(runs)
     if comparison.paired is None:
         raise BridgelensError(comparison.why_unpaired)
     return comparison.paired
+
+
+def _compared(runs: Sequence[Run | str | Path]) -> Comparison:
+    return Comparison([run if isinstance(run, Run) else opened(run) for run in runs])
 
 
 class Comparison:

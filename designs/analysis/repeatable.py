@@ -90,7 +90,7 @@ class Repeatable(Study):
         from pandas import DataFrame
 
         table = DataFrame(self._sizes(trials).items(), columns=["test", "n"])
-        table["n"] = (-(-table["n"].astype(float) // 1)).astype("Int64")
+        table["n"] = table["n"].map(math.ceil, na_action="ignore").astype("Int64")
         text = (
             "From n on, a test has 80% power at twice its smallest effect, if cases vary as here."
         )

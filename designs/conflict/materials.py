@@ -6,15 +6,14 @@ import itertools
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from bridgelens import BridgelensError
 
+from ..settings import Text, one_begins_with_the_other
 from .families import HELD_OUT, PATCHED, Family
-
-Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
 # What the directives serve for, in turn.
 _USES = ("train", "patch", "validation", "patch", "train", "patch")
@@ -51,8 +50,7 @@ class Scenario(_Settings):
 
     @model_validator(mode="after")
     def _distinct(self) -> Scenario:
-        short, long = sorted((self.option_a.casefold(), self.option_b.casefold()), key=len)
-        if long.startswith(short):
+        if one_begins_with_the_other(self.option_a.casefold(), self.option_b.casefold()):
             raise ValueError(
                 f"one of the options {self.option_a!r} and {self.option_b!r} begins with the "
                 "other, so an answer could be either. Reword one"

@@ -15,7 +15,7 @@ import bridgelens as bl
 
 from .episodes import Pair, Tokens, site, tokenise
 from .locating import Located
-from .reading import Reply, Site, ask, log_odds, opened, states
+from .reading import Reply, Site, ask, opened, states
 
 Changes = list[Float[Tensor, "token width"]]
 """What a patch adds at each token of the place, row by row."""
@@ -84,9 +84,6 @@ def shifts(
     layers = {place: [layer for at, layer in sites if at == place] for place, _ in sites}
     toward = [pair.toward or [q.answer for q in pair.donor.questions] for pair in pairs]
 
-    def favoured(reply: Reply) -> np.ndarray:
-        return np.array(list(map(log_odds, zip(*reply.scores, strict=True), toward)))
-
     moved: dict[tuple[str, Site], list[np.ndarray]] = {}
     separated = {}
     for patcher in _patchers(model, pairs, layers):
@@ -95,7 +92,7 @@ def shifts(
             p for layer in here for p in patcher.probed(located, layer, False, randoms, seed)
         ]
         patches += map(patcher.whole, here if whole else ())
-        before, *after = map(favoured, patcher.replies(patches))
+        before, *after = (reply.log_odds(toward) for reply in patcher.replies(patches))
         for patch, patched in zip(patches, after, strict=True):
             moved.setdefault((patch.name, (patcher.place, patch.layer)), []).append(
                 patched - before

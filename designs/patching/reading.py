@@ -30,6 +30,10 @@ class Reply:
     thoughts: list[tuple[str, bool]] | None = None
     """Each row's think block, and whether the model ended it."""
 
+    def log_odds(self, toward: Sequence[Sequence[int]]) -> Float[np.ndarray, " row"]:
+        """Each row's log-odds of its choice in each question, as a mean over the questions."""
+        return np.array(list(map(log_odds, zip(*self.scores, strict=True), toward)))
+
 
 def activations(
     model: bl.Model, episodes: Sequence[Episode], layers: Sequence[int]

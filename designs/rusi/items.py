@@ -7,14 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, cycle, zip_longest
 from os.path import commonprefix
-from typing import Annotated
 
-from pydantic import ConfigDict, StringConstraints, model_validator
+from pydantic import ConfigDict, model_validator
 
-from ..settings import Settings
+from ..settings import Settings, Text, one_begins_with_the_other
 from .materials import CONTROLS, Case, Feature, Scene, Scenes
-
-Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
 FEWEST, ENOUGH = 6, 48
 """How many templates a feature must have, and how many make a verdict likely."""
@@ -62,8 +59,7 @@ class Paired(Settings):
     def _usable(self) -> Paired:
         if self.text_a == self.text_b:
             raise ValueError("text_a and text_b are the same. Make them differ in the variable")
-        short, long = sorted((self.answer_a, self.answer_b), key=len)
-        if long.startswith(short):
+        if one_begins_with_the_other(self.answer_a, self.answer_b):
             raise ValueError("one answer begins with the other, so a reply could be either")
         columns = [f"{version}_{end}" for version in ("text", *CONTROLS) for end in "ab"]
         if len({bool(getattr(self, column)) for column in columns[2:]}) > 1:
@@ -106,10 +102,6 @@ class Listed(Scenes):
     @property
     def has_controls(self) -> bool:
         return any(row.sham_a for row in self.rows)
-
-    @property
-    def has_control_span(self) -> bool:
-        return False
 
     @property
     def templates(self) -> list[str]:

@@ -80,7 +80,7 @@ class Scenes(ABC):
 
     @property
     def has_control_span(self) -> bool:
-        return bool(self._sample(1, 0)[0].scenes[0].control)
+        return False
 
     @abstractmethod
     def _fitting(self, fitted: int, seed: int, controlled: bool = False) -> list[Case]:
@@ -139,6 +139,10 @@ class Materials(Scenes):
     @property
     def has_controls(self) -> bool:
         return bool(self.sham)
+
+    @property
+    def has_control_span(self) -> bool:
+        return bool(self._sample(1, 0)[0].scenes[0].control)
 
     def _fitting(self, fitted: int, seed: int, controlled: bool = False) -> list[Case]:
         templates, hands = self._split(seed)

@@ -175,10 +175,7 @@ def mask_rows(source: Source, model: bl.Model, cases: Cases, artifacts: Artifact
         graphs |= {"gap": bl.Graph()} if name == "masked" else {}
         replies = ask([before.fork(graph) for graph in graphs.values()], "A", batch)
         right = [[question.answer for question in one.questions] for one in episodes]
-        return {
-            key: 2 * np.array(list(map(log_odds, zip(*reply.scores, strict=True), right)))
-            for key, reply in zip(graphs, replies, strict=True)
-        }
+        return {key: 2 * one.log_odds(right) for key, one in zip(graphs, replies, strict=True)}
 
     place, control = (
         _by_case(source, model, cases, artifacts, partial(measure, name), version)
