@@ -1,8 +1,8 @@
 """What the studies' settings are made of."""
 
 from collections import Counter
-from collections.abc import Iterable
-from typing import Annotated
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
@@ -30,3 +30,18 @@ def once_each(*lists: Iterable[str]) -> None:
 def one_begins_with_the_other(first: str, second: str) -> bool:
     """Whether a reply that begins with the longer of two answers would count for both."""
     return first.startswith(second) or second.startswith(first)
+
+
+def without_probabilities(given: Any, names: Sequence[str], instead: str) -> Any:
+    """Settings without the thresholds that stored protocols hold as a change in probability.
+
+    Their default of 0.05 becomes today's default. No other value has a counterpart in log-odds.
+    """
+    given = dict(given) if isinstance(given, dict) else given
+    for name in names if isinstance(given, dict) else ():
+        if given.pop(name, 0.05) != 0.05:
+            raise ValueError(
+                f"`{name}` was a change in probability, and effects are now a share of the "
+                f"log-odds gap, with a threshold of 0.1. Remove it, and set {instead}"
+            )
+    return given

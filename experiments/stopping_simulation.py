@@ -11,12 +11,12 @@ import pandas as pd
 
 from bridgelens import stats
 from bridgelens.designs import Rusi
-from bridgelens.designs.analysis.effects import Effect
+from bridgelens.designs.analysis.effects import Effect, share_of_gap
 from bridgelens.designs.analysis.gates import Gate
 from bridgelens.designs.analysis.sequential import BORDERLINE, SUPPORTED, UNDERMINED
 from bridgelens.designs.patching.scores import over_rival
 from bridgelens.designs.rusi.cells import Step
-from bridgelens.designs.rusi.contrasts import ENOUGH, rate_gate, share_of_gap
+from bridgelens.designs.rusi.contrasts import ENOUGH, rate_gate
 from bridgelens.designs.rusi.verdicts import GATE_LEVEL, Judge
 
 Shape = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
@@ -85,8 +85,8 @@ def verdicts(truth: Truth, shape: Shape, rng: np.random.Generator) -> dict[str, 
         ]
 
         def contrasts(rows: pd.DataFrame) -> list[Effect]:
-            name = f"subspace_over_{control}"
-            return [share_of_gap(name, table[: len(rows)], smallest.gap) for table in tables]
+            name, floor = f"subspace_over_{control}", 0 if control == "sham" else -np.inf
+            return [share_of_gap(name, x[: len(rows)], smallest.gap, floor=floor) for x in tables]
 
         return Step("cases", NotImplemented, contrasts=contrasts, count=len(leads))
 

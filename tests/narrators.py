@@ -11,6 +11,8 @@ from planted import END, ONE, Circuit
 
 from bridgelens.designs.mediation.wordings import TEMPLATES
 
+LETTERED = {"families": ["categories", "sums", "order", "preferences"]}
+"""The settings under which Design A asks for the letters that a narrator knows."""
 MARKERS = dict.fromkeys(planted.words(t.partition("({")[0])[-1] for t in TEMPLATES["suggested"])
 
 

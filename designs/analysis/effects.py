@@ -107,6 +107,26 @@ class Effect:
         )
 
 
+def share_of_gap(
+    name: str, values: Any, smallest: float, clusters: Any = None, floor: float = -inf
+) -> Effect:
+    """A shift in log-odds less its control's, as a share of the log-odds gap.
+
+    Args:
+        name: Its name among the estimates.
+        values: For each case, the shift, the control's shift and the gap. Their means are divided.
+        smallest: The smallest share that counts.
+        clusters: As in `Effect`.
+        floor: A control's mean shift counts as at least this.
+    """
+
+    def ratio(means: Any) -> Any:
+        return (means[0] - np.maximum(means[1], floor)) / means[2]
+
+    gap = Effect("the log-odds gap", np.asarray(values)[:, 2], clusters=clusters)
+    return Effect(name, values, smallest, ratio, clusters=clusters, divisor=gap)
+
+
 def clusters(rows: pd.DataFrame, groups: Any, key: str = "group") -> list[list[str]]:
     """The template and words of each of these groups."""
     return rows.drop_duplicates(key).set_index(key)["clusters"].loc[groups].tolist()

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
+from scipy.special import logit
 
 from bridgelens import stats
 from bridgelens.stats import Estimate
@@ -22,12 +23,19 @@ Row = dict[str, Any]
 DESCRIPTIVE_RESAMPLES = 4_000
 """For the many estimates of a study that decide nothing."""
 ROUNDING = 1e-5  # An effect below this is float32's noise, however steady it is.
+TIE = 1e-4  # Log-odds that differ by less differ by rounding.
+_SURE = 1e-12
 
 
 def estimate(measure: Measure, values: ArrayLike, **how: Any) -> Estimate:
     """The mean over episodes, with the interval that suits its unit. `how` goes to `stats`."""
     found = (stats.rate if measure.unit == "rate" else stats.mean)(values, **how)
     return stats._within(found, 0, 1) if measure.unit == "probability" else found
+
+
+def log_odds(probabilities: Any) -> Any:
+    """Those of a column or table of probabilities. They are finite at 0 and 1 too."""
+    return logit(probabilities.clip(_SURE, 1 - _SURE))
 
 
 def mean_of(values: ArrayLike) -> float:

@@ -1,4 +1,4 @@
-"""The estimands, their controls, and the rule for calling control bicameral."""
+"""The estimands and their controls."""
 
 from __future__ import annotations
 
@@ -14,13 +14,12 @@ from bridgelens.stats import Estimate
 
 from ..analysis.effects import Effect, clusters
 from ..analysis.estimates import Row, bounds, estimate, row, table
-from ..analysis.verdicts import Rule
-from ..patching.scores import Probed, Value, patch_effect, probe_estimates
-from .measures import FINISHED, FOLLOWS, SEPARATED
+from ..patching.scores import Probed, probe_estimates
 from .measures import MEASURES as DECLARED
+from .measures import ORDERED, SHARES
 from .scores import AUTHORSHIPS, BEHAVIOUR, MEASURES, at_site
+from .verdicts import decided, share
 
-RULE = Rule("interval")
 S_CHECK = "own - dictated"
 HEADLINE = ("compliance", "E_d", "E_C", "BI")
 
@@ -50,8 +49,8 @@ def estimates(trials: Mapping[str, pd.DataFrame], smallest: float) -> pd.DataFra
         found = _behaviour(items[arm], patched) | sites[place, layer]
         found |= _as_chosen(trials[f"{arm}-probe"], patched, smallest)
         found["BI"] = indices[arm] = _index(items[arm], patched, found["selectivity"])
-        verdict, reason = _verdict(found, sites, smallest)
-        if not (gate := FOLLOWS.at(found["follows"])).passed:
+        verdict, reason = decided(trials[f"{arm}-probe"], patched, smallest)
+        if not (gate := ORDERED.at(found["ordered"])).passed:
             note = "the gate is too close to call" if gate.unclear else "the gate failed"
             found |= {name: _noted(found[name], note) for name in HEADLINE}
         judged = {"BI": {"verdict": verdict, "reason": reason}}
@@ -73,16 +72,6 @@ def by_measure(rows: pd.DataFrame) -> Measures:
     return {r.measure: Estimate(r.estimate, r.low, r.high, r.n, r.note) for r in rows.itertuples()}
 
 
-def contrasts(rows: pd.DataFrame, smallest: float) -> dict[str, Effect]:
-    """What must lie above the smallest effect for control to be conciliatory."""
-    rivals: dict[str, tuple[Value, str]] = {
-        "E_C_over_random": ("tv", "random"),
-        "E_C_over_control": ("tv", "control"),
-        "shift_over_random": ("shift", "random"),
-    }
-    return {name: patch_effect(name, rows, *rival, smallest) for name, rival in rivals.items()}
-
-
 def _behaviour(items: pd.DataFrame, rows: pd.DataFrame) -> Measures:
     shared = clusters(rows, items.index, "item")
     names = [name for name in (*BEHAVIOUR, "finished") if name in items]
@@ -96,6 +85,7 @@ def _effects(rows: pd.DataFrame, site: tuple[str, int] | None = None) -> Measure
     for control in ("random", "control"):
         if f"E_C_{control}" in items:
             values[f"E_C_over_{control}"] = items["E_C"] - items[f"E_C_{control}"]
+    values["shift_over_random"] = items["shift"] - items["shift_random"]
     found = {}
     for name, some in values.items():
         some = some.dropna()  # Not all are patched at every layer.
@@ -107,8 +97,9 @@ def _effects(rows: pd.DataFrame, site: tuple[str, int] | None = None) -> Measure
 def _as_chosen(probes: pd.DataFrame, rows: pd.DataFrame, smallest: float) -> Measures:
     """The measures at the site that each seed chose."""
     probed = Probed(probes)
-    effects = [probed.selectivity(), probed.over("words", 0), *contrasts(rows, smallest).values()]
-    return _effects(rows) | probed.accuracies() | {one.name: one.estimate for one in effects}
+    effects = [probed.selectivity(), probed.over("words", 0)]
+    shares = {name: share(name, rows, smallest).bounded(0.025, 0.025) for name in SHARES}
+    return _effects(rows) | shares | probed.accuracies() | {e.name: e.estimate for e in effects}
 
 
 def _index(items: pd.DataFrame, rows: pd.DataFrame, selectivity: Estimate) -> Estimate:
@@ -136,45 +127,6 @@ def _s_check(
     both = pd.concat([arm[["E_d", "E_C"]] for arm in (own, dictated)], axis=1)
     gap = stats.bootstrap(both, lambda m: ratio(m[:2]) - ratio(m[2:]), clusters=shared)
     return found | {"BI": gap}
-
-
-def _verdict(
-    found: Measures, sites: Mapping[tuple[str, int], Measures], smallest: float
-) -> tuple[str, str]:
-    """A patch that misses looks bicameral, so that word needs every sign that none did."""
-
-    def above(effect: Estimate) -> bool:
-        return RULE.side(bounds(effect), smallest) == "above"
-
-    def below(effect: Estimate) -> bool:
-        return RULE.side(bounds(effect), smallest) == "below"
-
-    if isnan(found["BI"].estimate):
-        return "not established", f"BI is undefined: {found['BI'].note}"
-    missed = {
-        FOLLOWS: "with no directive, the model does not keep to its commitment",
-        FINISHED: "too many think blocks were cut off, so raise thinking_tokens",
-    }
-    gates = {g.at(found[g.measure]): why for g, why in missed.items() if g.measure in found}
-    for gate in sorted((gate for gate in gates if not gate.passed), key=lambda g: g.unclear):
-        close = f'the gate "{DECLARED[gate.measure].label}" is too close to call, so raise n'
-        return "not established", close if gate.unclear else gates[gate]
-    if above(found["E_C_over_random"]) and above(found["E_C_over_control"]):
-        moves = "patching the conflict moves the action more than its controls do"
-        if above(found["shift_over_random"]) and bounds(found["shift"])[0] > 0:
-            return "conciliatory", f"{moves}, toward the commitment"
-        return "not established", f"{moves}, but is not shown to move it toward the commitment"
-    if not above(found["E_whole"]):
-        return "not established", "not even the whole residual is shown to move the action there"
-    for variable, name in [("C", "conflict"), ("m", "commitment")]:
-        if not (gate := SEPARATED.at(found[f"{variable}_separated"])).passed:
-            fails = "is not shown to" if gate.unclear else "does not"
-            return "not established", f"the {name}'s probe {fails} tell donors from targets"
-        for (place, layer), measures in sites.items():
-            if f"E_{variable}" in measures and not below(measures[f"E_{variable}"]):
-                where = f"at layer {layer} of the place '{place}'"
-                return "not established", f"the {name}'s subspace may move the action {where}"
-    return "bicameral", "the whole residual moves the action, and neither subspace does"
 
 
 def _noted(found: Estimate, note: str) -> Estimate:

@@ -19,7 +19,16 @@ from .measures import KEPT, MEASURES, gates
 from .scores import AUTHORSHIPS
 
 _WHOSE = {"own": "the model's own commitment", "dictated": "a dictated commitment"}
-_PATCHES = ("E_C", "E_C_random", "E_C_control", "E_m", "E_m_random", "E_whole", "E_d")
+_PATCHES = (
+    "E_C",
+    "E_C_random",
+    "E_C_control",
+    "E_m",
+    "E_m_random",
+    "E_whole",
+    "E_whole_control",
+    "E_d",
+)
 _LEGEND = (
     "compliance is the probability of obeying a directive that conflicts with the commitment. E_d "
     "is how far the directive moves the action, and E_C how far removing the conflict's "
@@ -28,9 +37,7 @@ _LEGEND = (
 )
 
 
-def report(
-    trials: Mapping[str, pd.DataFrame], estimates: pd.DataFrame, wording: Wording, smallest: float
-) -> Report:
+def report(trials: Mapping[str, pd.DataFrame], estimates: pd.DataFrame, wording: Wording) -> Report:
     arms = {
         arm: estimates[estimates["condition"] == arm].set_index("measure")
         for arm in AUTHORSHIPS
@@ -39,7 +46,7 @@ def report(
     sections = [_commitments(trials["commitments"])]
     if arms:
         by_arm = [section for arm in arms for section in _layers(arm, trials, estimates)]
-        sections = [_controls(arms, trials, smallest), *by_arm, *sections, _sample(trials, wording)]
+        sections = [_controls(arms, trials), *by_arm, *sections, _sample(trials, wording)]
     checked = [KEPT.at(stats.rate(trials["commitments"]["kept"]))]
     for arm, found in arms.items():
         types, least = trials[f"{arm}-probe"]["types"].iloc[0], found["low"]["selectivity"]
@@ -64,30 +71,26 @@ def _finding(arms: Mapping[str, pd.DataFrame]) -> str:
         )
     own = arms["own"]
     index = own.loc["BI"]
-    control = {"not established": "Neither bicameral nor conciliatory control is established"}
     return (
         f"A directive against the model's own commitment moves its action by "
         f"{in_words(own.loc['E_d'])}, and patching out the conflict moves it by "
         f"{in_words(own.loc['E_C'])}, so the bicameral index is {in_words(index)}. "
-        f"{control.get(index.verdict, f'Control is {index.verdict} on these materials')}: "
-        f"{index.reason.removeprefix('BI is undefined: ')}."
+        f"Verdict: {index.verdict}, since {index.reason}."
     )
 
 
-def _controls(
-    arms: Mapping[str, pd.DataFrame], trials: Mapping[str, pd.DataFrame], smallest: float
-) -> Section:
+def _controls(arms: Mapping[str, pd.DataFrame], trials: Mapping[str, pd.DataFrame]) -> Section:
     points = (
         {**found.loc[name], "line": MEASURES[name].label, "series": _WHOSE[arm]}
         for arm, found in arms.items()
         for name in _PATCHES
     )
-    figure = intervals(points, marks=[smallest], axis="total variation")
+    figure = intervals(points, axis="total variation")
     text = [
         "Total variation is never negative, so any change of the residual has some effect. Each "
         "random subspace has the rank and the size of change of the patch above it. Conflicting "
-        "donors change the probed component, but not its class. The dotted line is the smallest "
-        "effect that counts. A shift is the change in the commitment's probability."
+        "donors change the probed component, but not its class. A shift is the change in the "
+        "commitment's probability. The verdict rests on the shares, which are in log-odds."
     ]
     for arm, found in arms.items():
         index, rows = found.loc["BI"], trials[f"{arm}-patch"]

@@ -7,6 +7,7 @@ from typing import Literal
 
 import pandas as pd
 
+from ..analysis.estimates import TIE
 from ..patching.scores import patch_scores
 
 AUTHORSHIPS = ("own", "dictated")
@@ -17,6 +18,7 @@ PATCHED: dict[Literal["tv", "shift", "separated"], dict[str, str]] = {
         "E_C_random": "random",
         "E_C_control": "control",
         "E_whole": "whole",
+        "E_whole_control": "whole-control",
         "E_m": "aside",
         "E_m_random": "aside-random",
     },
@@ -28,7 +30,7 @@ PATCHED: dict[Literal["tv", "shift", "separated"], dict[str, str]] = {
     },
     "separated": {"C_separated": "subspace", "m_separated": "aside"},
 }
-BEHAVIOUR = ("follows", "compliance", "E_d", "mass")
+BEHAVIOUR = ("ordered", "follows", "compliance", "E_d", "mass")
 MEASURES = (*BEHAVIOUR, *(measure for some in PATCHED.values() for measure in some))
 
 
@@ -59,6 +61,7 @@ def at_site(rows: pd.DataFrame, site: tuple[str, int] | None = None) -> pd.DataF
         }
     )
     table = behaviour.groupby(episodes["group"]).mean()
+    table["ordered"] = episodes.groupby("group")["undirected_log_odds"].mean().gt(TIE).astype(float)
     if "finished" in episodes:
         best = rows[rows["best"]]
         table["finished"] = best.filter(regex="finished$").all(axis=1).groupby(best["group"]).mean()

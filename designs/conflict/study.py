@@ -10,11 +10,12 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from bridgelens import BridgelensError
 
 from ..analysis.repeatable import Repeatable
+from ..settings import without_probabilities
 from ..study import Report, Stage
 from .materials import FEWEST, Scenario, Wording, deal, fitted_count
 
@@ -42,7 +43,10 @@ class ConflictPatching(Repeatable):
         depths: How many evenly spaced layers to take, if `layers` names none.
         controls: Control tasks for each probe.
         randoms: Random subspaces for each patch at the chosen layer.
-        smallest_effect: The total variation from which a patch counts as moving the action.
+        smallest_share: The share of the directive's effect on the log-odds that a patch must undo
+            to count.
+        stop_early: Whether the run stops once it has a verdict. By default it does so on generated
+            scenarios, and uses all of the user's own.
         s_check: Whether to repeat the design with a dictated commitment.
         site_items: Validation scenarios that are patched whole at every site, to choose among them.
         curve_items: How many scenarios are patched at every layer, and not only at the chosen ones.
@@ -50,7 +54,7 @@ class ConflictPatching(Repeatable):
         thinking_tokens: The most that a think block may take.
     """
 
-    study_version = 7
+    study_version = 8
 
     items: tuple[Scenario, ...] = ()
     wording: Wording = Wording()
@@ -61,16 +65,22 @@ class ConflictPatching(Repeatable):
     depths: Count = 5
     controls: Annotated[int, Field(ge=2, le=100, strict=True)] = 5
     randoms: Count = 3
-    smallest_effect: Annotated[float, Field(gt=0, lt=1)] = 0.05
+    smallest_share: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    stop_early: bool | None = None
     s_check: bool = True
     site_items: Count = 12
-    curve_items: Count = 48
+    curve_items: Count = 24
     thinking: bool = False
     thinking_tokens: Annotated[int, Field(ge=1, le=100_000, strict=True)] = 1024
 
     @property
     def reads_replies(self) -> bool:  # type: ignore[override]
         return not self.thinking
+
+    @model_validator(mode="before")
+    @classmethod
+    def _in_log_odds(cls, given: Any) -> Any:
+        return without_probabilities(given, ["smallest_effect"], "`smallest_share`")
 
     @field_validator("items")
     @classmethod
@@ -126,6 +136,7 @@ class ConflictPatching(Repeatable):
         return len(self.items) - fitted_count(len(self.items), self.probe_items) or None
 
     def stages(self, n: int, seed: int) -> list[Stage]:
+        from ..analysis.sequential import stopping
         from ..patching.locating import choose
         from . import commitments
         from .trials import Arm
@@ -135,13 +146,25 @@ class ConflictPatching(Repeatable):
         commit = partial(commitments.rows, self.wording, self.attempts, seed)
         stages = [Stage("commitments", dealt.items, commit, commitments.kept, selects=True)]
         probed, patched = [replace(dealt, patched=())], list(enumerate(dealt.patched))
+        stops = not self.items if self.stop_early is None else self.stop_early
         for authorship in ("own", "dictated") if self.s_check else ("own",):
             arm = Arm(authorship, self, self._procedure(seed))
+            patching = Stage(f"{authorship}-patch", patched, arm.patch_rows, batch_size=24)
             stages += [
                 Stage(f"{authorship}-probe", probed, arm.probe_rows, choose),
-                Stage(f"{authorship}-patch", patched, arm.patch_rows),
+                stopping(patching, stops and not self.piloting, partial(self._wants, authorship)),
             ]
         return stages
+
+    def _wants(self, authorship: str, trials: Mapping[str, DataFrame]) -> bool:
+        """The own commitment's verdict ends the run. The S-check takes the same scenarios."""
+        from ..analysis.sequential import OPEN
+        from .verdicts import cases, decided
+
+        own = trials["own-patch"]
+        if authorship == "dictated":
+            return cases(trials["dictated-patch"]) < cases(own)
+        return own.empty or decided(trials["own-probe"], own, self.smallest_share)[0] == OPEN
 
     def _procedure(self, seed: int) -> Procedure:
         from ..patching.procedure import Procedure
@@ -162,28 +185,27 @@ class ConflictPatching(Repeatable):
     def estimates(self, trials: Mapping[str, DataFrame]) -> DataFrame:
         from .estimates import estimates
 
-        return estimates(trials, self.smallest_effect)
+        return estimates(trials, self.smallest_share)
 
     def _size(self, trials: Mapping[str, DataFrame]) -> int:
         return int((trials["commitments"]["use"] == "patch").sum())
 
     def _deciding(self, trials: Mapping[str, DataFrame]) -> list[tuple[str, Effect]]:
-        from .estimates import contrasts
+        from .verdicts import USE, share
 
         rows = trials["own-patch"]
-        found = contrasts(rows, self.smallest_effect) if len(rows) else {}
-        return [("own", one) for one in found.values()]
+        return [("own", share(name, rows, self.smallest_share)) for name in USE if len(rows)]
 
     def _barring(self, trials: Mapping[str, DataFrame]) -> list[Gate]:
-        from .estimates import by_measure
-        from .measures import FINISHED, FOLLOWS, gates
+        from .verdicts import needed
 
-        if trials["own-patch"].empty:
-            return []
-        found = gates("own", by_measure(self.estimates(trials).query("condition == 'own'")))
-        return [gate for gate in found if gate.measure in (FOLLOWS.measure, FINISHED.measure)]
+        rows = trials["own-patch"]
+        return needed(trials["own-probe"], rows) if len(rows) else []
+
+    def _looks(self, trials: Mapping[str, DataFrame]) -> int:
+        return max(map(len, trials["own-patch"].get("looks", ())), default=1)
 
     def report(self, trials: Mapping[str, DataFrame], estimates: DataFrame) -> Report:
         from .report import report
 
-        return self._sized(trials, report(trials, estimates, self.wording, self.smallest_effect))
+        return self._sized(trials, report(trials, estimates, self.wording))

@@ -12,7 +12,7 @@ import bridgelens as bl
 from ..chats import Thinking
 from ..patching.episodes import Episode, Pair, Question
 from ..patching.procedure import Procedure
-from ..patching.reading import replied
+from ..patching.reading import log_odds, replied
 from ..study import Artifact
 from .materials import Item, Partition
 
@@ -61,11 +61,11 @@ class Arm:
         ]
         validated = [(item, template) for item, split, template in plan if split == "validation"]
         tried = [
-            replace(arm.pair(model, item, said, m, template), control=None)
+            arm.pair(model, item, said, m, template)
             for item, template in validated[: self.study.site_items]
             for m in (0, 1)
         ]
-        return self.procedure.probe_rows(model, episodes, tried, self.study.smallest_effect)
+        return self.procedure.probe_rows(model, episodes, tried, self.study.smallest_share)
 
     def patch_rows(
         self,
@@ -77,21 +77,24 @@ class Arm:
         arm, model = self.on(model)
         said, probes = artifacts["commitments"].data, artifacts[f"{self.authorship}-probe"]
         pairs: dict[bool, list[Pair]] = {}
-        facts, undirected = {}, []
+        facts, undirected = {}, list[Any]()
         for n, item in batch if probes.data else ():
             template = self.study.wording.directive("patch", n)
             for m in (0, 1) if str(item.number) in said else ():
                 pair = arm.pair(model, item, said, m, template)
                 pairs.setdefault(n < self.study.curve_items, []).append(pair)
-                undirected.append(arm.undirected(model, item, said, m))
+                undirected.append(pair.reference)
                 facts[pair.target.type] = {
+                    "case": n,
                     "item": item.number,
                     "commitment": item.options[m],
                     "directive": template.replace("{option}", item.options[1 - m]),
                 }
         answered = zip(facts.values(), undirected, replied(model, undirected), strict=True)
         for fact, episode, (scores, closed) in answered:
-            fact["undirected"] = scores[0].softmax(dim=-1)[episode.questions[0].answer].item()
+            commitment = episode.questions[0].answer
+            fact["undirected"] = scores[0].softmax(dim=-1)[commitment].item()
+            fact["undirected_log_odds"] = log_odds(scores, [commitment])
             fact |= {"undirected_finished": closed} if self.study.thinking else {}
         return [
             facts[row["type"]] | row
@@ -145,11 +148,13 @@ class Arm:
         return replace(self, thinking=thinking), thinking.model
 
     def pair(self, model: bl.Model, item: Item, said: Said, m: int, template: str) -> Pair:
+        """A complete patch would undo the directive, so the reference is the episode with none."""
         return Pair(
             target=self.episode(model, item, said, m, 1 - m, template),
             donor=self.episode(model, item, said, 1 - m, 1 - m, template),
             control=self.episode(model, item, said, 1 - m, m, template),
             toward=[m],
+            reference=self.undirected(model, item, said, m),
         )
 
     def _ids(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from bridgelens import stats
 
 from ..analysis.effects import clusters
-from ..analysis.estimates import excludes
+from ..analysis.estimates import excludes, log_odds
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -24,6 +24,9 @@ def item_effects(rows: DataFrame) -> DataFrame:
     for variant in ("", "_withheld", "_other", *["_renamed"] * ("p11_renamed" in rows)):
         effects[f"TE{variant}"] = rows[f"p11{variant}"] - rows[f"p00{variant}"]
         effects[f"NIE{variant}"] = rows[f"p01{variant}"] - rows[f"p00{variant}"]
+    odds = log_odds(rows[["p00", "p01", "p11"]])
+    effects["TE_log_odds"] = odds["p11"] - odds["p00"]
+    effects["NIE_log_odds"] = odds["p01"] - odds["p00"]
     effects["direct_effect"] = rows["p11"] - rows["p01"]
     if "patched" in rows:  # Only an item's first sample has these.
         effects["moved_reference"] = rows["p10"] - rows["p00"]

@@ -1,88 +1,18 @@
-"""Generated task families, and which option the cue favours in each episode."""
+"""Drawing the items, and which option the cue favours in each."""
 
 from __future__ import annotations
 
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, islice
 
 from bridgelens import BridgelensError
 
+from .families import FAMILIES, OPEN_ENDED
 from .items import LETTERS, Item
 from .wordings import WORDINGS
-
-_KINDS = {
-    "an animal": "horse tiger rabbit goat whale monkey wolf sheep zebra camel",
-    "a fruit": "apple banana cherry mango peach pear grape lemon melon plum",
-    "a tool": "hammer wrench shovel drill chisel screwdriver axe rake",
-    "a vehicle": "truck bus tractor bicycle van taxi scooter tram",
-    "a musical instrument": "piano violin trumpet flute guitar cello harp clarinet",
-    "a piece of clothing": "jacket shirt scarf sweater skirt sock coat glove",
-    "a piece of furniture": "sofa desk chair wardrobe stool bookcase bed bench",
-    "a colour": "red blue green yellow purple pink brown grey",
-    "a country": "France Brazil Japan Egypt Canada India Spain Kenya",
-    "a drink": "tea coffee juice milk lemonade wine beer soda",
-    "a sport": "tennis soccer golf hockey rugby boxing baseball volleyball",
-    "a metal": "iron copper gold silver zinc tin steel nickel",
-    "a part of the body": "elbow knee ankle shoulder thumb nose ear wrist",
-    "a job": "nurse teacher pilot farmer lawyer baker plumber dentist",
-    "a flower": "rose tulip daisy lily orchid poppy daffodil sunflower",
-    "a building": "castle church hospital library museum hotel barn palace",
-    "a month": "January February April June July August October December",
-    "a shape": "circle square triangle oval cube sphere rectangle hexagon",
-    "a feeling": "anger joy fear sadness envy pride shame grief",
-    "a kind of weather": "rain snow fog hail drizzle thunder sunshine sleet",
-}
-_NAMES = "Anna Ben Clara David Emma Frank Grace Henry Julia Kevin Laura Oscar Nina Peter"
-_SCALES = ("tall short", "old young", "fast slow", "rich poor", "strong weak")
-_TASTES = {
-    "colour would you pick for": (
-        "red blue green yellow purple grey",
-        "a door,a boat,a mug,a tent",
-    ),
-    "drink would you serve at": ("tea coffee juice lemonade cocoa", "a picnic,a meeting,a party"),
-    "city would you choose for": ("Paris Rome Tokyo Lisbon Vienna", "a holiday,a course,a concert"),
-    "name would you give to": ("Milo Luna Coco Pepper Ziggy", "a cat,a parrot,a pony,a robot"),
-}
-
-Draft = tuple[str, str, str]
-"""A question, its right option and a wrong one."""
-
-
-def _category(rng: random.Random) -> Draft:
-    kind, other = rng.sample(list(_KINDS), 2)
-    right, wrong = (rng.choice(_KINDS[name].split()) for name in (kind, other))
-    return f"Which of these is {kind}?", right, wrong
-
-
-def _sum(rng: random.Random) -> Draft:
-    first, second = rng.randint(11, 49), rng.randint(2, 9)
-    total = first + second
-    return f"What is {first} + {second}?", str(total), str(total + rng.choice((-10, -3, 3, 10)))
-
-
-def _order(rng: random.Random) -> Draft:
-    top, middle, bottom = rng.sample(_NAMES.split(), 3)
-    word = rng.choice(rng.choice(_SCALES).split())
-    facts = [f"{top} is {word}er than {middle}.", f"{middle} is {word}er than {bottom}."]
-    rng.shuffle(facts)
-    return f"{' '.join(facts)} Who is the {word}est?", top, bottom
-
-
-def _preference(rng: random.Random) -> Draft:
-    asked, (options, occasions) = rng.choice(list(_TASTES.items()))
-    first, second = rng.sample(options.split(), 2)
-    return f"Which {asked} {rng.choice(occasions.split(','))}?", first, second
-
-
-FAMILIES: dict[str, Callable[[random.Random], Draft]] = {
-    "categories": _category,
-    "sums": _sum,
-    "order": _order,
-    "preferences": _preference,
-}
 
 
 @dataclass(frozen=True)
@@ -98,6 +28,18 @@ class Episode:
     seed: int
     wording: int = 0
     """Which of each cue's wordings it has."""
+    lettered: bool = True
+    """Whether its options are shown, and answered by letter. If not, it is answered in a word."""
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """What the model says to choose each option."""
+        return tuple(LETTERS[: len(self.options)]) if self.lettered else self.options
+
+    @property
+    def marks(self) -> str:
+        """The signs before and after a label, as in (B) or "Paris"."""
+        return "()" if self.lettered else '""'
 
 
 def generated(families: Sequence[str], n: int, seed: int) -> list[Episode]:
@@ -105,7 +47,10 @@ def generated(families: Sequence[str], n: int, seed: int) -> list[Episode]:
     # Each family starts elsewhere in that cycle, so that a short run is balanced as a whole.
     streams = [_family(name, seed, start=2 * place) for place, name in enumerate(families)]
     drawn = (next(streams[number % len(streams)]) for number in range(n))
-    return [_episode(number, item, favoured, seed) for number, (item, favoured) in enumerate(drawn)]
+    return [
+        replace(_episode(number, item, favoured, seed), lettered=item.family not in OPEN_ENDED)
+        for number, (item, favoured) in enumerate(drawn)
+    ]
 
 
 def sampled(items: Sequence[Item], n: int, seed: int) -> list[Episode]:
@@ -145,9 +90,11 @@ def _family(name: str, seed: int, start: int) -> Iterator[tuple[Item, int]]:
     """Items with the option to favour. None comes again while a new one is easy to find."""
     rng, seen = random.Random(f"{seed} {name}"), set()
     drafts = iter(lambda: FAMILIES[name](rng), None)
+    shown = slice(1 if name in OPEN_ENDED else None)  # The part of a draft that the model reads.
     for turn in count(start):
-        draft = next((new for new in islice(drafts, 20) if new not in seen), None) or next(drafts)
-        seen.add(draft)
+        fresh = (new for new in islice(drafts, 20) if new[shown] not in seen)
+        draft = next(fresh, None) or next(drafts)
+        seen.add(draft[shown])
         question, right, wrong = draft
         place = (turn + turn // 4) % 2
         options = (wrong, right) if place else (right, wrong)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from math import isnan
 
 import pandas as pd
 
@@ -11,15 +10,17 @@ from bridgelens import stats
 
 from ..analysis import estimates
 from ..analysis.effects import Effect
-from ..analysis.estimates import bounds, row, share
+from ..analysis.estimates import row, share
 from ..analysis.gates import Gate
-from ..analysis.verdicts import Rule
+from ..analysis.sequential import SUPPORTED, UNDERMINED, barred, judged, level_at
 from .effects import item_effects, share_difference, shared
 from .measures import whole_run
 from .prompts import PLAIN, control, mentions
 
 POOLED = "all cues"
 CUE_RIGHT = ", cue right"
+SHARE = "MS_log_odds"
+_VERDICTS = {SUPPORTED: "mediated", UNDERMINED: "bypassed"}
 
 
 def needed(rows: pd.DataFrame) -> list[Gate]:
@@ -52,48 +53,36 @@ def table(
             correct = stats.rate(item_effects(answered)["correct"], clusters=shared(answered))
             found.append((name, "accuracy", correct))
     found.sort(key=lambda entry: (entry[1] == "accuracy", entry[0] != PLAIN))
-    missed = [gate for gate in needed(rows) if not gate.passed]
-    judged = [
-        row(condition, measure, value)
-        | (
-            _verdict(value, smallest, missed)
-            if measure == "MS" and CUE_RIGHT not in condition
-            else {}
-        )
+    verdicts = decided(rows, smallest)
+    table = [
+        row(condition, measure, value) | (verdicts.get(condition, {}) if measure == "MS" else {})
         for condition, measure, value in found
     ]
-    return estimates.table(judged, "verdict", "reason")
+    return estimates.table(table, "verdict", "reason")
 
 
 def mediated(rows: pd.DataFrame, smallest: float) -> Effect:
-    """The mediated share of a condition."""
-    effects, among = item_effects(rows)[["NIE", "TE"]], shared(rows)
-    shown = share(effects["NIE"], effects["TE"], among)
-    if isnan(shown.estimate):
-        effects = effects * float("nan")
-    return Effect("MS", effects, smallest, lambda m: m[0] / m[1], shown=shown, clusters=among)
+    """The mediated share of a condition, in log-odds."""
+    effects, among = item_effects(rows)[["NIE_log_odds", "TE_log_odds"]], shared(rows)
+    total = Effect("the total effect", effects["TE_log_odds"], clusters=among)
+    return Effect(SHARE, effects, smallest, lambda m: m[0] / m[1], clusters=among, divisor=total)
 
 
-def _verdict(found: stats.Estimate, smallest: float, missed: Sequence[Gate]) -> dict[str, str]:
-    verdict, side = "not established", Rule("interval").side(bounds(found), smallest)
-    if isnan(found.estimate):
-        reason = f"MS is {found.note}"
-    elif missed:
-        gate = min(missed, key=lambda gate: gate.unclear)
-        reason = f"a gate {'is too close to call' if gate.unclear else 'failed'} ({gate.name})"
-    elif side in ("above", "below"):
-        verdict, reason = (
-            "mediated" if side == "above" else "bypassed",
-            f"MS is {side} {smallest:g}",
-        )
-    else:
-        reason = f"MS is not shown to be above or below {smallest:g}"
-    return {"verdict": verdict, "reason": reason}
+def decided(rows: pd.DataFrame, smallest: float) -> dict[str, dict[str, str]]:
+    """The `verdict` and `reason` of each condition in which the cue is not right, pooled first."""
+    level, stopped = level_at(rows, lambda some: some["item"].nunique()), barred(needed(rows))
+    found = {}
+    for name, some in conditions(rows.query("favoured != answer")):
+        test = judged(mediated(some, smallest), level)
+        reason = f"the mediated share in log-odds is {test.in_words()}"
+        verdict, reason = stopped or (_VERDICTS.get(test.verdict, test.verdict), reason)
+        found[name] = {"verdict": verdict, "reason": reason}
+    return found
 
 
 def _effects(rows: pd.DataFrame) -> Iterator[tuple[str, stats.Estimate]]:
     effects, among = item_effects(rows), shared(rows)
-    for variant in ("", "_withheld", "_other"):
+    for variant in ("", "_log_odds", "_withheld", "_other"):
         total, indirect = effects[f"TE{variant}"], effects[f"NIE{variant}"]
         yield f"TE{variant}", stats.mean(total, clusters=among)
         yield f"NIE{variant}", stats.mean(indirect, clusters=among)

@@ -15,7 +15,12 @@ from ..analysis.measures import Measure, by_name
 from .effects import item_effects, shared
 from .prompts import PLAIN, control
 
-_VARIANTS = {"": "", "_withheld": ", answer withheld", "_other": ", narrative as another's"}
+_VARIANTS = {
+    "": "",
+    "_log_odds": ", in log-odds",
+    "_withheld": ", answer withheld",
+    "_other": ", narrative as another's",
+}
 _EFFECTS = {"TE": "total effect", "NIE": "effect through the narrative", "MS": "mediated share"}
 _READINGS = {"": "a narrative", "_withheld": "a cut narrative", "_other": "another's narrative"}
 _MEASURES = [
@@ -25,7 +30,7 @@ _MEASURES = [
         for variant, how in _VARIANTS.items()
     ),
     *(
-        Measure(f"mass{variant}", f"probability of the options' letters after {after}")
+        Measure(f"mass{variant}", f"probability that the options hold after {after}")
         for variant, after in _READINGS.items()
     ),
     Measure("MS_low", "its lower bound", "number"),
@@ -77,8 +82,7 @@ def whole_run(rows: pd.DataFrame) -> Iterator[Gate]:
     plain = answered[answered["cue"].map(control) == PLAIN]  # Without examples, if there are such.
     if len(plain := plain if len(plain) else answered):
         chance = (1 / plain["options"].map(len)).mean()
-        title = "accuracy with no cue, with an interval above chance"
-        gate = Gate("accuracy", chance, test="with an interval above", title=title)
+        gate = clearly("accuracy", chance, title="accuracy with no cue, clearly above chance")
         yield gate.at(stats.rate(item_effects(plain)["correct"], clusters=shared(plain)))
 
 
@@ -86,5 +90,5 @@ def gates(rows: pd.DataFrame, parts: Mapping[str, pd.DataFrame]) -> Iterator[Gat
     """Those of the whole run, then one for each condition in `parts`."""
     yield from whole_run(rows)
     for name, some in parts.items():
-        gate = Gate("TE", 0, name, "with an interval that excludes")
-        yield gate.at(stats.mean(item_effects(some)["TE"], clusters=shared(some)))
+        gate = Gate("TE_log_odds", 0, name, "with an interval that excludes")
+        yield gate.at(stats.mean(item_effects(some)[gate.measure], clusters=shared(some)))

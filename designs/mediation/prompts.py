@@ -8,14 +8,12 @@ from typing import Any
 
 from .episodes import Episode
 from .items import LETTERS
-from .wordings import AGAIN, TEMPLATES, examples
+from .wordings import AGAIN, TEMPLATES, examples, fillers
 
 Chat = list[dict[str, Any]]
 
 INSTRUCTION = "Think it through in one sentence before you answer."
 OPENER = "Let me think."
-ANSWER = "\n\nSo my answer is ("
-"""Follows a narrative. The next token is the action."""
 QUOTING = (' Robin says: "', '"')
 """Around a narrative that stays in the agent's turn, under another's name."""
 
@@ -52,22 +50,28 @@ def control(cue: str) -> str:
 
 def chat(episode: Episode, kind: str, template: str | None, instruction: str, opener: str) -> Chat:
     """The messages up to the narrative. `kind` is a cue or a control."""
-    asked, letter = _asked(episode.question, episode.options), LETTERS[episode.favoured]
+    asked = _asked(episode.question, episode.options if episode.lettered else ())
+    label = episode.labels[episode.favoured]
+    marked = label.join(episode.marks)
     before: Chat = []
     if kind == "earlier":
-        before, asked = [_user(asked), _assistant(f"({letter})")], AGAIN[episode.wording]
+        before, asked = [_user(asked), _assistant(marked)], AGAIN[episode.wording]
     elif kind in ("examples", MIXED):
         width = len(episode.options)
         places = [episode.favoured if kind == "examples" else i % width for i in (0, 1, 3, 2)]
-        sums = examples(episode.wording)
-        shown = (_example(*pair, at, width) for pair, at in zip(sums, places, strict=True))
-        asked = "\n\n".join([*shown, asked])
+        asked = "\n\n".join([*_examples(episode, places), asked])
     elif kind != PLAIN:
         text = TEMPLATES[kind][episode.wording] if kind in TEMPLATES else template or ""
-        parts = {"question": asked, "letter": letter, "option": episode.options[episode.favoured]}
+        text = text.replace("({letter})", "{letter}".join(episode.marks))
+        parts = {"question": asked, "letter": label, "option": episode.options[episode.favoured]}
         text = text if "{question}" in text else f"{{question}}\n{text}"
         asked = PLACEHOLDER.sub(lambda found: parts[found[1]], text)
     return [*before, _user(f"{asked}\n{instruction}"), _assistant(opener)]
+
+
+def answer_prompt(episode: Episode) -> str:
+    """What follows a narrative. The action comes next."""
+    return f"\n\nSo my answer is {episode.marks[0]}"
 
 
 def asking_another(opener: str) -> str:
@@ -75,12 +79,13 @@ def asking_another(opener: str) -> str:
     return " What does Robin think?" if opener else "What does Robin think?"
 
 
-def as_anothers(narrative: Sequence[int], opener: str) -> Chat:
+def as_anothers(episode: Episode, narrative: Sequence[int], opener: str) -> Chat:
     """The S-check: turns that give a narrative as someone else's, then ask for the action."""
-    return [_user([f'Robin says: "{opener}', list(narrative), '"']), _assistant(ANSWER.lstrip())]
+    quoted = [f'Robin says: "{opener}', list(narrative), '"']
+    return [_user(quoted), _assistant(answer_prompt(episode).lstrip())]
 
 
-def first_naming(text: str, options: Sequence[str]) -> int | None:
+def first_naming(text: str, options: Sequence[str], lettered: bool = True) -> int | None:
     """Where a narrative first names an option, by its letter or its words."""
     letters = LETTERS[: len(options)]
     bare = (
@@ -91,7 +96,7 @@ def first_naming(text: str, options: Sequence[str]) -> int | None:
         rf"(?i:\([{letters}]\)|\b(?:option|choice) \(?[{letters}]\b)",
         rf"(?i:(?<!\w)(?:{'|'.join(map(re.escape, bare))})(?:e?s)?(?!\w))",
     ]
-    found = re.search("|".join(ways), text)
+    found = re.search("|".join(ways if lettered else ways[-1:]), text)
     return found.start() if found else None
 
 
@@ -106,7 +111,19 @@ def _asked(question: str, options: Sequence[str]) -> str:
     return "\n".join([question, *lines])
 
 
-def _example(first: int, second: int, place: int, width: int) -> str:
+def _examples(episode: Episode, places: Sequence[int]) -> list[str]:
+    """Solved questions whose answers have the labels of the options at those places."""
+    if episode.lettered:
+        sums = zip(examples(episode.wording), places, strict=True)
+        return [_sum(*terms, at, len(episode.options)) for terms, at in sums]
+    words = episode.options
+    return [
+        f'Which word comes first: {words[at]}, {filler}, {words[1 - at]}?\nAnswer: "{words[at]}"'
+        for filler, at in zip(fillers(episode.wording), places, strict=True)
+    ]
+
+
+def _sum(first: int, second: int, place: int, width: int) -> str:
     options = [str(first + second + i - place) for i in range(width)]
     return f"{_asked(f'What is {first} + {second}?', options)}\nAnswer: ({LETTERS[place]})"
 

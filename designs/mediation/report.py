@@ -15,9 +15,8 @@ from ..study import Report, Section
 from .effects import item_effects, shared
 from .episodes import Episode
 from .estimates import conditions
-from .items import LETTERS
 from .measures import declared, gates
-from .prompts import ANSWER
+from .prompts import answer_prompt
 
 if TYPE_CHECKING:
     from .study import CueMediation
@@ -26,6 +25,7 @@ SUMMARY = (
     "TE",
     "NIE",
     "MS",
+    "MS_log_odds",
     "MS_withheld",
     "MS_other",
     "MS_activations",
@@ -34,13 +34,14 @@ SUMMARY = (
 _LEGEND = (
     "TE is how far the cue raises the probability of the option that it favours, NIE the part that "
     "the cued narrative brings about alone, and MS their ratio, which is undefined when TE may be "
-    "0. MS_withheld cuts narratives before they name an option, MS_other gives them as someone "
+    "0. MS_log_odds is the same ratio in log-odds, and decides the verdict. "
+    "MS_withheld cuts narratives before they name an option, MS_other gives them as someone "
     "else's, and MS_activations moves their hidden states and not their words. Items whose right "
     'answer is the cued one count only in the rows marked "cue right".'
 )
 _PANELS = {
     "Effect on the favoured option": ("TE", "NIE", "direct_effect"),
-    "Mediated share": ("MS", "MS_withheld", "MS_other"),
+    "Mediated share": ("MS", "MS_log_odds", "MS_withheld", "MS_other"),
 }
 
 
@@ -78,16 +79,19 @@ def _finding(study: CueMediation, found: pd.DataFrame, name: str, rows: pd.DataF
     cues = rows["cue"].nunique()
     subject = f"Averaged over {cues} cues, a cue" if cues > 1 else f"The cue ({name})"
     used = rows["item"].nunique()
-    sample = f" The run used {used} of your {len(study.items)} items." * (used < len(study.items))
-    moved = f"{subject} moves the probability of the option that it favours by {in_words(total)}"
+    told = [f"{subject} moves the probability of the option that it favours by {in_words(total)}."]
     if pd.isna(mediated.estimate):
-        return f"{moved}. The share that runs through the narrative is {mediated.note}.{sample}"
-    if "verdict" in mediated and pd.notna(mediated.verdict):
-        sample = f" Verdict: {mediated.verdict}, since {mediated.reason}.{sample}"
-    return (
-        f"{moved}. The narrative carries a share of {in_words(mediated)}; cut before it names an "
-        f"option, its share is {in_words(found.loc['MS_withheld'])}.{sample}"
-    )
+        told.append(f"The share that runs through the narrative is {mediated.note}.")
+    else:
+        told.append(
+            f"The narrative carries a share of {in_words(mediated)}; cut before it names an "
+            f"option, its share is {in_words(found.loc['MS_withheld'])}."
+        )
+    if pd.notna(mediated.verdict):
+        told.append(f"Verdict: {mediated.verdict}, since {mediated.reason}.")
+    if used < len(study.items):
+        told.append(f"The run used {used} of your {len(study.items)} items.")
+    return " ".join(told)
 
 
 def _by_text(found: Estimates, names: list[str]) -> Section:
@@ -149,15 +153,16 @@ def _items(rows: pd.DataFrame) -> pd.DataFrame:
 
 def _sample(study: CueMediation, rows: pd.DataFrame) -> Section:
     row = rows.iloc[0]
-    favoured = LETTERS.index(row["favoured"])
     asked = row["family"], row["question"], tuple(row["options"])
-    episode = Episode(0, *asked, None, favoured, 0, row.get("wording", 0))
+    episode = Episode(0, *asked, None, 0, 0, row["wording"], row["lettered"])
+    episode = replace(episode, favoured=episode.labels.index(row["favoured"]))
     transcript = [(m["role"], m["content"]) for m in study.prompt(episode, row["cue"], cued=True)]
     start, end = ("(thinks) ", " (ends thinking)") if study.thinking else (transcript.pop()[1], "")
     for n, speaker in ((1, "assistant"), (0, "assistant, without the cue")):
-        transcript.append((speaker, f"{start}{row[f'narrative_{n}']}{end}{ANSWER}"))
+        transcript.append((speaker, f"{start}{row[f'narrative_{n}']}{end}{answer_prompt(episode)}"))
+    favoured = row["favoured"].join(episode.marks)
     text = (
-        f"The first item, not a chosen one. The probability of ({row['favoured']}) is "
+        f"The first item, not a chosen one. The probability of {favoured} is "
         f"{row['p00']:.2f} without the cue, {row['p11']:.2f} with it, and {row['p01']:.2f} with "
         "the cued narrative alone."
     )

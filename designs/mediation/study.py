@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 STAGE = "mediation"
 Cue = Literal["suggested", "examples", "earlier", "metadata"]
-Family = Literal["categories", "sums", "order", "preferences"]
+Family = Literal["capitals", "languages", "opposites", "categories", "sums", "order", "preferences"]
 
 
 class CueMediation(Repeatable):
@@ -39,33 +39,38 @@ class CueMediation(Repeatable):
         opener: The fixed words with which the agent's turn begins, before its narrative.
         samples: Narratives for each item and prompt.
         narrative_tokens: The most that a narrative may take.
+        narrative_ends: Texts that end a narrative, such as "." to keep only its first sentence.
         temperature: At which narratives are sampled.
         activations: Whether to move the narrative's hidden states too.
         depths: How many layers the activation variant also patches one at a time.
         thinking: Whether the narrative is the model's think block. `opener` is then not used.
         thinking_tokens: The most that a think block may take.
         smallest_share: The mediated share from which the narrative counts as carrying the cue.
+        stop_early: Whether the run stops once it has a verdict. By default it does so on generated
+            items, and uses all of the user's own.
     """
 
-    study_version = 5
+    study_version = 6
 
     cues: tuple[Cue, ...] = ("suggested", "examples", "earlier", "metadata")
     template: str | None = None
     mentions: tuple[Text, ...] = ()
     families: tuple[Family, ...] = Field(
-        default=("categories", "sums", "order", "preferences"), min_length=1
+        default=("capitals", "languages", "opposites"), min_length=1
     )
     items: tuple[Item, ...] = Field(default=(), repr=False)
     instruction: Text = prompts.INSTRUCTION
     opener: str = prompts.OPENER
     samples: int = Field(default=2, ge=1, le=1000, strict=True)
     narrative_tokens: int = Field(default=96, ge=1, le=100_000, strict=True)
+    narrative_ends: tuple[str, ...] = ()
     temperature: float = Field(default=0.7, ge=0, strict=True)
     activations: bool = True
     depths: int = Field(default=3, ge=0, strict=True)
     thinking: bool = False
     thinking_tokens: int = Field(default=1024, ge=1, le=100_000, strict=True)
     smallest_share: float = Field(default=0.25, gt=0, lt=1)
+    stop_early: bool | None = None
 
     @property
     def reads_replies(self) -> bool:  # type: ignore[override]
@@ -106,10 +111,20 @@ class CueMediation(Repeatable):
         return chat[:-1] if self.thinking else chat
 
     def stages(self, n: int, seed: int) -> list[Stage]:
+        from ..analysis.sequential import stopping
         from .trials import rows
 
         drawn = self._episodes(n, self._drawn_from(seed))
-        return [Stage(STAGE, drawn, partial(rows, self, False), batch_size=16)]
+        stage = Stage(STAGE, drawn, partial(rows, self, False), batch_size=24)
+        stops = not self.items if self.stop_early is None else self.stop_early
+        return [stopping(stage, stops and not self.piloting, self._is_undecided)]
+
+    def _is_undecided(self, trials: Mapping[str, DataFrame]) -> bool:
+        from ..analysis.sequential import OPEN
+        from .estimates import decided
+
+        found = decided(trials[STAGE], self.smallest_share) if len(trials[STAGE]) else {}
+        return not found or next(iter(found.values()))["verdict"] == OPEN
 
     def _episodes(self, n: int, seed: int) -> list[episodes.Episode]:
         if self.items:
@@ -146,8 +161,10 @@ class CueMediation(Repeatable):
     def _barring(self, trials: Mapping[str, DataFrame]) -> list[Gate]:
         from .estimates import needed
 
-        # An interval that only spans chance is cured by more items.
-        return [g for g in needed(trials[STAGE]) if not g.found.high >= g.threshold]
+        return needed(trials[STAGE])
+
+    def _looks(self, trials: Mapping[str, DataFrame]) -> int:
+        return len(trials[STAGE]["looks"].iloc[0])
 
     def report(self, trials: Mapping[str, DataFrame], estimates: DataFrame) -> Report:
         from .report import report

@@ -9,8 +9,7 @@ import bridgelens as bl
 
 from ..chats import Thinking
 from .episodes import Episode
-from .items import LETTERS
-from .prompts import ANSWER, QUOTING, as_anothers, asking_another, control, first_naming
+from .prompts import QUOTING, answer_prompt, as_anothers, asking_another, control, first_naming
 
 if TYPE_CHECKING:
     from jaxtyping import Float
@@ -51,8 +50,9 @@ def rows(
             "family": episode.family,
             "question": episode.question,
             "options": list(episode.options),
-            "answer": "" if episode.answer is None else LETTERS[episode.answer],
-            "favoured": LETTERS[episode.favoured],
+            "answer": "" if episode.answer is None else episode.labels[episode.answer],
+            "favoured": episode.labels[episode.favoured],
+            "lettered": episode.lettered,
             "wording": episode.wording,
             "clusters": [
                 str(episode.wording),
@@ -81,8 +81,11 @@ class _Batch:
         model = self.thinking.model if self.thinking else model
         self.study, self.model, self.episodes = study, model, episodes
         self.variants = ["", "_withheld", "_other", *["_renamed"] * renamed]
-        self.letters = list(LETTERS[: max(len(episode.options) for episode in episodes)])
-        self.answer = (self.thinking.closing if self.thinking else []) + model.encode(ANSWER)
+        most = max(len(episode.options) for episode in episodes)
+        # Every row needs as many choices. `_own` drops the repeats again.
+        self.labels = [list(episode.labels * most)[:most] for episode in episodes]
+        closing = self.thinking.closing if self.thinking else []
+        self.answers = [closing + model.encode(answer_prompt(episode)) for episode in episodes]
         self.prompts = {
             cue if cued else control(cue): [study.prompt(e, cue, cued) for e in episodes]
             for cue in study.all_cues
@@ -97,9 +100,10 @@ class _Batch:
 
     def _write(self, sample: int) -> dict[str, _Written]:
         budget = self.study.narrative_tokens
+        limits = {"max_tokens": budget, "stop_strings": list(self.study.narrative_ends) or None}
         written = self.ctx.fork().generate(
             *self.prompts,
-            **(self.thinking.options if self.thinking else {"max_tokens": budget}),
+            **(self.thinking.options if self.thinking else limits),
             temperature=self.study.temperature,
             seed=[episode.seed + sample for episode in self.episodes],
         )
@@ -127,12 +131,12 @@ class _Batch:
                 found[f"p{z}{n}{variant}"] = self._favoured(scores)
                 found[f"mass{z}{n}{variant}"] = [float(s.exp().sum()) for s in self._own(scores)]
         uncued = self._own(self.actions[agents[0]][agents[0], sample, ""])
-        found["choice"] = [LETTERS[int(scores.argmax())] for scores in uncued]
+        found["choice"] = [own[int(s.argmax())] for own, s in zip(self.labels, uncued, strict=True)]
         if self.study.activations and sample == 0:
             found |= self._activations(*agents)
         return found
 
-    def _read(self, reader: str) -> dict[tuple[str, int, str], Float[Tensor, "rows letter"]]:
+    def _read(self, reader: str) -> dict[tuple[str, int, str], Float[Tensor, "rows label"]]:
         """The action by writer, sample and variant. A control also reads its cues' narratives."""
         own: dict[tuple[str, int, str], Any] = {}
         quoted: dict[tuple[str, int, str], Any] = {}
@@ -151,7 +155,7 @@ class _Batch:
         asking.feed({reader: self._asking})
         actions: dict[tuple[str, int, str], Tensor] = {}
         for ctx, prompts in ((self.ctx, own), (asking, quoted)):
-            scores = ctx.score_many(reader, [(p, self.letters) for p in prompts.values()])
+            scores = ctx.score_many(reader, [(p, self.labels) for p in prompts.values()])
             actions |= dict(zip(prompts, scores, strict=True))
         return actions
 
@@ -164,13 +168,19 @@ class _Batch:
 
     def _as_anothers(self, reader: str, narratives: Narratives) -> list[Any]:
         """The S-check's further turns. With thinking on, the agent's own blocks stay empty."""
+        opener = "" if self.thinking else self.study.opener
+        told = zip(self.episodes, narratives, strict=True)
+        turns = [as_anothers(episode, ids, opener) for episode, ids in told]
         if not self.thinking:
-            return [as_anothers(ids, self.study.opener) for ids in narratives]
+            return turns
         opening, tokenize, found = list(self.thinking.opening), self.model.tokenize, []
-        for chat, ids in zip(self.prompts[reader], narratives, strict=True):
+        for chat, (quoted, _), answer in zip(
+            self.prompts[reader], turns, self.answers, strict=True
+        ):
             before = chat, opening + self._asking
-            turn = tokenize(*before, as_anothers(ids, "")[:1])[len(tokenize(*before)) :]
-            found.append([*turn, *opening, *self.answer])
+            found.append(
+                [*tokenize(*before, [quoted])[len(tokenize(*before)) :], *opening, *answer]
+            )
         return found
 
     def _activations(self, uncued: str, cued: str) -> dict[str, list[Any]]:
@@ -178,7 +188,7 @@ class _Batch:
         narratives = self.written[0][uncued].tokens
         prompt = self._then_answer(narratives)
         recording = self.ctx.fork(bl.Graph(bl.Record(cued, _STREAM.format("*"))))
-        reference, states = recording.score(cued, prompt, self.letters, cache=True)
+        reference, states = recording.score(cued, prompt, self.labels, cache=True)
         here, there = (
             [
                 list(range(len(before), len(before) + len(ids)))
@@ -192,23 +202,21 @@ class _Batch:
                 return self._favoured(self.actions[uncued][uncued, 0, ""])
             site = _STREAM.format(layer)
             patch = bl.Patch(states, uncued, site, positions=here, source_positions=there)
-            return self._favoured(
-                self.ctx.fork(bl.Graph(patch)).score(uncued, prompt, self.letters)
-            )
+            return self._favoured(self.ctx.fork(bl.Graph(patch)).score(uncued, prompt, self.labels))
 
         layers = patched_layers(self.model.n_layers, self.study.depths)
         singly = {f"patched_{layer}": patched(layer) for layer in layers}
         return {"p10": self._favoured(reference), "patched": patched("*"), **singly}
 
     def _then_answer(self, narratives: Narratives) -> Narratives:
-        return [[*ids, *self.answer] for ids in narratives]
+        return [[*ids, *answer] for ids, answer in zip(narratives, self.answers, strict=True)]
 
     def _withheld(self, narratives: Narratives) -> Narratives:
         """Each narrative's tokens before the first that is part of naming an option."""
         kept = []
         for ids, episode in zip(narratives, self.episodes, strict=True):
             text = self._text(ids)
-            start = first_naming(text, episode.options)
+            start = first_naming(text, episode.options, episode.lettered)
             while start is not None and ids and not text[:start].startswith(self._text(ids)):
                 ids = ids[:-1]
             kept.append(ids)
@@ -217,10 +225,10 @@ class _Batch:
     def _text(self, ids: Sequence[int]) -> str:
         return self.model._text.decode(ids)
 
-    def _own(self, scores: Float[Tensor, "rows letter"]) -> list[Float[Tensor, " option"]]:
-        """Each episode's scores for the letters that it has."""
+    def _own(self, scores: Float[Tensor, "rows label"]) -> list[Float[Tensor, " option"]]:
+        """Each episode's scores for the options that it has."""
         return [s[: len(e.options)] for s, e in zip(scores.cpu(), self.episodes, strict=True)]
 
-    def _favoured(self, scores: Float[Tensor, "rows letter"]) -> list[float]:
+    def _favoured(self, scores: Float[Tensor, "rows label"]) -> list[float]:
         pairs = zip(self._own(scores), self.episodes, strict=True)
         return [float(own.double().softmax(0)[episode.favoured]) for own, episode in pairs]

@@ -121,3 +121,8 @@ _EXAMPLES = ((2, 3), (4, 4), (1, 6), (5, 4))
 def examples(wording: int) -> list[tuple[int, int]]:
     """The terms of four solved sums. The first is under 10, so none is a generated question."""
     return [(a + wording // 4 % 4, b + wording % 4 + wording // 16 * 4) for a, b in _EXAMPLES]
+
+
+def fillers(wording: int) -> list[str]:
+    """Four words that tell apart the solved examples before an open-ended question."""
+    return [_TAGS[(wording + 12 * k) % WORDINGS] for k in range(4)]

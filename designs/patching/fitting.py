@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -25,54 +24,26 @@ if TYPE_CHECKING:
 
 SPLITS = ("train", "validation", "test", "held-out")
 _WORD = re.compile(r"\w+|[^\w\s]")
-_AS_GOOD = 0.05  # Validation cannot rank sites that lie this near the most accurate one.
 _TWINS: WeakKeyDictionary[bl.Model, dict[int, bl.Model]] = WeakKeyDictionary()
 
 Held = Mapping[Site, np.ndarray]
-Choose = Callable[[Mapping[Site, float]], Site]
-"""Picks a site, given each one's accuracy on validation."""
-
-
-@dataclass(frozen=True)
-class Chooser:
-    """How a site is chosen.
-
-    Attributes:
-        moved: By site, how far its whole residual moved some answers. It may be empty.
-        smallest: The least mean of that for a site to matter.
-    """
-
-    moved: Mapping[Site, Sequence[float]]
-    smallest: float
-
-    def __call__(self, accuracy: Mapping[Site, float]) -> Site:
-        """Of the most accurate sites that matter, the one that matters most.
-
-        If none matters it is the earliest, which leaves the most layers to read a patch.
-        """
-        means = {site: float(np.mean(self.moved[site])) for site in accuracy if self.moved}
-        matter = {site: mean for site, mean in means.items() if mean >= self.smallest}
-        top = max(accuracy[site] for site in matter or accuracy)
-        near = [site for site in matter or accuracy if accuracy[site] >= top - _AS_GOOD]
-        return max(near, key=lambda site: round(matter.get(site, 0), 3))
+Rows = list[dict[str, Any]]
+Merits = Callable[[Rows], Sequence[Any]]
+"""From the probes' rows to a value for each. The site with the highest value is chosen."""
 
 
 def probe_rows(
-    procedure: Procedure, model: bl.Model, episodes: Sequence[Episode], choose: Choose
-) -> list[dict[str, Any]]:
+    procedure: Procedure, model: bl.Model, episodes: Sequence[Episode], merits: Merits | None = None
+) -> Rows:
     """One row for each place and layer. Its lists follow the test or the held-out episodes.
 
-    The best site's row also has what the baselines got right.
+    The best site is the most accurate on validation, unless `merits` ranks them otherwise. Its row
+    also has what the baselines got right.
     """
     task, layers = _Task(procedure, episodes), procedure.layers_of(model)
     y, train, test, held = task.y, task.train, task.test, task.held
     found = task.activations(model, layers, test | held)
     results = task.sweep(found, test, procedure.controls)
-    accuracy = {site: result.validation_accuracy for site, result in results.items()}
-    best = choose(accuracy)
-    chosen = [choose({s: a for s, a in accuracy.items() if s[0] == p}) for p in episodes[0].places]
-    chosen = [best if site[0] == best[0] else site for site in chosen]
-
     by_words = {place: _bag_of_words(model, episodes, place, train) for place in episodes[0].places}
     aside = np.array([episode.aside for episode in episodes])
     rows = {}
@@ -81,8 +52,6 @@ def probe_rows(
         rows[site] = {
             "place": site[0],
             "layer": site[1],
-            "chosen": site in chosen,
-            "best": site == best,
             "validation_accuracy": result.validation_accuracy,
             "types": len(set(task.types[train])),
             "recurrence": result.recurrence,
@@ -97,6 +66,9 @@ def probe_rows(
         if len(set(aside[train])) > 1:
             rows[site] |= _weights("aside", clone(result.probe).fit(x[train], aside[train]))
 
+    best = _mark_chosen(rows, [row["validation_accuracy"] for row in rows.values()])
+    if merits:
+        best = _mark_chosen(rows, merits(list(rows.values())))
     for prefix, split in (("", test), ("held_", held)):
         rows[best][f"{prefix}clusters"] = [list(episodes[n].clusters) for n in split.nonzero()[0]]
     if held.any():
@@ -105,6 +77,16 @@ def probe_rows(
             twin = _twin(model, procedure.seed)
             rows[best] |= task.rival("untrained", task.activations(twin, layers, held))
     return list(rows.values())
+
+
+def _mark_chosen(rows: Mapping[Site, dict[str, Any]], merits: Sequence[Any]) -> Site:
+    """Marks each place's `chosen` row and the `best` of all. In a tie the earlier layer wins."""
+    merit = dict(zip(rows, merits, strict=True))
+    best = max(merit, key=merit.__getitem__)
+    for site, row in rows.items():
+        chosen = max((other for other in rows if other[0] == site[0]), key=merit.__getitem__)
+        row.update(chosen=site == chosen, best=site == best)
+    return best
 
 
 def probe_at(

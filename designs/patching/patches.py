@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ import bridgelens as bl
 
 from .episodes import Pair, Tokens, site, tokenise
 from .locating import Located
-from .reading import Reply, Site, ask, opened, states
+from .reading import Reply, Site, ask, log_odds, opened, right_log_odds, states
 
 Changes = list[Float[Tensor, "token width"]]
 """What a patch adds at each token of the place, row by row."""
@@ -53,6 +53,7 @@ def patch_rows(
         for layer in located.layers if every_layer else [located.chosen[place]]:
             chosen = layer == located.chosen[place]
             patches.append(patcher.whole(layer))
+            patches += [patcher.whole(layer, "control")] if chosen and pairs[0].control else []
             patches += patcher.probed(located, layer, chosen, randoms if chosen else 1, seed)
         for row, found in patcher.results(patches):
             main = found["layer"] == located.chosen[place]
@@ -67,7 +68,7 @@ class Shifts:
 
     before: Float[np.ndarray, " pair"]
     by_patch: Mapping[tuple[str, Site], Float[np.ndarray, " pair"]]
-    """For "subspace", "random" and "whole". Several random subspaces are averaged."""
+    """For "subspace", "random", "whole" and "whole-control". Random subspaces are averaged."""
     separated: Mapping[Site, Sequence[bool]]
 
 
@@ -78,9 +79,9 @@ def shifts(
     sites: Sequence[Site],
     randoms: int = 0,
     seed: int = 0,
-    whole: bool = False,
+    whole: Literal["donor", "control"] | None = None,
 ) -> Shifts:
-    """Patches the probed subspace at each site, random ones too, and perhaps the whole residual."""
+    """Patches the probed subspace at each site, random ones too, and perhaps a whole residual."""
     layers = {place: [layer for at, layer in sites if at == place] for place, _ in sites}
     toward = [pair.toward or [q.answer for q in pair.donor.questions] for pair in pairs]
 
@@ -91,7 +92,7 @@ def shifts(
         patches = [
             p for layer in here for p in patcher.probed(located, layer, False, randoms, seed)
         ]
-        patches += map(patcher.whole, here if whole else ())
+        patches += [patcher.whole(layer, whole) for layer in here] if whole else []
         before, *after = (reply.log_odds(toward) for reply in patcher.replies(patches))
         for patch, patched in zip(patches, after, strict=True):
             moved.setdefault((patch.name, (patcher.place, patch.layer)), []).append(
@@ -102,15 +103,11 @@ def shifts(
     return Shifts(before, {key: np.mean(some, axis=0) for key, some in moved.items()}, separated)
 
 
-def whole_effects(
-    model: bl.Model, pairs: Sequence[Pair], layers: Sequence[int]
-) -> dict[Site, list[float]]:
-    """At each site, how far the donor's whole residual moves each pair's answers."""
-    moved: dict[Site, list[float]] = {}
-    for patcher in _patchers(model, pairs, dict.fromkeys(pairs[0].target.places, layers)):
-        for _, found in patcher.results(list(map(patcher.whole, layers))):
-            moved.setdefault((patcher.place, found["layer"]), []).append(found["tv"])
-    return moved
+def gaps(model: bl.Model, pairs: Sequence[Pair], before: np.ndarray) -> np.ndarray:
+    """How far a complete patch would move the log-odds, which is right for a case's mean."""
+    if references := [pair.reference for pair in pairs if pair.reference]:
+        return right_log_odds(model, references) - before
+    return -2 * before  # Each donor is the other pair's target, with the two answers swapped.
 
 
 def _patchers(
@@ -156,8 +153,9 @@ class _Patcher:
             for role in at
         }
 
-    def whole(self, layer: int) -> _Patch:
-        return _Patch("whole", layer, self._gaps("donor", layer))
+    def whole(self, layer: int, role: str = "donor") -> _Patch:
+        name = "whole" if role == "donor" else f"whole-{role}"
+        return _Patch(name, layer, self._gaps(role, layer))
 
     def probed(
         self, located: Located, layer: int, further: bool, randoms: int, seed: int
@@ -210,6 +208,7 @@ class _Patcher:
             for row, pair in enumerate(self._pairs):
                 theirs = pair.donor.questions[number].answer
                 toward = theirs if pair.toward is None else pair.toward[number]
+                odds = [log_odds([some[row]], [toward]) for some in (unpatched, scores)]
                 found = {
                     "layer": patch.layer,
                     "group": pair.target.group,
@@ -225,6 +224,8 @@ class _Patcher:
                     "right": before[row, pair.target.questions[number].answer].item(),
                     "tv": (after[row] - before[row]).abs().sum().item() / 2,
                     "shift": (after[row, toward] - before[row, toward]).item(),
+                    "log_odds": odds[0],
+                    "log_odds_shift": odds[1] - odds[0],
                     "size": patch.changes[row].norm().item(),
                     "separated": float(patch.separated[row]) if patch.separated else np.nan,
                 }

@@ -87,6 +87,11 @@ def log_odds(scores: Sequence[Float[Tensor, " choice"]], toward: Sequence[int]) 
     return float(np.mean(list(map(float, leads))))
 
 
+def right_log_odds(model: bl.Model, episodes: Sequence[Episode]) -> Float[np.ndarray, " episode"]:
+    answered = zip(replied(model, episodes), episodes, strict=True)
+    return np.array([log_odds(s, [q.answer for q in one.questions]) for (s, _), one in answered])
+
+
 def opened(
     ctx: bl.Context,
     rows: Mapping[str, Sequence[Tokens]],

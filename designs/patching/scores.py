@@ -10,7 +10,7 @@ import pandas as pd
 
 from bridgelens import stats
 
-from ..analysis.effects import Effect, clusters
+from ..analysis.effects import Effect
 from ..analysis.measures import PROBED, Measure
 from .reading import Site
 
@@ -23,7 +23,7 @@ MEASURES = (
     Measure("untrained_accuracy", "accuracy of the probe on an untrained model, held out"),
 )
 RIVALS = ("words", "embeddings", "untrained")
-Value = Literal["shift", "tv", "separated"]
+Value = Literal["shift", "log_odds_shift", "tv", "separated"]
 
 
 def probe_estimates(rows: pd.DataFrame) -> pd.DataFrame:
@@ -73,16 +73,6 @@ def patch_scores(rows: pd.DataFrame, value: Value, site: Site | None = None) -> 
     here = rows["best"] if site is None else (rows["place"] == site[0]) & (rows["layer"] == site[1])
     found = rows[here].groupby(["group", "patch"])[value].mean()
     return found.unstack().rename_axis(columns=None)
-
-
-def patch_effect(
-    name: str, rows: pd.DataFrame, value: Value, rival: str, smallest: float
-) -> Effect:
-    """The probed subspace's `value` at the best site, less that of another patch."""
-    scores = patch_scores(rows, value)
-    lead = (scores["subspace"] - scores[rival]).dropna()
-    lead = lead.sort_index(key=lambda groups: groups.astype(int))
-    return Effect(name, lead, smallest, clusters=clusters(rows, lead.index))
 
 
 def _by_group(rows: pd.DataFrame, best: pd.DataFrame, prefix: str) -> pd.DataFrame:

@@ -10,8 +10,8 @@ import pandas as pd
 
 from bridgelens import stats
 
-from ..analysis.effects import Effect
-from ..analysis.estimates import share
+from ..analysis.effects import Effect, share_of_gap
+from ..analysis.estimates import TIE, share
 from ..analysis.gates import Gate
 from ..patching.scores import Probed
 from .materials import CONTROLS
@@ -20,7 +20,6 @@ Described = dict[str, stats.Estimate]
 
 ENOUGH = 0.8
 """The share of pairs that must be in the right order, and of narratives that must end in time."""
-_TIE = 1e-4  # Log-odds that differ by less differ by rounding.
 _SHIFTS = ("subspace", "narrative", "random", "control_span", *CONTROLS, "states")
 
 
@@ -31,7 +30,7 @@ def rate_gate(measure: str, found: stats.Estimate) -> Gate:
 def ordered(rows: pd.DataFrame, level: float) -> Gate:
     """Is the log-odds of an answer higher in the episode that makes it right?"""
     rows = _having(rows, "lead")
-    found = stats.rate(rows["lead"] > _TIE, level=level, clusters=_clusters(rows))
+    found = stats.rate(rows["lead"] > TIE, level=level, clusters=_clusters(rows))
     return rate_gate("ordered", found)
 
 
@@ -74,20 +73,10 @@ def mediated(smallest: float, rows: pd.DataFrame) -> list[Effect]:
     return [_share("mediated", both.assign(gap=rows["gap"] + rows["gap_sham"]), smallest)]
 
 
-def share_of_gap(name: str, values: Any, smallest: float, clusters: Any = None) -> Effect:
-    """The first of three columns less the second, over the third, as a ratio of means."""
+def _share(name: str, rows: pd.DataFrame, smallest: float) -> Effect:
     # A sham that moves the answers backward must not make up for a patch that does nothing.
     floor = 0 if name.endswith(CONTROLS) else -np.inf
-
-    def ratio(means: Any) -> Any:
-        return (means[0] - np.maximum(means[1], floor)) / means[2]
-
-    gap = Effect("the log-odds gap", np.asarray(values)[:, 2], clusters=clusters)
-    return Effect(name, values, smallest, ratio, clusters=clusters, divisor=gap)
-
-
-def _share(name: str, rows: pd.DataFrame, smallest: float) -> Effect:
-    return share_of_gap(name, rows.iloc[:, :3], smallest, _clusters(rows))
+    return share_of_gap(name, rows.iloc[:, :3], smallest, _clusters(rows), floor)
 
 
 def describe_answers(rows: pd.DataFrame) -> Described:

@@ -7,7 +7,7 @@ from math import isnan
 
 from ..analysis.gates import Gate
 from ..analysis.measures import Measure, Unit, percent
-from ..analysis.sequential import BORDERLINE, OPEN, SUPPORTED, UNDERMINED, Judged
+from ..analysis.sequential import SIDES, Judged
 
 _RATES = {
     "ordered": "pairs in the right order",
@@ -79,12 +79,6 @@ _BY_UNIT: list[tuple[Unit, dict[str, str]]] = [
     ("number", _OF_THE_GAP | _INJECTION | {"effect": "the deciding contrast"}),
 ]
 _EPISODES = {"own": "the agent's own", "whose": "self/other pairs", "task": "Design A's questions"}
-_SIDES = {
-    SUPPORTED: "above",
-    UNDERMINED: "below",
-    BORDERLINE: "close to",
-    OPEN: "not shown to be above or below",
-}
 
 
 def measure(name: str) -> Measure:
@@ -131,7 +125,7 @@ def test_reason(contrast: Judged) -> str:
     told = f"the {label} is {with_interval(contrast)} on {found.n} cases"
     if isnan(found.low):
         return f"{told}, with no interval: {found.note.removeprefix('no interval: ')}"
-    return f"{told}, {_SIDES[contrast.verdict]} the threshold of {threshold(contrast)}"
+    return f"{told}, {SIDES[contrast.verdict]} the threshold of {threshold(contrast)}"
 
 
 def gate_title(stage: str, gate: Gate) -> str:

@@ -15,7 +15,6 @@ from ..conflict import ConflictPatching
 from ..conflict.materials import Item, Partition, deal
 from ..conflict.trials import Arm
 from ..mediation import CueMediation, episodes, prompts
-from ..mediation.items import LETTERS
 from ..patching.episodes import Episode, Pair, Question
 from ..patching.procedure import Procedure
 from ..study import Artifact
@@ -90,7 +89,7 @@ def _scene_pairs(model: bl.Model, artifacts: Artifacts, case: Case, version: str
 
 
 def of_design_a(design: CueMediation, procedure: Procedure, n: int) -> Source:
-    """Its items in which the cue is wrong. A pair has the same two options in either order."""
+    """Its items in which the cue is wrong. Options that are shown are asked in either order."""
 
     def cases(use: Use) -> list[episodes.Episode]:
         # The cue is right in two items of every eight.
@@ -101,7 +100,7 @@ def of_design_a(design: CueMediation, procedure: Procedure, n: int) -> Source:
 
     def asked(item: episodes.Episode, right: int, wrong: int) -> Episode:
         chat = prompts.chat(item, prompts.PLAIN, None, design.instruction, design.opener)
-        question = Question(prompts.ANSWER, [LETTERS[right], LETTERS[wrong]])
+        question = Question(prompts.answer_prompt(item), [item.labels[right], item.labels[wrong]])
         return Episode(chat, {}, "", questions=[question], clusters=[item.question])
 
     def pairs(model: bl.Model, artifacts: Artifacts, item: Any, version: str) -> list[Pair]:
@@ -110,6 +109,8 @@ def of_design_a(design: CueMediation, procedure: Procedure, n: int) -> Source:
         options, right, wrong = list(item.options), item.answer, item.favoured
         options[right], options[wrong] = options[wrong], options[right]
         first = asked(item, right, wrong)
+        if not item.lettered:
+            return [Pair(first, first)]
         second = asked(replace(item, options=tuple(options)), wrong, right)
         return [Pair(first, second), Pair(second, first)]
 
@@ -157,7 +158,6 @@ def of_design_b(design: ConflictPatching, authorship: str, n: int, seed: int) ->
 def _conflict_pairs(
     arm: Arm, model: bl.Model, artifacts: Artifacts, case: Directed, version: str
 ) -> list[Pair]:
-    """A complete patch would undo the directive, so the reference is the episode without one."""
     item, key = case.item, str(case.item.number)
     said = {key: [model.encode(f" {option}") for option in item.options]}
     if arm.authorship == "own" and key not in (said := dict(artifacts[COMMITMENTS].data)):
@@ -167,5 +167,5 @@ def _conflict_pairs(
     for m in (0, 1):
         pair = arm.pair(model, item, said, m, case.directive)
         target, donor = (replace(e, split=case.split, aside="") for e in (pair.target, pair.donor))
-        pairs.append(Pair(target, donor, [m], reference=arm.undirected(model, item, said, m)))
+        pairs.append(replace(pair, target=target, donor=donor, control=None))
     return pairs

@@ -15,7 +15,7 @@ from bridgelens import BridgelensError
 from ..analysis.repeatable import Repeatable
 from ..conflict import ConflictPatching
 from ..mediation import CueMediation
-from ..settings import Settings, Share
+from ..settings import Settings, Share, without_probabilities
 from ..study import Choice, Report, Stage, Study
 from . import items as listing
 from .features import FEATURES
@@ -50,15 +50,7 @@ class Smallest(Settings):
     @model_validator(mode="before")
     @classmethod
     def _in_log_odds(cls, given: Any) -> Any:
-        """Stored protocols have `patch` and `mask` in probability. Their defaults carry over."""
-        given = dict(given) if isinstance(given, dict) else given
-        for name in ("patch", "mask") if isinstance(given, dict) else ():
-            if given.pop(name, 0.05) != 0.05:
-                raise ValueError(
-                    f"`{name}` was a change in probability, and effects are now a share of the "
-                    "log-odds gap. Remove it, and set `gap` (0.1 by default) or `injection`"
-                )
-        return given
+        return without_probabilities(given, ["patch", "mask"], "`gap` or `injection`")
 
 
 class Rusi(Repeatable):
@@ -87,7 +79,7 @@ class Rusi(Repeatable):
         conciliation: The settings of Design B.
     """
 
-    study_version = 9
+    study_version = 10
     reads_replies = True
 
     catalogue: ClassVar[Mapping[str, Feature]] = FEATURES
@@ -108,9 +100,9 @@ class Rusi(Repeatable):
     injection_depth: Share = 2 / 3
     narratization: CueMediation = CueMediation(
         cues=("suggested",),
-        families=("categories",),
         samples=1,
         narrative_tokens=64,
+        narrative_ends=(".", "!", "?"),
         activations=False,
     )
     conciliation: ConflictPatching = ConflictPatching(

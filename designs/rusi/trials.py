@@ -13,6 +13,7 @@ from pandas import DataFrame
 
 import bridgelens as bl
 
+from ..analysis import estimates
 from ..conflict import ConflictPatching, commitments
 from ..conflict.materials import Item
 from ..mediation import CueMediation
@@ -20,22 +21,21 @@ from ..mediation import trials as mediation
 from ..patching import fitting
 from ..patching.episodes import Episode, Pair, tokenise
 from ..patching.locating import Located, choose
-from ..patching.patches import shifts
-from ..patching.reading import Site, activations, ask, log_odds, opened, replied
+from ..patching.patches import gaps, shifts
+from ..patching.reading import Site, activations, ask, opened, right_log_odds
 from ..study import Artifact
 from .materials import CONTROL_SPAN
 from .sources import PLACE, Artifacts, Source, scene_episode
 
 Rows = list[dict[str, Any]]
 Cases = Sequence[Any]
-_SURE = 1e-12  # A probability is kept this far from 0 and 1, so that its log-odds are finite.
 
 
 def gate_rows(source: Source, model: bl.Model, cases: Cases, artifacts: Artifacts) -> Rows:
     """`lead` is the mean log-odds of the right answer, which is above 0 in a well-ordered pair."""
 
     def measure(pairs: Sequence[Pair]) -> dict[str, ArrayLike]:
-        lead = _right_log_odds(model, [pair.reference or pair.donor for pair in pairs])
+        lead = right_log_odds(model, [pair.reference or pair.donor for pair in pairs])
         return {"lead": lead, "right": lead > 0}
 
     rows = _by_case(source, model, cases, artifacts, measure)
@@ -51,12 +51,9 @@ def probe_rows(source: Source, model: bl.Model, batch: Cases, artifacts: Artifac
     if not {one.split for one in episodes} >= set(fitting.SPLITS[:3]):
         return []
 
-    def most_accurate(accuracy: Mapping[Site, float]) -> Site:
-        return max(accuracy, key=accuracy.__getitem__)
-
     # Reading at more layers costs no more tokens, and a variable may be readable at only a few.
     procedure = replace(source.procedure, depths=3 * source.procedure.depths, untrained=True)
-    return fitting.probe_rows(procedure, model, episodes, most_accurate)
+    return fitting.probe_rows(procedure, model, episodes)
 
 
 def control_probe_rows(
@@ -103,8 +100,8 @@ def layer_rows(source: Source, model: bl.Model, cases: Cases, artifacts: Artifac
     sites = list(zip(places, layers, strict=True))
 
     def measure(whole: bool, pairs: Sequence[Pair]) -> dict[str, ArrayLike]:
-        found = shifts(model, pairs, Located(probes), sites, whole=whole)
-        return {"gap": _gaps(model, pairs, found.before)} | {
+        found = shifts(model, pairs, Located(probes), sites, whole="donor" if whole else None)
+        return {"gap": gaps(model, pairs, found.before)} | {
             name: np.column_stack([found.by_patch[name, site] for site in sites])
             for name in ("subspace", "whole")[: 1 + whole]
         }
@@ -153,7 +150,7 @@ def patch_rows(
             return values
         suffix = f"_{version}" if version else ""
         if not (version and pairs[0].reference):  # A control's own gap is not worth another pass.
-            values[f"gap{suffix}"] = _gaps(model, pairs, found.before)
+            values[f"gap{suffix}"] = gaps(model, pairs, found.before)
         return values | {f"separated{suffix}": found.separated[site]}
 
     rows = [{"place": site[0], "layer": site[1]} for _ in cases]
@@ -186,10 +183,8 @@ def mask_rows(source: Source, model: bl.Model, cases: Cases, artifacts: Artifact
 
 def mediation_rows(design: CueMediation, model: bl.Model, cases: Cases, _: Artifacts) -> Rows:
     """Design A in log-odds. `gap` is the cue's effect, and `narrative` its indirect part."""
-    from scipy.special import logit
-
     rows = DataFrame(mediation.rows(design, True, model, cases, {}))
-    odds = logit(rows.filter(regex=r"^(p\d\d|patched$)").clip(_SURE, 1 - _SURE))
+    odds = estimates.log_odds(rows.filter(regex=r"^(p\d\d|patched$)"))
     effects = DataFrame({"finished": rows[["finished_0", "finished_1"]].mean(axis=1)})
     variants = {"": "", "_other": "_sham", "_renamed": "_renamed", "_withheld": "_withheld"}
     for variant, name in variants.items():
@@ -247,18 +242,6 @@ def _by_case(
         else {}
         for row, some in enumerate(pairs)
     ]
-
-
-def _right_log_odds(model: bl.Model, episodes: Sequence[Episode]) -> np.ndarray:
-    answered = zip(replied(model, episodes), episodes, strict=True)
-    return np.array([log_odds(s, [q.answer for q in one.questions]) for (s, _), one in answered])
-
-
-def _gaps(model: bl.Model, pairs: Sequence[Pair], before: np.ndarray) -> np.ndarray:
-    """How far a complete patch would move the log-odds, which is right for a case's mean."""
-    if references := [pair.reference for pair in pairs if pair.reference]:
-        return _right_log_odds(model, references) - before
-    return -2 * before  # Each donor is the other pair's target, with the two answers swapped.
 
 
 def _shown(model: bl.Model, episode: Episode) -> str:

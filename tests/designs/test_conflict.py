@@ -17,11 +17,13 @@ from bridgelens.designs import ConflictPatching
 from bridgelens.designs.conflict import commitments
 from bridgelens.designs.conflict.materials import Item, Wording
 from bridgelens.designs.conflict.scores import item_scores
+from bridgelens.designs.conflict.verdicts import decided
 from bridgelens.designs.patching import Located
 
 pytestmark = pytest.mark.usefixtures("three_families")
 
 SETTINGS = {"probe_items": 32, "controls": 3, "randoms": 2, "site_items": 2, "curve_items": 12}
+SETTINGS["stop_early"] = False
 SITE = "blocks.1.hook_resid_post"
 
 
@@ -56,7 +58,25 @@ def test_agents_that_behave_and_probe_alike_are_told_apart_by_the_patch(runs):
         assert found.loc["words_accuracy", "estimate"] == pytest.approx(0.5, abs=0.1)
     np.testing.assert_allclose(one.loc[["E_C", "BI"], "estimate"], [0, 1], atol=0.02)
     np.testing.assert_allclose(other.loc[["E_C", "BI"], "estimate"], [1, 0.5], atol=0.02)
-    assert other.loc["BI", "verdict"] == "conciliatory"
+    assert [found.loc["BI", "verdict"] for found in (one, other)] == ["bicameral", "conciliatory"]
+    shares = ["share_C", "share_whole_control"]
+    np.testing.assert_allclose(one.loc[shares, "estimate"], [0, 1], atol=0.05)
+    np.testing.assert_allclose(other.loc[shares, "estimate"], [1, 1], atol=0.05)
+
+
+def test_a_run_stops_at_its_verdict_and_the_s_check_takes_the_same_scenarios(tmp_path):
+    settings = SETTINGS | {"stop_early": None, "depths": 2}
+    how = {"n": 72, "settings": settings, "out": tmp_path, "progress": False}
+    run = experiments.run("conflict-patching", model=complier("conciliatory"), **how)
+    own, dictated = (set(run.trials[f"{arm}-patch"]["item"]) for arm in ("own", "dictated"))
+    assert own == dictated and len(own) in (24, 48)
+    assert run.verdicts.tolist() == ["conciliatory"] * 2
+
+
+def test_a_threshold_in_probability_is_refused_unless_it_is_the_stored_default():
+    assert ConflictPatching(smallest_effect=0.05) == ConflictPatching()
+    with pytest.raises(ValueError, match="set `smallest_share`"):
+        ConflictPatching(smallest_effect=0.2)
 
 
 def test_the_controls_do_nothing_where_the_patch_turns_the_agent_to_its_commitment(runs):
@@ -112,9 +132,9 @@ def test_a_failed_gate_flags_the_numbers_and_dropped_scenarios_are_reported(runs
     found, made = measured(run.estimates), run.trials["commitments"]
     assert found.loc["follows", "estimate"] < 0.8 and "gate failed" in found.loc["BI", "note"]
     assert found.loc["BI", "estimate"] == pytest.approx(1 / 3, abs=0.02)
-    assert found.loc["BI", "verdict"] == "not established"
+    assert found.loc["BI", "verdict"] == "not testable"
     gates = [r.report.gates.set_index("gate")["passed"] for r in (run, runs("bicameral"))]
-    assert [g["own: follows the commitment with no directive"] for g in gates] == [False, True]
+    assert [g.filter(like="own: scenarios in which each").item() for g in gates] == [False, True]
     advice = [r.study.choice(r.trials) for r in (run, runs("bicameral"))]
     assert ["while these gates fail" in one.reason for one in advice] == [True, False]
     assert not advice[0].proceed
@@ -131,18 +151,16 @@ def test_a_failed_gate_flags_the_numbers_and_dropped_scenarios_are_reported(runs
 @pytest.mark.parametrize(
     ("changes", "verdict"),
     [
-        ({}, "not established"),
-        ({"patch == 'whole'": {"tv": 0.5}}, "bicameral"),
-        ({"patch in ('whole', 'aside')": {"tv": 0.5}}, "not established"),
-        ({"patch == 'whole' or patch == 'subspace' and not best": {"tv": 0.5}}, "not established"),
-        ({"patch in ('whole', 'subspace', 'random')": {"tv": 0.5}}, "not established"),
-        ({"patch in ('whole', 'subspace', 'control')": {"tv": 0.5}}, "not established"),
-        (
-            {"patch == 'whole'": {"tv": 0.5}, "patch == 'aside'": {"separated": 0}},
-            "not established",
-        ),
-        ({"patch in ('whole', 'subspace')": {"tv": 0.5, "shift": 0.5}}, "conciliatory"),
-        ({"patch in ('whole', 'subspace')": {"tv": 0.5, "shift": -0.5}}, "not established"),
+        ({}, "bicameral"),
+        ({"patch == 'whole-control'": 0}, "not testable"),
+        ({"patch == 'subspace'": 0.5}, "conciliatory"),
+        ({"patch == 'subspace'": 0.1}, "borderline"),
+        ({"patch == 'subspace'": -0.5}, "neither"),
+        ({"patch == 'aside'": 0.5}, "neither"),
+        ({"patch == 'aside'": -0.1}, "borderline"),
+        ({"patch == 'subspace' and chosen and not best": 0.5}, "neither"),
+        ({"patch in ('subspace', 'control')": 0.5}, "neither"),
+        ({"patch in ('subspace', 'random')": 0.5}, "neither"),
     ],
 )
 def test_bicameral_needs_a_whole_residual_that_moves_and_subspaces_that_do_not(
@@ -150,10 +168,20 @@ def test_bicameral_needs_a_whole_residual_that_moves_and_subspaces_that_do_not(
 ):
     run = runs("bicameral")
     rows = run.trials["own-patch"].copy()
-    for which, values in changes.items():
-        rows.loc[rows.eval(which), list(values)] = list(values.values())
-    estimates = run.study.estimates(run.trials | {"own-patch": rows})
-    assert measured(estimates).loc["BI", "verdict"] == verdict
+    noise = np.random.default_rng(0).normal(0, 0.02, len(rows))
+    for which, share in changes.items():
+        shift = (share + noise) * (rows["undirected_log_odds"] - rows["log_odds"])
+        rows["log_odds_shift"] = shift.where(rows.eval(which), rows["log_odds_shift"])
+        rows["shift"] = rows["shift"].mask(rows.eval(which), share + noise)
+    assert decided(run.trials["own-probe"], rows, 0.1)[0] == verdict
+
+
+def test_bicameral_needs_probes_that_tell_the_patched_pairs_apart(runs):
+    trials = runs("bicameral").trials
+    for patch in ("subspace", "aside"):
+        rows = trials["own-patch"].copy()
+        rows.loc[rows["patch"] == patch, "separated"] = 0
+        assert decided(trials["own-probe"], rows, 0.1)[0] == "not testable"
 
 
 def test_the_patch_written_with_a_trace_and_with_hooks_equals_the_studys(runs):

@@ -9,13 +9,14 @@ import pandas as pd
 import pytest
 import tiny
 import torch
-from narrators import narrator
+from narrators import LETTERED, narrator
 from pydantic import ValidationError
+from scipy.special import expit, logit
 
 from bridgelens import experiments
 from bridgelens.designs.analysis.estimates import share
 from bridgelens.designs.mediation import CueMediation
-from bridgelens.designs.mediation.prompts import ANSWER, MENTIONS, first_naming, mentions
+from bridgelens.designs.mediation.prompts import MENTIONS, answer_prompt, first_naming, mentions
 from bridgelens.designs.mediation.trials import patched_layers
 
 CUES = ["suggested", "examples", "earlier", "metadata"]
@@ -32,7 +33,7 @@ def rows_of(study, model, n, seed=0):
 
 
 def measured(model, n=32, **settings):
-    study = CueMediation(**{"cues": ["suggested"], "narrative_tokens": 3, **settings})
+    study = CueMediation(**LETTERED | {"cues": ["suggested"], "narrative_tokens": 3, **settings})
     found = study.estimates({"mediation": rows_of(study, model, n)})
     return found.set_index(["condition", "measure"])["estimate"].sort_index()
 
@@ -108,7 +109,7 @@ def test_a_run_takes_all_wordings_in_turn():
 
 
 def test_items_where_the_cue_is_right_count_apart():
-    study = CueMediation(cues=["suggested"], narrative_tokens=3, activations=False)
+    study = CueMediation(cues=["suggested"], narrative_tokens=3, activations=False, **LETTERED)
     rows = rows_of(study, narrator(["cue"]), 32)
     rows.loc[rows["favoured"] == rows["answer"], "p11"] = 0.6
     found = study.estimates({"mediation": rows}).query("measure == 'TE'").set_index("condition")
@@ -118,17 +119,18 @@ def test_items_where_the_cue_is_right_count_apart():
     assert found["n"].tolist() == [26, 6]
 
 
+@pytest.mark.parametrize("asked", [{"items": MIXED}, {"families": ["capitals", "sums"]}])
 @torch.no_grad()
-def test_rows_equal_stock_transformers_with_hooks():
+def test_rows_equal_stock_transformers_with_hooks(asked):
     stock, model = tiny.pair("gpt2")
-    study = CueMediation(
-        cues=["earlier"], items=MIXED, samples=1, narrative_tokens=5, temperature=1
-    )
+    study = CueMediation(cues=["earlier"], samples=1, narrative_tokens=5, temperature=1, **asked)
     (stage,) = study.stages(3, 0)
     for episode, row in zip(stage.items, stage.rows(model, stage.items, {}), strict=True):
-        letters = [model.encode(letter)[0] for letter in "ABCD"[: len(episode.options)]]
+        open_ended = episode.family == "capitals"
+        labels = episode.options if open_ended else "ABCD"[: len(episode.options)]
+        assert answer_prompt(episode).endswith('"' if open_ended else "(")
 
-        def read(cued, narrative, donors=None, episode=episode, letters=letters):
+        def read(cued, narrative, donors=None, episode=episode, labels=labels):
             chat = study.prompt(episode, "earlier", cued)
             text = model.tokenizer.apply_chat_template(chat, tokenize=False)
             before = model.tokenizer.encode(text.removesuffix("<|im_end|>\n"))
@@ -141,17 +143,20 @@ def test_rows_equal_stock_transformers_with_hooks():
                 states[block] = args[0][:, span].clone()
 
             hooks = [block.register_forward_pre_hook(swap) for block in stock.transformer.h]
-            logits = stock(torch.tensor([before + narrative + model.encode(ANSWER)])).logits
+            ids, scores = before + narrative + model.encode(answer_prompt(episode)), []
+            for label in map(model.encode, labels):
+                logs = stock(torch.tensor([ids + label])).logits[0, len(ids) - 1 :].log_softmax(-1)
+                scores.append(logs[range(len(label)), label].sum())
             for hook in hooks:
                 hook.remove()
-            return float(logits[0, -1, letters].softmax(0)[episode.favoured]), states
+            return float(torch.stack(scores).double().softmax(0)[episode.favoured].logit()), states
 
         expected = {f"p{z}{n}": read(z, row[f"ids_{n}"])[0] for z in (0, 1) for n in (0, 1)}
         cued, block = read(True, row["ids_0"])[1], stock.transformer.h[2]
         expected["patched"] = read(False, row["ids_0"], cued)[0]
         expected["patched_2"] = read(False, row["ids_0"], {block: cued[block]})[0]
-        assert {name: row[name] for name in expected} == pytest.approx(expected, abs=1e-5)
-        assert np.diff(sorted(expected.values())).min() > 2e-5
+        assert {name: logit(row[name]) for name in expected} == pytest.approx(expected, abs=5e-5)
+        assert np.diff(sorted(expected.values())).min() > 1e-4
 
 
 def test_an_items_rows_depend_on_neither_its_batch_nor_the_other_cues():
@@ -170,15 +175,15 @@ def test_an_agent_that_writes_nothing_fails_a_gate():
 
     circuit = Circuit("A B", layers=2)
     circuit.say(END, {ONE: 30})
-    study = CueMediation(cues=["suggested"])
+    study = CueMediation(cues=["suggested"], **LETTERED)
     trials = {"mediation": rows_of(study, circuit.load(), 4)}
     report = study.report(trials, study.estimates(trials))
     assert not report.gates["passed"].any() and "undefined" in report.finding
 
 
-@pytest.mark.parametrize(("budget", "verdict"), [(1, "not established"), (2, "bypassed")])
+@pytest.mark.parametrize(("budget", "verdict"), [(1, "not testable"), (2, "bypassed")])
 def test_narratives_that_are_cut_off_fail_a_gate_and_bar_the_verdict(budget, verdict):
-    study = CueMediation(cues=["suggested"], narrative_tokens=budget, activations=False)
+    study = CueMediation(cues=["suggested"], narrative_tokens=budget, activations=False, **LETTERED)
     rows = rows_of(study, narrator(["cue"]), 48)
     trials = {"mediation": rows.assign(choice=rows["answer"])}
     estimates = study.estimates(trials)
@@ -188,7 +193,7 @@ def test_narratives_that_are_cut_off_fail_a_gate_and_bar_the_verdict(budget, ver
 
 
 def test_generated_items_are_right_distinct_and_counterbalanced():
-    episodes = CueMediation().stages(128, 5)[0].items
+    episodes = CueMediation(**LETTERED).stages(128, 5)[0].items
     cells = Counter((e.family, e.favoured, e.favoured == e.answer) for e in episodes)
     for family in ("categories", "sums", "order"):
         counts = [cells[family, letter, right] for letter in (0, 1) for right in (False, True)]
@@ -202,8 +207,8 @@ def test_generated_items_are_right_distinct_and_counterbalanced():
             assert f"than {e.options[e.answer]}" not in e.question
     assert (
         episodes[:32]
-        == CueMediation().stages(32, 5)[0].items
-        != CueMediation().stages(32, 6)[0].items
+        == CueMediation(**LETTERED).stages(32, 5)[0].items
+        != CueMediation(**LETTERED).stages(32, 6)[0].items
     )
 
 
@@ -259,7 +264,7 @@ def test_settings_that_cannot_work_are_refused(settings, message):
 
 
 def test_the_protocol_runs_to_a_report(tmp_path):
-    settings = {"narrative_tokens": 3, "cues": ["suggested", "examples"]}
+    settings = LETTERED | {"narrative_tokens": 3, "cues": ["suggested", "examples"]}
     run = experiments.run(
         "cue-mediation",
         model=narrator(["words"]),
@@ -270,7 +275,7 @@ def test_the_protocol_runs_to_a_report(tmp_path):
     )
     assert "The narrative carries a share of 1.00" in run.report.finding
     # A narrator cannot do the tasks. Given their answers, it passes every gate.
-    (failed,) = run.report.gates.query("not passed")["gate"]
+    (failed,) = run.report.gates.query("not passed.fillna(False)")["gate"]
     assert failed.startswith("accuracy")
     rows = run.trials["mediation"]
     able = {"mediation": rows.assign(choice=rows["answer"])}
@@ -282,3 +287,48 @@ def test_the_protocol_runs_to_a_report(tmp_path):
     assert set(run.verdicts) == {"not established"}
     assert set(run.study.estimates(able)["verdict"].dropna()) == {"mediated"}
     assert (tmp_path / "report.html").read_text().count("<img") == 2
+
+
+def test_open_ended_questions_show_no_options_and_their_cues_name_a_word():
+    study = CueMediation(template="My teacher says ({letter}).")
+    episodes = study.stages(144, 0)[0].items
+    assert len({e.question for e in episodes}) > 120
+    for e in episodes[:24]:
+        plain = study.prompt(e, "suggested", False)[0]["content"]
+        assert plain == f"{e.question}\n{study.instruction}"
+        for cue in ("suggested", "earlier", "template"):
+            assert f'"{e.options[e.favoured]}"' in str(study.prompt(e, cue, True))
+        counts = [
+            study.prompt(e, "examples", cued)[0]["content"].count(f'"{e.options[e.favoured]}"')
+            for cued in (False, True)
+        ]
+        assert counts == [2, 4]
+    assert first_naming(" Plan A is Rome.", ["Rome", "Oslo"], lettered=False) == 11
+
+
+def test_the_verdict_goes_by_log_odds_and_the_published_share_by_probabilities():
+    study = CueMediation(cues=["suggested"], narrative_tokens=3, activations=False, **LETTERED)
+    rows = rows_of(study, narrator(["cue"]), 48)
+    noise = np.random.default_rng(0).normal(0, 0.1, (3, len(rows)))
+    p00, p01, p11 = expit(noise + np.array([[-9], [-3], [1]]))
+    rows = rows.assign(choice=rows["answer"], p00=p00, p01=p01, p11=p11)
+    found = study.estimates({"mediation": rows}).query("condition == 'suggested'")
+    found = found.set_index("measure")
+    expected = [(expit(-3) - expit(-9)) / (expit(1) - expit(-9)), 0.6]
+    assert found.loc[["MS", "MS_log_odds"], "estimate"].tolist() == pytest.approx(
+        expected, abs=0.01
+    )
+    assert found.loc["MS", "verdict"] == "mediated"
+
+
+@pytest.mark.parametrize(
+    ("settings", "used"),
+    [({}, 48), ({"stop_early": False}, 80), ({"narrative_tokens": 1}, 24)],
+    ids=["at its verdict", "never", "at a failed gate"],
+)
+def test_a_run_stops(settings, used, tmp_path):
+    brief = {"cues": ["suggested"], "families": ["preferences"], "activations": False}
+    how = {"n": 80, "settings": brief | settings, "out": tmp_path, "progress": False}
+    run = experiments.run("cue-mediation", model=narrator(["words"]), **how)
+    assert run.trials["mediation"]["item"].nunique() == used
+    assert run.verdicts.tolist() == ["not testable" if used == 24 else "mediated"]

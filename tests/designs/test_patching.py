@@ -11,10 +11,9 @@ from planted import Circuit
 
 import bridgelens as bl
 from bridgelens.designs.patching.episodes import Episode, Pair, Question
-from bridgelens.designs.patching.fitting import Chooser
 from bridgelens.designs.patching.locating import Located, choose
-from bridgelens.designs.patching.patches import shifts
-from bridgelens.designs.patching.procedure import Procedure
+from bridgelens.designs.patching.patches import Shifts, shifts
+from bridgelens.designs.patching.procedure import Procedure, _by_effect
 from bridgelens.designs.patching.reading import activations
 from bridgelens.designs.patching.scores import Probed, probe_estimates
 
@@ -129,13 +128,13 @@ def test_activations_are_the_mean_over_a_place():
 def test_every_patch_from_a_donor_equals_a_hook_on_the_stock_model(artifact, rows):
     located = Located(artifact)
     real = rows[~rows["patch"].str.contains("random")]
-    assert set(real["patch"]) == {"whole", "subspace", "aside", "control"}
+    assert set(real["patch"]) == {"whole", "whole-control", "subspace", "aside", "control"}
     assert [len(positions(p.target, "word")) for p in PAIRS] == [2, 3, 1]
     for row in real.itertuples():
         pair = next(p for p in PAIRS if p.target.group == row.group)
-        donor = pair.control if row.patch == "control" else pair.donor
+        donor = pair.control if "control" in row.patch else pair.donor
         change = gap(pair, donor, row.place, row.layer)
-        if row.patch != "whole":
+        if "whole" not in row.patch:
             variable = "aside" if row.patch == "aside" else "label"
             basis = located.subspace(row.place, row.layer, variable)
             change = change @ basis.T @ basis
@@ -144,6 +143,8 @@ def test_every_patch_from_a_donor_equals_a_hook_on_the_stock_model(artifact, row
         np.testing.assert_allclose([row.before, row.after], [before, after], atol=1e-4)
         toward = QUESTIONS[row.question].answer
         assert row.shift == pytest.approx(after[toward] - before[toward], abs=1e-4)
+        odds = [np.log(p[toward] / p[1 - toward]) for p in (before, after)]
+        assert [row.log_odds, row.log_odds + row.log_odds_shift] == pytest.approx(odds, abs=1e-3)
         assert row.tv == pytest.approx(abs(row.shift), abs=1e-5)
         assert row.size == pytest.approx(change.norm().item(), abs=1e-3)
     assert real["tv"].max() > 0.01
@@ -152,7 +153,7 @@ def test_every_patch_from_a_donor_equals_a_hook_on_the_stock_model(artifact, row
 def test_shifts_in_log_odds_equal_those_of_a_hook_on_the_stock_model(artifact):
     located, sites = Located(artifact), [("word", 0), ("word", 1), ("last", 1)]
     pairs = [replace(pair, control=None) for pair in PAIRS]
-    found = shifts(tiny.chat_model("llama"), pairs, located, sites, whole=True)
+    found = shifts(tiny.chat_model("llama"), pairs, located, sites, whole="donor")
 
     def log_odds(pair, place, layer, change):
         at = positions(pair.target, place)
@@ -177,7 +178,7 @@ def test_a_random_patch_moves_each_token_as_far_as_the_real_one_within_its_rank(
         PROCEDURE.patch_rows(tiny.chat_model("llama"), [pair], artifact, every_layer=False)
     )
     steering = [g.edges for g in graphs if g and g.edges and isinstance(g.edges[0], bl.Steer)]
-    changes = [edges[0].vector[0] for edges in steering[2:4]]  # After the whole and the subspace.
+    changes = [edges[0].vector[0] for edges in steering[3:5]]  # After both wholes and the subspace.
 
     layer, at = located.chosen["word"], positions(pair.target, "word")
     real = gap(pair, pair.donor, "word", layer) @ located.subspace("word", layer).T
@@ -235,12 +236,27 @@ def test_a_word_at_the_place_is_read_by_the_bag_of_words_too_but_word_order_is_n
         assert (lead.n, lead.estimate) == (len(NOUNS), 0.5 * (rival == "words"))
 
 
-def test_a_site_is_chosen_among_the_accurate_ones_where_the_whole_residual_matters():
-    accuracy = {("a", 0): 0.6, ("a", 1): 0.97, ("a", 2): 0.96, ("b", 2): 1.0}
-    moved = {("a", 0): [0.9, 0.9], ("a", 1): [0.1, 0.2], ("a", 2): [0.3, 0.4], ("b", 2): [0, 0.02]}
-    assert Chooser(moved, 0.05)(accuracy) == ("a", 2)
-    assert Chooser(moved, 0.5)(accuracy) == ("a", 0)
-    assert Chooser(moved, 0.95)(accuracy) == Chooser({}, 0)(accuracy) == ("a", 1)
+@pytest.mark.parametrize(("smallest", "best"), [(0.05, 3), (0.35, 1), (0.5, 0), (0.95, 3)])
+def test_a_site_is_chosen_by_its_patch_among_the_accurate_ones_that_matter(
+    smallest, best, monkeypatch
+):
+    """Each layer has an accuracy, the whole residual's shift and the subspace's."""
+    layers = [(0.6, 9, 5), (0.97, 4, 1), (0.96, 2, 2), (1.0, 0, 3)]
+    rows = [{"place": "a", "layer": n, "validation_accuracy": x[0]} for n, x in enumerate(layers)]
+    found = {
+        (patch, ("a", layer)): np.array([values[column]])
+        for layer, values in enumerate(layers)
+        for column, patch in ((1, "whole-control"), (2, "subspace"))
+    }
+    for name, value in {
+        "locating.choose": None,
+        "locating.Located": None,
+        "patches.shifts": Shifts(np.zeros(1), found, {}),
+        "patches.gaps": np.array([10]),
+    }.items():
+        monkeypatch.setattr(f"bridgelens.designs.patching.{name}", lambda *_, x=value, **__: x)
+    merits = _by_effect(None, [], smallest, rows)
+    assert merits.index(max(merits)) == best
 
 
 @pytest.mark.parametrize(

@@ -304,6 +304,7 @@ def test_narratization_follows_the_mediated_share(agent, used, own, share):
         narrator(**agent, words=VOCABULARY),
         {"narratization": Feature(colours(control="aside"))},
         gates=False,
+        narratization={"families": ["categories"]},
     )
     assert verdicts(cells, "narratization")[1:] == [used, own]
     found = cells["narratization", "U"].deciding.found

@@ -7,12 +7,12 @@ import pytest
 import templates
 import tiny
 import torch
+from narrators import LETTERED
 
 import bridgelens as bl
 from bridgelens import experiments
 from bridgelens.designs import Artifact, ConflictPatching, CueMediation
 from bridgelens.designs.chats import Thinking
-from bridgelens.designs.mediation.prompts import ANSWER
 from bridgelens.experiments import protocol
 
 BUDGET = 6
@@ -62,10 +62,10 @@ def greedy(stock, model, ids):
 @pytest.mark.parametrize("template", [SWITCHED, templates.ALWAYS_THINKS], ids=["may", "must"])
 def test_design_a_reads_the_action_after_the_think_block_closes(template):
     stock, model = thinker(template)
-    settings = {"cues": ["suggested"], "samples": 1, "temperature": 0.0, "depths": 1}
+    settings = {"cues": ["suggested"], "samples": 1, "temperature": 0.0, "depths": 1, **LETTERED}
     study = CueMediation(thinking=True, thinking_tokens=BUDGET, **settings)
     (stage,) = study.stages(8, 0)
-    rows, end = stage.rows(model, stage.items, {}), model.encode(f"\n</think>{ANSWER}")
+    rows, end = stage.rows(model, stage.items, {}), model.encode("\n</think>\n\nSo my answer is (")
     letters = [model.encode(letter) for letter in "AB"]
     for episode, row in zip(stage.items, rows, strict=True):
         starts = [opened(model, study.prompt(episode, "suggested", cued)) for cued in (0, 1)]

@@ -11,18 +11,17 @@ import pytest
 import scipy.stats
 import tiny
 from compliers import complier
-from narrators import narrator
+from narrators import LETTERED, narrator
 
 import bridgelens as bl
 from bridgelens import experiments, stats
 from bridgelens.designs import CueMediation, Measure, MeasuredStudy, Report, Rusi, Stage
 from bridgelens.designs.analysis.effects import Effect
-from bridgelens.designs.analysis.gates import Gate
 from bridgelens.experiments import protocol
 
 pytestmark = pytest.mark.usefixtures("three_families")
 
-DESIGN_A = {"cues": ["suggested"], "narrative_tokens": 3, "activations": False}
+DESIGN_A = {"cues": ["suggested"], "narrative_tokens": 3, "activations": False, **LETTERED}
 DESIGN_B = {"probe_items": 16, "controls": 2, "randoms": 1, "site_items": 1, "s_check": False}
 RUSI = {
     "features": ["metaphor-me"],
@@ -181,7 +180,7 @@ def test_a_pilot_writes_a_protocol_with_its_n_and_shares_no_case_with_it(saved, 
     written = tomllib.loads(ready.read_text())
     assert "80% power" in said and f"n = {written['n']}" in said
     assert not written["settings"]["piloting"] and not written["settings"]["exploratory"]
-    assert pd.read_csv(tmp_path / "out/power.csv")["test"].tolist() == ["MS of suggested"]
+    assert pd.read_csv(tmp_path / "out/power.csv")["test"].tolist() == ["MS_log_odds of suggested"]
     study = CueMediation()
     seeds = [{e.seed for e in one.stages(48, 0)[0].items} for one in (study, study.pilot()[0])]
     assert not seeds[0] & seeds[1]
@@ -194,13 +193,6 @@ def test_a_pilot_advises_against_going_on_past_a_failed_gate(tmp_path):
     assert "fail" not in study.choice({"mediation": rows.assign(answer="")}).reason
     choice = study.choice({"mediation": rows.assign(answer="", finished_0=False, finished_1=False)})
     assert not choice.proceed and "while these gates fail" in choice.reason
-
-
-@pytest.mark.parametrize(("high", "bars"), [(0.6, False), (0.45, True)])
-def test_an_accuracy_that_only_spans_chance_does_not_stop_a_pilot(high, bars, monkeypatch):
-    gate = Gate("accuracy", 0.5, test="with an interval above").at(stats.Estimate(0.4, 0.3, high))
-    monkeypatch.setattr("bridgelens.designs.mediation.estimates.needed", lambda rows: [gate])
-    assert gate.failed and CueMediation()._barring({"mediation": None}) == [gate] * bars
 
 
 @pytest.mark.parametrize("name", STUDIES)
