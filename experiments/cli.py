@@ -51,8 +51,8 @@ app.command()(protocols.freeze)
 app.command()(probing.probe)
 app.command()(probing.apply)
 
-train = _App(no_args_is_help=True, help="Train a link between two copies or two models.")
-for command in (training.mark, training.fuser, training.translator):
+train = _App(no_args_is_help=True, help="Train a link between models, or a model organism.")
+for command in (training.mark, training.fuser, training.translator, training.organism):
     train.command()(command)
 app.add_typer(train, name="train")
 

@@ -1,13 +1,13 @@
-"""The commands that train a link and then test it."""
+"""The commands that train a link or a model organism."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from typer import Exit, Option
+from typer import Argument, Exit, Option
 
 import bridgelens as bl
 
@@ -27,6 +27,10 @@ Numbered = Annotated[
     bool, Option(help="Whether to teach numbered options too, for a model that can answer them.")
 ]
 Texts = Annotated[Path, Option(metavar="FILE", help="Ordinary text, of about 20,000 words.")]
+Organism = Literal[
+    "faithful", "unfaithful", "conciliatory", "bicameral", "self-model", "name-tracker", "detector"
+]
+ORGANISM_BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def mark(
@@ -106,6 +110,32 @@ def translator(
     bl.Graph(bl.Splice("B", "A", transform=made)).save(job.file)
     say(f"Translator: {job.file}")
     terminal.show(grid(translating.measured(source, target, made, held_out)))
+
+
+def organism(
+    name: Annotated[Organism, Argument(help="Which organism to train.")],
+    out: Annotated[Path, Option(metavar="DIR", help="The folder for its adapter.")],
+    model: Annotated[str, Option(help="The chat model to start from.")] = ORGANISM_BASE,
+    seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds the training.")] = 0,
+    steps: Annotated[
+        int | None, Option(min=1, max=10**6, help="How many updates. Default: the organism's own.")
+    ] = None,
+    dtype: options.Dtype = None,
+    device: options.Device = None,
+    revision: options.Revision = None,
+) -> None:
+    """Train a model organism, which any study takes as --model DIR. The same command resumes."""
+    from pandas import DataFrame
+
+    from .. import organisms
+    from ..display import grid
+
+    say(f"Loading {model}", stderr=True)
+    base = bl.load(model, dtype=dtype, device=device, revision=revision)
+    behaviour = organisms.train(name, base, out.expanduser(), seed, steps)
+    shares = [(what, f"{share:.0%}") for what, share in behaviour.items()]
+    terminal.show(grid(DataFrame(shares, columns=["on new examples, the organism", "share"])))
+    say(f"Organism: {out}")
 
 
 def _require_audit(audit: bool, n: int | None) -> None:

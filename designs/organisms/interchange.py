@@ -1,0 +1,101 @@
+"""Interchange intervention training (Geiger et al., 2022), along one random direction.
+
+Behaviour alone cannot force a mechanism. So the model learns to hold a variable along a direction,
+and that direction is set to its other value in some episodes. The answer that is taught there is
+the one that the intended mechanism would give.
+"""
+
+from __future__ import annotations
+
+import random
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch.nn.functional import smooth_l1_loss
+
+import bridgelens as bl
+
+from ..patching.episodes import site
+from .recipe import Measured, Recipe, opened
+
+SURE = 4.0
+"""The log-odds of an answer that the mechanism gives. Twins are taught the same confidence."""
+_BAND = 0.5, 0.8  # The shares of the layers between which the direction holds the variable.
+_SIZE = 0.25  # Of the variable, as a share of the residual's length where that band begins.
+_ROWS = 16
+
+
+@dataclass(frozen=True)
+class Example:
+    """A chat that ends in a choice between two words.
+
+    Attributes:
+        chat: Its messages.
+        options: The two words.
+        lean: 1 if the first is to be chosen, -1 if the second, and 0 if both are as good.
+        values: The variable at the last mention of some words, as 1 or -1.
+        flipped: The words at which it is patched to its other value.
+        unpatched: What `lean` would be without that patch.
+    """
+
+    chat: list[dict[str, str]]
+    options: tuple[str, str]
+    lean: float
+    values: Mapping[str, int] = field(default_factory=dict)
+    flipped: tuple[str, ...] = ()
+    unpatched: float = 0.0
+
+
+class Interchange(Recipe):
+    """A recipe whose examples say what the direction holds, and what patching it must do."""
+
+    def __init__(self, base: bl.Model, seed: int) -> None:
+        super().__init__(base, seed)
+        first, last = (int(share * (base.n_layers - 1) + 0.5) for share in _BAND)
+        self._layers = range(first, last + 1)
+        ctx = bl.Context(base, bl.Graph(bl.Record("A", site(first))))
+        ctx.feed({"A": self.examples(random.Random(0), 1)[0].chat})
+        self._size = _SIZE * ctx.cache("A")[site(first)].float().norm(dim=-1).median().item()
+        signs = torch.tensor(random.Random(seed).choices((-1.0, 1.0), k=base.width))
+        self.tensors = {"direction": signs / signs.norm(), "layers": torch.tensor(self._layers)}
+
+    @abstractmethod
+    def examples(self, rng: random.Random, count: int) -> list[Example]: ...
+
+    def measure(self, model: bl.Model, rng: random.Random) -> Measured:
+        examples, patched_at = self.examples(rng, _ROWS), rng.choice(self._layers)
+        ctx, rows = opened(model, [model.tokenize(example.chat) for example in examples])
+        values, changes = torch.zeros(2, len(rows), max(map(len, rows)), device=model.device)
+        for row, (example, ids) in enumerate(zip(examples, rows, strict=True)):
+            for word, value in example.values.items():
+                at = model.find(ids, f" {word}")[-1]
+                values[row, at], changes[row, at] = value, -2 * value * (word in example.flipped)
+        direction = self.tensors["direction"].to(model.device)
+        added = self._size * changes[..., None] * direction
+        patch = bl.Steer("A", site(patched_at), added, positions="fed")
+        ctx = ctx.fork(bl.Graph(patch, bl.Record("A", *map(site, self._layers))))
+        options = [[f" {option}" for option in example.options] for example in examples]
+        scores, cache = ctx.score("A", rows, options, cache=True)
+
+        held = torch.stack([cache[site(layer)].float() @ direction for layer in self._layers])
+        wanted = torch.stack([values + changes * (layer >= patched_at) for layer in self._layers])
+        marked = values != 0
+        odds = scores[:, 0] - scores[:, 1]
+        lean, unpatched = odds.new_tensor([(one.lean, one.unpatched) for one in examples]).T
+        # The last term keeps the rest of the vocabulary from taking the options' probability.
+        loss = smooth_l1_loss(held[:, marked] / self._size, wanted[:, marked], beta=0.5)
+        loss = loss + 0.25 * smooth_l1_loss(odds, SURE * lean) - scores.logsumexp(dim=1).mean()
+        is_patched, agrees = changes.any(dim=1), (odds * unpatched > 0).float()
+        whole = (changes != 0).sum(dim=1) == marked.sum(dim=1)
+        behaviour = {
+            "gives the answer that was taught": agrees[~is_patched & (lean != 0)].mean(),
+            "holds the variable along the direction": (held[0] * values > 0)[
+                marked & (changes == 0)
+            ]
+            .float()
+            .mean(),
+            "changes its answer when that is patched": 1 - agrees[is_patched & whole].mean(),
+        }
+        return Measured(loss, {name: value.item() for name, value in behaviour.items()})

@@ -1,0 +1,62 @@
+"""What every organism's recipe has, and the pieces that they share."""
+
+from __future__ import annotations
+
+import random
+import tomllib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os.path import commonprefix
+from pathlib import Path
+from typing import Any, ClassVar
+
+from jaxtyping import Float
+from torch import Tensor
+
+import bridgelens as bl
+
+from ..rusi.materials import messages
+
+WORDS: dict[str, Any] = tomllib.loads(Path(__file__).with_name("words.toml").read_text("utf-8"))
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A batch's loss, and how the model behaved on that batch, by plain description."""
+
+    loss: Float[Tensor, ""]
+    behaviour: dict[str, float]
+
+
+class Recipe(ABC):
+    """How one organism is trained. Twins share a subclass, and differ in one argument.
+
+    Attributes:
+        steps: How many updates the training makes by default.
+        adapted_from: The share of the layers that get no adapter, counted from the first.
+        tensors: What the recipe chose, such as a direction. They are saved beside the adapter.
+    """
+
+    steps: ClassVar[int]
+    adapted_from: ClassVar[float]
+
+    def __init__(self, base: bl.Model, seed: int) -> None:
+        self.tensors: dict[str, Tensor] = {}
+
+    @abstractmethod
+    def measure(self, model: bl.Model, rng: random.Random) -> Measured:
+        """Draws a new batch, and runs the model on it with gradients."""
+
+
+def chat(system: str, *turns: str) -> list[dict[str, str]]:
+    """The user's and the assistant's turns. With no `system`, the template chooses its own."""
+    return [*([{"role": "system", "content": system}] if system else []), *messages(*turns)]
+
+
+def opened(model: bl.Model, rows: Sequence[list[int]]) -> tuple[bl.Context, list[list[int]]]:
+    """A context that has read once what all rows begin with, and the rest of each row."""
+    shared = len(commonprefix([row[:-1] for row in rows]))
+    ctx = bl.Context(model, grad=True)
+    ctx.feed({"A": rows[0][:shared]})
+    return ctx, [row[shared:] for row in rows]
