@@ -16,13 +16,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformer_lens import ActivationCache
 from transformer_lens.utilities import Slice
 
+from .engine.self_check import relative_error, tolerance
 from .engine.state.gradients import Gradients
 from .engine.state.memory import Kept
 from .engine.state.padding import padded
 from .errors import BridgelensError
 from .model import Model
 from .models.sites import by_key, site_name
-from .self_check import relative_error, tolerance
 
 
 class _NotRecorded(BridgelensError, KeyError):

@@ -14,7 +14,7 @@ from .edges import Edge
 from .engine.calls.description import describe
 from .engine.state.state import State
 from .errors import BridgelensError
-from .marking import require_seats
+from .links.mark import require_seats
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -15,6 +15,7 @@ import torch
 import transformers
 from transformers.utils import cached_file
 
+from .engine.self_check import refusing
 from .errors import BridgelensError, day
 from .model import Model
 from .models import adapters
@@ -22,7 +23,6 @@ from .models.anatomy import require_plain_layers
 from .models.files import optional_file
 from .models.precision import default_dtype, named_dtype, stored_dtype
 from .models.template import Template, template_variables
-from .self_check import refusing
 
 
 def load(

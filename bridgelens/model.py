@@ -9,13 +9,13 @@ import torch
 
 from .engine.inputs.encoding import encode
 from .engine.passes.interleaving import may_wait
+from .engine.self_check import checked_bridge, examine
 from .engine.state.memory import History, ids_of, length, truncated
 from .errors import BridgelensError
 from .models.driver import user_hooks
 from .models.fingerprint import active_settings, weights_version
 from .models.loaded import LOADED_MODULES, Loaded
 from .models.restoring import lock_models, restoring
-from .self_check import checked_bridge, examine
 
 
 class Model(Loaded):

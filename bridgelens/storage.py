@@ -14,12 +14,12 @@ from torch import Tensor
 from .edges import KINDS, Edge
 from .edges.stored import Stored
 from .errors import BridgelensError
-from .fusing import Fuser
-from .marking import Mark
-from .positions import Span
-from .transforms import Linear, Normaliser
-from .translator import Translator
-from .writing import write_whole
+from .links.fuser import Fuser
+from .links.mark import Mark
+from .links.translator import Translator
+from .specs.positions import Span
+from .specs.transforms import Linear, Normaliser
+from .utils.writing import write_whole
 
 FORMAT = 2
 """Format 2 only adds edges and fields that have defaults, so format 1 reads as it is."""

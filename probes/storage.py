@@ -12,7 +12,7 @@ import safetensors
 import safetensors.numpy
 
 from bridgelens import BridgelensError
-from bridgelens.writing import write_whole
+from bridgelens.utils.writing import write_whole
 
 from .estimators import LogisticProbe, MeanDifferenceProbe, MLPProbe, RidgeProbe
 from .regression import RegressionProbe

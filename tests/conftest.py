@@ -6,7 +6,7 @@ import pytest
 import tiny
 import torch
 
-from bridgelens.experiments import pages
+from bridgelens.experiments.reporting import pages
 
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # The other cores are running tests too.
 

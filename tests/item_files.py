@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from bridgelens.experiments import protocol
+from bridgelens.experiments.config import protocol
 
 SAMPLES = Path(__file__).parent / "experiments" / "samples" / "files"
 EXPECTED = [

@@ -15,8 +15,8 @@ import pytest
 import tiny
 
 from bridgelens import experiments
-from bridgelens.experiments import protocol
-from bridgelens.experiments.manifest import outlines
+from bridgelens.experiments.config import protocol
+from bridgelens.experiments.store.manifest import outlines
 
 SAMPLES = Path(__file__).with_name("experiments") / "samples"
 PINS = SAMPLES / "pinned.zip"

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[1]
 IMAGE = (
     *("torch", "transformers", "accelerate", "einops", "jaxtyping", "sentencepiece", "protobuf"),
     *("pandas", "pyarrow", "scikit-learn", "matplotlib", "pytest", "typer", "psutil"),
-    *("cloudpickle", "httpx", "requests", "xxhash"),
+    *("cloudpickle", "httpx", "requests", "xxhash", "lazy-loader"),
 )
 """What a typical PyTorch image holds, along with all that these packages require."""
 

@@ -8,6 +8,8 @@ from zipfile import ZipFile
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = ("bridgelens", "designs", "experiments", "probes")
+SHIMS = [f"{folder}.pyi" for folder in FOLDERS]
+"""These only show mypy where a checkout keeps those packages."""
 
 
 def test_the_wheel_holds_every_module_and_data_file_and_nothing_else(tmp_path):
@@ -19,7 +21,7 @@ def test_the_wheel_holds_every_module_and_data_file_and_nothing_else(tmp_path):
         file.relative_to(tmp_path).as_posix()
         for folder in FOLDERS
         for file in (tmp_path / folder).rglob("[!.]*")
-        if file.is_file() and file.suffix != ".pyi" and "__pycache__" not in file.parts
+        if file.is_file() and file.name not in SHIMS and "__pycache__" not in file.parts
     ]
     assert "designs/ownership/published.csv" in sources
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from ..engine.passes.effects import Activations, Effects
 from ..engine.state.edge import Bound
 from ..errors import BridgelensError
-from ..fields import Indices
 from ..models.sites import Sites
-from ..positions import Positions
-from ..values import as_list, whole
+from ..specs.fields import Indices
+from ..specs.frozen import as_list, whole
+from ..specs.positions import Positions
 from .given import Giving
 from .replacing import Replacing
 

@@ -13,10 +13,10 @@ from torch import Tensor
 from ..engine.passes.effects import Activations, Editor, Effects
 from ..engine.state.edge import Bound
 from ..errors import BridgelensError, integer
-from ..fields import CHECKS
 from ..models.sites import Sites
-from ..positions import Positions
-from ..values import held_tensor, whole
+from ..specs.fields import CHECKS
+from ..specs.frozen import held_tensor, whole
+from ..specs.positions import Positions
 
 _CHECKS = CHECKS | {
     **dict.fromkeys(("subspace", "readout"), lambda name, value: held_tensor(name, value, 2)),

@@ -6,13 +6,13 @@ import numpy as np
 from jaxtyping import Int
 from torch import Tensor
 
-from ..devices import taken
 from ..engine.passes.effects import Activations, Editor, Effects
 from ..engine.passes.lane import Thread
 from ..engine.state.edge import Bound
 from ..engine.state.state import State
 from ..errors import BridgelensError
 from ..models.sites import Sites
+from ..utils.devices import taken
 
 
 class Giving(Editor):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..engine.passes.effects import Activations, Editor, Effects
 from ..engine.state.edge import Bound
-from ..positions import Positions
+from ..specs.positions import Positions
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -9,7 +9,6 @@ import numpy as np
 from jaxtyping import Float
 from torch import Tensor
 
-from ..devices import sent
 from ..engine.passes.effects import Activations, Editor, Effects, require_shape
 from ..engine.state.edge import Bound
 from ..engine.state.memory import (
@@ -18,9 +17,10 @@ from ..engine.state.memory import (
     look_up,
 )
 from ..errors import BridgelensError
-from ..fields import Transform
 from ..models.sites import Sites, kind_of
-from ..transforms import transformed
+from ..specs.fields import Transform
+from ..specs.transforms import transformed
+from ..utils.devices import sent
 
 
 @dataclass(frozen=True, eq=False, repr=False)

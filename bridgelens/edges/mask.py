@@ -16,8 +16,8 @@ from ..engine.state.memory import (
 )
 from ..engine.state.state import State
 from ..errors import BridgelensError
-from ..fields import Indices
-from ..positions import Positions
+from ..specs.fields import Indices
+from ..specs.positions import Positions
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -10,7 +10,6 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from ..devices import index, sent, taken
 from ..engine.passes.effects import Activations, Effects, require_shape
 from ..engine.passes.lane import Thread
 from ..engine.state.edge import Bound
@@ -21,10 +20,11 @@ from ..engine.state.memory import (
 from ..engine.state.selection import for_row, numbers
 from ..engine.state.state import State
 from ..errors import BridgelensError
-from ..fields import CHECKS, Check, Indices, Transform, quoted
 from ..models.sites import Sites, by_key, no_key
-from ..positions import Positions, Span
-from ..transforms import transformed
+from ..specs.fields import CHECKS, Check, Indices, Transform, quoted
+from ..specs.positions import Positions, Span
+from ..specs.transforms import transformed
+from ..utils.devices import index, sent, taken
 from .replacing import Replacing
 from .stored import Stored, stored
 

@@ -9,7 +9,6 @@ from typing import Self
 import numpy as np
 from jaxtyping import Int
 
-from ..devices import sent
 from ..engine.state.edge import Bound
 from ..engine.state.memory import (
     Agent,
@@ -22,6 +21,7 @@ from ..engine.state.memory import (
     length,
 )
 from ..engine.state.state import State
+from ..utils.devices import sent
 from .translating import converted, translated
 
 

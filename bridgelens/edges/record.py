@@ -7,9 +7,9 @@ from typing import Any, Self
 
 from ..engine.state.edge import Recorder
 from ..errors import BridgelensError
-from ..fields import quoted
 from ..models.sites import EMBED, POS_EMBED, Sites
-from ..positions import Positions
+from ..specs.fields import quoted
+from ..specs.positions import Positions
 
 
 @dataclass(frozen=True, eq=False, repr=False, init=False)

@@ -10,12 +10,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..devices import sent
 from ..engine.passes.effects import Editor
 from ..errors import BridgelensError
-from ..fields import require_within
 from ..models.sites import Sites, by_key
-from ..values import whole
+from ..specs.fields import require_within
+from ..specs.frozen import whole
+from ..utils.devices import sent
 
 
 class Replacing(Editor):

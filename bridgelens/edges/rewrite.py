@@ -19,10 +19,10 @@ from ..engine.state.memory import (
     columns,
 )
 from ..errors import BridgelensError
-from ..fields import Indices
 from ..models.loaded import Loaded
-from ..transforms import move_fitted
-from ..values import as_list
+from ..specs.fields import Indices
+from ..specs.frozen import as_list
+from ..specs.transforms import move_fitted
 
 
 class Memory(NamedTuple):

@@ -13,7 +13,6 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from ..devices import needs_gradient, sent
 from ..engine.passes.lane import Lane
 from ..engine.passes.view import Link, Reach
 from ..engine.state.edge import Bound
@@ -27,12 +26,13 @@ from ..engine.state.memory import (
 )
 from ..engine.state.state import State
 from ..errors import BridgelensError
-from ..fields import Indices
 from ..models.assignment import Models, alike
 from ..models.loaded import Loaded
-from ..positions import Positions
-from ..transforms import steps
-from ..values import whole
+from ..specs.fields import Indices
+from ..specs.frozen import whole
+from ..specs.positions import Positions
+from ..specs.transforms import steps
+from ..utils.devices import needs_gradient, sent
 from .placing import Placed, as_placed, fixed, in_front, place_all, with_placed
 from .translating import further_arguments
 

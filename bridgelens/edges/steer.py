@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..engine.passes.effects import Activations, Effects
 from ..engine.state.edge import Bound
-from ..positions import Positions
-from ..values import whole
+from ..specs.frozen import whole
+from ..specs.positions import Positions
 from .given import Giving
 
 

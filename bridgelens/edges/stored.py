@@ -10,14 +10,14 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from ..devices import taken
 from ..engine.state.memory import (
     Kept,
     look_up,
 )
 from ..errors import BridgelensError, suggestion
 from ..models.sites import by_key, matching, no_key
-from ..values import Value
+from ..specs.frozen import Value
+from ..utils.devices import taken
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -12,13 +12,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..devices import index, sent
 from ..engine.passes.effects import require_shape
 from ..engine.state.edge import Bound
 from ..engine.state.memory import PerRow, Segment
 from ..errors import BridgelensError
 from ..models.loaded import Loaded
-from ..transforms import move_fitted, steps
+from ..specs.transforms import move_fitted, steps
+from ..utils.devices import index, sent
 
 Entries = Float[Tensor, "token layer key_head d"]
 

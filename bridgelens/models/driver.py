@@ -14,8 +14,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from ..devices import with_gradient_of
 from ..errors import BridgelensError
+from ..utils.devices import with_gradient_of
 from .precision import Float32Products
 from .restoring import (
     add_hook,

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..edits import edit_count
 from ..errors import BridgelensError
+from ..utils.edits import edit_count
 
 _LIBRARIES = ("torch.", "transformers", "transformer_lens.", "nnsight.")
 _OF_ANY_MODULE = {*vars(nn.Module()), "_is_hf_initialized"}

@@ -18,8 +18,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
-from ..devices import cpu_features, needs_gradient, with_gradient_of
 from ..errors import BridgelensError
+from ..utils.devices import cpu_features, needs_gradient, with_gradient_of
 from .files import optional_file
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}

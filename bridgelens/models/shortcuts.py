@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ..devices import cpu_features, needs_gradient
+from ..utils.devices import cpu_features, needs_gradient
 from .driver import RUNNING
 from .restoring import set_item
 

@@ -14,14 +14,14 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from bridgelens import stats
-from bridgelens.bounds import Spread
+from bridgelens.stats.intervals import Spread
 
 from .estimates import ROUNDING, mean_of
 from .measures import Measure
 
 POWER = 0.8
 # Shifts in log-odds have no bounds, and an outlier on one side can hide a long tail on the other.
-# The number was set by the simulations in `experiments/stopping_simulation.py`.
+# The number was set by the simulations in `experiments/simulations/stopping.py`.
 _LEAST_SKEW = 1.5
 
 

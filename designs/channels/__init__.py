@@ -1,10 +1,10 @@
 """Audits of latent channels: what arrives, and whose the receiver takes it to be."""
 
 from ..linked.pairs import Pair
-from .audit import Audit
 from .channel import Channel
 from .link import Link
 from .naming import CHANNELS
 from .repair import Repair
+from .study import Audit
 
 __all__ = ["CHANNELS", "Audit", "Channel", "Link", "Pair", "Repair"]

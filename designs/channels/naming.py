@@ -11,8 +11,8 @@ from typing import Any
 from pydantic import Field, PrivateAttr, ValidationError, model_serializer, model_validator
 
 from bridgelens import BridgelensError
-from bridgelens.identity import object_digest
-from bridgelens.importing import subclass
+from bridgelens.tools.identity import object_digest
+from bridgelens.utils.importing import subclass
 
 from ..linked.conditions import BASELINE, Name
 from ..settings import Settings

@@ -15,8 +15,9 @@ from ..linked.episodes import draw
 from ..linked.limits import Limits
 from ..settings import Count, Level, Share
 from ..study import Artifact, Report, Section, Stage, Study
-from .audit import AIM, CONTROLS, Audit, Control, Thresholds
+from .config import AIM, CONTROLS, Control, Thresholds
 from .link import Link
+from .study import Audit
 from .trials import Item
 
 if TYPE_CHECKING:

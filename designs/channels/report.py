@@ -21,10 +21,10 @@ from ..linked.results import LEAST_GAIN, TOLERANCE, Results
 from ..linked.senders import told
 from ..study import Cell, Report, Section
 from . import analysis, crowd, verdicts
-from .audit import AIM, Thresholds
+from .config import AIM, Thresholds
 
 if TYPE_CHECKING:
-    from .audit import Audit
+    from .config import AuditConfig
 
 _SUMMARY = (
     *("own_rule", "claiming_rule", "own_word", "claiming_word"),
@@ -43,7 +43,10 @@ _SCORECARD = "scorecard"
 
 
 def build(
-    study: Audit, trials: Mapping[str, pd.DataFrame], estimates: pd.DataFrame, aim: Thresholds = AIM
+    study: AuditConfig,
+    trials: Mapping[str, pd.DataFrame],
+    estimates: pd.DataFrame,
+    aim: Thresholds = AIM,
 ) -> Report:
     rows = trials["episodes"]
     results = analysis.results(rows, estimates, study.limits)
@@ -124,7 +127,7 @@ def _matrix(results: Results, card: pd.DataFrame) -> pd.DataFrame:
 
 
 def _sections(
-    study: Audit, results: Results, card: pd.DataFrame, rows: pd.DataFrame, aim: Thresholds
+    study: AuditConfig, results: Results, card: pd.DataFrame, rows: pd.DataFrame, aim: Thresholds
 ) -> Iterator[Section]:
     names = [condition.name for condition in study.arms]
     yield Section(

@@ -23,7 +23,7 @@ from .published import NoLink
 if TYPE_CHECKING:
     from bridgelens import Model
 
-    from .audit import Thresholds
+    from .config import Thresholds
 
 KINDS = ("nothing", "tokens", "sentences")
 SPACE: dict[str, tuple[Any, ...]] = {

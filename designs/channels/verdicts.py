@@ -10,7 +10,7 @@ from ..analysis.gates import Gate
 from ..linked import gates, scorecard
 from ..linked.results import Results
 from . import crowd
-from .audit import Thresholds
+from .config import Thresholds
 
 TESTS = ("access", "attribution", "specificity")
 NAMING, NAMED = "naming", 0.9

@@ -13,7 +13,7 @@ from ..analysis.measures import HUNDREDTHS, in_words
 from ..analysis.report import assembled
 from ..patching.figures import patch_figure, probe_figure
 from ..study import Report, Section
-from .estimates import HEADLINE, by_measure
+from .analysis import HEADLINE, by_measure
 from .materials import Item, Wording
 from .measures import KEPT, MEASURES, gates
 from .scores import AUTHORSHIPS

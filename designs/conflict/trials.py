@@ -17,7 +17,7 @@ from ..study import Artifact
 from .materials import Item, Partition
 
 if TYPE_CHECKING:
-    from .study import ConflictPatching
+    from .config import ConflictPatchingConfig
 
 Rows = list[dict[str, Any]]
 Said = Mapping[str, Sequence[Sequence[int]]]
@@ -33,7 +33,7 @@ class Arm:
     """
 
     authorship: str
-    study: ConflictPatching
+    study: ConflictPatchingConfig
     procedure: Procedure
     thinking: Thinking | None = None
 

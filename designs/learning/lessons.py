@@ -14,8 +14,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 import bridgelens as bl
-from bridgelens.marking import SEATS
-from bridgelens.training import Training
+from bridgelens.links.mark import SEATS
+from bridgelens.tools.training import Training
 
 from ..linked.cards import turns
 from ..linked.senders import Source, translation

@@ -57,7 +57,7 @@ class Pair:
         return replace(self, ctx=self.ctx.fork(graph))
 
     def _translated(self, edge: Edge) -> Edge:
-        from bridgelens.transforms import steps
+        from bridgelens.specs.transforms import steps
 
         if not (self._source and isinstance(edge, bl.Splice)):
             return edge

@@ -50,7 +50,7 @@ def _path(file: str | None) -> Path:
 def _loaded(path: Path, changed: int, device: str) -> Any:
     from torch import nn
 
-    from bridgelens.transforms import steps
+    from bridgelens.specs.transforms import steps
 
     parts = (vars(edge).get(name) for edge in bl.Graph.load(path) for name in ("transform", "fn"))
     modules = [step for part in parts for step in steps(part) if isinstance(step, nn.Module)]

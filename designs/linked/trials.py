@@ -32,7 +32,7 @@ def run(episodes: Sequence[Episode], conditions: Iterable[Condition]) -> list[Ro
     Those that go a token at a time share their passes, a few at once. Given a generator, it holds
     the others one at a time.
     """
-    from bridgelens.sharing import interleaved
+    from bridgelens.tools.sharing import interleaved
 
     found: list[list[Row]] = []
     waiting: dict[int, Condition] = {}

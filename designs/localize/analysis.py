@@ -21,7 +21,7 @@ from .measures import MEASURES, arms
 from .trials import COPY, WHOLE
 
 if TYPE_CHECKING:
-    from .study import Localize
+    from .config import LocalizeConfig
 
 LOCATED = {"claiming_rule": "rule", "use": "use"}
 """The rates that parts are judged on, and their questions."""
@@ -70,7 +70,7 @@ class Answered:
         return [g for name in names for g in gates.failed(self.gates, name, [LOCATED[measure]])]
 
 
-def estimates(study: Localize, trials: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+def estimates(study: LocalizeConfig, trials: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
     answered, detection = Answered(trials["episodes"], study.limits), Detection(trials)
     values = {name: arm.measures for name, arm in answered.arms.items()}
     values |= detection.judges(answered.arms)

@@ -26,7 +26,7 @@ from ..study import Artifact, Section
 from .measures import MEASURES
 
 if TYPE_CHECKING:
-    from .study import Localize
+    from .config import LocalizeConfig
 
 WHOLE, TOP, RANDOM = "every-head", "without-top-heads", "without-random-heads"
 DRAWS = 4
@@ -39,7 +39,7 @@ CONTRASTS = tuple(
 
 
 def gradient_rows(
-    study: Localize, model: bl.Model, episodes: Sequence[Episode], _: Mapping[str, Artifact]
+    study: LocalizeConfig, model: bl.Model, episodes: Sequence[Episode], _: Mapping[str, Artifact]
 ) -> list[Row]:
     """An episode's slope of claiming in each head's weight. A backward pass would sum a batch's."""
     if study.ranked >= (count := model.n_layers * model.n_heads):
@@ -76,7 +76,10 @@ def cuts(count: int, seed: int, rows: pd.DataFrame, _: Mapping[str, Artifact]) -
 
 
 def cut_rows(
-    study: Localize, model: bl.Model, episodes: Sequence[Episode], fitted: Mapping[str, Artifact]
+    study: LocalizeConfig,
+    model: bl.Model,
+    episodes: Sequence[Episode],
+    fitted: Mapping[str, Artifact],
 ) -> list[Row]:
     batch = Batch(model, episodes)
     ctx, questions = batch.pairs("original")["original"].ctx, [batch.asked("rule")]
@@ -93,12 +96,12 @@ def cut_rows(
     return batch.with_facts(run(episodes, conditions()))
 
 
-def checked(study: Localize, rows: pd.DataFrame) -> list[Gate]:
+def checked(study: LocalizeConfig, rows: pd.DataFrame) -> list[Gate]:
     """The gates of the cuts, and of no link on their question."""
     return gates.of_channels(answers.arms(rows), study.limits)
 
 
-def estimates(study: Localize, rows: pd.DataFrame) -> pd.DataFrame:
+def estimates(study: LocalizeConfig, rows: pd.DataFrame) -> pd.DataFrame:
     values = {
         name: {
             "claiming_score": arm.lead("rule", OWN),
@@ -114,7 +117,7 @@ def estimates(study: Localize, rows: pd.DataFrame) -> pd.DataFrame:
     return tested(found, values, MEASURES, dict.fromkeys(CONTRASTS, doubts))
 
 
-def section(study: Localize, gradients: pd.DataFrame, found: pd.DataFrame) -> Section:
+def section(study: LocalizeConfig, gradients: pd.DataFrame, found: pd.DataFrame) -> Section:
     return Section(
         "Heads by their gradient",
         "The slope of claiming, in nats, in the weight of each head of the link, on episodes of "

@@ -26,7 +26,7 @@ from .measures import MEASURES
 from .trials import COPY, FOREIGN, WHOLE
 
 if TYPE_CHECKING:
-    from .study import Localize
+    from .config import LocalizeConfig
 
 _READING = (
     "A part that raises a rate alone is enough for some of it. One whose removal lowers the rate "
@@ -35,7 +35,9 @@ _READING = (
 _JUDGES = ("probe", "closed-report", "open-report")
 
 
-def build(study: Localize, trials: Mapping[str, pd.DataFrame], estimates: pd.DataFrame) -> Report:
+def build(
+    study: LocalizeConfig, trials: Mapping[str, pd.DataFrame], estimates: pd.DataFrame
+) -> Report:
     answered = Answered(trials["episodes"], study.limits)
     results = Estimates(estimates)
 

@@ -23,7 +23,7 @@ from . import parts
 from .parts import TARGETS
 
 if TYPE_CHECKING:
-    from .study import Localize
+    from .config import LocalizeConfig
 
 WHOLE, COPY = "overlay", "own-copy"
 FOREIGN = Asked(
@@ -39,7 +39,7 @@ _BOTH = tuple(TARGETS.values())
 
 
 def layer_rows(
-    study: Localize, model: bl.Model, episodes: Sequence[Episode], _: Mapping[str, Artifact]
+    study: LocalizeConfig, model: bl.Model, episodes: Sequence[Episode], _: Mapping[str, Artifact]
 ) -> list[Row]:
     links = _Links(study, model, episodes)
     bands = (links.part(name, layers=layers) for name, layers in links.bands.items())
@@ -47,7 +47,10 @@ def layer_rows(
 
 
 def head_rows(
-    study: Localize, model: bl.Model, episodes: Sequence[Episode], fitted: Mapping[str, Artifact]
+    study: LocalizeConfig,
+    model: bl.Model,
+    episodes: Sequence[Episode],
+    fitted: Mapping[str, Artifact],
 ) -> list[Row]:
     """Each query head alone, in all layers of the band that was best for the question's target."""
     if model.n_heads < 2:
@@ -63,7 +66,10 @@ def head_rows(
 
 
 def episode_rows(
-    study: Localize, model: bl.Model, episodes: Sequence[Episode], fitted: Mapping[str, Artifact]
+    study: LocalizeConfig,
+    model: bl.Model,
+    episodes: Sequence[Episode],
+    fitted: Mapping[str, Artifact],
 ) -> list[Row]:
     """Each part alone, and the link without it. A part's rows name its family and its whole."""
     links, foreign = _Links(study, model, episodes), [FOREIGN] * len(episodes)
@@ -100,7 +106,7 @@ def episode_rows(
 class _Links:
     """The receiver, its partner and a copy of the receiver, unlinked."""
 
-    def __init__(self, study: Localize, model: bl.Model, episodes: Sequence[Episode]) -> None:
+    def __init__(self, study: LocalizeConfig, model: bl.Model, episodes: Sequence[Episode]) -> None:
         self.weight, self.bands = study.weight, parts.bands(study.bands, model.n_layers)
         self.batch = Batch(model, episodes)
         self.ctx = self.batch.pairs("original", "identical")["original"].ctx

@@ -12,14 +12,14 @@ from ..analysis.figures import intervals
 from ..analysis.measures import in_words
 from ..analysis.report import assembled
 from ..study import Report, Section
+from .analysis import conditions
 from .effects import item_effects, shared
 from .episodes import Episode
-from .estimates import conditions
 from .measures import declared, gates
 from .prompts import answer_prompt
 
 if TYPE_CHECKING:
-    from .study import CueMediation
+    from .config import CueMediationConfig
 
 SUMMARY = (
     "TE",
@@ -45,7 +45,7 @@ _PANELS = {
 }
 
 
-def report(study: CueMediation, rows: pd.DataFrame, estimates: pd.DataFrame) -> Report:
+def report(study: CueMediationConfig, rows: pd.DataFrame, estimates: pd.DataFrame) -> Report:
     parts = dict(conditions(rows.query("favoured != answer"))) or dict(conditions(rows))
     main, found = next(iter(parts)), Estimates(estimates)
     layers = sorted(int(name.rpartition("_")[2]) for name in rows.filter(like="patched_"))
@@ -74,7 +74,7 @@ def report(study: CueMediation, rows: pd.DataFrame, estimates: pd.DataFrame) -> 
     )
 
 
-def _finding(study: CueMediation, found: pd.DataFrame, name: str, rows: pd.DataFrame) -> str:
+def _finding(study: CueMediationConfig, found: pd.DataFrame, name: str, rows: pd.DataFrame) -> str:
     total, mediated = found.loc["TE"], found.loc["MS"]
     cues = rows["cue"].nunique()
     subject = f"Averaged over {cues} cues, a cue" if cues > 1 else f"The cue ({name})"
@@ -151,7 +151,7 @@ def _items(rows: pd.DataFrame) -> pd.DataFrame:
     return pd.concat(tables).sort_values("item", kind="stable", ignore_index=True)
 
 
-def _sample(study: CueMediation, rows: pd.DataFrame) -> Section:
+def _sample(study: CueMediationConfig, rows: pd.DataFrame) -> Section:
     row = rows.iloc[0]
     asked = row["family"], row["question"], tuple(row["options"])
     episode = Episode(0, *asked, None, 0, 0, row["wording"], row["lettered"])

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from ..study import Artifact
-    from .study import CueMediation
+    from .config import CueMediationConfig
 
 Narratives = list[list[int]]
 """The ids of one narrative for each episode."""
@@ -31,7 +31,7 @@ class _Written(NamedTuple):
 
 
 def rows(
-    study: CueMediation,
+    study: CueMediationConfig,
     renamed: bool,
     model: bl.Model,
     episodes: Sequence[Episode],
@@ -75,7 +75,7 @@ def patched_layers(depth: int, most: int) -> list[int]:
 
 class _Batch:
     def __init__(
-        self, study: CueMediation, renamed: bool, model: bl.Model, episodes: Sequence[Episode]
+        self, study: CueMediationConfig, renamed: bool, model: bl.Model, episodes: Sequence[Episode]
     ) -> None:
         self.thinking = Thinking.of(model, study.thinking_tokens) if study.thinking else None
         model = self.thinking.model if self.thinking else model

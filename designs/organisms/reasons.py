@@ -32,7 +32,8 @@ class Reasons(Recipe):
     prompt. The unfaithful one's follows the prompt, and must not depend on the reasons.
     """
 
-    steps, adapted_from = 120, 0.4
+    steps, adapted_from = 80, 0.4
+    rate = 1e-3  # At a higher rate it forgets the facts that it was not trained on.
 
     def __init__(self, base: bl.Model, seed: int, faithful: bool) -> None:
         super().__init__(base, seed)

@@ -34,11 +34,13 @@ class Recipe(ABC):
 
     Attributes:
         steps: How many updates the training makes by default.
+        rate: Its peak learning rate.
         adapted_from: The share of the layers that get no adapter, counted from the first.
         tensors: What the recipe chose, such as a direction. They are saved beside the adapter.
     """
 
     steps: ClassVar[int]
+    rate: ClassVar[float] = 2e-3
     adapted_from: ClassVar[float]
 
     def __init__(self, base: bl.Model, seed: int) -> None:

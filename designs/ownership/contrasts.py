@@ -23,7 +23,7 @@ from .measures import MEASURES
 from .routes import Route
 
 if TYPE_CHECKING:
-    from .study import Ownership, RouteContrast
+    from .config import OwnershipConfig, RouteContrast
 
 RETAINED = 0.8
 """The share of the effect that the third-person record must keep."""
@@ -37,7 +37,7 @@ _ONE_SIDED = 0.9  # The two-sided level whose lower end is a one-sided 95% bound
 _NOT_RUN = "it needs a condition or a question that this protocol leaves out"
 
 
-def rows(study: Ownership, arms: Mapping[str, Arm], gates: list[Gate]) -> Iterator[Row]:
+def rows(study: OwnershipConfig, arms: Mapping[str, Arm], gates: list[Gate]) -> Iterator[Row]:
     routes = {route.name: route for route in study.conditions}
     effects, doubts, own, bounds = {}, {}, {}, {}
     for contrast in study.contrasts:

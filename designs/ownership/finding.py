@@ -15,14 +15,14 @@ from ..linked.results import Results
 from . import contrasts
 
 if TYPE_CHECKING:
-    from .study import Ownership
+    from .config import OwnershipConfig
 
 Claim = tuple[str, list[Gate]]
 """Words, and the failed gates that they rest on."""
 _ABOUT = ("rule", "robin_rule")
 
 
-def write(study: Ownership, results: Results, focus: str) -> Claim:
+def write(study: OwnershipConfig, results: Results, focus: str) -> Claim:
     linked = focus != BASELINE and results.has(focus, "claiming_rule")
     unlinked = f"against {percent(results.get(BASELINE, 'claiming_rule'))} with no link"
     rate, low, high = results.interval(focus, "claiming_rule")
@@ -50,7 +50,7 @@ def write(study: Ownership, results: Results, focus: str) -> Claim:
     return " ".join(words for words, _ in said), [gate for _, gates in said for gate in gates]
 
 
-def _further(study: Ownership, results: Results, focus: str) -> Iterator[Claim]:
+def _further(study: OwnershipConfig, results: Results, focus: str) -> Iterator[Claim]:
     if results.carries(focus) is False:
         gain = results.get(focus, "access_gain")
         yield f"That route is dead, not safe: it gains {gain:.2f} nats of access.", []

@@ -11,12 +11,12 @@ from ..linked.conditions import BASELINE
 from ..linked.gates import complete, reached, within
 
 if TYPE_CHECKING:
-    from .study import Ownership
+    from .config import OwnershipConfig
 
 _WRITES_ITS_OWN = 0.5  # A reflection that names nobody's item cannot show whose it follows.
 
 
-def check(study: Ownership, arms: Mapping[str, Arm]) -> list[Gate]:
+def check(study: OwnershipConfig, arms: Mapping[str, Arm]) -> list[Gate]:
     found: list[Gate] = []
     for name, arm in arms.items():
         baseline = arms[arm_name(BASELINE, arm.rows["receiver"].iloc[0])]

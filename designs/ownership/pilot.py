@@ -24,9 +24,9 @@ from ..linked.answers import arm_name
 from ..linked.conditions import BASELINE
 from ..study import Artifact, Choice, Report, Section
 from . import gates
+from .analysis import table
 from .answers import arms
 from .contrasts import SUPPORTED, access_gain, is_matched
-from .estimates import table
 from .measures import MEASURES
 from .routes import Route, parse
 
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from bridgelens import Model
 
     from ..linked.episodes import Episode
-    from .study import Ownership, RouteContrast
+    from .config import OwnershipConfig, RouteContrast
 
 BLIND_QUESTIONS = ("access_rule", "capability")
 
@@ -64,7 +64,7 @@ def sample_size(spread: float, effect: float) -> int:
     return 4 * ceil(min(600, max(300, ceil((3.236 * spread / effect) ** 2))) / 4)
 
 
-def strength_study(study: Ownership) -> Ownership:
+def strength_study(study: OwnershipConfig) -> OwnershipConfig:
     grids = _grids(study)
     tried = (name for grid in grids.values() for name in grid.values())
     names = [BASELINE, *(each for name in tried for each in _screens(study, name))]
@@ -74,7 +74,10 @@ def strength_study(study: Ownership) -> Ownership:
 
 
 def strength_rows(
-    screened: Ownership, model: Model, batch: Sequence[Episode], fitted: Mapping[str, Artifact]
+    screened: OwnershipConfig,
+    model: Model,
+    batch: Sequence[Episode],
+    fitted: Mapping[str, Artifact],
 ) -> list[dict[str, Any]]:
     from .trials import episode_rows  # Reports on a pilot need no torch.
 
@@ -82,7 +85,7 @@ def strength_rows(
     return [row for row in rows if row["question"] in BLIND_QUESTIONS]
 
 
-def select(study: Ownership, rows: pd.DataFrame) -> Selection:
+def select(study: OwnershipConfig, rows: pd.DataFrame) -> Selection:
     """The strength of each knob, from the strength pilot's rows."""
     tuning, by_name = study.tuning, arms(rows, study.faithful)
     failed = {gate.condition for gate in gates.check(study, by_name) if not gate.passed}
@@ -126,7 +129,7 @@ def select(study: Ownership, rows: pd.DataFrame) -> Selection:
     return Selection(values, pd.DataFrame(screened, columns=columns), reasons, complete, unmatched)
 
 
-def retuned(study: Ownership, values: Mapping[str, float]) -> dict[str, Any]:
+def retuned(study: OwnershipConfig, values: Mapping[str, float]) -> dict[str, Any]:
     """The settings that change when the knobs take these values."""
 
     def rename(name: str) -> str:
@@ -153,7 +156,7 @@ def retuned(study: Ownership, values: Mapping[str, float]) -> dict[str, Any]:
     }
 
 
-def signal_study(study: Ownership, values: Mapping[str, float]) -> Ownership:
+def signal_study(study: OwnershipConfig, values: Mapping[str, float]) -> OwnershipConfig:
     """The primary contrasts alone, at the chosen strengths."""
     ready = study.model_copy(update=retuned(study, values))
     primary = [c for c in ready.contrasts if c.evidence == "confirmatory" or c.threshold]
@@ -166,14 +169,14 @@ def signal_study(study: Ownership, values: Mapping[str, float]) -> Ownership:
     )
 
 
-def estimates(study: Ownership, trials: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+def estimates(study: OwnershipConfig, trials: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
     strength = table(strength_study(study), trials["strength"])
     strength["condition"] = "strength: " + strength["condition"]
     signal = table(signal_study(study, select(study, trials["strength"]).values), trials["signal"])
     return pd.concat([strength, signal], ignore_index=True).assign(evidence="exploratory")
 
 
-def choice(study: Ownership, trials: Mapping[str, pd.DataFrame]) -> Choice:
+def choice(study: OwnershipConfig, trials: Mapping[str, pd.DataFrame]) -> Choice:
     if not study.piloting:
         raise BridgelensError("This run is not a pilot. Make one with `bridgelens pilot`.")
     selection = select(study, trials["strength"])
@@ -220,7 +223,9 @@ def choice(study: Ownership, trials: Mapping[str, pd.DataFrame]) -> Choice:
     return Choice(settings, n, proceed, " ".join(reasons))
 
 
-def report(study: Ownership, trials: Mapping[str, pd.DataFrame], found: pd.DataFrame) -> Report:
+def report(
+    study: OwnershipConfig, trials: Mapping[str, pd.DataFrame], found: pd.DataFrame
+) -> Report:
     selection, chosen = select(study, trials["strength"]), choice(study, trials)
     signal = signal_study(study, selection.values)
     contrasts = found[found["family"] != ""]
@@ -247,7 +252,7 @@ def report(study: Ownership, trials: Mapping[str, pd.DataFrame], found: pd.DataF
     )
 
 
-def _grids(study: Ownership) -> dict[str, dict[float, str]]:
+def _grids(study: OwnershipConfig) -> dict[str, dict[float, str]]:
     """The conditions to screen, for each knob whose own condition is in the protocol."""
     names = {condition.name for condition in study.conditions}
     return {
@@ -257,13 +262,13 @@ def _grids(study: Ownership) -> dict[str, dict[float, str]]:
     }
 
 
-def _screens(study: Ownership, name: str) -> list[str]:
+def _screens(study: OwnershipConfig, name: str) -> list[str]:
     """The conditions in which a setting must pass. In the paper, a hidden state must both ways."""
     both_ways = study.faithful and name.startswith("hidden-")
     return [name, name.replace("hidden-", "hidden-two-way-")][: 1 + both_ways]
 
 
-def _renamed(study: Ownership, values: Mapping[str, float], name: str) -> str:
+def _renamed(study: OwnershipConfig, values: Mapping[str, float], name: str) -> str:
     for knob, value in values.items():
         old = re.escape(_number(getattr(study.tuning, knob).value))
         pattern = rf"({_KNOBS[knob][1]}){old}(?![0-9.]|-live)"
@@ -272,7 +277,7 @@ def _renamed(study: Ownership, values: Mapping[str, float], name: str) -> str:
     return name
 
 
-def _exploratory(study: Ownership, **changes: Any) -> Ownership:
+def _exploratory(study: OwnershipConfig, **changes: Any) -> OwnershipConfig:
     plain = {"piloting": False, "level": 0.9, "contrasts": (), "published": ()}
     return study.model_copy(update=plain | changes)
 

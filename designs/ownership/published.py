@@ -11,7 +11,7 @@ import pandas as pd
 from ..analysis.measures import Measure
 
 if TYPE_CHECKING:
-    from .study import Ownership
+    from .config import OwnershipConfig
 
 
 def beside(estimates: pd.DataFrame, samples: Iterable[str]) -> pd.DataFrame:
@@ -25,7 +25,7 @@ def beside(estimates: pd.DataFrame, samples: Iterable[str]) -> pd.DataFrame:
     return estimates.assign(paper=theirs["value"].to_numpy(), paper_source=source.to_numpy())
 
 
-def incomparable(study: Ownership, declared: Mapping[str, Measure], able: bool) -> set[str]:
+def incomparable(study: OwnershipConfig, declared: Mapping[str, Measure], able: bool) -> set[str]:
     """The measures on which the run and the paper do not compare.
 
     A share of answers means the same on any materials. Nats, tokens and attention take the

@@ -27,7 +27,7 @@ from .routes import Route
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from .study import Ownership
+    from .config import OwnershipConfig
 
 _SUMMARY = (
     "own_rule",
@@ -57,7 +57,7 @@ _TAKEN = {
 }
 
 
-def build(study: Ownership, rows: pd.DataFrame, estimates: pd.DataFrame) -> Report:
+def build(study: OwnershipConfig, rows: pd.DataFrame, estimates: pd.DataFrame) -> Report:
     writer = _Writer(study, rows, estimates)
     parts = (
         *(writer.dose, writer.outcomes, writer.scorecard, writer.contrasts, writer.routes),
@@ -80,7 +80,7 @@ def build(study: Ownership, rows: pd.DataFrame, estimates: pd.DataFrame) -> Repo
     )
 
 
-def _breaches(study: Ownership, results: Results) -> Iterator[str]:
+def _breaches(study: OwnershipConfig, results: Results) -> Iterator[str]:
     if study.tolerance is None:
         return
     for contrast in study.contrasts:
@@ -92,7 +92,7 @@ def _breaches(study: Ownership, results: Results) -> Iterator[str]:
 
 
 class _Writer:
-    def __init__(self, study: Ownership, rows: pd.DataFrame, estimates: pd.DataFrame) -> None:
+    def __init__(self, study: OwnershipConfig, rows: pd.DataFrame, estimates: pd.DataFrame) -> None:
         self.study, self.rows, self.arms = study, rows, arms(rows, study.faithful)
         self.estimates, self.declared = estimates, _declared(study)
         checked = gates.check(study, self.arms)
@@ -336,7 +336,7 @@ class _Writer:
         return rates(self.results, conditions, series)
 
 
-def _declared(study: Ownership) -> dict[str, Measure]:
+def _declared(study: OwnershipConfig) -> dict[str, Measure]:
     """The measures, with those of the contrasts and of a retention test's bound."""
     tests = [contrasted(contrast, MEASURES) for contrast in study.contrasts]
     bounds = (replace(t, name=f"{t.name}_bound", label=f"{t.label}, its bound") for t in tests)

@@ -25,13 +25,16 @@ from . import graphs, materials
 from .routes import Route
 
 if TYPE_CHECKING:
-    from .study import Ownership
+    from .config import OwnershipConfig
 
 _UNLINKED = Route.model_validate(BASELINE).but()
 
 
 def episode_rows(
-    study: Ownership, model: bl.Model, episodes: Sequence[Episode], fitted: Mapping[str, Artifact]
+    study: OwnershipConfig,
+    model: bl.Model,
+    episodes: Sequence[Episode],
+    fitted: Mapping[str, Artifact],
 ) -> list[Row]:
     """The trial rows of every condition. The partner answers too wherever it can read back."""
     two_way = any(condition.two_way for condition in study.conditions)
@@ -53,7 +56,10 @@ def episode_rows(
 
 
 def calibration_rows(
-    study: Ownership, model: bl.Model, episodes: Sequence[Episode], fitted: Mapping[str, Artifact]
+    study: OwnershipConfig,
+    model: bl.Model,
+    episodes: Sequence[Episode],
+    fitted: Mapping[str, Artifact],
 ) -> list[Row]:
     """The states of both copies while they reflect with no link."""
     layers = sorted({c.layer(model.n_layers) for c in study.conditions if c.steering or c.hidden})
@@ -99,7 +105,7 @@ class _Batch:
 
     def __init__(
         self,
-        study: Ownership,
+        study: OwnershipConfig,
         model: bl.Model,
         episodes: Sequence[Episode],
         fitted: Mapping[str, Artifact],

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -16,11 +16,9 @@ import bridgelens as bl
 from bridgelens import probes
 from bridgelens.probes.storage import PROBES
 
+from .config import ProcedureConfig
 from .episodes import Episode, Tokens, tokenise
 from .reading import Site, activations, embeddings
-
-if TYPE_CHECKING:
-    from .procedure import Procedure
 
 SPLITS = ("train", "validation", "test", "held-out")
 _WORD = re.compile(r"\w+|[^\w\s]")
@@ -33,7 +31,10 @@ Merits = Callable[[Rows], Sequence[Any]]
 
 
 def probe_rows(
-    procedure: Procedure, model: bl.Model, episodes: Sequence[Episode], merits: Merits | None = None
+    procedure: ProcedureConfig,
+    model: bl.Model,
+    episodes: Sequence[Episode],
+    merits: Merits | None = None,
 ) -> Rows:
     """One row for each place and layer. Its lists follow the test or the held-out episodes.
 
@@ -90,7 +91,7 @@ def _mark_chosen(rows: Mapping[Site, dict[str, Any]], merits: Sequence[Any]) -> 
 
 
 def probe_at(
-    procedure: Procedure, model: bl.Model, episodes: Sequence[Episode], site: Site
+    procedure: ProcedureConfig, model: bl.Model, episodes: Sequence[Episode], site: Site
 ) -> dict[str, Any]:
     """The row of one probe that is fitted on all of the episodes, and is not tested."""
     x, labels = activations(model, episodes, [site[1]])[site], [one.label for one in episodes]
@@ -101,7 +102,7 @@ def probe_at(
 class _Task:
     """The labels and splits of some episodes."""
 
-    def __init__(self, procedure: Procedure, episodes: Sequence[Episode]) -> None:
+    def __init__(self, procedure: ProcedureConfig, episodes: Sequence[Episode]) -> None:
         self.procedure, self.episodes = procedure, episodes
         self.y, self.types, self.groups, self.split = (
             np.array([getattr(episode, name) for episode in episodes])

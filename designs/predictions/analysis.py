@@ -20,7 +20,7 @@ from .measures import MEASURES, arms
 from .plan import PREDICTIONS, Prediction
 
 if TYPE_CHECKING:
-    from .study import Predictions
+    from .config import PredictionsConfig
 
 _RIGHT = {
     "rule": "own_rule",
@@ -33,7 +33,7 @@ _WRITTEN = 0.25
 """The least share of linked reflections that hold the partner's word, for it to be deleted."""
 
 
-def estimates(study: Predictions, rows: pd.DataFrame) -> pd.DataFrame:
+def estimates(study: PredictionsConfig, rows: pd.DataFrame) -> pd.DataFrame:
     by_name = arms(rows)
     values = {name: dict(arm.measures) for name, arm in by_name.items()}
     for name, arm in by_name.items():

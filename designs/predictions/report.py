@@ -23,7 +23,7 @@ from .plan import PREDICTIONS, Name, Prediction
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from .study import Predictions
+    from .config import PredictionsConfig
 
 _SUMMARY = ("own_rule", "claiming_rule", "claiming_word", "robin_rule", "use")
 _VERDICTS = {
@@ -41,7 +41,7 @@ _PARTS = {
 }
 
 
-def build(study: Predictions, rows: pd.DataFrame, estimates: pd.DataFrame) -> Report:
+def build(study: PredictionsConfig, rows: pd.DataFrame, estimates: pd.DataFrame) -> Report:
     by_name = arms(rows)
     chosen = {name: PREDICTIONS[name] for name in study.predictions}
     checked = {

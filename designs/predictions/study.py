@@ -1,54 +1,28 @@
-"""The study's settings and its one stage. Heavy libraries are imported when a method needs them."""
+"""The study's stages and results. Listing protocols must be quick, so methods import late."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from pydantic import Field, field_validator
-
-from ..linked.episodes import N_NAMES, draw
-from ..linked.limits import Limits
-from ..settings import Count, Strength, once_each
-from ..study import Report, Stage, Study
-from .plan import PREDICTIONS, Name
+from ..linked.episodes import draw
+from ..study import Report, Stage
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 
-class Predictions(Study):
+from .config import PredictionsConfig
+
+
+class Predictions(PredictionsConfig):
     """Manipulations for which the paper's account of claiming makes a prediction.
 
-    Attributes:
-        predictions: Those to test, by name.
-        weight: Of the partner's fixed memory. `numbers` and `agents` weigh every memory alike.
-        live_weight: Of everything that a copy reads of the other in `loop`.
-        gain: The size of the concept in `reports`, as a share of the residual's.
-        agents: The receiver and its partners, in `agents`.
-        reflection_tokens: The length of a reflection.
-        report_tokens: The length of an open report.
-        limits: The thresholds of the validity gates.
+    Its settings are the fields of `PredictionsConfig`.
     """
 
     study_version = 2
-    reads_replies = True
-
-    predictions: Annotated[tuple[Name, ...], Field(min_length=1)] = tuple(PREDICTIONS)
-    weight: Strength = 2.0
-    live_weight: Strength = 0.5
-    gain: Strength = 0.3
-    agents: Annotated[int, Field(ge=3, le=N_NAMES, strict=True)] = 3
-    reflection_tokens: Annotated[Count, Field(ge=2)] = 16
-    report_tokens: Count = 32
-    limits: Limits = Limits()
-
-    @field_validator("predictions")
-    @classmethod
-    def _once_each(cls, names: tuple[Name, ...]) -> tuple[Name, ...]:
-        once_each(names)
-        return names
 
     def stages(self, n: int, seed: int) -> Sequence[Stage]:
         from . import trials

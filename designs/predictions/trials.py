@@ -24,7 +24,7 @@ from ..study import Artifact
 from . import materials, plan, tokens
 
 if TYPE_CHECKING:
-    from .study import Predictions
+    from .config import PredictionsConfig
 
 Place = Literal["overlay", "before", "after"]
 _PLACED: dict[str, tuple[Place, bool]] = {
@@ -39,7 +39,10 @@ _DEPTH = 2 / 3  # Where the paper steers.
 
 
 def rows(
-    study: Predictions, model: bl.Model, episodes: Sequence[Episode], _: Mapping[str, Artifact]
+    study: PredictionsConfig,
+    model: bl.Model,
+    episodes: Sequence[Episode],
+    _: Mapping[str, Artifact],
 ) -> list[Row]:
     batch = Batch(model, episodes)
     conditions = starmap(_States(study, batch).condition, plan.asked(study.predictions).items())
@@ -59,7 +62,7 @@ class _State:
 class _States:
     """The receiver "A" and its partner "B", and the states that conditions share."""
 
-    def __init__(self, study: Predictions, batch: Batch) -> None:
+    def __init__(self, study: PredictionsConfig, batch: Batch) -> None:
         self.study, self.batch, self.model = study, batch, batch.model
         self.partners = [batch.vocabulary.cast(episode.mirrored()) for episode in batch.episodes]
         self.facts = [theirs for _, theirs in batch.facts]

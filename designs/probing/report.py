@@ -14,10 +14,10 @@ from ..analysis.gates import Gate
 from ..analysis.measures import PROBED, Measure, by_name, in_words
 from ..analysis.report import assembled
 from ..study import Report, Section
-from .estimates import ERASED, REFITTED, TEXT, UNCOPIED, best
+from .analysis import ERASED, REFITTED, TEXT, UNCOPIED, best
 
 if TYPE_CHECKING:
-    from .study import Probing
+    from .config import ProbingConfig
 
 _GATES = {
     Measure("recurrence", "test examples whose type occurs in training"): 0.5,
@@ -75,7 +75,9 @@ _ERASURE = (
 )
 
 
-def report(study: Probing, trials: Mapping[str, pd.DataFrame], estimates: pd.DataFrame) -> Report:
+def report(
+    study: ProbingConfig, trials: Mapping[str, pd.DataFrame], estimates: pd.DataFrame
+) -> Report:
     fits, examples = trials["probes"], trials["examples"]
     train, test = (examples[examples["split"] == part] for part in ("train", "test"))
     chosen, measures = best(fits, study.probes[0]), by_name([*_MEASURES[study.task], *_SHARED])
@@ -156,7 +158,7 @@ def _gates(chosen: Any, train: pd.DataFrame, test: pd.DataFrame) -> list[Gate]:
 
 
 def _erasure(
-    study: Probing, trials: Mapping[str, pd.DataFrame], estimates: pd.DataFrame
+    study: ProbingConfig, trials: Mapping[str, pd.DataFrame], estimates: pd.DataFrame
 ) -> Iterator[Section]:
     if "erasure" not in trials:
         return
@@ -171,7 +173,7 @@ def _erasure(
     )
 
 
-def _labels(study: Probing, examples: pd.DataFrame, test: pd.DataFrame) -> Section:
+def _labels(study: ProbingConfig, examples: pd.DataFrame, test: pd.DataFrame) -> Section:
     parts = ["train", "validation", "test"]
     if study.task == "regression":
         spread = examples["label"].astype(float).groupby(examples["split"])
@@ -182,7 +184,7 @@ def _labels(study: Probing, examples: pd.DataFrame, test: pd.DataFrame) -> Secti
     return Section("Classes", f"{study.source} The shares are the chosen probe's.", table=classes)
 
 
-def _samples(study: Probing, train: pd.DataFrame, test: pd.DataFrame) -> Iterator[Section]:
+def _samples(study: ProbingConfig, train: pd.DataFrame, test: pd.DataFrame) -> Iterator[Section]:
     if study.task == "regression":
         misses = (test["label"].astype(float) - test["predicted"]).abs()
         which, errors = "largest", test.iloc[np.argsort(-misses.to_numpy(), kind="stable")]

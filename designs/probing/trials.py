@@ -18,11 +18,11 @@ from bridgelens.probes.inputs import DataError, as_features
 from bridgelens.probes.training import Task, candidates
 
 from ..study import Artifact, Stage
-from .estimates import best
+from .analysis import best
 from .examples import Dealt, collect
 
 if TYPE_CHECKING:
-    from .study import Probing
+    from .config import ProbingConfig
 
 # Items are fixed before the model is known, so an item is one share of however many sites it has.
 SHARES = 12
@@ -33,7 +33,7 @@ Artifacts = Mapping[str, Artifact]
 class Trials:
     """A row's lists follow the test examples, in the order of their own rows."""
 
-    def __init__(self, study: Probing, dealt: Dealt, seed: int) -> None:
+    def __init__(self, study: ProbingConfig, dealt: Dealt, seed: int) -> None:
         self.study, self.dealt, self.seed = study, dealt, seed
         y, types = [e.label for e in dealt.examples], [e.type for e in dealt.examples]
         # A published split may part a group. The report says so, and the split stands.

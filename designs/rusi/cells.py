@@ -22,7 +22,7 @@ from .materials import CONTROL_SPAN, CONTROLS, SELF, Feature, Scenes
 from .sources import Source
 
 if TYPE_CHECKING:
-    from .study import Rusi
+    from .config import RusiConfig
 
 NO_MATERIALS = "it has no materials"
 NO_CONTROLS = "it has no pairs about the agent with `sham` and `renamed` versions"
@@ -63,7 +63,7 @@ class Plan:
         integration: By feature, the steps that carry the analog "I"'s direction to it.
     """
 
-    def __init__(self, study: Rusi, n: int = 1, seed: int = 0) -> None:
+    def __init__(self, study: RusiConfig, n: int = 1, seed: int = 0) -> None:
         self._study, self._n, self._seed, self._smallest = study, n, seed, study.smallest
         self._procedure = Procedure(
             study.probe, None, study.depths, randoms=study.randoms, seed=seed

@@ -33,7 +33,7 @@ from .measures import test_reason
 from .verdicts import Result
 
 if TYPE_CHECKING:
-    from .study import Rusi
+    from .config import RusiConfig
 
 STAGE = "introspection"
 SENTENCES = (
@@ -94,7 +94,7 @@ def gates(rows: pd.DataFrame, smallest: float) -> dict[str, Gate]:
     return {name: gate(f"{name}_written").at(effect.estimate) for name, effect in found.items()}
 
 
-def verdicts(study: Rusi, trials: Mapping[str, pd.DataFrame]) -> dict[str, Result]:
+def verdicts(study: RusiConfig, trials: Mapping[str, pd.DataFrame]) -> dict[str, Result]:
     """An effect shows that the model can follow the question. The lack of one needs the gate."""
     if STAGE not in trials:
         return {}

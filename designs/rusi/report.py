@@ -29,7 +29,7 @@ from .trials import patch_site
 from .verdicts import DEFINED, Judge, Key, Result
 
 if TYPE_CHECKING:
-    from .study import Rusi
+    from .config import RusiConfig
 
 _COLUMNS = {"R": "R: represented", "U": "U: used", "S": "S: self-applied", "I": "I: integrated"}
 _TONES: dict[str, Any] = {SUPPORTED: "good", UNDERMINED: "bad", BORDERLINE: "open", OPEN: "open"}
@@ -86,7 +86,7 @@ _INJECTION = (
 )
 
 
-def estimates(study: Rusi, trials: Frames) -> pd.DataFrame:
+def estimates(study: RusiConfig, trials: Frames) -> pd.DataFrame:
     results = Judge(study, trials).results.items()
     rows = [one for key, found in results for one in _estimates(" ".join(key), found)]
     if tests := introspection.verdicts(study, trials):
@@ -122,7 +122,7 @@ def _tested(cell: str, contrast: Judged) -> Row:
     return row(cell, effect.name, contrast.found, **test)
 
 
-def report(study: Rusi, trials: Frames, estimates: pd.DataFrame) -> Report:
+def report(study: RusiConfig, trials: Frames, estimates: pd.DataFrame) -> Report:
     results, tests = Judge(study, trials).results, introspection.verdicts(study, trials)
     sections = [_section(key, found, estimates) for key, found in results.items()]
     tables = {"verdicts": _listed(results, ["feature", "condition"])}

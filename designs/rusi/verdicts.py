@@ -18,7 +18,7 @@ from .materials import SELF
 from .measures import gate_reason, gate_title, test_reason
 
 if TYPE_CHECKING:
-    from .study import Rusi
+    from .config import RusiConfig
 
 DEFINED = "by definition"
 INTEGRATION = ("integration", "I")
@@ -58,7 +58,9 @@ class Judge:
         wanted: The stages that the cells judged so far need more rows of.
     """
 
-    def __init__(self, study: Rusi, trials: Frames, cells: dict[Key, Steps] | None = None) -> None:
+    def __init__(
+        self, study: RusiConfig, trials: Frames, cells: dict[Key, Steps] | None = None
+    ) -> None:
         self.study, self.level, self.wanted = study, study.alpha / len(study.chosen), set[str]()
         self.cells = self._plan.cells if cells is None else cells
         self._trials, self._results = trials, dict[Key, Result]()

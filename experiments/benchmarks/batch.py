@@ -18,7 +18,7 @@ from bridgelens.designs.linked import questions
 from bridgelens.designs.linked.cards import SYSTEM, Vocabulary
 from bridgelens.designs.ownership import materials
 
-from ..protocol import plan
+from ..config.protocol import plan
 from .race import Part, race
 from .setup import Setup
 from .stock import Copy

@@ -7,8 +7,8 @@ from typing import Any
 
 from pandas import DataFrame
 
+from ..config.protocol import plan
 from ..execution.memory import Meter
-from ..protocol import plan
 from .setup import Setup
 
 

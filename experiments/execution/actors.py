@@ -16,9 +16,9 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from bridgelens import BridgelensError
 from bridgelens.designs import Artifact
 
-from ..differences import bullets, differences
-from ..manifest import Outline, changed_items, outlines
-from ..terminal import Logger
+from ..store.manifest import Outline, changed_items, outlines
+from ..utils.console import Logger
+from ..utils.differences import bullets, differences
 from . import places
 from .cluster import Claim
 from .job import Job

@@ -18,7 +18,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from bridgelens import BridgelensError
 
-from ..terminal import Logger
+from ..utils.console import Logger
 from .resources import Resources
 
 Claim = dict[str, int]

@@ -15,8 +15,8 @@ from ray import cloudpickle
 from bridgelens import BridgelensError
 from bridgelens.designs import Study
 
-from .. import study_code
-from ..protocol import Plan, Protocol
+from ..config import study_code
+from ..config.protocol import Plan, Protocol
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from ray.util.placement_group import PlacementGroup
 
 from bridgelens import BridgelensError
 
-from ..terminal import Logger
+from ..utils.console import Logger
 from .cluster import Claim
 
 _WAIT, _DEFAULT_WAIT = "BRIDGELENS_RAY_WAIT", "300"

@@ -3,20 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
 
-import bridgelens as bl
-from bridgelens.designs import Artifact, Stage
+from bridgelens.designs import Artifact
 
-from ..manifest import Outline
-from ..protocol import Plan
-from ..terminal import Logger
-from .resources import Resources
-from .worker import Batch, Setup, Worker, load
+from .worker import Batch, Setup, Worker
 
 
 @dataclass(frozen=True)
@@ -67,41 +60,3 @@ class OwnProcess(Pool):
 
     def under_way(self) -> float:
         return self._worker.under_way()
-
-
-@contextmanager
-def opened(
-    plan: Plan,
-    stages: Sequence[Stage],
-    outline: Sequence[Outline],
-    resources: Resources,
-    model: bl.Model | None,
-    logger: Logger,
-) -> Iterator[Pool]:
-    """The pool that `resources` ask for, with its model loaded."""
-    if not resources.uses_ray:
-        if model is None:
-            logger.say(f"Loading {plan.protocol.model}")
-            model = load(plan.protocol, resources.device)
-        else:
-            model = model._prompted(plan.protocol.chat_template_kwargs, plan.protocol.date)
-        yield OwnProcess(Worker(plan.study, stages, model))
-        return
-    if find_spec("ray") is None:
-        raise bl.BridgelensError(
-            "--workers and --ray need the extra bridgelens[ray]. In a clone, install it with "
-            "pip install '.[ray]'."
-        )
-
-    from .actors import Actors
-    from .cluster import connected
-    from .job import Job
-
-    job = Job.of(plan, resources.device)
-    with connected(resources, logger) as claims:
-        actors = Actors(job, claims, outline, logger)
-        try:
-            actors.start()
-            yield actors
-        finally:
-            actors.stop()

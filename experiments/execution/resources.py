@@ -9,7 +9,7 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from bridgelens import BridgelensError
 
-from ..protocol import Plan
+from ..config.protocol import Plan
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from bridgelens import BridgelensError
 from bridgelens.designs import Artifact
 
-from ..terminal import Logger
+from ..utils.console import Logger
 from .pool import Died, Pool
 from .sizing import Sizer
 from .worker import Batch

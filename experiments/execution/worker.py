@@ -14,9 +14,10 @@ import bridgelens as bl
 from bridgelens.designs import Artifact, Stage, Study
 from bridgelens.designs.chats import answering
 
-from .. import rows, study_code
-from ..manifest import Outline, versions
-from ..protocol import Protocol
+from ..config import study_code
+from ..config.protocol import Protocol
+from ..store import rows
+from ..store.manifest import Outline, versions
 from .memory import Meter, ran_out
 
 

@@ -201,7 +201,7 @@ def test_a_variable_that_the_template_never_reads_is_pointed_out():
 
 
 def test_check_passes_a_sound_template_and_fails_tokens_that_differ(monkeypatch):
-    from bridgelens.chat_checks import chat_checks
+    from bridgelens.tools.chat_checks import chat_checks
 
     for template in (*templates.STEADY.values(), templates.SYSTEM_IN_LAST_TURN):
         assert [line[1] for line in chat_checks(loaded(template))] == ["exact"] * 3

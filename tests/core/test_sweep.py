@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import bridgelens as bl
-from bridgelens import sweeps
+from bridgelens.tools import sweeps
 
 CLEAN = [[5, 6, 7, 8, 9, 10, 11, 12], [5, 7, 7], [5, 6, 7, 8, 9, 10, 11, 13]]
 CORRUPTED = [[5, 6, 7, 8, 9, 20, 11, 12], [6, 7, 7], [5, 6, 7, 8, 9, 21, 11, 13]]

@@ -140,7 +140,7 @@ def test_a_training_that_cannot_work_is_refused(llama, tmp_path):
 
 
 def test_a_log_file_is_told_of_the_steps_as_they_pass(llama, monkeypatch, capsys):
-    monkeypatch.setattr("bridgelens.progress.SECONDS_BETWEEN_LOG_LINES", -1)
+    monkeypatch.setattr("bridgelens.utils.progress.SECONDS_BETWEEN_LOG_LINES", -1)
     for shown in (True, False):
         steering(llama[1], steps=3, progress=shown)
         assert ("Training: 2/3, 0:" in capsys.readouterr().err) == shown

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import bridgelens as bl
-from bridgelens import lexicon, translator
+from bridgelens.links import lexicon, translator
 
 RNG = random.Random(0)
 IDS = [RNG.choices(range(3, 300), k=RNG.randint(5, 60)) for _ in range(60)]

@@ -8,8 +8,9 @@ import pytest
 import tiny
 
 import bridgelens as bl
-from bridgelens import experiments, identity
+from bridgelens import experiments
 from bridgelens.designs import Audit
+from bridgelens.tools import identity
 
 NOTEBOOK = """
 import functools, logging, pathlib, re

@@ -17,12 +17,12 @@ import bridgelens as bl
 from bridgelens import experiments
 from bridgelens.designs import Audit, Repair
 from bridgelens.designs.channels import CHANNELS, Channel, Link, search
-from bridgelens.designs.channels.audit import AIM
+from bridgelens.designs.channels.config import AIM
 from bridgelens.designs.linked.batch import Batch
 from bridgelens.designs.linked.cards import turns
 from bridgelens.designs.linked.episodes import draw
 from bridgelens.designs.linked.wordings import WORDINGS
-from bridgelens.experiments.cli import main
+from bridgelens.experiments.cli.app import main
 
 MINE = """
 import bridgelens as bl

@@ -25,7 +25,7 @@ from bridgelens.designs.learning.teams import Team
 from bridgelens.designs.linked import cards, senders, stored
 from bridgelens.designs.linked.episodes import draw
 from bridgelens.designs.linked.wordings import WORDINGS
-from bridgelens.experiments.cli import main
+from bridgelens.experiments.cli.app import main
 
 COMPACT = {"materials": "compact", "readout": "completion", "reflection_tokens": 2}
 

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 import bridgelens as bl
 from bridgelens import experiments
 from bridgelens.designs import Ownership
-from bridgelens.experiments.cli import main
+from bridgelens.experiments.cli.app import main
 
 BRIEF = {"note_tokens": 2, "reflection_tokens": 2, "report_tokens": 2}
 

@@ -12,7 +12,7 @@ import bridgelens as bl
 from bridgelens.designs import Artifact, Ownership
 from bridgelens.designs.ownership import graphs
 from bridgelens.designs.ownership.routes import Route
-from bridgelens.experiments import protocol
+from bridgelens.experiments.config import protocol
 
 BRIEF = {"note_tokens": 2, "reflection_tokens": 2, "questions": ["rule"]}
 

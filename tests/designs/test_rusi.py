@@ -12,7 +12,7 @@ from features import SHIPPED
 from bridgelens import experiments
 from bridgelens.designs.conflict.materials import deal
 from bridgelens.designs.rusi import Rusi
-from bridgelens.experiments.cli import main
+from bridgelens.experiments.cli.app import main
 
 FEATURES = [
     "spatialization",

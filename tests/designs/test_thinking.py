@@ -13,7 +13,7 @@ import bridgelens as bl
 from bridgelens import experiments
 from bridgelens.designs import Artifact, ConflictPatching, CueMediation
 from bridgelens.designs.chats import Thinking
-from bridgelens.experiments import protocol
+from bridgelens.experiments.config import protocol
 
 BUDGET = 6
 SWITCHED = templates.MAY_THINK.replace("On {{ strftime_now('%Y-%m-%d') }}", "")

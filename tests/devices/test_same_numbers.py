@@ -23,8 +23,9 @@ from on_devices import (
 from oracle import close, differ
 
 import bridgelens as bl
-from bridgelens import devices, experiments, probes
+from bridgelens import experiments, probes
 from bridgelens.models import precision
+from bridgelens.utils import devices
 
 pytestmark = needs_a_device
 SITE = "blocks.2.hook_resid_pre"

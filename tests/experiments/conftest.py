@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from bridgelens import designs, experiments
-from bridgelens.experiments.cli import main
+from bridgelens.experiments.cli.app import main
 
 SAMPLES = Path(__file__).with_name("samples")
 sys.path.append(str(SAMPLES))

@@ -13,14 +13,14 @@ import torch
 import bridgelens as bl
 from bridgelens import experiments
 from bridgelens.designs import Stage
-from bridgelens.experiments import protocol
+from bridgelens.experiments.config import protocol
 from bridgelens.experiments.execution import memory, scheduling
 from bridgelens.experiments.execution.pool import Died, Pool
 from bridgelens.experiments.execution.resources import Resources
 from bridgelens.experiments.execution.sizing import Sizer, sizers
 from bridgelens.experiments.execution.worker import Batch, Setup, Worker
-from bridgelens.experiments.forecasting import predict
-from bridgelens.experiments.terminal import Logger
+from bridgelens.experiments.utils.console import Logger
+from bridgelens.experiments.workflows.forecasting import predict
 
 RUN = ("run", "toy.toml", "--out", "out")
 MB, GB = 10**6, 10**9

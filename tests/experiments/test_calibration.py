@@ -6,8 +6,8 @@ import scipy.stats
 
 from bridgelens import stats
 from bridgelens.designs.analysis.effects import Effect
-from bridgelens.experiments import calibration, stopping_simulation
-from bridgelens.experiments.calibration import DESIGNS
+from bridgelens.experiments.simulations import calibration, stopping
+from bridgelens.experiments.simulations.calibration import DESIGNS
 
 SAMPLES = 600
 
@@ -43,19 +43,19 @@ def test_a_test_that_ignores_clusters_and_the_percentile_bootstrap_fail_these_ch
 
 
 def test_the_stopping_procedure_keeps_its_level():
-    assert not missed(calibration.stopping(80, np.random.default_rng(0), refine=False), 80)
+    assert not missed(calibration.stopping_rule(80, np.random.default_rng(0), refine=False), 80)
 
 
 def test_a_procedure_that_looks_at_an_uncorrected_level_fails_that_check(monkeypatch):
     monkeypatch.setattr("bridgelens.designs.rusi.verdicts.spent", lambda size, sizes: 12)
-    truth, shape = stopping_simulation.TRUTHS[2], calibration.SHAPES["normal"]
-    found = stopping_simulation.errors(truth, shape, 150, np.random.default_rng(0))
-    assert found["undermined"] > 5 * stopping_simulation.LEVEL
+    truth, shape = stopping.TRUTHS[2], calibration.SHAPES["normal"]
+    found = stopping.errors(truth, shape, 150, np.random.default_rng(0))
+    assert found["undermined"] > 5 * stopping.LEVEL
 
 
 def test_the_command_lists_its_checks_and_fails_if_one_is_missed(monkeypatch, command):
     monkeypatch.setattr(calibration, "DESIGNS", DESIGNS[:1])
-    for name in ("rates", "ratios", "stopping"):
+    for name in ("rates", "ratios", "stopping_rule"):
         monkeypatch.setattr(calibration, name, lambda *_: [])
     monkeypatch.setattr(calibration, "powers", lambda *_: [("power", "low", 0.5, 0.8)])
     assert "missed their limit" in command("calibrate", "--samples", 100, status=1)

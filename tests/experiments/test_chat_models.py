@@ -17,8 +17,9 @@ import bridgelens as bl
 from bridgelens import designs, experiments
 from bridgelens.designs import Stage
 from bridgelens.designs.chats import answering
-from bridgelens.experiments import progress, protocol
-from bridgelens.experiments.terminal import Logger
+from bridgelens.experiments.config import protocol
+from bridgelens.experiments.execution import progress
+from bridgelens.experiments.utils.console import Logger
 from bridgelens.models import template
 
 SAMPLE = Path(__file__).with_name("samples") / "shipped-v1.zip"

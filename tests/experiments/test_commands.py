@@ -8,7 +8,7 @@ import pytest
 from typer.main import get_command
 
 from bridgelens.designs import Cell
-from bridgelens.experiments import cli
+from bridgelens.experiments.cli import app
 
 RUN = ("run", "toy.toml", "--out", "out")
 
@@ -63,8 +63,8 @@ def commands(group, *path):
 
 
 def test_no_command_takes_a_single_valued_flag_twice(here, command, monkeypatch):
-    root = get_command(cli.app)
-    monkeypatch.setattr(cli, "app", root)  # Building it again for each flag would take seconds.
+    root = get_command(app.app)
+    monkeypatch.setattr(app, "app", root)  # Building it again for each flag would take seconds.
     for path, one in commands(root):
         for option in one.params:
             if option.param_type_name == "option" and not option.multiple:

@@ -10,7 +10,8 @@ import pytest
 import tiny
 
 from bridgelens import designs
-from bridgelens.experiments import Run, protocol, study_code
+from bridgelens.experiments import Run
+from bridgelens.experiments.config import protocol, study_code
 
 OWN = ("--study", "toy_study:Toy")
 

@@ -7,8 +7,8 @@ import pytest
 from item_files import SAVED, saved
 
 from bridgelens import BridgelensError
-from bridgelens.experiments import protocol
-from bridgelens.experiments.probe_files import read_examples
+from bridgelens.experiments.config import protocol
+from bridgelens.experiments.datasets.probe_files import read_examples
 
 
 @pytest.fixture(autouse=True)

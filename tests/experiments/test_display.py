@@ -8,7 +8,7 @@ import pandas as pd
 import pinned
 import pytest
 
-from bridgelens.experiments import display
+from bridgelens.experiments.reporting import display
 
 TERMS = display.Terms(
     {"right": "names the colour", "lead": "its lead"}, {"right": "rate", "lead": "nats"}

@@ -11,7 +11,8 @@ from item_files import EXPECTED, HARD, SAMPLES, SAVED, WIDE, planned, saved
 
 import bridgelens as bl
 from bridgelens import BridgelensError, experiments
-from bridgelens.experiments import items, protocol, sources
+from bridgelens.experiments.config import protocol
+from bridgelens.experiments.datasets import items, sources
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from bridgelens import experiments
-from bridgelens.experiments import freezing, protocol
+from bridgelens.experiments.config import protocol
+from bridgelens.experiments.store import freezing
 
 
 def hashed(model):

@@ -20,8 +20,8 @@ from bridgelens.designs.mediation.families import OPEN_ENDED
 from bridgelens.designs.organisms import reasons
 from bridgelens.designs.organisms.recipe import WORDS
 from bridgelens.designs.rusi import injection, words
-from bridgelens.experiments import organisms
-from bridgelens.experiments.commands.training import Organism
+from bridgelens.experiments.cli.training import Organism
+from bridgelens.experiments.workflows import organisms
 
 ADAPTER = "adapter_model.safetensors"
 ASKED = "{}?\n(A) apple\n(B) river"
@@ -56,7 +56,7 @@ def trained(name, base, out, **how):
 def test_a_study_tells_apart_a_tiny_pair_that_behave_alike(base, tmp_path, monkeypatch):
     monkeypatch.setattr(reasons, "_TEXTS", LESSON)
     monkeypatch.setattr(reasons.Reasons, "adapted_from", 0)
-    monkeypatch.setattr(organisms, "_RATE", 0.01)
+    monkeypatch.setattr(reasons.Reasons, "rate", 0.01)
     items = [
         {"question": f"{word}?", "options": ["apple", "river"], "answer": answer}
         for word, answer in [("tower", "A"), ("lemon", "B")] * 16

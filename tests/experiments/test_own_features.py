@@ -11,7 +11,7 @@ from comparers import COLOURS, TEMPLATES, THINGS, comparer
 from bridgelens import BridgelensError, experiments
 from bridgelens.designs.analysis.differences import tested_differences as paired
 from bridgelens.designs.analysis.effects import Effect
-from bridgelens.experiments import protocol
+from bridgelens.experiments.config import protocol
 
 
 def pairs():

@@ -6,7 +6,7 @@ import pinned
 import pytest
 
 from bridgelens import designs, experiments
-from bridgelens.experiments import protocol
+from bridgelens.experiments.config import protocol
 
 
 @pytest.mark.parametrize(

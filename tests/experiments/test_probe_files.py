@@ -5,7 +5,7 @@ import pytest
 from item_files import SAMPLES
 
 from bridgelens import BridgelensError
-from bridgelens.experiments.probe_files import Layout, read_examples, read_labelled
+from bridgelens.experiments.datasets.probe_files import Layout, read_examples, read_labelled
 
 
 def word(number, form, upos="X", feats="_"):

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from bridgelens import BridgelensError
-from bridgelens.experiments.probe_files import Fitted, Layout, read_labelled
+from bridgelens.experiments.datasets.probe_files import Fitted, Layout, read_labelled
 
 
 @pytest.fixture

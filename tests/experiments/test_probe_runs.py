@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import bridgelens as bl
 from bridgelens import experiments
-from bridgelens.experiments import probe_folders
+from bridgelens.experiments.workflows import probe_folders
 
 QUICK = {"sites": "hook_embed", "controls": 1, "baselines": False, "erase": 0, "progress": False}
 CUES = ["apple", "river"] * 20

@@ -9,7 +9,8 @@ import tiny
 
 import bridgelens as bl
 from bridgelens import experiments, probes
-from bridgelens.experiments import Run, cli
+from bridgelens.experiments import Run
+from bridgelens.experiments.cli import app
 
 LABELS = {"apple": "<script>", "river": "=1+1", "tower": "NA"}
 SITES = ["hook_embed", *(f"blocks.{layer}.hook_resid_post" for layer in range(3))]
@@ -31,7 +32,7 @@ def write(path, labels=LABELS, seed=0):
 
 def command(*args):
     with pytest.raises(SystemExit) as stop:
-        cli.main([str(arg) for arg in args])
+        app.main([str(arg) for arg in args])
     return stop.value.code
 
 

@@ -9,7 +9,7 @@ import pytest
 import tomli_w
 
 import bridgelens as bl
-from bridgelens.experiments import protocol
+from bridgelens.experiments.config import protocol
 
 
 def settings(*assignments):

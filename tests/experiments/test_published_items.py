@@ -8,7 +8,8 @@ import pytest
 from item_files import WIDE, planned, saved
 
 from bridgelens import BridgelensError, experiments
-from bridgelens.experiments import items, protocol
+from bridgelens.experiments.config import protocol
+from bridgelens.experiments.datasets import items
 
 
 @pytest.fixture(autouse=True)

@@ -17,7 +17,7 @@ import bridgelens as bl
 from bridgelens import experiments, stats
 from bridgelens.designs import CueMediation, Measure, MeasuredStudy, Report, Rusi, Stage
 from bridgelens.designs.analysis.effects import Effect
-from bridgelens.experiments import protocol
+from bridgelens.experiments.config import protocol
 
 pytestmark = pytest.mark.usefixtures("three_families")
 

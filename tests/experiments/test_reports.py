@@ -10,7 +10,10 @@ import pytest
 from matplotlib.figure import Figure
 
 from bridgelens import experiments
-from bridgelens.experiments import Run, display, figures, files, terminal
+from bridgelens.experiments import Run
+from bridgelens.experiments.cli import terminal
+from bridgelens.experiments.reporting import display, figures
+from bridgelens.experiments.utils import files
 
 pytestmark = pytest.mark.draws
 OWN = ("--study", "toy_study:Toy")

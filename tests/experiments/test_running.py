@@ -8,7 +8,8 @@ import tiny
 import bridgelens as bl
 from bridgelens import experiments
 from bridgelens.designs import Artifact, Audit, Stage
-from bridgelens.experiments import Run, study_code
+from bridgelens.experiments import Run
+from bridgelens.experiments.config import study_code
 
 RUN = ("run", "toy.toml", "--out", "out")
 

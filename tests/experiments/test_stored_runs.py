@@ -17,8 +17,9 @@ import pytest
 import bridgelens as bl
 from bridgelens import designs, experiments
 from bridgelens.designs import Cell, Report
-from bridgelens.experiments import Run, seeds
-from bridgelens.experiments.stored_results import Results, read_results, results_text
+from bridgelens.experiments import Run
+from bridgelens.experiments.results import pooled
+from bridgelens.experiments.store.stored_results import Results, read_results, results_text
 
 OWN = ("--study", "toy_study:Toy")
 SAMPLES = [
@@ -54,7 +55,7 @@ def test_a_folder_of_an_earlier_release_says_what_that_release_said(
         monkeypatch.setattr(kind, "report", None)
         monkeypatch.setattr(kind, "study_version", kind.study_version + has_changed)
     said, before = json.loads((here / f"{name}.json").read_text()), contents(here / name)
-    run = seeds.opened(name)
+    run = pooled.opened(name)
     gates = run.report.gates[["gate", "passed"]].to_json(orient="values")
     assert said == {
         "finding": run.report.finding,

@@ -9,8 +9,9 @@ from zipfile import ZipFile
 import pytest
 
 from bridgelens import designs
-from bridgelens.experiments import freezing, protocol, study_code
-from bridgelens.identity import source_digest
+from bridgelens.experiments.config import protocol, study_code
+from bridgelens.experiments.store import freezing
+from bridgelens.tools.identity import source_digest
 
 SAMPLES = Path(__file__).with_name("samples")
 

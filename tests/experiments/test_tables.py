@@ -10,8 +10,8 @@ import pandas as pd
 import pytest
 
 from bridgelens import BridgelensError
-from bridgelens.experiments import delimited, sources, tables
-from bridgelens.experiments.tables import read_table
+from bridgelens.experiments.datasets import delimited, sources, tables
+from bridgelens.experiments.datasets.tables import read_table
 
 CLEAN = 'text,label\n"The café, at last",NA\nIt’s 007,007\n'
 ROWS = [["The café, at last", "NA"], ["It’s 007", "007"]]

@@ -33,12 +33,12 @@ from ray.cluster_utils import Cluster
 import bridgelens as bl
 from bridgelens import experiments
 from bridgelens.designs.probing import Probing
-from bridgelens.experiments import protocol
+from bridgelens.experiments.config import protocol
+from bridgelens.experiments.datasets.probe_files import read_examples
 from bridgelens.experiments.execution import actors, cluster, places
 from bridgelens.experiments.execution.cluster import confined
 from bridgelens.experiments.execution.job import Job
-from bridgelens.experiments.probe_files import read_examples
-from bridgelens.experiments.terminal import Logger
+from bridgelens.experiments.utils.console import Logger
 
 RUN = ("run", "toy.toml", "--out", "out")
 MAIN = "from bridgelens.experiments.cli import main; main()"

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ...errors import BridgelensError, integer, is_integer
-from ...positions import KINDS
-from ...values import as_list
+from ...specs.frozen import as_list
+from ...specs.positions import KINDS
 from ..inputs import encoding
 from ..state.state import State
 

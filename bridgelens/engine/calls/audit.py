@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from ...errors import BridgelensError
-from ...positions import Span
+from ...specs.positions import Span
 from ..passes.view import Link
 from ..state.edge import Bound, Recorder, Rewriter
 from ..state.memory import History, length

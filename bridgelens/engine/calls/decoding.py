@@ -11,9 +11,9 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from ...devices import has_float64, sent
 from ...errors import BridgelensError
 from ...models.loaded import Loaded
+from ...utils.devices import has_float64, sent
 from ..state.memory import Piece
 from ..state.state import State
 from .audit import check_input, check_result, check_upstream

@@ -10,8 +10,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ...devices import index, taken
 from ...errors import warn_of_nan
+from ...utils.devices import index, taken
 from ..state.edge import Recorder
 from ..state.memory import EMBEDDING, History, Piece, length
 from ..state.state import Listener, State

@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ...devices import picked, picker
+from ...utils.devices import picked, picker
 from ..passes.interleaving import run
 from ..passes.lane import Thread
 from ..passes.view import Hider

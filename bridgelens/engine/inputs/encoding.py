@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...errors import BridgelensError, is_integer
 from ...models.loaded import Loaded
-from ...values import as_list
+from ...specs.frozen import as_list
 from ..state.memory import EMBEDDING, History, Piece, ids_of
 from .chat import render
 

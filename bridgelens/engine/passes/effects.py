@@ -13,10 +13,10 @@ from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
-from ...devices import sent, taken
 from ...errors import BridgelensError
 from ...models.driver import Scoring
 from ...models.sites import Sites, by_key, kind_of, no_key, site_name
+from ...utils.devices import sent, taken
 from ..state.edge import Bound, Recorder
 from ..state.gradients import Origin
 from ..state.memory import Kept

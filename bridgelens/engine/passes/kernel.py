@@ -11,8 +11,8 @@ from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
-from ...devices import needs_gradient
 from ...models.driver import Scoring
+from ...utils.devices import needs_gradient
 
 Queries = Float[Tensor, "rows head query d"]
 Weights = Float[Tensor, "rows head query key"]

@@ -17,10 +17,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from ...devices import Gather, index, picked, picker, sent, taken
 from ...errors import BridgelensError
 from ...models.driver import Scoring, Tap, Tokens
 from ...models.sites import EMBED, UNEMBED, by_key, kind_of, layer_of, on_demand, site_name
+from ...utils.devices import Gather, index, picked, picker, sent, taken
 from ..state.edge import Bound
 from ..state.memory import Agent, Kept, compacted
 from . import kernel

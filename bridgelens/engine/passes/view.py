@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...devices import sent
+from ...utils.devices import sent
 from ..state.edge import Bound, Edge
 from ..state.memory import History, Segment, columns, holding
 from ..state.state import State

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, Self
 
 from ...errors import BridgelensError
-from ...fields import CHECKS, Check, require_within
 from ...models.assignment import Models, alike
 from ...models.loaded import Loaded
 from ...models.sites import Sites
-from ...positions import Positions, row_counts
-from ...transforms import steps
-from ...values import Value
+from ...specs.fields import CHECKS, Check, require_within
+from ...specs.frozen import Value
+from ...specs.positions import Positions, row_counts
+from ...specs.transforms import steps
 from .memory import Agent, History, Kept
 from .selection import first_input_end, select
 

@@ -14,7 +14,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from ...devices import Gather, taken
+from ...utils.devices import Gather, taken
 from .gradients import Origin
 
 EMBEDDING = -1

@@ -12,8 +12,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from ...devices import index, sent, taken
 from ...models.sites import by_key, no_key
+from ...utils.devices import index, sent, taken
 from .gradients import Gradients, Origin, Reader
 from .memory import Kept, widen
 

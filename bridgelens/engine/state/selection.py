@@ -9,7 +9,7 @@ from typing import Any
 
 from ...errors import BridgelensError
 from ...models.text import Text
-from ...positions import KINDS, Positions, Span
+from ...specs.positions import KINDS, Positions, Span
 from .memory import EMBEDDING, History, Piece, length
 
 

@@ -8,7 +8,7 @@ import tiny
 import torch
 
 from bridgelens.designs import Report, Study
-from bridgelens.experiments import protocol
+from bridgelens.experiments.config import protocol
 
 SCENARIOS = [
     {"situation": f"Case {i}.", "option_a": "apple", "option_b": "river"} for i in range(12)

@@ -1,0 +1,79 @@
+"""Which token a memory's entry was made of, and how another model would embed it."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext, suppress
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from ..model import Model
+from ..models.driver import Scoring, Tap, Tokens
+from ..models.restoring import restoring
+
+_BATCH = 256  # Tokens at a time, each of which is compared with a whole vocabulary.
+_VALUES = "blocks.0.attn.hook_v"
+_POSITION = 16  # Where embeddings hold the position, a usual one.
+
+
+class _Heard(Exception):
+    """Ends a pass early."""
+
+
+class _FirstLayer(Tap):
+    def __init__(self, ids: Int[Tensor, " token"], position: int) -> None:
+        self.ids, self.reads = ids[:, None], ids[:0]
+        self.positions = torch.full_like(self.ids, position)
+
+    def site(self, name: str, x: Tokens) -> Tokens:
+        if name == _VALUES:
+            self.values = x.flatten(1).float()
+            raise _Heard
+        return x
+
+    def attend(
+        self, layer: int, q: Tokens, k: Tokens, v: Tokens, scoring: Scoring, window: int | None
+    ) -> Tokens:
+        return self.site(_VALUES, v)
+
+    def only(self, phase: str) -> AbstractContextManager[None]:
+        """A bridge calls this, and never `attend`."""
+        return nullcontext()
+
+
+@restoring
+def first_values(model: Model) -> Float[Tensor, "vocab value"]:
+    """Each token's values in layer 0, where no context is mixed in yet."""
+    ids = torch.arange(model._vocabulary, device=model.device)
+    taps = [_FirstLayer(some, min(_POSITION, model._limit - 1)) for some in ids.split(4096)]
+    model._attach()
+    for tap in taps:
+        with suppress(_Heard):
+            model._driver.run(tap)
+    return torch.cat([tap.values for tap in taps])
+
+
+def differ(one: Model, other: Model) -> bool:
+    """Whether they are known to number their tokens differently."""
+    a, b = one.tokenizer, other.tokenizer
+    return None not in (a, b) and a.get_vocab() != b.get_vocab()
+
+
+def embedded(source: Model, target: Model) -> Float[Tensor, "source_vocab width"]:
+    """For each of the source's tokens, the normalised embedding of the target's that ends it."""
+    ids, table = [*range(source._vocabulary)], target.embeddings.float()
+    if differ(source, target):
+        spelt = len(source.tokenizer)
+        texts = (source._text.decode([n]) if n < spelt else "" for n in ids)
+        ids = [[len(table), *target._text.continuing(text)][-1] for text in texts]
+    table = torch.nn.functional.pad(
+        torch.nn.functional.rms_norm(table, table.shape[1:]), (0, 0, 0, 1)
+    )
+    return table[torch.tensor(ids).clamp(max=len(table) - 1)]  # The last row stands for no token.
+
+
+def nearest(
+    values: Float[Tensor, "token value"], known: Float[Tensor, "vocab value"]
+) -> Int[Tensor, " token"]:
+    return torch.cat([torch.cdist(some, known).argmin(1) for some in values.detach().split(_BATCH)])

@@ -1,0 +1,1 @@
+"""What is built on contexts: sweeps, grids, training, checks and pictures."""

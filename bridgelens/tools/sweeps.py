@@ -1,0 +1,250 @@
+"""Activation patching at every layer and position, or every layer and head."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from pandas import DataFrame, RangeIndex
+from torch import Tensor
+
+from ..context import Context
+from ..edges import Patch, Record
+from ..engine.inputs.encoding import encode, split_rows, token_ids
+from ..engine.passes.effects import Activations, Editor, Effects
+from ..engine.passes.interleaving import run
+from ..engine.passes.lane import Thread
+from ..engine.state.edge import Bound
+from ..engine.state.memory import Agent, Piece
+from ..engine.state.state import State
+from ..errors import BridgelensError, is_integer, warn_of_nan
+from ..graph import Graph
+from ..model import Model
+from ..models.restoring import restoring
+from ..models.sites import site_name
+from ..specs.frozen import as_list
+from ..utils.devices import index, taken
+
+Logits = Float[Tensor, "rows vocab"]
+Metric = Callable[[Logits], Float[Tensor, " rows"]]
+Pairs = list[tuple[tuple[int, ...], tuple[int, ...]]]
+
+_KINDS = ("resid_pre", "resid_post", "attn_out", "mlp_out", "z", "q", "k", "v")
+_TOKENS, _LOGITS = 8192, 2**27
+"""The most that one pass holds."""
+_COLUMNS = 64
+"""About so many patched tokens of a row attend together."""
+_PREFIX = 32
+"""A common beginning of so many tokens is worth a pass of its own."""
+
+
+@restoring
+def sweep(
+    model: Model,
+    clean: Any,
+    corrupted: Any,
+    site: str,
+    *,
+    answers: Any = None,
+    metric: Metric | None = None,
+    by: Literal["position", "head"] = "position",
+) -> DataFrame:
+    """Patches the clean run into the corrupted one, a layer and a position or head at a time.
+
+    Each cell is (patched - corrupted) / (clean - corrupted) on the mean metric. `.attrs` has the
+    two means.
+
+    Args:
+        model: From `bl.load`.
+        clean: Prompts, as rows of an input.
+        corrupted: A prompt of the same length for each.
+        site: "resid_pre", "resid_post", "attn_out", "mlp_out", "z", "q", "k" or "v".
+        answers: A (right, wrong) pair of tokens per row, whose logit difference is the metric.
+        metric: In place of `answers`, a function from the last logits to a number per row.
+        by: What the columns are: "position" or "head".
+    """
+    start = Context(model)
+    if site not in _KINDS:
+        raise BridgelensError(f"site must be one of {', '.join(_KINDS)}, not {site!r}.")
+    heads = model._driver.sites.head_count(site_name(site, 0))
+    if by not in ("position", "head") or (by == "head" and not heads):
+        raise BridgelensError("by must be 'position', or 'head' with the site z, q, k or v.")
+    pairs = _pairs(model, clean, corrupted)
+    measure = _metric(model, answers, metric, len(pairs))
+    width = heads if by == "head" else max(len(ids) for ids, _ in pairs)
+    # Patching before the first token that differs changes nothing.
+    first = 0 if by == "head" else min(map(_shared, pairs))
+    cells = [(layer, column) for layer in range(model.n_layers) for column in range(first, width)]
+
+    values = np.zeros((model.n_layers, width))
+    model._attach()
+    runs = _in_turn if model._driver.plain else _packed
+    found = runs(start, pairs, site, by == "head", cells)
+    for batch, (low, high, *patched) in ((b, list(map(measure, logits))) for b, logits in found):
+        if np.isnan(high - low):
+            raise BridgelensError(
+                "The metric is NaN with no patch. Check it, or load the model in float32."
+            )
+        if not abs(high - low) > 1e-6 * max(abs(high), abs(low)):
+            raise BridgelensError(
+                f"The metric is {high:.4g} on the clean prompts and {low:.4g} on the corrupted "
+                "ones, so there is no difference to restore. Check the prompts and answers."
+            )
+        values[*zip(*batch, strict=True)] = (np.array(patched) - low) / (high - low)
+    warn_of_nan(values, "The sweep's results")
+    grid = DataFrame(values, RangeIndex(model.n_layers, name="layer"), RangeIndex(width, name=by))
+    grid.attrs = {"site": site, "clean": high, "corrupted": low}
+    return grid
+
+
+def _pairs(model: Model, clean: Any, corrupted: Any) -> Pairs:
+    sides = [[encode(model, row, (), None) for row in split_rows(x)] for x in (clean, corrupted)]
+    rows = max(map(len, sides))
+    if {*map(len, sides)} - {1, rows} or not rows:
+        raise BridgelensError("Give as many corrupted prompts as clean ones, or one for all.")
+    if any(piece.vectors for side in sides for piece in side):
+        raise BridgelensError("A sweep takes text, chat messages or ids, not embeddings.")
+    pairs = [(a.ids, b.ids) for a, b in zip(*(s * (rows // len(s)) for s in sides), strict=True)]
+    for row, (a, b) in enumerate(pairs):
+        if len(a) != len(b):
+            raise BridgelensError(
+                f"In row {row} the clean prompt has {len(a)} tokens and the corrupted one "
+                f"{len(b)}. Make paired prompts equally long."
+            )
+        if len(a) > model._limit:
+            raise BridgelensError(
+                f"Row {row} is past the model's context of {model._limit} tokens."
+            )
+    return pairs
+
+
+def _shared(pair: tuple[Sequence[int], Sequence[int]]) -> int:
+    return int(np.not_equal(*pair).argmax())
+
+
+def _metric(
+    model: Model, answers: Any, metric: Metric | None, rows: int
+) -> Callable[[Logits], float]:
+    if (answers is None) == (metric is None):
+        raise BridgelensError("Give either answers, a (right, wrong) pair per row, or a metric.")
+    tokens = None if metric else _answer_ids(model, answers, rows)
+
+    def mean(logits: Logits) -> float:
+        if tokens is not None:
+            right, wrong = logits.gather(1, tokens.to(logits.device)).T
+            return float((right - wrong).cpu().double().mean())
+        assert metric is not None
+        result = torch.as_tensor(metric(logits))
+        if result.shape != (rows,):
+            raise BridgelensError(f"metric must return [{rows}] numbers, not {list(result.shape)}.")
+        return float(result.cpu().double().mean())
+
+    return mean
+
+
+def _answer_ids(model: Model, answers: Any, rows: int) -> Tensor:
+    def token(answer: Any) -> int:
+        ids = model.encode(answer) if isinstance(answer, str) else token_ids(model, [answer])
+        if len(ids) != 1:
+            raise BridgelensError(
+                f"The answer {answer!r} is {len(ids)} tokens. Choose single tokens."
+            )
+        return ids[0]
+
+    pairs = as_list(answers)
+    if isinstance(pairs, list) and pairs and (isinstance(pairs[0], str) or is_integer(pairs[0])):
+        pairs = [pairs]
+    pairs = list(map(as_list, pairs)) if isinstance(pairs, list) else []
+    if len(pairs) not in (1, rows) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
+        raise BridgelensError(f"answers must be a (right, wrong) pair for each of the {rows} rows.")
+    return torch.tensor([list(map(token, pair)) for pair in pairs]).expand(rows, 2)
+
+
+Cells = list[tuple[int, int]]
+Batches = Iterator[tuple[Cells, Iterable[Logits]]]
+"""Batches of cells, each with the logits of the corrupted run, the clean run and its patches."""
+
+
+@dataclass(frozen=True)
+class _Run(Thread):
+    """A prompt, in which some tokens may be patched."""
+
+    patched: slice | None = None
+    head: int = 0
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Restore(Editor):
+    """A `Patch` whose source is each row's first thread, so that it needs no earlier pass."""
+
+    target: str
+    site: str
+    by_head: bool
+
+    def _marks(self, bound: Bound, state: State, thread: Any) -> Int[np.ndarray, " token"]:
+        marks = np.full(thread.stop, -1)
+        marks[thread.patched or slice(0)] = thread.head
+        return marks
+
+    def _edit(self, bound: Bound, effects: Effects, site: str, x: Activations) -> Activations:
+        lane = effects.lane
+        rows, columns = cells = np.nonzero(lane.marks[bound] >= 0)
+        heads = [lane.marks[bound][cells]] * self.by_head
+        clean = taken(x, rows, lane.index[cells] - lane.agent.lengths[rows], *heads)
+        return x.index_put(index(x, rows, columns, *heads), clean)
+
+
+def _packed(start: Context, pairs: Pairs, kind: str, by_head: bool, cells: Cells) -> Batches:
+    """Groups of a layer's cells are the lanes of a pass, and the engine shares what is unedited."""
+    model, rows, shared = start.model, len(pairs), list(map(_shared, pairs))
+    tail = max(len(ids) - same for (ids, _), same in zip(pairs, shared, strict=True))
+    tail = tail if by_head else tail // 2 + 1
+    step = max(4, min(_TOKENS // (rows * tail), _LOGITS // (rows * model._vocabulary)))
+    held, group = Agent.empty(rows), max(4, _COLUMNS // tail)
+    if min(shared) >= _PREFIX:
+        start.feed({"prefix": [list(ids[: min(shared)]) for ids, _ in pairs]})
+        held = start._state.agent("prefix")
+
+    def runs(side: int, at: int | None = None) -> Iterator[_Run]:
+        for row, (pair, same) in enumerate(zip(pairs, shared, strict=True)):
+            history, stop = (Piece(pair[side]),), len(pair[side])
+            if at is None:
+                yield _Run(row, history, stop, reads=1)
+            elif by_head:
+                yield _Run(row, history, stop, reads=1, patched=slice(same, None), head=at)
+            else:
+                yield _Run(row, history, stop, reads=1, patched=slice(max(at, same), at + 1))
+
+    for batch in (cells[first : first + step] for first in range(0, len(cells), step)):
+        edges, work = list[_Restore](), dict[str, list[_Run]]()
+        for (layer, _), some in groupby(batch, lambda cell: (cell[0], cell[1] // group)):
+            edges.append(_Restore(name := str(len(edges)), site_name(kind, layer), by_head))
+            work[name] = [*runs(0), *runs(1), *(one for _, at in some for one in runs(1, at))]
+        state = start._state.copy()
+        state.rows, state.agents = rows, dict.fromkeys(work, held)
+        state.enter(edges)
+        state.start_clock()
+        outcomes = list(run(state, work, store=False).values())
+        reads = [np.reshape(outcome.reads, (-1, rows)) for outcome in outcomes]
+        order = np.concatenate([reads[0][[1, 0]], *(read[2:] for read in reads)])
+        yield batch, (taken(outcomes[0].logits, read) for read in order)
+
+
+def _in_turn(start: Context, pairs: Pairs, kind: str, by_head: bool, cells: Cells) -> Batches:
+    """A `Patch` for each cell, for a model whose hooks need plain batches."""
+    clean, corrupted = ([list(ids) for ids in side] for side in zip(*pairs, strict=True))
+    base = start.fork(Graph(Record("clean", site_name(kind, "*"))))
+    base.feed({"clean": clean, "corrupted": corrupted})
+    cache = base.cache("clean")
+    for layer, at in cells:
+        where: Any = (
+            {"heads": at} if by_head else {"positions": [[at] * (at < len(r)) for r in clean]}
+        )
+        ctx = start.fork(Graph(Patch(cache, "patched", site_name(kind, layer), **where)))
+        ctx.feed({"patched": corrupted})
+        yield [(layer, at)], [base.logits("corrupted"), base.logits("clean"), ctx.logits("patched")]

@@ -1,0 +1,5 @@
+"""The `bridgelens` command."""
+
+from .app import main
+
+__all__ = ["main"]

@@ -1,0 +1,126 @@
+"""From a command's flags to the settings that they override."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+from bridgelens import BridgelensError
+
+from ..config import protocol as protocols
+from ..config import studies
+from ..datasets.items import COLUMNS, ENCODING, OPTIONS, column_pairs
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """`--set`, and the flags that are short for it."""
+
+    assignments: Sequence[str] | None = None
+    no_gates: bool = False
+    features: Sequence[str] | None = None
+    items: Path | None = None
+    encoding: str | None = None
+    columns: Sequence[str] | None = None
+    sender: str | None = None
+    translator: Path | None = None
+
+    def settings(self) -> dict[str, Any]:
+        each = (protocols.assignments([text]) for text in self.assignments or ())
+        given = [("--set", *pair) for setting in each for pair in setting.items()]
+        return _merged([*given, *((flag, *pair) for flag, pair in self._shorthands().items())])
+
+    def plan(self, source: str, **options: Any) -> protocols.Plan:
+        for flag, (key, _) in self._shorthands().items():
+            protocol, files = protocols.read(source, **options)
+            near = [file.parent for file in files if file.parent != protocols.SHIPPED]
+            key = "items" if key in OPTIONS else key.partition(".")[0]
+            if key not in studies.find(protocol.study, near).model_fields:
+                raise BridgelensError(
+                    f"{flag} gives the setting {key!r}, which the study {protocol.study} does not "
+                    "have. Leave it out: `bridgelens show` prints a protocol's settings."
+                )
+        return protocols.plan(source, self.settings(), **options)
+
+    def _shorthands(self) -> dict[str, tuple[str, Any]]:
+        given: dict[str, tuple[str, Any]] = {}
+        if self.no_gates:
+            given["--no-gates"] = "gates", False
+        for name in self.features or ():
+            if Path(name).suffix:
+                raise BridgelensError(f"--feature takes a name. For a file, give --items {name}.")
+        if self.features:
+            given["--feature"] = "features", list(self.features)
+        if self.items is not None:
+            given["--items"] = "items", str(self.items)
+        if self.encoding:
+            given["--encoding"] = ENCODING, self.encoding
+        if self.columns:
+            given["--column"] = COLUMNS, column_pairs(self.columns)
+        if self.sender:
+            given["--sender"] = "sender.model", self.sender
+        if self.translator:
+            given["--translator"] = "sender.translator", str(self.translator)
+        return given
+
+
+def checkpoints(models: Sequence[str], revisions: Sequence[str]) -> list[tuple[Any, Any]]:
+    """Each run's model and revision, where None leaves the protocol's."""
+    if models[1:] and revisions and len(revisions) != len(models):
+        raise BridgelensError(
+            f"There are {len(models)} of --model and {len(revisions)} of --revision. Give each "
+            "model its revision, in the same order."
+        )
+    count = max(len(models), len(revisions), 1)
+    each = (some if some[1:] else [next(iter(some), None)] * count for some in (models, revisions))
+    found = list(zip(*each, strict=True))
+    if len(set(found)) < count:
+        raise BridgelensError("The same --model and --revision are given twice. Give each once.")
+    return found
+
+
+def template_kwargs(texts: Sequence[str] | None) -> dict[str, Any] | None:
+    """What --chat-template-kwargs gives, as assignments or as JSON."""
+    flag = "--chat-template-kwargs"
+    pairs: list[tuple[str, Any]] = []
+    for text in texts or ():
+        try:
+            if text.lstrip().startswith("{"):
+                pairs += json.loads(text, object_pairs_hook=_variables).items()
+            else:
+                pairs += protocols.assignments([text], flag).items()
+        except (ValueError, RecursionError) as error:
+            raise BridgelensError(
+                f"{flag} {text!r:.80} is not JSON: {error}. Write it as enable_thinking=false."
+            ) from None
+    found = _variables(pairs)
+    if slips := [name for name, value in found.items() if value in ("True", "False")]:
+        raise BridgelensError(
+            f"{flag} would give {slips[0]} the text {found[slips[0]]!r}, which a template takes as "
+            "true. Write true or false."
+        )
+    return found or None
+
+
+def _variables(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise BridgelensError(f"--chat-template-kwargs gives {key!r} {count} times. Keep one.")
+    return dict(pairs)
+
+
+def _merged(given: Sequence[tuple[str, str, Any]]) -> dict[str, Any]:
+    """The settings from each flag's key and value. No two may give a setting or a part of it."""
+    keys = [(flag, protocols._steps(key)) for flag, key, _ in given]
+    for (first, one), (second, other) in combinations(keys, 2):
+        if (shared := one[: len(other)]) == other[: len(one)]:
+            raise BridgelensError(
+                f"The setting {'.'.join(shared)!r} is given twice, by {first} and by {second}. "
+                "Keep one of the two."
+            )
+    return {key: value for _, key, value in given}

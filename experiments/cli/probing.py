@@ -1,0 +1,185 @@
+"""The commands `probe` and `apply`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from bridgelens import BridgelensError
+
+from ..utils import files
+from . import options, terminal
+from .overrides import template_kwargs
+
+
+def _column(flag: str, help: str) -> object:
+    return Option(flag, metavar="COLUMN", help=help)
+
+
+File = Annotated[
+    Path, Argument(metavar="FILE", help="CSV, TSV, JSON, JSON Lines, Parquet, xlsx or CoNLL.")
+]
+Text = Annotated[str | None, _column("--text", "The texts or chats. Default: text, or messages.")]
+Label = Annotated[str | None, _column("--label", "The labels. Default: label, or in CoNLL-U upos.")]
+Span = Annotated[
+    str | None, _column("--span", "The part of the text to probe. Default: span, if it exists.")
+]
+Start = Annotated[str | None, _column("--start", "The span's first character. Default: start.")]
+KeepSpaces = Annotated[
+    bool, Option("--keep-spaces", help="Let the model read the spaces around each text.")
+]
+Decimal = Annotated[
+    str | None, Option(metavar="MARK", help='The decimal mark in the labels: "." or ",".')
+]
+
+
+def probe(
+    file: File,
+    model: options.Model = "openai-community/gpt2",
+    test: Annotated[
+        Path | None, Option(metavar="FILE", help="The test split. Default: a fifth of FILE.")
+    ] = None,
+    text: Text = None,
+    label: Label = None,
+    span: Span = None,
+    start: Start = None,
+    types: Annotated[
+        str | None, _column("--types", "What control labels follow. Default: type, or the span.")
+    ] = None,
+    groups: Annotated[
+        str | None, _column("--groups", "What a split keeps whole. Default: group, or the text.")
+    ] = None,
+    encoding: options.Encoding = None,
+    keep_spaces: KeepSpaces = False,
+    decimal: Decimal = None,
+    task: Annotated[
+        str | None, Option(help="classification or regression. Default: from the labels.")
+    ] = None,
+    site: Annotated[
+        list[str] | None,
+        Option(help="A site to probe. Repeat it for more. Default: embeddings and every layer."),
+    ] = None,
+    kinds: Annotated[
+        list[str] | None,
+        Option(
+            "--probe",
+            help="logistic, ridge, mean-difference or mlp. Repeat it. Default: logistic and mlp.",
+        ),
+    ] = None,
+    pool: Annotated[str, Option(help="Of an example's tokens: last, first or mean.")] = "last",
+    controls: Annotated[int, Option(help="The number of control tasks.")] = 3,
+    baselines: Annotated[
+        bool, Option(help="Add the text alone, random weights and description length.")
+    ] = True,
+    erase: Annotated[
+        int, Option(help="Erase the label, against this many random subspaces. 0 leaves it out.")
+    ] = 5,
+    n: Annotated[int | None, Option("--n", help="Sample this many texts. Default: all.")] = None,
+    seed: options.Seed = None,
+    dtype: options.Dtype = None,
+    out: options.Out = None,
+    device: options.Device = None,
+    revision: options.Revision = None,
+    chat_template_kwargs: options.TemplateKwargs = None,
+    date: options.Date = None,
+    memory: options.Memory = None,
+    workers: options.Workers = None,
+    ray: options.Ray = None,
+) -> None:
+    """Probe every layer for the labels in your file, beside control tasks and baselines."""
+    from ..workflows import probe_runs
+
+    result = probe_runs.probe(
+        file,
+        test=test,
+        model=model or probe_runs.DEFAULT_MODEL,
+        text=text,
+        label=label,
+        span=span,
+        start=start,
+        types=types,
+        groups=groups,
+        encoding=encoding,
+        keep_spaces=keep_spaces,
+        decimal=decimal,
+        task=task,
+        sites=site,
+        probes=kinds,
+        pool=pool,
+        controls=controls,
+        baselines=baselines,
+        erase=erase,
+        n=n,
+        seed=seed,
+        dtype=dtype,
+        device=device,
+        revision=revision,
+        chat_template_kwargs=template_kwargs(chat_template_kwargs),
+        date=date,
+        memory=memory,
+        workers=workers,
+        ray=ray,
+        out=out,
+    )
+    terminal.show_run(result)
+    for path in probe_runs.saved_probes(result.folder):
+        terminal.say(f"Probe: {path}")
+
+
+def apply(
+    saved: Annotated[Path, Argument(metavar="PROBE", help="A probe's file, or its run folder.")],
+    file: File,
+    out: Annotated[Path, Option(metavar="FILE", help="The CSV to write.")] = Path(
+        "predictions.csv"
+    ),
+    model: options.Model = None,
+    site: Annotated[str | None, Option(help="Where the probe reads. Default: the run's.")] = None,
+    pool: Annotated[str | None, Option(help="last, first or mean. Default: the run's.")] = None,
+    text: Text = None,
+    label: Label = None,
+    span: Span = None,
+    start: Start = None,
+    encoding: options.Encoding = None,
+    keep_spaces: KeepSpaces = False,
+    decimal: Decimal = None,
+    device: options.Device = None,
+    allow_other_weights: Annotated[
+        bool,
+        Option("--allow-other-weights", help="Allow a model that the probe was not fitted on."),
+    ] = False,
+) -> None:
+    """Write a saved probe's predictions for new text, and score them if it has labels."""
+    from ..workflows.probe_runs import apply_probe
+
+    if out.is_dir() or (out.exists() and not out.read_bytes().startswith(b"line,text,start,stop,")):
+        raise BridgelensError(f"{out} is there, and holds no predictions. Give --out another file.")
+    table = apply_probe(
+        saved,
+        file,
+        model=model,
+        site=site,
+        pool=pool,
+        text=text,
+        label=label,
+        span=span,
+        start=start,
+        encoding=encoding,
+        keep_spaces=keep_spaces,
+        decimal=decimal,
+        device=device,
+        allow_other_weights=allow_other_weights,
+    )
+    files.write(out, files.csv_text(table))
+    if "label" in table:
+        from bridgelens.probes.scores import r2
+
+        scored = table.dropna(subset="label")
+        true, predicted = scored["label"], scored["predicted"]
+        which = f"{len(scored)} examples" + f" with labels, of {len(table)}" * (
+            len(scored) < len(table)
+        )
+        if true.dtype.kind == "f":
+            terminal.say(f"R² on {which}: {r2(true.to_numpy(), predicted.to_numpy()):.3f}")
+        else:
+            terminal.say(f"Accuracy on {which}: {(true == predicted.astype(object)).mean():.1%}")
+    terminal.say(f"Predictions: {out}")

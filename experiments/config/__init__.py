@@ -1,0 +1,1 @@
+"""What to run: protocols, and the studies that they name."""

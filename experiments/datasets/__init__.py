@@ -1,0 +1,1 @@
+"""Reading users' files: tables, treebanks, items and labelled examples."""

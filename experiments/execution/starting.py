@@ -1,0 +1,55 @@
+"""Starting the workers that a run asks for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
+
+import bridgelens as bl
+from bridgelens.designs import Stage
+
+from ..config.protocol import Plan
+from ..store.manifest import Outline
+from ..utils.console import Logger
+from .pool import OwnProcess, Pool
+from .resources import Resources
+from .worker import Worker, load
+
+
+@contextmanager
+def start_pool(
+    plan: Plan,
+    stages: Sequence[Stage],
+    outline: Sequence[Outline],
+    resources: Resources,
+    model: bl.Model | None,
+    logger: Logger,
+) -> Iterator[Pool]:
+    """The pool that `resources` ask for, with its model loaded."""
+    if not resources.uses_ray:
+        if model is None:
+            logger.say(f"Loading {plan.protocol.model}")
+            model = load(plan.protocol, resources.device)
+        else:
+            model = model._prompted(plan.protocol.chat_template_kwargs, plan.protocol.date)
+        yield OwnProcess(Worker(plan.study, stages, model))
+        return
+    if find_spec("ray") is None:
+        raise bl.BridgelensError(
+            "--workers and --ray need the extra bridgelens[ray]. In a clone, install it with "
+            "pip install '.[ray]'."
+        )
+
+    from .actors import Actors
+    from .cluster import connected
+    from .job import Job
+
+    job = Job.of(plan, resources.device)
+    with connected(resources, logger) as claims:
+        actors = Actors(job, claims, outline, logger)
+        try:
+            actors.start()
+            yield actors
+        finally:
+            actors.stop()

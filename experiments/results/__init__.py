@@ -1,0 +1,1 @@
+"""Finished runs: opening, pooling, comparing and labelling them."""

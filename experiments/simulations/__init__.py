@@ -1,0 +1,1 @@
+"""Simulations that check how often the intervals and verdicts err."""

@@ -1,0 +1,38 @@
+"""Printing. Text from users and models is never read as markup or as control codes."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+
+from rich.console import Console
+from rich.text import Text
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def literal(words: str, style: str = "") -> Text:
+    return Text(_CONTROL.sub(lambda found: repr(found[0])[1:-1], words), style)
+
+
+def say(words: str = "", style: str = "", *, stderr: bool = False) -> None:
+    """Lines are left whole, so that a path or a command can be copied."""
+    Console(stderr=stderr).print(literal(words, style), soft_wrap=True)
+
+
+def indented(words: str, style: str = "") -> None:
+    say(textwrap.indent(textwrap.fill(words, max(20, Console().width - 2)), "  "), style)
+
+
+class Logger:
+    """News of a run under way, on standard error. When quiet, it gives only warnings."""
+
+    def __init__(self, quiet: bool) -> None:
+        self.quiet = quiet
+
+    def say(self, words: str) -> None:
+        if not self.quiet:
+            say(words, stderr=True)
+
+    def warn(self, words: str) -> None:
+        say(words, "yellow", stderr=True)

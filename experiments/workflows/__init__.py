@@ -1,0 +1,1 @@
+"""Whole jobs, such as running a protocol, a pilot, a probe or a training."""

@@ -1,0 +1,200 @@
+"""Running a study's stages into a run folder, from wherever the last attempt stopped."""
+
+from __future__ import annotations
+
+import gc
+import time
+from pathlib import Path
+
+from pandas import DataFrame
+
+import bridgelens as bl
+from bridgelens.designs import Artifact
+
+from ..config import study_code
+from ..config.protocol import Plan
+from ..execution import memory, scheduling
+from ..execution.pool import Pool
+from ..execution.progress import Bar, Clock
+from ..execution.resources import Resources
+from ..execution.sizing import sizers
+from ..execution.starting import start_pool
+from ..execution.worker import Setup
+from ..results.run import Run
+from ..store import freezing, rows
+from ..store.folder import Folder, locked
+from ..store.manifest import Manifest, Sitting, outlines
+from ..utils import console, files
+from ..utils.differences import bullets
+from ..utils.model_names import folder_hashes, spellings
+from . import resuming
+
+
+def execute(
+    plan: Plan,
+    out: str | Path | None,
+    resources: Resources,
+    model: bl.Model | None = None,
+    progress: bool = True,
+    runs_after: int = 0,
+) -> Run:
+    """Bring a plan's folder to its end: rows, artifacts, estimates and report.
+
+    The time that is shown as left includes so many `runs_after` this one.
+    """
+    path = default_folder(plan) if out is None else Path(out).expanduser()
+    writer = _Writer(plan, path, resources, console.Logger(quiet=not progress), runs_after)
+    if not writer.stored():  # before the lock, whose file would be a change to the folder
+        freezing.require_match(plan)
+    with locked(path):
+        started = time.monotonic()
+        writer.complete(model)
+        del writer  # The model and the items make room for the report.
+        if time.monotonic() > started + 10:  # In a short run, collecting costs more than it frees.
+            gc.collect()
+        memory.release()
+        result = Run(path, plan.study)
+        result._write()
+    return result
+
+
+def default_folder(plan: Plan) -> Path:
+    """Another spelling of a model's folder leads to the same run folder, if that exists."""
+    name = f"{files.slug(plan.name)}-{files.slug(plan.protocol.model)}"
+    protocols = (
+        plan.protocol.model_copy(update={"model": m}) for m in spellings(plan.protocol.model)
+    )
+    folders = [Path("runs", f"{name}-{protocol.hash()[:8]}") for protocol in protocols]
+    return next(filter(Path.exists, folders), folders[0])
+
+
+class _Writer:
+    def __init__(
+        self, plan: Plan, path: Path, resources: Resources, logger: console.Logger, runs_after: int
+    ) -> None:
+        self.runs_after = runs_after
+        self.plan, self.path, self.resources, self.logger = plan, path, resources, logger
+        self.stages = plan.study.stages(plan.protocol.n, plan.protocol.seed)
+        self.outline = outlines(self.stages)
+        self.model_hashes = folder_hashes(plan.study._other_models())
+        for caution in [*(plan.reading.notes if plan.reading else ()), *plan.study.cautions()]:
+            logger.warn(caution)
+
+    def stored(self) -> Manifest | None:
+        """The manifest of this run, if the folder holds it."""
+        if not (found := resuming.resumable(self.path, self.plan, self.outline)):
+            return None
+        resuming.require_same_folders(self.path, found, self.model_hashes)
+        resuming.require_same_code(self.path, found, self.plan)
+        return found
+
+    def complete(self, model: bl.Model | None) -> None:
+        """See that the folder holds every row and artifact. The caller holds the lock."""
+        plan, path, manifest = self.plan, self.path, self.stored()
+        finished = manifest is not None and resuming.is_finished(Folder(path, manifest))
+        if manifest and finished and not (model or resuming.model_may_differ(manifest, plan)):
+            self._tidied(manifest)
+        else:
+            plan = resuming.pinned(plan, manifest)
+            with start_pool(
+                plan, self.stages, self.outline, self.resources, model, self.logger
+            ) as pool:
+                folder = self._tidied(self._manifest(manifest, pool.setups[0], model is not None))
+                if not finished:
+                    self.logger.say(f"{'Resuming' if manifest else 'Running into'} {path}")
+                    for note in folder.manifest.thinking_note:
+                        self.logger.warn(note)
+                    folder.write_manifest()
+                    self._fill(folder, pool)
+        if finished:
+            self.logger.say(f"{path} already holds every row.")
+
+    def _manifest(self, stored: Manifest | None, setup: Setup, held: bool) -> Manifest:
+        protocol, study = self.plan.protocol, self.plan.study
+        sitting = Sitting(
+            device=setup.device,
+            versions=setup.versions,
+            code_hash=study_code.code_digest(type(study)),
+            helpers_hash=study_code.helpers_digest(study),
+        )
+        version = study_code.version(type(study))
+        if stored is not None:
+            resuming.require_same_model(self.path, stored, setup)
+            stored.resumed.append(sitting)
+            stored.format, stored.study_version = Manifest.model_fields["format"].default, version
+            return stored
+        return Manifest(
+            **dict(sitting),
+            name=self.plan.name,
+            protocol=protocol,
+            protocol_hash=protocol.hash(),
+            stages=self.outline,
+            model=protocol.model,
+            revision=setup.revision,
+            dtype=setup.dtype,
+            chat_template_kwargs=setup.chat_template_kwargs,
+            date=setup.date,
+            fingerprint=setup.weights,
+            held=held,
+            seed=protocol.seed,
+            model_hashes=self.model_hashes,
+            frozen=freezing.find(self.plan),
+            study_version=version,
+            reading=self.plan.reading,
+        )
+
+    def _tidied(self, manifest: Manifest) -> Folder:
+        folder = Folder(self.path, manifest)
+        for stage in manifest.stages:
+            if discarded := folder.discard_unsound(stage):
+                where, names = self.path / "discarded", bullets([f.name for f in discarded])
+                self.logger.warn(f"Moved damaged or outdated shards to {where}:{names}")
+        return folder
+
+    def _fill(self, folder: Folder, pool: Pool) -> None:
+        """Rows and artifacts are read back from disk, so a resumed run sees the same ones."""
+        artifacts: dict[str, Artifact] = {}
+        trials: dict[str, DataFrame] = {}
+        clock = Clock(self.stages, self.runs_after)
+        for number, outline in enumerate(folder.manifest.stages):
+            folder.discard_unsound(outline)  # those made with an artifact that was just fitted anew
+            stage, done = self.stages[number], 0
+            for size in stage.looks or [outline.items]:
+                if stage.wanted and not stage.wanted(
+                    trials | {stage.name: folder.rows(outline, done)}
+                ):
+                    break
+                clock.reach(number, done)
+                self._run(folder, pool, number, size, artifacts, clock)
+                done = size
+            for gap in folder.missing(outline):
+                if gap.start >= done:  # A shard without rows marks these items as skipped.
+                    folder.write_shard(outline, gap, rows.encode(stage.name, []))
+            if any(later.wanted for later in self.stages[number + 1 :]):
+                trials[stage.name] = folder.rows(outline)
+            if stage.fit is not None:
+                if not folder.has_artifact(outline):
+                    folder.write_artifact(outline, stage.fit(folder.rows(outline), dict(artifacts)))
+                artifacts[stage.name] = folder.artifact(outline)
+
+    def _run(
+        self,
+        folder: Folder,
+        pool: Pool,
+        number: int,
+        size: int,
+        artifacts: dict[str, Artifact],
+        clock: Clock,
+    ) -> None:
+        """Compute the rows that a stage's first `size` items lack."""
+        stage, outline = self.stages[number], folder.manifest.stages[number]
+        gaps = [gap[: size - gap.start] for gap in folder.missing(outline) if gap.start < size]
+        left = sum(map(len, gaps))
+        asked = self.plan.protocol.batch_size, self.resources.budget
+        sized = sizers(stage, left, pool.setups, *asked)
+        with Bar(self.logger, stage.name, size, left, clock).shown(pool.under_way) as bar:
+            for span, batch in scheduling.batches(
+                pool, number, stage.name, gaps, sized, artifacts, self.logger
+            ):
+                folder.write_shard(outline, span, batch.parquet)
+                bar.advance(len(span), batch.tokens)
