@@ -1,20 +1,28 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-oldest gpu
+.PHONY: setup demo docs test test-fast test-oldest gpu
 
 setup: .venv/installed
 
 demo: setup
 	$(BIN)/bridgelens run ownership
 
-test: setup
+docs: setup
+	$(BIN)/sphinx-build --fail-on-warning --quiet docs build/docs
+
+test: setup docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 3 --dist loadfile --ignore tests/devices
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 3 -p stand_in tests/devices
+
+# The engine and the probes on tiny models. It downloads nothing.
+test-fast: setup
+	$(BIN)/ruff check .
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 3 --dist loadfile -m "not real" tests/core tests/probes
 
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest

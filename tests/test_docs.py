@@ -12,13 +12,14 @@ from nbclient import NotebookClient
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES += sorted((ROOT / "docs" / "tutorials").glob("*.md"))
 RECIPES = sorted((ROOT / "docs" / "recipes").glob("*.md"))
 """test_recipes.py runs these."""
 EXAMPLES = ROOT / "docs" / "examples"
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("page", [*filter(manual.examples, PAGES)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(manual.examples, PAGES)], ids=lambda page: str(page.relative_to(ROOT)))
 def test_a_page_prints_what_it_states(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     manual.check_examples(page, tmp_path)
@@ -73,7 +74,7 @@ def test_the_notebook_runs_and_draws():
     assert shown.count("image/png") == 2 and "image/svg+xml" in shown
 
 
-@pytest.mark.parametrize("page", PAGES + RECIPES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES + RECIPES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_to_files_and_headings(page):
     assert manual.broken_links(page) == []
 
