@@ -37,7 +37,8 @@ class Example:
         lean: 1 if the first is to be chosen, -1 if the second, and 0 if both are as good.
         values: The variable at the last mention of some words, as 1 or -1.
         flipped: The words at which it is patched to its other value.
-        unpatched: What `lean` would be without that patch.
+        unpatched: What `lean` would be without that patch. With 0, the example is left out of the
+            behaviour that is reported.
     """
 
     chat: list[dict[str, str]]
@@ -96,6 +97,7 @@ class Interchange(Recipe):
             ]
             .float()
             .mean(),
-            "changes its answer when that is patched": 1 - agrees[is_patched & whole].mean(),
+            "changes its answer when that is patched": 1
+            - agrees[is_patched & whole & (unpatched != 0)].mean(),
         }
         return Measured(loss, {name: value.item() for name, value in behaviour.items()})

@@ -73,4 +73,5 @@ class Owners(Interchange):
         values = {owned[name]: 1 if name == marked else -1 for name in (asked, other)}
         flipped = rng.choice(((), (), (), options[:1], options[1:], options))
         lean = 1 - len(flipped) if asked == marked else 1
-        return Example(chat(system, *turns), options, lean, values, flipped, 1)
+        unpatched = 1 if asked == marked or not flipped else 0
+        return Example(chat(system, *turns), options, lean, values, flipped, unpatched)
