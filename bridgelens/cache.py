@@ -105,7 +105,7 @@ class Cache(ActivationCache):
         self._read: list[Tensor] | None = None
         """The activations that the analysis in progress has read."""
         activations, self.positions, self._ends = {}, {}, tuple(ends)
-        for site in model._driver.sites.names:
+        for site in model._backend.sites.names:
             if site in recorded:
                 activations[site], self.positions[site] = padded(
                     recorded[site], len(ends), site, model.device, gradients
@@ -258,10 +258,10 @@ class Cache(ActivationCache):
         return logit(tokens) - (0 if incorrect_tokens is None else logit(incorrect_tokens))
 
     def apply_slice_to_batch_dim(self, batch_slice: Any) -> Cache:
-        sliced, twin = super().apply_slice_to_batch_dim(batch_slice), copy.copy(self)
-        twin.cache_dict, twin.has_batch_dim = sliced.cache_dict, sliced.has_batch_dim
+        sliced, clone = super().apply_slice_to_batch_dim(batch_slice), copy.copy(self)
+        clone.cache_dict, clone.has_batch_dim = sliced.cache_dict, sliced.has_batch_dim
         chosen = batch_slice if isinstance(batch_slice, Slice) else Slice(batch_slice)
         rows = chosen.apply(torch.arange(len(self._ends))).view(-1)
-        twin.positions = {site: at[rows] for site, at in self.positions.items()}
-        twin._ends = tuple(self._ends[row] for row in rows)
-        return twin
+        clone.positions = {site: at[rows] for site, at in self.positions.items()}
+        clone._ends = tuple(self._ends[row] for row in rows)
+        return clone

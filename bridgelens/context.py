@@ -15,7 +15,7 @@ from .engine.calls.arguments import Agents
 from .engine.calls.sampling import Sampler
 from .engine.calls.schedule import upstream
 from .engine.inputs import encoding
-from .engine.inputs.taking_back import make_room
+from .engine.inputs.rollback import roll_back
 from .engine.state.edge import Recorder
 from .engine.state.memory import Agent, History, ids_of, length
 from .engine.state.selection import counted_back, first_input_end
@@ -311,12 +311,12 @@ class Context:
         # Prompts that take back the same tokens of the memory are scored together.
         groups: dict[tuple[int, ...], tuple[State, dict[int, scoring.Question]]] = {}
         for place, (prompt, choices) in enumerate(zip(prompts, options, strict=True)):
-            pieces = feeding.encode_rows(state, agent, prompt, None)
-            if (gone := tuple(piece.replaces for piece in pieces)) not in groups:
+            chunks = feeding.encode_rows(state, agent, prompt, None)
+            if (gone := tuple(chunk.replaces for chunk in chunks)) not in groups:
                 groups[gone] = state.copy(), {}
-                make_room(groups[gone][0], agent, pieces)
+                roll_back(groups[gone][0], agent, chunks)
             start, asked = groups[gone]
-            asked[place] = scoring.question(start, agent, pieces, choices)
+            asked[place] = scoring.question(start, agent, chunks, choices)
         results: dict[int, Any] = {}
         for start, asked in groups.values():
             answers = scoring.score(start, agent, list(asked.values()), partners, cache)

@@ -38,10 +38,10 @@ class Generation:
         return list(map(self._text.decode, self.tokens, self._before))
 
 
-def generation(state: State, name: str, ticks: list[Float[Tensor, " rows"]]) -> Generation:
+def generation(state: State, name: str, steps: list[Float[Tensor, " rows"]]) -> Generation:
     histories = state.agents[name].histories
     tokens = [list(history[-1].ids) for history in histories]
     before = [real_ids(history[:-1]) for history in histories]
-    logs = torch.stack(ticks, dim=1).tolist() if ticks else [[]] * len(tokens)
+    logs = torch.stack(steps, dim=1).tolist() if steps else [[]] * len(tokens)
     logs = [row[: len(ids)] for row, ids in zip(logs, tokens, strict=True)]
     return Generation(tokens, state.models[name]._text, before, logs)

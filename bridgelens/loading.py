@@ -19,8 +19,8 @@ from .engine.self_check import refusing
 from .errors import BridgelensError, day
 from .model import Model
 from .models import adapters
-from .models.anatomy import require_plain_layers
 from .models.files import optional_file
+from .models.module_map import require_plain_layers
 from .models.precision import default_dtype, named_dtype, stored_dtype
 from .models.template import Template, template_variables
 

@@ -12,7 +12,7 @@ from .engine.passes.interleaving import may_wait
 from .engine.self_check import checked_bridge, examine
 from .engine.state.memory import History, ids_of, length, truncated
 from .errors import BridgelensError
-from .models.driver import user_hooks
+from .models.backend import user_hooks
 from .models.fingerprint import active_settings, weights_version
 from .models.loaded import LOADED_MODULES, Loaded
 from .models.restoring import lock_models, restoring
@@ -37,7 +37,7 @@ class Model(Loaded):
         super().__init__(root, tokenizer, name, revision, envoy)
         self._checked: list[object] = []
         """The model's structure at its last self-check."""
-        self._twin: tuple[Any, object] | None = None
+        self._bridged: tuple[Any, object] | None = None
         """The bridge that was built on the weights, and the model's state at the time."""
         self._catch_up()
         self._version_at_load = self._version
@@ -51,8 +51,8 @@ class Model(Loaded):
 
         history: History = ()
         for given in inputs:
-            piece = encode(self, given, history, None)
-            history = (*truncated(history, length(history) - piece.replaces), piece)
+            chunk = encode(self, given, history, None)
+            history = (*truncated(history, length(history) - chunk.replaces), chunk)
         return ids_of(history)
 
     def str_tokens(self, *inputs: Any) -> list[str]:
@@ -68,10 +68,10 @@ class Model(Loaded):
         if self._root is not self._module:
             return self._root
         self._catch_up()
-        if self._twin is None or self._twin[1] != self._version:
-            self._twin = checked_bridge(self), self._version
-            LOADED_MODULES.update([self._twin[0], self._twin[0].original_model])
-        return self._twin[0]
+        if self._bridged is None or self._bridge_cache[1] != self._version:
+            self._bridged = checked_bridge(self), self._version
+            LOADED_MODULES.update([self._bridged[0], self._bridge_cache[0].original_model])
+        return self._bridged[0]
 
     def _untrained(self, seed: int) -> Model:
         """A model of this one's shape, tokenizer and template, with weights as before training.
@@ -83,20 +83,20 @@ class Model(Loaded):
             config = copy.deepcopy(self._module.config)
             module = type(self._module)._from_config(config, dtype=self.dtype)
         module.generation_config = copy.deepcopy(self._module.generation_config)
-        twin = Model(module.to(self.device).eval(), self.tokenizer, f"untrained {self.name}", None)
-        twin.usage = self.usage
-        return twin._prompted(self._template.variables, self.date)
+        clone = Model(module.to(self.device).eval(), self.tokenizer, f"untrained {self.name}", None)
+        clone.usage = self.usage
+        return clone._prompted(self._template.variables, self.date)
 
     def _attach(self) -> None:
         """Readies the model for a call, until the caller ends."""
         self._catch_up()
-        if self._twin and user_hooks(self._twin[0]):
+        if self._bridged and user_hooks(self._bridge_cache[0]):
             raise BridgelensError(
                 "model.bridge() carries a hook, which only the bridge's own calls would run. Take "
                 "it off with reset_hooks(), and add it to ctx.hooks(agent) or as a bl.Hook edge."
             )
         if not may_wait(self):
-            self._driver.attach()
+            self._backend.attach()
 
     @restoring
     def _catch_up(self) -> None:

@@ -72,7 +72,7 @@ class Case:
 
     def late_edge(self):
         """An edge on A that leaves some lower layers alone, as a rule."""
-        rng, sites = self.rng, self.model._driver.sites
+        rng, sites = self.rng, self.model._backend.sites
         layers = rng.choice([[1], [2], [1, 2]])
         fixed = [s for s in sites.names if -1 not in sites.shape(s) and "beta" not in s]
         site, wide = rng.choice(fixed), f"blocks.{rng.randrange(3)}.hook_resid_post"

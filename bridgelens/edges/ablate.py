@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..engine.passes.effects import Activations, Effects
-from ..engine.state.edge import Bound
+from ..engine.state.edge import EdgeState
 from ..errors import BridgelensError
 from ..models.sites import Sites
 from ..specs.fields import Indices
@@ -55,7 +55,7 @@ class Ablate(Giving, Replacing):
         super()._check(sites, site)
         self._check_part(sites, site)
 
-    def _edit(self, bound: Bound, effects: Effects, site: str, x: Activations) -> Activations:
+    def _edit(self, bound: EdgeState, effects: Effects, site: str, x: Activations) -> Activations:
         if self.units and min(as_list(self.units)) >= x.shape[-1]:
             raise BridgelensError(
                 f"{self}: these tokens have only {x.shape[-1]} keys. Select later positions."

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..engine.passes.effects import Activations, Editor, Effects
-from ..engine.state.edge import Bound
+from ..engine.state.edge import EdgeState
 from ..errors import BridgelensError, integer
 from ..models.sites import Sites
 from ..specs.fields import CHECKS
@@ -86,5 +86,5 @@ class Erase(Editor):
         if (width := math.prod(sites.shape(site))) != len(self.mean):
             raise BridgelensError(f"{site} has a width of {width}. Fit the eraser at that site.")
 
-    def _edit(self, bound: Bound, effects: Effects, site: str, x: Activations) -> Activations:
+    def _edit(self, bound: EdgeState, effects: Effects, site: str, x: Activations) -> Activations:
         return effects.where_marked(bound, self.erased(x.flatten(2)).to(x).reshape(x.shape), x)

@@ -6,9 +6,9 @@ import numpy as np
 from jaxtyping import Int
 from torch import Tensor
 
+from ..engine.passes.agent_batch import TokenSequence
 from ..engine.passes.effects import Activations, Editor, Effects
-from ..engine.passes.lane import Thread
-from ..engine.state.edge import Bound
+from ..engine.state.edge import EdgeState
 from ..engine.state.state import State
 from ..errors import BridgelensError
 from ..models.sites import Sites
@@ -23,9 +23,9 @@ class Giving(Editor):
     def _tensor(self) -> Tensor:
         raise NotImplementedError
 
-    def _leading(self, bound: Bound) -> tuple[int, ...]:
+    def _leading(self, bound: EdgeState) -> tuple[int, ...]:
         """Its numbers of rows and of tokens, as far as it has them."""
-        sites = bound.model._driver.sites
+        sites = bound.model._backend.sites
         return tuple(self._tensor.shape[: -len(sites.shape(next(iter(bound.sites))))])
 
     def _check(self, sites: Sites, site: str) -> None:
@@ -37,29 +37,31 @@ class Giving(Editor):
                 f"the vector must be {list(shape)}, or one such per row, or per row and token."
             )
 
-    def _rows(self, bound: Bound) -> list[int]:
+    def _rows(self, bound: EdgeState) -> list[int]:
         return [*super()._rows(bound), *self._leading(bound)[:1]]
 
-    def _marks(self, bound: Bound, state: State, thread: Thread) -> Int[np.ndarray, " token"]:
+    def _marks(
+        self, bound: EdgeState, state: State, seq: TokenSequence
+    ) -> Int[np.ndarray, " token"]:
         """Which of the values for single tokens each token takes."""
         count = (*self._leading(bound), 1, 1)[1]
         if count == 1:
-            return super()._marks(bound, state, thread)
-        chosen = thread.selected(bound)
+            return super()._marks(bound, state, seq)
+        chosen = seq.selected(bound)
         for_all_rows = isinstance(at := self._positions(False), tuple) and isinstance(at[0], int)
         if len(chosen) > count or (for_all_rows and len(chosen) < count):
             raise BridgelensError(
                 f"{self} has values for {count} tokens, but selects {len(chosen)} in row "
-                f"{thread.row}. Give one for each, or narrow the positions (for instance to 'fed')."
+                f"{seq.row}. Give one for each, or narrow the positions (for instance to 'fed')."
             )
-        marks = np.full(thread.stop, -1)
-        marks[chosen[chosen < thread.stop]] = np.flatnonzero(chosen < thread.stop)
+        marks = np.full(seq.stop, -1)
+        marks[chosen[chosen < seq.stop]] = np.flatnonzero(chosen < seq.stop)
         return marks
 
-    def _values(self, bound: Bound, effects: Effects, x: Activations) -> Tensor:
+    def _values(self, bound: EdgeState, effects: Effects, x: Activations) -> Tensor:
         """Its tensor, shaped to broadcast against `x`."""
         values = self._tensor
         if values.ndim == x.ndim:
-            marks = effects.lane.marks[bound].clip(min=0)
+            marks = effects.batch.marks[bound].clip(min=0)
             return taken(values, np.arange(len(x))[:, None] * (len(values) > 1), marks)
         return values[:, None] if values.ndim == x.ndim - 1 else values

@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from torch import Tensor
 
 from ..engine.passes.effects import Activations, Editor, Effects
-from ..engine.state.edge import Bound
+from ..engine.state.edge import EdgeState
 from ..specs.positions import Positions
 
 
@@ -33,6 +33,6 @@ class Hook(Editor):
 
     _plain = True
 
-    def _edit(self, bound: Bound, effects: Effects, site: str, x: Activations) -> Activations:
+    def _edit(self, bound: EdgeState, effects: Effects, site: str, x: Activations) -> Activations:
         point, call = effects.state.observers.for_edge(self.target, site, self.fn)
         return effects.where_marked(bound, effects.call(point, call, x), x)

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..engine.passes.effects import Activations, Editor, Effects, require_shape
-from ..engine.state.edge import Bound
+from ..engine.state.edge import EdgeState
 from ..engine.state.memory import (
     Agent,
     Kept,
@@ -61,7 +61,7 @@ class Inject(Editor):
         if kind_of(self.read) == "beta":
             raise BridgelensError("hook_beta is a share, not a state. Copy it with Patch.")
 
-    def _catch_up(self, bound: Bound, source: Agent) -> Bound:
+    def _catch_up(self, bound: EdgeState, source: Agent) -> EdgeState:
         """Of all that the source holds, only its last token is still to be sent."""
         if not source.last:
             return bound
@@ -80,11 +80,11 @@ class Inject(Editor):
     def _shown(self, chosen: Sequence[int], count: int, of_source: bool) -> Sequence[int]:
         return range(max((chosen[0] if chosen else count) - 1, 0), count) if of_source else chosen
 
-    def _edit(self, bound: Bound, effects: Effects, site: str, x: Activations) -> Activations:
+    def _edit(self, bound: EdgeState, effects: Effects, site: str, x: Activations) -> Activations:
         state = effects.state
         if not state.ready(self.source):
             return x
-        clock = state.starts[self.source][:, None] + effects.lane.tick
+        clock = state.starts[self.source][:, None] + effects.batch.step
         index = np.minimum(clock, state.agents[self.source].lengths[:, None]) - 1
         rows = np.arange(state.rows).repeat(index.shape[1])
         found = look_up(bound.kept[bound.sites[site]], rows, index.ravel())

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from ..engine.passes.lane import Lane, Thread
+from ..engine.passes.agent_batch import AgentBatch, TokenSequence
 from ..engine.passes.view import Hider, Visible
-from ..engine.state.edge import Bound
+from ..engine.state.edge import EdgeState
 from ..engine.state.memory import (
     History,
 )
@@ -45,21 +45,25 @@ class Mask(Hider):
     def _positions(self, of_source: bool) -> Positions:
         return None if of_source else self.span
 
-    def _scope(self, bound: Bound, history: History, of_source: bool) -> dict[str, Any]:
+    def _scope(self, bound: EdgeState, history: History, of_source: bool) -> dict[str, Any]:
         """It may hide what the agent held before the edge entered, and what it generated."""
         return {"history": history, "end": super()._scope(bound, history, of_source)["end"]}
 
-    def _marks(self, bound: Bound, state: State, thread: Thread) -> Int[np.ndarray, " token"]:
+    def _marks(
+        self, bound: EdgeState, state: State, seq: TokenSequence
+    ) -> Int[np.ndarray, " token"]:
         """Twice the number of unselected tokens so far, plus one if this token is selected."""
-        marks = super()._marks(bound, state, thread)
+        marks = super()._marks(bound, state, seq)
         return 2 * np.cumsum(marks < 0) + (marks == 0)
 
-    def _hidden(self, bound: Bound, lane: Lane, index: Int[np.ndarray, "rows key"]) -> Visible:
+    def _hidden(
+        self, bound: EdgeState, batch: AgentBatch, index: Int[np.ndarray, "rows key"]
+    ) -> Visible:
         """A selected key is hidden from a query once an unselected token has followed it."""
         marks = np.zeros_like(index)
-        held = index.shape[1] - lane.shape[1]
-        for row, by_edge in lane.row_marks.items():
+        held = index.shape[1] - batch.shape[1]
+        for row, by_edge in batch.row_marks.items():
             marks[row, :held] = by_edge[bound][index[row, :held]]
-        marks[:, held:] = lane.marks[bound]
-        passed = lane.marks[bound][:, :, None] // 2 > marks[:, None] // 2
+        marks[:, held:] = batch.marks[bound]
+        passed = batch.marks[bound][:, :, None] // 2 > marks[:, None] // 2
         return passed & (marks[:, None] % 2 == 1)

@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from ..engine.passes.agent_batch import TokenSequence
 from ..engine.passes.effects import Activations, Effects, require_shape
-from ..engine.passes.lane import Thread
-from ..engine.state.edge import Bound
+from ..engine.state.edge import EdgeState
 from ..engine.state.memory import (
     look_up,
     widen,
@@ -66,7 +66,7 @@ class Patch(Replacing):
     transform: Transform | Sequence[Transform] | None = None
 
     _checks: ClassVar[Mapping[str, Check]] = {**CHECKS, "source": _agent_or_cache}
-    _same_tick = True
+    _same_step = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -83,11 +83,11 @@ class Patch(Replacing):
     def _check(self, sites: Sites, site: str) -> None:
         self._check_part(sites, site)
 
-    def _check_source(self, bound: Bound) -> None:
+    def _check_source(self, bound: EdgeState) -> None:
         super()._check_source(bound)
         for site, read in bound.sites.items():
-            wanted = bound.model._driver.sites.shape(site)
-            found = bound.source_model._driver.sites.shape(read)
+            wanted = bound.model._backend.sites.shape(site)
+            found = bound.source_model._backend.sites.shape(read)
             if self.transform is None and found != wanted:
                 raise BridgelensError(
                     f"{read} is {list(found)} and {site} is {list(wanted)}. Give a transform."
@@ -106,7 +106,7 @@ class Patch(Replacing):
                 return part
         raise BridgelensError(f"the cache has no {site}. Record it, or name the layers it has.")
 
-    def _rows(self, bound: Bound) -> list[int]:
+    def _rows(self, bound: EdgeState) -> list[int]:
         return [*super()._rows(bound), 1 if self._source else len(self.source[0].values)]
 
     def _positions(self, of_source: bool) -> Positions:
@@ -116,16 +116,21 @@ class Patch(Replacing):
     def _reads_and_writes(self, source: str, target: str) -> tuple[str, str]:
         return source or "a cache", target
 
-    def _marks(self, bound: Bound, state: State, thread: Thread) -> Tokens:
+    def _marks(self, bound: EdgeState, state: State, seq: TokenSequence) -> Tokens:
         """The source token that each token takes."""
-        chosen = thread.selected(bound)
-        due = (chosen < thread.stop) & (chosen >= state.agents[self.target].lengths[thread.row])
-        marks = np.full(thread.stop, -1)
-        marks[chosen[due]] = self._donors(bound, state, thread.row, chosen, due)
+        chosen = seq.selected(bound)
+        due = (chosen < seq.stop) & (chosen >= state.agents[self.target].lengths[seq.row])
+        marks = np.full(seq.stop, -1)
+        marks[chosen[due]] = self._donors(bound, state, seq.row, chosen, due)
         return marks
 
     def _donors(
-        self, bound: Bound, state: State, row: int, chosen: Tokens, due: Bool[np.ndarray, " token"]
+        self,
+        bound: EdgeState,
+        state: State,
+        row: int,
+        chosen: Tokens,
+        due: Bool[np.ndarray, " token"],
     ) -> Tokens:
         """The source token for each of a row's `chosen` tokens that is `due` in this pass."""
         given = self.source_positions is not None
@@ -160,8 +165,8 @@ class Patch(Replacing):
             self._refuse("a source position lies before the cache's first token.")
         return np.array(offered)[np.flatnonzero(due)]
 
-    def _edit(self, bound: Bound, effects: Effects, site: str, x: Activations) -> Activations:
-        marks = effects.lane.marks[bound]
+    def _edit(self, bound: EdgeState, effects: Effects, site: str, x: Activations) -> Activations:
+        marks = effects.batch.marks[bound]
         rows, columns = np.nonzero(marks >= 0)
         wanted = marks[rows, columns]
         read = bound.sites[site]

@@ -9,12 +9,12 @@ from typing import Self
 import numpy as np
 from jaxtyping import Int
 
-from ..engine.state.edge import Bound
+from ..engine.state.edge import EdgeState
 from ..engine.state.memory import (
     Agent,
     History,
+    InputChunk,
     PerRow,
-    Piece,
     Segment,
     columns,
     ids_of,
@@ -26,7 +26,7 @@ from .translating import converted, translated
 
 
 @dataclass(frozen=True, eq=False)
-class Placed(Bound):
+class Placed(EdgeState):
     """A `Splice` inside a context."""
 
     shift: PerRow | None = None
@@ -40,7 +40,7 @@ class Placed(Bound):
         )
 
 
-def fixed(bound: Bound, history: History) -> History:
+def fixed(bound: EdgeState, history: History) -> History:
     """The part of the source's history that is the link's fixed memory."""
     return history[: max(bound.since[bound.edge.source], 1)]
 
@@ -72,7 +72,7 @@ def with_placed(state: State, target: str) -> list[History]:
         for row, history in enumerate(state.agents[source].histories):
             read = {token for link in links for token in link.select(history, row, of_source=True)}
             ids = (id_ for token, id_ in enumerate(ids_of(history)) if token in read)
-            histories[row].insert(at, Piece(tuple(ids)))
+            histories[row].insert(at, InputChunk(tuple(ids)))
     return list(map(tuple, histories))
 
 
@@ -133,7 +133,7 @@ def as_placed(state: State, bound: Placed, segment: Segment) -> Segment:
     edge = bound.edge
     shift = np.full(state.rows, -edge.offset if edge.place == "before" else edge.offset)
     shift += 0 if bound.shift is None else bound.shift
-    is_foreign = bound.source_model._driver is not bound.model._driver
+    is_foreign = bound.source_model._backend is not bound.model._backend
     if not (shift.any() or is_foreign or edge.transform is not None):
         return segment
     if (moved := bound.moved.get(segment)) is None:

@@ -11,9 +11,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..engine.state.edge import Bound, Rewriter
+from ..engine.state.edge import EdgeState, Rewriter
 from ..engine.state.memory import (
-    LINEAGES,
+    PREFIX_IDS,
     Agent,
     Segment,
     columns,
@@ -59,13 +59,13 @@ class Rewrite(Rewriter):
     def _shown(self, chosen: Sequence[int], count: int, of_source: bool) -> Sequence[int]:
         return range(count)
 
-    def _fitted_to(self, bound: Bound) -> list[tuple[Loaded, str]]:
+    def _fitted_to(self, bound: EdgeState) -> list[tuple[Loaded, str]]:
         fitted = zip(
             (bound.source_model, bound.model), getattr(self.fn, "_models", ()), strict=False
         )
         return [*super()._fitted_to(bound), *fitted]
 
-    def _check_source(self, bound: Bound) -> None:
+    def _check_source(self, bound: EdgeState) -> None:
         """Any source will do, since `fn` is a transform."""
         if self.layers and self.layers[0] < (first := _first_paired(bound)):  # type: ignore[index]
             raise BridgelensError(
@@ -73,7 +73,7 @@ class Rewrite(Rewriter):
                 f"below {first}. Leave them out."
             )
 
-    def _rewritten(self, bound: Bound, target: Agent, source: Agent) -> Agent:
+    def _rewritten(self, bound: EdgeState, target: Agent, source: Agent) -> Agent:
         index = columns(target.segments, "index")
         own_columns, other_columns = index >= 0, columns(source.segments, "index") >= 0
         layers = [_joined(target, layer) for layer in range(len(target.segments[0].keys))]
@@ -96,11 +96,11 @@ class Rewrite(Rewriter):
         keys, values = zip(*layers, strict=True)
         segment = Segment(keys, values, index, columns(target.segments, "position"))
         return replace(
-            target, segments=(segment,), lineage=np.array([next(LINEAGES) for _ in index])
+            target, segments=(segment,), prefix_id=np.array([next(PREFIX_IDS) for _ in index])
         )
 
 
-def _first_paired(bound: Bound) -> int:
+def _first_paired(bound: EdgeState) -> int:
     """The target's layer that goes with the source's layer 0."""
     return bound.model.n_layers - bound.source_model.n_layers
 

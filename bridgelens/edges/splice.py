@@ -13,9 +13,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from ..engine.passes.lane import Lane
-from ..engine.passes.view import Link, Reach
-from ..engine.state.edge import Bound
+from ..engine.passes.agent_batch import AgentBatch
+from ..engine.passes.view import Link, LinkedKeys
+from ..engine.state.edge import EdgeState
 from ..engine.state.memory import (
     Agent,
     History,
@@ -104,9 +104,9 @@ class Splice(Link):
         # A first input may come before its source's, as in a two-way link, unless it continues it.
         return self.place != "overlay" or not first
 
-    def _bind(self, models: Models, pieces: Mapping[str, int]) -> Bound:
-        bound = super()._bind(models, pieces)
-        sites = bound.model._driver.sites
+    def _bind(self, models: Models, chunks: Mapping[str, int]) -> EdgeState:
+        bound = super()._bind(models, chunks)
+        sites = bound.model._backend.sites
         for weight in (self.weight, self.live_weight):
             if whole(weight).shape not in ((), (sites.layers, sites.heads)):
                 raise BridgelensError(
@@ -115,12 +115,12 @@ class Splice(Link):
                 )
         return Placed(**vars(bound))
 
-    def _check_source(self, bound: Bound) -> None:
+    def _check_source(self, bound: EdgeState) -> None:
         self._require_transform(bound)
         for step in steps(self.transform):
             further_arguments(step)
 
-    def _fitted_to(self, bound: Bound) -> list[tuple[Loaded, str]]:
+    def _fitted_to(self, bound: EdgeState) -> list[tuple[Loaded, str]]:
         found = super()._fitted_to(bound)
         if fitted := [step for step in steps(self.transform) if hasattr(step, "_models")]:
             if not (hasattr(fitted[0], "_reads_alike") and alike(bound.source_model, bound.model)):
@@ -128,7 +128,7 @@ class Splice(Link):
             found.append((bound.model, fitted[-1]._models[1]))
         return found
 
-    def _catch_up(self, bound: Any, source: Agent) -> Bound:
+    def _catch_up(self, bound: Any, source: Agent) -> EdgeState:
         """A transform may have been trained since the last call."""
         return bound if self.transform is None else replace(bound, moved={})
 
@@ -136,7 +136,7 @@ class Splice(Link):
     def _resume_key(self) -> Hashable:
         return Splice, self.source, self.target, self.place
 
-    def _resume(self, fresh: Any, earlier: list[Any]) -> Bound:
+    def _resume(self, fresh: Any, earlier: list[Any]) -> EdgeState:
         """A link keeps its memory and place while its weights, layers, heads and so on change."""
         if not earlier:
             return fresh
@@ -146,13 +146,13 @@ class Splice(Link):
     def _positions(self, of_source: bool) -> Positions:
         return self.span if of_source else None
 
-    def _scope(self, bound: Bound, history: History, of_source: bool) -> dict[str, Any]:
+    def _scope(self, bound: EdgeState, history: History, of_source: bool) -> dict[str, Any]:
         if not of_source:
             return super()._scope(bound, history, of_source)
         held = fixed(bound, history)
         return {"history": history if self._live else held, "end": length(held)}
 
-    def _settled(self, bound: Bound, history: History) -> int | None:
+    def _settled(self, bound: EdgeState, history: History) -> int | None:
         return None if self._live else length(fixed(bound, history))
 
     _place = staticmethod(place_all)
@@ -163,22 +163,22 @@ class Splice(Link):
     def _is_shut(self) -> bool:
         return not (_is_on(self.weight) or self._live)
 
-    def _reach(self, bound: Any, state: State, lane: Lane) -> Reach | None:
+    def _linked_keys(self, bound: Any, state: State, batch: AgentBatch) -> LinkedKeys | None:
         if self._is_shut or not state.ready(self.source):
             return None
         source = state.agents[self.source]
-        histories = [source.histories[row] for row in lane.rows]
+        histories = [source.histories[row] for row in batch.rows]
         held = np.array([[length(fixed(bound, history))] for history in histories])
         segments = [
-            as_placed(state, bound, segment).of_rows(lane.rows)
-            for segment in holding(source.segments, lane.rows)
-            if self._live or (((at := segment.index[lane.rows]) >= 0) & (at < held)).any()
+            as_placed(state, bound, segment).of_rows(batch.rows)
+            for segment in holding(source.segments, batch.rows)
+            if self._live or (((at := segment.index[batch.rows]) >= 0) & (at < held)).any()
         ]
         index = columns(segments, "index")
         if self.offset or self.place != "overlay":
             placed = np.where(index >= 0, columns(segments, "position"), 0)
-            self._require_room(np.concatenate([placed, lane.position], axis=1), lane.model._limit)
-        clock = state.starts[self.source][lane.rows, None] + lane.tick
+            self._require_room(np.concatenate([placed, batch.position], axis=1), batch.model._limit)
+        clock = state.starts[self.source][batch.rows, None] + batch.step
         horizon = clock if self._live else np.broadcast_to(held, clock.shape)
         listed = (index[:, None] >= 0) & (index[:, None] < horizon[..., None])
         bias = np.where(index < held, _log(self.weight), _log(self.live_weight)).astype(np.float32)
@@ -187,18 +187,18 @@ class Splice(Link):
             # A live source may have run ahead, and a match counts only once it is complete.
             for seen in np.unique(horizon[row]).tolist():
                 known = truncated(history, seen)
-                chosen = bound.select(known, int(lane.rows[row]), of_source=True)
+                chosen = bound.select(known, int(batch.rows[row]), of_source=True)
                 bias[row][np.ix_(horizon[row] == seen, ~np.isin(index[row], chosen))] = -np.inf
         if all(isinstance(weight, float) for weight in (self.weight, self.live_weight)):
-            return Reach(self, segments, listed, bias)
-        is_fixed, occasion = cache(partial(sent, (index < held)[:, None, None])), lane.occasion
+            return LinkedKeys(self, segments, listed, bias)
+        is_fixed, occasion = cache(partial(sent, (index < held)[:, None, None])), batch.occasion
 
         def log_weights(layer: int, device: torch.device) -> Float[Tensor, "rows head 1 key"]:
             logs = self._on(device, occasion)._log_weights
             fixed, live = (x[layer, :, None, None] if whole(x).ndim else x for x in logs)
             return torch.where(is_fixed(device), fixed, live)
 
-        return Reach(self, segments, listed, bias, log_weights)
+        return LinkedKeys(self, segments, listed, bias, log_weights)
 
     @cached_property
     def _log_weights(self) -> list[Any]:

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..engine.passes.effects import Activations, Effects
-from ..engine.state.edge import Bound
+from ..engine.state.edge import EdgeState
 from ..specs.frozen import whole
 from ..specs.positions import Positions
 from .given import Giving
@@ -39,7 +39,7 @@ class Steer(Giving):
     def _tensor(self) -> Tensor:
         return whole(self.vector)
 
-    def _edit(self, bound: Bound, effects: Effects, site: str, x: Activations) -> Activations:
+    def _edit(self, bound: EdgeState, effects: Effects, site: str, x: Activations) -> Activations:
         return effects.where_marked(
             bound, x + (self.gain * self._values(bound, effects, x)).to(x), x
         )

@@ -13,7 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..engine.passes.effects import require_shape
-from ..engine.state.edge import Bound
+from ..engine.state.edge import EdgeState
 from ..engine.state.memory import PerRow, Segment
 from ..errors import BridgelensError
 from ..models.loaded import Loaded
@@ -36,7 +36,7 @@ def unrotated(model: Loaded, segment: Segment) -> tuple[Entries, Entries]:
     return entries(keys), entries(segment.values)
 
 
-def translated(bound: Bound, segment: Segment, shift: PerRow) -> Segment:
+def translated(bound: EdgeState, segment: Segment, shift: PerRow) -> Segment:
     """Through a link's transform, and rotated by the target's rule to its place there."""
     target, places = bound.model, segment.index[segment.rows]
     if shift.any():
@@ -52,7 +52,7 @@ def translated(bound: Bound, segment: Segment, shift: PerRow) -> Segment:
         if not (isinstance(found, tuple | list) and len(found) == 2):
             raise BridgelensError("A Splice's transform must return keys and values, as a pair.")
         keys, values = found
-    sites, cells = target._driver.sites, index(keys, *np.nonzero(places >= 0))
+    sites, cells = target._backend.sites, index(keys, *np.nonzero(places >= 0))
 
     def layers(name: str, x: Entries) -> Sequence[Tensor]:
         shape = (len(cells[0]), sites.layers, sites.key_heads, sites.head_width)

@@ -14,19 +14,19 @@ from jaxtyping import Int
 from torch import Tensor
 
 from ..errors import BridgelensError
-from ..models.anatomy import require_plain_layers
-from ..models.bridged import BridgeDriver, build_bridge
-from ..models.driver import evaluate, silence_user_hooks
+from ..models.backend import evaluate, silence_user_hooks
+from ..models.bridged import BridgeBackend, build_bridge
+from ..models.context_window import context_limit, narrow_windows
 from ..models.fingerprint import offloaded, switches
 from ..models.loaded import Loaded, Usage
-from ..models.native import NativeDriver
-from ..models.reach import context_limit, narrow_windows
+from ..models.module_map import require_plain_layers
+from ..models.native import NativeBackend
 from ..models.restoring import restoring
 from ..models.rotation import Rotation
 from ..models.sites import EMBED, POS_EMBED, site_name
 from .calls import feeding
 from .passes.effects import Activations, Editor, Effects
-from .state.edge import Bound
+from .state.edge import EdgeState
 from .state.memory import Agent
 from .state.state import State
 
@@ -70,11 +70,11 @@ def examine(model: Loaded) -> None:
     with refusing(model.name):
         require_plain_layers(module.config)
         ids = sample_ids(model)
-        trial._driver = BridgeDriver(model._root) if is_bridge else NativeDriver(module, ids)
+        trial._backend = BridgeBackend(model._root) if is_bridge else NativeBackend(module, ids)
         trial._limit = context_limit(module.config.get_text_config())
-        windows = narrow_windows(trial._driver, ids)
+        windows = narrow_windows(trial._backend, ids)
         _self_check(trial, ids)
-    trial._driver.windows = windows
+    trial._backend.windows = windows
     vars(model).update(vars(trial), usage=model.usage)
 
 
@@ -109,7 +109,7 @@ def checked_bridge(model: Loaded) -> Any:
         bridge = build_bridge(module, model.tokenizer, model.name)
         evaluate(module)
         silence_user_hooks(module)
-        found, expected = bridge(ids), model._driver.reference(ids)
+        found, expected = bridge(ids), model._backend.reference(ids)
     except torch.OutOfMemoryError:
         raise
     except (ImportError, *_FAULTS) as error:
@@ -127,10 +127,10 @@ def _self_check(model: Loaded, ids: Int[Tensor, "1 position"]) -> None:
 
     A second row reads the same tokens at later positions, to learn how keys move.
     """
-    expected = model._driver.reference(ids)[0, -1]
+    expected = model._backend.reference(ids)[0, -1]
     state = replace(State.on(model), rows=2)
     state.agents["A"] = replace(Agent.empty(2), next_position=np.array([0, _OFFSET]))
-    model._driver.attach()
+    model._backend.attach()
     for part in (ids[0, :-1], ids[0, -1:]):
         feeding.feed(state, {"A": [part]}, None, ())
     agent = state.agents["A"]
@@ -163,7 +163,7 @@ def _self_check(model: Loaded, ids: Int[Tensor, "1 position"]) -> None:
         require(last[site_name("v", layer)], values, other_values)
         stream = post
     model._rotation = Rotation(model._module, agent.segments[0].keys, _OFFSET, one_step)
-    model._joins_late = isinstance(model._driver, NativeDriver)
+    model._joins_late = isinstance(model._backend, NativeBackend)
     model._joins_late = model._joins_late and _can_join_late(model, ids, expected)
 
 
@@ -174,7 +174,7 @@ class _Idle(Editor):
     target: str
     site: str
 
-    def _edit(self, bound: Bound, effects: Effects, site: str, x: Activations) -> Activations:
+    def _edit(self, bound: EdgeState, effects: Effects, site: str, x: Activations) -> Activations:
         return x
 
 

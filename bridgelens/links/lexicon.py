@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from ..model import Model
-from ..models.driver import Scoring, Tap, Tokens
+from ..models.backend import Callbacks, Scoring, Tokens
 from ..models.restoring import restoring
 
 _BATCH = 256  # Tokens at a time, each of which is compared with a whole vocabulary.
@@ -21,7 +21,7 @@ class _Heard(Exception):
     """Ends a pass early."""
 
 
-class _FirstLayer(Tap):
+class _FirstLayer(Callbacks):
     def __init__(self, ids: Int[Tensor, " token"], position: int) -> None:
         self.ids, self.reads = ids[:, None], ids[:0]
         self.positions = torch.full_like(self.ids, position)
@@ -46,12 +46,12 @@ class _FirstLayer(Tap):
 def first_values(model: Model) -> Float[Tensor, "vocab value"]:
     """Each token's values in layer 0, where no context is mixed in yet."""
     ids = torch.arange(model._vocabulary, device=model.device)
-    taps = [_FirstLayer(some, min(_POSITION, model._limit - 1)) for some in ids.split(4096)]
+    listeners = [_FirstLayer(some, min(_POSITION, model._limit - 1)) for some in ids.split(4096)]
     model._attach()
-    for tap in taps:
+    for listener in listeners:
         with suppress(_Heard):
-            model._driver.run(tap)
-    return torch.cat([tap.values for tap in taps])
+            model._backend.run(listener)
+    return torch.cat([listener.values for listener in listeners])
 
 
 def differ(one: Model, other: Model) -> bool:

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from ..engine.passes import kernel
 from ..errors import BridgelensError
 from ..model import Model
-from ..models.driver import Scoring, Tap, Tokens
-from ..models.native import NativeDriver
+from ..models.backend import Callbacks, Scoring, Tokens
+from ..models.native import NativeBackend
 from ..models.restoring import restoring
 
 Queries = Float[Tensor, "token layer head d"]
@@ -22,7 +22,7 @@ _CALLS = ("What is {}", "Reply:\n{}")
 _DISTANCES = range(16, 256)  # From a question to the memory that it asks about.
 
 
-class _Listening(Tap):
+class _Listening(Callbacks):
     """A plain pass over rows that are padded on the right. No site has a query after its norm."""
 
     def __init__(self, model: Model, rows: Sequence[list[int]]) -> None:
@@ -49,12 +49,14 @@ class _Listening(Tap):
 @restoring
 def queries_of(model: Model, rows: Sequence[list[int]]) -> list[Queries]:
     """Unrotated and scaled, so that the product with a key at the same position is its score."""
-    if not isinstance(model._driver, NativeDriver):
+    if not isinstance(model._backend, NativeBackend):
         raise BridgelensError("A bridge keeps its queries to itself. Load the model by its name.")
-    tap = _Listening(model, rows)
+    seen = _Listening(model, rows)
     model._attach()
-    model._driver.run(tap)
-    queries = torch.stack(model._rotation.turned(tap.heard, -tap.positions)).permute(1, 3, 0, 2, 4)
+    model._backend.run(seen)
+    queries = torch.stack(model._rotation.turned(seen.heard, -seen.positions)).permute(
+        1, 3, 0, 2, 4
+    )
     return [some[: len(ids)] for some, ids in zip(queries, rows, strict=True)]
 
 
@@ -100,4 +102,4 @@ def _turned(model: Model, queries: Queries, by: Int[Tensor, " token"]) -> Querie
 
 
 def _by_key_head(model: Model, queries: Queries) -> Float[Tensor, "token layer key_head group d"]:
-    return queries.unflatten(2, (model._driver.sites.key_heads, -1))
+    return queries.unflatten(2, (model._backend.sites.key_heads, -1))

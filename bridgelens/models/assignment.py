@@ -14,7 +14,7 @@ OTHERS = "*"
 class Models:
     def __init__(self, given: Loaded | Mapping[str, Loaded]) -> None:
         self._by_agent = dict(given) if isinstance(given, Mapping) else {OTHERS: given}
-        self._sites = {model: model._driver.sites for model in self._by_agent.values()}
+        self._sites = {model: model._backend.sites for model in self._by_agent.values()}
         self._same_words: dict[tuple[Loaded, Loaded], bool] = {}
         first_on: dict[object, Loaded] = {}
         for model in self:
@@ -47,7 +47,7 @@ class Models:
         return self._sites[self[agent]]
 
     def require_unchanged(self) -> None:
-        if any(model._driver.sites != sites for model, sites in self._sites.items()):
+        if any(model._backend.sites != sites for model, sites in self._sites.items()):
             raise BridgelensError(
                 "The model's layers have changed since this context was made. Make a new one."
             )
@@ -70,6 +70,6 @@ def alike(one: Loaded, other: Loaded) -> bool:
 
     def build(model: Loaded) -> object:
         config = model._module.config.get_text_config()
-        return config.model_type, model._driver.sites, getattr(config, "rope_parameters", None)
+        return config.model_type, model._backend.sites, getattr(config, "rope_parameters", None)
 
     return one is other or build(one) == build(other)

@@ -16,9 +16,9 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from ..errors import BridgelensError
-from .anatomy import device_of, layer_stack
-from .driver import Driver, user_hooks
+from .backend import Backend, user_hooks
 from .fingerprint import fingerprint, identity
+from .module_map import device_of, layer_stack
 from .rotation import Rotation
 from .template import Template
 from .text import Text
@@ -48,7 +48,7 @@ class Loaded:
 
     # What the self-check found: how to run the model, how keys move, whether tokens can join a
     # pass between layers, and the length of the context.
-    _driver: Driver
+    _backend: Backend
     _rotation: Rotation
     _joins_late: bool = False
     _limit: int
@@ -76,15 +76,15 @@ class Loaded:
 
     @property
     def n_layers(self) -> int:
-        return self._driver.sites.layers
+        return self._backend.sites.layers
 
     @property
     def n_heads(self) -> int:
-        return self._driver.sites.heads
+        return self._backend.sites.heads
 
     @property
     def width(self) -> int:
-        return self._driver.sites.width
+        return self._backend.sites.width
 
     @property
     def dtype(self) -> torch.dtype:
@@ -182,10 +182,10 @@ class Loaded:
 
     def _prompted(self, variables: Mapping[str, Any] | None, date: Any = None) -> Self:
         """The same weights and usage, with more template variables or another date."""
-        twin = copy.copy(self)
+        clone = copy.copy(self)
         more = self._template.variables | dict(variables or {})
-        twin._template = Template(self._text, more, date or self.date)
-        return twin
+        clone._template = Template(self._text, more, date or self.date)
+        return clone
 
     @property
     def _vocabulary(self) -> int:

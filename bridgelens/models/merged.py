@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from .anatomy import FUSED
 from .by_head import affine
+from .module_map import FUSED
 
 
 class _Merged(nn.Module):

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 from torch.utils._pytree import tree_leaves
 
-from .driver import user_hooks
+from .backend import user_hooks
 from .fingerprint import active_settings, switches, weights_version
 from .loaded import Loaded
 

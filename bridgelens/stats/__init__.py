@@ -29,10 +29,10 @@ from .intervals import (
     Spread,
     ceiling,
     clopper_pearson,
+    episode_weight,
     gaffke,
     influences,
     spread,
-    worth,
 )
 
 __all__ = ["Estimate", "bootstrap", "holm", "kappa", "mean", "paired", "rate"]
@@ -172,7 +172,7 @@ def rate(
     if method == "percentile":
         return _noted(rate(shares, level=level, clusters=clusters), "exact interval")
     tail = (1 - level) / 2
-    weight = worth(error, result.n, tail) if error and clusters is not None else 1.0
+    weight = episode_weight(error, result.n, tail) if error and clusters is not None else 1.0
     result = replace(result, note=result.note.partition("no interval")[0].removesuffix("; "))
     if _PERCENTILE.get() or np.isin(kept, (0, 1)).all():
         low, high = clopper_pearson(weight * kept.sum(), weight * (1 - kept).sum(), tail)

@@ -58,7 +58,7 @@ class Spread:
         return min(part.count for part in self._varied)
 
     @cached_property
-    def freedom(self) -> float:
+    def df(self) -> float:
         """The degrees of freedom."""
         return self.units - 1.0
 
@@ -82,7 +82,7 @@ class Spread:
         """
         from scipy.special import stdtrit
 
-        t = -float(stdtrit(self.freedom, tail))
+        t = -float(stdtrit(self.df, tail))
         down, up = (self.error * (t + skew * (2 * t * t + 1) / 6) for skew in self.skews)
         return down, up
 
@@ -90,14 +90,14 @@ class Spread:
         """The same with no allowance for skew."""
         from scipy.special import stdtrit
 
-        margin = -self.error * float(stdtrit(self.freedom, tail))
+        margin = -self.error * float(stdtrit(self.df, tail))
         return margin, margin
 
     def student_p(self, estimate: float) -> float:
         """The two-sided p of Student's t-test against 0."""
         from scipy.special import stdtr
 
-        return 2 * float(stdtr(self.freedom, -abs(estimate) / self.error))
+        return 2 * float(stdtr(self.df, -abs(estimate) / self.error))
 
     def p(self, lead: float) -> tuple[float, float]:
         """For the truth lying above a bound that the estimate exceeds by `lead`, then below it.
@@ -111,7 +111,7 @@ class Spread:
             t = ahead / self.error - skew / 6 if self.error else inf if ahead > 0 else -inf
             if 0 < t < inf:
                 t = 2 * t / (1 + sqrt(1 + 4 * skew * t / 3))
-            return max(float(stdtr(self.freedom, -t)), 0.5**self.units)
+            return max(float(stdtr(self.df, -t)), 0.5**self.units)
 
         return one(lead, self.skews[0]), one(-lead, self.skews[1])
 
@@ -124,7 +124,7 @@ def influences(table: Floats, statistic: Callable[[Floats], ArrayLike]) -> Float
         return (n - 1) * (without.mean() - without)
 
 
-def spread(pulls: Floats, clusters: Sequence[Codes] = ()) -> Spread:
+def spread(influence: Floats, clusters: Sequence[Codes] = ()) -> Spread:
     """The spread of an estimate from two or more episodes.
 
     Args:
@@ -133,9 +133,9 @@ def spread(pulls: Floats, clusters: Sequence[Codes] = ()) -> Spread:
             its clusters vary beyond independent episodes is added, as in Cameron, Gelbach and
             Miller's multiway variance, but is never negative.
     """
-    n, parts = len(pulls), list[Part]()
+    n, parts = len(influence), list[Part]()
     for codes in (np.arange(n), *clusters):
-        sizes, sums = np.bincount(codes), np.bincount(codes, pulls)
+        sizes, sums = np.bincount(codes), np.bincount(codes, influence)
         if (count := int(np.count_nonzero(sizes))) == 1:
             parts.append(Part(1, 0.0, (0.0, 0.0)))
             continue
@@ -149,12 +149,12 @@ def spread(pulls: Floats, clusters: Sequence[Codes] = ()) -> Spread:
     return Spread(parts[0], parts[1:])
 
 
-def worth(error: Spread, n: int, tail: float) -> float:
+def episode_weight(error: Spread, n: int, tail: float) -> float:
     """What share of an independent episode a clustered one counts as, after Korn and Graubard."""
     from scipy.special import stdtrit
 
     independent = error.own.variance / error.error**2 if error.error > 1e-12 else 1.0
-    return independent * float(stdtrit(n - 1, tail) / stdtrit(error.freedom, tail)) ** 2
+    return independent * float(stdtrit(n - 1, tail) / stdtrit(error.df, tail)) ** 2
 
 
 def ceiling(error: Spread, tail: float) -> float:

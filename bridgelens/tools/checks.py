@@ -16,7 +16,7 @@ from ..engine.self_check import comparable, relative_error, sample_ids, toleranc
 from ..errors import BridgelensError
 from ..graph import Graph
 from ..model import Model
-from ..models.driver import evaluate, silence_user_hooks
+from ..models.backend import evaluate, silence_user_hooks
 from ..models.restoring import restoring
 from ..models.sites import KINDS, kind_of, site_name
 from .chat_checks import Line, chat_checks
@@ -64,7 +64,7 @@ class _Checks:
     def all(self) -> Iterator[tuple[str, str, Callable[[], Comparison]]]:
         stock, lens = "the stock model", "TransformerLens"
         yield "no edge", stock, lambda: (self.after(), self.stock(self.own + self.more))
-        names = self.model._driver.sites.names
+        names = self.model._backend.sites.names
         for site in dict.fromkeys(site_name(kind_of(n), "*") if n[0] == "b" else n for n in names):
             if KINDS[kind_of(site)].at.startswith("head"):
                 yield site, "the same edit for all heads at once", partial(self.by_head, site)
@@ -95,11 +95,11 @@ class _Checks:
                 "sliding_attention" if window else "full_attention": mask.to(at.device)
                 .masked_fill(at.T - at >= (window or 2**31), -torch.inf)[None, None]
                 .to(self.model.dtype)
-                for window in set(self.model._driver.windows)
+                for window in set(self.model._backend.windows)
             }
             extra["attention_mask"] = masks if len(masks) > 1 else masks.popitem()[1]
         return comparable(
-            self.model, self.model._driver.reference(self.tensor(ids), **extra)[0, -1]
+            self.model, self.model._backend.reference(self.tensor(ids), **extra)[0, -1]
         )
 
     def tensor(self, ids: list[int]) -> Tensor:
@@ -114,7 +114,7 @@ class _Checks:
         ctx = Context(self.model, Graph(Record("A", site)))
         for part in (self.own, self.more):
             ctx.feed({"A": part})
-        names = self.model._driver.sites.expand(site)
+        names = self.model._backend.sites.expand(site)
         ours, theirs = (
             torch.stack([cache[name].cpu() for name in names])
             for cache in (ctx.cache("A"), self.lens_caches[0])

@@ -16,11 +16,11 @@ from torch import Tensor
 from ..context import Context
 from ..edges import Patch, Record
 from ..engine.inputs.encoding import encode, split_rows, token_ids
+from ..engine.passes.agent_batch import TokenSequence
 from ..engine.passes.effects import Activations, Editor, Effects
 from ..engine.passes.interleaving import run
-from ..engine.passes.lane import Thread
-from ..engine.state.edge import Bound
-from ..engine.state.memory import Agent, Piece
+from ..engine.state.edge import EdgeState
+from ..engine.state.memory import Agent, InputChunk
 from ..engine.state.state import State
 from ..errors import BridgelensError, is_integer, warn_of_nan
 from ..graph import Graph
@@ -71,7 +71,7 @@ def sweep(
     start = Context(model)
     if site not in _KINDS:
         raise BridgelensError(f"site must be one of {', '.join(_KINDS)}, not {site!r}.")
-    heads = model._driver.sites.head_count(site_name(site, 0))
+    heads = model._backend.sites.head_count(site_name(site, 0))
     if by not in ("position", "head") or (by == "head" and not heads):
         raise BridgelensError("by must be 'position', or 'head' with the site z, q, k or v.")
     pairs = _pairs(model, clean, corrupted)
@@ -83,7 +83,7 @@ def sweep(
 
     values = np.zeros((model.n_layers, width))
     model._attach()
-    runs = _in_turn if model._driver.plain else _packed
+    runs = _in_turn if model._backend.plain else _packed
     found = runs(start, pairs, site, by == "head", cells)
     for batch, (low, high, *patched) in ((b, list(map(measure, logits))) for b, logits in found):
         if np.isnan(high - low):
@@ -107,7 +107,7 @@ def _pairs(model: Model, clean: Any, corrupted: Any) -> Pairs:
     rows = max(map(len, sides))
     if {*map(len, sides)} - {1, rows} or not rows:
         raise BridgelensError("Give as many corrupted prompts as clean ones, or one for all.")
-    if any(piece.vectors for side in sides for piece in side):
+    if any(chunk.vectors for side in sides for chunk in side):
         raise BridgelensError("A sweep takes text, chat messages or ids, not embeddings.")
     pairs = [(a.ids, b.ids) for a, b in zip(*(s * (rows // len(s)) for s in sides), strict=True)]
     for row, (a, b) in enumerate(pairs):
@@ -171,7 +171,7 @@ Batches = Iterator[tuple[Cells, Iterable[Logits]]]
 
 
 @dataclass(frozen=True)
-class _Run(Thread):
+class _Run(TokenSequence):
     """A prompt, in which some tokens may be patched."""
 
     patched: slice | None = None
@@ -186,16 +186,16 @@ class _Restore(Editor):
     site: str
     by_head: bool
 
-    def _marks(self, bound: Bound, state: State, thread: Any) -> Int[np.ndarray, " token"]:
-        marks = np.full(thread.stop, -1)
-        marks[thread.patched or slice(0)] = thread.head
+    def _marks(self, bound: EdgeState, state: State, seq: Any) -> Int[np.ndarray, " token"]:
+        marks = np.full(seq.stop, -1)
+        marks[seq.patched or slice(0)] = seq.head
         return marks
 
-    def _edit(self, bound: Bound, effects: Effects, site: str, x: Activations) -> Activations:
-        lane = effects.lane
-        rows, columns = cells = np.nonzero(lane.marks[bound] >= 0)
-        heads = [lane.marks[bound][cells]] * self.by_head
-        clean = taken(x, rows, lane.index[cells] - lane.agent.lengths[rows], *heads)
+    def _edit(self, bound: EdgeState, effects: Effects, site: str, x: Activations) -> Activations:
+        batch = effects.batch
+        rows, columns = cells = np.nonzero(batch.marks[bound] >= 0)
+        heads = [batch.marks[bound][cells]] * self.by_head
+        clean = taken(x, rows, batch.index[cells] - batch.agent.lengths[rows], *heads)
         return x.index_put(index(x, rows, columns, *heads), clean)
 
 
@@ -212,7 +212,7 @@ def _packed(start: Context, pairs: Pairs, kind: str, by_head: bool, cells: Cells
 
     def runs(side: int, at: int | None = None) -> Iterator[_Run]:
         for row, (pair, same) in enumerate(zip(pairs, shared, strict=True)):
-            history, stop = (Piece(pair[side]),), len(pair[side])
+            history, stop = (InputChunk(pair[side]),), len(pair[side])
             if at is None:
                 yield _Run(row, history, stop, reads=1)
             elif by_head:

@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
 from bridgelens import BridgelensError
-from bridgelens.models.reach import window_settings
+from bridgelens.models.context_window import window_settings
 
 _LONGEST = 1024
 

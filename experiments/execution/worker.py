@@ -121,7 +121,7 @@ class Worker:
             self._stage = number
         items = _picked(stage.items, picked)
         tokens, started = self._model.usage.tokens, time.perf_counter()
-        self._began = self._model._driver.tokens_read
+        self._began = self._model._backend.tokens_read
         try:
             with meter.watching():
                 parquet = rows.encode(stage.name, stage.rows(self._model, items, dict(artifacts)))
@@ -146,7 +146,7 @@ class Worker:
     def under_way(self) -> float:
         """The tokens that the current batch has read."""
         began = self._began
-        return 0 if began is None else self._model._driver.tokens_read - began
+        return 0 if began is None else self._model._backend.tokens_read - began
 
 
 def _picked(items: Any, picked: Sequence[int]) -> Sequence[Any]:

@@ -13,8 +13,8 @@ from transformers.pytorch_utils import Conv1D
 
 import bridgelens as bl
 from bridgelens.engine.passes import kernel
-from bridgelens.models import shortcuts
-from bridgelens.models.driver import Scoring
+from bridgelens.models import cpu_optimisations
+from bridgelens.models.backend import Scoring
 from bridgelens.models.restoring import restoring
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -75,18 +75,20 @@ def test_the_fused_kernel_of_other_devices_agrees_with_the_cpus(llama, monkeypat
     close(whole_run(llama[1], graph), expected)
 
 
-@pytest.mark.parametrize("wide", [None, shortcuts._wide_product()], ids=["sliced", "this CPU's"])
+@pytest.mark.parametrize(
+    "wide", [None, cpu_optimisations._wide_product()], ids=["sliced", "this CPU's"]
+)
 @pytest.mark.parametrize("layer", [torch.nn.Linear(300, 256), Conv1D(256, 300)])
 def test_faster_products_equal_plain_ones_and_are_taken_off_again(monkeypatch, layer, wide):
-    monkeypatch.setattr(shortcuts, "_mkl_on_amd", lambda: True)
-    monkeypatch.setattr(shortcuts, "_wide_product", lambda: wide)
+    monkeypatch.setattr(cpu_optimisations, "_mkl_on_amd", lambda: True)
+    monkeypatch.setattr(cpu_optimisations, "_wide_product", lambda: wide)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
     x = torch.randn(2, 3, 600)[..., ::2].contiguous()
 
     @restoring
     @torch.no_grad()
     def faster():
-        shortcuts.replace_forwards(shortcuts.faster_products([layer]))
+        cpu_optimisations.replace_forwards(cpu_optimisations.faster_products([layer]))
         layer.bias.normal_()
         assert "forward" in vars(layer)
         return layer(x)

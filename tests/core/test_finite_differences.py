@@ -47,7 +47,7 @@ def idle_edits(model, site):
     """Edits that change no value there."""
     found = [bl.Hook("A", site, lambda x, hook: x * 1)]
     if not site.endswith(("pattern", "scores")):
-        size = model._driver.sites.shape(site)[-1]
+        size = model._backend.sites.shape(site)[-1]
         found += [
             bl.Steer("A", site, torch.zeros(size)),
             bl.Steer("A", site, torch.ones(size), gain=0),
@@ -111,7 +111,7 @@ def test_sixteen_bits_have_the_gradients_of_float32(family):
 
 def edges_and_tensors(model, site, is_idle):
     """For each kind of edge: a function that makes it, and every tensor that it can hold."""
-    shape = model._driver.sites.shape(site)
+    shape = model._backend.sites.shape(site)
     size, width, on = shape[-1], torch.Size(shape).numel(), float(not is_idle)
     zero_or = lambda *shape: on * torch.randn(shape) / 2  # noqa: E731
     recording = fed(model).fork(bl.Graph(LINK, bl.Record("A", site)))

@@ -12,7 +12,7 @@ from scipy.sparse.csgraph import connected_components
 import bridgelens as bl
 from bridgelens.engine.calls import schedule
 from bridgelens.engine.passes import kernel
-from bridgelens.models.driver import Scoring
+from bridgelens.models.backend import Scoring
 
 ROWS, SITE = [[5, 6, 7], [8, 9]], "blocks.1.hook_resid_pre"
 RAGGED = [[5 + row, *range(100, 400 if row == 1 else 102 + row)] for row in range(5)]
@@ -59,8 +59,12 @@ def test_a_fault_in_one_context_leaves_all_as_they_were(llama):
 def test_many_choices_go_a_few_at_a_time_in_their_own_order(llama, monkeypatch):
     (stock, model), sizes = llama, []
     choices = [[5 + n * 7 % 300, 9, 3][: 1 + n % 3] for n in range(600)]
-    ctx, run = forks(model)[0].fork(bl.Graph(bl.Record("A", SITE))), model._driver.run
-    monkeypatch.setattr(model._driver, "run", lambda tap: sizes.append(len(tap.reads)) or run(tap))
+    ctx, run = forks(model)[0].fork(bl.Graph(bl.Record("A", SITE))), model._backend.run
+    monkeypatch.setattr(
+        model._backend,
+        "run",
+        lambda callbacks: sizes.append(len(callbacks.reads)) or run(callbacks),
+    )
     scores, cache = ctx.score("A", [10, 11], [choices, choices[::-1]], cache=True)
     assert len(sizes) > 1 and max(sizes) < 300 and cache[SITE].shape == (2, 2, 32)
     close(scores[0, ::47], Copy(stock, ROWS[0]).score([10, 11], choices[::47]))

@@ -8,7 +8,7 @@ from oracle import close
 from random_graphs import AGENTS, ROWS, Case
 
 import bridgelens as bl
-from bridgelens.engine.passes import bands, interleaving
+from bridgelens.engine.passes import buckets, interleaving
 from bridgelens.models.sites import on_demand
 
 
@@ -21,8 +21,8 @@ def test_a_batch_equals_its_rows_alone_and_packing_equals_plain_passes(case, mon
     together = case.results([0, 1, 2])
     close(together, torch.cat([case.results([row]) for row in range(ROWS)]))
     close(together, case.results([0, 1, 2], bl.Hook("A", "hook_embed", lambda x, hook: x)))
-    monkeypatch.setattr(bands, "_GAP", 1)
-    monkeypatch.setattr(bands, "_MANY", 1)
+    monkeypatch.setattr(buckets, "_GAP", 1)
+    monkeypatch.setattr(buckets, "_MANY", 1)
     close(together, case.results([0, 1, 2]))
 
 
@@ -49,13 +49,13 @@ def outcomes(case, forks):
     ]
 
 
-@pytest.mark.parametrize("in_bands", [False, True])
-def test_forks_that_share_their_lower_layers_equal_each_alone(case, in_bands, monkeypatch):
+@pytest.mark.parametrize("in_buckets", [False, True])
+def test_forks_that_share_their_lower_layers_equal_each_alone(case, in_buckets, monkeypatch):
     # A shared pass that fails would otherwise be run again fork by fork, unnoticed.
     monkeypatch.setattr(interleaving, "suppress", nullcontext)
-    if in_bands:
-        monkeypatch.setattr(bands, "_GAP", 1)
-        monkeypatch.setattr(bands, "_MANY", 1)
+    if in_buckets:
+        monkeypatch.setattr(buckets, "_GAP", 1)
+        monkeypatch.setattr(buckets, "_MANY", 1)
     ctx, graphs = bl.Context(case.model), case.graphs()
     ctx.feed(case.first)
     own = [graph for graph in graphs if not any(isinstance(e, bl.Patch) for e in graph.edges)]

@@ -50,8 +50,12 @@ def test_log_probabilities_under_a_link_come_a_few_tokens_at_a_time(llama, monke
     ctx = bl.Context(model, bl.Graph(bl.Splice("B", "A", weight=2)))
     ctx.feed({"B": OWN})
     monkeypatch.setattr(readout, "_LOGITS", 3 * tiny.VOCAB)
-    run = model._driver.run
-    monkeypatch.setattr(model._driver, "run", lambda tap: sizes.append(len(tap.reads)) or run(tap))
+    run = model._backend.run
+    monkeypatch.setattr(
+        model._backend,
+        "run",
+        lambda callbacks: sizes.append(len(callbacks.reads)) or run(callbacks),
+    )
     theirs = Copy(stock).read(ROWS[0], [Link(Copy(stock, OWN), 2)]).all_logits
     close(ctx.logprobs("A", ROWS[0])[0, 1:], stock_logprobs(theirs, ROWS[0]))
     assert sizes == [3, 3, 3, 1]

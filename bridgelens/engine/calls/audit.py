@@ -11,7 +11,7 @@ from collections.abc import Collection, Sequence
 from ...errors import BridgelensError
 from ...specs.positions import Span
 from ..passes.view import Link
-from ..state.edge import Bound, Recorder, Rewriter
+from ..state.edge import EdgeState, Recorder, Rewriter
 from ..state.memory import History, length
 from ..state.state import State
 from .schedule import upstream
@@ -40,8 +40,8 @@ def check_sampling_loop(state: State, agent: str, steps: int) -> None:
     Two single tokens in a row are such a loop, and so is one whose logits are then read.
     """
     histories = state.agents[agent].histories
-    latest = (piece for history in histories for piece in history[-steps:])
-    if any((piece.kind, piece.label, len(piece.ids)) != ("fed", None, 1) for piece in latest):
+    latest = (chunk for history in histories for chunk in history[-steps:])
+    if any((chunk.kind, chunk.label, len(chunk.ids)) != ("fed", None, 1) for chunk in latest):
         return
     for bound in state.edges:
         is_under = bound.target == agent and len(histories[0]) - steps >= max(bound.since[agent], 1)
@@ -57,7 +57,7 @@ def check_held_logits(state: State, agent: str) -> None:
     """Before logits that were computed in an earlier call are given out as a result."""
     under = state.agents[agent].computed_under
     for key, actor in state.in_force(agent).items():
-        is_edge = isinstance(actor, Bound)
+        is_edge = isinstance(actor, EdgeState)
         if key in under or (is_edge and actor.positions(of_source=False) == "generated"):
             continue
         raise BridgelensError(
@@ -121,14 +121,14 @@ def check_recorded(state: State, agent: str, histories: Sequence[History]) -> No
         _require_match(state, bound, histories, of_source=False)
 
 
-def _require_agent(state: State, bound: Bound, name: str) -> None:
+def _require_agent(state: State, bound: EdgeState, name: str) -> None:
     with bound.edge._named():
         state.agent(name)
 
 
 def _require_match(
     state: State,
-    bound: Bound,
+    bound: EdgeState,
     histories: Sequence[History],
     *,
     of_source: bool,

@@ -10,7 +10,7 @@ from pandas import DataFrame
 
 from ...models.loaded import Loaded
 from ..passes.view import Link
-from ..state.edge import Bound, Edge
+from ..state.edge import Edge, EdgeState
 from ..state.memory import EMBEDDING, ids_of
 from ..state.state import State
 
@@ -35,7 +35,7 @@ def describe(state: State, edges: Sequence[Edge]) -> DataFrame:
     return DataFrame(lines, columns=["edge", "row", "reads", "writes"])
 
 
-def _side(state: State, bound: Bound, row: int, of_source: bool) -> str:
+def _side(state: State, bound: EdgeState, row: int, of_source: bool) -> str:
     edge, name = bound.edge, bound.edge.source if of_source else bound.target
     if name not in state.agents:
         return f"{name}: not fed yet"

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ..inputs.encoding import encode
-from ..inputs.taking_back import make_room
-from ..state.memory import Agent, History, PerRow, Piece
+from ..inputs.rollback import roll_back
+from ..state.memory import Agent, History, InputChunk, PerRow
 from ..state.state import State
 from . import decoding
 from .audit import check_input
@@ -26,19 +26,21 @@ def continued(state: State, name: str) -> Iterator[Sequence[History]]:
         yield from kind._in_front(state, name)
 
 
-def encode_rows(state: State, name: str, rows: Sequence[Any], label: str | None) -> list[Piece]:
+def encode_rows(
+    state: State, name: str, rows: Sequence[Any], label: str | None
+) -> list[InputChunk]:
     """An input's pieces, one for each row of the context."""
     before: Sequence[History] = state.agents[name].histories
     if not (own := bool(before[0])):
         before = next(continued(state, name), before)
-    encoded: dict[tuple[int, object], Piece] = {}
-    pieces = []
+    encoded: dict[tuple[int, object], InputChunk] = {}
+    chunks = []
     for row, past in zip(list(rows) * (state.rows // len(rows)), before, strict=True):
-        case = (id(row), tuple(piece.said for piece in past))
+        case = (id(row), tuple(chunk.said for chunk in past))
         if case not in encoded:
             encoded[case] = encode(state.models[name], row, past, label, own)
-        pieces.append(encoded[case])
-    return pieces
+        chunks.append(encoded[case])
+    return chunks
 
 
 def feed(
@@ -49,11 +51,11 @@ def feed(
     state.start_clock()
     for wave in waves(state, inputs, in_feed(state)):
         for name in wave:
-            pieces = encode_rows(state, name, inputs[name], label)
+            chunks = encode_rows(state, name, inputs[name], label)
             if label == "generated":
-                pieces = [replace(piece, kind=label, label=None) for piece in pieces]
-            make_room(state, name, pieces)
-            state.agents[name] = state.agents[name].with_pieces(pieces)
+                chunks = [replace(chunk, kind=label, label=None) for chunk in chunks]
+            roll_back(state, name, chunks)
+            state.agents[name] = state.agents[name].with_chunks(chunks)
     for name in inputs:
         check_input(state, name, state.agents[name].histories)
     for name in alongside:
@@ -62,26 +64,26 @@ def feed(
 
 
 def read(
-    state: State, readers: Sequence[str], alongside: Sequence[str], ticks: PerRow | None = None
+    state: State, readers: Sequence[str], alongside: Sequence[str], steps: PerRow | None = None
 ) -> None:
     """Processes what `readers` have not yet, while `alongside` generate a token for each tick."""
-    if ticks is None:
-        ticks = np.max([state.agents[n].ends - state.agents[n].lengths for n in readers], axis=0)
+    if steps is None:
+        steps = np.max([state.agents[n].ends - state.agents[n].lengths for n in readers], axis=0)
     movers = [*readers, *alongside]
     decoder = decoding.Decoder()
     for wave in waves(state, movers, in_feed(state)):
         stepping = {*alongside, *looping(state, wave)}
-        ticking = [name for name in wave if name in stepping]
-        whole = [name for name in wave if name not in ticking]
+        stepwise = [name for name in wave if name in stepping]
+        whole = [name for name in wave if name not in stepwise]
         # Users' hooks see a whole input at once.
         most = min(_COLUMNS, state.listener.columns) if state.listener else _COLUMNS
         while _advance(state, whole, max(m._limit for m in state.models) if state.plain else most):
             pass
-        for tick in range(int(ticks.max()) if ticking else 0):
-            for name in ticking:
+        for step in range(int(steps.max()) if stepwise else 0):
+            for name in stepwise:
                 if name in alongside:
-                    decoder.write(state, name, tick < ticks)
-            _advance(state, ticking, 1)
+                    decoder.write(state, name, step < steps)
+            _advance(state, stepwise, 1)
         for name in wave:
             if not state.ready(name):
                 state.catch_up(name)

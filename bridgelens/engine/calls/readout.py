@@ -13,7 +13,7 @@ from torch import Tensor
 from ...errors import warn_of_nan
 from ...utils.devices import index, taken
 from ..state.edge import Recorder
-from ..state.memory import EMBEDDING, History, Piece, length
+from ..state.memory import EMBEDDING, History, InputChunk, length
 from ..state.state import Listener, State
 from . import audit, feeding
 
@@ -44,19 +44,21 @@ def logprobs(state: State, name: str, rows: Sequence[Any]) -> Float[Tensor, "row
         found.append((cells[real] + [0, 1], logs.cpu()))
 
     before, held = state.copy(), state.agents[name].logits if name in state.agents else None
-    pieces = _read(state, name, rows, keep)
+    chunks = _read(state, name, rows, keep)
     if held is not None:
-        if all(len(piece.ids) == 1 for piece in pieces):
+        if all(len(chunk.ids) == 1 for chunk in chunks):
             audit.check_held_logits(before, name)
-        first = np.array([EMBEDDING if piece.replaces else piece.ids[0] for piece in pieces])
-        every = np.arange(len(pieces))
+        first = np.array([EMBEDDING if chunk.replaces else chunk.ids[0] for chunk in chunks])
+        every = np.arange(len(chunks))
         keep(held, np.stack([every, every * 0 - 1], axis=1), every, first)
     faults = [(cells, logs.detach()) for cells, logs in found]
-    warn_of_nan(_assembled(faults, pieces, 0), f"The log-probabilities of {name!r}")
-    return _assembled(found, pieces, torch.nan)
+    warn_of_nan(_assembled(faults, chunks, 0), f"The log-probabilities of {name!r}")
+    return _assembled(found, chunks, torch.nan)
 
 
-def _read(state: State, name: str, rows: Sequence[Any], keep: Callable[..., None]) -> list[Piece]:
+def _read(
+    state: State, name: str, rows: Sequence[Any], keep: Callable[..., None]
+) -> list[InputChunk]:
     """Feeds the rows. `keep` gets each pass's logits and, for each token, its row and place in the
     input, the row of its logits, and the id that follows it."""
 
@@ -79,9 +81,11 @@ def _read(state: State, name: str, rows: Sequence[Any], keep: Callable[..., None
     return [history[-1] for history in state.agents[name].histories]
 
 
-def _assembled(found: list[tuple[np.ndarray, Tensor]], pieces: list[Piece], fill: float) -> Tensor:
+def _assembled(
+    found: list[tuple[np.ndarray, Tensor]], chunks: list[InputChunk], fill: float
+) -> Tensor:
     like = found[0][1]
-    whole = like.new_full((len(pieces), max(len(p.ids) for p in pieces), *like.shape[1:]), fill)
+    whole = like.new_full((len(chunks), max(len(p.ids) for p in chunks), *like.shape[1:]), fill)
     while found:
         cells, values = found.pop()
         whole[index(whole, *cells.T)] = values

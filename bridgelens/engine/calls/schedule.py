@@ -6,14 +6,14 @@ from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..passes.agent_batch import TokenSequence
 from ..passes.interleaving import run
-from ..passes.lane import Thread
 from ..passes.view import Link
-from ..state.edge import Bound
+from ..state.edge import EdgeState
 from ..state.memory import History, PerRow
 from ..state.state import State
 
-Test = Callable[[Bound], bool]
+Test = Callable[[EdgeState], bool]
 
 
 def upstream(
@@ -78,9 +78,9 @@ def waves(state: State, agents: Collection[str], test: Test) -> list[list[str]]:
     return found
 
 
-def follows(bound: Bound) -> bool:
+def follows(bound: EdgeState) -> bool:
     """Whether the target depends on what the source does in the same call."""
-    return bound.edge._live or bound.edge._same_tick
+    return bound.edge._live or bound.edge._same_step
 
 
 def in_feed(state: State) -> Test:
@@ -118,10 +118,10 @@ def with_placed(state: State, target: str) -> Sequence[History]:
 def advance(state: State, stops: dict[str, PerRow]) -> None:
     """Processes each agent's history up to its `stops`, and stores the result."""
     moving = [name for name, stop in stops.items() if (stop > state.agents[name].lengths).any()]
-    for wave in waves(state, moving, lambda bound: bound.edge._same_tick):
+    for wave in waves(state, moving, lambda bound: bound.edge._same_step):
         for name in wave:
             place(state, name)
-        work = {name: _threads(state, name, stops[name]) for name in wave}
+        work = {name: _sequences(state, name, stops[name]) for name in wave}
         numbers = {bound: number for number, bound in enumerate(state.edges)}
         for name, outcome in run(state, work, store=True).items():
             assert outcome.agent is not None
@@ -140,12 +140,12 @@ def advance(state: State, stops: dict[str, PerRow]) -> None:
                 state.edges[numbers[bound]] = replace(now, kept={**now.kept, **more})
 
 
-def _threads(state: State, name: str, stops: PerRow) -> list[Thread]:
+def _sequences(state: State, name: str, stops: PerRow) -> list[TokenSequence]:
     agent = state.agents[name]
     rows = enumerate(zip(agent.histories, agent.lengths, stops.tolist(), agent.ends, strict=True))
     every = state.listener and state.listener.agent == name
     return [
-        Thread(row, history, stop, reads=int(stop - held if every else stop == end))
+        TokenSequence(row, history, stop, reads=int(stop - held if every else stop == end))
         for row, (history, held, stop, end) in rows
         if stop > held
     ]

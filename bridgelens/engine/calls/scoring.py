@@ -13,11 +13,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ...utils.devices import picked, picker
+from ..passes.agent_batch import TokenSequence
 from ..passes.interleaving import run
-from ..passes.lane import Thread
 from ..passes.view import Hider
 from ..state.edge import Recorder
-from ..state.memory import History, Kept, Piece, length
+from ..state.memory import History, InputChunk, Kept, length
 from ..state.state import State
 from . import audit, decoding, feeding
 from .schedule import follows, looping, place, upstream
@@ -39,10 +39,13 @@ class Question:
 
 
 def question(
-    state: State, name: str, prompts: Sequence[Piece], choices: Sequence[Sequence[Sequence[int]]]
+    state: State,
+    name: str,
+    prompts: Sequence[InputChunk],
+    choices: Sequence[Sequence[Sequence[int]]],
 ) -> Question:
     """Each row's prompt and choices, once it is certain that every edge has something to act on."""
-    histories = state.agents[name].with_pieces(prompts).histories
+    histories = state.agents[name].with_chunks(prompts).histories
     audit.check_input(state, name, histories)
     longest = max(len(choice) for row in choices for choice in row)
     audit.check_result(state, name, histories, ahead=longest - 1, scored=True)
@@ -149,21 +152,21 @@ def _masked(state: State, name: str, question: Question) -> list[set[int]]:
 
 def _packed(state: State, name: str, questions: Sequence[Question]) -> list[Answer]:
     """All prompts and choices as branches of one tree a row."""
-    threads: list[Thread] = []
+    seqs: list[TokenSequence] = []
     scored: list[tuple[int, Sequence[int]]] = []
     for number, question in enumerate(questions):
         for row, (history, choices) in enumerate(_rows(question)):
-            threads.append(Thread(row, history, length(history), group=number))
+            seqs.append(TokenSequence(row, history, length(history), group=number))
             begun: dict[tuple[int, ...], int] = {}
             for choice in choices:
                 # A choice is scored as if generated. Its last token is predicted, never read.
                 if (read := tuple(choice[:-1])) not in begun:
-                    begun[read], branch = len(threads), (*history, Piece(read, "generated"))
-                    threads.append(Thread(row, branch, length(branch), len(choice), group=None))
+                    begun[read], branch = len(seqs), (*history, InputChunk(read, "generated"))
+                    seqs.append(TokenSequence(row, branch, length(branch), len(choice), group=None))
                 scored.append((begun[read], choice))
-    outcome = run(state, {name: threads}, store=False)[name]
+    outcome = run(state, {name: seqs}, store=False)[name]
 
-    reads = np.concatenate([outcome.reads[thread] for thread, _ in scored])
+    reads = np.concatenate([outcome.reads[seq] for seq, _ in scored])
     tokens = np.concatenate([choice for _, choice in scored])
     # The pass may also hold other forks' logits.
     own, reads = np.unique(reads, return_inverse=True)
@@ -184,7 +187,7 @@ def _read_opening(
 ) -> None:
     """Ticks once through the tokens that all prompts begin with, and on which edges act alike."""
     sides = [(b, False) for b in state.edges if b.target == name]
-    sides += [(b, True) for b in state.edges if b.source == name and b.edge._same_tick]
+    sides += [(b, True) for b in state.edges if b.source == name and b.edge._same_step]
     opening = state.models[name]._limit
     for row, (first, *others) in enumerate(zip(*(q.histories for q in questions), strict=True)):
         held = int(state.agents[name].lengths[row])
@@ -208,7 +211,7 @@ def _in_turn(state: State, name: str, question: Question, partners: Sequence[str
     state.starts[name] = start  # The choices go on by the same clock, even after a first input.
     prompted = recorded(state, name)
     state.drop(state.acting(Recorder))
-    state.agents[name] = state.agents[name].with_pieces([Piece((), "generated")] * state.rows)
+    state.agents[name] = state.agents[name].with_chunks([InputChunk((), "generated")] * state.rows)
 
     scores = torch.zeros(state.rows, len(question.choices[0]))
     for column, choices in enumerate(zip(*question.choices, strict=True)):

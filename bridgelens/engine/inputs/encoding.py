@@ -14,7 +14,7 @@ from torch import Tensor
 from ...errors import BridgelensError, is_integer
 from ...models.loaded import Loaded
 from ...specs.frozen import as_list
-from ..state.memory import EMBEDDING, History, Piece, ids_of
+from ..state.memory import EMBEDDING, History, InputChunk, ids_of
 from .chat import render
 
 _FORMS = "text, chat messages, token ids, embeddings [position, width], or a list of these"
@@ -32,21 +32,23 @@ def split_rows(given: Any) -> list[Any]:
     return [items] if not items or is_integer(items[0]) or _is_chat(items) else items
 
 
-def encode(model: Loaded, row: Any, before: History, label: str | None, own: bool = True) -> Piece:
+def encode(
+    model: Loaded, row: Any, before: History, label: str | None, own: bool = True
+) -> InputChunk:
     """One row's input, as it follows the pieces `before` it, which may not be the agent's `own`."""
     if _is_chat(row):
-        piece = _chat(model, row, before, final=not own)
+        chunk = _chat(model, row, before, final=not own)
     else:
         text = model._text
         if isinstance(row, str):
             row = row and (text.continuing(row) if before else text.started(text.ids(row)))
-        piece = _joined(model, [row])
-    if not piece.ids:
+        chunk = _joined(model, [row])
+    if not chunk.ids:
         raise BridgelensError("An input is empty. Give each row at least one token.")
-    return replace(piece, label=label)
+    return replace(chunk, label=label)
 
 
-def _chat(model: Loaded, messages: Sequence[Any], before: History, final: bool) -> Piece:
+def _chat(model: Loaded, messages: Sequence[Any], before: History, final: bool) -> InputChunk:
     change = render(model._template, messages, before, final)
     old, new = _joined(model, change.old).ids, _joined(model, change.new)
     # The last token is always read, so that the agent holds its logits.
@@ -56,10 +58,10 @@ def _chat(model: Loaded, messages: Sequence[Any], before: History, final: bool) 
     if gone and (len(gone) >= len(held := ids_of(before)) or held[-len(gone) :] != gone):
         return _chat(model, messages, before, final=True)
     vectors = {place - same: vector for place, vector in new.vectors.items()}
-    return Piece(new.ids[same:], vectors=vectors, said=change.said, replaces=len(gone))
+    return InputChunk(new.ids[same:], vectors=vectors, said=change.said, replaces=len(gone))
 
 
-def _joined(model: Loaded, parts: Sequence[Any]) -> Piece:
+def _joined(model: Loaded, parts: Sequence[Any]) -> InputChunk:
     ids: list[int] = []
     vectors: dict[int, Tensor] = {}
     for part in parts:
@@ -68,7 +70,7 @@ def _joined(model: Loaded, parts: Sequence[Any]) -> Piece:
             ids += [EMBEDDING] * len(part)
         else:
             ids += token_ids(model, part or [] if isinstance(part, str) else part)
-    return Piece(tuple(ids), vectors=vectors)
+    return InputChunk(tuple(ids), vectors=vectors)
 
 
 def token_ids(model: Loaded, given: Any) -> list[int]:

@@ -14,15 +14,15 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ...errors import BridgelensError
-from ...models.driver import Scoring
+from ...models.backend import Scoring
 from ...models.sites import Sites, by_key, kind_of, no_key, site_name
 from ...utils.devices import sent, taken
-from ..state.edge import Bound, Recorder
+from ..state.edge import EdgeState, Recorder
 from ..state.gradients import Origin
 from ..state.memory import Kept
 from . import kernel
-from .bands import bands
-from .lane import Cells, Lane, Marker
+from .agent_batch import AgentBatch, Cells, Marker
+from .buckets import length_buckets
 from .view import View
 
 Activations = Float[Tensor, "rows column ..."]
@@ -36,7 +36,7 @@ class Editor(Marker):
     def _sites(self, sites: Sites, of_source: Sites) -> dict[str, str]:
         return {site: site for site in sites.expand(vars(self)["site"])}
 
-    def _edit(self, bound: Bound, effects: Effects, site: str, x: Activations) -> Activations:
+    def _edit(self, bound: EdgeState, effects: Effects, site: str, x: Activations) -> Activations:
         """The activations to go on with. `x` must be left as it is.
 
         It is called on a form of the edge whose tensors are on the device of `x`, in float32.
@@ -45,22 +45,22 @@ class Editor(Marker):
 
 
 class Effects:
-    def __init__(self, lane: Lane, grad: bool, plain: bool) -> None:
-        self.state = state = lane.state
-        self.lane = lane
-        self.keepers = lane.keepers()
-        self.kept: list[tuple[int, Bound, str, Kept]] = []
+    def __init__(self, batch: AgentBatch, grad: bool, plain: bool) -> None:
+        self.state = state = batch.state
+        self.batch = batch
+        self.keepers = batch.keepers()
+        self.kept: list[tuple[int, EdgeState, str, Kept]] = []
         # Not bound methods: a cycle would keep dropped forks alive until the collector runs.
         self.editors: dict[str, list[Callable[[Effects, str, Activations], Activations]]] = {}
-        for bound in state.acting(Editor, lane.name):
-            if (lane.marks[bound] >= 0).any():
+        for bound in state.acting(Editor, batch.name):
+            if (batch.marks[bound] >= 0).any():
                 for site in bound.sites:
                     self.editors.setdefault(site, []).append(partial(_edit, bound))
-        for site, point in state.observers.points(lane.name, {*self.editors, *self.keepers}):
+        for site, point in state.observers.points(batch.name, {*self.editors, *self.keepers}):
             self.editors.setdefault(site, []).append(partial(_observe, point))
         self.origins: dict[str, Origin] = {}
         """With gradients, the name under which each recorded site's gradient will arrive."""
-        recorders = state.acting(Recorder, lane.name) if grad else []
+        recorders = state.acting(Recorder, batch.name) if grad else []
         self.retains = bool(recorders)
         for bound in recorders:
             for site in bound.sites.keys() & self.keepers.keys():
@@ -69,8 +69,8 @@ class Effects:
         # Users' code, edits inside attention, and its scores need all rows in one grid.
         whole = plain or any(by_key(site) or kind_of(site) == "beta" for site in self.editors)
         whole |= any(kind_of(site) == "attn_scores" for site in self.keepers)
-        parts = [lane.rows] if whole else bands(lane)
-        self.views = [View(state, lane.band(rows)) for rows in parts]
+        parts = [batch.rows] if whole else length_buckets(batch)
+        self.views = [View(state, batch.bucket(rows)) for rows in parts]
         self.view = self.views[0]
         """For where there is only one."""
 
@@ -90,12 +90,12 @@ class Effects:
 
         With a `view`, only its band is kept, and `take` gets rows as that counts them.
         """
-        keepers, band = self.keepers.get(site, []), view.lane if view else self.lane
-        if band is not self.lane:
+        keepers, bucket = self.keepers.get(site, []), view.batch if view else self.batch
+        if bucket is not self.batch:
             keepers = [
-                (group, bound, (np.searchsorted(band.rows, rows[within]), columns[within]))
+                (group, bound, (np.searchsorted(bucket.rows, rows[within]), columns[within]))
                 for group, bound, (rows, columns) in keepers
-                if (within := np.isin(rows, band.rows)).any()
+                if (within := np.isin(rows, bucket.rows)).any()
             ]
         if not keepers:
             return
@@ -109,9 +109,9 @@ class Effects:
                 listed = view.listed(layer, cells)
                 values = _compact(values, listed)
                 spliced = listed[:, : view.reading.spliced].sum(axis=-1)
-            kept = Kept(band.rows[cells[0]], band.index[cells], values, spliced)
+            kept = Kept(bucket.rows[cells[0]], bucket.index[cells], values, spliced)
             if site in self.origins:
-                flat = np.ravel_multi_index(cells, self.lane.shape)
+                flat = np.ravel_multi_index(cells, self.batch.shape)
                 kept = replace(kept, origin=self.origins[site], cells=flat)
             self.kept.append((group, bound, site, kept))
 
@@ -185,11 +185,11 @@ class Effects:
 
     def valid(self, x: Activations, cells: np.ndarray | None = None) -> Tensor:
         """A grid of booleans, shaped to broadcast against `x`."""
-        grid = sent(self.lane.valid if cells is None else cells, x.device)
+        grid = sent(self.batch.valid if cells is None else cells, x.device)
         return grid.view(*grid.shape, *[1] * (x.ndim - 2))
 
-    def where_marked(self, bound: Bound, new: Activations, old: Activations) -> Activations:
-        return new.where(self.valid(old, self.lane.marks[bound] >= 0), old)
+    def where_marked(self, bound: EdgeState, new: Activations, old: Activations) -> Activations:
+        return new.where(self.valid(old, self.batch.marks[bound] >= 0), old)
 
     def call(self, point: Any, call: Callable[[Tensor], object], x: Activations) -> Activations:
         """Hands user code a copy in TransformerLens's layout, which it may edit in place."""
@@ -198,7 +198,7 @@ class Effects:
         if (point._backward_hooks or point._backward_pre_hooks) and not x.requires_grad:
             x = x.detach().requires_grad_()
         given = (x.transpose(1, 2) if turned else x).clone()
-        context["positions"] = sent(self.lane.index.copy(), x.device)
+        context["positions"] = sent(self.batch.index.copy(), x.device)
         result = call(given)
         result = require_shape(
             f"What a hook at {name} returned", given if result is None else result, given.shape
@@ -206,8 +206,8 @@ class Effects:
         return (result.transpose(1, 2) if turned else result).to(x).where(self.valid(x), x)
 
 
-def _edit(bound: Bound, effects: Effects, site: str, x: Activations) -> Activations:
-    return bound.edge._on(x.device, effects.lane.occasion)._edit(bound, effects, site, x)
+def _edit(bound: EdgeState, effects: Effects, site: str, x: Activations) -> Activations:
+    return bound.edge._on(x.device, effects.batch.occasion)._edit(bound, effects, site, x)
 
 
 def _retain(effects: Effects, site: str, x: Activations) -> Activations:

@@ -17,13 +17,13 @@ import torch
 from greenlet import getcurrent, greenlet
 
 from ...errors import BridgelensError
-from ...models.driver import Driver
+from ...models.backend import Backend
 from ...models.loaded import Loaded
 from ...models.restoring import on_exit, restoring, set_grad_enabled, switch_mode
 from ...models.snapshot import Snapshot, WeightWatch
 from ..state.state import State
-from .lane import Lane, Thread
-from .step import Outcome, Step
+from .agent_batch import AgentBatch, TokenSequence
+from .forward_pass import ForwardPass, Outcome
 from .view import Link
 
 _WORKERS, _TOKENS, _LOGITS = 64, 2048, 2**26
@@ -32,27 +32,29 @@ _LATE_STORED, _LATE_TOKENS, _LATE_LOGITS = 2**13, 2**15, 2**27
 """The same where forks can share their lower layers, which repays a larger pass."""
 
 
-def run(state: State, work: Mapping[str, Sequence[Thread]], store: bool) -> dict[str, Outcome]:
+def run(
+    state: State, work: Mapping[str, Sequence[TokenSequence]], store: bool
+) -> dict[str, Outcome]:
     """Processes each agent's threads. All read the state as it is now; none is changed yet."""
-    lanes = [Lane(state, name, threads) for name, threads in work.items()]
+    batches = [AgentBatch(state, name, seqs) for name, seqs in work.items()]
     if state.plain:
-        return {lane.name: Step([lane], True, store).run()[0] for lane in lanes}
-    by_driver: dict[Driver, list[Lane]] = {}
-    for lane in lanes:
-        by_driver.setdefault(lane.model._driver, []).append(lane)
-    worker, found = getcurrent(), dict[Lane, Outcome]()
-    for driver, some in by_driver.items():
+        return {batch.name: ForwardPass([batch], True, store).run()[0] for batch in batches}
+    by_backend: dict[Backend, list[AgentBatch]] = {}
+    for batch in batches:
+        by_backend.setdefault(batch.model._backend, []).append(batch)
+    worker, found = getcurrent(), dict[AgentBatch, Outcome]()
+    for backend, some in by_backend.items():
         outcomes = None
         if isinstance(worker, _Worker) and not _must_run_now(state):
-            outcomes = worker.wait(_Request(some, store, driver))
-        found |= dict(zip(some, outcomes or Step(some, False, store).run(), strict=True))
-    return {lane.name: found[lane] for lane in lanes}
+            outcomes = worker.wait(_Request(some, store, backend))
+        found |= dict(zip(some, outcomes or ForwardPass(some, False, store).run(), strict=True))
+    return {batch.name: found[batch] for batch in batches}
 
 
 def _must_run_now(state: State) -> bool:
     """Another computation could change a user's function, or a tensor that is being trained."""
     changeable = (b.edge._holds_code or b.edge._can_change for b in state.edges)
-    return state.grad or any(model._driver._attached for model in state.models) or any(changeable)
+    return state.grad or any(model._backend._attached for model in state.models) or any(changeable)
 
 
 def may_wait(model: Loaded) -> bool:
@@ -63,16 +65,16 @@ def may_wait(model: Loaded) -> bool:
     if not isinstance(worker := getcurrent(), _Worker):
         return False
     switch_mode(worker.watch, on=False)  # Only the user's own code needs watching.
-    return model._driver in worker.snapshots and worker.has_restored(model._driver)
+    return model._backend in worker.snapshots and worker.has_restored(model._backend)
 
 
 @restoring
 def interleaved(models: Iterable[Loaded], calls: Iterable[Callable[[], Any]]) -> list[Any]:
     """The results of the calls. They take turns, each going on until it needs a model."""
-    by_driver = {model._driver: model for model in models}
-    if any(map(_is_plain, by_driver)):
+    by_backend = {model._backend: model for model in models}
+    if any(map(_is_plain, by_backend)):
         return [call() for call in calls]
-    snapshots = {driver: Snapshot(model) for driver, model in by_driver.items()}
+    snapshots = {backend: Snapshot(model) for backend, model in by_backend.items()}
     workers, grad = [_Worker(call, snapshots) for call in calls], torch.is_grad_enabled()
     set_grad_enabled(grad)
     running: set[_Worker] = set()
@@ -104,16 +106,16 @@ def interleaved(models: Iterable[Loaded], calls: Iterable[Callable[[], Any]]) ->
 
 
 @restoring
-def _is_plain(driver: Driver) -> bool:
-    driver.attach()
-    return driver.plain
+def _is_plain(backend: Backend) -> bool:
+    backend.attach()
+    return backend.plain
 
 
 @dataclass(frozen=True)
 class _Request:
-    lanes: list[Lane]
+    batches: list[AgentBatch]
     store: bool
-    driver: Driver
+    backend: Backend
 
 
 class _Worker(greenlet):
@@ -122,7 +124,7 @@ class _Worker(greenlet):
     load: float
     """Its request as a share of what one pass holds."""
 
-    def __init__(self, call: Callable[[], Any], snapshots: Mapping[Driver, Snapshot]) -> None:
+    def __init__(self, call: Callable[[], Any], snapshots: Mapping[Backend, Snapshot]) -> None:
         super().__init__()
         self._call, self.snapshots, self.gr_context = call, snapshots, copy_context()
         self.watch = WeightWatch(list(snapshots.values()))
@@ -132,9 +134,9 @@ class _Worker(greenlet):
         switch_mode(self.watch, on=True)
         return self._call()
 
-    def has_restored(self, driver: Driver) -> bool:
+    def has_restored(self, backend: Backend) -> bool:
         """Whether the model is as it was when the turns began."""
-        return self.snapshots[driver].is_current() and self.watch.all_restored()
+        return self.snapshots[backend].is_current() and self.watch.all_restored()
 
     def resume(self, *outcomes: list[Outcome] | None) -> bool:
         """Lets it go on. Returns whether it then waits again."""
@@ -142,11 +144,11 @@ class _Worker(greenlet):
         return not self.dead
 
     def wait(self, request: _Request) -> list[Outcome] | None:
-        lanes, grad = request.lanes, torch.is_grad_enabled()
-        tokens = sum(int(lane.valid.sum()) for lane in lanes)
-        logits = sum(t.reads * lane.model._vocabulary for lane in lanes for t in lane.threads)
+        batches, grad = request.batches, torch.is_grad_enabled()
+        tokens = sum(int(batch.valid.sum()) for batch in batches)
+        logits = sum(t.reads * batch.model._vocabulary for batch in batches for t in batch.seqs)
         load = max(tokens / _TOKENS, logits / _LOGITS)
-        if all(map(_acts_late, lanes)):
+        if all(map(_acts_late, batches)):
             most = _LATE_STORED if request.store else _LATE_TOKENS
             load = max(tokens / most, logits / _LATE_LOGITS)
         self.request, self.load = request, max(1 / _WORKERS, load)
@@ -156,16 +158,16 @@ class _Worker(greenlet):
         return outcomes
 
 
-def _acts_late(lane: Lane) -> bool:
+def _acts_late(batch: AgentBatch) -> bool:
     """Whether the lane's edges, if it has any, leave the first layer as it is."""
-    acting = (*lane.markers, *lane.state.acting(Link, lane.name))
-    return lane.model._joins_late and all(bound.first_layer for bound in acting)
+    acting = (*batch.markers, *batch.state.acting(Link, batch.name))
+    return batch.model._joins_late and all(bound.first_layer for bound in acting)
 
 
 def _batches(waiting: Sequence[_Worker]) -> Iterator[list[_Worker]]:
     kinds: dict[object, list[_Worker]] = {}
     for worker in waiting:
-        kinds.setdefault((worker.request.driver, worker.request.store), []).append(worker)
+        kinds.setdefault((worker.request.backend, worker.request.store), []).append(worker)
     for workers in kinds.values():
         batch: list[_Worker] = []
         for worker in workers:
@@ -180,7 +182,7 @@ def _shared(requests: Sequence[_Request]) -> Sequence[list[Outcome] | None]:
     """None leaves a request to its own worker, so that a fault is raised where it belongs."""
     if len(requests) > 1:
         with suppress(Exception), torch.no_grad():
-            lanes = [lane for request in requests for lane in request.lanes]
-            outcomes = iter(Step(lanes, False, requests[0].store).run())
-            return [list(islice(outcomes, len(request.lanes))) for request in requests]
+            batches = [batch for request in requests for batch in request.batches]
+            outcomes = iter(ForwardPass(batches, False, requests[0].store).run())
+            return [list(islice(outcomes, len(request.batches))) for request in requests]
     return [None] * len(requests)

@@ -11,7 +11,7 @@ from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
-from ...models.driver import Scoring
+from ...models.backend import Scoring
 from ...utils.devices import needs_gradient
 
 Queries = Float[Tensor, "rows head query d"]

@@ -12,9 +12,9 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Int
 
-from ..state.memory import LINEAGES
+from ..state.memory import PREFIX_IDS
+from .agent_batch import Grid
 from .effects import Effects
-from .lane import Grid
 
 _NEVER = 2**30
 
@@ -28,14 +28,14 @@ class FlatSequence:
         late: Whether tokens may join above layer 0.
     """
 
-    def __init__(self, lanes: Sequence[Effects], plain: bool, late: bool) -> None:
+    def __init__(self, batches: Sequence[Effects], plain: bool, late: bool) -> None:
         known: dict[object, int] = {}
-        traced = [_traced(effects, known, plain, late) for effects in lanes]
+        traced = [_traced(effects, known, plain, late) for effects in batches]
         cells = np.concatenate([grid.reshape(-1, 3) for grid in traced])
         cells = cells[cells[:, 0] > 0]
-        lineages, twins, edited = cells[np.unique(cells[:, 0], return_index=True)[1]].T
-        by_twin = np.lexsort((-edited, twins))
-        leaders = by_twin[np.searchsorted(twins[by_twin], twins)]
+        prefix_ids, unedited_ids, edited = cells[np.unique(cells[:, 0], return_index=True)[1]].T
+        grouped = np.lexsort((-edited, unedited_ids))
+        leaders = grouped[np.searchsorted(unedited_ids[grouped], unedited_ids)]
         starts = np.where(leaders == np.arange(len(leaders)), 0, edited)
         order = np.argsort(starts, kind="stable")
         places = np.argsort(order)
@@ -44,11 +44,12 @@ class FlatSequence:
         """The layer at which each token joins."""
         self.leaders: Int[np.ndarray, " token"] = places[leaders[order]]
         """The twin that stands for each token until then."""
-        self.lineage: list[Grid] = [grid[..., 0] for grid in traced]
+        self.prefix_id: list[Grid] = [grid[..., 0] for grid in traced]
         self.edited: list[Grid] = [grid[..., 2] for grid in traced]
         """For each lane, the first layer at which an edge may have changed each cell."""
         self.places: list[Grid] = [
-            np.where(grid > 0, places[np.searchsorted(lineages, grid)], -1) for grid in self.lineage
+            np.where(grid > 0, places[np.searchsorted(prefix_ids, grid)], -1)
+            for grid in self.prefix_id
         ]
         """For each lane, each cell's token, or -1."""
 
@@ -63,11 +64,11 @@ class FlatSequence:
 
 def _first_edits(effects: Effects, plain: bool, late: bool) -> Grid:
     """The first layer at which an edge acts on each cell itself."""
-    lane = effects.lane
+    batch = effects.batch
     linked = (min(link.edge.layers or [0]) for view in effects.views for link in view.links)
     # A token that is recorded with gradients needs its own, and not the sum over those like it.
-    first = np.full(lane.shape, 0 if plain or effects.retains else min(linked, default=_NEVER))
-    for bound, marks in lane.marks.items():
+    first = np.full(batch.shape, 0 if plain or effects.retains else min(linked, default=_NEVER))
+    for bound, marks in batch.marks.items():
         layer = bound.first_layer
         first[(marks >= 0) & (first > layer)] = layer
     return first if late else np.where(first < _NEVER, 0, first)
@@ -80,17 +81,19 @@ def _traced(
 
     A cell that holds no token has the lineage 0.
     """
-    lane, edits = effects.lane, _first_edits(effects, plain, late)
-    traced = np.full((*lane.shape, 3), (0, 0, _NEVER), dtype=np.int64)
-    cells = np.stack([lane.parent, edits, lane.ids, lane.identity, lane.position], axis=-1)
-    for row, count in enumerate(lane.valid.sum(axis=1)):
-        held = (0, int(lane.agent.lineage[row]), _NEVER)
+    batch, edits = effects.batch, _first_edits(effects, plain, late)
+    traced = np.full((*batch.shape, 3), (0, 0, _NEVER), dtype=np.int64)
+    cells = np.stack([batch.parent, edits, batch.ids, batch.identity, batch.position], axis=-1)
+    for row, count in enumerate(batch.valid.sum(axis=1)):
+        held = (0, int(batch.agent.prefix_id[row]), _NEVER)
         found: list[tuple[int, int, int]] = []
         for parent, edit, *token in cells[row, : None if plain else count].tolist():
             _, past, earlier = found[parent] if parent >= 0 else held
             edit = min(edit, earlier)
-            twin = known.setdefault((past, *token), next(LINEAGES)) if edit else next(LINEAGES)
-            found.append((twin if edit == _NEVER else next(LINEAGES), twin, edit))
+            unedited = (
+                known.setdefault((past, *token), next(PREFIX_IDS)) if edit else next(PREFIX_IDS)
+            )
+            found.append((unedited if edit == _NEVER else next(PREFIX_IDS), unedited, edit))
         if found:
             traced[row, : len(found)] = found
     return traced

@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...utils.devices import sent
-from ..state.edge import Bound, Edge
+from ..state.edge import Edge, EdgeState
 from ..state.memory import History, Segment, columns, holding
 from ..state.state import State
+from .agent_batch import AgentBatch, Cells, Marker
 from .kernel import Plan, Reading
-from .lane import Cells, Lane, Marker
 
 Visible = Bool[np.ndarray, "rows query key"]
 
@@ -31,7 +31,7 @@ class Link(Edge):
 
     _role = "link"
 
-    def _reach(self, bound: Bound, state: State, lane: Lane) -> Reach | None:
+    def _linked_keys(self, bound: EdgeState, state: State, batch: AgentBatch) -> LinkedKeys | None:
         """What a lane's tokens can read through it, if anything."""
         raise NotImplementedError
 
@@ -55,13 +55,15 @@ class Hider(Marker):
 
     _role = "edit"
 
-    def _hidden(self, bound: Bound, lane: Lane, index: Int[np.ndarray, "rows key"]) -> Visible:
+    def _hidden(
+        self, bound: EdgeState, batch: AgentBatch, index: Int[np.ndarray, "rows key"]
+    ) -> Visible:
         """`index` says which of the agent's tokens each key is: the held ones, then the new."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True, eq=False)
-class Reach:
+class LinkedKeys:
     """What one link adds to a lane's attention."""
 
     edge: Any
@@ -79,18 +81,18 @@ class View:
     reading: Reading
     """What the current layer reads."""
 
-    def __init__(self, state: State, lane: Lane) -> None:
-        self._state, self.lane = state, lane
-        reaches = (b.edge._reach(b, state, lane) for b in state.acting(Link, lane.name))
-        self.links: list[Reach] = list(filter(None, reaches))
-        self._masks = state.acting(Hider, lane.name)
-        held = holding(lane.agent.segments, lane.rows)
-        self._memory = self._held = [segment.of_rows(lane.rows) for segment in held]
-        self._new = Segment((), (), lane.index, lane.position, growing=lane.shape[1] <= _SHORT)
+    def __init__(self, state: State, batch: AgentBatch) -> None:
+        self._state, self.batch = state, batch
+        reaches = (b.edge._linked_keys(b, state, batch) for b in state.acting(Link, batch.name))
+        self.links: list[LinkedKeys] = list(filter(None, reaches))
+        self._masks = state.acting(Hider, batch.name)
+        held = holding(batch.agent.segments, batch.rows)
+        self._memory = self._held = [segment.of_rows(batch.rows) for segment in held]
+        self._new = Segment((), (), batch.index, batch.position, growing=batch.shape[1] <= _SHORT)
         self.tail: Segment | None = None
         """The agent's segment that the new tokens join."""
         has_room = held and held[-1].growing and held[-1].index.shape[1] < _TAIL
-        if self._new.growing and has_room and np.array_equal(held[-1].rows, lane.rows):
+        if self._new.growing and has_room and np.array_equal(held[-1].rows, batch.rows):
             self._held, self.tail = self._memory[:-1], held[-1]
         self._keys: list[Tensor] = []
         self._values: list[Tensor] = []
@@ -139,7 +141,7 @@ class View:
     @property
     def stored_bytes(self) -> int:
         """The size of the new keys and values, without the tail that they joined."""
-        new = self.lane.shape[1]
+        new = self.batch.shape[1]
         return sum(x.nbytes // x.shape[2] * new for x in (*self._keys, *self._values))
 
     def segment(self) -> Segment:
@@ -153,28 +155,28 @@ class View:
             position=columns(parts, "position"),
             owner=self._state.owner,
         )
-        return new.among(self.lane.rows, self._state.rows)
+        return new.among(self.batch.rows, self._state.rows)
 
     def listed(self, layer: int, cells: Cells | tuple[()] = ()) -> Bool[np.ndarray, "... key"]:
         """Which keys belong in the pattern of each of these tokens, or of all."""
         blocks = [*(link.listed for link in self._links_at(layer)), self._own]
         return np.concatenate([block[cells] for block in blocks], axis=-1)
 
-    def _links_at(self, layer: int) -> tuple[Reach, ...]:
+    def _links_at(self, layer: int) -> tuple[LinkedKeys, ...]:
         return tuple(link for link in self.links if _covers(link.edge, layer))
 
     @cached_property
     def _own(self) -> Visible:
-        lane = self.lane
-        held = [np.repeat(s.index[:, None] >= 0, lane.shape[1], axis=1) for s in self._memory]
-        return np.concatenate([*held, lane.ancestry()], axis=-1)
+        batch = self.batch
+        held = [np.repeat(s.index[:, None] >= 0, batch.shape[1], axis=1) for s in self._memory]
+        return np.concatenate([*held, batch.ancestry()], axis=-1)
 
     def _bias(
-        self, links: Sequence[Reach], masks: Sequence[Bound], window: int | None
+        self, links: Sequence[LinkedKeys], masks: Sequence[EdgeState], window: int | None
     ) -> Float[np.ndarray, "rows heads_or_1 query key"]:
-        lane = self.lane
+        batch = self.batch
         by_head = any(link.edge.heads for link in links) or any(mask.edge.heads for mask in masks)
-        heads = np.arange(lane.model.n_heads if by_head else 1)
+        heads = np.arange(batch.model.n_heads if by_head else 1)
 
         def chosen(edge: Any) -> Bool[np.ndarray, "head 1 1"]:
             return np.isin(heads, edge.heads or heads)[:, None, None]
@@ -182,13 +184,13 @@ class View:
         own = np.repeat(self._own[:, None], len(heads), axis=1)
         for bound in masks:
             index = columns([*self._memory, self._new], "index")
-            own &= ~(bound.edge._hidden(bound, lane, index)[:, None] & chosen(bound.edge))
+            own &= ~(bound.edge._hidden(bound, batch, index)[:, None] & chosen(bound.edge))
         blocks = [np.where(chosen(link.edge), link.bias[:, None], -np.inf) for link in links]
         bias = np.concatenate([*blocks, np.where(own, np.float32(0), -np.inf)], axis=-1)
         if window:
             spliced = [segment for link in links for segment in link.segments]
             position = columns([*spliced, *self._memory, self._new], "position")
-            distance = lane.position[:, None, :, None] - position[:, None, None]
+            distance = batch.position[:, None, :, None] - position[:, None, None]
             bias = np.where(distance < window, bias, -np.inf)
         return bias
 

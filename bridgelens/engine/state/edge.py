@@ -29,7 +29,7 @@ class Edge(Value):
 
     _role: ClassVar[str] = ""
     _checks: ClassVar[Mapping[str, Check]] = CHECKS
-    _same_tick: ClassVar[bool] = False
+    _same_step: ClassVar[bool] = False
     """Whether the target takes what the source computes in the same call, so that it goes later."""
     _lasting: ClassVar[bool] = True
     """Whether it goes on to act on later tokens."""
@@ -87,13 +87,13 @@ class Edge(Value):
     def _check(self, sites: Sites, site: str) -> None:
         """Refuses a site that it cannot act at."""
 
-    def _check_source(self, bound: Bound) -> None:
+    def _check_source(self, bound: EdgeState) -> None:
         """Refuses a source whose activations do not fit the target."""
         self._require_transform(bound)
         if any(hasattr(step, "_models") for step in steps(vars(self).get("transform"))):
             raise BridgelensError("its transform maps keys and values, so give it to a Splice.")
 
-    def _require_transform(self, bound: Bound) -> None:
+    def _require_transform(self, bound: EdgeState) -> None:
         if not alike(bound.source_model, bound.model) and vars(self).get("transform") is None:
             raise BridgelensError(
                 f"{bound.source!r} runs on {bound.source_model.name} and {bound.target!r} on "
@@ -101,7 +101,7 @@ class Edge(Value):
                 f"{self._translation}."
             )
 
-    def _bind(self, models: Models, pieces: Mapping[str, int]) -> Bound:
+    def _bind(self, models: Models, chunks: Mapping[str, int]) -> EdgeState:
         """Checks it against the models, in a context whose agents hold so many pieces."""
         with self._named():
             if not self._role:
@@ -110,20 +110,20 @@ class Edge(Value):
                     "bl.Steer, or put your code in a bl.Hook."
                 )
             model, source = models[self._target], models[self._source or self._target]
-            sites = model._driver.sites
-            acting = self._sites(sites, source._driver.sites)
+            sites = model._backend.sites
+            acting = self._sites(sites, source._backend.sites)
             require_within("layer", vars(self).get("layers"), sites.layers)
             if not acting:
                 require_within("head", vars(self).get("heads"), sites.heads)
             for site in acting:
                 self._check(sites, site)
             agents = filter(None, (self._source, self._target))
-            since = {agent: pieces.get(agent, 0) for agent in agents}
-            bound = Bound(self, model, source, acting, since)
+            since = {agent: chunks.get(agent, 0) for agent in agents}
+            bound = EdgeState(self, model, source, acting, since)
             self._check_source(bound)
         return bound
 
-    def _fitted_to(self, bound: Bound) -> list[tuple[Loaded, str]]:
+    def _fitted_to(self, bound: EdgeState) -> list[tuple[Loaded, str]]:
         """The models that must be those it was trained or fitted on, each with that identity."""
         return list(zip((bound.model, bound.source_model), self._fits, strict=False))
 
@@ -132,16 +132,16 @@ class Edge(Value):
         """It can take over the state only of an edge with the same key."""
         return self._key
 
-    def _resume(self, fresh: Bound, earlier: list[Bound]) -> Bound:
+    def _resume(self, fresh: EdgeState, earlier: list[EdgeState]) -> EdgeState:
         """Takes its state from one of the `earlier` graph's edges with its key, if it was there."""
         same = next((place for place, bound in enumerate(earlier) if bound.edge == self), None)
         return fresh if same is None else replace(earlier.pop(same), edge=self)
 
-    def _catch_up(self, bound: Bound, source: Agent) -> Bound:
+    def _catch_up(self, bound: EdgeState, source: Agent) -> EdgeState:
         """Its state as a call's clock starts."""
         return bound
 
-    def _rows(self, bound: Bound) -> list[int]:
+    def _rows(self, bound: EdgeState) -> list[int]:
         """The number of rows of each value that it gives per row."""
         return [count for side in (True, False) for count in row_counts(self._positions(side))]
 
@@ -149,13 +149,13 @@ class Edge(Value):
         """What it selects in its source, or in its target."""
         return vars(self).get("positions")
 
-    def _scope(self, bound: Bound, history: History, of_source: bool) -> dict[str, Any]:
+    def _scope(self, bound: EdgeState, history: History, of_source: bool) -> dict[str, Any]:
         """Where its positions apply, as arguments of `select`: from when it entered, as a rule."""
         since = bound.since[self._source or "" if of_source else self._target]
         end = first_input_end(history, since)
         return {"history": history, "since": since, "end": end, "spans_in": ("fed",)}
 
-    def _settled(self, bound: Bound, history: History) -> int | None:
+    def _settled(self, bound: EdgeState, history: History) -> int | None:
         """How many tokens it chooses among, if no later call can add to them."""
         return None
 
@@ -187,12 +187,12 @@ class Rewriter(Edge):
 
     _role = "edit"
 
-    def _rewritten(self, bound: Bound, target: Agent, source: Agent) -> Agent:
+    def _rewritten(self, bound: EdgeState, target: Agent, source: Agent) -> Agent:
         raise NotImplementedError
 
 
 @dataclass(frozen=True, eq=False)
-class Bound:
+class EdgeState:
     """An edge inside a context, with the state that it gathers there."""
 
     edge: Any
@@ -220,7 +220,7 @@ class Bound:
     @property
     def first_layer(self) -> int:
         """The layers below this one compute what they would without the edge."""
-        changed = map(self.model._driver.sites.first_changed, self.sites)
+        changed = map(self.model._backend.sites.first_changed, self.sites)
         return min(changed, default=min(vars(self.edge).get("layers") or [0]))
 
     def broadcast(self, rows: int) -> Self:

@@ -19,7 +19,7 @@ from .gradients import Origin
 
 EMBEDDING = -1
 """The id of a token that was given as an embedding."""
-LINEAGES = itertools.count(1)
+PREFIX_IDS = itertools.count(1)
 _MANY, _LONG = 6, 1024
 """So many segments in a row are joined, if each has fewer columns than that."""
 
@@ -29,7 +29,7 @@ Rows: TypeAlias = Int[np.ndarray, " some"]
 
 
 @dataclass(frozen=True, eq=False)
-class Said:
+class ChatState:
     """A chat up to the end of one call. Its content is text, with slots for ids and embeddings."""
 
     messages: tuple[dict[str, Any], ...]
@@ -38,7 +38,7 @@ class Said:
 
 
 @dataclass(frozen=True)
-class Piece:
+class InputChunk:
     """One row's tokens from one call."""
 
     ids: tuple[int, ...]
@@ -46,33 +46,33 @@ class Piece:
     label: str | None = None
     vectors: Mapping[int, Float[Tensor, " width"]] = field(default_factory=dict)
     """The embeddings, by their place in `ids`."""
-    said: Said | None = None
+    said: ChatState | None = None
     replaces: int = 0
     """How many tokens were taken back from the end of the memory, for this piece to follow."""
 
 
-History: TypeAlias = tuple[Piece, ...]
+History: TypeAlias = tuple[InputChunk, ...]
 _IDS = attrgetter("ids")
 
 
-def length(history: Sequence[Piece]) -> int:
+def length(history: Sequence[InputChunk]) -> int:
     return sum(map(len, map(_IDS, history)))
 
 
 def truncated(history: History, count: int) -> History:
     """The history as it was when it had `count` tokens."""
-    ends = itertools.accumulate(len(piece.ids) for piece in history)
+    ends = itertools.accumulate(len(chunk.ids) for chunk in history)
     return tuple(
-        piece if end <= count else replace(piece, ids=piece.ids[: count - end])
-        for piece, end in zip(history, ends, strict=True)
+        chunk if end <= count else replace(chunk, ids=chunk.ids[: count - end])
+        for chunk, end in zip(history, ends, strict=True)
     )
 
 
-def ids_of(history: Sequence[Piece]) -> list[int]:
-    return list(itertools.chain.from_iterable(piece.ids for piece in history))
+def ids_of(history: Sequence[InputChunk]) -> list[int]:
+    return list(itertools.chain.from_iterable(chunk.ids for chunk in history))
 
 
-def real_ids(history: Sequence[Piece]) -> list[int]:
+def real_ids(history: Sequence[InputChunk]) -> list[int]:
     """Without the embeddings."""
     return [token for token in ids_of(history) if token != EMBEDDING]
 
@@ -162,7 +162,7 @@ class Agent:
     """Each row's pieces. During a call the last may run ahead of `lengths`."""
     lengths: PerRow
     next_position: PerRow
-    lineage: PerRow
+    prefix_id: PerRow
     """Equal for rows, of any agents, whose tokens, positions and acting edges were all equal."""
     segments: tuple[Segment, ...] = ()
     logits: Float[Tensor, "rows vocab"] | None = None
@@ -180,9 +180,9 @@ class Agent:
     def ends(self) -> PerRow:
         return np.array([length(history) for history in self.histories])
 
-    def with_pieces(self, pieces: Sequence[Piece]) -> Agent:
-        histories = zip(self.histories, pieces, strict=True)
-        return replace(self, histories=tuple((*history, piece) for history, piece in histories))
+    def with_chunks(self, chunks: Sequence[InputChunk]) -> Agent:
+        histories = zip(self.histories, chunks, strict=True)
+        return replace(self, histories=tuple((*history, chunk) for history, chunk in histories))
 
     def with_tokens(self, tokens: Sequence[int | None]) -> Agent:
         """Adds a token to the last piece of each row that has one."""
@@ -211,7 +211,7 @@ class Agent:
             self.histories * rows,
             self.lengths.repeat(rows),
             self.next_position.repeat(rows),
-            self.lineage.repeat(rows),
+            self.prefix_id.repeat(rows),
             segments,
             None if self.logits is None else spread(self.logits),
             {site: spread(x) for site, x in self.last.items()},

@@ -10,7 +10,7 @@ from typing import Any
 from ...errors import BridgelensError
 from ...models.text import Text
 from ...specs.positions import KINDS, Positions, Span
-from .memory import EMBEDDING, History, Piece, length
+from .memory import EMBEDDING, History, InputChunk, length
 
 
 def for_row(value: Any, row: int) -> Any:
@@ -50,24 +50,24 @@ def select(
         return range(start, length(history))
     if (listed := numbers(positions, row)) is not None:
         return [_absolute(position, history, start, end) for position in listed]
-    pieces = list(_placed(history[since:], start))
+    chunks = list(_placed(history[since:], start))
     if isinstance(positions, str):
-        named = [(at, piece) for at, piece in pieces if positions in (piece.kind, piece.label)]
-        return [token for at, piece in named for token in range(at, at + len(piece.ids))]
+        named = [(at, chunk) for at, chunk in chunks if positions in (chunk.kind, chunk.label)]
+        return [token for at, chunk in named for token in range(at, at + len(chunk.ids))]
 
     assert isinstance(positions, Span)
     wanted, within = (
         for_row(part, row) if isinstance(part, tuple) else part
         for part in (positions.text, positions.within)
     )
-    if within and (within in KINDS or any(piece.label == within for piece in history)):
-        pieces = [(at, piece) for at, piece in pieces if within in (piece.kind, piece.label)]
+    if within and (within in KINDS or any(chunk.label == within for chunk in history)):
+        chunks = [(at, chunk) for at, chunk in chunks if within in (chunk.kind, chunk.label)]
         within = None
     return [
         at + token
-        for at, piece in pieces
-        if piece.kind in spans_in
-        for token in _find(text, piece.ids, wanted, within)
+        for at, chunk in chunks
+        if chunk.kind in spans_in
+        for token in _find(text, chunk.ids, wanted, within)
     ]
 
 
@@ -76,11 +76,11 @@ def counted_back(position: int, history: History, end: int) -> int:
 
     If its token was taken back, it counts from the end of the input that replaced it.
     """
-    for at, piece in _placed(history, 0):
-        if at == end and piece.replaces:
-            if piece.replaces + position < 0:
-                return end + piece.replaces + position
-            end += len(piece.ids)
+    for at, chunk in _placed(history, 0):
+        if at == end and chunk.replaces:
+            if chunk.replaces + position < 0:
+                return end + chunk.replaces + position
+            end += len(chunk.ids)
     return end + position
 
 
@@ -101,10 +101,10 @@ def _absolute(position: int, history: History, start: int, end: int | None) -> i
     return absolute
 
 
-def _placed(pieces: Sequence[Piece], start: int) -> Iterator[tuple[int, Piece]]:
-    for piece in pieces:
-        yield start, piece
-        start += len(piece.ids)
+def _placed(chunks: Sequence[InputChunk], start: int) -> Iterator[tuple[int, InputChunk]]:
+    for chunk in chunks:
+        yield start, chunk
+        start += len(chunk.ids)
 
 
 @functools.lru_cache(maxsize=4096)

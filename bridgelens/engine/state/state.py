@@ -13,7 +13,7 @@ from ...errors import BridgelensError, suggestion
 from ...models.assignment import Models
 from ...models.loaded import Loaded
 from ..watching.observers import Observers
-from .edge import Bound, Edge, Recorder, Rewriter
+from .edge import Edge, EdgeState, Recorder, Rewriter
 from .gradients import Gradients
 from .memory import Agent, History, PerRow
 
@@ -35,7 +35,7 @@ class State:
     observers: Observers
     rows: int = 1
     agents: dict[str, Agent] = field(default_factory=dict)
-    edges: list[Bound] = field(default_factory=list)
+    edges: list[EdgeState] = field(default_factory=list)
     starts: dict[str, PerRow] = field(default_factory=dict)
     """The clock of a call. An agent's token `starts[agent] + t` is processed at tick t, and sees
     the tokens of a live source that come before `starts[source] + t`."""
@@ -96,30 +96,30 @@ class State:
             self.agents = {name: agent.broadcast(count) for name, agent in self.agents.items()}
             self.edges = [bound.broadcast(count) for bound in self.edges]
 
-    def acting(self, role: type[Edge], target: str | None = None) -> list[Bound]:
+    def acting(self, role: type[Edge], target: str | None = None) -> list[EdgeState]:
         """The edges in a role, on one agent or on any."""
         return [b for b in self.edges if isinstance(b.edge, role) and target in (None, b.target)]
 
-    def drop(self, bounds: Iterable[Bound]) -> None:
+    def drop(self, bounds: Iterable[EdgeState]) -> None:
         dropped = set(bounds)
         self.edges = [bound for bound in self.edges if bound not in dropped]
 
-    def update(self, bound: Bound, new: Bound) -> None:
+    def update(self, bound: EdgeState, new: EdgeState) -> None:
         self.edges[self.edges.index(bound)] = new
 
     @property
     def plain(self) -> bool:
         """Whether users' code runs in the passes, and so must see ordinary tensors."""
-        watched = any(model._driver.plain for model in self.models) or self.observers.active
+        watched = any(model._backend.plain for model in self.models) or self.observers.active
         return watched or any(bound.edge._plain for bound in self.edges)
 
     def enter(self, edges: Iterable[Edge]) -> None:
         """Changes the graph. An edge or link that is in both graphs keeps its state."""
-        pieces = {name: len(agent.histories[0]) for name, agent in self.agents.items()}
-        earlier: dict[Hashable, list[Bound]] = {}
+        chunks = {name: len(agent.histories[0]) for name, agent in self.agents.items()}
+        earlier: dict[Hashable, list[EdgeState]] = {}
         for bound in self.edges:
             earlier.setdefault(bound.edge._resume_key, []).append(bound)
-        self.edges = [edge._bind(self.models, pieces) for edge in edges]
+        self.edges = [edge._bind(self.models, chunks) for edge in edges]
         if earlier:
             self.edges = [
                 b.edge._resume(b, earlier.get(b.edge._resume_key, [])) for b in self.edges
@@ -162,7 +162,7 @@ class State:
             if bound.source is None or bound.source in self.agents
         }
         on_model: dict[object, Any] = dict.fromkeys(
-            self.models[name]._driver.user_hooks, "A hook on the model"
+            self.models[name]._backend.user_hooks, "A hook on the model"
         )
         return {**edges, **self.observers.forward_hooks(name), **on_model}
 

@@ -11,7 +11,7 @@ from transformer_lens import HookedRootModule
 from transformer_lens.hook_points import HookPoint
 
 from ...errors import BridgelensError
-from ...models.driver import hook_tables
+from ...models.backend import hook_tables
 from ...models.sites import Sites, on_demand
 
 

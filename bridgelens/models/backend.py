@@ -41,7 +41,7 @@ class Scoring:
     sinks: Float[Tensor, " head"] | None = None
 
 
-class Tap(ABC):
+class Callbacks(ABC):
     """One forward pass as the engine sees it. Every tensor has its tokens along the first axis."""
 
     ids: Int[Tensor, "batch length"]
@@ -77,22 +77,22 @@ class Tap(ABC):
 class Running:
     """What the hooks share during one pass."""
 
-    driver: Driver
-    tap: Any
+    backend: Backend
+    callbacks: Any
     resid_pre: Tensor | None = None
     attended: int = 0
 
     def count_layer(self) -> None:
         self.attended += 1
-        self.driver.tokens_read += (
-            self.tap.ids.numel() + self.tap.joining
-        ) / self.driver.sites.layers
+        self.backend.tokens_read += (
+            self.callbacks.ids.numel() + self.callbacks.joining
+        ) / self.backend.sites.layers
 
 
 RUNNING: ContextVar[Running | None] = ContextVar("bridgelens", default=None)
 
 
-class Driver(ABC):
+class Backend(ABC):
     """Hooks a model for the length of a call, and leaves it as it was found."""
 
     module: nn.Module
@@ -124,7 +124,7 @@ class Driver(ABC):
     ) -> Float[Tensor, "rows position vocab"]:
         """Logits by the model's own attention."""
 
-    def _arguments(self, tap: Tap) -> dict[str, Any]:
+    def _arguments(self, callbacks: Callbacks) -> dict[str, Any]:
         return {"use_cache": False}
 
     def attach(self) -> None:
@@ -140,16 +140,18 @@ class Driver(ABC):
             self._install()
 
     @restoring
-    def run(self, tap: Tap) -> Float[Tensor, "read vocab"]:
+    def run(self, callbacks: Callbacks) -> Float[Tensor, "read vocab"]:
         self.attach()
         on_exit(RUNNING.set, RUNNING.get())
-        RUNNING.set(running := Running(self, tap))
-        set_grad_enabled(tap.grad)
-        if tap.grad:
+        RUNNING.set(running := Running(self, callbacks))
+        set_grad_enabled(callbacks.grad)
+        if callbacks.grad:
             _freeze_unless_chosen(self.module)
-        for site in tap.demanded:
+        for site in callbacks.demanded:
             self._demand(site)
-        output = self.module(input_ids=tap.ids, position_ids=tap.positions, **self._arguments(tap))
+        output = self.module(
+            input_ids=callbacks.ids, position_ids=callbacks.positions, **self._arguments(callbacks)
+        )
         if running.attended != self.sites.layers:
             raise BridgelensError(
                 f"only {running.attended} of its {self.sites.layers} layers use transformers' "
@@ -162,7 +164,7 @@ class Driver(ABC):
 
         def hook(module: nn.Module, *arguments: Any) -> Any:
             running = RUNNING.get()
-            return fn(running, *arguments) if running and running.driver is self else None
+            return fn(running, *arguments) if running and running.backend is self else None
 
         return hook
 
@@ -176,41 +178,41 @@ class Driver(ABC):
 
         add_hook(module, self._hook(replace), first=prepend)
 
-    def _port(self, name: str) -> Callable[[Running, Tensor], Tensor]:
+    def _site_hook(self, name: str) -> Callable[[Running, Tensor], Tensor]:
         """Passes a `[batch, length, ...]` tensor through the tap as the site `name`."""
         shape = self.sites.shape(name)
         size = math.prod(shape)
 
-        def port(running: Running, x: Tensor) -> Tensor:
+        def hook(running: Running, x: Tensor) -> Tensor:
             if x.shape[-1] != size and x.shape[-len(shape) :] != shape:
                 raise BridgelensError(
                     f"its {name} would be {list(shape)} for each token, but the tensor there is "
                     f"{list(x.shape)}"
                 )
             flat = x.reshape(-1, *shape)
-            edited = running.tap.site(name, flat)
+            edited = running.callbacks.site(name, flat)
             return x if edited is flat else edited.reshape(-1, *x.shape[1:])
 
-        return port
+        return hook
 
-    def _resid_pre_port(self, layer: int) -> Callable[[Running, Tensor], Tensor]:
-        port = self._port(site_name("resid_pre", layer))
+    def _resid_pre_hook(self, layer: int) -> Callable[[Running, Tensor], Tensor]:
+        hook = self._site_hook(site_name("resid_pre", layer))
 
         def resid_pre(running: Running, x: Tensor) -> Tensor:
-            running.resid_pre = port(running, x)
+            running.resid_pre = hook(running, x)
             return running.resid_pre
 
         return resid_pre
 
-    def _resid_mid_port(self, layer: int) -> Callable[[Running, Tensor], Tensor]:
+    def _resid_mid_hook(self, layer: int) -> Callable[[Running, Tensor], Tensor]:
         """No module puts out the middle residual, so its edits are made in attention's output."""
-        port = self._port(site_name("resid_mid", layer))
+        hook = self._site_hook(site_name("resid_mid", layer))
 
         def resid_mid(running: Running, attn_out: Tensor) -> Tensor:
             assert running.resid_pre is not None
             before = running.resid_pre.to(attn_out.device)
             mid = before + attn_out
-            edited = port(running, mid)
+            edited = hook(running, mid)
             if edited is mid:
                 return attn_out
             # Subtracting would round the entries that the edit left alone, so they keep their
@@ -227,7 +229,7 @@ def only_reads(
     """Narrows the unembedding's input to the tokens that are read, and widens its output."""
     if x.itemsize < 4:
         switch_mode(Float32Products(), on=True)
-    return x.flatten(0, 1)[None, running.tap.reads.to(x.device)]
+    return x.flatten(0, 1)[None, running.callbacks.reads.to(x.device)]
 
 
 def evaluate(model: nn.Module) -> None:

@@ -15,7 +15,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from ...errors import BridgelensError
-from ..state.edge import Bound, Edge
+from ..state.edge import Edge, EdgeState
 from ..state.memory import History, Rows, length
 from ..state.state import State
 
@@ -24,7 +24,7 @@ Cells = tuple[Int[np.ndarray, " cell"], Int[np.ndarray, " cell"]]
 
 
 @dataclass(frozen=True)
-class Thread:
+class TokenSequence:
     """A row's history, to be processed from the end of its memory up to `stop`."""
 
     row: int
@@ -35,7 +35,7 @@ class Thread:
     group: int | None = 0
     """Under which number its activations are kept, if at all."""
 
-    def selected(self, bound: Bound) -> Int[np.ndarray, " token"]:
+    def selected(self, bound: EdgeState) -> Int[np.ndarray, " token"]:
         """The tokens of its history that an edge acts on."""
         return np.array(bound.select(self.history, self.row, False), np.int64)
 
@@ -43,17 +43,19 @@ class Thread:
 class Marker(Edge):
     """An edge that acts on single tokens. Those that it marks differently are computed apart."""
 
-    def _marks(self, bound: Bound, state: State, thread: Thread) -> Int[np.ndarray, " token"]:
+    def _marks(
+        self, bound: EdgeState, state: State, seq: TokenSequence
+    ) -> Int[np.ndarray, " token"]:
         """For each token, -1 if the edge leaves it alone, or what it needs to know of it."""
-        chosen = thread.selected(bound)
-        marks = np.full(thread.stop, -1)
-        marks[chosen[chosen < thread.stop]] = 0
+        chosen = seq.selected(bound)
+        marks = np.full(seq.stop, -1)
+        marks[chosen[chosen < seq.stop]] = 0
         return marks
 
 
-class Lane:
-    def __init__(self, state: State, name: str, threads: Sequence[Thread]) -> None:
-        self.name, self.threads = name, threads
+class AgentBatch:
+    def __init__(self, state: State, name: str, seqs: Sequence[TokenSequence]) -> None:
+        self.name, self.seqs = name, seqs
         self.agent, self.model = state.agents[name], state.models[name]
         self.state = state
         self.occasion = object() if state.grad else state.call
@@ -62,32 +64,32 @@ class Lane:
         self.rows: Rows = np.arange(state.rows)
         self.markers = state.acting(Marker, name)
         offset = self.agent.next_position - self.agent.lengths
-        needed = max(length(thread.history) + offset[thread.row] for thread in threads)
+        needed = max(length(seq.history) + offset[seq.row] for seq in seqs)
         if needed > self.model._limit:
             raise BridgelensError(
                 f"Agent {name!r} would reach {needed} tokens, past the model's context of "
                 f"{self.model._limit}. Use less text, or a model with a longer context."
             )
-        thread_marks = [[b.edge._marks(b, state, t) for b in self.markers] for t in threads]
-        self._pack(thread_marks)
+        seq_marks = [[b.edge._marks(b, state, t) for b in self.markers] for t in seqs]
+        self._pack(seq_marks)
         self.row_marks = {
-            thread.row: dict(zip(self.markers, marks, strict=True))
-            for thread, marks in zip(threads, thread_marks, strict=True)
+            seq.row: dict(zip(self.markers, marks, strict=True))
+            for seq, marks in zip(seqs, seq_marks, strict=True)
         }
         """Each edge's marks on all of a row's tokens, the held ones too."""
 
         self.valid: Bool[np.ndarray, "rows column"] = self.index >= 0
         self.position: Grid = np.where(self.valid, self.index + offset[:, None], 0)
-        self.tick: Grid = np.where(self.valid, self.index - state.starts[name][:, None], 0)
+        self.step: Grid = np.where(self.valid, self.index - state.starts[name][:, None], 0)
 
-    def _pack(self, thread_marks: list[list[np.ndarray]]) -> None:
+    def _pack(self, seq_marks: list[list[np.ndarray]]) -> None:
         trees: list[dict[tuple[int, ...], int]] = [{} for _ in range(self.state.rows)]
         self.paths: list[Int[np.ndarray, " token"]] = []
         """The columns of each thread's new tokens."""
         self.vectors: dict[tuple[int, int], Tensor] = {}
-        for thread, marks in zip(self.threads, thread_marks, strict=True):
-            tree, start = trees[thread.row], int(self.agent.lengths[thread.row])
-            ids, vectors = _new_tokens(thread, start)
+        for seq, marks in zip(self.seqs, seq_marks, strict=True):
+            tree, start = trees[seq.row], int(self.agent.lengths[seq.row])
+            ids, vectors = _new_tokens(seq, start)
             path, column = [], -1
             tokens = zip(ids, *(m[start:].tolist() for m in marks), strict=True)
             for index, token in enumerate(tokens, start):
@@ -96,7 +98,7 @@ class Lane:
                 column = tree.setdefault((column, index, identity, *token), len(tree))
                 path.append(column)
                 if vector is not None:
-                    self.vectors[thread.row, column] = vector
+                    self.vectors[seq.row, column] = vector
             self.paths.append(np.array(path, dtype=np.int64))
 
         cells = np.full((len(trees), max(map(len, trees)), 4 + len(self.markers)), -1)
@@ -104,25 +106,25 @@ class Lane:
             if tree:
                 cells[row, : len(tree)] = list(tree)
         self.parent, self.index, self.identity, self.ids, *marks = np.moveaxis(cells, -1, 0)
-        self.marks: dict[Bound, Grid] = dict(zip(self.markers, marks, strict=True))
+        self.marks: dict[EdgeState, Grid] = dict(zip(self.markers, marks, strict=True))
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.index.shape
 
-    def band(self, rows: Rows) -> Lane:
+    def bucket(self, rows: Rows) -> AgentBatch:
         """What attention needs of some rows, with no more columns than they fill."""
         if len(rows) == len(self.rows):
             return self
-        band, cells = copy.copy(self), np.s_[rows, : self.valid[rows].sum(axis=1).max()]
-        band.rows = rows
-        for grid in ("parent", "index", "valid", "position", "tick"):
-            setattr(band, grid, getattr(self, grid)[cells])
-        band.marks = {bound: marks[cells] for bound, marks in self.marks.items()}
-        band.row_marks = {
+        bucket, cells = copy.copy(self), np.s_[rows, : self.valid[rows].sum(axis=1).max()]
+        bucket.rows = rows
+        for grid in ("parent", "index", "valid", "position", "step"):
+            setattr(bucket, grid, getattr(self, grid)[cells])
+        bucket.marks = {bound: marks[cells] for bound, marks in self.marks.items()}
+        bucket.row_marks = {
             place: self.row_marks[row] for place, row in enumerate(rows) if row in self.row_marks
         }
-        return band
+        return bucket
 
     def ancestry(self) -> Bool[np.ndarray, "rows query key"]:
         """Which new tokens each one sees. Padding sees itself, so that no softmax is empty."""
@@ -134,9 +136,9 @@ class Lane:
             sees[children, column] |= sees[children, parents[children]]
         return sees
 
-    def keepers(self) -> dict[str, list[tuple[int, Bound, Cells]]]:
+    def keepers(self) -> dict[str, list[tuple[int, EdgeState, Cells]]]:
         """By site, the cells that each edge keeps for each group of threads."""
-        found: dict[str, list[tuple[int, Bound, Cells]]] = {}
+        found: dict[str, list[tuple[int, EdgeState, Cells]]] = {}
         for bound in self.state.edges:
             if bound.edge._keeps == self.name:
                 for group, cells in self._selected(bound, bound.source == self.name).items():
@@ -144,27 +146,27 @@ class Lane:
                         found.setdefault(site, []).append((group, bound, cells))
         return found
 
-    def _selected(self, bound: Bound, of_source: bool) -> dict[int, Cells]:
+    def _selected(self, bound: EdgeState, of_source: bool) -> dict[int, Cells]:
         groups: dict[int, list[np.ndarray]] = {}
-        for thread, path in zip(self.threads, self.paths, strict=True):
-            if thread.group is not None:
-                chosen = bound.select(thread.history, thread.row, of_source)
-                columns = path[np.isin(self.index[thread.row, path], chosen)]
+        for seq, path in zip(self.seqs, self.paths, strict=True):
+            if seq.group is not None:
+                chosen = bound.select(seq.history, seq.row, of_source)
+                columns = path[np.isin(self.index[seq.row, path], chosen)]
                 if len(columns):
-                    cells = np.stack([np.full_like(columns, thread.row), columns])
-                    groups.setdefault(thread.group, []).append(cells)
+                    cells = np.stack([np.full_like(columns, seq.row), columns])
+                    groups.setdefault(seq.group, []).append(cells)
         return {group: tuple(np.concatenate(cells, axis=1)) for group, cells in groups.items()}
 
 
-def _new_tokens(thread: Thread, start: int) -> tuple[tuple[int, ...], dict[int, Tensor]]:
+def _new_tokens(seq: TokenSequence, start: int) -> tuple[tuple[int, ...], dict[int, Tensor]]:
     """The ids of a thread's tokens from `start` on, and the embeddings among them by index."""
-    at = length(thread.history)
+    at = length(seq.history)
     ids: tuple[int, ...] = ()
     vectors: dict[int, Tensor] = {}
-    for piece in reversed(thread.history):
+    for chunk in reversed(seq.history):
         if at <= start:
             break
-        at -= len(piece.ids)
-        ids = piece.ids[max(start - at, 0) : max(thread.stop - at, 0)] + ids
-        vectors |= {at + place: vector for place, vector in piece.vectors.items()}
+        at -= len(chunk.ids)
+        ids = chunk.ids[max(start - at, 0) : max(seq.stop - at, 0)] + ids
+        vectors |= {at + place: vector for place, vector in chunk.vectors.items()}
     return ids, vectors

@@ -9,8 +9,8 @@ from typing import Any
 from jaxtyping import Int
 from torch import Tensor, nn
 
-from .anatomy import layer_stack
-from .driver import Driver
+from .backend import Backend
+from .module_map import layer_stack
 from .restoring import add_hook, restoring, set_attribute
 
 _WINDOW = re.compile(r"window(_size|_len|_length)?$")
@@ -45,13 +45,13 @@ def window_settings(owner: object) -> dict[str, int]:
     return {k: v for k, v in vars(owner).items() if type(v) is int and _WINDOW.search(k)}
 
 
-def narrow_windows(driver: Driver, ids: Int[Tensor, "1 position"]) -> list[int | None]:
+def narrow_windows(backend: Backend, ids: Int[Tensor, "1 position"]) -> list[int | None]:
     """Returns each layer's window, read off its mask, since a config may name one in vain.
 
     Until the caller ends, the model's and the driver's windows are narrower than `ids`, so that a
     quick check reads past them.
     """
-    module: Any = driver.module
+    module: Any = backend.module
     owners = [module.config.get_text_config(), *module.get_decoder().modules()]
     found = [(owner, *pair) for owner in owners for pair in window_settings(owner).items()]
     sizes = {size for *_, size in found}
@@ -59,14 +59,14 @@ def narrow_windows(driver: Driver, ids: Int[Tensor, "1 position"]) -> list[int |
     narrow = dict(zip(wide, (size for size in _NARROW if size not in sizes), strict=False))
     for owner, name, size in found:
         set_attribute(owner, name, narrow.get(size, size))
-    driver.windows = _masked_windows(driver, ids) if found else driver.windows
+    backend.windows = _masked_windows(backend, ids) if found else backend.windows
     real: dict[Any, int] = {stand_in: size for size, stand_in in narrow.items()}
-    return [real.get(window, window) for window in driver.windows]
+    return [real.get(window, window) for window in backend.windows]
 
 
 @restoring
-def _masked_windows(driver: Driver, ids: Int[Tensor, "1 position"]) -> list[int | None]:
-    windows: list[int | None] = [None] * driver.sites.layers
+def _masked_windows(backend: Backend, ids: Int[Tensor, "1 position"]) -> list[int | None]:
+    windows: list[int | None] = [None] * backend.sites.layers
 
     def note(layer: int, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         for mask in (*args, *kwargs.values()):
@@ -75,7 +75,7 @@ def _masked_windows(driver: Driver, ids: Int[Tensor, "1 position"]) -> list[int 
                 seen = int((last == 0 if last.is_floating_point() else last).sum())
                 windows[layer] = seen if seen < ids.shape[1] else None
 
-    for layer, block in enumerate(layer_stack(driver.module)):
+    for layer, block in enumerate(layer_stack(backend.module)):
         add_hook(block, partial(note, layer), before=True, with_kwargs=True)
-    driver.reference(ids)
+    backend.reference(ids)
     return windows

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ..utils.devices import cpu_features, needs_gradient
-from .driver import RUNNING
+from .backend import RUNNING
 from .restoring import set_item
 
 Forward = Callable[[Tensor], Tensor]
@@ -40,10 +40,15 @@ def lean_mlp(mlp: nn.Module, last: bool) -> Forward:
 
     def forward(x: Tensor) -> Tensor:
         running, tokens = RUNNING.get(), x.flatten(0, -2)
-        if running and any(".mlp." in site for site in running.tap.demanded):
+        if running and any(".mlp." in site for site in running.callbacks.demanded):
             return type(mlp).forward(mlp, x)
-        if last and running and running.tap.reads_only and len(running.tap.reads) < len(tokens):
-            reads, y = running.tap.reads.to(x.device), torch.zeros_like(tokens)
+        if (
+            last
+            and running
+            and running.callbacks.reads_only
+            and len(running.callbacks.reads) < len(tokens)
+        ):
+            reads, y = running.callbacks.reads.to(x.device), torch.zeros_like(tokens)
             if len(reads):
                 y[reads] = chunked(tokens[reads])
             return y.view(x.shape)

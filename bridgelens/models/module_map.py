@@ -22,7 +22,7 @@ and of the MLP. "mlp" is there if it is a plain function of one tensor.
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class ModuleMap:
     sites: Sites
     layers: list[Parts]
     packing: Literal["blocks", "by head"] | None
@@ -49,7 +49,7 @@ _OBSTACLES = {
 }
 
 
-def dissect(model: Any, ids: Tensor) -> Anatomy:
+def map_modules(model: Any, ids: Tensor) -> ModuleMap:
     config = model.config.get_text_config()
     decoder = model.get_decoder()
     layers = layer_stack(model)
@@ -79,7 +79,7 @@ def dissect(model: Any, ids: Tensor) -> Anatomy:
         kinds=tuple(name for name, kind in KINDS.items() if all(kind.part in b for b in blocks)),
     )
     packing = next((FUSED[name] for name in FUSED if hasattr(blocks[0]["attention"], name)), None)
-    return Anatomy(
+    return ModuleMap(
         sites, blocks, "by head" if _has_gated_queries(blocks[0], calls, sites) else packing
     )
 

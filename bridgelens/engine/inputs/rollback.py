@@ -8,21 +8,21 @@ from dataclasses import replace
 import numpy as np
 
 from ...errors import BridgelensError
-from ..state.edge import Bound
-from ..state.memory import LINEAGES, Agent, Kept, PerRow, Piece, columns, truncated
+from ..state.edge import EdgeState
+from ..state.memory import PREFIX_IDS, Agent, InputChunk, Kept, PerRow, columns, truncated
 from ..state.selection import numbers
 from ..state.state import State
 
 
-def make_room(state: State, name: str, pieces: Sequence[Piece]) -> None:
+def roll_back(state: State, name: str, chunks: Sequence[InputChunk]) -> None:
     """Leaves an agent, and what edges kept of it, without the tokens that `pieces` replace."""
-    counts = np.array([piece.replaces for piece in pieces])
+    counts = np.array([chunk.replaces for chunk in chunks])
     if not counts.any():
         return
     before = state.agents[name]
     state.agents[name] = after = _shortened(before, before.lengths - counts)
     for number, bound in enumerate(state.edges):
-        _require_same_tokens(state, bound, name, before, after.with_pieces(pieces))
+        _require_same_tokens(state, bound, name, before, after.with_chunks(chunks))
         if (bound.source or bound.target) == name:
             kept = {site: _earlier(parts, after.lengths) for site, parts in bound.kept.items()}
             state.edges[number] = replace(bound, kept={s: k for s, k in kept.items() if k})
@@ -37,14 +37,14 @@ def _shortened(agent: Agent, lengths: PerRow) -> Agent:
     )
     # A memory that was placed after the last token keeps its place.
     rewinds = (lengths < agent.lengths) & (agent.next_position == last + 1)
-    cases = list(zip(agent.lineage.tolist(), lengths.tolist(), strict=True))
-    lineages = {case: next(LINEAGES) for case in cases}
+    cases = list(zip(agent.prefix_id.tolist(), lengths.tolist(), strict=True))
+    prefix_ids = {case: next(PREFIX_IDS) for case in cases}
     return replace(
         agent,
         histories=tuple(map(truncated, agent.histories, lengths.tolist())),
         lengths=lengths,
         next_position=np.where(rewinds, first_gone, agent.next_position),
-        lineage=np.array([lineages[case] for case in cases]),
+        prefix_id=np.array([prefix_ids[case] for case in cases]),
         segments=tuple(
             replace(segment, index=np.where(segment.index < lengths[:, None], segment.index, -1))
             for segment in agent.segments
@@ -57,7 +57,7 @@ def _earlier(parts: Sequence[Kept], lengths: PerRow) -> tuple[Kept, ...]:
     return tuple(part.only(at) for part, at in staying if len(at))
 
 
-def _require_same_tokens(state: State, bound: Bound, name: str, old: Agent, new: Agent) -> None:
+def _require_same_tokens(state: State, bound: EdgeState, name: str, old: Agent, new: Agent) -> None:
     """A position that counts back must not come to mean a token that is already processed."""
     sides = [side for side, agent in ((True, bound.source), (False, bound.target)) if agent == name]
     for row, histories in enumerate(zip(old.histories, new.histories, strict=True)):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..state.memory import PerRow, Rows
-from .lane import Lane
+from .agent_batch import AgentBatch
 from .view import Link
 
 _GAP, _SAVED, _MANY = 32, 512, 4096
@@ -13,13 +13,13 @@ _GAP, _SAVED, _MANY = 32, 512, 4096
 that also outnumber the real ones twice."""
 
 
-def bands(lane: Lane) -> list[Rows]:
+def length_buckets(batch: AgentBatch) -> list[Rows]:
     """The rows of a band are alike in their new tokens, and in the segments that they read.
 
     A band with no new token is left out.
     """
-    state, widths = lane.state, lane.valid.sum(axis=1)
-    read = [lane.name, *(bound.source for bound in state.acting(Link, lane.name))]
+    state, widths = batch.state, batch.valid.sum(axis=1)
+    read = [batch.name, *(bound.source for bound in state.acting(Link, batch.name))]
     traits = [
         segment.has
         for name in read
@@ -27,11 +27,11 @@ def bands(lane: Lane) -> list[Rows]:
         for segment in state.agents[name].segments
         if segment.stored is not None
     ]
-    groups = [lane.rows]
+    groups = [batch.rows]
     if traits:
         kinds = np.unique(traits, axis=1, return_inverse=True)[1].ravel()
         groups = [np.flatnonzero(kinds == kind) for kind in range(kinds.max() + 1)]
-    return [band for rows in groups for band in _by_width(rows, widths) if widths[band].any()]
+    return [bucket for rows in groups for bucket in _by_width(rows, widths) if widths[bucket].any()]
 
 
 def _by_width(rows: Rows, widths: PerRow) -> list[Rows]:

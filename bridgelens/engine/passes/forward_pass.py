@@ -18,14 +18,14 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from ...errors import BridgelensError
-from ...models.driver import Scoring, Tap, Tokens
+from ...models.backend import Callbacks, Scoring, Tokens
 from ...models.sites import EMBED, UNEMBED, by_key, kind_of, layer_of, on_demand, site_name
 from ...utils.devices import Gather, index, picked, picker, sent, taken
-from ..state.edge import Bound
+from ..state.edge import EdgeState
 from ..state.memory import Agent, Kept, compacted
 from . import kernel
+from .agent_batch import AgentBatch, Grid
 from .effects import Effects
-from .lane import Grid, Lane
 from .sequence import FlatSequence
 from .view import View
 
@@ -37,7 +37,7 @@ class Outcome:
     logits: Float[Tensor, "read vocab"]
     reads: list[np.ndarray]
     """For each thread, the rows of `logits` that it asked for."""
-    kept: list[tuple[int, Bound, str, Kept]]
+    kept: list[tuple[int, EdgeState, str, Kept]]
     agent: Agent | None
 
 
@@ -48,39 +48,39 @@ class _Part:
     effects: Effects
     places: Grid
     """Where each cell's token lies in the flat sequence, once all tokens have joined it."""
-    lineage: Grid
+    prefix_id: Grid
     edited: Grid
     """The first layer at which an edge may have changed each cell."""
     flat: Grid = field(init=False)
     """The token that stands for each cell in the current layer."""
-    gathers: dict[Lane, Gather] = field(default_factory=dict)
+    gathers: dict[AgentBatch, Gather] = field(default_factory=dict)
     """For the lane and each of its bands, its part of `flat`."""
     ending: Tensor | slice = field(init=False)
     """Each row's last token."""
     last: dict[str, Tensor] | None = None
     """Their activations, if the pass ends the input of some row."""
 
-    def within(self, grid: Grid, band: Lane) -> Int[np.ndarray, " cell"]:
-        return grid[band.rows, : band.shape[1]].ravel()
+    def within(self, grid: Grid, bucket: AgentBatch) -> Int[np.ndarray, " cell"]:
+        return grid[bucket.rows, : bucket.shape[1]].ravel()
 
-    def grid(self, x: Tokens, band: Lane) -> Float[Tensor, "rows column ..."]:
-        if band not in self.gathers:
-            self.gathers[band] = Gather(self.within(self.flat, band), x.device)
-        return self.gathers[band](x).unflatten(0, band.shape)
+    def grid(self, x: Tokens, bucket: AgentBatch) -> Float[Tensor, "rows column ..."]:
+        if bucket not in self.gathers:
+            self.gathers[bucket] = Gather(self.within(self.flat, bucket), x.device)
+        return self.gathers[bucket](x).unflatten(0, bucket.shape)
 
 
-class Step(Tap):
+class ForwardPass(Callbacks):
     """Its lanes may belong to different contexts on one model."""
 
-    def __init__(self, lanes: Sequence[Lane], plain: bool, store: bool) -> None:
-        self._model, self._store = lanes[0].model, store
-        self.grad = lanes[0].state.grad and torch.is_grad_enabled()
+    def __init__(self, batches: Sequence[AgentBatch], plain: bool, store: bool) -> None:
+        self._model, self._store = batches[0].model, store
+        self.grad = batches[0].state.grad and torch.is_grad_enabled()
         self._phases: tuple[str, ...] = ("edit", "keep")
-        effects = [Effects(lane, self.grad, plain) for lane in lanes]
+        effects = [Effects(batch, self.grad, plain) for batch in batches]
         late = self._model._joins_late and not (plain or self.grad)
         self._sequence = sequence = FlatSequence(effects, plain, late)
-        parts = list(map(_Part, effects, sequence.places, sequence.lineage, sequence.edited))
-        self._parts, self._bands = parts, [(p, view) for p in parts for view in p.effects.views]
+        parts = list(map(_Part, effects, sequence.places, sequence.prefix_id, sequence.edited))
+        self._parts, self._buckets = parts, [(p, view) for p in parts for view in p.effects.views]
         self.view = parts[0].effects.view
         self._watched = {site for p in parts for site in (*p.effects.editors, *p.effects.keepers)}
         self.demanded = sorted(filter(on_demand, self._watched))
@@ -93,19 +93,19 @@ class Step(Tap):
         def tensor(array: np.ndarray) -> Tensor:
             return sent(array, self._model.device)
 
-        def banded(grid: Callable[[_Part], Grid]) -> Int[np.ndarray, " cell"]:
-            return np.concatenate([p.within(grid(p), view.lane) for p, view in self._bands])
+        def by_bucket(grid: Callable[[_Part], Grid]) -> Int[np.ndarray, " cell"]:
+            return np.concatenate([p.within(grid(p), view.batch) for p, view in self._buckets])
 
         # The first cell that holds a token stands for it. In a plain batch padding has tokens too.
-        cells = banded(lambda part: part.places)
+        cells = by_bucket(lambda part: part.places)
         real = np.flatnonzero(cells >= 0)
         self._cells = real[np.unique(cells[real], return_index=True)[1]]
         first = self._cells[: sequence.count(0)]
         self.joining = len(self._cells) - len(first)
-        shape = lanes[0].shape if plain else (-1, 1) if self.joining else (1, -1)
+        shape = batches[0].shape if plain else (-1, 1) if self.joining else (1, -1)
         ids, positions = (
-            banded(lambda p: p.effects.lane.ids),
-            banded(lambda p: p.effects.lane.position),
+            by_bucket(lambda p: p.effects.batch.ids),
+            by_bucket(lambda p: p.effects.batch.position),
         )
         self.ids, self.positions = (
             tensor(x[first].clip(min=0)).view(shape) for x in (ids, positions)
@@ -113,17 +113,17 @@ class Step(Tap):
         reads = [
             [
                 part.places[t.row, path[len(path) - t.reads :]]
-                for t, path in zip(lane.threads, lane.paths, strict=True)
+                for t, path in zip(batch.seqs, batch.paths, strict=True)
             ]
-            for part, lane in zip(parts, lanes, strict=True)
+            for part, batch in zip(parts, batches, strict=True)
         ]
-        unembedded = np.unique(np.concatenate([read for lane in reads for read in lane]))
+        unembedded = np.unique(np.concatenate([read for batch in reads for read in batch]))
         self.reads = tensor(unembedded)
-        self._reads = [[np.searchsorted(unembedded, read) for read in lane] for lane in reads]
+        self._reads = [[np.searchsorted(unembedded, read) for read in batch] for batch in reads]
         # A slice would keep all of a long input's activations alive, so only a tick takes one.
-        self._is_tick = not plain and all(lane.shape[1] == 1 for lane in lanes)
-        for part, lane in zip(parts, lanes, strict=True):
-            if store and any(thread.reads for thread in lane.threads):
+        self._is_decoding = not plain and all(batch.shape[1] == 1 for batch in batches)
+        for part, batch in zip(parts, batches, strict=True):
+            if store and any(seq.reads for seq in batch.seqs):
                 part.last = {}
         self._layer = 0
         self._regroup(len(first))
@@ -137,14 +137,14 @@ class Step(Tap):
                 continue
             part.flat, part.gathers = flat, {}
             if part.last is not None:
-                ends = _at_end(flat, part.effects.lane).clip(min=0)
-                part.ending = (picker if self._is_tick else sent)(ends, device)
+                ends = _at_end(flat, part.effects.batch).clip(min=0)
+                part.ending = (picker if self._is_decoding else sent)(ends, device)
         # A band need not attend while all of its tokens are computed in other bands.
-        sizes = np.array([view.lane.valid.size for _, view in self._bands])
-        bands = np.searchsorted(sizes.cumsum(), self._cells[:count], side="right")
-        self._attending = np.bincount(bands, minlength=len(sizes)) > 0
+        sizes = np.array([view.batch.valid.size for _, view in self._buckets])
+        buckets = np.searchsorted(sizes.cumsum(), self._cells[:count], side="right")
+        self._attending = np.bincount(buckets, minlength=len(sizes)) > 0
         skipped = (sizes * ~self._attending).cumsum()
-        self._first = picker(self._cells[:count] - skipped[bands], device)
+        self._first = picker(self._cells[:count] - skipped[buckets], device)
 
     def _join(self, layer: int, x: Tokens) -> Tokens:
         """Adds the tokens that have to be computed apart from this layer on."""
@@ -156,13 +156,13 @@ class Step(Tap):
         return taken(x, sequence.among(len(x), np.arange(count)))
 
     def run(self) -> list[Outcome]:
-        logits = self._model._driver.run(self)
+        logits = self._model._backend.run(self)
         if missed := [s for s in self.demanded if s not in self._reached and not by_key(s)]:
             raise BridgelensError(f"This model's forward pass never reaches {missed[0]}.")
         usage = self._model.usage
         usage.tokens += self.ids.numel() + self.joining
         usage.passes += 1
-        usage.stored_bytes += sum(view.stored_bytes for _, view in self._bands)
+        usage.stored_bytes += sum(view.stored_bytes for _, view in self._buckets)
         return [
             Outcome(
                 logits,
@@ -199,7 +199,7 @@ class Step(Tap):
         given = {
             int(part.flat[cell]): vector
             for part in self._parts
-            for cell, vector in part.effects.lane.vectors.items()
+            for cell, vector in part.effects.batch.vectors.items()
         }
         if given:
             x = x.clone()
@@ -210,9 +210,9 @@ class Step(Tap):
         places, values = [], []
         for part in self._parts:
             if name in part.effects.editors:
-                edited = part.effects.edit(name, part.grid(x, part.effects.lane))
+                edited = part.effects.edit(name, part.grid(x, part.effects.batch))
                 # The other cells are unchanged, and may share their tokens.
-                cells = np.nonzero(part.effects.lane.valid & (part.edited <= self._layer))
+                cells = np.nonzero(part.effects.batch.valid & (part.edited <= self._layer))
                 places.append(part.flat[cells])
                 values.append(taken(edited, *cells))
         return x.index_put(index(x, np.concatenate(places)), torch.cat(values)) if places else x
@@ -234,26 +234,26 @@ class Step(Tap):
         self, layer: int, q: Tokens, k: Tokens, v: Tokens, scoring: Scoring, window: int | None
     ) -> Tokens:
         outputs = []
-        for (part, view), is_needed in zip(self._bands, self._attending, strict=True):
+        for (part, view), is_needed in zip(self._buckets, self._attending, strict=True):
             attends = is_needed or part.effects.keeps_attention(layer)
             if attends or self._store:
-                keys, values = (part.grid(x, view.lane).transpose(1, 2) for x in (k, v))
+                keys, values = (part.grid(x, view.batch).transpose(1, 2) for x in (k, v))
                 view.read(layer, keys, values, window, self._store)
             if attends:
-                queries = part.grid(q, view.lane).transpose(1, 2)
+                queries = part.grid(q, view.batch).transpose(1, 2)
                 z = part.effects.attend(layer, queries, view, scoring)
                 outputs += [z.transpose(1, 2).flatten(0, 1)] if is_needed else []
         return picked(outputs[0] if len(outputs) == 1 else torch.cat(outputs), self._first)
 
 
-def _at_end(grid: Grid, lane: Lane) -> np.ndarray:
+def _at_end(grid: Grid, batch: AgentBatch) -> np.ndarray:
     """Each row's entry for its last new token, in a lane with at most one thread a row."""
-    return grid[np.arange(len(grid)), lane.valid.sum(axis=1) - 1]
+    return grid[np.arange(len(grid)), batch.valid.sum(axis=1) - 1]
 
 
 def _advanced(part: _Part, logits: Tensor, reads: Sequence[np.ndarray]) -> Agent:
-    lane = part.effects.lane
-    agent, added = lane.agent, lane.valid.sum(axis=1)
+    batch = part.effects.batch
+    agent, added = batch.agent, batch.valid.sum(axis=1)
     views = part.effects.views
     held = (segment for segment in agent.segments if all(segment is not v.tail for v in views))
     agent = replace(
@@ -261,13 +261,13 @@ def _advanced(part: _Part, logits: Tensor, reads: Sequence[np.ndarray]) -> Agent
         segments=compacted((*held, *map(View.segment, views))),
         lengths=agent.lengths + added,
         next_position=agent.next_position + added,
-        lineage=np.where(added > 0, _at_end(part.lineage, lane), agent.lineage),
+        prefix_id=np.where(added > 0, _at_end(part.prefix_id, batch), agent.prefix_id),
     )
     if part.last is None:
         return agent
     read = np.full(len(added), -1)
-    for thread, rows in zip(lane.threads, reads, strict=True):
-        read[thread.row] = rows[-1] if thread.reads else -1
+    for seq, rows in zip(batch.seqs, reads, strict=True):
+        read[seq.row] = rows[-1] if seq.reads else -1
     stale = np.flatnonzero(read < 0)
 
     def merged(new: Tensor, old: Tensor | None) -> Tensor:
