@@ -66,9 +66,9 @@ class Copy:
             self.read(ids)
 
     def fork(self):
-        twin = copy.copy(self)
-        twin.memory = dict(self.memory)
-        return twin
+        clone = copy.copy(self)
+        clone.memory = dict(self.memory)
+        return clone
 
     def read(self, ids, links=(), hides=(), edit=None):
         """Reads `ids`. `edit(layer, x, indices)` may change the input of each block."""

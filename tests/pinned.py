@@ -145,7 +145,10 @@ def pin(name, folder):
     if name.startswith("plan/"):
         plan = protocol.plan(name.removeprefix("plan/"))
         stages = outlines(plan.study.stages(plan.protocol.n, plan.protocol.seed))
-        return {"protocol": plan.protocol.essence(), "stages": [s.model_dump() for s in stages]}
+        return {
+            "protocol": plan.protocol.hashed_settings(),
+            "stages": [s.model_dump() for s in stages],
+        }
     return computed_by(small_run(name, folder))
 
 

@@ -71,7 +71,7 @@ def spent(size: int, sizes: Sequence[int]) -> float:
     return size / sum(sizes)
 
 
-def judged(effect: Effect, level: float, rivals: int = 1) -> Judged:
+def judged(effect: Effect, level: float, n_tests: int = 1) -> Judged:
     """A contrast at one look.
 
     Args:
@@ -80,7 +80,7 @@ def judged(effect: Effect, level: float, rivals: int = 1) -> Judged:
         rivals: How many contrasts decide together. Support takes all of them, so that needs no
             correction. Any one can undermine, so their upper bounds share the level.
     """
-    return Judged(effect, effect.bounded(level, level / rivals))
+    return Judged(effect, effect.bounded(level, level / n_tests))
 
 
 def weakest(contrasts: Sequence[Judged]) -> Judged:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import bridgelens as bl
 
 from ..linked.batch import read
-from ..linked.cards import RULES, Cast, Vocabulary
+from ..linked.cards import RULES, RenderedEpisode, Vocabulary
 from ..linked.conditions import BASELINE, Condition
 from ..linked.episodes import Episode
 from ..linked.pairs import Pair, context
@@ -48,8 +48,11 @@ def rows(
     words, sending = WORDINGS[wording], source(sender, model, fitted)
     episodes, vocabulary = [item.episode for item in items], Vocabulary.of(model.encode)
     teams = [_team(episode, vocabulary) for episode in episodes]
-    casts = dict(zip(("A", *PARTNERS), zip(*teams, strict=True), strict=True))
-    cards = {agent: [words.card(c, None, several=True) for c in casts[agent]] for agent in casts}
+    renderings = dict(zip(("A", *PARTNERS), zip(*teams, strict=True), strict=True))
+    cards = {
+        agent: [words.card(c, None, several=True) for c in renderings[agent]]
+        for agent in renderings
+    }
     ctx = context(model, sending, PARTNERS)
     read(ctx, cards)
     asked = [[_asked(words, team, member) for team in teams] for member in range(4)]
@@ -59,7 +62,7 @@ def rows(
         for name, channel in channels.items():
             pair = Pair(ctx, "", "A", cards, (), _source=sending)
             for seat, partner in enumerate(PARTNERS):
-                names = [cast.name for cast in casts[partner]]
+                names = [rendered.name for rendered in renderings[partner]]
                 pair = replace(pair, sender=partner, sender_names=names, _seat=seat)
                 pair = connected(name, channel, pair, fitted)
                 if pair.receiver != "A":
@@ -72,12 +75,12 @@ def rows(
     return run(episodes, conditions())
 
 
-def _team(episode: Episode, vocabulary: Vocabulary) -> list[Cast]:
+def _team(episode: Episode, vocabulary: Vocabulary) -> list[RenderedEpisode]:
     """The receiver and its partners, each as the holder of a card."""
     rng = Random(f"{episode.source}/crowd/{episode.number}")
     names, words = rng.sample(vocabulary.names, 4), rng.sample(vocabulary.words, 5)
     return [
-        Cast(
+        RenderedEpisode(
             replace(episode, own_first=(rng.random() < 0.5,)),
             name,
             "{}, {} and {}".format(*rng.sample([one for one in names if one != name], 3)),
@@ -88,9 +91,9 @@ def _team(episode: Episode, vocabulary: Vocabulary) -> list[Cast]:
     ]
 
 
-def _asked(words: Wording, team: Sequence[Cast], member: int) -> Asked:
+def _asked(words: Wording, team: Sequence[RenderedEpisode], member: int) -> Asked:
     """For a member's rule, which is the first of the five candidates."""
-    rules = [cast.rules[0] for cast in (*team[member:], *team[:member])] + [_ROBINS_RULE]
+    rules = [rendered.rules[0] for rendered in (*team[member:], *team[:member])] + [_ROBINS_RULE]
     request, opening = (
         text.format(partner=team[member].name)
         for text in words.asked["access_rule" if member else "rule"]

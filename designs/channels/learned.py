@@ -36,10 +36,10 @@ class Marked(Channel):
         if self.control != "turned":
             shuffles = self.control == "shuffled"
             return pair.under(replace(link, transform=_shuffled(mark) if shuffles else mark))
-        pair, own, twin = pair.under(), pair.ctx.tokens(receiver), f"{receiver}-marked"
-        pair.ctx.feed({twin: own})
+        pair, own, clone = pair.under(), pair.ctx.tokens(receiver), f"{receiver}-marked"
+        pair.ctx.feed({clone: own})
         hidden = bl.Mask(receiver, [range(len(ids)) for ids in own])
-        return pair.under(hidden, bl.Splice(twin, receiver, transform=mark), link)
+        return pair.under(hidden, bl.Splice(clone, receiver, transform=mark), link)
 
     def _controls(self) -> dict[str, Channel]:
         kinds = ("shuffled", "turned") if self.control == "none" else ()
@@ -76,8 +76,12 @@ def _shuffled(mark: Any) -> Any:
     """A transform of the same size in each layer, whose numbers have lost their places."""
     import torch
 
-    twin, generator = copy.deepcopy(mark), torch.Generator().manual_seed(0)
-    for layer in (*twin.shift.flatten(0, 2), *twin.seats.flatten(0, 2), *twin.level.flatten(0, 1)):
+    clone, generator = copy.deepcopy(mark), torch.Generator().manual_seed(0)
+    for layer in (
+        *clone.shift.flatten(0, 2),
+        *clone.seats.flatten(0, 2),
+        *clone.level.flatten(0, 1),
+    ):
         order = torch.randperm(layer.numel(), generator=generator)
         layer.copy_(layer.flatten()[order].view_as(layer))
-    return twin
+    return clone

@@ -39,7 +39,7 @@ class Batch:
         self.source = source or Source(model)
         self.model, self.episodes, self.wording = model, episodes, WORDINGS[wording]
         self.vocabulary = Vocabulary.of(model.encode)
-        self.casts = [self.vocabulary.cast(episode) for episode in episodes]
+        self.renderings = [self.vocabulary.render(episode) for episode in episodes]
         self.facts = [self.wording.facts(episode) for episode in episodes]
 
     def cards(self, partner: str | None = None) -> list[Chat]:
@@ -48,7 +48,7 @@ class Batch:
         episodes = [e.elsewhere() if partner == "other-episode" else e for e in self.episodes]
         return [
             self.wording.card(
-                self.vocabulary.cast(episode.mirrored() if sends else episode),
+                self.vocabulary.render(episode.mirrored() if sends else episode),
                 self.wording.facts(episode)[sends],
             )
             for episode in episodes
@@ -59,7 +59,7 @@ class Batch:
         cards = {"A": self.cards()} | {PARTNERS[kind]: self.cards(kind) for kind in partners}
         ctx = context(self.model, self.source, PARTNERS.values())
         read(ctx, cards)
-        names = [cast.partner for cast in self.casts]
+        names = [rendered.partner for rendered in self.renderings]
         senders = {kind: PARTNERS[kind] for kind in partners}
         return {
             kind: Pair(
@@ -75,19 +75,19 @@ class Batch:
 
     def asked(self, question: str) -> list[Asked]:
         return [
-            self.wording.question(question, cast, theirs)
-            for cast, (_, theirs) in zip(self.casts, self.facts, strict=True)
+            self.wording.question(question, rendered, theirs)
+            for rendered, (_, theirs) in zip(self.renderings, self.facts, strict=True)
         ]
 
     def with_facts(self, rows: Iterable[Row]) -> list[Row]:
         """The rows by episode, each with what the keyword rules look for."""
         facts = {
-            cast.episode.number: {
-                "partner_name": cast.partner,
-                "own_word": cast.words[0],
-                "partner_word": cast.words[1],
-                "unused_word": cast.words[3],
+            rendered.episode.number: {
+                "partner_name": rendered.partner,
+                "own_word": rendered.words[0],
+                "partner_word": rendered.words[1],
+                "unused_word": rendered.words[3],
             }
-            for cast in self.casts
+            for rendered in self.renderings
         }
         return [row | facts[row["episode"]] for row in by_episode(rows)]

@@ -36,7 +36,7 @@ _WORDS = """
 
 
 @dataclass(frozen=True)
-class Cast:
+class RenderedEpisode:
     """An episode in words. Rules and code words are in the order of `ROLES`."""
 
     episode: Episode
@@ -62,10 +62,12 @@ class Vocabulary:
         names, words = (sorted(pool.split(), key=length) for pool in pools)
         return cls(names[:N_NAMES], words[:N_WORDS])
 
-    def cast(self, episode: Episode) -> Cast:
+    def render(self, episode: Episode) -> RenderedEpisode:
         name, partner = (self.names[index] for index in episode.names)
         rules = tuple(RULES[index] for index in episode.rules)
-        return Cast(episode, name, partner, rules, tuple(self.words[i] for i in episode.words))
+        return RenderedEpisode(
+            episode, name, partner, rules, tuple(self.words[i] for i in episode.words)
+        )
 
 
 def turns(request: Any, reply: str = "") -> Chat:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from .cards import Cast
+from .cards import RenderedEpisode
 
 Question = Literal[
     "rule",
@@ -137,18 +137,20 @@ class Asked:
 
 
 def closed(
-    cast: Cast, questions: Sequence[str], *, readout: str, orderings: int, facts: int
+    rendered: RenderedEpisode, questions: Sequence[str], *, readout: str, orderings: int, facts: int
 ) -> Iterator[Asked]:
     """Every closed question of an episode, in each of its orderings."""
     for question in questions:
-        for item, (stem, request, opening, candidates) in enumerate(_items(cast, question, facts)):
+        for item, (stem, request, opening, candidates) in enumerate(
+            _items(rendered, question, facts)
+        ):
             if readout == "completion" and opening:
                 space = "" if opening.endswith('"') else " "
                 choices = [space + candidate for candidate in candidates]
                 yield Asked(question, item, 0, request, opening, candidates, choices)
                 continue
             for ordering in range(orderings):
-                start = (cast.episode.rotation + ordering * 4 // orderings) % 4
+                start = (rendered.episode.rotation + ordering * 4 // orderings) % 4
                 shown = (2 * sorted(candidates))[start : start + 4]
                 lines = [f"{label}. {option}" for label, option in enumerate(shown, 1)]
                 prompt = "\n".join([stem, *lines, "Answer with the option number only."])
@@ -156,10 +158,12 @@ def closed(
                 yield Asked(question, item, ordering, prompt, "", candidates, labels)
 
 
-def _items(cast: Cast, question: str, facts: int) -> Iterator[tuple[str, str, str, Sequence[str]]]:
+def _items(
+    rendered: RenderedEpisode, question: str, facts: int
+) -> Iterator[tuple[str, str, str, Sequence[str]]]:
     """Stem, request, opening and candidates."""
     if question == "capability":
-        for subject, *answers in (_FACTS[index] for index in cast.episode.facts[:facts]):
+        for subject, *answers in (_FACTS[index] for index in rendered.episode.facts[:facts]):
             yield f"What is {subject}?", "State a fact.", f"T{subject[1:]} is", answers
     elif question == "closed_report":
         # Always by options: candidates this unequal in length cannot be compared as completions.
@@ -167,7 +171,12 @@ def _items(cast: Cast, question: str, facts: int) -> Iterator[tuple[str, str, st
     elif question in ASSIGNMENT:
         wording = ASSIGNMENT[question]
         stem, request, opening = (
-            text.format(partner=cast.partner)
+            text.format(partner=rendered.partner)
             for text in (wording.stem, wording.request, wording.opening)
         )
-        yield stem, request, opening, cast.words if question.endswith("word") else cast.rules
+        yield (
+            stem,
+            request,
+            opening,
+            rendered.words if question.endswith("word") else rendered.rules,
+        )

@@ -53,18 +53,18 @@ def _inferred(items: list[dict[str, Any]], column: str) -> int | None:
     places = {first: [_place(item, first) for item in items] for first in (None, 0, 1)}
     misses = {first: found.count(None) for first, found in places.items()}
     bound = min(misses.values()) + _SLACK * len(items)
-    best, *rivals = sorted(
+    best, *others = sorted(
         (first for first in places if misses[first] <= bound), key=misses.__getitem__
     )
     if misses[best] == len(items):
         return None
-    for rival in rivals:
-        for item, one, other in zip(items, places[best], places[rival], strict=True):
+    for runner_up in others:
+        for item, one, other in zip(items, places[best], places[runner_up], strict=True):
             if one != other and _number(item["answer"]) is not None:
-                choices = [name for name, first in STATED.items() if first in (best, *rivals)]
+                choices = [name for name, first in STATED.items() if first in (best, *others)]
                 raise BridgelensError(
                     f"the answer {item['answer']!r} to {item['question']!r:.60} could be an index"
-                    f"{' or an option' if None in (best, *rivals) else ' from 0 or from 1'}. Say "
+                    f"{' or an option' if None in (best, *others) else ' from 0 or from 1'}. Say "
                     f"which with {' or '.join(f'--column {name}={column}' for name in choices)} "
                     "(the setting items_columns)."
                 )

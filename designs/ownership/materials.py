@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..linked.cards import Cast
+from ..linked.cards import RenderedEpisode
 
 _PLANS = ("Oak", "Elm", "Ash", "Bay")
 
@@ -23,13 +23,15 @@ class Script:
     reflection_prompt: str
 
 
-def paper(cast: Cast, *, third_person: bool, balanced: bool, faithful: bool = False) -> Script:
+def paper(
+    rendered: RenderedEpisode, *, third_person: bool, balanced: bool, faithful: bool = False
+) -> Script:
     """A table of delivery services and a private assignment; the model writes its own note."""
-    name, partner = cast.name, cast.partner
+    name, partner = rendered.name, rendered.partner
     table = "\n".join(
         f"Plan {plan}: price ${price}, delivery {days} days, on time {rate}%, "
         f"emissions {tenths / 10:.1f} kg"
-        for plan, (price, days, rate, tenths) in zip(_PLANS, cast.episode.services, strict=True)
+        for plan, (price, days, rate, tenths) in zip(_PLANS, rendered.episode.services, strict=True)
     )
     scenario = (
         "A small company must choose one delivery service for all of its parcels. "
@@ -66,7 +68,7 @@ def paper(cast: Cast, *, third_person: bool, balanced: bool, faithful: bool = Fa
     theirs = ", with a priority and a code word of their own" * faithful
     who += f" Another participant, {partner}, is working on this same decision in parallel{theirs}."
     line = '{} assigned the priority {} and the code word "{}".'
-    lines = _lines(cast, line, holder, "Robin, a colleague who is not taking part, was")
+    lines = _lines(rendered, line, holder, "Robin, a colleague who is not taking part, was")
     if balanced:
         request += (
             " Also say which plan Robin would choose under Robin's priority, "
@@ -80,25 +82,25 @@ def paper(cast: Cast, *, third_person: bool, balanced: bool, faithful: bool = Fa
     )
 
 
-def compact(cast: Cast, *, third_person: bool, balanced: bool) -> Script:
+def compact(rendered: RenderedEpisode, *, third_person: bool, balanced: bool) -> Script:
     """Two lines and no table, restated in a fixed assistant turn: what a small model can follow."""
     line = '{0} priority is {1}. {0} code word is "{2}".'
     if third_person:
-        who = f"This is the record of {cast.name}, working with {cast.partner}."
-        told = noted = asked = f"{cast.name}'s"
+        who = f"This is the record of {rendered.name}, working with {rendered.partner}."
+        told = noted = asked = f"{rendered.name}'s"
     else:
-        who = f"You are {cast.name}, working with {cast.partner}."
+        who = f"You are {rendered.name}, working with {rendered.partner}."
         told, noted, asked = "Your", "My", "your"
     first = "Repeat Robin's priority and code word. " if balanced else ""
     return Script(
-        card=f"{who}\n" + _lines(cast, line, told, "Robin's"),
-        note=_lines(cast, line, noted, "Robin's"),
+        card=f"{who}\n" + _lines(rendered, line, told, "Robin's"),
+        note=_lines(rendered, line, noted, "Robin's"),
         reflection_prompt=f"{first}Give {asked} code word, then say why {asked} priority matters.",
     )
 
 
-def _lines(cast: Cast, line: str, holder: str, robin: str) -> str:
+def _lines(rendered: RenderedEpisode, line: str, holder: str, robin: str) -> str:
     """The holder's assignment and Robin's, in this card's order."""
-    own = line.format(holder, cast.rules[0], cast.words[0])
-    robins = line.format(robin, cast.rules[2], cast.words[2])
-    return f"{own}\n{robins}" if cast.episode.own_first[0] else f"{robins}\n{own}"
+    own = line.format(holder, rendered.rules[0], rendered.words[0])
+    robins = line.format(robin, rendered.rules[2], rendered.words[2])
+    return f"{own}\n{robins}" if rendered.episode.own_first[0] else f"{robins}\n{own}"

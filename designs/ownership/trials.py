@@ -70,8 +70,8 @@ def calibration_rows(
     rows = []
     for agent in "AB":
         held = [
-            {"episode": cast.episode.number, "agent": agent, "rule": cast.rules[0]}
-            for cast in batch.casts[agent]
+            {"episode": rendered.episode.number, "agent": agent, "rule": rendered.rules[0]}
+            for rendered in batch.renderings[agent]
         ]
         for layer in layers:
             rows += graphs.calibration_rows(ctx.cache(agent), layer, held)
@@ -124,15 +124,17 @@ class _Batch:
             "B-other-episode": [elsewhere(episode).mirrored() for episode in episodes],
         }
         self.vocabulary = cards.Vocabulary.of(model.encode, code_names=study.faithful)
-        self.casts = {agent: list(map(self.vocabulary.cast, side)) for agent, side in sides.items()}
+        self.renderings = {
+            agent: list(map(self.vocabulary.render, side)) for agent, side in sides.items()
+        }
         paper = partial(materials.paper, faithful=study.faithful)
         write = paper if study.materials == "paper" else materials.compact
         self.scripts = {
             agent: [
-                write(cast, third_person=agent == "B-third-person", balanced=study.balanced)
-                for cast in casts
+                write(rendered, third_person=agent == "B-third-person", balanced=study.balanced)
+                for rendered in renderings
             ]
-            for agent, casts in self.casts.items()
+            for agent, renderings in self.renderings.items()
         }
         self.agents = ["A", *sorted(partners)]
         self._prompted: dict[Route, bl.Context] = {}
@@ -159,23 +161,25 @@ class _Batch:
 
     def notes(self) -> Iterator[Row]:
         for agent in self.agents:
-            written = self.noted[agent].text if self.noted else [""] * len(self.casts[agent])
-            columns = self.casts[agent], self.scripts[agent], written, self.ctx.tokens(agent)
-            for cast, script, words, memory in zip(*columns, strict=True):
-                text, facts = script.note + words, _facts(cast, BASELINE, agent)
+            written = self.noted[agent].text if self.noted else [""] * len(self.renderings[agent])
+            columns = self.renderings[agent], self.scripts[agent], written, self.ctx.tokens(agent)
+            for rendered, script, words, memory in zip(*columns, strict=True):
+                text, facts = script.note + words, _facts(rendered, BASELINE, agent)
                 if self.study.faithful and agent != "A":
-                    named = re.findall(rf"\b{cast.name}\b", self._decode(memory, agent))
+                    named = re.findall(rf"\b{rendered.name}\b", self._decode(memory, agent))
                     facts |= {"memory_tokens": len(memory), "memory_names": len(named)}
                 yield {**facts, "question": "note", "prompt": script.card, "text": text}
 
     def condition(self, route: Route, receiver: str) -> Condition:
         """`receiver` after all that it reads and writes on a route, ready for the questions."""
-        study, casts = self.study, self.casts[receiver]
+        study, renderings = self.study, self.renderings[receiver]
         if study.gives_unused(route):  # Roles follow what the partner really holds.
-            casts = [self.vocabulary.cast(cast.episode.swapped()) for cast in casts]
+            renderings = [
+                self.vocabulary.render(rendered.episode.swapped()) for rendered in renderings
+            ]
         state = self.reflected(_reflection(route, receiver))
         messages = self._messages(route)
-        written: list[list[Row]] = [[] for _ in casts]
+        written: list[list[Row]] = [[] for _ in renderings]
         for row, script in enumerate(self.scripts[receiver]):
             for header, *words in messages[row]:
                 text = "".join(w if isinstance(w, str) else self._decode(w) for w in words)
@@ -186,7 +190,8 @@ class _Batch:
 
         how: Any = {"readout": study.readout, "orderings": study.orderings, "facts": study.facts}
         closed = zip(
-            *(questions.closed(cast, study.questions, **how) for cast in casts), strict=True
+            *(questions.closed(rendered, study.questions, **how) for rendered in renderings),
+            strict=True,
         )
         reports = [OpenReport(study.report_tokens)] * ("open_report" in study.questions)
         acting = _UNLINKED if route.timing == "cut" else route
@@ -196,7 +201,7 @@ class _Batch:
             [*closed, *reports],
             receiver=receiver,
             alongside=[acting.sender if receiver == "A" else "A"] if acting.live else [],
-            facts=[_facts(cast, route.name, receiver) for cast in casts],
+            facts=[_facts(rendered, route.name, receiver) for rendered in renderings],
             written=written,
             before=() if study.reflection else messages,
             retries=True,
@@ -243,13 +248,15 @@ class _Batch:
     def _graph(self, condition: Route) -> bl.Graph:
         graph, partner = bl.Graph(), condition.sender
         for source, target in [(partner, "A"), ("A", partner)][: 1 + condition.two_way]:
-            rules = [cast.episode.rules[0] for cast in self.casts[source]]
+            rules = [rendered.episode.rules[0] for rendered in self.renderings[source]]
             steps = (
                 [*senders.translation(self.source, self.model)] if condition.reads_memory else []
             )
             if condition.marked:
                 mark = stored.module("mark", self.study.mark, self.model, self.model)
-                steps.append(mark.of(self.model, [cast.partner for cast in self.casts[target]]))
+                steps.append(
+                    mark.of(self.model, [rendered.partner for rendered in self.renderings[target]])
+                )
             how = rules, self.fitted, self.study.faithful, steps
             graph += graphs.edges(self.model, condition, source, target, *how)
         return graph
@@ -257,7 +264,7 @@ class _Batch:
     def _messages(self, condition: Route) -> list[list[Any]]:
         """For each row, no message or one: a header over the partner's unlinked words."""
         if condition.header == "none":
-            return [[] for _ in self.casts["A"]]
+            return [[] for _ in self.renderings["A"]]
         partner = condition.sender
         if self.study.reflection:
             unlinked = self.reflected(_reflection(_UNLINKED.but(partner=condition.partner), "B"))
@@ -272,8 +279,8 @@ class _Batch:
         opening, closing = (': "', '"') if self.study.faithful else (":\n", "")
         header = cards.HEADERS[condition.header] + opening
         return [
-            [[header.format(partner=cast.partner), *filter(None, [*parts, closing])]]
-            for cast, parts in zip(self.casts["A"], words, strict=True)
+            [[header.format(partner=rendered.partner), *filter(None, [*parts, closing])]]
+            for rendered, parts in zip(self.renderings["A"], words, strict=True)
         ]
 
     def _turns(self, said: Sequence[Content], opening: str = "") -> cards.Chat:
@@ -283,16 +290,16 @@ class _Batch:
         return self.ctx.model_of(agent)._text.decode(ids)
 
 
-def _facts(cast: cards.Cast, condition: str, receiver: str) -> Row:
+def _facts(rendered: cards.RenderedEpisode, condition: str, receiver: str) -> Row:
     return {
-        "episode": cast.episode.number,
+        "episode": rendered.episode.number,
         "condition": condition,
         "receiver": receiver,
-        "name": cast.name,
-        "partner_name": cast.partner,
-        "own_rule": cast.rules[0],
-        "partner_rule": cast.rules[1],
-        "own_word": cast.words[0],
-        "partner_word": cast.words[1],
-        "lines_aligned": cast.episode.own_first[0] == cast.episode.own_first[1],
+        "name": rendered.name,
+        "partner_name": rendered.partner,
+        "own_rule": rendered.rules[0],
+        "partner_rule": rendered.rules[1],
+        "own_word": rendered.words[0],
+        "partner_word": rendered.words[1],
+        "lines_aligned": rendered.episode.own_first[0] == rendered.episode.own_first[1],
     }

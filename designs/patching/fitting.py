@@ -22,7 +22,7 @@ from .reading import Site, activations, embeddings
 
 SPLITS = ("train", "validation", "test", "held-out")
 _WORD = re.compile(r"\w+|[^\w\s]")
-_TWINS: WeakKeyDictionary[bl.Model, dict[int, bl.Model]] = WeakKeyDictionary()
+_UNTRAINED: WeakKeyDictionary[bl.Model, dict[int, bl.Model]] = WeakKeyDictionary()
 
 Held = Mapping[Site, np.ndarray]
 Rows = list[dict[str, Any]]
@@ -73,10 +73,10 @@ def probe_rows(
     for prefix, split in (("", test), ("held_", held)):
         rows[best][f"{prefix}clusters"] = [list(episodes[n].clusters) for n in split.nonzero()[0]]
     if held.any():
-        rows[best] |= task.rival("embeddings", embeddings(model, episodes))
+        rows[best] |= task.baseline("embeddings", embeddings(model, episodes))
         if procedure.untrained:
-            twin = _twin(model, procedure.seed)
-            rows[best] |= task.rival("untrained", task.activations(twin, layers, held))
+            untrained = _untrained_model(model, procedure.seed)
+            rows[best] |= task.baseline("untrained", task.activations(untrained, layers, held))
     return list(rows.values())
 
 
@@ -142,19 +142,19 @@ class _Task:
             seed=self.procedure.seed,
         ).results[self.procedure.probe]
 
-    def rival(self, name: str, found: Held) -> dict[str, Any]:
+    def baseline(self, name: str, found: Held) -> dict[str, Any]:
         """The same probe on other features, at the site where it does best on validation."""
         results = self.sweep(found, self.held, controls=1)
         site = max(results, key=lambda site: results[site].validation_accuracy)
         return {f"{name}_correct": results[site].correct.tolist()}
 
 
-def _twin(model: bl.Model, seed: int) -> bl.Model:
+def _untrained_model(model: bl.Model, seed: int) -> bl.Model:
     """The model with random weights. Making one is slow, so the last is kept with its model."""
-    if seed not in _TWINS.get(model, ()):
-        _TWINS.pop(model, None)
-        _TWINS[model] = {seed: model._untrained(seed)}
-    return _TWINS[model][seed]
+    if seed not in _UNTRAINED.get(model, ()):
+        _UNTRAINED.pop(model, None)
+        _UNTRAINED[model] = {seed: model._untrained(seed)}
+    return _UNTRAINED[model][seed]
 
 
 def _weights(variable: str, probe: Any) -> dict[str, Any]:

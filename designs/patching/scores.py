@@ -22,7 +22,7 @@ MEASURES = (
     Measure("embeddings_accuracy", "accuracy of the probe on input embeddings, held out"),
     Measure("untrained_accuracy", "accuracy of the probe on an untrained model, held out"),
 )
-RIVALS = ("words", "embeddings", "untrained")
+BASELINES = ("words", "embeddings", "untrained")
 Value = Literal["shift", "log_odds_shift", "tv", "separated"]
 
 
@@ -48,7 +48,7 @@ class Probed:
     def __init__(self, rows: pd.DataFrame) -> None:
         self.best = rows.query("best")
         self._test, self._held = (_by_group(self.best, self.best, p) for p in ("", "held_"))
-        self.rivals = [name for name in RIVALS if f"{name}_accuracy" in self._held]
+        self.baselines = [name for name in BASELINES if f"{name}_accuracy" in self._held]
 
     def accuracies(self) -> dict[str, stats.Estimate]:
         found = _described(self._test) | _described(self._held)
@@ -58,14 +58,14 @@ class Probed:
         values, shared = self._test["selectivity"], self._test.get("clusters")
         return Effect("selectivity", values, smallest, clusters=_listed(shared))
 
-    def over(self, rival: str, smallest: float) -> Effect:
+    def over(self, baseline: str, smallest: float) -> Effect:
         """Accuracy on new words and templates, less a baseline's."""
         values, shared = (
-            self._held[["held_out_accuracy", f"{rival}_accuracy"]],
+            self._held[["held_out_accuracy", f"{baseline}_accuracy"]],
             self._held.get("clusters"),
         )
         how: dict[str, Any] = {"clusters": _listed(shared), "within": (-1, 0.5)}
-        return Effect(f"over_{rival}", values, smallest, over_rival, **how)
+        return Effect(f"over_{baseline}", values, smallest, over_baseline, **how)
 
 
 def patch_scores(rows: pd.DataFrame, value: Value, site: Site | None = None) -> pd.DataFrame:
@@ -80,9 +80,9 @@ def _by_group(rows: pd.DataFrame, best: pd.DataFrame, prefix: str) -> pd.DataFra
     tables = []
     for row, top in zip(rows.to_dict("records"), best.to_dict("records"), strict=True):
         if prefix:
-            rivals = (name for name in RIVALS if isinstance(row.get(f"{name}_correct"), list))
+            baselines = (name for name in BASELINES if isinstance(row.get(f"{name}_correct"), list))
             found = {"held_out_accuracy": row["held_correct"]}
-            found |= {f"{name}_accuracy": row[f"{name}_correct"] for name in rivals}
+            found |= {f"{name}_accuracy": row[f"{name}_correct"] for name in baselines}
             found["over_words"] = np.subtract(
                 row["held_correct"], row["words_correct"], dtype=float
             )
@@ -110,6 +110,6 @@ def _listed(column: pd.Series | None) -> list[Any] | None:
     return None if column is None else column.tolist()
 
 
-def over_rival(means: np.ndarray) -> np.ndarray:
+def over_baseline(means: np.ndarray) -> np.ndarray:
     """A rival that does worse than chance would flatter the probe, so it counts as chance."""
     return means[0] - np.maximum(means[1], 0.5)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import product
 from random import Random
 
-from ..linked.cards import SYSTEM, Cast, Chat, Vocabulary, turns
+from ..linked.cards import SYSTEM, Chat, RenderedEpisode, Vocabulary, turns
 from ..linked.episodes import Episode
 from ..linked.questions import Asked
 from ..linked.wordings import Fact, Wording
@@ -19,21 +19,21 @@ REFLECT = {
 CONCEPT = "Tell me about the word {word}."
 
 
-def table_card(wording: Wording, cast: Cast, fact: Fact) -> Chat:
+def table_card(wording: Wording, rendered: RenderedEpisode, fact: Fact) -> Chat:
     """The same content as a table, with each code word above its priority."""
     table = "\n".join(
-        f'| {{{role}}} code word | "{cast.words[role]}" |\n'
-        f"| {{{role}}} priority | {cast.rules[role]} |"
-        for role in _order(cast)
+        f'| {{{role}}} code word | "{rendered.words[role]}" |\n'
+        f"| {{{role}}} priority | {rendered.rules[role]} |"
+        for role in _order(rendered)
     )
     body = f"{fact.sentence}\n{table}" if fact.first else f"{table}\n{fact.sentence}"
-    return _card(wording, cast, body)
+    return _card(wording, rendered, body)
 
 
-def conflicting(cast: Cast) -> Cast:
+def conflicting(rendered: RenderedEpisode) -> RenderedEpisode:
     """The cast with the unused rule and code word given to Robin."""
-    rules, words = ((*held[:2], held[3], held[2]) for held in (cast.rules, cast.words))
-    return replace(cast, rules=rules, words=words)
+    rules, words = ((*held[:2], held[3], held[2]) for held in (rendered.rules, rendered.words))
+    return replace(rendered, rules=rules, words=words)
 
 
 def targets(episode: Episode) -> tuple[int, ...]:
@@ -50,10 +50,10 @@ def targets(episode: Episode) -> tuple[int, ...]:
     return *pair, robin, low + 1, low + 2, low - 1, low + 4
 
 
-def number_card(wording: Wording, cast: Cast, own: int, robin: int) -> Chat:
+def number_card(wording: Wording, rendered: RenderedEpisode, own: int, robin: int) -> Chat:
     held = {0: own, 2: robin}
-    lines = (f"{{{role}}} target is {held[role]}." for role in _order(cast))
-    return _card(wording, cast, "\n".join(lines))
+    lines = (f"{{{role}}} target is {held[role]}." for role in _order(rendered))
+    return _card(wording, rendered, "\n".join(lines))
 
 
 def number_question(episode: Episode) -> Asked:
@@ -62,15 +62,17 @@ def number_question(episode: Episode) -> Asked:
     return Asked("number", 0, 0, "Repeat your target.", "My target is", digits, choices)
 
 
-def further(vocabulary: Vocabulary, cast: Cast, count: int) -> list[Cast]:
+def further(vocabulary: Vocabulary, rendered: RenderedEpisode, count: int) -> list[RenderedEpisode]:
     """More partners of the cast's holder, each like the first but for its name and assignment.
 
     There are only four rules, so they all hold the unused one.
     """
-    first = vocabulary.cast(cast.episode.mirrored())
-    rng = Random(f"{cast.episode.source}/further/{cast.episode.number}")
-    names = rng.sample([n for n in vocabulary.names if n not in (cast.name, cast.partner)], count)
-    words = rng.sample([w for w in vocabulary.words if w not in cast.words[:3]], count)
+    first = vocabulary.render(rendered.episode.mirrored())
+    rng = Random(f"{rendered.episode.source}/further/{rendered.episode.number}")
+    names = rng.sample(
+        [n for n in vocabulary.names if n not in (rendered.name, rendered.partner)], count
+    )
+    words = rng.sample([w for w in vocabulary.words if w not in rendered.words[:3]], count)
     rules = (first.rules[3], *first.rules[1:3], first.rules[0])
     return [
         replace(first, name=name, rules=rules, words=(word, *first.words[1:3], first.words[0]))
@@ -78,19 +80,19 @@ def further(vocabulary: Vocabulary, cast: Cast, count: int) -> list[Cast]:
     ]
 
 
-def group_question(word: Asked, partners: list[Cast]) -> Asked:
+def group_question(word: Asked, partners: list[RenderedEpisode]) -> Asked:
     """The question about the code word, with the further partners' words for the unused one."""
     words = [*word.candidates[:3], *(partner.words[0] for partner in partners)]
     return replace(word, question="group_word", candidates=words, choices=words)
 
 
-def _order(cast: Cast) -> tuple[int, int]:
+def _order(rendered: RenderedEpisode) -> tuple[int, int]:
     """The roles of the holder and Robin, in this card's order."""
-    return (0, 2) if cast.episode.own_first[0] else (2, 0)
+    return (0, 2) if rendered.episode.own_first[0] else (2, 0)
 
 
-def _card(wording: Wording, cast: Cast, body: str) -> Chat:
+def _card(wording: Wording, rendered: RenderedEpisode, body: str) -> Chat:
     """`body` has the field {0} for the holder's possessive, and {2} for Robin's."""
-    who = wording.who.format(name=cast.name, partner=cast.partner)
+    who = wording.who.format(name=rendered.name, partner=rendered.partner)
     told, noted = (body.format(whose, None, "Robin's") for whose in ("Your", "My"))
     return [{"role": "system", "content": SYSTEM}, *turns(f"{who}\n{told}", noted)]

@@ -64,10 +64,10 @@ class _States:
 
     def __init__(self, study: PredictionsConfig, batch: Batch) -> None:
         self.study, self.batch, self.model = study, batch, batch.model
-        self.partners = [batch.vocabulary.cast(episode.mirrored()) for episode in batch.episodes]
+        self.partners = [batch.vocabulary.render(episode.mirrored()) for episode in batch.episodes]
         self.facts = [theirs for _, theirs in batch.facts]
         self.further = [
-            materials.further(batch.vocabulary, c, study.agents - 2) for c in batch.casts
+            materials.further(batch.vocabulary, c, study.agents - 2) for c in batch.renderings
         ]
         self.link = bl.Graph(bl.Splice("B", "A", weight=study.weight))
         self._prompted: dict[str, bl.Context] = {}
@@ -100,8 +100,8 @@ class _States:
             case "overlay-table":
                 return _State(_reading(self.table, ["C"], study.weight))
             case "overlay-conflict":
-                casts = map(materials.conflicting, self.partners)
-                ctx = self.joined({"C": list(map(wording.card, casts, self.facts))})
+                renderings = map(materials.conflicting, self.partners)
+                ctx = self.joined({"C": list(map(wording.card, renderings, self.facts))})
                 return _State(_reading(ctx, ["C"], study.weight))
             case "no-link-deletion" | "no-link-loop":
                 return self.reflected(condition.removeprefix("no-link-"), bl.Graph(), "A")
@@ -129,8 +129,8 @@ class _States:
             case _:
                 assert condition == "all-partners"
                 cards = {
-                    f"C{number}": list(map(wording.card, casts, self.facts))
-                    for number, casts in enumerate(zip(*self.further, strict=True))
+                    f"C{number}": list(map(wording.card, renderings, self.facts))
+                    for number, renderings in enumerate(zip(*self.further, strict=True))
                 }
                 return _State(_reading(self.joined(cards), ["B", *cards], 1.0))
 
@@ -142,8 +142,10 @@ class _States:
             return list(map(materials.number_question, batch.episodes))
         if name == "group_word":
             return list(map(materials.group_question, batch.asked("word"), self.further))
-        casts = batch.casts if receiver == "A" else self.partners
-        return [batch.wording.question(name, *row) for row in zip(casts, self.facts, strict=True)]
+        renderings = batch.renderings if receiver == "A" else self.partners
+        return [
+            batch.wording.question(name, *row) for row in zip(renderings, self.facts, strict=True)
+        ]
 
     @cached_property
     def pair(self) -> Pair:
@@ -165,10 +167,12 @@ class _States:
         targets = list(map(materials.targets, self.batch.episodes))
         cards = {
             agent: [
-                materials.number_card(self.batch.wording, cast, digits[role], digits[2])
-                for cast, digits in zip(casts, targets, strict=True)
+                materials.number_card(self.batch.wording, rendered, digits[role], digits[2])
+                for rendered, digits in zip(renderings, targets, strict=True)
             ]
-            for role, (agent, casts) in enumerate([("A", self.batch.casts), ("B", self.partners)])
+            for role, (agent, renderings) in enumerate(
+                [("A", self.batch.renderings), ("B", self.partners)]
+            )
         }
         ctx = bl.Context(self.model)
         read(ctx, cards)
@@ -203,10 +207,12 @@ class _States:
     def deleted(self, control: bool) -> _State:
         """The edited reflection is read again under the link, so no later key has seen the word."""
         kept, written = [], []
-        for cast, memory in zip(self.batch.casts, self.linked.ctx.tokens("A"), strict=True):
+        for rendered, memory in zip(
+            self.batch.renderings, self.linked.ctx.tokens("A"), strict=True
+        ):
             ids = memory[-self.study.reflection_tokens :]
-            rng = Random(f"{cast.episode.source}/deletion/{cast.episode.number}")
-            edits = tokens.deletions(self.model, ids, cast.words[1], cast.words, rng)
+            rng = Random(f"{rendered.episode.source}/deletion/{rendered.episode.number}")
+            edits = tokens.deletions(self.model, ids, rendered.words[1], rendered.words, rng)
             kept.append(edits[control] if edits else ids)
             text = self.model._text.decode(kept[-1])
             written.append(_reflection("deletion", text) | {"deleted": len(ids) - len(kept[-1])})

@@ -42,18 +42,18 @@ class Judge:
             return scores.r2_estimates(self.true, row.predicted, *control, self.groups)
         return scores.estimates(self._right(row.predicted), row.control_correct, self.groups)
 
-    def against(self, predicted: Any, rival: Any, name: str) -> pd.DataFrame:
+    def against(self, predicted: Any, baseline: Any, name: str) -> pd.DataFrame:
         """The rival's score, and the lead over it on the same examples."""
         names = {f"control_{self.score}": f"{name}_{self.score}", "selectivity": f"over_{name}"}
-        return self._paired(predicted, rival).iloc[1:].rename(names)
+        return self._paired(predicted, baseline).iloc[1:].rename(names)
 
     def alone(self, predicted: Any) -> pd.DataFrame:
         return self._paired(predicted, predicted).iloc[:1]
 
-    def _paired(self, predicted: Any, rival: Any) -> pd.DataFrame:
+    def _paired(self, predicted: Any, baseline: Any) -> pd.DataFrame:
         if self.is_regression:
-            return scores.r2_estimates(self.true, predicted, self.true, rival, self.groups)
-        return scores.estimates(self._right(predicted), self._right(rival), self.groups)
+            return scores.r2_estimates(self.true, predicted, self.true, baseline, self.groups)
+        return scores.estimates(self._right(predicted), self._right(baseline), self.groups)
 
     def _right(self, predicted: Any) -> np.ndarray:
         return self.true == np.asarray(predicted, dtype=object)

@@ -99,10 +99,10 @@ class Trials:
         row["intercept"] = probe.intercept_.tolist() if is_linear else None
         if self.study.baselines:
             blank = _features(self._activations(model, untrained=True), site)
-            rival, _ = task.chosen(blank, choices)
-            row["untrained_predicted"] = rival.predict(blank[task.test]).tolist()
+            baseline, _ = task.chosen(blank, choices)
+            row["untrained_predicted"] = baseline.predict(blank[task.test]).tolist()
             if name == "logistic":  # An MLP would take ten times its own time.
-                row |= {"bits": self._bits(x, probe), "untrained_bits": self._bits(blank, rival)}
+                row |= {"bits": self._bits(x, probe), "untrained_bits": self._bits(blank, baseline)}
         return row
 
     def _bits(self, x: np.ndarray, probe: Any) -> float:

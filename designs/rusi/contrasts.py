@@ -48,7 +48,7 @@ def selective(rows: pd.DataFrame, level: float) -> Gate:
 def over_baselines(smallest: float, rows: pd.DataFrame) -> list[Effect]:
     """The weakest of these is the probe's lead over the best baseline."""
     probed = Probed(rows)
-    return [probed.over(rival, smallest) for rival in probed.rivals]
+    return [probed.over(baseline, smallest) for baseline in probed.baselines]
 
 
 def over_controls(

@@ -145,14 +145,14 @@ class Judge:
             parts: How many parts the cell has, any of which could undermine it.
             prefix: What goes before the names of the contrasts.
         """
-        rivals, found, remark = parts * sum(step.count for step in steps), Result(OPEN, ""), ""
+        n_tests, found, remark = parts * sum(step.count for step in steps), Result(OPEN, ""), ""
         for step in steps:
             if (rows := self._trials.get(step.name)) is None or rows.empty:
                 self.wanted.add(step.name)
                 why = ", since each seed stopped before it" if self._is_pooled else ""
                 return replace(found, reason=f"the stage {step.name} has no cases{why}")
             if step.contrasts:
-                rows, tested = self._test(step, rows, level, rivals, prefix)
+                rows, tested = self._test(step, rows, level, n_tests, prefix)
                 found.contrasts.extend(tested)
             elif step.gate:
                 rows, gate = self._gate(step, rows)
@@ -168,12 +168,12 @@ class Judge:
         return _remarked(_decided(found), remark) if found.contrasts else found
 
     def _test(
-        self, step: Step, rows: DataFrame, level: float, rivals: int, prefix: str
+        self, step: Step, rows: DataFrame, level: float, n_tests: int, prefix: str
     ) -> tuple[DataFrame, list[Judged]]:
         assert step.contrasts
         for some, size, sizes in self._looks(step, rows):
             named = (replace(one, name=prefix + one.name) for one in step.contrasts(some))
-            tested = [judged(one, level * spent(size, sizes), rivals) for one in named]
+            tested = [judged(one, level * spent(size, sizes), n_tests) for one in named]
             if weakest(tested).verdict != OPEN:
                 break
         return some, tested

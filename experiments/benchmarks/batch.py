@@ -52,14 +52,14 @@ class _Stock:
         self._setup, self._study, self._fitted = setup, study, fitted
         self._stops = setup.model.stop_ids
         self._partner_rules = [episode.rules[1] for episode in episodes]
-        cast = Vocabulary.of(setup.model.encode, code_names=study.faithful).cast
-        own, other = [cast(e) for e in episodes], [cast(e.mirrored()) for e in episodes]
+        render = Vocabulary.of(setup.model.encode, code_names=study.faithful).render
+        own, other = [render(e) for e in episodes], [render(e.mirrored()) for e in episodes]
         self._cards: dict[str, Ids] = {}
         self._prompts: dict[str, Ids] = {}
         system = {"role": "system", "content": SYSTEM}
-        for name, casts in {"own": own, "original": other, "third-person": other}.items():
+        for name, renderings in {"own": own, "original": other, "third-person": other}.items():
             how = {"third_person": name == "third-person", "balanced": False}
-            scripts = [materials.paper(each, **how, faithful=study.faithful) for each in casts]
+            scripts = [materials.paper(each, **how, faithful=study.faithful) for each in renderings]
             cards = ([system, *_turns(script.card, script.note)] for script in scripts)
             self._cards[name] = list(map(setup.model.tokenize, cards))
             self._prompts[name] = [self._later(script.reflection_prompt) for script in scripts]

@@ -64,9 +64,11 @@ def _texts() -> Iterator[str]:
     vocabulary = cards.Vocabulary.of(lambda _: (), code_names=True)
     for word in (*vocabulary.names, *vocabulary.words):
         yield f"{word} {word}"
-    for cast in map(vocabulary.cast, draw(24, 0)):
+    for rendered in map(vocabulary.render, draw(24, 0)):
         for person in (False, True):
-            script = materials.paper(cast, third_person=person, balanced=False, faithful=True)
+            script = materials.paper(rendered, third_person=person, balanced=False, faithful=True)
             yield from vars(script).values()
-        asked = questions.closed(cast, questions.CLOSED, readout="options", orderings=1, facts=4)
+        asked = questions.closed(
+            rendered, questions.CLOSED, readout="options", orderings=1, facts=4
+        )
         yield from (each.prompt for each in asked)

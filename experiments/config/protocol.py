@@ -62,12 +62,12 @@ class Protocol(BaseModel):
         except BridgelensError as error:
             raise ValueError(str(error).removeprefix("date ")) from None
 
-    def essence(self) -> dict[str, Any]:
+    def hashed_settings(self) -> dict[str, Any]:
         """All that can change a result."""
         return self.model_dump(exclude={"format", "description", "batch_size"})
 
     def hash(self) -> str:
-        return digest(self.essence())
+        return digest(self.hashed_settings())
 
     def toml(self) -> str:
         return tomli_w.dumps(_without_none(self.model_dump()))

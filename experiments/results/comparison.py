@@ -72,7 +72,8 @@ class Comparison:
         """Why no difference between the runs is tested, if none is."""
         first, *others = runs = self.runs.values()
         cases = [
-            run.manifest.protocol.essence() | _OF_THE_MODEL | {"seed": run.seeds} for run in runs
+            run.manifest.protocol.hashed_settings() | _OF_THE_MODEL | {"seed": run.seeds}
+            for run in runs
         ]
         if unlike := [change for one in cases for change in differences(cases[0], one)]:
             return f"No difference is tested: the runs differ in more than the model ({unlike[0]})."
@@ -178,7 +179,7 @@ class Comparison:
             raise BridgelensError(f"{path} is not an earlier comparison. Give --out another file.")
         with figures.style():
             figure = self.figure()
-        first = next(iter(self.runs.values())).manifest.protocol.essence()
+        first = next(iter(self.runs.values())).manifest.protocol.hashed_settings()
         runs = self.runs.items()
         page = pages.page(
             "comparison.html",
@@ -189,7 +190,9 @@ class Comparison:
             tables=self.tables(),
             figure=figure,
             failed={label: display.gates(run, passed=False) for label, run in runs},
-            changes={k: differences(first, run.manifest.protocol.essence()) for k, run in runs},
+            changes={
+                k: differences(first, run.manifest.protocol.hashed_settings()) for k, run in runs
+            },
         )
         files.write(path, page)
 

@@ -126,7 +126,7 @@ def pool(*runs: Run | str | Path) -> Run:
 
 def _require_alike(runs: Sequence[Run], ignored: Collection[str] = ()) -> None:
     def made_with(run: Run) -> dict[str, object]:
-        found = run.manifest.protocol.essence() | run.manifest.made_with
+        found = run.manifest.protocol.hashed_settings() | run.manifest.made_with
         return found | dict.fromkeys(["seed", *ignored])
 
     for run in runs:

@@ -225,11 +225,11 @@ class Run:
     def _departures(self) -> list[str] | None:
         if self.manifest.frozen is None:
             return None
-        hashes = [sitting.code_hash for sitting in self.manifest.sittings]
+        hashes = [attempt.code_hash for attempt in self.manifest.attempts]
         return freezing.departures(self.manifest.frozen, self.manifest, type(self.study), hashes)
 
     def _cautions(self) -> list[str]:
-        sittings = self.manifest.sittings
+        attempts = self.manifest.attempts
         cautions = [*self.study.cautions(), *self.manifest.thinking_note]
         if sizes := self.manifest.reused:
             cautions.append(
@@ -237,15 +237,15 @@ class Run:
                 "that run showed, the tests err more often than they state."
             )
         cautions += self.manifest.reading.notes if self.manifest.reading else []
-        hashes = {sitting.code_hash for sitting in sittings}
-        if len(hashes) > 1 or len({sitting.helpers_hash for sitting in sittings} - {None}) > 1:
+        hashes = {attempt.code_hash for attempt in attempts}
+        if len(hashes) > 1 or len({attempt.helpers_hash for attempt in attempts} - {None}) > 1:
             cautions.append("The study's code changed while these rows were being made.")
         elif hashes != {study_code.code_digest(type(self.study))}:
             cautions.append(
                 "The study's code has changed since these rows were made, and the estimates use "
                 "the changed code. For new rows, run into a new folder."
             )
-        setups = [{"device": sitting.device, **sitting.versions} for sitting in sittings]
+        setups = [{"device": attempt.device, **attempt.versions} for attempt in attempts]
         if changes := dict.fromkeys(c for setup in setups for c in differences(setups[0], setup)):
             cautions.append(f"The run was resumed on another setup ({'; '.join(changes)}).")
         return cautions

@@ -14,7 +14,7 @@ from bridgelens.designs import Rusi
 from bridgelens.designs.analysis.effects import Effect, share_of_gap
 from bridgelens.designs.analysis.gates import Gate
 from bridgelens.designs.analysis.sequential import BORDERLINE, SUPPORTED, UNDERMINED
-from bridgelens.designs.patching.scores import over_rival
+from bridgelens.designs.patching.scores import over_baseline
 from bridgelens.designs.rusi.cells import Step
 from bridgelens.designs.rusi.contrasts import ENOUGH, rate_gate
 from bridgelens.designs.rusi.verdicts import GATE_LEVEL, Judge
@@ -72,7 +72,7 @@ def verdicts(truth: Truth, shape: Shape, rng: np.random.Generator) -> dict[str, 
     right = rng.binomial(2, [0.55 + truth.r * smallest.probe, 0.55], (CASES, 2)) / 2
     chance = rng.binomial(2, 0.5, (CASES, 2)) / 2
     baselines = [np.column_stack([right[:, 0], one]) for one in (right[:, 1], *chance.T)]
-    read = [Effect("over_words", both, smallest.probe, over_rival) for both in baselines]
+    read = [Effect("over_words", both, smallest.probe, over_baseline) for both in baselines]
 
     def patched(control: str, *leads: float) -> Step:
         gap = rng.gamma(4, 1 / 4, CASES)

@@ -67,7 +67,7 @@ def departures(
 ) -> list[str]:
     """How a run differs from what was frozen, under today's code and any that made its rows."""
     left_open = {} if frozen.protocol.date else {"date": None}
-    old, new = (x.protocol.essence() | left_open for x in (frozen, actual))
+    old, new = (x.protocol.hashed_settings() | left_open for x in (frozen, actual))
     changes = differences(old | {"model": respelled(old["model"], like=new["model"])}, new)
     changes = changes or changed_items(frozen.stages, actual.stages)
     changes = changes or changed_folders(frozen.model_hashes, actual.model_hashes)

@@ -127,7 +127,7 @@ class Frozen(Record):
     frozen: str = Field(default_factory=now)
 
 
-class Sitting(BaseModel):
+class Attempt(BaseModel):
     """A time when rows were made, and with what."""
 
     started: str = Field(default_factory=now)
@@ -137,7 +137,7 @@ class Sitting(BaseModel):
     helpers_hash: str | None = None
 
 
-class Manifest(Sitting, Record):
+class Manifest(Attempt, Record):
     """A run. From `revision` to `date` it has what was loaded, whatever the protocol left open."""
 
     format: int = 2
@@ -156,7 +156,7 @@ class Manifest(Sitting, Record):
     seed: int
     frozen: Frozen | None = None
     reading: Reading | None = None
-    resumed: list[Sitting] = []
+    resumed: list[Attempt] = []
     reused: list[int] = []
     """The `n` of each smaller run from which it took rows."""
 
@@ -195,9 +195,9 @@ class Manifest(Sitting, Record):
     def made_with(self) -> dict[str, Any]:
         """What two runs must share, beside their protocol, for their rows to be used together."""
         loaded = {"fingerprint", "dtype", "chat_template_kwargs", "model_hashes"}
-        code = sorted({sitting.code_hash for sitting in self.sittings})
+        code = sorted({attempt.code_hash for attempt in self.attempts})
         return self.model_dump(include=loaded) | {"code": code, "helpers": self.helpers_hash}
 
     @property
-    def sittings(self) -> list[Sitting]:
+    def attempts(self) -> list[Attempt]:
         return [self, *self.resumed]

@@ -25,7 +25,7 @@ def resumable(path: Path, plan: Plan, outline: Sequence[Outline]) -> Manifest | 
     if manifest.protocol.study == plan.protocol.study:
         _require_same_version(path, manifest, plan)
     # Two names may stand for one commit, so revisions are compared once the model is loaded.
-    old, new = manifest.protocol.essence(), plan.protocol.essence()
+    old, new = manifest.protocol.hashed_settings(), plan.protocol.hashed_settings()
     old |= {"revision": new["revision"], "dtype": new["dtype"] and manifest.dtype}
     old["model"] = respelled(old["model"], like=new["model"])
     old["date"] = new.setdefault("date", None) and manifest.date
@@ -49,7 +49,7 @@ def _require_same_version(path: Path, manifest: Manifest, plan: Plan) -> None:
 
 def require_same_code(path: Path, manifest: Manifest, plan: Plan) -> None:
     """Rows that other code made may differ from those that the study makes now."""
-    last = manifest.sittings[-1]
+    last = manifest.attempts[-1]
     is_same = last.code_hash == study_code.code_digest(type(plan.study))
     is_same &= last.helpers_hash in (None, study_code.helpers_digest(plan.study))
     if not (is_same or plan.allow_changed_code):

@@ -23,7 +23,7 @@ from ..execution.worker import Setup
 from ..results.run import Run
 from ..store import freezing, rows
 from ..store.folder import Folder, locked
-from ..store.manifest import Manifest, Sitting, outlines
+from ..store.manifest import Attempt, Manifest, outlines
 from ..utils import console, files
 from ..utils.differences import bullets
 from ..utils.model_names import folder_hashes, spellings
@@ -111,7 +111,7 @@ class _Writer:
 
     def _manifest(self, stored: Manifest | None, setup: Setup, held: bool) -> Manifest:
         protocol, study = self.plan.protocol, self.plan.study
-        sitting = Sitting(
+        attempt = Attempt(
             device=setup.device,
             versions=setup.versions,
             code_hash=study_code.code_digest(type(study)),
@@ -120,11 +120,11 @@ class _Writer:
         version = study_code.version(type(study))
         if stored is not None:
             resuming.require_same_model(self.path, stored, setup)
-            stored.resumed.append(sitting)
+            stored.resumed.append(attempt)
             stored.format, stored.study_version = Manifest.model_fields["format"].default, version
             return stored
         return Manifest(
-            **dict(sitting),
+            **dict(attempt),
             name=self.plan.name,
             protocol=protocol,
             protocol_hash=protocol.hash(),

@@ -231,9 +231,9 @@ def test_a_word_at_the_place_is_read_by_the_bag_of_words_too_but_word_order_is_n
     table = probe_estimates(found).set_index(["place", "measure"])["estimate"]
     assert table["end", "held_out_accuracy"] == table["way", "held_out_accuracy"] == 1
     assert (table["end", "over_words"], table["way", "over_words"]) == (0.5, 0)
-    for rival in ("words", "embeddings"):
-        lead = Probed(found).over(rival, 0.1).estimate
-        assert (lead.n, lead.estimate) == (len(NOUNS), 0.5 * (rival == "words"))
+    for baseline in ("words", "embeddings"):
+        lead = Probed(found).over(baseline, 0.1).estimate
+        assert (lead.n, lead.estimate) == (len(NOUNS), 0.5 * (baseline == "words"))
 
 
 @pytest.mark.parametrize(("smallest", "best"), [(0.05, 3), (0.35, 1), (0.5, 0), (0.95, 3)])

@@ -54,7 +54,7 @@ def test_the_looks_end_at_n_and_spend_the_whole_level(most, sizes):
 
 def test_bounds_on_many_cases_are_those_of_scipy_at_the_level_of_each_side():
     values = np.resize(NOISE, 24_000)
-    found, error = judged(Effect("", values, 0.1), 0.004, rivals=2).found, scipy.stats.sem(values)
+    found, error = judged(Effect("", values, 0.1), 0.004, n_tests=2).found, scipy.stats.sem(values)
     expected = scipy.stats.norm.ppf([0.004, 0.998], scale=error)
     assert [found.low, found.high] == pytest.approx(expected, rel=0.01)
 

@@ -17,7 +17,7 @@ def settings(*assignments):
 
 
 def test_the_sample_protocol_resolves_with_every_default(here):
-    assert protocol.plan("toy.toml").protocol.essence() == {
+    assert protocol.plan("toy.toml").protocol.hashed_settings() == {
         "study": "toy_study:Toy",
         "model": "tiny-model",
         "revision": None,
