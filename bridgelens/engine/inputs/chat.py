@@ -18,7 +18,7 @@ from typing import Any
 from ...errors import BridgelensError, is_integer
 from ...models.template import Message, Refusal, Template
 from ...models.text import Text
-from ..state.memory import ChatState, History
+from ..state.memory import History, Said
 
 # Noncharacters: Unicode sets them aside for this use, and no template trims them.
 _MARK, _END, _SLOT, _WRITTEN = "\ufdd0", "\ufdd1", "\ufdd2", "\ufdd3"
@@ -35,7 +35,7 @@ class Change:
 
     old: list[Any]
     new: list[Any]
-    said: ChatState
+    said: Said
 
 
 def render(template: Template, messages: Sequence[Any], before: History, final: bool) -> Change:
@@ -59,7 +59,7 @@ def render(template: Template, messages: Sequence[Any], before: History, final: 
     start = len(held) if final else start
     opens = not start and not (before and before[0].said is None)
     old, now = (_parts(text, part[start:], slots, opens) for part in (held, whole))
-    return Change(old, now, ChatState(template.abridged(_joined(chat, new)), tuple(slots)))
+    return Change(old, now, Said(template.abridged(_joined(chat, new)), tuple(slots)))
 
 
 def _require_read(template: Template, message: Message) -> None:

@@ -29,7 +29,7 @@ Rows: TypeAlias = Int[np.ndarray, " some"]
 
 
 @dataclass(frozen=True, eq=False)
-class ChatState:
+class Said:
     """A chat up to the end of one call. Its content is text, with slots for ids and embeddings."""
 
     messages: tuple[dict[str, Any], ...]
@@ -46,7 +46,7 @@ class InputChunk:
     label: str | None = None
     vectors: Mapping[int, Float[Tensor, " width"]] = field(default_factory=dict)
     """The embeddings, by their place in `ids`."""
-    said: ChatState | None = None
+    said: Said | None = None
     replaces: int = 0
     """How many tokens were taken back from the end of the memory, for this piece to follow."""
 
