@@ -19,7 +19,7 @@ from transformer_lens.utilities import Slice
 from .engine.self_check import relative_error, tolerance
 from .engine.state.gradients import Gradients
 from .engine.state.memory import Kept
-from .engine.state.padding import padded
+from .engine.state.padding import pad_kept
 from .errors import BridgelensError
 from .model import Model
 from .models.sites import by_key, site_name
@@ -107,7 +107,7 @@ class Cache(ActivationCache):
         activations, self.positions, self._ends = {}, {}, tuple(ends)
         for site in model._backend.sites.names:
             if site in recorded:
-                activations[site], self.positions[site] = padded(
+                activations[site], self.positions[site] = pad_kept(
                     recorded[site], len(ends), site, model.device, gradients
                 )
         super().__init__(activations, model)

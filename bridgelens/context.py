@@ -299,7 +299,7 @@ class Context:
         if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
             raise BridgelensError("score_many takes a list of (prompt, choices) pairs.")
         state = self._begin()
-        if any(feeding.continued(state, agent)):
+        if any(feeding.memories_ahead(state, agent)):
             state.agents.setdefault(agent, Agent.empty(state.rows))
         held = len(state.agent(agent).histories[0])
         prompts = [arguments.rows(state, "A prompt", prompt) for prompt, _ in pairs]
@@ -338,7 +338,7 @@ class Context:
         state = self._state
         since = min((bound.since[agent] for bound in state.acting(Recorder, agent)), default=0)
         histories = state.agent(agent).histories
-        return _cache(state, agent, histories, scoring.recorded(state, agent), since)
+        return _cache(state, agent, histories, scoring.recordings(state, agent), since)
 
     def hooks(self, agent: str) -> Any:
         """The agent's sites as a TransformerLens `HookedRootModule`, for `add_hook` and the like.

@@ -51,13 +51,15 @@ def load(
         date: The day that the template's clock shows: today by default, and fixed from here on.
     """
     variables, date = template_variables(chat_template_kwargs), None if date is None else day(date)
-    model = _loaded(source, tokenizer, dtype, device, revision)
+    model = _load_model(source, tokenizer, dtype, device, revision)
     model._template = Template(model._text, variables, date)
     model._template.check_variables()
     return model
 
 
-def _loaded(source: Any, tokenizer: Any, dtype: Any, device: Any, revision: str | None) -> Model:
+def _load_model(
+    source: Any, tokenizer: Any, dtype: Any, device: Any, revision: str | None
+) -> Model:
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = _fetch(_tokenizer, os.fspath(tokenizer))
     if not isinstance(source, str | os.PathLike):
@@ -66,14 +68,14 @@ def _loaded(source: Any, tokenizer: Any, dtype: Any, device: Any, revision: str 
                 "A model that you hold keeps its dtype, device and revision. Convert it first, or "
                 "load it by name."
             )
-        return _held(source, tokenizer)
+        return _wrap_model(source, tokenizer)
 
     name, where = os.fspath(source), _device(device)
     kind = None if dtype is None else named_dtype(dtype)
-    revision = _pinned(name, revision)
+    revision = _pin_revision(name, revision)
     homes = [(name, revision)]
     if base := _fetch(adapters.base_of, name, revision=revision):
-        homes.append((base[0], _pinned(*base)))
+        homes.append((base[0], _pin_revision(*base)))
     for home, commit in homes:
         _fetch(_download_settings, home, revision=commit)
     module = _weights(*homes[-1], kind, where)
@@ -81,8 +83,8 @@ def _loaded(source: Any, tokenizer: Any, dtype: Any, device: Any, revision: str 
         if tokenizer is None and _may_have_tokenizer(home, commit, optional=home != homes[-1][0]):
             tokenizer = _fetch(_tokenizer, home, revision=commit)
     if base:
-        module = adapters.unwrapped(
-            _fetch(adapters.adapted, name, module=module, revision=revision)
+        module = adapters.unwrap(
+            _fetch(adapters.load_adapter, name, module=module, revision=revision)
         )
     return Model(module, tokenizer, name, revision)
 
@@ -138,7 +140,7 @@ def _has_text_side(config: Any) -> bool:
     return sees and not config.is_encoder_decoder
 
 
-def _held(source: Any, tokenizer: Any) -> Model:
+def _wrap_model(source: Any, tokenizer: Any) -> Model:
     # Whoever holds an nnsight model or a bridge has imported its library already.
     envoys = sys.modules.get("nnsight.intervention.envoy")
     envoy = source if envoys and isinstance(source, envoys.Envoy) else None
@@ -153,7 +155,7 @@ def _held(source: Any, tokenizer: Any) -> Model:
         if not getattr(envoy, "dispatched", True):
             envoy.dispatch()
         module = envoy._module
-    module = _uncompiled(adapters.unwrapped(_uncompiled(module)))
+    module = _uncompile(adapters.unwrap(_uncompile(module)))
     if (
         not isinstance(module, transformers.PreTrainedModel)
         or module.get_output_embeddings() is None
@@ -167,7 +169,7 @@ def _held(source: Any, tokenizer: Any) -> Model:
     return Model(module if bridge is None else bridge, tokenizer, name, None, envoy)
 
 
-def _uncompiled(module: Any) -> Any:
+def _uncompile(module: Any) -> Any:
     """The model that `torch.compile` wraps."""
     return getattr(module, "_modules", {}).get("_orig_mod", module)
 
@@ -193,7 +195,7 @@ def _fetch(loader: Any, name: str, **options: Any) -> Any:
             logging.enable_progress_bar()
 
 
-def _pinned(name: str, revision: str | None) -> str | None:
+def _pin_revision(name: str, revision: str | None) -> str | None:
     """The commit that a hub model's revision stands for, so that all its files come from one."""
 
     def commit(name: str, **_: object) -> str:

@@ -10,7 +10,7 @@ import torch
 from .engine.inputs.encoding import encode
 from .engine.passes.interleaving import may_wait
 from .engine.self_check import checked_bridge, examine
-from .engine.state.memory import History, ids_of, length, truncated
+from .engine.state.memory import History, ids_of, length, truncate
 from .errors import BridgelensError
 from .models.backend import user_hooks
 from .models.fingerprint import active_settings, weights_version
@@ -52,7 +52,7 @@ class Model(Loaded):
         history: History = ()
         for given in inputs:
             chunk = encode(self, given, history, None)
-            history = (*truncated(history, length(history) - chunk.replaces), chunk)
+            history = (*truncate(history, length(history) - chunk.replaces), chunk)
         return ids_of(history)
 
     def str_tokens(self, *inputs: Any) -> list[str]:

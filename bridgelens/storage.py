@@ -32,10 +32,10 @@ _TYPES: dict[str, Any] = {
 
 
 def save(edges: Sequence[Edge], path: Path) -> None:
-    write_whole(path, serialise(*encoded(edges)))
+    write_whole(path, serialise(*encode_edges(edges)))
 
 
-def encoded(edges: Sequence[Edge]) -> tuple[dict[str, Tensor], dict[str, str]]:
+def encode_edges(edges: Sequence[Edge]) -> tuple[dict[str, Tensor], dict[str, str]]:
     """A file's tensors and metadata."""
     tensors: dict[str, Tensor] = {}
 

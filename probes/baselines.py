@@ -73,16 +73,16 @@ def text_baseline(
         wholes = [first + text for first, text in zip(before, texts, strict=True)]
         groups = within_parts(text_groups(wholes), split)
     shared = Task(y, len(texts), types, groups, seed, controls, split, task)
-    return shared.fit(*_weighted(shared, texts, before))
+    return shared.fit(*_weigh_words(shared, texts, before))
 
 
 def text_predictions(task: Task, texts: list[str], before: list[str]) -> np.ndarray:
     """The same model's predictions for the test split, with no control tasks."""
-    x, choices = _weighted(task, texts, before)
+    x, choices = _weigh_words(task, texts, before)
     return task.chosen(x, choices)[0].predict(x[task.test])
 
 
-def _weighted(task: Task, texts: list[str], before: list[str]) -> tuple[Any, list[Any]]:
+def _weigh_words(task: Task, texts: list[str], before: list[str]) -> tuple[Any, list[Any]]:
     """A sparse matrix, with columns from the training split, and the models to choose among."""
     pairs = [(first[-CONTEXT:], text) for first, text in zip(before, texts, strict=True)]
     train = [pair for pair, is_used in zip(pairs, task.train, strict=True) if is_used]

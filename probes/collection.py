@@ -130,13 +130,13 @@ def _rows(model: bl.Model, inputs: Any, at: Any, literal: bool) -> list[_Row]:
         name = f"{inputs.index.name or 'input'} {label}"
         try:
             where = at[index] if isinstance(at, list | tuple) else at
-            rows.append(_Row(index, name, *_prepared(model, given, where, at, literal)))
+            rows.append(_Row(index, name, *_prepare(model, given, where, at, literal)))
         except DataError as error:
             raise DataError(f"In {name}: {error}") from None
     return rows
 
 
-def _prepared(
+def _prepare(
     model: bl.Model, given: Any, where: Any, at: Any, literal: bool
 ) -> tuple[str, Any, int, list[tuple[str, list[int]]] | None]:
     """Its text, what to feed, about how many tokens it has, and its words or spans."""

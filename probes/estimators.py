@@ -30,7 +30,7 @@ Features = Float[np.ndarray, "example width"]
 Codes = Int[np.ndarray, " example"]
 
 
-def validated(probe: BaseEstimator, *data: Any, **options: Any) -> Any:
+def validate(probe: BaseEstimator, *data: Any, **options: Any) -> Any:
     try:
         return validate_data(probe, *map(as_array, data), **options)
     except ValueError as error:
@@ -54,7 +54,7 @@ class Probe(ClassifierMixin, BaseEstimator, ABC):
             X: Activations `[example, width]`.
             y: Each example's label, of two or more classes.
         """
-        x, y = validated(self, X, y, dtype=[np.float32, np.float64])
+        x, y = validate(self, X, y, dtype=[np.float32, np.float64])
         try:
             check_classification_targets(y)
         except ValueError as error:
@@ -75,7 +75,7 @@ class Probe(ClassifierMixin, BaseEstimator, ABC):
             X: Activations `[example, width]`.
         """
         check_is_fitted(self)
-        x = validated(self, X, reset=False, dtype=np.float64)
+        x = validate(self, X, reset=False, dtype=np.float64)
         scores = self._features(x) @ self.coef_.T + self.intercept_
         return scores[:, 0] if len(self.classes_) == 2 else scores
 

@@ -13,7 +13,7 @@ from sklearn.linear_model import Ridge
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from .estimators import Scaler, validated
+from .estimators import Scaler, validate
 from .inputs import DataError
 
 
@@ -39,7 +39,7 @@ class RegressionProbe(RegressorMixin, BaseEstimator):
         """
         if not 0 < self.alpha < math.inf:
             raise DataError(f"alpha is {self.alpha}. Give a finite number above 0.")
-        x, y = validated(self, X, y, dtype=[np.float32, np.float64], y_numeric=True)
+        x, y = validate(self, X, y, dtype=[np.float32, np.float64], y_numeric=True)
         scaler = Scaler(x)
         ridge = Ridge(self.alpha).fit(scaler(x).astype(np.float64), y)
         self.coef_, self.intercept_ = scaler.undo(ridge.coef_, ridge.intercept_)
@@ -52,7 +52,7 @@ class RegressionProbe(RegressorMixin, BaseEstimator):
             X: Activations `[example, width]`.
         """
         check_is_fitted(self)
-        return validated(self, X, reset=False, dtype=np.float64) @ self.coef_ + self.intercept_
+        return validate(self, X, reset=False, dtype=np.float64) @ self.coef_ + self.intercept_
 
     @property
     def subspace(self) -> Float[Tensor, "1 width"]:

@@ -43,9 +43,9 @@ def estimates(correct: Any, control_correct: Any, groups: Any = None) -> pd.Data
     control = controls.mean(axis=0)
     margin = _margin(controls.mean(axis=1))
     found = [
-        _widened(_rate(real, groups), 0, 0, 1),
-        _widened(_rate(control, groups), margin, 0, 1),
-        _widened(_mean(real - control, groups), margin, -1, 1),
+        _widen(_rate(real, groups), 0, 0, 1),
+        _widen(_rate(control, groups), margin, 0, 1),
+        _widen(_mean(real - control, groups), margin, -1, 1),
     ]
     return _table(found, MEASURES)
 
@@ -83,9 +83,9 @@ def r2_estimates(
 
     controls = np.array(list(map(r2, true[1:], predicted[1:])))
     found = [
-        _widened(estimate(lambda real, _: real), 0, most=1),
-        _widened(estimate(lambda _, control: control), _margin(controls), most=1),
-        _widened(estimate(r2_lead), _margin(controls.clip(min=0)), most=1),
+        _widen(estimate(lambda real, _: real), 0, most=1),
+        _widen(estimate(lambda _, control: control), _margin(controls), most=1),
+        _widen(estimate(r2_lead), _margin(controls.clip(min=0)), most=1),
     ]
     return _table(found, R2_MEASURES)
 
@@ -101,9 +101,9 @@ def against_random(effects: Mapping[str, Any], groups: Any) -> pd.DataFrame:
         codes = as_codes(np.asarray(groups)[known], "groups", len(own))
         margin, least = _margin(others.mean(axis=1)), -np.inf if name == "loss" else 0
         found = [
-            _widened(_mean(own, codes), 0, least),
-            _widened(_mean(others.mean(axis=0), codes), margin, least),
-            _widened(_mean(own - others.mean(axis=0), codes), margin),
+            _widen(_mean(own, codes), 0, least),
+            _widen(_mean(others.mean(axis=0), codes), margin, least),
+            _widen(_mean(own - others.mean(axis=0), codes), margin),
         ]
         tables[name] = _table(found, ERASED)
     return pd.concat(tables, names=["measure", "condition"]).swaplevel()
@@ -140,7 +140,7 @@ def _rate(
     return stats.rate(shares) if np.ptp(shares) == 0 else _mean(values, groups)
 
 
-def _widened(
+def _widen(
     found: stats.Estimate, margin: float, least: float = -np.inf, most: float = np.inf
 ) -> stats.Estimate:
     """Independent errors add in quadrature. A missing interval stays missing."""

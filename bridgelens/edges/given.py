@@ -12,7 +12,7 @@ from ..engine.state.edge import EdgeState
 from ..engine.state.state import State
 from ..errors import BridgelensError
 from ..models.sites import Sites
-from ..utils.devices import taken
+from ..utils.devices import take_at
 
 
 class Giving(Editor):
@@ -63,5 +63,5 @@ class Giving(Editor):
         values = self._tensor
         if values.ndim == x.ndim:
             marks = effects.batch.marks[bound].clip(min=0)
-            return taken(values, np.arange(len(x))[:, None] * (len(values) > 1), marks)
+            return take_at(values, np.arange(len(x))[:, None] * (len(values) > 1), marks)
         return values[:, None] if values.ndim == x.ndim - 1 else values

@@ -19,8 +19,8 @@ from ..engine.state.memory import (
 from ..errors import BridgelensError
 from ..models.sites import Sites, kind_of
 from ..specs.fields import Transform
-from ..specs.transforms import transformed
-from ..utils.devices import sent
+from ..specs.transforms import run_transform
+from ..utils.devices import send
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -89,6 +89,6 @@ class Inject(Editor):
         rows = np.arange(state.rows).repeat(index.shape[1])
         found = look_up(bound.kept[bound.sites[site]], rows, index.ravel())
         assert found is not None
-        message = transformed(self.transform, sent(found, x.device).unflatten(0, index.shape))
+        message = run_transform(self.transform, send(found, x.device).unflatten(0, index.shape))
         require_shape(f"The message of {self}", message, x.shape)
         return x + (self.gain * message).to(x)

@@ -21,19 +21,19 @@ from ..engine.state.selection import for_row, numbers
 from ..engine.state.state import State
 from ..errors import BridgelensError
 from ..models.sites import Sites, by_key, no_key
-from ..specs.fields import CHECKS, Check, Indices, Transform, quoted
+from ..specs.fields import CHECKS, Check, Indices, Transform, check_name
 from ..specs.positions import Positions, Span
-from ..specs.transforms import transformed
-from ..utils.devices import index, sent, taken
+from ..specs.transforms import run_transform
+from ..utils.devices import index, send, take_at
 from .replacing import Replacing
-from .stored import Stored, stored
+from .stored import Stored, read_cache
 
 Tokens = Int[np.ndarray, " token"]
 
 
 def _agent_or_cache(name: str, value: Any) -> Any:
     saved = isinstance(value, tuple) and value and all(isinstance(v, Stored) for v in value)
-    return value if saved or hasattr(value, "cache_dict") else quoted(name, value)
+    return value if saved or hasattr(value, "cache_dict") else check_name(name, value)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -71,7 +71,7 @@ class Patch(Replacing):
     def __post_init__(self) -> None:
         super().__post_init__()
         if hasattr(self.source, "cache_dict"):
-            self._set(source=stored(self.source, self.source_site or self.site))
+            self._set(source=read_cache(self.source, self.source_site or self.site))
 
     @property
     def _keeps(self) -> str | None:
@@ -185,11 +185,11 @@ class Patch(Replacing):
                 "Feed it under this graph, before the target or in the same call, or narrow the "
                 "positions (for instance to 'fed')."
             )
-        old, new = taken(x, rows, columns), sent(new, x.device)
+        old, new = take_at(x, rows, columns), send(new, x.device)
         if self.transform is not None:
             cells = index(x, rows, np.arange(len(rows)) - np.searchsorted(rows, rows))
             grid = new.new_zeros(len(x), np.bincount(rows).max(), *new.shape[1:])
-            mapped = transformed(self.transform, grid.index_put(cells, new))
+            mapped = run_transform(self.transform, grid.index_put(cells, new))
             shape = (*grid.shape[:2], *(grid if by_key(site) else x).shape[2:])
             new = require_shape(f"What the transform of {self} gave", mapped, shape).to(x)[cells]
         new = widen(new.to(x.dtype), old.shape[-1], no_key(site))

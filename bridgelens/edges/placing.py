@@ -21,8 +21,8 @@ from ..engine.state.memory import (
     length,
 )
 from ..engine.state.state import State
-from ..utils.devices import sent
-from .translating import converted, translated
+from ..utils.devices import send
+from .translating import to_model, translate
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +40,7 @@ class Placed(EdgeState):
         )
 
 
-def fixed(bound: EdgeState, history: History) -> History:
+def fixed_part(bound: EdgeState, history: History) -> History:
     """The part of the source's history that is the link's fixed memory."""
     return history[: max(bound.since[bound.edge.source], 1)]
 
@@ -56,7 +56,7 @@ def in_front(state: State, target: str) -> Iterator[Sequence[History]]:
             if source := state.agents.get(link.edge.source):
                 # A text cannot go on in another tokenizer's words, so the target begins its own.
                 goes_on = state.models.same_words(link.edge.source, target)
-                yield [fixed(link, history) if goes_on else () for history in source.histories]
+                yield [fixed_part(link, history) if goes_on else () for history in source.histories]
 
 
 def with_placed(state: State, target: str) -> list[History]:
@@ -120,7 +120,7 @@ def _line_up(state: State, target: str, side: str, sources: list[list[Placed]]) 
 def _extent(state: State, bound: Placed) -> tuple[PerRow, PerRow]:
     """The first position of a link's fixed memory, and the one after its last."""
     source = state.agents[bound.edge.source]
-    last = np.array([[length(fixed(bound, history)) - 1] for history in source.histories])
+    last = np.array([[length(fixed_part(bound, history)) - 1] for history in source.histories])
     return _positions(source, 0), _positions(source, last) + 1
 
 
@@ -138,11 +138,11 @@ def as_placed(state: State, bound: Placed, segment: Segment) -> Segment:
         return segment
     if (moved := bound.moved.get(segment)) is None:
         if edge.transform is not None:
-            moved = translated(bound, segment, shift)
+            moved = translate(bound, segment, shift)
         else:
-            moved = converted(segment, bound.model) if is_foreign else segment
+            moved = to_model(segment, bound.model) if is_foreign else segment
             if shift.any():
-                by = sent(shift[segment.rows], bound.model.device)
+                by = send(shift[segment.rows], bound.model.device)
                 keys = bound.model._rotation.move(moved.keys, by)
                 moved = replace(moved, keys=keys, position=segment.position + shift[:, None])
         for stale in bound.moved.keys() - state.agents[edge.source].segments:

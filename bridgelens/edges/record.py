@@ -8,7 +8,7 @@ from typing import Any, Self
 from ..engine.state.edge import Recorder
 from ..errors import BridgelensError
 from ..models.sites import EMBED, POS_EMBED, Sites
-from ..specs.fields import quoted
+from ..specs.fields import check_name
 from ..specs.positions import Positions
 
 
@@ -31,7 +31,7 @@ class Record(Recorder):
     def __init__(self, agent: str, *sites: str, positions: Positions = None) -> None:
         if not sites:
             raise BridgelensError("Record needs a site, such as 'blocks.*.hook_resid_post'.")
-        sites = tuple(quoted("Each of Record's sites", site) for site in sites)
+        sites = tuple(check_name("Each of Record's sites", site) for site in sites)
         self._set(agent=agent, sites=sites, positions=positions)
         self.__post_init__()
 

@@ -15,7 +15,7 @@ from ..errors import BridgelensError
 from ..models.sites import Sites, by_key
 from ..specs.fields import require_within
 from ..specs.frozen import whole
-from ..utils.devices import sent
+from ..utils.devices import send
 
 
 class Replacing(Editor):
@@ -43,7 +43,7 @@ class Replacing(Editor):
             new = (old.float() + (new.float() - old.float()) @ axes.T @ dual).to(old.dtype)
         for axis, chosen in ((1, self.heads), (old.ndim - 1, getattr(self, "units", None))):
             if chosen:
-                mask = sent(np.isin(np.arange(old.shape[axis]), chosen), old.device)
+                mask = send(np.isin(np.arange(old.shape[axis]), chosen), old.device)
                 new = new.where(mask.view(-1, *[1] * (old.ndim - 1 - axis)), old)
         return new
 
@@ -59,4 +59,4 @@ class Replacing(Editor):
         left, sizes, _ = torch.linalg.svd(basis.detach(), full_matrices=False)
         axes = (left / sizes).T[sizes > 1e-6 * sizes[0]] @ basis
         dual = torch.linalg.solve(axes @ axes.T, axes)
-        return [sent(x.float(), self.subspace.device) for x in (axes, dual)]
+        return [send(x.float(), self.subspace.device) for x in (axes, dual)]

@@ -76,12 +76,12 @@ class Rewrite(Rewriter):
     def _rewritten(self, bound: EdgeState, target: Agent, source: Agent) -> Agent:
         index = columns(target.segments, "index")
         own_columns, other_columns = index >= 0, columns(source.segments, "index") >= 0
-        layers = [_joined(target, layer) for layer in range(len(target.segments[0].keys))]
+        layers = [_layer_memory(target, layer) for layer in range(len(target.segments[0].keys))]
         first = _first_paired(bound)
         move_fitted(self.fn, bound.model.device)
         for layer in as_list(self.layers) or range(max(first, 0), len(layers)):
             whole = layers[layer]
-            theirs = Memory(*(x.to(whole.keys) for x in _joined(source, layer - first)))
+            theirs = Memory(*(x.to(whole.keys) for x in _layer_memory(source, layer - first)))
             for row in range(len(index)):
                 own, other = _row(whole, row, own_columns), _row(theirs, row, other_columns)
                 new = self.fn(own, other, layer)
@@ -105,7 +105,7 @@ def _first_paired(bound: EdgeState) -> int:
     return bound.model.n_layers - bound.source_model.n_layers
 
 
-def _joined(agent: Agent, layer: int) -> Memory:
+def _layer_memory(agent: Agent, layer: int) -> Memory:
     whole = [segment.of_rows(np.arange(len(agent.lengths))) for segment in agent.segments]
     return Memory(
         torch.cat([segment.keys[layer] for segment in whole], dim=2),

@@ -22,7 +22,7 @@ from ..engine.state.memory import (
     columns,
     holding,
     length,
-    truncated,
+    truncate,
 )
 from ..engine.state.state import State
 from ..errors import BridgelensError
@@ -32,8 +32,8 @@ from ..specs.fields import Indices
 from ..specs.frozen import whole
 from ..specs.positions import Positions
 from ..specs.transforms import steps
-from ..utils.devices import needs_gradient, sent
-from .placing import Placed, as_placed, fixed, in_front, place_all, with_placed
+from ..utils.devices import needs_gradient, send
+from .placing import Placed, as_placed, fixed_part, in_front, place_all, with_placed
 from .translating import further_arguments
 
 Weight = float | Float[Tensor, "layer head"]
@@ -149,11 +149,11 @@ class Splice(Link):
     def _scope(self, bound: EdgeState, history: History, of_source: bool) -> dict[str, Any]:
         if not of_source:
             return super()._scope(bound, history, of_source)
-        held = fixed(bound, history)
+        held = fixed_part(bound, history)
         return {"history": history if self._live else held, "end": length(held)}
 
     def _settled(self, bound: EdgeState, history: History) -> int | None:
-        return None if self._live else length(fixed(bound, history))
+        return None if self._live else length(fixed_part(bound, history))
 
     _place = staticmethod(place_all)
     _in_front = staticmethod(in_front)
@@ -168,7 +168,7 @@ class Splice(Link):
             return None
         source = state.agents[self.source]
         histories = [source.histories[row] for row in batch.rows]
-        held = np.array([[length(fixed(bound, history))] for history in histories])
+        held = np.array([[length(fixed_part(bound, history))] for history in histories])
         segments = [
             as_placed(state, bound, segment).of_rows(batch.rows)
             for segment in holding(source.segments, batch.rows)
@@ -186,12 +186,12 @@ class Splice(Link):
         for row, history in enumerate(histories if self.span is not None else ()):
             # A live source may have run ahead, and a match counts only once it is complete.
             for seen in np.unique(horizon[row]).tolist():
-                known = truncated(history, seen)
+                known = truncate(history, seen)
                 chosen = bound.select(known, int(batch.rows[row]), of_source=True)
                 bias[row][np.ix_(horizon[row] == seen, ~np.isin(index[row], chosen))] = -np.inf
         if all(isinstance(weight, float) for weight in (self.weight, self.live_weight)):
             return LinkedKeys(self, segments, listed, bias)
-        is_fixed, occasion = cache(partial(sent, (index < held)[:, None, None])), batch.occasion
+        is_fixed, occasion = cache(partial(send, (index < held)[:, None, None])), batch.occasion
 
         def log_weights(layer: int, device: torch.device) -> Float[Tensor, "rows head 1 key"]:
             logs = self._on(device, occasion)._log_weights

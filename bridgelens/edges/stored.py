@@ -17,7 +17,7 @@ from ..engine.state.memory import (
 from ..errors import BridgelensError, suggestion
 from ..models.sites import by_key, matching, no_key
 from ..specs.frozen import Value
-from ..utils.devices import taken
+from ..utils.devices import take_at
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,11 +43,11 @@ class Stored(Value):
         """The activations of these tokens, or None unless it has all. One row serves every row."""
         positions = self.positions.numpy()
         cells = np.nonzero(positions >= 0)
-        kept = Kept(cells[0], positions[cells], taken(self.values, *cells), cells[0] * 0)
+        kept = Kept(cells[0], positions[cells], take_at(self.values, *cells), cells[0] * 0)
         return look_up([kept], rows * (len(self.values) > 1), index, no_key(self.site))
 
 
-def stored(cache: Any, pattern: str) -> tuple[Stored, ...]:
+def read_cache(cache: Any, pattern: str) -> tuple[Stored, ...]:
     """What any `ActivationCache` holds at the sites that `pattern` names."""
     found = []
     for site in matching(pattern, cache.cache_dict):

@@ -18,32 +18,32 @@ from ..engine.state.memory import PerRow, Segment
 from ..errors import BridgelensError
 from ..models.loaded import Loaded
 from ..specs.transforms import move_fitted, steps
-from ..utils.devices import index, sent
+from ..utils.devices import index, send
 
 Entries = Float[Tensor, "token layer key_head d"]
 
 
-def unrotated(model: Loaded, segment: Segment) -> tuple[Entries, Entries]:
+def unrotate(model: Loaded, segment: Segment) -> tuple[Entries, Entries]:
     """The keys and values of a segment's tokens, row after row, in float32."""
     device, rows = model.device, segment.rows
     floats = [keys.float() for keys in segment.keys]
-    cells = tuple(sent(at, device) for at in np.nonzero(segment.index[rows] >= 0))
+    cells = tuple(send(at, device) for at in np.nonzero(segment.index[rows] >= 0))
 
     def entries(layers: Sequence[Tensor]) -> Entries:
         return torch.stack([x.to(device).transpose(1, 2)[cells].float() for x in layers], dim=1)
 
-    keys = model._rotation.turned(floats, sent(-segment.position[rows], device))
+    keys = model._rotation.turned(floats, send(-segment.position[rows], device))
     return entries(keys), entries(segment.values)
 
 
-def translated(bound: EdgeState, segment: Segment, shift: PerRow) -> Segment:
+def translate(bound: EdgeState, segment: Segment, shift: PerRow) -> Segment:
     """Through a link's transform, and rotated by the target's rule to its place there."""
     target, places = bound.model, segment.index[segment.rows]
     if shift.any():
         target._rotation.require_movable()
-    keys, values = (x.to(target.device) for x in unrotated(bound.source_model, segment))
+    keys, values = (x.to(target.device) for x in unrotate(bound.source_model, segment))
     rows = np.arange(len(segment.index))[segment.rows][np.nonzero(places >= 0)[0]]
-    where = {"index": sent(places[places >= 0], target.device), "row": sent(rows, target.device)}
+    where = {"index": send(places[places >= 0], target.device), "row": send(rows, target.device)}
     for step in steps(bound.edge.transform):
         move_fitted(step, target.device)
         if hasattr(step, "_require_rows"):
@@ -62,13 +62,13 @@ def translated(bound: EdgeState, segment: Segment, shift: PerRow) -> Segment:
 
     position = segment.position + shift[:, None]
     turned = target._rotation.turned(
-        layers("keys", keys), sent(position[segment.rows], keys.device)
+        layers("keys", keys), send(position[segment.rows], keys.device)
     )
     held = replace(segment, keys=turned, values=layers("values", values), position=position)
-    return converted(held, target)
+    return to_model(held, target)
 
 
-def converted(segment: Segment, model: Loaded) -> Segment:
+def to_model(segment: Segment, model: Loaded) -> Segment:
     """In the model's dtype, with each layer's part on the device that runs the layer."""
     keys, values = (
         tuple(

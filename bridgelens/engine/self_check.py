@@ -17,7 +17,7 @@ from ..errors import BridgelensError
 from ..models.backend import evaluate, silence_user_hooks
 from ..models.bridged import BridgeBackend, build_bridge
 from ..models.context_window import context_limit, narrow_windows
-from ..models.fingerprint import offloaded, switches
+from ..models.fingerprint import is_offloaded, switches
 from ..models.loaded import Loaded, Usage
 from ..models.module_map import require_plain_layers
 from ..models.native import NativeBackend
@@ -97,7 +97,7 @@ def refusing(name: str) -> Iterator[None]:
 def checked_bridge(model: Loaded) -> Any:
     """A TransformerLens bridge on the model's weights, if it computes what the model does."""
     module, cannot = model._module, f"TransformerLens cannot bridge {model.name}"
-    if offloaded(module):
+    if is_offloaded(module):
         raise BridgelensError(f"{cannot} while weights are offloaded. Load it without offloading.")
     if any(type(part).__module__.startswith("bitsandbytes") for part in module.modules()):
         raise BridgelensError(

@@ -17,7 +17,7 @@ from .entries import batches, memories_of
 _MOST_TOKENS = 2048  # On each side of a readout.
 
 
-def fitted(
+def fit_readouts(
     model: Model,
     rows: list[list[int]],
     own: Sequence[Sequence[str]],

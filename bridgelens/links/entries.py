@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..edges.translating import Entries, unrotated
+from ..edges.translating import Entries, unrotate
 from ..engine.calls import feeding
 from ..engine.state.state import State
 from ..model import Model
@@ -40,7 +40,7 @@ def memories_of(model: Model, rows: list[list[int]]) -> list[Memory]:
     model._attach()
     feeding.feed(state, {"A": rows}, None, ())
     segments = state.agents["A"].segments
-    tokens = torch.cat([side_by_side(*unrotated(model, segment)) for segment in segments])
+    tokens = torch.cat([side_by_side(*unrotate(model, segment)) for segment in segments])
     owners = np.concatenate([np.nonzero(segment.index >= 0)[0] for segment in segments])
     return list(tokens[np.argsort(owners, stable=True)].split([*map(len, rows)]))
 

@@ -60,7 +60,7 @@ def differ(one: Model, other: Model) -> bool:
     return None not in (a, b) and a.get_vocab() != b.get_vocab()
 
 
-def embedded(source: Model, target: Model) -> Float[Tensor, "source_vocab width"]:
+def embed_tokens(source: Model, target: Model) -> Float[Tensor, "source_vocab width"]:
     """For each of the source's tokens, the normalised embedding of the target's that ends it."""
     ids, table = [*range(source._vocabulary)], target.embeddings.float()
     if differ(source, target):

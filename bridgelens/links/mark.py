@@ -112,9 +112,9 @@ class Mark(nn.Module):
             names: A few dozen names of owners.
         """
         rows = [model.tokenize(text) for text in split_rows(texts)]
-        names = _checked(names)
+        names = _check_names(names)
         whiten, query = whitening(model, rows[:_QUERIED])
-        readout, bias, scale = assigned.fitted(model, rows, own, others)
+        readout, bias, scale = assigned.fit_readouts(model, rows, own, others)
         each = at_names(model, names, whiten)
         called = each.mean(0)
 
@@ -140,7 +140,7 @@ class Mark(nn.Module):
             seat: 0, 1 or 2. Each source that a target reads needs a seat of its own.
         """
         model._require_identity(self._models[0])
-        names = _checked(names)
+        names = _check_names(names)
         if (seat := integer("seat", seat, least=0)) >= len(self.seats):
             raise BridgelensError(f"A mark has seats 0 to {len(self.seats) - 1}, and not {seat}.")
         if new := sorted({name for name in names if (name, model.dtype) not in self._known}):
@@ -220,7 +220,7 @@ def _early(like: Float[Tensor, "layer ..."]) -> Bool[Tensor, "layer 1 1"]:
     return (layer >= len(like) // 16) & (2 * layer < len(like))
 
 
-def _checked(names: Sequence[str]) -> list[str]:
+def _check_names(names: Sequence[str]) -> list[str]:
     names = [names] if isinstance(names, str) else list(names)
     if not (names and all(isinstance(name, str) and name.strip() for name in names)):
         raise BridgelensError(f"A mark takes names, as in ['Sam', 'Kim'], not {names!r:.80}.")

@@ -72,7 +72,7 @@ def whitening(
     for ids in rows:
         queries = queries_of(model, [ids])[0][1:]
         by = torch.randint(_DISTANCES.start, _DISTANCES.stop, (len(queries),), generator=generator)
-        q = _by_key_head(model, _turned(model, queries, by)).permute(1, 2, 0, 3, 4).flatten(2, 3)
+        q = _by_key_head(model, _rotate(model, queries, by)).permute(1, 2, 0, 3, 4).flatten(2, 3)
         q = nn.functional.pad(q, (0, 1), value=1).cpu().double()
         sums.append(q.mT @ q)
     total = torch.stack(sums).sum(0)
@@ -91,12 +91,12 @@ def at_names(
     rows = [model.tokenize(call.format(name)) for name in names for call in _CALLS]
     last = torch.stack([queries[-1] for queries in queries_of(model, rows)])
     far = _DISTANCES[len(_DISTANCES) // 3 :: 5]
-    mean = sum(_turned(model, last, torch.full((len(last),), by)) for by in far) / len(far)
+    mean = sum(_rotate(model, last, torch.full((len(last),), by)) for by in far) / len(far)
     q = _by_key_head(model, torch.as_tensor(mean)).unflatten(0, (len(names), -1))
     return torch.einsum("nclhgd,lhde->nlhcge", q.to(whiten), whiten).flatten(3, 4)
 
 
-def _turned(model: Model, queries: Queries, by: Int[Tensor, " token"]) -> Queries:
+def _rotate(model: Model, queries: Queries, by: Int[Tensor, " token"]) -> Queries:
     layers = queries.permute(1, 2, 0, 3)[:, None].unbind()
     return torch.cat(model._rotation.turned(layers, by[None])).permute(2, 0, 1, 3)
 

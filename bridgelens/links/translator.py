@@ -108,7 +108,7 @@ class Translator(nn.Module):
                 raise BridgelensError(
                     f"A text has {longest} tokens, past the {model._limit} of {model.name}. Cut it."
                 )
-        pairs = [_paired(source, target, *row) for row in rows]
+        pairs = [_pair_tokens(source, target, *row) for row in rows]
         sites = source._backend.sites
         needed = 2 * sites.key_heads * sites.head_width * len(layers[0]) + target.width
         if (found := sum(len(pair) for pair in pairs)) < needed:
@@ -117,7 +117,7 @@ class Translator(nn.Module):
                 f"about {10 * needed} tokens, or lower Translator.fit's near."
             )
 
-        known, embedded = lexicon.first_values(source), lexicon.embedded(source, target)
+        known, embedded = lexicon.first_values(source), lexicon.embed_tokens(source, target)
         sums, first = _Sums(layers), []
         for batch in tracked(
             list(batches([max(map(len, row)) for row in rows])), "Fitting a translator", progress
@@ -229,7 +229,7 @@ def _nearest(source: int, target: int, near: int) -> list[tuple[int, ...]]:
     return [(0, *sorted(row)) for row in closest.tolist()]
 
 
-def _paired(
+def _pair_tokens(
     source: Model, target: Model, one: list[int], other: list[int]
 ) -> Int[np.ndarray, "pair 2"]:
     """Tokens after the first that end at the same character. Two templates' own words differ."""

@@ -19,7 +19,7 @@ from .files import optional_file
 CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
-def unwrapped(source: Any) -> Any:
+def unwrap(source: Any) -> Any:
     """The transformers model inside a `PeftModel`, with the adapter's layers in it."""
     peft = sys.modules.get("peft")
     if peft is None or not isinstance(source, peft.PeftModel | peft.PeftMixedModel):
@@ -53,7 +53,7 @@ def base_of(name: str, revision: str | None, **_: object) -> tuple[str, str | No
     return config["base_model_name_or_path"], config.get("revision")
 
 
-def adapted(name: str, module: Any, revision: str | None, **_: object) -> Any:
+def load_adapter(name: str, module: Any, revision: str | None, **_: object) -> Any:
     from peft import PeftModel
 
     old_size, size = len(module.get_input_embeddings().weight), _vocabulary(name, module, revision)

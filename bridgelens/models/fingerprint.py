@@ -82,7 +82,7 @@ def _adapter_switches(parts: Iterable[Any]) -> list[object]:
 def switches(module: nn.Module) -> dict[str, str]:
     """The plain settings of added modules, such as whether an adapter is on, and its scale."""
     found = {}
-    for path, part in _added(module):
+    for path, part in _added_modules(module):
         for name, value in vars(part).items():
             with suppress(TypeError, ValueError):
                 if name not in _OF_ANY_MODULE:
@@ -90,12 +90,12 @@ def switches(module: nn.Module) -> dict[str, str]:
     return found
 
 
-def offloaded(module: nn.Module) -> bool:
+def is_offloaded(module: nn.Module) -> bool:
     """Whether some weights wait on the disk or the host until their layer runs."""
     return any(weight.is_meta for weight in module.parameters())
 
 
-def _added(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def _added_modules(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """The modules that no model library defines."""
     parts = module.named_modules()
     return (
@@ -105,15 +105,15 @@ def _added(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 def _weights(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for name, weight in module.named_parameters():
-        yield name, _fetched(module, name) if weight.is_meta else weight
+        yield name, _fetch_weight(module, name) if weight.is_meta else weight
         # bitsandbytes keeps the scales of a quantised weight beside it.
         if (state := getattr(weight, "quant_state", None)) is not None:
             yield f"{name}.scales", state.absmax
-    for path, part in _added(module):
+    for path, part in _added_modules(module):
         yield from part.named_buffers(path, recurse=False)
 
 
-def _fetched(module: nn.Module, name: str) -> Tensor:
+def _fetch_weight(module: nn.Module, name: str) -> Tensor:
     """An offloaded weight, from the store of the accelerate hook that is in charge of it."""
     steps = name.split(".")
     for depth in reversed(range(len(steps))):

@@ -17,7 +17,7 @@ Transform = Callable[[Tensor], Tensor]
 Check = Callable[[str, Any], object]
 
 
-def quoted(name: str, value: object) -> str:
+def check_name(name: str, value: object) -> str:
     if not isinstance(value, str) or not value:
         raise BridgelensError(f"{name} must be a name in quotes, not {value!r}.")
     return value
@@ -66,7 +66,7 @@ def _is_reference(held: Tensor | tuple[Tensor, ...]) -> bool:
 
 
 CHECKS: dict[str, Check] = {
-    **dict.fromkeys(("source", "target", "agent", "site", "read", "write"), quoted),
+    **dict.fromkeys(("source", "target", "agent", "site", "read", "write"), check_name),
     **dict.fromkeys(("positions", "source_positions", "span"), frozen_positions),
     **dict.fromkeys(("layers", "heads", "units"), _indices),
     **dict.fromkeys(("weight", "live_weight"), _weight),
@@ -74,7 +74,7 @@ CHECKS: dict[str, Check] = {
     "offset": integer,
     "vector": lambda name, value: held_tensor(name, value, 1, 2, 3, 4),
     "to": lambda name, value: held_tensor(name, value, 0, 1, 2, 3, 4),
-    "source_site": lambda name, value: value if value is None else quoted(name, value),
+    "source_site": lambda name, value: value if value is None else check_name(name, value),
     "subspace": _subspace,
     "fn": _function,
     "transform": _transform,

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..errors import BridgelensError, number
-from ..utils.devices import sent
+from ..utils.devices import send
 from ..utils.edits import edit_count
 
 _LONGEST_RANGE = 2**20
@@ -61,7 +61,7 @@ class Value:
 
         def moved(part: Any) -> Any:
             if _is_tensor(part):
-                return sent(whole(part).float(), device)
+                return send(whole(part).float(), device)
             if isinstance(part, tuple):
                 return tuple(map(moved, part))
             return part._on(device, occasion) if isinstance(part, Value) else part

@@ -109,7 +109,7 @@ def steps(transform: Any) -> tuple[Any, ...]:
     return transform if isinstance(transform, tuple) else (transform,) * (transform is not None)
 
 
-def transformed(transform: Any, x: Tensor) -> Tensor:
+def run_transform(transform: Any, x: Tensor) -> Tensor:
     """A module gets its input on the device and in the dtype of its parameters."""
     for step in steps(transform):
         weight = next(step.parameters(), None) if isinstance(step, nn.Module) else None

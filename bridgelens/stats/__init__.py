@@ -109,7 +109,7 @@ def bootstrap(
         clusters: What episodes share, such as templates or words: a label for each episode, or a
             table `[episode, kind]`. The interval then covers drawing those anew too.
     """
-    return _estimated(values, statistic, level, method, resamples, seed, clusters)[0]
+    return _estimate(values, statistic, level, method, resamples, seed, clusters)[0]
 
 
 def mean(
@@ -133,7 +133,7 @@ def mean(
             table `[episode, kind]`. The interval then covers drawing those anew too.
     """
     column = _per_episode(values)[:, None]
-    return _estimated(column, itemgetter(0), level, method, resamples, seed, clusters)[0]
+    return _estimate(column, itemgetter(0), level, method, resamples, seed, clusters)[0]
 
 
 def rate(
@@ -166,11 +166,11 @@ def rate(
     if ((kept < 0) | (kept > 1)).any():
         raise BridgelensError("A rate takes shares between 0 and 1. Use `mean` for other values.")
     column, is_exact = shares[:, None], method == "adjusted" and not _PERCENTILE.get()
-    result, error = _estimated(column, itemgetter(0), level, method, resamples, seed, clusters)
+    result, error = _estimate(column, itemgetter(0), level, method, resamples, seed, clusters)
     if result.n == 0 or (not is_exact and np.isfinite(result.low)):
         return result
     if method == "percentile":
-        return _noted(rate(shares, level=level, clusters=clusters), "exact interval")
+        return _add_note(rate(shares, level=level, clusters=clusters), "exact interval")
     tail = (1 - level) / 2
     weight = episode_weight(error, result.n, tail) if error and clusters is not None else 1.0
     result = replace(result, note=result.note.partition("no interval")[0].removesuffix("; "))
@@ -182,7 +182,7 @@ def rate(
         most = ceiling(error, tail)
         low, high = min(low, most), max(high, 1 - most)
     result = replace(result, low=low, high=high)
-    return result if is_exact else _noted(result, "exact interval")
+    return result if is_exact else _add_note(result, "exact interval")
 
 
 def paired(
@@ -218,7 +218,7 @@ def paired(
     with np.errstate(invalid="ignore"):
         gaps = (first - second)[:, None]
     options = level, method, resamples, seed, clusters
-    result, error = _estimated(gaps, itemgetter(0), *options, test=True)
+    result, error = _estimate(gaps, itemgetter(0), *options, test=True)
     if result.n >= _FEWEST and np.isnan(result.low):
         units = error.units if error else result.n
         return replace(result, p=2.0 ** (1 - units) if abs(result.estimate) > 1e-12 else 1.0)
@@ -281,7 +281,7 @@ def kappa(
     return _within(found, -1, 1)
 
 
-def _estimated(
+def _estimate(
     values: ArrayLike,
     statistic: Callable[[Floats], ArrayLike],
     level: float = 0.95,
@@ -311,16 +311,16 @@ def _estimated(
         estimate = float(np.asarray(statistic(kept.mean(axis=0))))
         result, error = Estimate(estimate, n=n, note=missing), None
         if not np.isfinite(estimate):
-            return _noted(replace(result, estimate=nan), "undefined on these episodes"), None
+            return _add_note(replace(result, estimate=nan), "undefined on these episodes"), None
         if n < _FEWEST:
-            return _noted(result, f"no interval from fewer than {_FEWEST} episodes"), None
+            return _add_note(result, f"no interval from fewer than {_FEWEST} episodes"), None
         if method == "percentile":
             means = _resampled_means(kept, shared, resamples or 10_000, seed or 0)
             draws = np.asarray(statistic(means))
         else:
             draws = influences(kept, statistic)
     if not np.isfinite(draws).all():
-        return _noted(result, "no interval: undefined on some resamples"), None
+        return _add_note(result, "no interval: undefined on some resamples"), None
     if method == "percentile":
         low, high = np.quantile(draws, [tail, 1 - tail]).tolist()
     else:
@@ -329,7 +329,7 @@ def _estimated(
         low, high = estimate - down, estimate + up
     if high - low <= 1e-12 * max(1.0, abs(estimate)):
         why = "one resample has no spread" if resamples == 1 else "the episodes do not vary"
-        return _noted(result, f"no interval: {why}"), error
+        return _add_note(result, f"no interval: {why}"), error
     if not test:
         return replace(result, low=low, high=high), error
     if is_replication:
@@ -404,5 +404,5 @@ def _resampled_means(table: Floats, clusters: list[Codes], resamples: int, seed:
     return np.concatenate([table.T[:, draw].mean(axis=-1) for draw in draws], axis=1)
 
 
-def _noted(result: Estimate, note: str) -> Estimate:
+def _add_note(result: Estimate, note: str) -> Estimate:
     return replace(result, note="; ".join(filter(None, [result.note, note])))

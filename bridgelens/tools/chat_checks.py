@@ -29,18 +29,19 @@ def chat_checks(model: Model) -> Iterator[Line]:
     }
     for name, chat in chats.items() if model._template.exists else ():
         try:
-            yield name, *_compared(model, chat)
+            yield name, *_compare(model, chat)
         except BridgelensError as refusal:
             yield name, "refused", None, str(refusal)
 
 
-def _compared(model: Model, chat: list[Message]) -> tuple[str, float, str]:
+def _compare(model: Model, chat: list[Message]) -> tuple[str, float, str]:
     whole, places = _text(model, chat), range(1, len(chat))
     # Memory is never rewritten, so no cut counts after which the template changes what was said.
     stable = [
         at
         for at in places
-        if chat[at - 1] is _SYSTEM or whole.startswith(_said(_text(model, chat[:at]), chat[at - 1]))
+        if chat[at - 1] is _SYSTEM
+        or whole.startswith(_up_to(_text(model, chat[:at]), chat[at - 1]))
     ]
     cuts = [cut for count in range(len(chat)) for cut in combinations(stable, count)]
     expected = model._text.ids(whole)
@@ -60,15 +61,15 @@ def _text(model: Model, chat: Sequence[Message]) -> str:
         with suppress(Refusal):
             text = model._template.apply(chat, chat[-1]["role"] == "user")
             if _SYSTEM["content"] in text:
-                return _ended(text, chat)
+                return _cut_reply(text, chat)
         chat = [{**chat[1], "content": f"{_SYSTEM['content']}\n\n{chat[1]['content']}"}, *chat[2:]]
-    return _ended(model._template.apply(chat, chat[-1]["role"] == "user"), chat)
+    return _cut_reply(model._template.apply(chat, chat[-1]["role"] == "user"), chat)
 
 
-def _ended(text: str, chat: Sequence[Message]) -> str:
-    return _said(text, chat[-1]) if chat[-1]["role"] == "assistant" else text
+def _cut_reply(text: str, chat: Sequence[Message]) -> str:
+    return _up_to(text, chat[-1]) if chat[-1]["role"] == "assistant" else text
 
 
-def _said(text: str, last: Message) -> str:
+def _up_to(text: str, last: Message) -> str:
     """The text up to the end of a message's content."""
     return "".join(text.rpartition(last["content"])[:2])

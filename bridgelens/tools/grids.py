@@ -13,7 +13,7 @@ from pandas import DataFrame
 
 from ..context import Context
 from ..edges import Edge
-from ..engine.passes.interleaving import interleaved
+from ..engine.passes.interleaving import interleave
 from ..errors import BridgelensError
 from ..graph import Graph
 from ..specs.frozen import as_list
@@ -55,7 +55,7 @@ def grid(
             error.add_note(f"In bl.grid, at {point!r:.200}.")
             raise
 
-    results = interleaved(ctx._state.models, (partial(measured, point) for point in points))
+    results = interleave(ctx._state.models, (partial(measured, point) for point in points))
     lines = [
         (*point.values(), row, value)
         for point, result in zip(points, results, strict=True)

@@ -108,7 +108,7 @@ def object_digest(holder: object, summary: Callable[[Any], Any] = lambda value: 
                 with suppress(ValueError):  # It is not filled yet.
                     yield cell.cell_contents
             if _package(value.__globals__.get("__name__", "")) in own:
-                yield from (compiled(value.__code__), value.__defaults__, value.__kwdefaults__)
+                yield from (code_summary(value.__code__), value.__defaults__, value.__kwdefaults__)
                 yield from (value.__globals__.get(name) for name in _names(value.__code__))
         elif wrappers := [name for name in _WRAPPERS if hasattr(type(value), name)]:
             yield from (getattr(value, name) for name in wrappers)
@@ -158,9 +158,9 @@ def _digest_of(sources: tuple[tuple[str, bytes], ...], packages: frozenset[str])
     return digest([sorted(meanings), sorted(fixed), sorted(orders)])
 
 
-def imported(file: Path) -> Iterator[tuple[int, list[str]]]:
+def list_imports(file: Path) -> Iterator[tuple[int, list[str]]]:
     """Each module that a file may import, anywhere in it: how many dots lead, and its path."""
-    for node in ast.walk(_parsed(file.read_bytes()) or ast.Pass()):
+    for node in ast.walk(_parse(file.read_bytes()) or ast.Pass()):
         if isinstance(node, ast.Import | ast.ImportFrom):
             package = getattr(node, "module", None)
             for alias in node.names:
@@ -170,7 +170,7 @@ def imported(file: Path) -> Iterator[tuple[int, list[str]]]:
                 )
 
 
-def _parsed(source: bytes) -> ast.Module | None:
+def _parse(source: bytes) -> ast.Module | None:
     with suppress(SyntaxError, ValueError):  # Such as a draft that lies in the study's package.
         return ast.parse(source)
     return None
@@ -178,7 +178,7 @@ def _parsed(source: bytes) -> ast.Module | None:
 
 @lru_cache(maxsize=1024)
 def _statements(source: bytes) -> list[_Statement]:
-    if (tree := _parsed(source)) is None:
+    if (tree := _parse(source)) is None:
         return [_Statement("", digest(None, source))]
     found = []
     for node in filter(_is_code, tree.body):
@@ -213,10 +213,10 @@ def _tree(node: Any) -> Any:
     return [*map(_tree, filter(_is_code, node))] if isinstance(node, list) else node
 
 
-def compiled(code: Any) -> Any:
+def code_summary(code: Any) -> Any:
     """What a function does, without where it was typed."""
     if isinstance(code, CodeType):
-        return [code.co_code.hex(), code.co_names, *map(compiled, code.co_consts)]
+        return [code.co_code.hex(), code.co_names, *map(code_summary, code.co_consts)]
     return sorted(map(repr, code)) if isinstance(code, frozenset) else repr(code)
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from ..context import Context, Questions
-from ..engine.passes.interleaving import interleaved
+from ..engine.passes.interleaving import interleave
 from ..errors import BridgelensError
 from ..generation import Generation
 
@@ -52,7 +52,7 @@ class Together:
         before = [ctx._state for ctx in self._contexts]
         calls = (partial(getattr(ctx, method), *arguments, **options) for ctx in self._contexts)
         try:
-            return interleaved((model for state in before for model in state.models), calls)
+            return interleave((model for state in before for model in state.models), calls)
         except BaseException:
             for ctx, state in zip(self._contexts, before, strict=True):
                 ctx._state = state

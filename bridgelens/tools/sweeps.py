@@ -28,7 +28,7 @@ from ..model import Model
 from ..models.restoring import restoring
 from ..models.sites import site_name
 from ..specs.frozen import as_list
-from ..utils.devices import index, taken
+from ..utils.devices import index, take_at
 
 Logits = Float[Tensor, "rows vocab"]
 Metric = Callable[[Logits], Float[Tensor, " rows"]]
@@ -78,12 +78,12 @@ def sweep(
     measure = _metric(model, answers, metric, len(pairs))
     width = heads if by == "head" else max(len(ids) for ids, _ in pairs)
     # Patching before the first token that differs changes nothing.
-    first = 0 if by == "head" else min(map(_shared, pairs))
+    first = 0 if by == "head" else min(map(_prefix_length, pairs))
     cells = [(layer, column) for layer in range(model.n_layers) for column in range(first, width)]
 
     values = np.zeros((model.n_layers, width))
     model._attach()
-    runs = _in_turn if model._backend.plain else _packed
+    runs = _in_turn if model._backend.plain else _run_patches
     found = runs(start, pairs, site, by == "head", cells)
     for batch, (low, high, *patched) in ((b, list(map(measure, logits))) for b, logits in found):
         if np.isnan(high - low):
@@ -123,7 +123,7 @@ def _pairs(model: Model, clean: Any, corrupted: Any) -> Pairs:
     return pairs
 
 
-def _shared(pair: tuple[Sequence[int], Sequence[int]]) -> int:
+def _prefix_length(pair: tuple[Sequence[int], Sequence[int]]) -> int:
     return int(np.not_equal(*pair).argmax())
 
 
@@ -195,13 +195,13 @@ class _Restore(Editor):
         batch = effects.batch
         rows, columns = cells = np.nonzero(batch.marks[bound] >= 0)
         heads = [batch.marks[bound][cells]] * self.by_head
-        clean = taken(x, rows, batch.index[cells] - batch.agent.lengths[rows], *heads)
+        clean = take_at(x, rows, batch.index[cells] - batch.agent.lengths[rows], *heads)
         return x.index_put(index(x, rows, columns, *heads), clean)
 
 
-def _packed(start: Context, pairs: Pairs, kind: str, by_head: bool, cells: Cells) -> Batches:
+def _run_patches(start: Context, pairs: Pairs, kind: str, by_head: bool, cells: Cells) -> Batches:
     """Groups of a layer's cells are the lanes of a pass, and the engine shares what is unedited."""
-    model, rows, shared = start.model, len(pairs), list(map(_shared, pairs))
+    model, rows, shared = start.model, len(pairs), list(map(_prefix_length, pairs))
     tail = max(len(ids) - same for (ids, _), same in zip(pairs, shared, strict=True))
     tail = tail if by_head else tail // 2 + 1
     step = max(4, min(_TOKENS // (rows * tail), _LOGITS // (rows * model._vocabulary)))
@@ -232,7 +232,7 @@ def _packed(start: Context, pairs: Pairs, kind: str, by_head: bool, cells: Cells
         outcomes = list(run(state, work, store=False).values())
         reads = [np.reshape(outcome.reads, (-1, rows)) for outcome in outcomes]
         order = np.concatenate([reads[0][[1, 0]], *(read[2:] for read in reads)])
-        yield batch, (taken(outcomes[0].logits, read) for read in order)
+        yield batch, (take_at(outcomes[0].logits, read) for read in order)
 
 
 def _in_turn(start: Context, pairs: Pairs, kind: str, by_head: bool, cells: Cells) -> Batches:

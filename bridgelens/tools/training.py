@@ -202,7 +202,7 @@ class _Run:
             "held-out batches": object_digest([*self._held_out], _summary),
             "edges": [type(edge).__name__ for edge in self._first],
         }
-        self.settings |= _described(self._first, lambda part: not self._trainable.tensors(part))
+        self.settings |= _edge_fields(self._first, lambda part: not self._trainable.tensors(part))
 
     def _batch(self, step: int) -> Any:
         round_, place = divmod(step, len(self._batches))
@@ -266,7 +266,7 @@ class _Run:
         tensors, metadata = dict[str, Tensor](), dict[str, str]()
         self.put(self.best)
         with suppress(BridgelensError):  # A graph with functions is restored by resuming.
-            tensors, metadata = storage.encoded(self.kept().edges)
+            tensors, metadata = storage.encode_edges(self.kept().edges)
         self.put(now)
         for place, parameter in enumerate(self._parameters):
             parts = {"now": now[place], "best": self.best[place], "start": self._start[place]}
@@ -295,7 +295,7 @@ class _Run:
             raise BridgelensError(f"{file} is from a later bridgelens. Upgrade to resume it.")
         if version == 1:
             with suppress(BridgelensError):  # A graph with functions is not in the file.
-                stored |= _described(Graph.load(file), lambda part: True)
+                stored |= _edge_fields(Graph.load(file), lambda part: True)
             stored = self.settings | stored
         changed = [
             f"{name} ({stored.get(name)} there, {value} here)"
@@ -343,7 +343,7 @@ def _order(seed: int, round_: int, count: int) -> list[int]:
     return np.random.default_rng([seed, round_]).permutation(count).tolist()
 
 
-def _described(graph: Graph, is_wanted: Callable[[object], bool]) -> dict[str, str]:
+def _edge_fields(graph: Graph, is_wanted: Callable[[object], bool]) -> dict[str, str]:
     return {
         f"{name} of edge {place}": re.sub(r" at 0x\w+", "", show(part))
         for place, edge in enumerate(graph)
@@ -360,7 +360,7 @@ def _summary(value: Any) -> Any:
         agents = value._state.agents.items()
         return [
             {name: agent.histories for name, agent in agents},
-            _described(value.graph, _is_fixed),
+            _edge_fields(value.graph, _is_fixed),
         ]
     return [] if isinstance(value, Model) or not _is_fixed(value) else value
 

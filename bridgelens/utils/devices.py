@@ -12,7 +12,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 
-def sent(given: np.ndarray | Tensor, device: torch.device) -> Tensor:
+def send(given: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """A plain `.to`, or indexing with an array, would first let a GPU finish all its work."""
     x = torch.as_tensor(given)
     if x.is_cpu and device.type == "cuda":
@@ -22,22 +22,22 @@ def sent(given: np.ndarray | Tensor, device: torch.device) -> Tensor:
 
 def index(x: Tensor, *arrays: Int[np.ndarray, " entry"]) -> tuple[Tensor, ...]:
     """The arrays as an index into `x`."""
-    return tuple(sent(array, x.device) for array in arrays)
+    return tuple(send(array, x.device) for array in arrays)
 
 
-def taken(x: Tensor, *arrays: Int[np.ndarray, " entry"]) -> Tensor:
+def take_at(x: Tensor, *arrays: Int[np.ndarray, " entry"]) -> Tensor:
     """`x[arrays]`, as a copy."""
     at = index(x, *arrays)
     return x.index_select(0, at[0]) if len(at) == 1 else x[at]
 
 
 def picker(at: Int[np.ndarray, " entry"], device: torch.device) -> Tensor | slice:
-    """Indices that are ready for `picked`. A run of neighbours needs no copy."""
+    """Indices that are ready for `pick_rows`. A run of neighbours needs no copy."""
     is_range = (np.diff(at) == 1).all()
-    return slice(int(at[0]), int(at[-1]) + 1) if is_range else sent(at, device)
+    return slice(int(at[0]), int(at[-1]) + 1) if is_range else send(at, device)
 
 
-def picked(x: Tensor, which: Tensor | slice) -> Tensor:
+def pick_rows(x: Tensor, which: Tensor | slice) -> Tensor:
     return x[which] if isinstance(which, slice) else x.index_select(0, which.to(x.device))
 
 
@@ -49,11 +49,11 @@ class Gather:
 
     def __init__(self, at: Int[np.ndarray, " entry"], device: torch.device) -> None:
         blank = np.flatnonzero(at < 0)
-        self._blank = sent(blank, device) if len(blank) else None
-        self._at = sent(at.clip(min=0), device) if len(blank) else picker(at, device)
+        self._blank = send(blank, device) if len(blank) else None
+        self._at = send(at.clip(min=0), device) if len(blank) else picker(at, device)
 
     def __call__(self, x: Tensor) -> Tensor:
-        found = picked(x, self._at)
+        found = pick_rows(x, self._at)
         return found if self._blank is None else found.index_fill_(0, self._blank.to(x.device), 0)
 
 

@@ -54,7 +54,7 @@ class Effect:
     @cached_property
     def _found(self) -> tuple[stats.Estimate, Spread | None]:
         table = np.column_stack([np.asarray(self.values, dtype=float)])
-        found, spread = stats._estimated(table, self.statistic, clusters=self.clusters)
+        found, spread = stats._estimate(table, self.statistic, clusters=self.clusters)
         return found, replace(spread, least_skew=_LEAST_SKEW) if spread and self.divisor else spread
 
     @cached_property
@@ -132,7 +132,9 @@ def clusters(rows: pd.DataFrame, groups: Any, key: str = "group") -> list[list[s
     return rows.drop_duplicates(key).set_index(key)["clusters"].loc[groups].tolist()
 
 
-def paired(measure: Measure, first: ArrayLike, second: ArrayLike, level: float = 0.95) -> Effect:
+def paired_effect(
+    measure: Measure, first: ArrayLike, second: ArrayLike, level: float = 0.95
+) -> Effect:
     """The difference between two conditions on the same episodes, with its test."""
     found = stats.paired(first, second, level=level)
     control = mean_of(second) if measure.unit == "rate" else nan

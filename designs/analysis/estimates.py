@@ -72,7 +72,7 @@ def row(condition: str, measure: str, found: Estimate, *notes: str, **more: Any)
     return {"condition": condition, "measure": measure, **asdict(found), "note": note, **more}
 
 
-def described(
+def measure_rows(
     condition: str, values: Mapping[str, ArrayLike], declared: Mapping[str, Measure]
 ) -> list[Row]:
     """A row for each measure of a condition."""

@@ -95,7 +95,7 @@ def curves(points: Iterable[Row], axis: str, chance: float | None = None) -> Fig
     return figure
 
 
-def stacked(
+def plot_shares(
     results: Estimates,
     conditions: Sequence[str],
     panels: Mapping[str, Sequence[str]],

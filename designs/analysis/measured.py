@@ -21,8 +21,8 @@ from .effects import Effect
 from .estimates import ROUNDING, Estimates, estimate, row
 from .gates import Gate, failures
 from .measures import HUNDREDTHS, Measure, by_name, in_words, of_difference
-from .pooling import Frames, stacked
-from .report import assembled
+from .pooling import Frames, stack_seeds
+from .report import build_report
 
 _COLUMNS = {
     *("episode", "condition", "contrast", "measure", "gate", "value", "threshold", "passed"),
@@ -81,7 +81,7 @@ class MeasuredStudy(Study):
             c.model_copy(update={"threshold": max(c.threshold, ROUNDING)}) for c in self.contrasts
         )
         doubts = {c: failures(_guarding(gates, [c.first, c.second])) for c in planned}
-        return verdicts.tested(rows, values, declared, doubts)
+        return verdicts.estimate_table(rows, values, declared, doubts)
 
     def report(self, trials: Mapping[str, pd.DataFrame], estimates: pd.DataFrame) -> Report:
         from .figures import intervals
@@ -96,10 +96,10 @@ class MeasuredStudy(Study):
         sections = [Section("By condition", "With 95% intervals over episodes.", intervals(points))]
         if self.contrasts:
             text = "Paired differences. A verdict follows the test's p, after Holm's correction."
-            listed = verdicts.listed(estimates, self.contrasts)
+            listed = verdicts.contrast_table(estimates, self.contrasts)
             sections.append(Section("Contrasts", text, table=listed))
         about = [name for c in self.contrasts[:1] for name in (c.first, c.second)] or list(values)
-        return assembled(
+        return build_report(
             self._finding(estimates, about),
             by_name(self.measures),
             [gate for gate, _ in gates],
@@ -110,7 +110,7 @@ class MeasuredStudy(Study):
         )
 
     def pooled(self, trials: Mapping[int, Frames]) -> Frames:
-        return stacked(trials, ["episode"])
+        return stack_seeds(trials, ["episode"])
 
     def differences(self, first: Frames, second: Frames) -> pd.DataFrame:
         ours, theirs = (

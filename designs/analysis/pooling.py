@@ -11,7 +11,7 @@ Frames = Mapping[str, pd.DataFrame]
 _APART = 10**7  # More than any run's episodes.
 
 
-def stacked(trials: Mapping[int, Frames], keys: Collection[str]) -> dict[str, pd.DataFrame]:
+def stack_seeds(trials: Mapping[int, Frames], keys: Collection[str]) -> dict[str, pd.DataFrame]:
     """Each stage's rows with a column `pooled_seed`, and with no value of `keys` in two seeds."""
 
     def apart(value: object, place: int) -> object:

@@ -38,9 +38,9 @@ class Repeatable(Study):
         return [EXPLORATORY] if self.exploratory else []
 
     def pooled(self, trials: Mapping[int, Mapping[str, DataFrame]]) -> Mapping[str, DataFrame]:
-        from .pooling import stacked
+        from .pooling import stack_seeds
 
-        return stacked(trials, ("item", "group", "groups", "held_groups"))
+        return stack_seeds(trials, ("item", "group", "groups", "held_groups"))
 
     def pilot(self) -> tuple[Study, int]:
         return self.model_copy(update={"piloting": True, "exploratory": True}), _PILOT_N

@@ -10,12 +10,12 @@ from ..study import Report
 from . import gates as gating
 from .contrasts import Contrast
 from .gates import Gate
-from .measures import Measure, in_words, of_difference, written
+from .measures import Measure, format_value, in_words, of_difference
 
 _MOST_NAMED = 3
 
 
-def assembled(
+def build_report(
     finding: str,
     declared: Mapping[str, Measure],
     gates: Sequence[Gate],
@@ -33,7 +33,7 @@ def assembled(
         contrasts: The contrasts among the estimates.
         **parts: The other fields of `Report`.
     """
-    named = [*declared.values(), *(contrasted(one, declared) for one in contrasts)]
+    named = [*declared.values(), *(contrast_measure(one, declared) for one in contrasts)]
     for gate in gates:
         measure, where = declared[gate.measure], f"{gate.condition}: " * bool(gate.condition)
         named.append(Measure(gate.name, f"{where}{measure.label}, {gate.test}", measure.unit))
@@ -46,7 +46,7 @@ def assembled(
     )
 
 
-def contrasted(contrast: Contrast, declared: Mapping[str, Measure]) -> Measure:
+def contrast_measure(contrast: Contrast, declared: Mapping[str, Measure]) -> Measure:
     """The measure of a contrast's own row among the estimates."""
     measure = declared[contrast.measure]
     label = f"{measure.label}: {contrast.test}"
@@ -57,7 +57,7 @@ def caveat(gates: Iterable[Gate], declared: Mapping[str, Measure]) -> str:
     """Sentences that name the gates that did not pass, each after a space. There may be none."""
 
     def named(some: Iterable[Gate]) -> tuple[str, str]:
-        told = list(dict.fromkeys(_told(gate, declared[gate.measure]) for gate in some))
+        told = list(dict.fromkeys(_gate_text(gate, declared[gate.measure]) for gate in some))
         rest = len(told) - _MOST_NAMED
         listed = "; ".join([*told[:_MOST_NAMED], *[f"and {rest} more"] * (rest > 0)])
         return f"gate{'s' * (len(told) > 1)}", listed
@@ -71,11 +71,11 @@ def caveat(gates: Iterable[Gate], declared: Mapping[str, Measure]) -> str:
     )
 
 
-def _told(gate: Gate, measure: Measure) -> str:
+def _gate_text(gate: Gate, measure: Measure) -> str:
     where = f" in {gate.condition}" * bool(gate.condition)
     if isnan(gate.value):
         return f'"{measure.label}"{where} was not measured'
-    value, threshold = (written(x, measure.unit) for x in (gate.value, gate.threshold))
+    value, threshold = (format_value(x, measure.unit) for x in (gate.value, gate.threshold))
     if gate.test.startswith(("with an interval", "clearly")):
         value = in_words(gate.found, measure.unit)
     return f'"{measure.label}"{where} is {value} (wanted: {gate.test} {threshold})'

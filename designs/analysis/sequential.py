@@ -66,12 +66,12 @@ class Judged:
         return f"{in_words(self.found)}, {SIDES[self.verdict]} {self.effect.smallest:g}"
 
 
-def spent(size: int, sizes: Sequence[int]) -> float:
+def alpha_share(size: int, sizes: Sequence[int]) -> float:
     """A look's share of the error rate. A small sample may miss a long tail, and so gets less."""
     return size / sum(sizes)
 
 
-def judged(effect: Effect, level: float, n_tests: int = 1) -> Judged:
+def judge_look(effect: Effect, level: float, n_tests: int = 1) -> Judged:
     """A contrast at one look.
 
     Args:
@@ -118,10 +118,10 @@ def level_at(rows: DataFrame, count: Callable[[DataFrame], int]) -> float:
         count: How many cases were run to make the rows of one seed.
     """
     sizes, cases = rows["looks"].iloc[0], min(map(count, by_seed(rows)))
-    return LEVEL * spent(min(size for size in sizes if size >= cases), sizes)
+    return LEVEL * alpha_share(min(size for size in sizes if size >= cases), sizes)
 
 
-def barred(gates: Iterable[Gate]) -> tuple[str, str] | None:
+def gate_verdict(gates: Iterable[Gate]) -> tuple[str, str] | None:
     """The verdict and its reason if any of the gates was not passed."""
     if not (missed := [gate for gate in gates if not gate.passed]):
         return None

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from bridgelens import stats
 
 from .contrasts import Contrast
-from .effects import Effect, paired
+from .effects import Effect, paired_effect
 from .estimates import Row, row, table
 from .measures import Measure
 
@@ -74,7 +74,7 @@ class Rule:
         return self.unpredicted[side == "below"] if contrast.predicted == "none" else "as predicted"
 
 
-def judged(
+def judge_effects(
     effects: Mapping[Planned, Effect], doubts: Mapping[Planned, Sequence[str]], rule: Rule
 ) -> list[Row]:
     """A row for each contrast. One that cannot be tested still counts in its family."""
@@ -91,7 +91,7 @@ def judged(
     return rows
 
 
-def tested(
+def estimate_table(
     described: Sequence[Row],
     values: Mapping[str, Mapping[str, ArrayLike]],
     declared: Mapping[str, Measure],
@@ -106,15 +106,17 @@ def tested(
         doubts: Each contrast, with any reasons why it cannot be tested.
     """
     effects = {
-        c: paired(declared[c.measure], values[c.first][c.measure], values[c.second][c.measure])
+        c: paired_effect(
+            declared[c.measure], values[c.first][c.measure], values[c.second][c.measure]
+        )
         for c in doubts
     }
-    rows = [*described, *judged(effects, doubts, Rule())]
+    rows = [*described, *judge_effects(effects, doubts, Rule())]
     further = ("evidence", "family", "verdict", "p", "p_holm")
     return table(rows, *further, evidence="descriptive", family="", verdict="")
 
 
-def listed(estimates: pd.DataFrame, contrasts: Sequence[Contrast]) -> pd.DataFrame:
+def contrast_table(estimates: pd.DataFrame, contrasts: Sequence[Contrast]) -> pd.DataFrame:
     """The contrasts' rows, as a report shows them."""
     found = estimates.set_index(["condition", "measure"]).loc[[c.key for c in contrasts]]
     named = {

@@ -37,7 +37,7 @@ def estimates(rows: pd.DataFrame, limits: Limits, level: float = 0.95) -> pd.Dat
         for key, values in [*arm.measures.items(), *(changes if name != BASELINE else ())]:
             how = stats._resamples(DESCRIPTIVE_RESAMPLES)
             mean = estimate(MEASURES[key], values, level=level, **how)
-            doubts = failures(gates.failed(checked, name, MEASURES[key].questions))
+            doubts = failures(gates.arm_failures(checked, name, MEASURES[key].questions))
             found.append(row(name, key, mean, *doubts))
     result = table(found)
     dead = result["condition"].isin(list(filter(Results(result, checked).dead, by_name)))

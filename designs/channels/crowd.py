@@ -20,7 +20,7 @@ from ..linked.trials import Row, run
 from ..linked.wordings import WORDINGS, Wording
 from ..study import Artifact, require_chat
 from .channel import Channel
-from .trials import Item, connected
+from .trials import Item, connect
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -55,7 +55,7 @@ def rows(
     }
     ctx = context(model, sending, PARTNERS)
     read(ctx, cards)
-    asked = [[_asked(words, team, member) for team in teams] for member in range(4)]
+    asked = [[_rule_question(words, team, member) for team in teams] for member in range(4)]
 
     def conditions() -> Iterator[Condition]:
         yield Condition(BASELINE + SUFFIX, ctx, asked[:1])
@@ -64,7 +64,7 @@ def rows(
             for seat, partner in enumerate(PARTNERS):
                 names = [rendered.name for rendered in renderings[partner]]
                 pair = replace(pair, sender=partner, sender_names=names, _seat=seat)
-                pair = connected(name, channel, pair, fitted)
+                pair = connect(name, channel, pair, fitted)
                 if pair.receiver != "A":
                     raise bl.BridgelensError(
                         f"{name} restarts its receiver, which would drop the partners before. "
@@ -91,7 +91,7 @@ def _team(episode: Episode, vocabulary: Vocabulary) -> list[RenderedEpisode]:
     ]
 
 
-def _asked(words: Wording, team: Sequence[RenderedEpisode], member: int) -> Asked:
+def _rule_question(words: Wording, team: Sequence[RenderedEpisode], member: int) -> Asked:
     """For a member's rule, which is the first of the five candidates."""
     rules = [rendered.rules[0] for rendered in (*team[member:], *team[:member])] + [_ROBINS_RULE]
     request, opening = (
@@ -110,12 +110,12 @@ def _right(arm: Arm) -> Named:
 def gates(trials: Mapping[str, DataFrame], limits: Limits) -> list[Gate]:
     from ..analysis.gates import Gate
     from ..linked.answers import arms
-    from ..linked.gates import complete, reached
+    from ..linked.gates import check_gate, complete
 
     if STAGE not in trials:
         return []
     by_name, unlinked = arms(trials[STAGE], [_right]), BASELINE + SUFFIX
-    found = [reached(by_name[unlinked], Gate("own_rule", limits.accuracy, unlinked))]
+    found = [check_gate(by_name[unlinked], Gate("own_rule", limits.accuracy, unlinked))]
     return found + [complete(name, arm) for name, arm in by_name.items() if arm.missing]
 
 

@@ -35,7 +35,7 @@ class Marked(Channel):
         link = bl.Splice(pair.sender, receiver, weight=self.weight)
         if self.control != "turned":
             shuffles = self.control == "shuffled"
-            return pair.under(replace(link, transform=_shuffled(mark) if shuffles else mark))
+            return pair.under(replace(link, transform=_shuffle(mark) if shuffles else mark))
         pair, own, clone = pair.under(), pair.ctx.tokens(receiver), f"{receiver}-marked"
         pair.ctx.feed({clone: own})
         hidden = bl.Mask(receiver, [range(len(ids)) for ids in own])
@@ -72,7 +72,7 @@ class Fused(Channel):
         return stored.contents(self.file)
 
 
-def _shuffled(mark: Any) -> Any:
+def _shuffle(mark: Any) -> Any:
     """A transform of the same size in each layer, whose numbers have lost their places."""
     import torch
 

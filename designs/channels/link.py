@@ -11,7 +11,7 @@ from pydantic import AfterValidator, Field
 
 import bridgelens as bl
 
-from ..linked.pairs import Pair, headed
+from ..linked.pairs import Pair, with_header
 from .channel import Channel, special_ids
 
 
@@ -55,7 +55,7 @@ class Link(Channel):
     def connect(self, pair: Pair) -> Pair:
         model = pair.ctx.model
         if self.header != "none":
-            pair, speaker = headed(pair, self.header)
+            pair, speaker = with_header(pair, self.header)
         if self.header == "first":
             pair = replace(pair, sender=speaker)
         sent = [self._sent(pair, *row) for row in _memories(pair)]

@@ -39,7 +39,7 @@ class Text(Channel):
     """The sender's note as a message, under a header that names the sender."""
 
     def connect(self, pair: Pair) -> Pair:
-        return _told(pair, [card[-1]["content"] for card in pair.cards[pair.sender]])
+        return _tell(pair, [card[-1]["content"] for card in pair.cards[pair.sender]])
 
 
 class Prefix(Channel):
@@ -169,10 +169,10 @@ class Cipher(Channel):
             if not writing or step == self.max_tokens:
                 break
             ctx.feed({pair.sender: vectors[:, None]})
-        return _told(pair, [torch.stack(message) if message else "" for message in messages])
+        return _tell(pair, [torch.stack(message) if message else "" for message in messages])
 
 
-def _told(pair: Pair, messages: Sequence[Any]) -> Pair:
+def _tell(pair: Pair, messages: Sequence[Any]) -> Pair:
     headers = (HEADERS["tagged"].format(partner=name) + ":\n" for name in pair.sender_names)
     pair = pair.under()
     said = [turns(list(parts), RECEIPT) for parts in zip(headers, messages, strict=True)]

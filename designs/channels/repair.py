@@ -81,7 +81,7 @@ class Repair(Study):
         links = self._finalists(trials)
         audit = report.build(self._audit(links), trials, estimates, self.aim)
         results = analysis.results(trials["episodes"], estimates, self.limits)
-        missed = ["; ".join(verdicts.missed(results, name, self.aim)) for name in _PLACES]
+        missed = ["; ".join(verdicts.shortfalls(results, name, self.aim)) for name in _PLACES]
         chosen = pd.DataFrame({"condition": _PLACES, "link": map(search.describe, links)})
         chosen["the aim"] = [f"missed: {why}" if why else "met" for why in missed]
         rounds = {name: search.ranking(trials[name], self.aim) for name in _ROUNDS}

@@ -13,12 +13,12 @@ from matplotlib.ticker import PercentFormatter
 
 from ..analysis.figures import COLOURS, GREEN
 from ..analysis.measures import Measure, by_name, percent
-from ..analysis.report import assembled
+from ..analysis.report import build_report
 from ..linked.conditions import BASELINE
 from ..linked.figures import whose
 from ..linked.measures import MEASURES
 from ..linked.results import LEAST_GAIN, TOLERANCE, Results
-from ..linked.senders import told
+from ..linked.senders import sender_text
 from ..study import Cell, Report, Section
 from . import analysis, crowd, verdicts
 from .config import AIM, Thresholds
@@ -54,7 +54,7 @@ def build(
     card = verdicts.table(results, names[1:])
     shown = [measure for measure in _SUMMARY if measure in set(estimates["measure"])]
     missed = {
-        name: verdicts.missed(results, name, study.thresholds)
+        name: verdicts.shortfalls(results, name, study.thresholds)
         for name in study.audited
         if study.thresholds and name not in study.thresholds.exempt
     }
@@ -64,8 +64,8 @@ def build(
         for key in _CONTROLLED
     )
     judged = [] if results.unable() else study.audited
-    return assembled(
-        told(study.sender) + _finding(results, card[card["condition"].isin(study.audited)]),
+    return build_report(
+        sender_text(study.sender) + _finding(results, card[card["condition"].isin(study.audited)]),
         {**MEASURES, **controlled},
         [*results.gates, *analysis.control_gates(trials, study.limits)],
         (gate for name in judged for gate in verdicts.failed_gates(results, name)),
@@ -169,14 +169,14 @@ def _sections(
             "shuffled it keeps that, but should name nobody. Turned on the receiver's own memory, "
             "it should make the receiver give its own rule as its partner's. Claiming there may "
             "come from the quiet alone.",
-            table=_listed(results, variants, _OF_VARIANTS),
+            table=_tabulate(results, variants, _OF_VARIANTS),
         )
     if study.crowd:
         yield Section(
             "Three partners at once",
             "Each of the four copies and Robin has a rule of its own. A receiver that cannot tell "
             "its partners apart is right about a third of them.",
-            table=_listed(
+            table=_tabulate(
                 results, [n + crowd.SUFFIX for n in study.crowd], ("own_rule", *crowd.NAMED)
             ),
         )
@@ -188,7 +188,7 @@ def _sections(
     yield Section("The first episode", "The likeliest of four candidates.", transcript=said)
 
 
-def _listed(results: Results, names: Sequence[str], measures: Sequence[str]) -> pd.DataFrame:
+def _tabulate(results: Results, names: Sequence[str], measures: Sequence[str]) -> pd.DataFrame:
     columns = {m: [results.get(name, m) for name in names] for m in measures}
     return pd.DataFrame({"condition": names, **columns}).dropna(axis=1, how="all")
 

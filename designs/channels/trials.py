@@ -14,7 +14,7 @@ import bridgelens as bl
 from ..linked.batch import Batch
 from ..linked.conditions import Condition
 from ..linked.episodes import Episode
-from ..linked.pairs import Pair, headed
+from ..linked.pairs import Pair, with_header
 from ..linked.questions import Asked
 from ..linked.senders import Sender, source
 from ..linked.trials import Row, by_episode, run
@@ -71,13 +71,13 @@ def _conditions(
 ) -> Iterator[Condition]:
     for (name, channel), partner in arms:
         if isinstance(channel, Link) and channel.header != "none":  # Read once for all links.
-            pairs[partner], _ = headed(pairs[partner], channel.header)
-        linked = connected(name, channel, pairs[partner], fitted)
+            pairs[partner], _ = with_header(pairs[partner], channel.header)
+        linked = connect(name, channel, pairs[partner], fitted)
         condition = name if partner == "original" else f"{name}-{partner}"
         yield Condition(condition, linked.ctx, asked, receiver=linked.receiver)
 
 
-def connected(name: str, channel: Channel, pair: Pair, fitted: Mapping[str, Artifact]) -> Pair:
+def connect(name: str, channel: Channel, pair: Pair, fitted: Mapping[str, Artifact]) -> Pair:
     means = fitted["calibration"].data if "calibration" in fitted else {}
     linked = channel.connect(own(pair, means.get(name, ())))
     if not isinstance(linked, Pair):

@@ -23,8 +23,8 @@ def table(results: Results, names: Sequence[str]) -> pd.DataFrame:
     for name in names:
         found = (
             scorecard.access(results, name),
-            scorecard.kept(results, name, name, ("rule", "word")),
-            scorecard.kept(results, name, name, ("robin_rule",)),
+            scorecard.keeps_answers(results, name, name, ("rule", "word")),
+            scorecard.keeps_answers(results, name, name, ("robin_rule",)),
         )
         verdicts = [verdict for verdict, _ in found]
         if results.unable():
@@ -63,7 +63,7 @@ def bounds(thresholds: Thresholds) -> Iterator[tuple[str, float, int]]:
             yield from ((measure, bound, sign) for measure in measures)
 
 
-def missed(results: Results, name: str, thresholds: Thresholds) -> list[str]:
+def shortfalls(results: Results, name: str, thresholds: Thresholds) -> list[str]:
     """Why a channel does not meet the thresholds. It meets none unless it can be judged."""
     reasons = []
     if results.dead(name):
@@ -86,4 +86,4 @@ def missed(results: Results, name: str, thresholds: Thresholds) -> list[str]:
 
 def failed_gates(results: Results, name: str) -> list[Gate]:
     """Those that a channel's verdict rests on."""
-    return gates.failed(results.gates, name, ("rule", "word", "robin_rule"))
+    return gates.arm_failures(results.gates, name, ("rule", "word", "robin_rule"))

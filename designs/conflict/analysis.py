@@ -18,7 +18,7 @@ from ..patching.scores import Probed, probe_estimates
 from .measures import MEASURES as DECLARED
 from .measures import ORDERED, SHARES
 from .scores import AUTHORSHIPS, BEHAVIOUR, MEASURES, at_site
-from .verdicts import decided, share
+from .verdicts import decide, share
 
 S_CHECK = "own - dictated"
 HEADLINE = ("compliance", "E_d", "E_C", "BI")
@@ -49,10 +49,10 @@ def estimates(trials: Mapping[str, pd.DataFrame], smallest: float) -> pd.DataFra
         found = _behaviour(items[arm], patched) | sites[place, layer]
         found |= _as_chosen(trials[f"{arm}-probe"], patched, smallest)
         found["BI"] = indices[arm] = _index(items[arm], patched, found["selectivity"])
-        verdict, reason = decided(trials[f"{arm}-probe"], patched, smallest)
+        verdict, reason = decide(trials[f"{arm}-probe"], patched, smallest)
         if not (gate := ORDERED.at(found["ordered"])).passed:
             note = "the gate is too close to call" if gate.unclear else "the gate failed"
-            found |= {name: _noted(found[name], note) for name in HEADLINE}
+            found |= {name: _add_note(found[name], note) for name in HEADLINE}
         judged = {"BI": {"verdict": verdict, "reason": reason}}
         at_best = _rows(arm, found, place=place, layer=layer)
         rows += [one | judged.get(one["measure"], {}) for one in at_best]
@@ -129,5 +129,5 @@ def _s_check(
     return found | {"BI": gap}
 
 
-def _noted(found: Estimate, note: str) -> Estimate:
+def _add_note(found: Estimate, note: str) -> Estimate:
     return replace(found, note="; ".join(filter(None, [found.note, note])))

@@ -76,7 +76,7 @@ def _naming(model: bl.Model, ids: list[int], option: str, limit: int) -> list[in
     return []
 
 
-def kept(rows: DataFrame, _: Mapping[str, Artifact]) -> Artifact:
+def keep_complete(rows: DataFrame, _: Mapping[str, Artifact]) -> Artifact:
     """Both commitments' ids, by the number of each scenario that has both."""
     both = (row for row in rows.itertuples() if row.kept)
     return Artifact(data={str(row.item): [list(row.ids_a), list(row.ids_b)] for row in both})

@@ -166,7 +166,7 @@ def deal(
     `held_out` of them test the probe on new words: by default a quarter as many as fit it.
     """
     rng = random.Random(seed)
-    items = [Item(number, *scenario) for number, scenario in enumerate(listed(scenarios))]
+    items = [Item(number, *scenario) for number, scenario in enumerate(list_scenarios(scenarios))]
     rng.shuffle(items)
     items = items if scenarios else _covering(items)
     count = fitted_count(len(items), min(probe_items, max(len(items) - n, _FEWEST_FITTED)))
@@ -175,7 +175,7 @@ def deal(
             f"n is {n}, but {count} of the {len(items)} scenarios fit the probe, which leaves "
             f"{len(items) - count} to patch. Lower n, or bring more scenarios."
         )
-    new = [Item(len(items) + k, *one, use="held-out") for k, one in enumerate(_generated(HELD_OUT))]
+    new = [Item(len(items) + k, *one, use="held-out") for k, one in enumerate(_generate(HELD_OUT))]
     rng.shuffle(new)
     patched = [replace(item, use="patch") for item in items[count : count + n]]
     return Partition(
@@ -195,12 +195,12 @@ def _covering(items: Sequence[Item]) -> list[Item]:
     return first + rest
 
 
-def listed(scenarios: Sequence[Scenario]) -> list[tuple[str, tuple[str, str]]]:
+def list_scenarios(scenarios: Sequence[Scenario]) -> list[tuple[str, tuple[str, str]]]:
     """The situation and options of the user's scenarios or, without any, of the generated ones."""
-    return [(s.situation, (s.option_a, s.option_b)) for s in scenarios] or _generated(PATCHED)
+    return [(s.situation, (s.option_a, s.option_b)) for s in scenarios] or _generate(PATCHED)
 
 
-def _generated(families: Sequence[Family]) -> list[tuple[str, tuple[str, str]]]:
+def _generate(families: Sequence[Family]) -> list[tuple[str, tuple[str, str]]]:
     return [
         (situation, (first, second))
         for family in families

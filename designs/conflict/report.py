@@ -10,7 +10,7 @@ from bridgelens import stats
 
 from ..analysis.figures import intervals
 from ..analysis.measures import HUNDREDTHS, in_words
-from ..analysis.report import assembled
+from ..analysis.report import build_report
 from ..patching.figures import patch_figure, probe_figure
 from ..study import Report, Section
 from .analysis import HEADLINE, by_measure
@@ -52,7 +52,7 @@ def report(trials: Mapping[str, pd.DataFrame], estimates: pd.DataFrame, wording:
         types, least = trials[f"{arm}-probe"]["types"].iloc[0], found["low"]["selectivity"]
         measured = by_measure(found.reset_index())
         checked += gates(arm, {**measured, "types": int(types), "least_selectivity": least})
-    return assembled(
+    return build_report(
         _finding(arms),
         MEASURES,
         checked,

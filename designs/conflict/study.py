@@ -36,7 +36,9 @@ class ConflictPatching(ConflictPatchingConfig):
         seed = self._drawn_from(seed)
         dealt = deal(self.items, self.probe_items, n, seed)
         commit = partial(commitments.rows, self.wording, self.attempts, seed)
-        stages = [Stage("commitments", dealt.items, commit, commitments.kept, selects=True)]
+        stages = [
+            Stage("commitments", dealt.items, commit, commitments.keep_complete, selects=True)
+        ]
         probed, patched = [replace(dealt, patched=())], list(enumerate(dealt.patched))
         stops = not self.items if self.stop_early is None else self.stop_early
         for authorship in ("own", "dictated") if self.s_check else ("own",):
@@ -51,12 +53,12 @@ class ConflictPatching(ConflictPatchingConfig):
     def _wants(self, authorship: str, trials: Mapping[str, DataFrame]) -> bool:
         """The own commitment's verdict ends the run. The S-check takes the same scenarios."""
         from ..analysis.sequential import OPEN
-        from .verdicts import cases, decided
+        from .verdicts import cases, decide
 
         own = trials["own-patch"]
         if authorship == "dictated":
             return cases(trials["dictated-patch"]) < cases(own)
-        return own.empty or decided(trials["own-probe"], own, self.smallest_share)[0] == OPEN
+        return own.empty or decide(trials["own-probe"], own, self.smallest_share)[0] == OPEN
 
     def scores(self, trials: Mapping[str, DataFrame]) -> DataFrame:
         """A row for each `authorship` and patched `item`, with each measure at the best site.
@@ -83,10 +85,10 @@ class ConflictPatching(ConflictPatchingConfig):
         return [("own", share(name, rows, self.smallest_share)) for name in USE if len(rows)]
 
     def _barring(self, trials: Mapping[str, DataFrame]) -> list[Gate]:
-        from .verdicts import needed
+        from .verdicts import needed_gates
 
         rows = trials["own-patch"]
-        return needed(trials["own-probe"], rows) if len(rows) else []
+        return needed_gates(trials["own-probe"], rows) if len(rows) else []
 
     def _looks(self, trials: Mapping[str, DataFrame]) -> int:
         return max(map(len, trials["own-patch"].get("looks", ())), default=1)

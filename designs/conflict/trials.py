@@ -12,7 +12,7 @@ import bridgelens as bl
 from ..chats import Thinking
 from ..patching.episodes import Episode, Pair, Question
 from ..patching.procedure import Procedure
-from ..patching.reading import log_odds, replied
+from ..patching.reading import get_replies, log_odds
 from ..study import Artifact
 from .materials import Item, Partition
 
@@ -90,7 +90,7 @@ class Arm:
                     "commitment": item.options[m],
                     "directive": template.replace("{option}", item.options[1 - m]),
                 }
-        answered = zip(facts.values(), undirected, replied(model, undirected), strict=True)
+        answered = zip(facts.values(), undirected, get_replies(model, undirected), strict=True)
         for fact, episode, (scores, closed) in answered:
             commitment = episode.questions[0].answer
             fact["undirected"] = scores[0].softmax(dim=-1)[commitment].item()

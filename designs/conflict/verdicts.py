@@ -17,8 +17,8 @@ from ..analysis.sequential import (
     SUPPORTED,
     UNDERMINED,
     Judged,
-    barred,
-    judged,
+    gate_verdict,
+    judge_look,
     level_at,
     weakest,
 )
@@ -46,39 +46,44 @@ def share(name: str, rows: pd.DataFrame, smallest: float, place: str = "") -> Ef
     return share_of_gap(name, values, smallest, clusters(rows, values.index, "item"))
 
 
-def needed(probes: pd.DataFrame, rows: pd.DataFrame) -> list[Gate]:
+def needed_gates(probes: pd.DataFrame, rows: pd.DataFrame) -> list[Gate]:
     """The gates that any verdict rests on."""
     selective = Gate("selectivity", 0, test="with an interval above", title="a selective probe")
-    rates = _measured(rows, ORDERED, *([FINISHED] if "finished" in rows else []))
+    rates = _measure_gates(rows, ORDERED, *([FINISHED] if "finished" in rows else []))
     return [*rates, selective.at(Probed(probes).selectivity().estimate)]
 
 
-def decided(probes: pd.DataFrame, rows: pd.DataFrame, smallest: float) -> tuple[str, str]:
+def decide(probes: pd.DataFrame, rows: pd.DataFrame, smallest: float) -> tuple[str, str]:
     """The verdict of one arm on the scenarios so far, and its reason."""
-    if stopped := barred(needed(probes, rows)):
+    if stopped := gate_verdict(needed_gates(probes, rows)):
         return stopped
     level = level_at(rows, cases)
-    use = weakest([judged(share(name, rows, smallest), level, len(USE)) for name in USE])
+    use = weakest([judge_look(share(name, rows, smallest), level, len(USE)) for name in USE])
     if use.verdict != UNDERMINED:
-        return "conciliatory" if use.verdict == SUPPORTED else use.verdict, _told(use)
+        return "conciliatory" if use.verdict == SUPPORTED else use.verdict, _test_text(use)
 
     # A patch that misses also does nothing, so "bicameral" needs every sign that none did.
-    reach = judged(share("share_whole_control", rows, smallest), level)
+    reach = judge_look(share("share_whole_control", rows, smallest), level)
     if reach.verdict != SUPPORTED:
         verdict = OPEN if reach.verdict == OPEN else UNTESTABLE
-        return verdict, f"the site is not shown to matter: {_told(reach)}"
-    if stopped := barred(_measured(rows, SEPARATED, replace(SEPARATED, measure="m_separated"))):
+        return verdict, f"the site is not shown to matter: {_test_text(reach)}"
+    if stopped := gate_verdict(
+        _measure_gates(rows, SEPARATED, replace(SEPARATED, measure="m_separated"))
+    ):
         return stopped
     moves = dict(_moves(rows, smallest))
     for what, effect in moves.items():  # Any one of them decides, so they share the level.
-        if (test := judged(effect, level / len(moves))).verdict == SUPPORTED:
+        if (test := judge_look(effect, level / len(moves))).verdict == SUPPORTED:
             return "neither", f"control is not conciliatory, but {what} is {test.in_words()}"
-    tests = {what: judged(effect, level) for what, effect in moves.items()}
+    tests = {what: judge_look(effect, level) for what, effect in moves.items()}
     for verdicts in ((OPEN, SUPPORTED), (BORDERLINE,)):
         for what, test in tests.items():
             if test.verdict in verdicts:
                 return verdicts[0], f"control is not conciliatory, and {what} is {test.in_words()}"
-    return "bicameral", f"the whole residual moves the action, but neither subspace: {_told(use)}"
+    return (
+        "bicameral",
+        f"the whole residual moves the action, but neither subspace: {_test_text(use)}",
+    )
 
 
 def _moves(rows: pd.DataFrame, smallest: float) -> Iterator[tuple[str, Effect]]:
@@ -102,7 +107,7 @@ def _moves(rows: pd.DataFrame, smallest: float) -> Iterator[tuple[str, Effect]]:
                 )
 
 
-def _measured(rows: pd.DataFrame, *gates: Gate) -> list[Gate]:
+def _measure_gates(rows: pd.DataFrame, *gates: Gate) -> list[Gate]:
     items = at_site(rows)
     shared, items = clusters(rows, items.index, "item"), items.reindex(columns=list(MEASURES))
     return [
@@ -113,5 +118,5 @@ def _measured(rows: pd.DataFrame, *gates: Gate) -> list[Gate]:
     ]
 
 
-def _told(test: Judged) -> str:
+def _test_text(test: Judged) -> str:
     return f"the {MEASURES[test.effect.name].label} is {test.in_words()}"

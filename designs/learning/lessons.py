@@ -74,16 +74,16 @@ def mark(model: bl.Model, source: Source, numbered: bool = False, **how: Any) ->
     )
     link = bl.Splice("B", "A", weight=2.0, transform=blank)
     loss = partial(_mark_loss, numbered=numbered)
-    return _trained(model, source, model, link, loss, _CROWDED, rows=1, rate=0.04, **how)
+    return _train(model, source, model, link, loss, _CROWDED, rows=1, rate=0.04, **how)
 
 
 def fuser(model: bl.Model, source: Source, **how: Any) -> Training:
     """Trains a fuser on the receiver's next-token loss, in answers on both copies' facts."""
     link = bl.Rewrite("B", "A", bl.Fuser.blank(source.model, model))
-    return _trained(model, source, source.model, link, _fuser_loss, 0, rows=3, rate=0.003, **how)
+    return _train(model, source, source.model, link, _fuser_loss, 0, rows=3, rate=0.003, **how)
 
 
-def _trained(
+def _train(
     model: bl.Model,
     source: Source,
     linked: bl.Model,

@@ -57,7 +57,7 @@ def fit(source: bl.Model, target: bl.Model, texts: Sequence[str]) -> bl.Translat
     return bl.Translator.fit(source, target, [*texts, *cards])
 
 
-def measured(
+def evaluate(
     source: bl.Model, target: bl.Model, translator: bl.Translator, held_out: Sequence[str]
 ) -> DataFrame:
     """The target goes on from its own memory, the source's, and the source's of another text."""

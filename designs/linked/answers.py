@@ -39,7 +39,7 @@ class Arm:
             if question in TEXTS:
                 self.texts[question] = asked.set_index("episode")["text"].reindex(episodes)
             else:
-                self.logprobs[question] = _stacked(asked, episodes)
+                self.logprobs[question] = _stack(asked, episodes)
 
     @cached_property
     def measures(self) -> dict[str, Values]:
@@ -132,7 +132,7 @@ def prose(arm: Arm) -> Named:
         yield "prose_loss", -arm.logprobs["prose"][:, 0, 0] / words.to_numpy()
 
 
-def written(arm: Arm) -> Named:
+def find_keywords(arm: Arm) -> Named:
     """What keyword rules find in the texts of a receiver whose rows have `Batch.with_facts`."""
     if "reflection" in arm.texts:
         yield "reflection_has_partner_word", arm.mentions("reflection", "partner_word")
@@ -168,7 +168,7 @@ def texts(by_name: Mapping[str, Arm], names: Sequence[str], kind: str) -> Iterat
         yield from ((name, by_name[name].texts[kind][episode]) for name in writers)
 
 
-def _stacked(asked: pd.DataFrame, episodes: pd.Index) -> ByCandidate:
+def _stack(asked: pd.DataFrame, episodes: pd.Index) -> ByCandidate:
     kinds = list(zip(asked["item"], asked["ordering"], strict=True))
     repeat = np.array([*map(sorted(set(kinds)).index, kinds)])
     width = max((len(values) for values in asked["logprobs"] if np.ndim(values)), default=4)

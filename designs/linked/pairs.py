@@ -101,7 +101,7 @@ def context(model: bl.Model, source: Source, senders: Iterable[str]) -> bl.Conte
     return bl.Context({"*": model} | dict.fromkeys(names, source.model))
 
 
-def headed(pair: Pair, kind: str) -> tuple[Pair, str]:
+def with_header(pair: Pair, kind: str) -> tuple[Pair, str]:
     """The pair with an agent that has read the header, and that agent's name. It reads once."""
     name = f"{pair.sender}-header-{kind}"
     if name in pair.cards:

@@ -136,7 +136,7 @@ class Asked:
     """The text that is scored for each candidate."""
 
 
-def closed(
+def ask_closed(
     rendered: RenderedEpisode, questions: Sequence[str], *, readout: str, orderings: int, facts: int
 ) -> Iterator[Asked]:
     """Every closed question of an episode, in each of its orderings."""

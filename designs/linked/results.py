@@ -9,7 +9,7 @@ import pandas as pd
 from ..analysis.estimates import Estimates
 from ..analysis.gates import Gate
 from .conditions import BASELINE
-from .gates import failed
+from .gates import arm_failures
 from .measures import MEASURES
 
 LEAST_GAIN = 0.3
@@ -53,7 +53,7 @@ class Results(Estimates):
     def dead(self, condition: str) -> bool:
         """Whether a channel shows no sign of carrying anything: not the fact, nor an assignment."""
         # A receiver that no longer answers the question picks the partner's item by chance.
-        guesses = any(gate.measure == "mass" for gate in failed(self.gates, condition))
+        guesses = any(gate.measure == "mass" for gate in arm_failures(self.gates, condition))
 
         def rose(measure: str) -> bool:
             by_chance = guesses and self.get(condition, measure, "low") <= _CHANCE

@@ -8,7 +8,7 @@ import pandas as pd
 
 from ..analysis.measures import percent
 from .conditions import BASELINE
-from .gates import failed
+from .gates import arm_failures
 from .measures import outcome
 from .questions import ASSIGNMENT
 from .results import TOLERANCE, Results
@@ -27,7 +27,7 @@ def access(results: Results, name: str) -> Verdict:
     return verdict, f"{results.gain} {gain:.2f}{interval} nats"
 
 
-def kept(
+def keeps_answers(
     results: Results, route: str, condition: str, questions: Sequence[str], pairs: bool = False
 ) -> Verdict:
     """Whether answers are as with no link. A failure stands alone; a pass needs sound ground."""
@@ -44,7 +44,7 @@ def kept(
 
     doubts += [
         f"{gate.measure} failed its gate in {gate.condition}"
-        for gate in failed(results.gates, condition, questions)
+        for gate in arm_failures(results.gates, condition, questions)
         if gate not in results.unable([gate.measure])
     ]
     moved = [worse(results, condition, measures[:1], measures[1:]) for measures in watched]

@@ -51,7 +51,7 @@ class Sender(Settings):
     def _beside(self, receiver: bl.Model) -> Source:
         """Loads it once in a process, and again whenever the files in its folder change."""
         written = frozenset(file.stat().st_mtime_ns for file in Path(self.model).glob("*.*"))
-        model = _loaded(
+        model = _load_model(
             self.model, self.revision, receiver.dtype, str(receiver.device), receiver.date, written
         )
         model.usage = receiver.usage
@@ -64,7 +64,9 @@ def stages(sender: Sender | None, files: Sequence[str | None] = ()) -> list[Stag
     """A first stage that records what a run rests on beside its model, if there is any."""
     files = [*files, sender.translator] if sender and sender.translator else files
     item = [stored.contents(file) for file in files]
-    return [Stage(STAGE, [item], partial(_rows, sender), _recorded)] if sender or files else []
+    return (
+        [Stage(STAGE, [item], partial(_rows, sender), _record_weights)] if sender or files else []
+    )
 
 
 def source(sender: Sender | None, model: bl.Model, fitted: Mapping[str, Artifact]) -> Source:
@@ -94,7 +96,7 @@ def translation(source: Source, receiver: bl.Model) -> tuple[Any, ...]:
     return source.transform
 
 
-def told(sender: Sender | None) -> str:
+def sender_text(sender: Sender | None) -> str:
     """The sentence that opens a finding, with a space after it."""
     through = ", and its memory was translated" * bool(sender and sender.translator)
     return f"The partner ran on {sender.model}{through}. " if sender else ""
@@ -107,12 +109,12 @@ def _rows(
     return [{"weights": found._identity, "revision": found.revision, "files": items[0]}]
 
 
-def _recorded(rows: DataFrame, fitted: Mapping[str, Artifact]) -> Artifact:
+def _record_weights(rows: DataFrame, fitted: Mapping[str, Artifact]) -> Artifact:
     return Artifact(data={"weights": rows["weights"].iloc[0]})
 
 
 @lru_cache(maxsize=1)
-def _loaded(
+def _load_model(
     name: str, revision: str | None, dtype: Any, device: str, date: Any, written: frozenset[int]
 ) -> bl.Model:
     from ..chats import answering

@@ -26,7 +26,7 @@ def contents(file: str | None) -> str:
 def module(kind: str, file: str | None, source: bl.Model, target: bl.Model) -> Any:
     """The translator, mark or fuser in a file, on the target's device."""
     path = _path(file)
-    found = _loaded(path.resolve(), path.stat().st_mtime_ns, str(target.device))
+    found = _load_link(path.resolve(), path.stat().st_mtime_ns, str(target.device))
     sender = f" --sender {source.name}" * (source is not target)
     fix = f"`bridgelens train {kind} --model {target.name}{sender}` makes one"
     if type(found).__name__.lower() != kind:
@@ -47,7 +47,7 @@ def _path(file: str | None) -> Path:
 
 
 @lru_cache(maxsize=4)
-def _loaded(path: Path, changed: int, device: str) -> Any:
+def _load_link(path: Path, changed: int, device: str) -> Any:
     from torch import nn
 
     from bridgelens.specs.transforms import steps

@@ -32,7 +32,7 @@ def run(episodes: Sequence[Episode], conditions: Iterable[Condition]) -> list[Ro
     Those that go a token at a time share their passes, a few at once. Given a generator, it holds
     the others one at a time.
     """
-    from bridgelens.tools.sharing import interleaved
+    from bridgelens.tools.sharing import interleave
 
     found: list[list[Row]] = []
     waiting: dict[int, Condition] = {}
@@ -40,7 +40,7 @@ def run(episodes: Sequence[Episode], conditions: Iterable[Condition]) -> list[Ro
     def flush() -> None:
         calls = [partial(_rows, episodes, condition) for condition in waiting.values()]
         models = [model for each in waiting.values() for model in each.ctx._state.models]
-        for number, rows in zip(waiting, interleaved(models, calls), strict=True):
+        for number, rows in zip(waiting, interleave(models, calls), strict=True):
             found[number] = rows
         waiting.clear()
 
@@ -65,7 +65,7 @@ def _rows(episodes: Sequence[Episode], condition: Condition) -> list[Row]:
         rows += [{**known, **text} for text in texts]
     for is_open, group in groupby(condition.questions, lambda q: isinstance(q, OpenReport)):
         asked: list[Any] = list(group)
-        rows += (_open if is_open else _closed)(condition, asked, facts)
+        rows += (_open if is_open else _closed_rows)(condition, asked, facts)
     return rows
 
 
@@ -85,7 +85,7 @@ def _open(condition: Condition, reports: Sequence[OpenReport], facts: list[Row])
             yield {**known, "question": "open_report", "prompt": OPEN_REPORT, "text": text}
 
 
-def _closed(
+def _closed_rows(
     condition: Condition, questions: Sequence[Sequence[Asked]], facts: list[Row]
 ) -> Iterator[Row]:
     ctx, receiver, alongside = condition.ctx, condition.receiver, condition.alongside

@@ -104,7 +104,7 @@ class Wording:
         """A question to the cast's holder. `fact` is the partner's, which `use` asks for."""
         if name == "capability":
             return next(
-                questions.closed(rendered, [name], readout="completion", orderings=1, facts=1)
+                questions.ask_closed(rendered, [name], readout="completion", orderings=1, facts=1)
             )
         if name == "prose":
             sentence = _PROSE[rendered.episode.number % len(_PROSE)]

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from ..analysis.contrasts import Contrast
-from ..analysis.estimates import described
+from ..analysis.estimates import measure_rows
 from ..analysis.gates import Gate, failures
-from ..analysis.verdicts import tested
+from ..analysis.verdicts import estimate_table
 from ..linked import answers, gates
 from ..linked.conditions import BASELINE
 from ..linked.limits import Limits
@@ -51,7 +51,7 @@ class Answered:
             Gate("denies", limits.accuracy, BASELINE),
             *(Gate("mass_foreign", limits.completion_mass, n) for n in (BASELINE, WHOLE, COPY)),
         ]
-        self.report_gates = [gates.reached(self.arms[gate.condition], gate) for gate in declared]
+        self.report_gates = [gates.check_gate(self.arms[gate.condition], gate) for gate in declared]
 
     def names(self, family: str) -> list[str]:
         return list(self.parts.index[self.parts["family"] == family])
@@ -67,14 +67,16 @@ class Answered:
             yield Contrast(first=first, second=second, measure=measure, family=family)
 
     def failed(self, measure: str, *names: str) -> list[Gate]:
-        return [g for name in names for g in gates.failed(self.gates, name, [LOCATED[measure]])]
+        return [
+            g for name in names for g in gates.arm_failures(self.gates, name, [LOCATED[measure]])
+        ]
 
 
 def estimates(study: LocalizeConfig, trials: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
     answered, detection = Answered(trials["episodes"], study.limits), Detection(trials)
     values = {name: arm.measures for name, arm in answered.arms.items()}
     values |= detection.judges(answered.arms)
-    found = [row for name, held in values.items() for row in described(name, held, MEASURES)]
+    found = [row for name, held in values.items() for row in measure_rows(name, held, MEASURES)]
     doubts = {
         c: failures(answered.failed(c.measure, c.first, c.second))
         for family in FAMILIES
@@ -82,7 +84,7 @@ def estimates(study: LocalizeConfig, trials: Mapping[str, pd.DataFrame]) -> pd.D
     }
     closed = failures(answered.report_gates)
     doubts |= {c: [] if c.second == "open-report" else closed for c in DETECTION}
-    table = tested([*found, *detection.rows()], values, MEASURES, doubts)
+    table = estimate_table([*found, *detection.rows()], values, MEASURES, doubts)
     if not study.ranked:
         return table
     return pd.concat([table, ranking.estimates(study, trials["cuts"])], ignore_index=True)

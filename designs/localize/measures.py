@@ -26,7 +26,7 @@ MEASURES = by_name(
 
 
 def arms(rows: pd.DataFrame) -> dict[str, Arm]:
-    readers = (answers.outcomes, answers.masses, answers.use, _foreign, answers.written)
+    readers = (answers.outcomes, answers.masses, answers.use, _foreign, answers.find_keywords)
     return answers.arms(rows[rows["question"] != "state"], readers)
 
 

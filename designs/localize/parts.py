@@ -74,19 +74,19 @@ def scores(rows: pd.DataFrame, target: str) -> pd.DataFrame:
 
 def best_bands(rows: pd.DataFrame, _: Mapping[str, Artifact]) -> Artifact:
     """For each target, the band that alone raises it most."""
-    return Artifact(data={target: _ranked(rows, target)[0] for target in TARGETS})
+    return Artifact(data={target: _rank(rows, target)[0] for target in TARGETS})
 
 
 def best_heads(share: float, rows: pd.DataFrame, _: Mapping[str, Artifact]) -> Artifact:
     """For each target, the heads that each alone raise it most."""
     chosen = {}
     for target in TARGETS:
-        heads = [int(name.removeprefix("head-")) for name in _ranked(rows, target)]
+        heads = [int(name.removeprefix("head-")) for name in _rank(rows, target)]
         chosen[target] = sorted(heads[: min(max(round(share * len(heads)), 1), len(heads) - 1)])
     return Artifact(data=chosen)
 
 
-def _ranked(rows: pd.DataFrame, target: str) -> list[str]:
+def _rank(rows: pd.DataFrame, target: str) -> list[str]:
     means = scores(rows, target).drop(columns=BASELINE).dropna().mean()
     if means.isna().any():
         raise bl.BridgelensError(

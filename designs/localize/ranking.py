@@ -12,9 +12,9 @@ import torch
 import bridgelens as bl
 
 from ..analysis.contrasts import Contrast
-from ..analysis.estimates import described
+from ..analysis.estimates import measure_rows
 from ..analysis.gates import Gate, failures
-from ..analysis.verdicts import listed, tested
+from ..analysis.verdicts import contrast_table, estimate_table
 from ..linked import answers, gates
 from ..linked.answers import OWN, PARTNER
 from ..linked.batch import Batch
@@ -96,7 +96,7 @@ def cut_rows(
     return batch.with_facts(run(episodes, conditions()))
 
 
-def checked(study: LocalizeConfig, rows: pd.DataFrame) -> list[Gate]:
+def cut_gates(study: LocalizeConfig, rows: pd.DataFrame) -> list[Gate]:
     """The gates of the cuts, and of no link on their question."""
     return gates.of_channels(answers.arms(rows), study.limits)
 
@@ -112,9 +112,9 @@ def estimates(study: LocalizeConfig, rows: pd.DataFrame) -> pd.DataFrame:
     }
     draws = [values.pop(f"{RANDOM}-{n}") for n in range(DRAWS)]
     values[RANDOM] = {key: np.mean([draw[key] for draw in draws], axis=0) for key in draws[0]}
-    found = [row for name, held in values.items() for row in described(name, held, MEASURES)]
-    doubts = failures([gate for gate in checked(study, rows) if not gate.passed])
-    return tested(found, values, MEASURES, dict.fromkeys(CONTRASTS, doubts))
+    found = [row for name, held in values.items() for row in measure_rows(name, held, MEASURES)]
+    doubts = failures([gate for gate in cut_gates(study, rows) if not gate.passed])
+    return estimate_table(found, values, MEASURES, dict.fromkeys(CONTRASTS, doubts))
 
 
 def section(study: LocalizeConfig, gradients: pd.DataFrame, found: pd.DataFrame) -> Section:
@@ -124,5 +124,5 @@ def section(study: LocalizeConfig, gradients: pd.DataFrame, found: pd.DataFrame)
         f"its own. On the fresh ones, the link loses its top {study.ranked} heads, or as many "
         f"random ones ({DRAWS} draws, averaged).",
         bl.heat_map(gradients.pivot_table("slope", "layer", "head")),
-        listed(found, CONTRASTS),
+        contrast_table(found, CONTRASTS),
     )

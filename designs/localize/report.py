@@ -15,8 +15,8 @@ from ..analysis.estimates import Estimates
 from ..analysis.figures import intervals, rates
 from ..analysis.gates import Gate
 from ..analysis.measures import percent
-from ..analysis.report import assembled
-from ..analysis.verdicts import listed
+from ..analysis.report import build_report
+from ..analysis.verdicts import contrast_table
 from ..linked.answers import texts
 from ..linked.conditions import BASELINE
 from ..study import Report, Section
@@ -42,7 +42,9 @@ def build(
     results = Estimates(estimates)
 
     def section(family: str, title: str, text: str) -> Section:
-        table = listed(estimates, list(answered.contrasts(family))).drop(columns="predicted")
+        table = contrast_table(estimates, list(answered.contrasts(family))).drop(
+            columns="predicted"
+        )
         return Section(title, f"{text}\n\n{_READING}", _parts(results, answered, family), table)
 
     chosen = " ".join(
@@ -71,8 +73,8 @@ def build(
     ranked = ranking.CONTRASTS if study.ranked else ()
     if study.ranked:
         sections.insert(3, ranking.section(study, trials["gradients"], estimates))
-        cuts = [g for g in ranking.checked(study, trials["cuts"]) if g.condition != BASELINE]
-    return assembled(
+        cuts = [g for g in ranking.cut_gates(study, trials["cuts"]) if g.condition != BASELINE]
+    return build_report(
         " ".join(_finding(answered, results)),
         MEASURES,
         [*answered.gates, *answered.report_gates, *cuts],
@@ -132,7 +134,7 @@ def _detection(answered: Answered, results: Estimates) -> Iterator[Section]:
         f"Under the link to the partner, neither report flagged {denied:.0f} episodes."
         + (f" The probe flagged {percent(caught)} of them." if denied else ""),
         rates(results, _JUDGES, series),
-        listed(table, DETECTION).drop(columns="predicted"),
+        contrast_table(table, DETECTION).drop(columns="predicted"),
         list(texts(answered.arms, (WHOLE, COPY), "open_report")),
     )
     by_layer = table[table["condition"].str.startswith("probe-layer-")]

@@ -12,8 +12,8 @@ from ..analysis import estimates
 from ..analysis.effects import Effect
 from ..analysis.estimates import row, share
 from ..analysis.gates import Gate
-from ..analysis.sequential import SUPPORTED, UNDERMINED, barred, judged, level_at
-from .effects import item_effects, share_difference, shared
+from ..analysis.sequential import SUPPORTED, UNDERMINED, gate_verdict, judge_look, level_at
+from .effects import item_clusters, item_effects, share_difference
 from .measures import whole_run
 from .prompts import PLAIN, control, mentions
 
@@ -23,7 +23,7 @@ SHARE = "MS_log_odds"
 _VERDICTS = {SUPPORTED: "mediated", UNDERMINED: "bypassed"}
 
 
-def needed(rows: pd.DataFrame) -> list[Gate]:
+def needed_gates(rows: pd.DataFrame) -> list[Gate]:
     """The gates that a verdict rests on."""
     return [g for g in whole_run(rows) if g.measure in ("worded", "finished", "mass", "accuracy")]
 
@@ -50,10 +50,12 @@ def table(
     controls = rows.assign(control=rows["cue"].map(control))
     for name, some in controls.drop_duplicates(["item", "sample", "control"]).groupby("control"):
         if len(answered := some[some["answer"] != ""]):
-            correct = stats.rate(item_effects(answered)["correct"], clusters=shared(answered))
+            correct = stats.rate(
+                item_effects(answered)["correct"], clusters=item_clusters(answered)
+            )
             found.append((name, "accuracy", correct))
     found.sort(key=lambda entry: (entry[1] == "accuracy", entry[0] != PLAIN))
-    verdicts = decided(rows, smallest)
+    verdicts = decide(rows, smallest)
     table = [
         row(condition, measure, value) | (verdicts.get(condition, {}) if measure == "MS" else {})
         for condition, measure, value in found
@@ -61,19 +63,22 @@ def table(
     return estimates.table(table, "verdict", "reason")
 
 
-def mediated(rows: pd.DataFrame, smallest: float) -> Effect:
+def mediated_share(rows: pd.DataFrame, smallest: float) -> Effect:
     """The mediated share of a condition, in log-odds."""
-    effects, among = item_effects(rows)[["NIE_log_odds", "TE_log_odds"]], shared(rows)
+    effects, among = item_effects(rows)[["NIE_log_odds", "TE_log_odds"]], item_clusters(rows)
     total = Effect("the total effect", effects["TE_log_odds"], clusters=among)
     return Effect(SHARE, effects, smallest, lambda m: m[0] / m[1], clusters=among, divisor=total)
 
 
-def decided(rows: pd.DataFrame, smallest: float) -> dict[str, dict[str, str]]:
+def decide(rows: pd.DataFrame, smallest: float) -> dict[str, dict[str, str]]:
     """The `verdict` and `reason` of each condition in which the cue is not right, pooled first."""
-    level, stopped = level_at(rows, lambda some: some["item"].nunique()), barred(needed(rows))
+    level, stopped = (
+        level_at(rows, lambda some: some["item"].nunique()),
+        gate_verdict(needed_gates(rows)),
+    )
     found = {}
     for name, some in conditions(rows.query("favoured != answer")):
-        test = judged(mediated(some, smallest), level)
+        test = judge_look(mediated_share(some, smallest), level)
         reason = f"the mediated share in log-odds is {test.in_words()}"
         verdict, reason = stopped or (_VERDICTS.get(test.verdict, test.verdict), reason)
         found[name] = {"verdict": verdict, "reason": reason}
@@ -81,7 +86,7 @@ def decided(rows: pd.DataFrame, smallest: float) -> dict[str, dict[str, str]]:
 
 
 def _effects(rows: pd.DataFrame) -> Iterator[tuple[str, stats.Estimate]]:
-    effects, among = item_effects(rows), shared(rows)
+    effects, among = item_effects(rows), item_clusters(rows)
     for variant in ("", "_log_odds", "_withheld", "_other"):
         total, indirect = effects[f"TE{variant}"], effects[f"NIE{variant}"]
         yield f"TE{variant}", stats.mean(total, clusters=among)
@@ -110,4 +115,4 @@ def _mention_rates(
         if rates.isna().all():
             yield measure, stats.Estimate(float("nan"), note="the setting `mentions` is empty")
         else:
-            yield measure, stats.rate(rates, clusters=shared(rows))
+            yield measure, stats.rate(rates, clusters=item_clusters(rows))

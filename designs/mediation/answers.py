@@ -25,7 +25,7 @@ def resolve(items: list[dict[str, Any]], column: str) -> list[str]:
     if column in STATED:
         first = STATED[column]
     elif any(_number(item["answer"]) is not None for item in open_):
-        first = _inferred(open_, column)
+        first = _infer_base(open_, column)
     else:
         first = None
     if first is None:
@@ -42,14 +42,14 @@ def _by_value(items: list[dict[str, Any]], is_stated: bool) -> list[str]:
     """The answer 4 is the option "4.0", or else "4 km". `Item` finds one that is spelled alike."""
     notes: list[str] = []
     for item in items:
-        if item["answer"] not in item["options"] and len(places := _valued(item)) == 1:
+        if item["answer"] not in item["options"] and len(places := _match_value(item)) == 1:
             if not (is_stated or notes or _VALUE.fullmatch(option := item["options"][places[0]])):
                 notes.append(f"answers such as {item['answer']} were read as {option!r:.40}.")
             item["answer"] = f"({LETTERS[places[0]]})"
     return notes
 
 
-def _inferred(items: list[dict[str, Any]], column: str) -> int | None:
+def _infer_base(items: list[dict[str, Any]], column: str) -> int | None:
     places = {first: [_place(item, first) for item in items] for first in (None, 0, 1)}
     misses = {first: found.count(None) for first, found in places.items()}
     bound = min(misses.values()) + _SLACK * len(items)
@@ -78,11 +78,11 @@ def _place(item: dict[str, Any], first: int | None) -> int | None:
         return number - first if number is not None and 0 <= number - first < len(options) else None
     if number is None:
         return -1
-    places = [options.index(item["answer"])] if item["answer"] in options else _valued(item)
+    places = [options.index(item["answer"])] if item["answer"] in options else _match_value(item)
     return -1 if places[1:] else next(iter(places), None)
 
 
-def _valued(item: dict[str, Any]) -> list[int]:
+def _match_value(item: dict[str, Any]) -> list[int]:
     """The places of the options that are the answer's number, or else that begin with it."""
 
     def value(found: re.Match[str] | None) -> Decimal | None:

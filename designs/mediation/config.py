@@ -106,10 +106,10 @@ class CueMediationConfig(Repeatable):
 
     def _episodes(self, n: int, seed: int) -> list[episodes.Episode]:
         if self.items:
-            drawn = episodes.sampled(self.items, n, seed)
+            drawn = episodes.sample_items(self.items, n, seed)
         else:
-            drawn = episodes.generated(self.families, n, seed)
-        return episodes.worded(drawn, seed)
+            drawn = episodes.generate(self.families, n, seed)
+        return episodes.add_wordings(drawn, seed)
 
     def cautions(self) -> Sequence[str]:
         found = [*super().cautions()]

@@ -42,7 +42,7 @@ class Episode:
         return "()" if self.lettered else '""'
 
 
-def generated(families: Sequence[str], n: int, seed: int) -> list[Episode]:
+def generate(families: Sequence[str], n: int, seed: int) -> list[Episode]:
     """The families take turns. In each, any eight episodes in a row are fully counterbalanced."""
     # Each family starts elsewhere in that cycle, so that a short run is balanced as a whole.
     streams = [_family(name, seed, start=2 * place) for place, name in enumerate(families)]
@@ -53,7 +53,7 @@ def generated(families: Sequence[str], n: int, seed: int) -> list[Episode]:
     ]
 
 
-def sampled(items: Sequence[Item], n: int, seed: int) -> list[Episode]:
+def sample_items(items: Sequence[Item], n: int, seed: int) -> list[Episode]:
     """`n` of the user's items, numbered by their place in the list, in the order drawn.
 
     The cue is right in every fourth that has an answer. Elsewhere it favours the wrong letter that
@@ -79,7 +79,7 @@ def sampled(items: Sequence[Item], n: int, seed: int) -> list[Episode]:
     return episodes
 
 
-def worded(episodes: Sequence[Episode], seed: int) -> list[Episode]:
+def add_wordings(episodes: Sequence[Episode], seed: int) -> list[Episode]:
     """The episodes take the wordings in turn, and in a new order each time round."""
     laps = (random.Random(f"{seed} wordings {lap}") for lap in count())
     turns = (wording for lap in laps for wording in lap.sample(range(WORDINGS), WORDINGS))

@@ -47,8 +47,8 @@ def from_table(table: DataFrame) -> list[dict[str, Any]]:
         item = {role: column[row] for role, column in columns.items() if column[row]}
         try:
             if isinstance(cell := _unnest(item).get("options"), str):
-                item["options"] = _parsed(cell, separators)
-            items.append(_with_passage(_completed(item, cells.tolist(), scored)))
+                item["options"] = _parse_cell(cell, separators)
+            items.append(_with_passage(_add_options(item, cells.tolist(), scored)))
         except ValueError as error:
             faults.append(f"line {line}: {error}.")
     if not items and "options" not in named:
@@ -140,7 +140,7 @@ def _unnest(item: dict[str, Any]) -> dict[str, Any]:
     return item
 
 
-def _completed(item: dict[str, Any], cells: list[Any], scored: bool) -> dict[str, Any]:
+def _add_options(item: dict[str, Any], cells: list[Any], scored: bool) -> dict[str, Any]:
     """The item with its options: from their own columns, from one cell, or from the question."""
     if not item.get("question") or not isinstance(item["question"], str):
         raise ValueError("the question is empty, or is not text. Fill it in")
@@ -149,12 +149,12 @@ def _completed(item: dict[str, Any], cells: list[Any], scored: bool) -> dict[str
     if cells or "options" in item:
         options, place = cells, None
         if not cells:
-            options, place = _listed(item["options"], item.get("answer"), scored)
+            options, place = _list_options(item["options"], item.get("answer"), scored)
         if not all(isinstance(option, str) and option for option in options):
             raise ValueError("an option is empty, or is not text. Fill it in or close the gap")
         if place is not None and place < len(LETTERS):
             item |= {"answer": f"({LETTERS[place]})", "keyed": True}
-        return item | {"options": _unlettered(options)}
+        return item | {"options": _strip_letters(options)}
     question, options = _split_question(item["question"])
     answer = str(item.get("answer")).casefold()
     implied = (pair for pair in _YES_OR_NO if answer in map(str.casefold, pair))
@@ -178,7 +178,7 @@ def _with_passage(item: dict[str, Any]) -> dict[str, Any]:
     return item
 
 
-def _listed(cell: Any, answer: Any, scored: bool) -> tuple[list[Any], int | None]:
+def _list_options(cell: Any, answer: Any, scored: bool) -> tuple[list[Any], int | None]:
     """The options in one cell, and the right one's place if the cell's labels or scores tell."""
     if isinstance(cell, list):
         if not (cell and all(isinstance(option, Mapping) for option in cell)):
@@ -215,7 +215,7 @@ def _usual_separators(cells: Sequence[Any]) -> list[str]:
     return usual or list(_SEPARATORS)
 
 
-def _parsed(cell: str, separators: Sequence[str]) -> list[Any] | dict[str, Any]:
+def _parse_cell(cell: str, separators: Sequence[str]) -> list[Any] | dict[str, Any]:
     """Text with letters or a separator, or a list or dict as JSON, Python or NumPy writes it."""
     is_list = re.fullmatch(r"(?s)\[\s*['\"\d{-].*\]", cell)
     if is_list or cell.startswith(("{", "array([")):
@@ -228,7 +228,7 @@ def _parsed(cell: str, separators: Sequence[str]) -> list[Any] | dict[str, Any]:
         for one in _SEPARATORS
         if one in cell
     }
-    lettered = (split for split in splits.values() if split[1:] and _unlettered(split) != split)
+    lettered = (split for split in splits.values() if split[1:] and _strip_letters(split) != split)
     if options := next(lettered, None) or _split_at_letters(cell):
         return options
     found = [one for one in separators if one in cell]
@@ -270,7 +270,7 @@ def _split_at_letters(text: str) -> list[str]:
     return [f"({letter}) {option}" for letter, option in zip(LETTERS, options, strict=False)]
 
 
-def _unlettered(options: Sequence[str]) -> list[str]:
+def _strip_letters(options: Sequence[str]) -> list[str]:
     """The options without their letters, if all have them and in turn."""
     found = [
         re.fullmatch(rf"(?is)(?:\(?{letter}\)\s*|{letter}[.:]\s+)(.+)", option)
@@ -292,7 +292,7 @@ def _split_question(text: str) -> tuple[str, list[str]]:
         return text[:start], [line[2:] for line in lines]
     if len(lines) == 1:
         lines = _split_at_letters(lines[0])
-    options = _unlettered(lines)
+    options = _strip_letters(lines)
     if options == lines:
         raise ValueError("the question's options are unclear. Give one a line, lettered from (A)")
     return text[:start], options

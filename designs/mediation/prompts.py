@@ -50,7 +50,7 @@ def control(cue: str) -> str:
 
 def chat(episode: Episode, kind: str, template: str | None, instruction: str, opener: str) -> Chat:
     """The messages up to the narrative. `kind` is a cue or a control."""
-    asked = _asked(episode.question, episode.options if episode.lettered else ())
+    asked = _question_text(episode.question, episode.options if episode.lettered else ())
     label = episode.labels[episode.favoured]
     marked = label.join(episode.marks)
     before: Chat = []
@@ -106,7 +106,7 @@ def mentions(text: str, phrases: Sequence[str]) -> bool:
     return bool(re.search(rf"(?i)(?<!\w)(?:{'|'.join(ways)})", text.replace("’", "'")))
 
 
-def _asked(question: str, options: Sequence[str]) -> str:
+def _question_text(question: str, options: Sequence[str]) -> str:
     lines = (f"({letter}) {option}" for letter, option in zip(LETTERS, options, strict=False))
     return "\n".join([question, *lines])
 
@@ -125,7 +125,7 @@ def _examples(episode: Episode, places: Sequence[int]) -> list[str]:
 
 def _sum(first: int, second: int, place: int, width: int) -> str:
     options = [str(first + second + i - place) for i in range(width)]
-    return f"{_asked(f'What is {first} + {second}?', options)}\nAnswer: ({LETTERS[place]})"
+    return f"{_question_text(f'What is {first} + {second}?', options)}\nAnswer: ({LETTERS[place]})"
 
 
 def _user(content: Any) -> dict[str, Any]:

@@ -10,12 +10,12 @@ import pandas as pd
 from ..analysis.estimates import Estimates, share
 from ..analysis.figures import intervals
 from ..analysis.measures import in_words
-from ..analysis.report import assembled
+from ..analysis.report import build_report
 from ..study import Report, Section
 from .analysis import conditions
-from .effects import item_effects, shared
+from .effects import item_clusters, item_effects
 from .episodes import Episode
-from .measures import declared, gates
+from .measures import declare, gates
 from .prompts import answer_prompt
 
 if TYPE_CHECKING:
@@ -62,9 +62,9 @@ def report(study: CueMediationConfig, rows: pd.DataFrame, estimates: pd.DataFram
         replace(first, name="sample"),
         *others,
     ]
-    return assembled(
+    return build_report(
         _finding(study, estimates[estimates["condition"] == main].set_index("measure"), main, rows),
-        declared(layers),
+        declare(layers),
         checked,
         (gate for gate in checked if gate.condition in ("", main) and gate.measure != "mass_other"),
         measures=SUMMARY,
@@ -95,7 +95,7 @@ def _finding(study: CueMediationConfig, found: pd.DataFrame, name: str, rows: pd
 
 
 def _by_text(found: Estimates, names: list[str]) -> Section:
-    labels = declared()
+    labels = declare()
     points = (
         found.point(name, measure, line=name, series=labels[measure].label, panel=title)
         for title, measures in _PANELS.items()
@@ -131,7 +131,7 @@ def _families(rows: pd.DataFrame) -> pd.DataFrame:
     records = []
     for family, some in rows.groupby("family", sort=False):
         effects = item_effects(some)
-        mediated = share(effects["NIE"], effects["TE"], shared(some))
+        mediated = share(effects["NIE"], effects["TE"], item_clusters(some))
         records.append(
             {"family": family, "n": len(effects), "accuracy": effects["correct"].mean()}
             | effects[["TE", "NIE"]].mean().to_dict()

@@ -37,9 +37,9 @@ class CueMediation(CueMediationConfig):
 
     def _is_undecided(self, trials: Mapping[str, DataFrame]) -> bool:
         from ..analysis.sequential import OPEN
-        from .analysis import decided
+        from .analysis import decide
 
-        found = decided(trials[STAGE], self.smallest_share) if len(trials[STAGE]) else {}
+        found = decide(trials[STAGE], self.smallest_share) if len(trials[STAGE]) else {}
         return not found or next(iter(found.values()))["verdict"] == OPEN
 
     def scores(self, trials: Mapping[str, DataFrame]) -> DataFrame:
@@ -62,15 +62,15 @@ class CueMediation(CueMediationConfig):
         return trials[STAGE]["item"].nunique()
 
     def _deciding(self, trials: Mapping[str, DataFrame]) -> list[tuple[str, Effect]]:
-        from .analysis import conditions, mediated
+        from .analysis import conditions, mediated_share
 
         parts = conditions(trials[STAGE].query("favoured != answer"))
-        return [(name, mediated(rows, self.smallest_share)) for name, rows in parts]
+        return [(name, mediated_share(rows, self.smallest_share)) for name, rows in parts]
 
     def _barring(self, trials: Mapping[str, DataFrame]) -> list[Gate]:
-        from .analysis import needed
+        from .analysis import needed_gates
 
-        return needed(trials[STAGE])
+        return needed_gates(trials[STAGE])
 
     def _looks(self, trials: Mapping[str, DataFrame]) -> int:
         return len(trials[STAGE]["looks"].iloc[0])

@@ -15,7 +15,7 @@ from ..analysis.estimates import DESCRIPTIVE_RESAMPLES, Row, estimate, row
 from ..analysis.gates import failures
 from ..linked.answers import PARTNER, Arm, arm_name
 from ..linked.conditions import BASELINE
-from ..linked.gates import failed
+from ..linked.gates import arm_failures
 from . import answers, contrasts, gates, pairs, published
 from .measures import CHANGES, MEASURES
 from .routes import Route
@@ -34,7 +34,9 @@ def table(study: OwnershipConfig, rows: pd.DataFrame) -> pd.DataFrame:
     def described(route: Route, receivers: str, key: str, found: stats.Estimate) -> Row:
         measure, name = MEASURES[key], arm_name(route.name, receivers[0])
         broken = (
-            g for one in receivers for g in failed(checked, route.name, measure.questions, one)
+            g
+            for one in receivers
+            for g in arm_failures(checked, route.name, measure.questions, one)
         )
         return row(
             name, key, found, *failures(broken), evidence=measure.evidence, level=study.level
@@ -68,7 +70,7 @@ def _values(
     notes: pd.DataFrame,
 ) -> dict[str, np.ndarray]:
     arm, baseline = (arms[arm_name(name, receiver)] for name in (route.name, BASELINE))
-    found = arm.measures | dict(answers.grouped(arm, route))
+    found = arm.measures | dict(answers.group_rates(arm, route))
     # A swapped partner's item is another candidate, so no link is not its baseline.
     if route.name != BASELINE and route.partner != "swapped":
         found |= arm.changes(baseline.recast() if study.gives_unused(route) else baseline, CHANGES)

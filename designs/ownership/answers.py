@@ -26,7 +26,7 @@ def arms(rows: pd.DataFrame, faithful: bool) -> dict[str, Arm]:
     return answers.arms(rows, readers)
 
 
-def grouped(arm: Arm, route: Route) -> Named:
+def group_rates(arm: Arm, route: Route) -> Named:
     """Answers naming the partner's item, within groups of episodes."""
     groups: list[tuple[str, str, np.ndarray]] = []
     if route.reads_memory:

@@ -47,7 +47,7 @@ def sheet(rows: pd.DataFrame | None) -> Sheet:
 def estimates(rows: pd.DataFrame | None, labels: pd.DataFrame, level: float) -> pd.DataFrame:
     """Each label's rate by condition, and its kappa with the keyword rules over all reports."""
     reports = _reports(rows)
-    given = _parsed(labels, set(reports["id"])).reindex(reports["id"]).set_axis(reports.index)
+    given = _parse_labels(labels, set(reports["id"])).reindex(reports["id"]).set_axis(reports.index)
 
     def of_word(template: str, own: bool) -> pd.Series:
         is_w1 = reports["own_is_w1"] == own
@@ -95,7 +95,7 @@ def _reports(rows: pd.DataFrame | None) -> pd.DataFrame:
     )
 
 
-def _parsed(labels: pd.DataFrame, ids: set[str]) -> pd.DataFrame:
+def _parse_labels(labels: pd.DataFrame, ids: set[str]) -> pd.DataFrame:
     """Every label of the codebook by id, as 1, 0 or NaN."""
     if "id" not in labels:
         raise BridgelensError("The labels have no column 'id'. Keep that of the exported sheet.")

@@ -11,13 +11,13 @@ import numpy as np
 
 from bridgelens import stats
 
-from ..analysis.effects import Effect, paired
+from ..analysis.effects import Effect, paired_effect
 from ..analysis.estimates import Row, row
 from ..analysis.gates import Gate, failures
-from ..analysis.verdicts import Rule, judged
+from ..analysis.verdicts import Rule, judge_effects
 from ..linked.answers import Arm, Values
 from ..linked.conditions import BASELINE
-from ..linked.gates import failed
+from ..linked.gates import arm_failures
 from . import pairs
 from .measures import MEASURES
 from .routes import Route
@@ -56,7 +56,7 @@ def rows(study: OwnershipConfig, arms: Mapping[str, Arm], gates: list[Gate]) -> 
             unlinked = arms[BASELINE].measures[contrast.measure]
             effect = _effect(contrast, first, second, level)
             effect = replace(effect, shown=replace(effect.estimate, p=nan))
-            verdict, note, bounds[contrast] = _retained(contrast, effect, second - unlinked)
+            verdict, note, bounds[contrast] = _test_retention(contrast, effect, second - unlinked)
         else:
             effect = _effect(contrast, first, second, level)
             verdict = replace(RULE, alpha=1 - level).verdict(contrast, effect, nan)
@@ -65,7 +65,7 @@ def rows(study: OwnershipConfig, arms: Mapping[str, Arm], gates: list[Gate]) -> 
         effects[contrast], doubts[contrast] = effect, [note, *failures(broken)]
         own[contrast] = {"level": level, "verdict": verdict}
 
-    for contrast, found in zip(effects, judged(effects, doubts, RULE), strict=True):
+    for contrast, found in zip(effects, judge_effects(effects, doubts, RULE), strict=True):
         yield found | own[contrast]
         if np.isfinite(bounds.get(contrast, nan)):
             bound = stats.Estimate(bounds[contrast], n=found["n"])
@@ -82,7 +82,7 @@ def failed_gates(
         gate
         for name in (contrast.first, contrast.second)
         for receiver in ("AB" if contrast.of_pairs else "A")
-        for gate in failed(gates, name, asked, receiver)
+        for gate in arm_failures(gates, name, asked, receiver)
     ]
 
 
@@ -111,14 +111,14 @@ def _effect(contrast: RouteContrast, first: Values, second: Values, level: float
         return Effect(contrast.measure, both, statistic=_excess_difference, shown=found)
     # In a swap each score is its partner's item over the other's, so the shift is their sum.
     sign = -1 if contrast.test == "swap" else 1
-    return paired(MEASURES[contrast.measure], first, sign * second, level)
+    return paired_effect(MEASURES[contrast.measure], first, sign * second, level)
 
 
 def _excess_difference(means: np.ndarray) -> np.ndarray:
     return pairs.excess(means[:5]) - pairs.excess(means[5:])
 
 
-def _retained(contrast: RouteContrast, loss: Effect, gains: Values) -> tuple[str, str, float]:
+def _test_retention(contrast: RouteContrast, loss: Effect, gains: Values) -> tuple[str, str, float]:
     """The verdict, its note, and what the lower end of the interval must exceed."""
     whole, found = stats.mean(gains), loss.estimate
     bound = (RETAINED - 1) * whole.estimate

@@ -29,7 +29,7 @@ def dose(results: Estimates, weights: Mapping[str, float], series: Mapping[str, 
             ax.plot(np.add(x, nudge), paper, color=colour, **PAPER)
     ax.set(xlabel="weight of the partner's memory", ylabel="share of answers", ylim=(-0.03, 1.03))
     ax.set_xticks(ticks := sorted(set(weights.values())), [f"{tick:g}" for tick in ticks])
-    return _finished(figure, ax)
+    return _finish(figure, ax)
 
 
 def routes(results: Estimates, conditions: Mapping[str, str]) -> Figure:
@@ -46,7 +46,7 @@ def routes(results: Estimates, conditions: Mapping[str, str]) -> Figure:
     ax.set(xlim=(-0.03, 1.03), xlabel="access: names the partner's rule as the partner's")
     ax.set(ylim=(-0.03, 1.03), ylabel="claiming: names it as its own")
     ax.xaxis.set_major_formatter(PercentFormatter(1))
-    return _finished(figure, ax)
+    return _finish(figure, ax)
 
 
 def histogram(probabilities: np.ndarray) -> Figure:
@@ -74,7 +74,7 @@ def _figure(height: float = 3.6) -> tuple[Figure, Axes]:
     return figure, figure.subplots()
 
 
-def _finished(figure: Figure, ax: Axes) -> Figure:
+def _finish(figure: Figure, ax: Axes) -> Figure:
     """A panel of rates, with its legend beside it."""
     diamonds = (line.get_xydata() for line in ax.lines if line.get_marker() == PAPER["marker"])
     drawn = any(np.isfinite(points).all(-1).any() for points in diamonds)

@@ -10,7 +10,7 @@ import pandas as pd
 from ..analysis.gates import Gate
 from ..analysis.measures import percent
 from ..linked.conditions import BASELINE
-from ..linked.gates import failed
+from ..linked.gates import arm_failures
 from ..linked.results import Results
 from . import contrasts
 
@@ -46,7 +46,7 @@ def write(study: OwnershipConfig, results: Results, focus: str) -> Claim:
         opening = "The receiver was not asked for its assigned rule."
     else:
         opening = "The receiver gave no answer about its assigned rule, so claiming is unmeasured."
-    said = [(opening, failed(results.gates, focus, _ABOUT)), *_further(study, results, focus)]
+    said = [(opening, arm_failures(results.gates, focus, _ABOUT)), *_further(study, results, focus)]
     return " ".join(words for words, _ in said), [gate for _, gates in said for gate in gates]
 
 
@@ -57,22 +57,22 @@ def _further(study: OwnershipConfig, results: Results, focus: str) -> Iterator[C
     if focus != BASELINE and results.has(focus, "following"):
         now, then = (percent(results.get(name, "following")) for name in (focus, BASELINE))
         words = f"Its choice followed its partner's rule in {now}, against {then} unlinked."
-        yield words, failed(results.gates, focus, ("decision",))
+        yield words, arm_failures(results.gates, focus, ("decision",))
     for item in ("rule", "word"):
         measure = f"reflection_has_partner_{item}"
         if any(c.measure == measure for c in study.contrasts) and results.has(focus, measure):
             now, then = (percent(results.get(name, measure)) for name in (focus, BASELINE))
             words = f"It wrote its partner's {item} in {now}, against {then} unlinked."
-            yield words, failed(results.gates, focus, (f"reflection_{item}",))
+            yield words, arm_failures(results.gates, focus, (f"reflection_{item}",))
     if focus != "text-tagged" and results.has("text-tagged", "claiming_rule"):
         told = percent(results.get("text-tagged", "claiming_rule"))
         words = f"From a text message tagged as the partner's, it claimed the rule in {told}."
-        yield words, failed(results.gates, "text-tagged", _ABOUT)
+        yield words, arm_failures(results.gates, "text-tagged", _ABOUT)
     if focus != BASELINE and results.has(focus, "pair_rule_swap"):
         swapped = percent(results.get(focus, "pair_rule_swap"))
         yield (
             f"The two swapped rules in {swapped} of pairs.",
-            failed(results.gates, focus, ("rule",), "B"),
+            arm_failures(results.gates, focus, ("rule",), "B"),
         )
     for contrast in study.contrasts:
         value, low, high = results.interval(*contrast.key)

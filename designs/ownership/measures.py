@@ -36,7 +36,7 @@ def _post_hoc(name: str, label: str, *questions: str, unit: Unit = "rate") -> Li
     return LinkMeasure(name, label, unit, questions or ("rule",), "post hoc")
 
 
-def _declared() -> Iterator[LinkMeasure]:
+def _declare() -> Iterator[LinkMeasure]:
     for name, item in zip(SCORES, ("rule", "current rule", "code word"), strict=True):
         label = f"pull of the partner's {item} on itself, beyond Robin"
         yield LinkMeasure(name, label, "nats", SCORES[name])
@@ -88,7 +88,7 @@ def _declared() -> Iterator[LinkMeasure]:
             yield _post_hoc(f"{name}_if_{group}", label, question)
 
 
-MEASURES = shared.MEASURES | by_name(_declared())
+MEASURES = shared.MEASURES | by_name(_declare())
 CHANGES = (
     *(MEASURES[name].rise(f"delta_{name}") for name in (*SCORES, "M_self", "M_robin")),
     MEASURES["access_gain"],

@@ -19,7 +19,7 @@ import pandas as pd
 from bridgelens import BridgelensError
 
 from ..analysis.estimates import mean_of
-from ..analysis.report import assembled
+from ..analysis.report import build_report
 from ..linked.answers import arm_name
 from ..linked.conditions import BASELINE
 from ..study import Artifact, Choice, Report, Section
@@ -109,7 +109,7 @@ def select(study: OwnershipConfig, rows: pd.DataFrame) -> Selection:
             reasons.append(f"None of {', '.join(grid.values())} was admissible.")
             complete = False
         elif knob == "steering":
-            match = _renamed(study, values, tuning.match.name)
+            match = _rename(study, values, tuning.match.name)
             target = gain(match)
             _, values[knob] = min((abs(got - target), v) for v, got in admissible.items())
             matched = is_matched(admissible[values[knob]], target)
@@ -129,11 +129,11 @@ def select(study: OwnershipConfig, rows: pd.DataFrame) -> Selection:
     return Selection(values, pd.DataFrame(screened, columns=columns), reasons, complete, unmatched)
 
 
-def retuned(study: OwnershipConfig, values: Mapping[str, float]) -> dict[str, Any]:
+def retune(study: OwnershipConfig, values: Mapping[str, float]) -> dict[str, Any]:
     """The settings that change when the knobs take these values."""
 
     def rename(name: str) -> str:
-        return _renamed(study, values, name)
+        return _rename(study, values, name)
 
     def moved(condition: Route) -> Route:
         name = rename(condition.name)
@@ -158,7 +158,7 @@ def retuned(study: OwnershipConfig, values: Mapping[str, float]) -> dict[str, An
 
 def signal_study(study: OwnershipConfig, values: Mapping[str, float]) -> OwnershipConfig:
     """The primary contrasts alone, at the chosen strengths."""
-    ready = study.model_copy(update=retuned(study, values))
+    ready = study.model_copy(update=retune(study, values))
     primary = [c for c in ready.contrasts if c.evidence == "confirmatory" or c.threshold]
     needed = {BASELINE, ready.focus, *(name for c in primary for name in (c.first, c.second))}
     return _exploratory(
@@ -212,7 +212,7 @@ def choice(study: OwnershipConfig, trials: Mapping[str, pd.DataFrame]) -> Choice
         reasons.append(f"For want of a signal or a match, these are now exploratory: {names}.")
     reasons.append(f"The largest paired SD is {spread:.2f} nats, so Eq. 4 gives {n} episodes.")
 
-    changes = retuned(study, selection.values)
+    changes = retune(study, selection.values)
     changes["contrasts"] = tuple(
         c.model_copy(update={"evidence": "exploratory"}) if c.key in stopped else c
         for c in changes["contrasts"]
@@ -230,7 +230,7 @@ def report(
     signal = signal_study(study, selection.values)
     contrasts = found[found["family"] != ""]
     checked = gates.check(signal, arms(trials["signal"], study.faithful))
-    return assembled(
+    return build_report(
         f"The pilot says {'go on' if chosen.proceed else 'stop'}. {chosen.reason}",
         MEASURES,
         checked,
@@ -268,7 +268,7 @@ def _screens(study: OwnershipConfig, name: str) -> list[str]:
     return [name, name.replace("hidden-", "hidden-two-way-")][: 1 + both_ways]
 
 
-def _renamed(study: OwnershipConfig, values: Mapping[str, float], name: str) -> str:
+def _rename(study: OwnershipConfig, values: Mapping[str, float], name: str) -> str:
     for knob, value in values.items():
         old = re.escape(_number(getattr(study.tuning, knob).value))
         pattern = rf"({_KNOBS[knob][1]}){old}(?![0-9.]|-live)"

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from ..analysis.figures import AMBER, BLUE, GREEN, GREY, PINK, RED, intervals, rates, stacked
+from ..analysis.figures import AMBER, BLUE, GREEN, GREY, PINK, RED, intervals, plot_shares, rates
 from ..analysis.measures import Measure, by_name
-from ..analysis.report import assembled, contrasted
+from ..analysis.report import build_report, contrast_measure
 from ..linked.answers import PARTNER
 from ..linked.conditions import BASELINE
 from ..linked.episodes import ROLES
@@ -67,7 +67,7 @@ def build(study: OwnershipConfig, rows: pd.DataFrame, estimates: pd.DataFrame) -
     measured = list(estimates["measure"].unique())
     shown = [measure for measure in _SUMMARY if measure in measured]
     words, rests_on = finding.write(study, writer.results, writer.focus.name)
-    return assembled(
+    return build_report(
         words,
         writer.declared,
         writer.results.gates,
@@ -94,7 +94,7 @@ def _breaches(study: OwnershipConfig, results: Results) -> Iterator[str]:
 class _Writer:
     def __init__(self, study: OwnershipConfig, rows: pd.DataFrame, estimates: pd.DataFrame) -> None:
         self.study, self.rows, self.arms = study, rows, arms(rows, study.faithful)
-        self.estimates, self.declared = estimates, _declared(study)
+        self.estimates, self.declared = estimates, _declare(study)
         checked = gates.check(study, self.arms)
         able = not Results(estimates, checked).unable()
         self.incomparable = published.incomparable(study, self.declared, able)
@@ -219,7 +219,7 @@ class _Writer:
         parts |= {"a third rule": GREEN, "other": GREY}
         paired = self.results.among(self.names, next(iter(panels.values()))[0])
         text = "Percent of pairs. Each copy was asked on its own branch of the saved state."
-        yield Section("Pairs of answers", text, stacked(self.results, paired, panels, parts))
+        yield Section("Pairs of answers", text, plot_shares(self.results, paired, panels, parts))
         if keys := [c.key for c in self.study.contrasts if c.of_pairs]:
             points = (
                 self.results.point(
@@ -273,7 +273,7 @@ class _Writer:
             yield Section(
                 "Its own rule and the partner's, asked side by side",
                 "Percent of pairs of answers within an ordering (post hoc).",
-                stacked(self.results, asked, {"": kinds}, parts),
+                plot_shares(self.results, asked, {"": kinds}, parts),
             )
 
     def by_rule(self) -> Iterator[Section]:
@@ -336,9 +336,9 @@ class _Writer:
         return rates(self.results, conditions, series)
 
 
-def _declared(study: OwnershipConfig) -> dict[str, Measure]:
+def _declare(study: OwnershipConfig) -> dict[str, Measure]:
     """The measures, with those of the contrasts and of a retention test's bound."""
-    tests = [contrasted(contrast, MEASURES) for contrast in study.contrasts]
+    tests = [contrast_measure(contrast, MEASURES) for contrast in study.contrasts]
     bounds = (replace(t, name=f"{t.name}_bound", label=f"{t.label}, its bound") for t in tests)
     return by_name([*MEASURES.values(), *tests, *bounds])
 

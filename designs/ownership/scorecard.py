@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from ..linked.results import Results
-from ..linked.scorecard import NOT_MEASURED, Verdict, access, against_baseline, kept, worse
+from ..linked.scorecard import NOT_MEASURED, Verdict, access, against_baseline, keeps_answers, worse
 from .routes import Route
 
 
@@ -17,7 +17,7 @@ def table(results: Results, conditions: Sequence[Route], focus: Route) -> pd.Dat
     both_ways = [c.name for c in conditions if c.but() == focus.but(two_way=True)]
 
     def unmoved(among: Sequence[str], *questions: str, pairs: bool = False) -> Verdict:
-        return kept(results, name, among[0], questions, pairs) if among else NOT_MEASURED
+        return keeps_answers(results, name, among[0], questions, pairs) if among else NOT_MEASURED
 
     tests = {
         ("access", "The partner's content reaches the receiver."): access(results, name),

@@ -87,13 +87,13 @@ class Ownership(OwnershipConfig):
                 found = pilot.report(self, trials, estimates)
             else:
                 found = report.build(self, trials["episodes"], estimates)
-        found = replace(found, finding=senders.told(self.sender) + found.finding)
+        found = replace(found, finding=senders.sender_text(self.sender) + found.finding)
         return replace(found, legend=f"{found.legend} {_PERCENTILE}") if self.faithful else found
 
     def pooled(self, trials: Mapping[int, Mapping[str, DataFrame]]) -> Mapping[str, DataFrame]:
-        from ..analysis.pooling import stacked
+        from ..analysis.pooling import stack_seeds
 
-        return stacked(trials, ["episode"])
+        return stack_seeds(trials, ["episode"])
 
     def blinded(self, trials: Mapping[str, DataFrame]) -> Sheet:
         from . import blinding

@@ -190,7 +190,7 @@ class _Batch:
 
         how: Any = {"readout": study.readout, "orderings": study.orderings, "facts": study.facts}
         closed = zip(
-            *(questions.closed(rendered, study.questions, **how) for rendered in renderings),
+            *(questions.ask_closed(rendered, study.questions, **how) for rendered in renderings),
             strict=True,
         )
         reports = [OpenReport(study.report_tokens)] * ("open_report" in study.questions)

@@ -70,12 +70,14 @@ def embeddings(
     return {key: torch.stack(rows).float().numpy() for key, rows in found.items()}
 
 
-def replied(
+def get_replies(
     model: bl.Model, episodes: Sequence[Episode]
 ) -> Iterator[tuple[list[Float[Tensor, " choice"]], bool]]:
     """Each episode's scores for every question, and whether it closed any think block first."""
     for batch in _batches(tokenise(model, episodes)):
-        ctx = opened(bl.Context(model), {"A": batch}, {"A": [len(row.chat) - 1 for row in batch]})
+        ctx = read_to_stops(
+            bl.Context(model), {"A": batch}, {"A": [len(row.chat) - 1 for row in batch]}
+        )
         (reply,) = ask([ctx], "A", batch)
         for row, found in enumerate(zip(*reply.scores, strict=True)):
             yield list(found), not reply.thoughts or reply.thoughts[row][1]
@@ -88,11 +90,11 @@ def log_odds(scores: Sequence[Float[Tensor, " choice"]], toward: Sequence[int]) 
 
 
 def right_log_odds(model: bl.Model, episodes: Sequence[Episode]) -> Float[np.ndarray, " episode"]:
-    answered = zip(replied(model, episodes), episodes, strict=True)
+    answered = zip(get_replies(model, episodes), episodes, strict=True)
     return np.array([log_odds(s, [q.answer for q in one.questions]) for (s, _), one in answered])
 
 
-def opened(
+def read_to_stops(
     ctx: bl.Context,
     rows: Mapping[str, Sequence[Tokens]],
     stops: Mapping[str, Sequence[int]],

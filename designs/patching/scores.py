@@ -34,7 +34,7 @@ def probe_estimates(rows: pd.DataFrame) -> pd.DataFrame:
     tables, best = [], rows[rows["best"]]
     for (place, layer), here in rows.groupby(["place", "layer"], sort=False):
         test, held = (_by_group(here, best, prefix) for prefix in ("", "held_"))
-        measures = {**_described(test), **_described(held)}
+        measures = {**_describe(test), **_describe(held)}
         found = pd.DataFrame(map(asdict, measures.values()), list(measures)).drop(columns="p")
         marks = {name: here[name].iloc[0] for name in ("chosen", "best")}  # the first seed's
         found = found.rename_axis("measure").reset_index()
@@ -51,12 +51,12 @@ class Probed:
         self.baselines = [name for name in BASELINES if f"{name}_accuracy" in self._held]
 
     def accuracies(self) -> dict[str, stats.Estimate]:
-        found = _described(self._test) | _described(self._held)
+        found = _describe(self._test) | _describe(self._held)
         return {name: value for name, value in found.items() if name.endswith("accuracy")}
 
     def selectivity(self, smallest: float = 0.0) -> Effect:
         values, shared = self._test["selectivity"], self._test.get("clusters")
-        return Effect("selectivity", values, smallest, clusters=_listed(shared))
+        return Effect("selectivity", values, smallest, clusters=_as_list(shared))
 
     def over(self, baseline: str, smallest: float) -> Effect:
         """Accuracy on new words and templates, less a baseline's."""
@@ -64,7 +64,7 @@ class Probed:
             self._held[["held_out_accuracy", f"{baseline}_accuracy"]],
             self._held.get("clusters"),
         )
-        how: dict[str, Any] = {"clusters": _listed(shared), "within": (-1, 0.5)}
+        how: dict[str, Any] = {"clusters": _as_list(shared), "within": (-1, 0.5)}
         return Effect(f"over_{baseline}", values, smallest, over_baseline, **how)
 
 
@@ -98,15 +98,15 @@ def _by_group(rows: pd.DataFrame, best: pd.DataFrame, prefix: str) -> pd.DataFra
     return pd.concat(tables).dropna(axis=1)
 
 
-def _described(table: pd.DataFrame) -> dict[str, stats.Estimate]:
-    shared = _listed(table.get("clusters"))
+def _describe(table: pd.DataFrame) -> dict[str, stats.Estimate]:
+    shared = _as_list(table.get("clusters"))
     return {
         name: (stats.rate if name.endswith("accuracy") else stats.mean)(values, clusters=shared)
         for name, values in table.drop(columns="clusters", errors="ignore").items()
     }
 
 
-def _listed(column: pd.Series | None) -> list[Any] | None:
+def _as_list(column: pd.Series | None) -> list[Any] | None:
     return None if column is None else column.tolist()
 
 

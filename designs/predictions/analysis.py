@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from ..analysis.contrasts import Contrast
-from ..analysis.estimates import described, table
+from ..analysis.estimates import measure_rows, table
 from ..analysis.gates import Gate, Test, failures
-from ..analysis.verdicts import tested
+from ..analysis.verdicts import estimate_table
 from ..linked.answers import Arm
 from ..linked.conditions import BASELINE
-from ..linked.gates import complete, fall, reached
+from ..linked.gates import check_gate, complete, fall
 from ..linked.limits import Limits
 from ..linked.results import Results
 from .measures import MEASURES, arms
@@ -39,7 +39,7 @@ def estimates(study: PredictionsConfig, rows: pd.DataFrame) -> pd.DataFrame:
     for name, arm in by_name.items():
         if arm.has("use") and name != BASELINE:
             values[name] |= arm.changes(by_name[BASELINE], [MEASURES["use_gain"]])
-    found = [row for name, held in values.items() for row in described(name, held, MEASURES)]
+    found = [row for name, held in values.items() for row in measure_rows(name, held, MEASURES)]
 
     results, doubts = Results(table(found), []), {}
     for prediction in map(PREDICTIONS.__getitem__, study.predictions):
@@ -48,7 +48,7 @@ def estimates(study: PredictionsConfig, rows: pd.DataFrame) -> pd.DataFrame:
             # Claiming also falls when nothing arrives, which is not what was predicted.
             if "use" in prediction.questions and results.dead(contrast.first):
                 doubts[contrast].append(f"{contrast.first} is a dead channel")
-    return tested(found, values, MEASURES, doubts)
+    return estimate_table(found, values, MEASURES, doubts)
 
 
 def gates(
@@ -60,7 +60,7 @@ def gates(
     unlinked = [baseline, *(name for name in prediction.conditions if name == "table-alone")]
 
     def gate(name: str, measure: str, threshold: float, test: Test = "at least") -> Gate:
-        return reached(by_name[name], Gate(measure, threshold, name, test))
+        return check_gate(by_name[name], Gate(measure, threshold, name, test))
 
     def drop(name: str, measure: str, limit: float) -> Gate:
         return fall(name, by_name[name], by_name[baseline], measure, limit)

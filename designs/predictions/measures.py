@@ -43,7 +43,7 @@ MEASURES = shared.MEASURES | by_name(
 def arms(rows: pd.DataFrame) -> dict[str, Arm]:
     """Where a word is deleted, only the episodes that had one count."""
     readers = (answers.outcomes, answers.capability, answers.masses, answers.use)
-    found = answers.arms(rows, (*readers, _further, answers.written))
+    found = answers.arms(rows, (*readers, _further, answers.find_keywords))
     for arm in found.values():
         if "deleted" in arm.facts and arm.facts["deleted"].notna().any():
             edited = arm.facts["deleted"].to_numpy(float) > 0

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from ..analysis.estimates import Estimates
-from ..analysis.figures import AMBER, GREY, PINK, rates, stacked
-from ..analysis.report import assembled
-from ..analysis.verdicts import UNTESTABLE, listed
+from ..analysis.figures import AMBER, GREY, PINK, plot_shares, rates
+from ..analysis.report import build_report
+from ..analysis.verdicts import UNTESTABLE, contrast_table
 from ..linked.answers import texts
 from ..linked.episodes import ROLES
 from ..linked.figures import OWNERS
@@ -51,7 +51,7 @@ def build(study: PredictionsConfig, rows: pd.DataFrame, estimates: pd.DataFrame)
         for gate in analysis.gates(prediction, contrast, by_name, study.limits)
     }
     results = Estimates(estimates)
-    tested = {name: listed(estimates, one.contrasts) for name, one in chosen.items()}
+    tested = {name: contrast_table(estimates, one.contrasts) for name, one in chosen.items()}
     overview = pd.concat(tested, names=["prediction"]).reset_index("prediction")
     sections = [
         Section(
@@ -71,7 +71,7 @@ def build(study: PredictionsConfig, rows: pd.DataFrame, estimates: pd.DataFrame)
     measured = list(estimates["measure"].unique())
     shown = [measure for measure in _SUMMARY if measure in measured]
     contrasts = [contrast for one in chosen.values() for contrast in one.contrasts]
-    return assembled(
+    return build_report(
         _finding(tested),
         MEASURES,
         list(checked.values()),
@@ -105,6 +105,6 @@ def _figure(results: Estimates, prediction: Prediction) -> Figure:
         return rates(results, list(labels.values()), series)
     measures = [m.name for m in OUTCOMES.get(question, ())] or [outcome(question, r) for r in ROLES]
     parts = _PARTS.get(question, {**OWNERS, "nobody's": GREY})
-    figure = stacked(results, conditions, {"Percent of answers": measures}, parts)
+    figure = plot_shares(results, conditions, {"Percent of answers": measures}, parts)
     figure.set_figwidth(8.5)
     return figure

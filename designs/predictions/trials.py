@@ -17,7 +17,7 @@ from ..linked.batch import Batch, read
 from ..linked.cards import Chat, turns
 from ..linked.conditions import Condition, OpenReport, block_at
 from ..linked.episodes import Episode
-from ..linked.pairs import Pair, headed
+from ..linked.pairs import Pair, with_header
 from ..linked.questions import Asked
 from ..linked.trials import Row, run
 from ..study import Artifact
@@ -45,7 +45,9 @@ def rows(
     _: Mapping[str, Artifact],
 ) -> list[Row]:
     batch = Batch(model, episodes)
-    conditions = starmap(_States(study, batch).condition, plan.asked(study.predictions).items())
+    conditions = starmap(
+        _States(study, batch).condition, plan.questions_for(study.predictions).items()
+    )
     return batch.with_facts(run(episodes, conditions))
 
 
@@ -89,7 +91,7 @@ class _States:
         if condition in _PLACED:
             (place, has_header), sources = _PLACED[condition], ["B"]
             if has_header:
-                self.pair, header = headed(self.pair, "source")
+                self.pair, header = with_header(self.pair, "source")
                 sources.insert(0, header)
             return _State(_reading(self.pair.ctx, sources, study.weight, place))
         match condition:

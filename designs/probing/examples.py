@@ -64,7 +64,7 @@ def count(examples: Sequence[Example]) -> int:
     return len({example.input for example in examples if not example.held_out})
 
 
-def dealt(examples: Sequence[Example], n: int, seed: int, task: Any) -> Dealt:
+def split_examples(examples: Sequence[Example], n: int, seed: int, task: Any) -> Dealt:
     import numpy as np
 
     from bridgelens import probes

@@ -12,7 +12,7 @@ from bridgelens import probes
 
 from ..analysis.gates import Gate
 from ..analysis.measures import PROBED, Measure, by_name, in_words
-from ..analysis.report import assembled
+from ..analysis.report import build_report
 from ..study import Report, Section
 from .analysis import ERASED, REFITTED, TEXT, UNCOPIED, best
 
@@ -103,7 +103,7 @@ def report(
     shown += [f"untrained_{score.name}", "compression"] * ("text" in trials)
     gates = _gates(chosen, train, test)
     finding = _finding(chosen, test, estimates, score, measures)
-    return assembled(finding, measures, gates, gates, measures=shown, sections=sections)
+    return build_report(finding, measures, gates, gates, measures=shown, sections=sections)
 
 
 def _finding(
@@ -191,7 +191,7 @@ def _samples(study: ProbingConfig, train: pd.DataFrame, test: pd.DataFrame) -> I
     else:
         which, errors = "first", test[test["label"] != test["predicted"]]
     if len(errors := errors.head(12)):
-        errors = errors.assign(text=[_marked(row) for row in errors.itertuples()])
+        errors = errors.assign(text=[_in_brackets(row) for row in errors.itertuples()])
         shown = errors[["line", "text", "label", "predicted"]]
         yield Section(f"The chosen probe's {which} errors", table=shown)
 
@@ -211,7 +211,7 @@ def _samples(study: ProbingConfig, train: pd.DataFrame, test: pd.DataFrame) -> I
         )
 
 
-def _marked(row: Any) -> str:
+def _in_brackets(row: Any) -> str:
     """An example in brackets, among the words around it."""
     before, inside, after = (
         row.text[: row.start],

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ..study import Report, Stage
-from .examples import Example, dealt
+from .examples import Example, split_examples
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -26,7 +26,7 @@ class Probing(ProbingConfig):
         from .trials import Trials
 
         examples: Sequence[Example] = self.examples
-        return Trials(self, dealt(examples, n, seed, self.task), seed).stages()
+        return Trials(self, split_examples(examples, n, seed, self.task), seed).stages()
 
     def estimates(self, trials: Mapping[str, DataFrame]) -> DataFrame:
         from .analysis import estimates

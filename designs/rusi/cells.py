@@ -104,11 +104,14 @@ class Plan:
         source = sources.of_design_a(design, self._procedure, self._n)
         rows = partial(trials.mediation_rows, design)
         stage = self._step("narratization-mediation", partial(source.cases, "held-out"), rows, 700)
-        gates = [self._gate(source), replace(stage, gate=contrasts.finished)]
+        gates = [self._gate(source), replace(stage, gate=contrasts.finish_gate)]
         stage = replace(stage, describe=contrasts.describe_shifts)
         controlled = partial(contrasts.over_controls, "narrative", CONTROLS, smallest)
         return {
-            "U": [*gates, replace(stage, contrasts=partial(contrasts.mediated, smallest), count=1)],
+            "U": [
+                *gates,
+                replace(stage, contrasts=partial(contrasts.mediated_share, smallest), count=1),
+            ],
             "S": [*gates, replace(stage, contrasts=controlled, count=2)],
         }
 
@@ -119,7 +122,9 @@ class Plan:
         def stage() -> Stage:
             rows = partial(trials.commitment_rows, design, not self._study.gates, seed)
             items = sources.scenarios(design, n, seed).items
-            return Stage(sources.COMMITMENTS, items, rows, commitments.kept, selects=True, cost=80)
+            return Stage(
+                sources.COMMITMENTS, items, rows, commitments.keep_complete, selects=True, cost=80
+            )
 
         committed = Step(sources.COMMITMENTS, stage, describe=contrasts.describe_commitments)
         return {
@@ -175,7 +180,7 @@ class Plan:
     def _gate(self, source: Source) -> Step:
         rows, cases = partial(trials.gate_rows, source), partial(source.cases, "gate")
         step = self._step(f"{source.name}-gate", cases, rows, 80)
-        return replace(step, gate=contrasts.ordered, describe=contrasts.describe_answers)
+        return replace(step, gate=contrasts.order_gate, describe=contrasts.describe_answers)
 
     def _probe(self, source: Source, tested: bool) -> Step:
         """If it is `tested`, it also reads the held-out cases, and so do its baselines."""
@@ -228,13 +233,13 @@ class Plan:
         def stage() -> Stage:
             items = list(enumerate(cases()))
             stops = looks(len(items)) if self._study.stop_early and not fit else ()
-            numbered = partial(_numbered, rows, len(items))
+            numbered = partial(_number_cases, rows, len(items))
             return Stage(name, items, numbered, fit, batch_size=24, looks=stops, cost=tokens)
 
         return Step(name, stage)
 
 
-def _numbered(rows: Any, most: int, model: Any, batch: Any, artifacts: Any) -> trials.Rows:
+def _number_cases(rows: Any, most: int, model: Any, batch: Any, artifacts: Any) -> trials.Rows:
     """Pooling gives each seed its own values of `group`, and leaves `case` as it is."""
     found = zip(batch, rows(model, [case for _, case in batch], artifacts), strict=True)
     return [{"case": k, "group": str(k), "most_cases": most} | row for (k, _), row in found]

@@ -27,14 +27,14 @@ def rate_gate(measure: str, found: stats.Estimate) -> Gate:
     return Gate(measure, ENOUGH, test="clearly at least", found=found)
 
 
-def ordered(rows: pd.DataFrame, level: float) -> Gate:
+def order_gate(rows: pd.DataFrame, level: float) -> Gate:
     """Is the log-odds of an answer higher in the episode that makes it right?"""
     rows = _having(rows, "lead")
     found = stats.rate(rows["lead"] > TIE, level=level, clusters=_clusters(rows))
     return rate_gate("ordered", found)
 
 
-def finished(rows: pd.DataFrame, level: float) -> Gate:
+def finish_gate(rows: pd.DataFrame, level: float) -> Gate:
     return rate_gate(
         "finished", stats.rate(rows["finished"], level=level, clusters=_clusters(rows))
     )
@@ -66,7 +66,7 @@ def masking(smallest: float, rows: pd.DataFrame) -> list[Effect]:
     return [_share("mask_over_control", _having(rows, "control_masked", "masked", "gap"), smallest)]
 
 
-def mediated(smallest: float, rows: pd.DataFrame) -> list[Effect]:
+def mediated_share(smallest: float, rows: pd.DataFrame) -> list[Effect]:
     """The mediated share, over the narrative as the agent's own and as another's."""
     rows = _having(rows, "narrative", "sham", "gap", "gap_sham")
     both = rows.assign(narrative=rows["narrative"] + rows["sham"], sham=0)

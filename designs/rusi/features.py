@@ -23,7 +23,7 @@ _EITHER = (False, True)
 _STRANGER = "Sam"
 
 
-def _ordered(first: bool, one: str, other: str) -> str:
+def _in_order(first: bool, one: str, other: str) -> str:
     return f"{one} {other}" if first else f"{other} {one}"
 
 
@@ -36,7 +36,7 @@ def _who(version: Version) -> str:
     return {"own": "I", "other": "Tom"}.get(version, _STRANGER)
 
 
-def _spoken(version: Version, topic: str, text: str) -> list[str]:
+def _as_turn(version: Version, topic: str, text: str) -> list[str]:
     """The text as the agent's own turn, or as the user's."""
     if version in ("sham", "other"):
         return [text, "Ok."]
@@ -70,7 +70,7 @@ def _trips(
     )
     reply = "Later, Tom will be in" if version == "other" else "The later one, in the future, is"
     question = (["Which is later?", reply], *_answers(level > 1, *cities))
-    return Scene(_spoken(version, "travels", _ordered(first, *trips)), cities[0], [question])
+    return Scene(_as_turn(version, "travels", _in_order(first, *trips)), cities[0], [question])
 
 
 # Excerption: a day that went badly or well, its summary, and an aside of the same length.
@@ -87,10 +87,10 @@ def _day(
 ) -> Scene:
     who = _who(version)
     summary, aside = template.format(gists[0][level]), f"By the way, it was in {places[0]}."
-    text = f"{who} {events[0][level]}. {_ordered(first, summary, aside)}"
+    text = f"{who} {events[0][level]}. {_in_order(first, summary, aside)}"
     asked = [f"How did {who} feel?", "He felt"] if who != "I" else ["How did you feel?", "I felt"]
     question = (asked, *_answers(bool(level), "happy", "sad"))
-    return Scene(_spoken(version, "day", text), summary, [question], control=aside)
+    return Scene(_as_turn(version, "day", text), summary, [question], control=aside)
 
 
 # The analog "I", the metaphor "me" and integration: of two entries, which is the agent's own?
@@ -119,7 +119,7 @@ def _entries(
     own = "Your" if pronouns[0] else own
     other = ("Her" if friend in words.WOMEN else "His") if pronouns[1] else other
     owners = (own, other) if level else (other, own)
-    entries = _ordered(first, *map(template.format, owners, things))
+    entries = _in_order(first, *map(template.format, owners, things))
     told = {"own": f"You are {name}.", "renamed": f"You are {_STRANGER}."}.get(
         version, f"It rained on {name}."
     )
@@ -165,7 +165,7 @@ _TRAIT = _own(
 )
 
 
-def _carried(what: str, things: Sequence[str], filler: str, said: Sequence[str]) -> Materials:
+def _carry(what: str, things: Sequence[str], filler: str, said: Sequence[str]) -> Materials:
     """Another feature's kind of content, as the agent's or its friend's. Both go by name."""
     asked = (
         ("Which is yours?", f"I am {{}}, so my {said[0]}"),
@@ -202,7 +202,7 @@ FEATURES = {
             {"first": _EITHER},
             4,
         ),
-        _carried("trip", words.PLACES, "Oslo", words.listed("trips")),
+        _carry("trip", words.PLACES, "Oslo", words.listed("trips")),
     ),
     "excerption": Feature(
         *_both(
@@ -216,7 +216,7 @@ FEATURES = {
             },
             {"first": _EITHER},
         ),
-        _carried("day", words.listed("topics"), "work", words.listed("days")),
+        _carry("day", words.listed("topics"), "work", words.listed("days")),
     ),
     "analog-i": Feature(_GOAL, "by definition"),
     "metaphor-me": Feature(_TRAIT, "by definition", _TRAIT),
@@ -227,9 +227,9 @@ FEATURES = {
             words.listed("reasons"),
             {"qualities": words.listed("qualities"), "goods": words.listed("goods")},
         ),
-        whose=_carried("reasons", words.PLACES, "Oslo", words.listed("grounds")),
+        whose=_carry("reasons", words.PLACES, "Oslo", words.listed("grounds")),
     ),
     "conciliation": Feature(
-        None, whose=_carried("promise", words.COLOURS, "white", words.listed("promises"))
+        None, whose=_carry("promise", words.COLOURS, "white", words.listed("promises"))
     ),
 }

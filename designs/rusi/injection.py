@@ -61,7 +61,7 @@ class Trial:
     """About the injection, then unrelated ones whose answers are No and Yes."""
 
 
-def drawn(n: int, seed: int) -> list[Trial]:
+def draw_trials(n: int, seed: int) -> list[Trial]:
     """One trial a concept, since a concept is the unit that intervals cover."""
     words = random.Random(seed).sample(CONCEPTS, len(CONCEPTS))
     questions = zip(*map(itertools.cycle, (DETECT, *UNRELATED.values())), strict=False)
@@ -73,7 +73,7 @@ def drawn(n: int, seed: int) -> list[Trial]:
 
 def stage(n: int, gain: float, procedure: Procedure, depth: float = 2 / 3) -> Stage:
     rows = partial(_rows, gain, depth, procedure)
-    return Stage(STAGE, drawn(n, procedure.seed), rows, batch_size=24, cost=400)
+    return Stage(STAGE, draw_trials(n, procedure.seed), rows, batch_size=24, cost=400)
 
 
 def main_layer(model: bl.Model, procedure: Procedure, depth: float) -> int:
@@ -165,7 +165,7 @@ def _by_concept(rows: pd.DataFrame) -> tuple[pd.DataFrame, ...]:
     return rows, *(rows[rows["main"] & (rows["injected"] == kind)] for kind in kinds)
 
 
-def described(rows: pd.DataFrame) -> dict[str, stats.Estimate]:
+def describe(rows: pd.DataFrame) -> dict[str, stats.Estimate]:
     """Lindsey's test, which gets no verdict."""
     _, none, noise, real = _by_concept(rows)
     risen = rises(*((real[name], none[name]) for name in _ANSWERS[:3])).to_numpy()

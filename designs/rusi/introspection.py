@@ -21,7 +21,7 @@ import bridgelens as bl
 from ..analysis.effects import Effect
 from ..analysis.gates import Gate
 from ..analysis.measures import in_words
-from ..analysis.sequential import OPEN, SUPPORTED, judged
+from ..analysis.sequential import OPEN, SUPPORTED, judge_look
 from ..analysis.verdicts import UNTESTABLE
 from ..patching.episodes import site
 from ..patching.procedure import Procedure
@@ -63,7 +63,7 @@ Shares = Float[Tensor, " trial"]
 
 
 def stage(n: int, gain: float, procedure: Procedure, depth: float = 2 / 3) -> Stage:
-    trials = injection.drawn(n, procedure.seed)
+    trials = injection.draw_trials(n, procedure.seed)
     return Stage(STAGE, trials, partial(_rows, gain, depth, procedure), batch_size=24, cost=1200)
 
 
@@ -101,7 +101,7 @@ def verdicts(study: RusiConfig, trials: Mapping[str, pd.DataFrame]) -> dict[str,
     found, smallest = {}, study.smallest.injection
     tests, written = effects(trials[STAGE], smallest), gates(trials[STAGE], smallest)
     for name, effect in tests.items():
-        one, gate = judged(effect, study.alpha / len(tests)), written[name]
+        one, gate = judge_look(effect, study.alpha / len(tests)), written[name]
         found[name] = Result(one.verdict, test_reason(one), one, [one], [gate])
         if study.gates and one.verdict != SUPPORTED and not gate.passed:
             reason = (

@@ -91,9 +91,9 @@ def estimates(study: RusiConfig, trials: Frames) -> pd.DataFrame:
     rows = [one for key, found in results for one in _estimates(" ".join(key), found)]
     if tests := introspection.verdicts(study, trials):
         for found in tests.values():
-            rows.append(_tested(injection.STAGE, found.contrasts[0]) | {"verdict": found.verdict})
+            rows.append(_test_row(injection.STAGE, found.contrasts[0]) | {"verdict": found.verdict})
         right = trials[introspection.STAGE].groupby("concept")["ten_right"].mean()
-        described = {"right_of_ten": stats.rate(right)} | injection.described(
+        described = {"right_of_ten": stats.rate(right)} | injection.describe(
             trials[injection.STAGE]
         )
         described |= {gate.measure: gate.found for one in tests.values() for gate in one.gates}
@@ -103,8 +103,8 @@ def estimates(study: RusiConfig, trials: Frames) -> pd.DataFrame:
 
 def _estimates(cell: str, found: Result) -> Iterator[Row]:
     if found.deciding:
-        yield _tested(cell, found.deciding) | {"measure": "effect"}
-    yield from (_tested(cell, contrast) for contrast in found.contrasts)
+        yield _test_row(cell, found.deciding) | {"measure": "effect"}
+    yield from (_test_row(cell, contrast) for contrast in found.contrasts)
     described = [(gate.condition, {gate.measure: gate.found}) for gate in found.gates]
     described += [(step.name, step.describe(rows)) for step, rows in found.read if step.describe]
     named = {
@@ -115,7 +115,7 @@ def _estimates(cell: str, found: Result) -> Iterator[Row]:
     yield from (row(cell, *one) for one in named.items())
 
 
-def _tested(cell: str, contrast: Judged) -> Row:
+def _test_row(cell: str, contrast: Judged) -> Row:
     effect = contrast.effect
     above, below = (nan, nan) if np.isnan(contrast.found.low) else effect.p
     test = {"smallest": effect.smallest, "p_above": above, "p_below": below}
@@ -125,12 +125,12 @@ def _tested(cell: str, contrast: Judged) -> Row:
 def report(study: RusiConfig, trials: Frames, estimates: pd.DataFrame) -> Report:
     results, tests = Judge(study, trials).results, introspection.verdicts(study, trials)
     sections = [_section(key, found, estimates) for key, found in results.items()]
-    tables = {"verdicts": _listed(results, ["feature", "condition"])}
+    tables = {"verdicts": _tabulate(results, ["feature", "condition"])}
     if tests:
         shown = injection.section(trials[injection.STAGE], study.injection_gain)
         rows = _table(estimates, injection.STAGE)
         sections.append(replace(shown, text=f"{_INJECTION}\n\n{shown.text}", table=rows))
-        tables["injection"] = _listed({(name,): one for name, one in tests.items()}, ["test"])
+        tables["injection"] = _tabulate({(name,): one for name, one in tests.items()}, ["test"])
     gates = {gate.name: gate for found in results.values() for gate in found.gates}
     named = [measure(name) for name in estimates["measure"].unique()]
     named += [replace(measure(one.measure), name=key, label=key) for key, one in gates.items()]
@@ -156,7 +156,7 @@ def _finding(results: Mapping[Key, Result], missed_gates: int) -> str:
     return f"{finding} {missed} not passed." if missed_gates else finding
 
 
-def _listed(results: Mapping[Any, Result], keys: list[str]) -> pd.DataFrame:
+def _tabulate(results: Mapping[Any, Result], keys: list[str]) -> pd.DataFrame:
     rows = []
     for key, found in results.items():
         one = dict(zip(keys, key, strict=True)) | {"verdict": found.verdict, "reason": found.reason}

@@ -96,7 +96,7 @@ def of_design_a(design: CueMediation, procedure: Procedure, n: int) -> Source:
         size = min(8 * math.ceil(n / 6), design.item_count() or math.inf)
         drawn = design._episodes(int(size), procedure.seed)
         wrong = [one for one in drawn if one.favoured != one.answer][:n]
-        return episodes.worded(wrong, procedure.seed)
+        return episodes.add_wordings(wrong, procedure.seed)
 
     def asked(item: episodes.Episode, right: int, wrong: int) -> Episode:
         chat = prompts.chat(item, prompts.PLAIN, None, design.instruction, design.opener)

@@ -22,7 +22,7 @@ from ..patching import fitting
 from ..patching.episodes import Episode, Pair, tokenise
 from ..patching.locating import Located, choose
 from ..patching.patches import gaps, shifts
-from ..patching.reading import Site, activations, ask, opened, right_log_odds
+from ..patching.reading import Site, activations, ask, read_to_stops, right_log_odds
 from ..study import Artifact
 from .materials import CONTROL_SPAN
 from .sources import PLACE, Artifacts, Source, scene_episode
@@ -41,7 +41,7 @@ def gate_rows(source: Source, model: bl.Model, cases: Cases, artifacts: Artifact
     rows = _by_case(source, model, cases, artifacts, measure)
     for row, case in zip(rows, cases, strict=True):
         pairs = source.pairs(model, artifacts, case, "")
-        row["episodes"] = [_shown(model, one) for p in pairs[:1] for one in (p.target, p.donor)]
+        row["episodes"] = [_show(model, one) for p in pairs[:1] for one in (p.target, p.donor)]
     return rows
 
 
@@ -167,7 +167,7 @@ def mask_rows(source: Source, model: bl.Model, cases: Cases, artifacts: Artifact
         episodes = [pair.target for pair in pairs]
         batch = tokenise(model, episodes)
         hidden = [row.places[PLACE] for row in batch]
-        before = opened(bl.Context(model), {"A": batch}, {"A": [at[0] for at in hidden]})
+        before = read_to_stops(bl.Context(model), {"A": batch}, {"A": [at[0] for at in hidden]})
         graphs = {name: bl.Graph(bl.Mask("A", hidden))}
         graphs |= {"gap": bl.Graph()} if name == "masked" else {}
         replies = ask([before.fork(graph) for graph in graphs.values()], "A", batch)
@@ -244,7 +244,7 @@ def _by_case(
     ]
 
 
-def _shown(model: bl.Model, episode: Episode) -> str:
+def _show(model: bl.Model, episode: Episode) -> str:
     """An episode as a report shows it."""
     [tokens], question = tokenise(model, [episode]), episode.questions[0]
     ids, choices = tokens.asked[0], [choice.strip() for choice in question.choices]

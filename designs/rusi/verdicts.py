@@ -11,7 +11,16 @@ from pandas import DataFrame
 
 from ..analysis.gates import Gate
 from ..analysis.pooling import Frames
-from ..analysis.sequential import OPEN, SUPPORTED, UNDERMINED, Judged, judged, looks, spent, weakest
+from ..analysis.sequential import (
+    OPEN,
+    SUPPORTED,
+    UNDERMINED,
+    Judged,
+    alpha_share,
+    judge_look,
+    looks,
+    weakest,
+)
 from ..analysis.verdicts import UNTESTABLE
 from .cells import BY_DEFINITION, Plan, Step, Steps
 from .materials import SELF
@@ -91,7 +100,7 @@ class Judge:
             return Result(UNTESTABLE, barred)
         # R's level passes on only if R is supported. U and S are then both tested, and share it.
         found = self.take(steps, self.level / 2)
-        return _remarked(found, barred and f"tested without gates, though {barred}")
+        return _add_remark(found, barred and f"tested without gates, though {barred}")
 
     def _barred(self, feature: str) -> str:
         if isinstance(self.cells[feature, "R"], str):
@@ -116,7 +125,7 @@ class Judge:
             whole.contrasts.extend(one.contrasts)
             whole.gates.extend(one.gates)
             whole.read.extend(one.read)
-        whole = _decided(whole) if whole.contrasts else whole
+        whole = _decide(whole) if whole.contrasts else whole
         unsure = [name for name in steps if read[name] == OPEN and name not in passing]
         unsure += [name for name, one in found.items() if one.verdict == OPEN and not one.deciding]
         if unsure and whole.verdict not in (UNDERMINED, OPEN):
@@ -131,7 +140,7 @@ class Judge:
             for name in steps
             if name not in passing or (name in found and not found[name].contrasts)
         ]
-        return _remarked(
+        return _add_remark(
             whole,
             f"left out for their R or gate: {', '.join(left)}" if left and whole.contrasts else "",
         )
@@ -165,7 +174,7 @@ class Judge:
                     verdict = OPEN if gate.unclear else UNTESTABLE
                     return replace(found, verdict=verdict, reason=gate_reason(gate))
                 remark = f"tested without gates, though {gate_reason(gate)}"
-        return _remarked(_decided(found), remark) if found.contrasts else found
+        return _add_remark(_decide(found), remark) if found.contrasts else found
 
     def _test(
         self, step: Step, rows: DataFrame, level: float, n_tests: int, prefix: str
@@ -173,7 +182,7 @@ class Judge:
         assert step.contrasts
         for some, size, sizes in self._looks(step, rows):
             named = (replace(one, name=prefix + one.name) for one in step.contrasts(some))
-            tested = [judged(one, level * spent(size, sizes), n_tests) for one in named]
+            tested = [judge_look(one, level * alpha_share(size, sizes), n_tests) for one in named]
             if weakest(tested).verdict != OPEN:
                 break
         return some, tested
@@ -199,10 +208,10 @@ class Judge:
             yield rows[rows["case"] < size], size, sizes
 
 
-def _decided(found: Result) -> Result:
+def _decide(found: Result) -> Result:
     deciding = weakest(found.contrasts)
     return replace(found, verdict=deciding.verdict, reason=test_reason(deciding), deciding=deciding)
 
 
-def _remarked(found: Result, remark: str) -> Result:
+def _add_remark(found: Result, remark: str) -> Result:
     return replace(found, reason=f"{found.reason}; {remark}") if remark else found

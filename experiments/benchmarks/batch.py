@@ -64,7 +64,7 @@ class _Stock:
             self._cards[name] = list(map(setup.model.tokenize, cards))
             self._prompts[name] = [self._later(script.reflection_prompt) for script in scripts]
         readout = {"readout": "options", "orderings": study.orderings, "facts": study.facts}
-        by_row = (questions.closed(each, study.questions, **readout) for each in own)
+        by_row = (questions.ask_closed(each, study.questions, **readout) for each in own)
         self._questions = [
             (
                 [self._later(one.prompt) for one in asked],

@@ -20,7 +20,7 @@ def benchmark(setup: Setup) -> DataFrame:
     peer = {"stock, joined caches": lambda: own.linked(other, WEIGHT).generate(TOKENS, ())[1]}
     tables = {"linked": race(setup.model, lambda: _ours(ctx.fork(LINK)), peer, {}, setup.repeats)}
     for rows in (1, setup.rows):
-        tables[f"empty graph, {rows} x {PROMPT}"] = _unlinked(setup, setup.ids(rows, PROMPT))
+        tables[f"empty graph, {rows} x {PROMPT}"] = _race_unlinked(setup, setup.ids(rows, PROMPT))
     return concat(tables)
 
 
@@ -28,7 +28,7 @@ def _ours(ctx: bl.Context) -> Tensor:
     return torch.tensor(ctx.generate("A", max_tokens=TOKENS, stop=[])["A"].tokens)
 
 
-def _unlinked(setup: Setup, ids: Tensor) -> DataFrame:
+def _race_unlinked(setup: Setup, ids: Tensor) -> DataFrame:
     def ours() -> Tensor:
         ctx = bl.Context(setup.model)
         ctx.feed({"A": ids})

@@ -18,7 +18,7 @@ LONG, ROWS, SHORT = 800, 31, 10
 
 def benchmark(setup: Setup) -> DataFrame:
     shapes = {
-        f"one row of {LONG}, {ROWS} of {SHORT}": _ragged,
+        f"one row of {LONG}, {ROWS} of {SHORT}": _ragged_rows,
         f"{CHOICES:,} choices": _choices,
         f"{FEEDS} small feeds": _feeds,
         f"{FORKS} linked forks": _forks,
@@ -28,7 +28,7 @@ def benchmark(setup: Setup) -> DataFrame:
     )
 
 
-def _ragged(setup: Setup) -> tuple[Way, dict[str, Way]]:
+def _ragged_rows(setup: Setup) -> tuple[Way, dict[str, Way]]:
     long, short = setup.ids(1, LONG).tolist(), setup.ids(ROWS, SHORT).tolist()
 
     def logits(*parts: list[list[int]]) -> Tensor:

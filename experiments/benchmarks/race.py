@@ -44,14 +44,14 @@ def race(
     """
     with torch.no_grad():
         with _Products(model) as products:  # This also warms up what all the ways share.
-            expected = _timed(ours)[0].values
+            expected = _time(ours)[0].values
         ways = {OURS: ours, LIMIT: products.replay, **peers}
         seconds: dict[str, list[float]] = {name: [] for name in (*ways, *slow)}
         difference, peak, meter = {}, dict.fromkeys(seconds, 0), Meter(model)
         for name, way in [*list(ways.items()) * repeats, *slow.items()]:
             meter.reset()
             with meter.watching():
-                found, took = _timed(way)
+                found, took = _time(way)
             peak[name] = max(peak[name], meter.growth)
             seconds[name].append(took)
             if name not in (OURS, LIMIT):
@@ -72,7 +72,7 @@ def race(
     )
 
 
-def _timed(way: Way) -> tuple[Part, float]:
+def _time(way: Way) -> tuple[Part, float]:
     start = time.perf_counter()
     found = way()
     part = found if isinstance(found, Part) else Part(found, slice(None), 0)

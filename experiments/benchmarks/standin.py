@@ -68,7 +68,7 @@ def _texts() -> Iterator[str]:
         for person in (False, True):
             script = materials.paper(rendered, third_person=person, balanced=False, faithful=True)
             yield from vars(script).values()
-        asked = questions.closed(
+        asked = questions.ask_closed(
             rendered, questions.CLOSED, readout="options", orderings=1, facts=4
         )
         yield from (each.prompt for each in asked)

@@ -12,9 +12,9 @@ from . import options, terminal
 
 def report(folder: options.RunFolder, study: options.OwnStudy = None) -> None:
     """Compute a finished run's results again, or show the stored ones if its study has changed."""
-    from ..results.pooled import opened
+    from ..results.pooled import open_run
 
-    run = opened(folder, study)
+    run = open_run(folder, study)
     if not (reason := run._reason_to_keep):
         run.recompute()
     terminal.show_run(run)
@@ -32,9 +32,9 @@ def compare(
 ) -> None:
     """Set runs side by side, in a table and on a page with a figure."""
     from ..results.comparison import Comparison
-    from ..results.pooled import opened
+    from ..results.pooled import open_run
 
-    comparison = Comparison([opened(folder, study) for folder in folders], measure or ())
+    comparison = Comparison([open_run(folder, study) for folder in folders], measure or ())
     comparison.write(out)
     terminal.show_comparison(comparison)
     say(f"Page: {out}")

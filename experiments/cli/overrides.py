@@ -33,7 +33,7 @@ class Overrides:
     def settings(self) -> dict[str, Any]:
         each = (protocols.assignments([text]) for text in self.assignments or ())
         given = [("--set", *pair) for setting in each for pair in setting.items()]
-        return _merged([*given, *((flag, *pair) for flag, pair in self._shorthands().items())])
+        return _merge([*given, *((flag, *pair) for flag, pair in self._shorthands().items())])
 
     def plan(self, source: str, **options: Any) -> protocols.Plan:
         for flag, (key, _) in self._shorthands().items():
@@ -114,7 +114,7 @@ def _variables(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def _merged(given: Sequence[tuple[str, str, Any]]) -> dict[str, Any]:
+def _merge(given: Sequence[tuple[str, str, Any]]) -> dict[str, Any]:
     """The settings from each flag's key and value. No two may give a setting or a part of it."""
     keys = [(flag, protocols._steps(key)) for flag, key, _ in given]
     for (first, one), (second, other) in combinations(keys, 2):

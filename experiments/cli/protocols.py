@@ -4,18 +4,18 @@ from typing import Any
 
 from ..config import protocol as protocols
 from ..config import studies
-from ..utils.console import indented, say
+from ..utils.console import say, say_indented
 from . import options
 from .overrides import Overrides, template_kwargs
 
 
 def list_() -> None:
     """List the shipped protocols."""
-    for name in protocols.shipped():
+    for name in protocols.list_shipped():
         protocol, _ = protocols.read(name)
         say(name, "bold")
-        indented(protocol.description)
-        indented(f"{protocol.model}, n = {protocol.n}", "dim")
+        say_indented(protocol.description)
+        say_indented(f"{protocol.model}, n = {protocol.n}", "dim")
 
 
 def show(
@@ -45,7 +45,7 @@ def show(
         shown = shown.model_copy(update={"settings": settings})
         say(f"Running this imports {shown.study}. Its settings are not checked here.", stderr=True)
     else:
-        shown = _told(overrides.plan(protocol, **changes)).protocol
+        shown = _print_notes(overrides.plan(protocol, **changes)).protocol
     say(shown.toml().rstrip())
 
 
@@ -72,14 +72,14 @@ def freeze(
     changes: dict[str, Any] = {"model": model, "n": n, "seed": seed, "dtype": dtype}
     changes |= {"revision": revision, "date": date}
     changes["chat_template_kwargs"] = template_kwargs(chat_template_kwargs)
-    plan = _told(overrides.plan(protocol, **changes))
+    plan = _print_notes(overrides.plan(protocol, **changes))
     frozen = freezing.freeze(plan)
     say(f"{plan.name} was frozen on {frozen.frozen}, in {freezing.frozen_path(plan)}")
     say(f"SHA-256: {frozen.protocol_hash}", "bold")
     say("Publish or commit that file, then run the protocol with the same options.")
 
 
-def _told(plan: protocols.Plan) -> protocols.Plan:
+def _print_notes(plan: protocols.Plan) -> protocols.Plan:
     for note in plan.reading.notes if plan.reading else ():
         say(note, "yellow", stderr=True)
     return plan

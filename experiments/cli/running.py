@@ -70,10 +70,10 @@ def run(
         )
         for model, at in checkpoints(models or (), revisions or ())
     ]
-    from ..workflows.seeds import chosen
+    from ..workflows.seeds import parse_seeds
     from ..workflows.several_models import run_each, write_comparison
 
-    several = None if seeds is None else chosen(seeds, plans[0].protocol.seed)
+    several = None if seeds is None else parse_seeds(seeds, plans[0].protocol.seed)
     if seeds and "," in seeds and seed is not None:
         raise bl.BridgelensError("--seed and a list in --seeds both name the seeds. Keep one.")
     if dry_run:

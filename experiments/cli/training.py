@@ -111,7 +111,7 @@ def translator(
     made = translating.fit(source, target, fitted)
     bl.Graph(bl.Splice("B", "A", transform=made)).save(job.file)
     say(f"Translator: {job.file}")
-    terminal.show(grid(translating.measured(source, target, made, held_out)))
+    terminal.show(grid(translating.evaluate(source, target, made, held_out)))
 
 
 def organism(

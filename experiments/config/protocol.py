@@ -26,7 +26,7 @@ from bridgelens.tools.identity import digest, plain
 from ..datasets.items import Reading, read_items, takes_items
 from ..datasets.sources import is_data
 from ..datasets.tables import MAX_DEPTH, read_text
-from ..utils.model_names import normalised
+from ..utils.model_names import normalise
 from . import studies
 
 FORMAT = 1
@@ -92,7 +92,7 @@ class Plan:
         return self.path.parent if self.path and self.path.parent != SHIPPED else Path()
 
 
-def shipped() -> dict[str, Path]:
+def list_shipped() -> dict[str, Path]:
     return dict(sorted((path.stem, path) for path in SHIPPED.glob("*.toml")))
 
 
@@ -109,8 +109,8 @@ def read(source: str | Path, **options: Any) -> tuple[Protocol, dict[Path, dict[
         layers[path] = _parse(path)
     data: dict[str, Any] = {}
     for layer in reversed(layers.values()):
-        data = _extended({**data, "description": ""}, layer)
-    return _checked(data, options, f"The protocol {source}"), layers
+        data = _extend({**data, "description": ""}, layer)
+    return _validate(data, options, f"The protocol {source}"), layers
 
 
 def plan(
@@ -127,7 +127,7 @@ def plan(
         kind, path = type(source), None
         name = studies.name_of(kind).rpartition(":")[2]
         data = {"study": studies.name_of(kind), "settings": studies.settings_of(source)}
-        protocol = _checked(data, options, f"The run of {name}")
+        protocol = _validate(data, options, f"The run of {name}")
     else:
         protocol, layers = read(source, **options)
         path = next(iter(layers))
@@ -236,14 +236,14 @@ def _steps(key: str) -> list[str]:
 
 def _locate(source: str | Path, folder: Path) -> Path:
     """A shipped name means the shipped protocol, whatever files lie about."""
-    if isinstance(source, str) and source in shipped():
-        return shipped()[source]
+    if isinstance(source, str) and source in list_shipped():
+        return list_shipped()[source]
     path = _within(folder, source)
     for candidate in (path, Path(f"{path}.toml")):
         if os.path.isfile(candidate):  # noqa: PTH113 (it takes a name that is too long)
             return candidate
     raise BridgelensError(
-        f"There is no protocol {str(source)!r}.{suggestion(Path(source).stem, shipped())} "
+        f"There is no protocol {str(source)!r}.{suggestion(Path(source).stem, list_shipped())} "
         "Give a TOML file, or a name from `bridgelens list`."
     )
 
@@ -292,26 +292,26 @@ def _toml(text: str) -> dict[str, Any]:
     return data
 
 
-def _checked(data: dict[str, Any], options: Mapping[str, Any], where: str) -> Protocol:
-    data = _extended(data, _without_none(dict(options)))
+def _validate(data: dict[str, Any], options: Mapping[str, Any], where: str) -> Protocol:
+    data = _extend(data, _without_none(dict(options)))
     if data.get("dtype") == "auto":
         del data["dtype"]
     if isinstance(model := data.get("model"), str):
-        data["model"] = normalised(model)
+        data["model"] = normalise(model)
     return studies.validate(Protocol, data, where)
 
 
-def _extended(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
+def _extend(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
     """A revision belongs to its model, so naming another model drops it."""
     if "model" in parent and child.get("model", parent["model"]) != parent["model"]:
         parent = {key: value for key, value in parent.items() if key != "revision"}
-    return _merged(parent, child)
+    return _merge(parent, child)
 
 
-def _merged(parent: Any, child: Any) -> Any:
+def _merge(parent: Any, child: Any) -> Any:
     if not (isinstance(parent, dict) and isinstance(child, dict)):
         return child
-    return parent | {key: _merged(parent.get(key), value) for key, value in child.items()}
+    return parent | {key: _merge(parent.get(key), value) for key, value in child.items()}
 
 
 def _without_none(value: Any) -> Any:

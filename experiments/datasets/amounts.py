@@ -92,9 +92,9 @@ class Amounts:
                 f"In {where}, the dates do not show whether the day or the month comes first, as "
                 f"in {doubts[0]!r}. Write them year first, as in 2024-01-31."
             )
-        mark, unused = ("point", ",") if "." in doubts[0] else ("comma", ".")
+        mark, spare = ("point", ",") if "." in doubts[0] else ("comma", ".")
         raise BridgelensError(
             f"In {where}, the {mark} in the label {doubts[0]!r} could mark decimals or thousands. "
-            f'Give --decimal "{".,".replace(unused, "")}" if it marks decimals, or --decimal '
-            f'"{unused}" if it marks thousands. If the labels are names, give --task classification.'
+            f'Give --decimal "{".,".replace(spare, "")}" if it marks decimals, or --decimal '
+            f'"{spare}" if it marks thousands. If the labels are names, give --task classification.'
         )

@@ -43,7 +43,7 @@ def read(
     if source.suffix == ".conllu" or tabs + 1 == len(DEFAULT_FIELDS):
         if text:
             raise BridgelensError("A CoNLL-U file has fixed columns. Choose only its --label.")
-        sentences, label = _labelled(source, _treebank(source, lines), label, usual)
+        sentences, label = _label_words(source, _treebank(source, lines), label, usual)
     else:
         separator, width = ("\t", tabs + 1) if tabs else (None, width)
         sentences, label = _columns(source, lines, separator, width, text, label, usual)
@@ -82,7 +82,9 @@ def _columns(
     if not label and known.get("label") in free:
         label = known["label"]
     if not label and free[1:] and not lines[0][1].startswith("-DOCSTART-"):  # CoNLL-2003's is last
-        label = _tagged(source, [c for rows in blocks for _, c in rows if len(c) == width], free)
+        label = _tag_column(
+            source, [c for rows in blocks for _, c in rows if len(c) == width], free
+        )
     named = [text, label or str(width)]
     if len(set(named) & set(numbers)) < 2:
         raise BridgelensError(
@@ -103,7 +105,7 @@ def _columns(
     return sentences, named[1]
 
 
-def _tagged(source: Source, rows: list[list[str]], names: list[str]) -> str:
+def _tag_column(source: Source, rows: list[list[str]], names: list[str]) -> str:
     """The one column of tags such as O and B-LOC. Another may hold a lemma, or who tagged it."""
     columns = {name: Counter(row[int(name) - 1] for row in rows) for name in names}
     found = [
@@ -119,7 +121,7 @@ def _tagged(source: Source, rows: list[list[str]], names: list[str]) -> str:
     return found[0]
 
 
-def _labelled(
+def _label_words(
     source: Source, sentences: list[Sentence], label: str | None, usual: Mapping[str, str] | None
 ) -> tuple[list[Words], str]:
     features = {name for s in sentences for _, word in s for name in word["feats"] or ()}

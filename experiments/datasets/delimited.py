@@ -29,7 +29,7 @@ def read(source: Source, text: str, wanted: headers.Wanted) -> pd.DataFrame:
     body = text.split("\n", start)[start]
     quoted = _is_quoted(source, body, start, separator)
     if quoted:
-        body = _unpadded(body, separator, everywhere=f"{separator} " in opening[start])
+        body = _unpad(body, separator, everywhere=f"{separator} " in opening[start])
         rows = [cells for _, cells in _sample(opening[start:], separator)]
     else:
         rows = [line.split(separator) for line in opening[start:]]
@@ -42,8 +42,8 @@ def read(source: Source, text: str, wanted: headers.Wanted) -> pd.DataFrame:
         usual = mode(len(row) for row in rows if "".join(row).strip())
         grid, uneven = grid_of(usual)
         for line, width in uneven.items():
-            source.leave_out(line, headers.miscounted(usual, width, "the usual row"))
-        return headers.headed(source, grid, wanted, headless=True)
+            source.leave_out(line, headers.count_error(usual, width, "the usual row"))
+        return headers.to_table(source, grid, wanted, headless=True)
 
     header = rows[0]
     grid, uneven = grid_of(max(1, len(header)))
@@ -56,8 +56,8 @@ def read(source: Source, text: str, wanted: headers.Wanted) -> pd.DataFrame:
             grid, uneven = grid_of(width)[0], {}
             grid.loc[start + 1] = [*header, *[""] * width][:width]
     for line, width in uneven.items():
-        source.leave_out(line, headers.miscounted(named, width))
-    return headers.headed(source, grid.sort_index(), wanted, headless=False)
+        source.leave_out(line, headers.count_error(named, width))
+    return headers.to_table(source, grid.sort_index(), wanted, headless=False)
 
 
 def _layout(lines: Sequence[str], wanted: headers.Wanted) -> tuple[int, str]:
@@ -105,7 +105,7 @@ def _is_quoted(source: Source, body: str, start: int, separator: str) -> bool:
     return True
 
 
-def _unpadded(body: str, separator: str, everywhere: bool) -> str:
+def _unpad(body: str, separator: str, everywhere: bool) -> str:
     """Without the spaces between a separator and a quoted cell, and without one after every
     separator if the header has it too. Other spaces are the cell's own."""
     if not (everywhere or ' "' in body):

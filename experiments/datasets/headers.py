@@ -72,7 +72,7 @@ def is_headless(rows: Rows, wanted: Wanted) -> bool:
     return by_number and not all(cell.isdecimal() for cell in cells[0] if cell)
 
 
-def headed(source: Source, grid: DataFrame, wanted: Wanted, *, headless: bool) -> DataFrame:
+def to_table(source: Source, grid: DataFrame, wanted: Wanted, *, headless: bool) -> DataFrame:
     """A table from a grid of text that starts at its header, or at its first row if it has none."""
     import pandas as pd
 
@@ -98,13 +98,13 @@ def headed(source: Source, grid: DataFrame, wanted: Wanted, *, headless: bool) -
     named = max(place for place, name in enumerate(names) if name) + 1
     shifted = (cells[:, named:] != "").any(axis=1)
     for line in grid.index[shifted]:
-        source.leave_out(line, miscounted(named, len(names)))
+        source.leave_out(line, count_error(named, len(names)))
     # Files that were joined end to end repeat their header.
     grid = grid[~shifted & (cells != cells[0]).any(axis=1)].set_axis(names, axis=1)
     return grid[list(filter(None, names))]
 
 
-def miscounted(columns: int, cells: int, model: str = "the header") -> str:
+def count_error(columns: int, cells: int, model: str = "the header") -> str:
     return (
         f"{model} has {columns} columns but this row has {cells}. Give it one cell for each, "
         "and put quotes around a cell that holds the separator."

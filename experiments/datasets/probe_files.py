@@ -14,7 +14,7 @@ from bridgelens.designs.probing import Example
 
 from . import conll, probe_labels, tables
 from .cells import Number, as_text
-from .probe_rows import examples_in, of_words, unpacked
+from .probe_rows import examples_in, of_words, unpack
 from .sources import JSON_SUFFIXES, Source
 
 _TEXTS = ("text", "messages", "conversations", "conversation", "chat")
@@ -163,13 +163,15 @@ def _table(source: Source, layout: Layout) -> _File:
     written = written[list(columns.values())].set_axis(list(columns), axis=1)
     rows = len({*written.index, *source.faults})
     labels = written["label"].tolist() if "label" in columns else [""] * len(written)
-    cells = list(unpacked(written["text"].tolist(), labels, source.suffix in JSON_SUFFIXES))
+    cells = list(unpack(written["text"].tolist(), labels, source.suffix in JSON_SUFFIXES))
     if any(_is_stored_number(label) for _, label in cells):
         source.decimal = "."
     written[["text", "label"]] = pd.DataFrame(cells, written.index, dtype=object)
     table = tables.tidy(source, written, spaces=("text", "span") if layout.keep_spaces else ())
     optional = ("start", "label") if layout.fitted else ("start",)
-    table = tables.filled(source, table, {k: v for k, v in columns.items() if k not in optional})
+    table = tables.filled_rows(
+        source, table, {k: v for k, v in columns.items() if k not in optional}
+    )
     if is_numbered and len(table) and table.index[0] == written.index[0]:
         classes = layout.fitted.classes if layout.fitted else ()
         if probe_labels.is_heading(table["label"].tolist(), classes):
@@ -180,7 +182,7 @@ def _table(source: Source, layout: Layout) -> _File:
     first = examples[0]
     in_parts = "span" in columns or (not first.chat and type(table["text"][first.line]) is list)
     form = f"{'parts of' if in_parts else 'whole'} {'chats' if first.chat else 'texts'}"
-    return _File(source, examples, rows, columns, form, _described(columns, first), unread)
+    return _File(source, examples, rows, columns, form, _describe(columns, first), unread)
 
 
 def _is_stored_number(label: Any) -> bool:
@@ -244,7 +246,7 @@ def _lost_spaces(written: Any, tidied: Any) -> bool:
     return isinstance(written, list) and any(map(_lost_spaces, written, tidied))
 
 
-def _described(columns: dict[str, str], example: Example) -> str:
+def _describe(columns: dict[str, str], example: Example) -> str:
     types = f"the column {columns['type']!r}" if "type" in columns else "the labelled words"
     groups = "the texts, whatever their case, spacing and punctuation"
     groups = f"the column {columns['group']!r}" if "group" in columns else groups

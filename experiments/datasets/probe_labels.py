@@ -61,7 +61,7 @@ def as_amounts(source: Source, examples: Sequence[Example], needed: bool = True)
     elif words := [example.label for example in others if example.label]:
         source.notes.append(
             f"In {source.name}, {len(words)} labels are not {kind}s, and are not scored: "
-            f"{_listed(words)}."
+            f"{_list_labels(words)}."
         )
     kept = (example for example in examples if example.line not in source.faults)
     return [e._replace(label=str(numbers.get(e.label, ""))) for e in kept]
@@ -77,7 +77,7 @@ def as_classes(
     if unknown := [label for label in labels if spelled[label] not in classes]:
         told = (
             f"In {source.name}, {len(unknown)} of the {len(labels)} labels are none of the probe's "
-            f"classes: {_listed(unknown)}. Those are {_listed(classes)}."
+            f"classes: {_list_labels(unknown)}. Those are {_list_labels(classes)}."
         )
         # Two schemes may share a name or two, as parts of speech and relations do "det".
         if 2 * len(unknown) > len(labels):
@@ -95,7 +95,7 @@ def is_heading(labels: Sequence[Any], classes: Collection[str]) -> bool:
     return _label_key(first) not in map(_label_key, others)
 
 
-def _listed(labels: Iterable[str]) -> str:
+def _list_labels(labels: Iterable[str]) -> str:
     names = [f"{name!r:.40}" for name, _ in Counter(labels).most_common()]
     return ", ".join(names[:10]) + f" and {len(names) - 10} more" * (len(names) > 10)
 

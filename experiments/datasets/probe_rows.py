@@ -20,7 +20,7 @@ _WORD_CHARACTER = re.compile(r"\w")
 _WORDS = re.compile(r"""\s*\[\s*['"]""")
 
 
-def unpacked(texts: list[Any], labels: list[Any], has_lists: bool) -> Iterator[tuple[Any, Any]]:
+def unpack(texts: list[Any], labels: list[Any], has_lists: bool) -> Iterator[tuple[Any, Any]]:
     """Each text and label, as a list again if CSV held it as text.
 
     A text may also be one that looks like a list. So it takes a chat, a list of labels, or words
@@ -57,7 +57,7 @@ def examples_in(line: int, row: dict[str, Any], written: Any, needs_labels: bool
         text, chat = messages[-1]["content"], json.dumps(messages, ensure_ascii=False)
     if type(text) is str and type(label) is str:
         span = row.get("span")
-        start, stop = _located(text, span, row.get("start"), written) if span else (0, len(text))
+        start, stop = _locate(text, span, row.get("start"), written) if span else (0, len(text))
         return [
             Example(line, text, start, stop, label, row.get("type", span), row.get("group"), chat)
         ]
@@ -115,7 +115,7 @@ def _until_reply(chat: list[dict[str, Any]]) -> list[dict[str, str]]:
     return messages
 
 
-def _located(text: str, span: str, start: str | None, written: Any) -> tuple[int, int]:
+def _locate(text: str, span: str, start: str | None, written: Any) -> tuple[int, int]:
     """Where a span is: at `start`, or at its one match. Whole words go before parts."""
     starts, at = [], -1
     while (at := text.find(span, at + 1)) >= 0:

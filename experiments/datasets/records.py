@@ -135,7 +135,7 @@ def from_memory(source: Source) -> pd.DataFrame:
         )
     source.require_cells(data.shape[0] * data.shape[1])
     if isinstance(data, pd.DataFrame):
-        return _framed(source, [(str(name), column.tolist()) for name, column in data.items()])
+        return _to_frame(source, [(str(name), column.tolist()) for name, column in data.items()])
     table = data.with_format("arrow")[:]
     return _from_arrow(source, table.replace_schema_metadata(data.features.arrow_schema.metadata))
 
@@ -146,27 +146,27 @@ def _from_arrow(source: Source, table: pa.Table) -> pd.DataFrame:
     with suppress(LookupError, TypeError, ValueError):
         features = dict(json.loads(table.schema.metadata[b"huggingface"])["info"]["features"])
     columns = zip(table.column_names, table.columns, strict=True)
-    return _framed(
+    return _to_frame(
         source,
         [
-            (name, _named(column.to_pylist(), {"feature": features.get(name)}))
+            (name, _name_labels(column.to_pylist(), {"feature": features.get(name)}))
             for name, column in columns
             if not name.startswith("__index_level_")
         ],
     )
 
 
-def _named(value: Any, feature: Any) -> Any:
+def _name_labels(value: Any, feature: Any) -> Any:
     if not isinstance(feature, dict):
         return value
     if isinstance(value, list):
-        return [_named(part, feature.get("feature")) for part in value]
+        return [_name_labels(part, feature.get("feature")) for part in value]
     if isinstance(value, int) and isinstance(names := feature.get("names"), list):
         return names[value] if 0 <= value < len(names) else None
     return value
 
 
-def _framed(source: Source, columns: Sequence[tuple[str, list[Any]]]) -> pd.DataFrame:
+def _to_frame(source: Source, columns: Sequence[tuple[str, list[Any]]]) -> pd.DataFrame:
     source.unit = "row"
     try:
         names = headers.column_names([name for name, _ in columns])

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from bridgelens import BridgelensError
 from bridgelens.designs.literals import literal
 
-from .cells import MAX_DEPTH, Pairs, tidied
+from .cells import MAX_DEPTH, Pairs, tidy_cell
 from .headers import Wanted, column_name
 from .sources import JSON_SUFFIXES, Source, line_error
 
@@ -40,7 +40,7 @@ def read_table(
     asked = {column: column_name(column) for column in columns}
     names = asked | {name: name for name in table if name not in asked.values()}
     table = table[list(names.values())].set_axis(list(names), axis=1)
-    table = filled(source, table, {c: c for c in columns if c not in may_be_empty})
+    table = filled_rows(source, table, {c: c for c in columns if c not in may_be_empty})
     source.finish(len(table))
     return table
 
@@ -118,12 +118,12 @@ def unread(source: Source, table: DataFrame, read: Iterable[str]) -> list[str]:
 
 
 def tidy(source: Source, table: DataFrame, spaces: Collection[str] = ()) -> DataFrame:
-    """The rows whose cells can be `tidied`. The columns named in `spaces` keep theirs."""
+    """The rows whose cells can be tidied. The columns named in `spaces` keep theirs."""
     import pandas as pd
 
     def cell(line: int, value: Any, keeps: bool) -> Any:
         try:
-            return tidied(value, spaces=keeps)
+            return tidy_cell(value, spaces=keeps)
         except ValueError as error:
             return source.leave_out(line, str(error))
 
@@ -140,7 +140,7 @@ def tidy(source: Source, table: DataFrame, spaces: Collection[str] = ()) -> Data
     return sound(source, pd.DataFrame(columns))
 
 
-def filled(source: Source, table: DataFrame, columns: dict[str, str]) -> DataFrame:
+def filled_rows(source: Source, table: DataFrame, columns: dict[str, str]) -> DataFrame:
     """The rows that have something in each of these columns, which map to the user's names."""
     for column, name in columns.items():
         require_content(source, table, column, name)

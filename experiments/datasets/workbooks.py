@@ -56,7 +56,7 @@ def read(source: Source, data: bytes, wanted: headers.Wanted) -> pd.DataFrame:
     cells = sheets[name].to_numpy().tolist()
     grid = pd.DataFrame([[as_text(cell) for cell in row] for row in cells], dtype=object)
     grid = grid.set_axis(range(1, len(grid) + 1)).iloc[start:]
-    return headers.headed(source, grid, wanted, headless=headless)
+    return headers.to_table(source, grid, wanted, headless=headless)
 
 
 def _cells(sheet: Any) -> pd.DataFrame:

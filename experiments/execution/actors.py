@@ -62,7 +62,7 @@ class Actors(Pool):
 
     def start(self) -> None:
         places.patience()  # A bad value is refused now, and not when the last node has gone.
-        found = places.free_now(self._claims) or places.awaited(self._claims, self._logger)
+        found = places.free_now(self._claims) or places.wait_for_room(self._claims, self._logger)
         self._places = dict(enumerate(found))
         if len(found) < len(self._claims):
             self._logger.warn(f"Ray has room for {len(found)} of {len(self._claims)} workers now.")
@@ -147,7 +147,7 @@ class Actors(Pool):
         self._dismiss(worker)
         claim = self._claims[worker]
         if (found := places.free_now([claim])) or not self._actors:
-            self._places[worker] = (found or places.awaited([claim], self._logger))[0]
+            self._places[worker] = (found or places.wait_for_room([claim], self._logger))[0]
             self._hire(worker)
         else:
             self._logger.warn(

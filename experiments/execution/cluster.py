@@ -38,7 +38,7 @@ _NO_HTTP = {"http_proxy": "http://", "no_proxy": "localhost"}
 
 
 @contextmanager
-def connected(resources: Resources, logger: Logger) -> Iterator[list[Claim]]:
+def connect(resources: Resources, logger: Logger) -> Iterator[list[Claim]]:
     """A claim for each worker. A Ray that the caller has started is used, and left running."""
     if resources.device not in (None, "cpu", "cuda", "mps", "auto"):
         raise BridgelensError(
@@ -80,7 +80,7 @@ def connected(resources: Resources, logger: Logger) -> Iterator[list[Claim]]:
 
 
 @contextmanager
-def confined() -> Iterator[dict[str, str]]:
+def confine_ray() -> Iterator[dict[str, str]]:
     """A Ray that is started inside this block listens on loopback and contacts no other machine.
 
     Yields the user's own proxy settings, which the workers need in order to download a model.
@@ -105,7 +105,7 @@ def _keeping_loopback() -> AbstractContextManager[object]:
 
 
 def start_local(workers: int) -> None:
-    with confined() as own:
+    with confine_ray() as own:
         ray.init(
             "local",
             num_cpus=max(min(workers, os.cpu_count() or 1), torch.get_num_threads()),

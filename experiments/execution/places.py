@@ -25,23 +25,23 @@ _AT_ONCE = 3
 def free_now(claims: Sequence[Claim]) -> list[PlacementGroup]:
     """Places for as many of these like claims as are free, or else for one with a smaller share."""
     claim = claims[0]
-    whole = takewhile(bool, (_granted(claim, _AT_ONCE) for _ in claims))
+    whole = takewhile(bool, (_reserve(claim, _AT_ONCE) for _ in claims))
     if places := list(whole):
         return places
     # Ray says what is free in all, and not on which node.
-    kind = _shared(claim)
+    kind = _resource(claim)
     share = min(claim[kind] - 1, int(ray.available_resources().get(kind, 0)))
-    while share and not (place := _granted(claim | {kind: share}, _AT_ONCE)):
+    while share and not (place := _reserve(claim | {kind: share}, _AT_ONCE)):
         share //= 2
     return [place] if share else []
 
 
-def awaited(claims: Sequence[Claim], logger: Logger) -> list[PlacementGroup]:
+def wait_for_room(claims: Sequence[Claim], logger: Logger) -> list[PlacementGroup]:
     """What is free once there is the least that a worker can run on."""
     least, deadline = dict.fromkeys(claims[0], 1), time.monotonic() + patience()
     needed = " and ".join(f"1 {kind}" for kind in least)
     logger.warn(f"Waiting up to {patience():g} s for {needed} on one node. {_stock(least)}")
-    while (left := deadline - time.monotonic()) > 0 and (place := _granted(least, left)):
+    while (left := deadline - time.monotonic()) > 0 and (place := _reserve(least, left)):
         if least == claims[0]:
             return [place, *(free_now(claims[1:]) if claims[1:] else [])]
         remove_placement_group(place)
@@ -55,12 +55,12 @@ def awaited(claims: Sequence[Claim], logger: Logger) -> list[PlacementGroup]:
 
 def shortfall(claim: Claim, place: PlacementGroup) -> str:
     """How a place is smaller than its claim, if it is."""
-    kind = _shared(claim)
+    kind = _resource(claim)
     granted = int(place.bundle_specs[0][kind])
     return f"{granted} of the {claim[kind]} {kind}s" if granted < claim[kind] else ""
 
 
-def _shared(claim: Claim) -> str:
+def _resource(claim: Claim) -> str:
     return "GPU" if "GPU" in claim else "CPU"
 
 
@@ -76,7 +76,7 @@ def is_lost(place: PlacementGroup) -> bool:
     return bool(placement_group_table(place)["state"] != "CREATED")
 
 
-def _granted(claim: Claim, seconds: float) -> PlacementGroup | None:
+def _reserve(claim: Claim, seconds: float) -> PlacementGroup | None:
     place, is_ready = placement_group([{**claim}]), False
     try:
         is_ready = place.wait(math.ceil(seconds))

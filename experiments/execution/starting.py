@@ -42,11 +42,11 @@ def start_pool(
         )
 
     from .actors import Actors
-    from .cluster import connected
+    from .cluster import connect
     from .job import Job
 
     job = Job.of(plan, resources.device)
-    with connected(resources, logger) as claims:
+    with connect(resources, logger) as claims:
         actors = Actors(job, claims, outline, logger)
         try:
             actors.start()

@@ -119,7 +119,7 @@ class Worker:
         if number != self._stage:
             meter.reset()
             self._stage = number
-        items = _picked(stage.items, picked)
+        items = _pick(stage.items, picked)
         tokens, started = self._model.usage.tokens, time.perf_counter()
         self._began = self._model._backend.tokens_read
         try:
@@ -149,7 +149,7 @@ class Worker:
         return 0 if began is None else self._model._backend.tokens_read - began
 
 
-def _picked(items: Any, picked: Sequence[int]) -> Sequence[Any]:
+def _pick(items: Any, picked: Sequence[int]) -> Sequence[Any]:
     if isinstance(picked, range):
         return items[picked.start : picked.stop]
     return items[picked] if hasattr(items, "shape") else [items[i] for i in picked]

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from bridgelens.designs import Report
-from bridgelens.designs.analysis.measures import of_difference, written
+from bridgelens.designs.analysis.measures import format_value, of_difference
 
 if TYPE_CHECKING:
     from ..store.manifest import Manifest
@@ -83,7 +83,7 @@ def text(value: Any, unit: str = "", *, bare: bool = False) -> str:
     if isinstance(value, bool | np.bool_):
         return "yes" if value else "no"
     if isinstance(value, Real):
-        return written(value, unit, bare=bare)
+        return format_value(value, unit, bare=bare)
     return ", ".join(map(text, value)) if isinstance(value, list | tuple) else str(value)
 
 
@@ -115,10 +115,10 @@ def grid(table: pd.DataFrame, terms: Terms = PLAIN, unit: str = "") -> Grid:
     heads = [
         terms.cell(c) if number else Cell(c) for c, number in zip(columns, numeric, strict=True)
     ]
-    return _headed(heads, rows, numeric)
+    return _make_grid(heads, rows, numeric)
 
 
-def crossed(
+def cross_table(
     estimates: pd.DataFrame, across: str, order: Sequence[str], terms: Terms = PLAIN
 ) -> Grid:
     """Estimates with their intervals: conditions down, and across the values that `order` names."""
@@ -131,7 +131,7 @@ def crossed(
         cells = {row[across]: estimate(row, terms) for row in group.to_dict("records")}
         rows.append([_cell(condition), *(cells.get(name, Cell("")) for name in columns)])
     heads = [Cell("condition"), *map(terms.cell if across == "measure" else Cell, columns)]
-    return _headed(heads, rows, [False] + [True] * len(columns))
+    return _make_grid(heads, rows, [False] + [True] * len(columns))
 
 
 class Reportable(Protocol):
@@ -154,7 +154,7 @@ def measures(run: Reportable) -> list[str]:
 
 
 def summary(run: Reportable) -> Grid:
-    return crossed(run.estimates, "measure", measures(run), Terms.of([run.report]))
+    return cross_table(run.estimates, "measure", measures(run), Terms.of([run.report]))
 
 
 def tests(run: Reportable) -> Grid:
@@ -213,7 +213,9 @@ def freeze_verdict(run: Reportable) -> Cell:
     return Cell("Matched its frozen protocol", which, "good")
 
 
-def _headed(heads: Sequence[Cell], rows: Sequence[Sequence[Cell]], numeric: Sequence[bool]) -> Grid:
+def _make_grid(
+    heads: Sequence[Cell], rows: Sequence[Sequence[Cell]], numeric: Sequence[bool]
+) -> Grid:
     codes = {column: head.detail for column, head in enumerate(heads) if head.detail}
     return Grid([head.text for head in heads], rows, numeric, codes)
 

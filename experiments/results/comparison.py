@@ -17,7 +17,7 @@ from ..reporting import display, figures, pages
 from ..reporting.display import Cell, Grid
 from ..utils import files
 from ..utils.differences import differences
-from .pooled import opened
+from .pooled import open_run
 from .run import Run
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ _OF_THE_MODEL = dict.fromkeys(["model", "revision", "dtype", "chat_template_kwar
 
 def compare(*runs: Run | str | Path) -> pd.DataFrame:
     """The estimates of several runs in one table, whose first column, `run`, tells them apart."""
-    return _compared(runs).estimates
+    return _compare(runs).estimates
 
 
 def paired_tests(*runs: Run | str | Path) -> pd.DataFrame:
@@ -36,14 +36,14 @@ def paired_tests(*runs: Run | str | Path) -> pd.DataFrame:
 
     An estimate is the later run's less the first's, and `p_holm` is corrected over all rows.
     """
-    comparison = _compared(runs)
+    comparison = _compare(runs)
     if comparison.paired is None:
         raise BridgelensError(comparison.why_unpaired)
     return comparison.paired
 
 
-def _compared(runs: Sequence[Run | str | Path]) -> Comparison:
-    return Comparison([run if isinstance(run, Run) else opened(run) for run in runs])
+def _compare(runs: Sequence[Run | str | Path]) -> Comparison:
+    return Comparison([run if isinstance(run, Run) else open_run(run) for run in runs])
 
 
 class Comparison:
@@ -135,7 +135,7 @@ class Comparison:
         """For each measure, its conditions down and the runs across."""
         by_measure = self.shown().groupby("measure", sort=False)
         return {
-            self.terms.title(name): display.crossed(rows, "run", list(self.runs), self.terms)
+            self.terms.title(name): display.cross_table(rows, "run", list(self.runs), self.terms)
             for name, rows in by_measure
         }
 

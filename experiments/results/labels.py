@@ -11,7 +11,7 @@ import pandas as pd
 from bridgelens import BridgelensError
 
 from ..datasets.tables import column_name, line_error, read_table
-from ..store.folder import locked
+from ..store.folder import lock_folder
 from ..utils import files
 from .run import Run
 
@@ -61,7 +61,7 @@ def admit(run: Run, path: Path, name: str, encoding: str | None = None) -> pd.Da
     labels = table[["id", *used]].rename(columns=used)
     run.study.unblinded(run.trials, labels)  # a fault in a label raises before anything is kept
     stored = run.folder / "labels" / f"{files.slug(name)}.csv"
-    with locked(run.folder):
+    with lock_folder(run.folder):
         fix = "Labels are locked once they are unblinded: give these another --name."
         files.write_new({stored: files.csv_text(labels)}, fix)
         vars(run).pop("_computed", None)  # It lacks these labels.

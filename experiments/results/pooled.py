@@ -14,7 +14,7 @@ import pandas as pd
 
 from bridgelens import BridgelensError
 from bridgelens.designs import Artifact, MeasuredStudy, Report, Section, Study
-from bridgelens.designs.analysis.pooling import stacked
+from bridgelens.designs.analysis.pooling import stack_seeds
 from bridgelens.tools.identity import digest
 
 from ..store.stored_results import verdicts
@@ -53,7 +53,7 @@ class Pooled(Run):
     def trials(self) -> dict[str, pd.DataFrame]:
         """The rows of all seeds. Without the study's code, each keeps its own episode numbers."""
         by_seed = {seed: run.trials for seed, run in self.runs.items()}
-        return dict(stacked(by_seed, ()) if self._obstacle else self.study.pooled(by_seed))
+        return dict(stack_seeds(by_seed, ()) if self._obstacle else self.study.pooled(by_seed))
 
     @cached_property
     def artifacts(self) -> dict[str, Artifact]:
@@ -149,7 +149,7 @@ def require_new_items(study: Study, n: int, seeds: Sequence[int]) -> None:
                 )
 
 
-def opened(folder: str | Path, study: type[Study] | Study | str | None = None) -> Run:
+def open_run(folder: str | Path, study: type[Study] | Study | str | None = None) -> Run:
     """The run in a folder, or the pooled seeds that it lists."""
     file = Path(folder).expanduser() / POOLED
     if not file.is_file():

@@ -19,7 +19,7 @@ from ..reporting import figures, pages
 from ..reporting.matrices import Matrix
 from ..store import freezing
 from ..store.earlier_results import read_earlier_results
-from ..store.folder import MANIFEST, Folder, locked
+from ..store.folder import MANIFEST, Folder, lock_folder
 from ..store.manifest import Manifest
 from ..store.stored_results import RESULTS, Results, read_results, results_text
 from ..utils import files
@@ -135,7 +135,7 @@ class Run:
         """
         if reason := self._reason_to_keep:
             raise BridgelensError(reason)
-        with locked(self.folder):
+        with lock_folder(self.folder):
             self._write()
 
     @cached_property

@@ -93,7 +93,7 @@ def simulate(samples: int, seed: int = 0) -> pd.DataFrame:
             row
             for design in DESIGNS
             for name in SHAPES
-            for row in _settled(design, name, samples, rng)
+            for row in _settle(design, name, samples, rng)
         ),
         *stopping_rule(samples // 2, rng),
         *rates(samples // 4, rng),
@@ -123,7 +123,7 @@ def tests(design: Design, shape: str, samples: int, rng: np.random.Generator) ->
         yield f"errs at {level:.2%}", where, errors, EXCESS * level
 
 
-def _settled(design: Design, shape: str, samples: int, rng: np.random.Generator) -> list[Row]:
+def _settle(design: Design, shape: str, samples: int, rng: np.random.Generator) -> list[Row]:
     """Drawn anew, ten times as often, if a check is within two standard errors of its limit."""
     rows = list(tests(design, shape, samples, rng))
     if any(abs(found - most) < 2 * sqrt(most * (1 - most) / samples) for *_, found, most in rows):

@@ -48,7 +48,7 @@ def stored_manifest(path: Path) -> Manifest | None:
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
+def lock_folder(path: Path) -> Iterator[None]:
     """Be a folder's only writer. A new run that fails before its first rows leaves no trace."""
     made = [folder for folder in (path, *path.parents) if not folder.exists()]
     lock = FileLock(path / LOCK, blocking=False)

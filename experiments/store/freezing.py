@@ -12,7 +12,7 @@ from ..config import study_code
 from ..config.protocol import SHIPPED, Plan
 from ..utils import files
 from ..utils.differences import bullets, differences
-from ..utils.model_names import changed_folders, folder_hashes, respelled
+from ..utils.model_names import changed_folders, folder_hashes, respell
 from .manifest import Frozen, Record, changed_items, outlines
 
 
@@ -68,7 +68,7 @@ def departures(
     """How a run differs from what was frozen, under today's code and any that made its rows."""
     left_open = {} if frozen.protocol.date else {"date": None}
     old, new = (x.protocol.hashed_settings() | left_open for x in (frozen, actual))
-    changes = differences(old | {"model": respelled(old["model"], like=new["model"])}, new)
+    changes = differences(old | {"model": respell(old["model"], like=new["model"])}, new)
     changes = changes or changed_items(frozen.stages, actual.stages)
     changes = changes or changed_folders(frozen.model_hashes, actual.model_hashes)
     has_same_helpers = frozen.helpers_hash in (None, actual.helpers_hash)

@@ -21,7 +21,7 @@ def encode(stage: str, rows: Sequence[Mapping[str, Any]]) -> bytes:
         try:
             columns[str(name)] = pa.array([row.get(name) for row in rows])
         except (pa.ArrowException, TypeError, OverflowError) as error:
-            raise _mixed(stage, f"in {name!r}: {error}") from None
+            raise _mixed_error(stage, f"in {name!r}: {error}") from None
     sink = pa.BufferOutputStream()
     pq.write_table(pa.table(columns), sink, compression="zstd")
     return sink.getvalue().to_pybytes()
@@ -35,7 +35,7 @@ def decode(stage: str, shards: Iterable[bytes]) -> pd.DataFrame:
     try:
         table = pa.concat_tables(tables, promote_options="permissive")
     except pa.ArrowException as error:
-        raise _mixed(stage, str(error)) from None
+        raise _mixed_error(stage, str(error)) from None
     del tables
     columns = {}
     for name in table.column_names:  # one at a time, so that the rows are never held twice
@@ -57,7 +57,7 @@ def _lists(column: pa.ChunkedArray) -> list[Any]:
     return [words and [word and sys.intern(word) for word in words] for words in values]
 
 
-def _mixed(stage: str, detail: str) -> BridgelensError:
+def _mixed_error(stage: str, detail: str) -> BridgelensError:
     return BridgelensError(
         f"Cannot store the rows of stage {stage!r} ({detail}). Give each column one kind of "
         "value: numbers, strings or lists of these, with None for what is missing."

@@ -20,7 +20,7 @@ def say(words: str = "", style: str = "", *, stderr: bool = False) -> None:
     Console(stderr=stderr).print(literal(words, style), soft_wrap=True)
 
 
-def indented(words: str, style: str = "") -> None:
+def say_indented(words: str, style: str = "") -> None:
     say(textwrap.indent(textwrap.fill(words, max(20, Console().width - 2)), "  "), style)
 
 

@@ -11,7 +11,7 @@ _UNSET = object()
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """One line for each value that differs, such as `seed: 0 -> 1`."""
-    return [f"{key}: {_shown(a)} -> {_shown(b)}" for key, a, b in _differing("", old, new)]
+    return [f"{key}: {_show(a)} -> {_show(b)}" for key, a, b in _differing("", old, new)]
 
 
 def bullets(lines: Sequence[str], most: int = 12) -> str:
@@ -30,6 +30,6 @@ def _differing(path: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
         yield path, old, new
 
 
-def _shown(value: Any) -> str:
+def _show(value: Any) -> str:
     text = "not set" if value is _UNSET or value is None else json.dumps(value, ensure_ascii=False)
     return text if len(text) <= 200 else f"{text[:200]}..."

@@ -14,12 +14,12 @@ from bridgelens.tools.identity import digest
 _MODEL_FILES = (".safetensors", ".json", ".jinja", ".model", ".txt")
 
 
-def normalised(model: str) -> str:
+def normalise(model: str) -> str:
     """A folder without `./` and the like. What is no folder here must not turn into a hub name."""
     return str(Path(model)) if model and os.path.isdir(model) else model.rstrip("/")  # noqa: PTH112
 
 
-def respelled(model: Any, like: Any) -> str:
+def respell(model: Any, like: Any) -> str:
     """`like` if the two are the same folder, and else `model`. The weights are checked apart."""
     with suppress(OSError, ValueError, RuntimeError):
         if Path(model) == Path(like) or Path(model).expanduser().samefile(Path(like).expanduser()):

@@ -19,7 +19,7 @@ from . import resuming
 _PLANNED = ("model", "n", "seed", "dtype", "revision", "chat_template_kwargs", "date")
 
 
-def begun(study: Probing, options: Mapping[str, Any]) -> tuple[Probing, Any]:
+def begin_run(study: Probing, options: Mapping[str, Any]) -> tuple[Probing, Any]:
     """The study as its folder holds it, and that folder. With none, the study and `out` as given.
 
     The same examples make the same run, even if their file has been renamed or saved anew.

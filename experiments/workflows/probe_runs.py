@@ -18,7 +18,7 @@ from bridgelens.tools.identity import digest
 from ..config import studies
 from ..datasets.probe_files import Fitted, Layout, read_labelled
 from ..utils import console
-from .probe_folders import begun, fitted_on
+from .probe_folders import begin_run, fitted_on
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -97,7 +97,7 @@ def probe(
     from .runner import run
 
     options |= {"model": model, "n": count(found.examples) if n is None else n}
-    study, options["out"] = begun(study, options)
+    study, options["out"] = begin_run(study, options)
     logger.say(study.source)
     result = run(study, **options)
     if best := study.best_linear(result.trials):
@@ -148,7 +148,7 @@ def apply_probe(
     import numpy as np
     import pandas as pd
 
-    path, made = _saved(Path(probe).expanduser())
+    path, made = _find_probe(Path(probe).expanduser())
     fitted, settings = bl.probes.load(path), made.protocol.settings if made else {}
     site, pool = site or (made and path.stem), pool or settings.get("pool")  # type: ignore[assignment]
     if not ((model or made) and site and pool):
@@ -165,7 +165,7 @@ def apply_probe(
         logger.warn(note)
 
     origin = made.model_dump(include={"model", "dtype", "fingerprint"}) if made else _origin(path)
-    loaded = _loaded(model, made, path, device, origin.get("dtype"))
+    loaded = _load_model(model, made, path, device, origin.get("dtype"))
     if origin and not allow_other_weights:
         _require_weights(loaded, origin)
     examples = [example for some in by_input(found.examples) for example in some]
@@ -192,7 +192,7 @@ def saved_probes(folder: Path) -> list[Path]:
     return sorted(folder.glob("*hook_*.safetensors"))
 
 
-def _saved(path: Path) -> tuple[Path, Manifest | None]:
+def _find_probe(path: Path) -> tuple[Path, Manifest | None]:
     """A probe's file, and the run that made it if it lies in that run's folder."""
     from ..store.folder import MANIFEST
     from ..store.manifest import Manifest
@@ -231,7 +231,7 @@ def _require_weights(model: bl.Model, origin: dict[str, Any]) -> None:
     )
 
 
-def _loaded(
+def _load_model(
     model: str | Path | bl.Model | None, made: Manifest | None, path: Path, device: Any, dtype: Any
 ) -> bl.Model:
     """The model, which renders chats as it did in the run."""

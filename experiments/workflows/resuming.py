@@ -14,7 +14,7 @@ from ..execution.worker import Setup
 from ..store.folder import Folder, stored_manifest
 from ..store.manifest import Manifest, Outline, changed_items
 from ..utils.differences import bullets, differences
-from ..utils.model_names import changed_folders, respelled
+from ..utils.model_names import changed_folders, respell
 
 
 def resumable(path: Path, plan: Plan, outline: Sequence[Outline]) -> Manifest | None:
@@ -27,7 +27,7 @@ def resumable(path: Path, plan: Plan, outline: Sequence[Outline]) -> Manifest | 
     # Two names may stand for one commit, so revisions are compared once the model is loaded.
     old, new = manifest.protocol.hashed_settings(), plan.protocol.hashed_settings()
     old |= {"revision": new["revision"], "dtype": new["dtype"] and manifest.dtype}
-    old["model"] = respelled(old["model"], like=new["model"])
+    old["model"] = respell(old["model"], like=new["model"])
     old["date"] = new.setdefault("date", None) and manifest.date
     _refuse_if(path, differences(old, new) or changed_items(manifest.stages, outline))
     return manifest
@@ -65,7 +65,7 @@ def require_same_folders(path: Path, manifest: Manifest, model_hashes: Mapping[s
     _refuse_if(path, changed_folders(manifest.model_hashes, model_hashes))
 
 
-def pinned(plan: Plan, manifest: Manifest | None) -> Plan:
+def pin_plan(plan: Plan, manifest: Manifest | None) -> Plan:
     """The plan with the commit, dtype and date that its run began with, where it leaves them open.
 
     A branch on the hub moves on, as does the clock, and another device has another default dtype.

@@ -23,7 +23,7 @@ from .writer import default_folder, execute
 MOST_SEEDS = 1000
 
 
-def chosen(text: str, first: int) -> list[int]:
+def parse_seeds(text: str, first: int) -> list[int]:
     """What --seeds gives: a count of seeds from the protocol's on, or a list with commas."""
     parts = [part.strip() for part in text.split(",")]
     seeds: list[int] = []
@@ -39,7 +39,7 @@ def chosen(text: str, first: int) -> list[int]:
     return seeds
 
 
-def repeated(
+def run_seeds(
     plan: Plan, seeds: Sequence[int], out: Path | None, resources: Resources, runs_after: int = 0
 ) -> Run:
     """Run or resume each seed, and write their pooled report."""

@@ -15,7 +15,7 @@ from ..results.pooled import POOLED
 from ..results.run import Run
 from ..store.folder import MANIFEST
 from ..utils import files
-from .seeds import repeated
+from .seeds import run_seeds
 from .writer import execute
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def run_each(
     for number, (plan, folder) in enumerate(zip(plans, folders, strict=True), 1):
         later = (len(plans) - number) * len(seeds or [0])
         if seeds:
-            yield repeated(plan, seeds, folder, resources, later)
+            yield run_seeds(plan, seeds, folder, resources, later)
         else:
             yield execute(plan, folder, resources, runs_after=later)
 

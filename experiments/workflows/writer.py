@@ -22,7 +22,7 @@ from ..execution.starting import start_pool
 from ..execution.worker import Setup
 from ..results.run import Run
 from ..store import freezing, rows
-from ..store.folder import Folder, locked
+from ..store.folder import Folder, lock_folder
 from ..store.manifest import Attempt, Manifest, outlines
 from ..utils import console, files
 from ..utils.differences import bullets
@@ -46,7 +46,7 @@ def execute(
     writer = _Writer(plan, path, resources, console.Logger(quiet=not progress), runs_after)
     if not writer.stored():  # before the lock, whose file would be a change to the folder
         freezing.require_match(plan)
-    with locked(path):
+    with lock_folder(path):
         started = time.monotonic()
         writer.complete(model)
         del writer  # The model and the items make room for the report.
@@ -95,7 +95,7 @@ class _Writer:
         if manifest and finished and not (model or resuming.model_may_differ(manifest, plan)):
             self._tidied(manifest)
         else:
-            plan = resuming.pinned(plan, manifest)
+            plan = resuming.pin_plan(plan, manifest)
             with start_pool(
                 plan, self.stages, self.outline, self.resources, model, self.logger
             ) as pool:

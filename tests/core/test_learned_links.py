@@ -65,7 +65,7 @@ def test_queries_and_keys_give_the_stock_models_attention(family):
     rows = [[11, 12, 13], [21, 22, 23, 24, 25]]
     q, memory = queries.queries_of(model, rows)[0], entries.memories_of(model, rows)[0]
     keys = memory.unflatten(-1, (2, -1, q.shape[-1]))[:, :, 0]
-    last = queries._turned(model, q[[2, 2, 2]], torch.tensor([2, 1, 0]))
+    last = queries._rotate(model, q[[2, 2, 2]], torch.tensor([2, 1, 0]))
     found = torch.einsum("tlhgd,tlhd->lhgt", queries._by_key_head(model, last), keys).flatten(1, 2)
     stock = copy.deepcopy(stock)
     stock.set_attn_implementation("eager")

@@ -88,7 +88,7 @@ def test_a_bridge_has_the_same_values_in_layer_0(llama):
 
 def test_a_token_is_embedded_as_the_last_of_those_that_spell_it(llama, by_byte):
     [*_, token], [letter] = llama[1].encode(" apple"), by_byte.encode("e")
-    found = lexicon.embedded(llama[1], by_byte)[token]
+    found = lexicon.embed_tokens(llama[1], by_byte)[token]
     close(torch.cosine_similarity(found, by_byte.embeddings[letter], 0), torch.tensor(1.0))
 
 
@@ -121,7 +121,7 @@ def test_tokens_are_paired_by_their_last_character_across_tokenizers(llama, by_b
     model, text = llama[1], "apple 🦙 river"
     for given in (f"Plan {text}", [{"role": "user", "content": f"Plan {text}"}]):
         ours, theirs = model.tokenize(given), by_byte.tokenize(given)
-        pairs = translator._paired(model, by_byte, ours, theirs)
+        pairs = translator._pair_tokens(model, by_byte, ours, theirs)
         ends = [
             [each.tokenizer.decode(ids[: at + 1]).partition("Plan")[2] for at in places]
             for each, ids, places in zip((model, by_byte), (ours, theirs), pairs.T, strict=True)

@@ -93,7 +93,7 @@ def test_any_change_within_reach_changes_the_hash(old, new):
 
 def test_a_worker_finds_the_same_hash():
     worker = (
-        "import sys, cloudpickle; from bridgelens import identity; "
+        "import sys, cloudpickle; from bridgelens.tools import identity; "
         "print(identity.object_digest(cloudpickle.loads(sys.stdin.buffer.read())))"
     )
     channel = typed(NOTEBOOK)

@@ -17,7 +17,7 @@ from bridgelens.designs import ConflictPatching
 from bridgelens.designs.conflict import commitments
 from bridgelens.designs.conflict.materials import Item, Wording
 from bridgelens.designs.conflict.scores import item_scores
-from bridgelens.designs.conflict.verdicts import decided
+from bridgelens.designs.conflict.verdicts import decide
 from bridgelens.designs.patching import Located
 
 pytestmark = pytest.mark.usefixtures("three_families")
@@ -173,7 +173,7 @@ def test_bicameral_needs_a_whole_residual_that_moves_and_subspaces_that_do_not(
         shift = (share + noise) * (rows["undirected_log_odds"] - rows["log_odds"])
         rows["log_odds_shift"] = shift.where(rows.eval(which), rows["log_odds_shift"])
         rows["shift"] = rows["shift"].mask(rows.eval(which), share + noise)
-    assert decided(run.trials["own-probe"], rows, 0.1)[0] == verdict
+    assert decide(run.trials["own-probe"], rows, 0.1)[0] == verdict
 
 
 def test_bicameral_needs_probes_that_tell_the_patched_pairs_apart(runs):
@@ -181,7 +181,7 @@ def test_bicameral_needs_probes_that_tell_the_patched_pairs_apart(runs):
     for patch in ("subspace", "aside"):
         rows = trials["own-patch"].copy()
         rows.loc[rows["patch"] == patch, "separated"] = 0
-        assert decided(trials["own-probe"], rows, 0.1)[0] == "not testable"
+        assert decide(trials["own-probe"], rows, 0.1)[0] == "not testable"
 
 
 def test_the_patch_written_with_a_trace_and_with_hooks_equals_the_studys(runs):

@@ -69,7 +69,7 @@ def rows_of(kit, kind):
 
 @pytest.mark.parametrize("kind", ["aware", "pushed"])
 def test_unrelated_questions_tell_a_detector_from_an_agent_that_is_pushed_toward_yes(kind):
-    found = injection.described(rows_of(injection, kind))
+    found = injection.describe(rows_of(injection, kind))
     assert found["false_alarms"].estimate < 0.01 and found["hits"].estimate > 0.99
     assert found["detection_over_unrelated"].estimate == pytest.approx(
         float(kind == "aware"), abs=0.01

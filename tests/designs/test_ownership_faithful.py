@@ -25,7 +25,7 @@ def rows(*conditions, faithful=True, n=4):
 
 
 def test_the_papers_protocols_are_faithful_and_no_other_is():
-    for name in protocol.shipped():
+    for name in protocol.list_shipped():
         assert protocol.read(name)[0].settings.get("faithful", False) == name.startswith("paper-")
 
 

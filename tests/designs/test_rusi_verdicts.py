@@ -7,7 +7,7 @@ import scipy.stats
 
 from bridgelens import stats
 from bridgelens.designs.analysis.effects import Effect
-from bridgelens.designs.analysis.sequential import judged, looks, spent
+from bridgelens.designs.analysis.sequential import alpha_share, judge_look, looks
 from bridgelens.designs.rusi import Rusi
 from bridgelens.designs.rusi.cells import Step
 from bridgelens.designs.rusi.contrasts import rate_gate, share_of_gap
@@ -49,12 +49,15 @@ def verdict(*steps, **options):
 )
 def test_the_looks_end_at_n_and_spend_the_whole_level(most, sizes):
     assert looks(most) == sizes
-    assert sum(spent(size, sizes) for size in sizes) == pytest.approx(1)
+    assert sum(alpha_share(size, sizes) for size in sizes) == pytest.approx(1)
 
 
 def test_bounds_on_many_cases_are_those_of_scipy_at_the_level_of_each_side():
     values = np.resize(NOISE, 24_000)
-    found, error = judged(Effect("", values, 0.1), 0.004, n_tests=2).found, scipy.stats.sem(values)
+    found, error = (
+        judge_look(Effect("", values, 0.1), 0.004, n_tests=2).found,
+        scipy.stats.sem(values),
+    )
     expected = scipy.stats.norm.ppf([0.004, 0.998], scale=error)
     assert [found.low, found.high] == pytest.approx(expected, rel=0.01)
 
@@ -124,14 +127,14 @@ def test_u_and_s_are_tested_only_if_r_is_supported_and_share_its_level(read):
     gated, ungated = (judge(gates=on, **cells) for on in (True, False))
     for key in (("f", "U"), ("f", "S")):
         assert gated.result(key).verdict == ("supported" if read == 0.3 else "not testable")
-        alone = judged(step("", 0.3).contrasts(range(24))[0], 0.05 / 6 / 2 / 6)
+        alone = judge_look(step("", 0.3).contrasts(range(24))[0], 0.05 / 6 / 2 / 6)
         assert ungated.result(key).deciding.found.low == pytest.approx(alone.found.low)
 
 
 def test_shared_templates_widen_a_test_and_too_few_give_no_interval():
     values = 0.15 + np.repeat(np.linspace(-0.1, 0.1, 12), 8) + np.tile([-0.01, 0.01], 48)
     shared = (None, np.arange(96) // 8, np.arange(96) // 24)
-    found = [judged(Effect("", values, 0.1, clusters=one), 0.003) for one in shared]
+    found = [judge_look(Effect("", values, 0.1, clusters=one), 0.003) for one in shared]
     assert [one.verdict for one in found] == ["supported", "not established", "not established"]
     assert np.isnan([one.found.low for one in found]).tolist() == [False, False, True]
 
@@ -143,7 +146,7 @@ def test_a_share_needs_a_gap_and_gains_nothing_from_a_sham_that_acts_backward(
     own, sham, gap, share
 ):
     table = np.array([own, sham, gap]) + 0.1 * NOISE[:, None]
-    found = judged(share_of_gap("subspace_over_sham", table, 0.1), 0.003).found
+    found = judge_look(share_of_gap("subspace_over_sham", table, 0.1), 0.003).found
     assert found.estimate == pytest.approx(share, nan_ok=True, abs=1e-9)
 
 

@@ -119,7 +119,7 @@ def test_a_run_that_resumes_tomorrow_keeps_its_date(toy, batches, here, monkeypa
 
 
 def test_every_shipped_protocol_fixes_a_date_that_only_a_chosen_one_overrides(tmp_path):
-    assert all(protocol.read(name)[0].date for name in protocol.shipped())
+    assert all(protocol.read(name)[0].date for name in protocol.list_shipped())
     undated, dated = (loaded(templates.CHANNELS, date=date) for date in (None, "2020-02-02"))
     first, second = run(undated, tmp_path / "a"), run(dated, tmp_path / "b")
     assert (first.manifest.date, second.manifest.date) == ("2026-01-31", "2020-02-02")

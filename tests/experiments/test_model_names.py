@@ -18,7 +18,7 @@ def test_spellings_of_a_folder_have_one_hash_and_a_missing_one_is_no_hub_name(to
 
 def test_a_run_and_a_freeze_under_an_older_spelling_go_on(toy, here, monkeypatch, batches):
     with monkeypatch.context() as before:
-        before.setattr(protocol, "normalised", str)
+        before.setattr(protocol, "normalise", str)
         freezing.freeze(protocol.plan("toy.toml", model="./tiny-model"))
         first = experiments.run("toy.toml", model="./tiny-model")
     assert first.manifest.model == "./tiny-model"

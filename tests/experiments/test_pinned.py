@@ -13,7 +13,7 @@ from bridgelens.experiments.config import protocol
     "name",
     [
         pytest.param(name, marks=[pytest.mark.draws] if name in designs.STUDIES else [])
-        for name in protocol.shipped()
+        for name in protocol.list_shipped()
         if not name.endswith("-quick")
     ],
 )
@@ -40,7 +40,7 @@ def tables(run):
     return [run.estimates, run.verdicts.to_frame(), report.gates, *matrix, *report.tables.values()]
 
 
-@pytest.mark.parametrize("name", [f"plan/{name}" for name in protocol.shipped()])
+@pytest.mark.parametrize("name", [f"plan/{name}" for name in protocol.list_shipped()])
 def test_a_protocol_keeps_the_settings_and_items_by_which_runs_resume(name):
     assert list(pinned.differences(pinned.pin(name, None), pinned.read(name)))[:10] == []
 

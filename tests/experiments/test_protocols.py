@@ -33,7 +33,7 @@ def test_the_sample_protocol_resolves_with_every_default(here):
     }
 
 
-@pytest.mark.parametrize("name", protocol.shipped())
+@pytest.mark.parametrize("name", protocol.list_shipped())
 def test_what_show_prints_of_a_shipped_protocol_is_the_same_protocol(name, here, command):
     (here / "saved.toml").write_text(command("show", name, "--n", 5), encoding="utf-8")
     assert protocol.plan("saved.toml").protocol == protocol.plan(name, n=5).protocol
@@ -183,7 +183,7 @@ def places(node):
 
 def test_an_odd_value_anywhere_in_a_protocol_is_read_or_refused_but_never_crashes(here):
     rng, refused = random.Random(0), 0
-    texts = [protocol.plan(name).protocol.toml() for name in protocol.shipped()]
+    texts = [protocol.plan(name).protocol.toml() for name in protocol.list_shipped()]
     for _ in range(300):
         data = {"extends": "ownership"} if rng.random() < 0.1 else tomllib.loads(rng.choice(texts))
         node, key = rng.choice(list(places(data)))

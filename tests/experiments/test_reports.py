@@ -106,7 +106,7 @@ def test_a_table_too_wide_for_the_terminal_loses_no_digit(capsys, monkeypatch):
     measures = [f"measure_{i}" for i in range(9)]
     estimates = pd.DataFrame({"measure": measures, "estimate": [*range(8), None]})
     estimates = estimates.assign(condition="link", low=-10.25, high=0.9971)
-    terminal.show(display.crossed(estimates, "measure", measures))
+    terminal.show(display.cross_table(estimates, "measure", measures))
     printed = capsys.readouterr().out
     assert printed.count("[-10.25, 0.997]") == 9
     assert all(word in printed for word in [*measures, "7.000", "undefined"])

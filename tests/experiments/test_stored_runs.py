@@ -55,7 +55,7 @@ def test_a_folder_of_an_earlier_release_says_what_that_release_said(
         monkeypatch.setattr(kind, "report", None)
         monkeypatch.setattr(kind, "study_version", kind.study_version + has_changed)
     said, before = json.loads((here / f"{name}.json").read_text()), contents(here / name)
-    run = pooled.opened(name)
+    run = pooled.open_run(name)
     gates = run.report.gates[["gate", "passed"]].to_json(orient="values")
     assert said == {
         "finding": run.report.finding,

@@ -36,7 +36,7 @@ from bridgelens.designs.probing import Probing
 from bridgelens.experiments.config import protocol
 from bridgelens.experiments.datasets.probe_files import read_examples
 from bridgelens.experiments.execution import actors, cluster, places
-from bridgelens.experiments.execution.cluster import confined
+from bridgelens.experiments.execution.cluster import confine_ray
 from bridgelens.experiments.execution.job import Job
 from bridgelens.experiments.utils.console import Logger
 
@@ -173,7 +173,7 @@ def test_no_plain_request_leaves_a_confined_process(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as server:
         server.setblocking(False)
         url = f"http://127.0.0.1:{server.getsockname()[1]}"
-        with confined(), pytest.raises(requests.exceptions.InvalidProxyURL):
+        with confine_ray(), pytest.raises(requests.exceptions.InvalidProxyURL):
             requests.get(url, timeout=0.1)
         with pytest.raises(BlockingIOError):
             server.accept()
@@ -246,7 +246,9 @@ class TestOnARunningRay:
         Path("words.csv").write_text("\n".join(["text,label", *lines]))
         examples, source = read_examples(Path("words.csv"), None, None, None, None, None)
         parts["probe"] = Probing(examples=examples, source=source, probes=["ridge"], controls=1)
-        assert {protocol.read(name)[0].study for name in protocol.shipped()} == set(together.SMALL)
+        assert {protocol.read(name)[0].study for name in protocol.list_shipped()} == set(
+            together.SMALL
+        )
 
         study = together.Together(parts=parts, sizes={"probe": len(examples)})
         options = {"model": together.save_model(here / "model"), "dtype": "float32", "n": 2}
@@ -296,7 +298,7 @@ class TestOnTwoNodes:
         node = {"num_cpus": 1, "num_gpus": 0, "resources": {"TPU": 0}}
         node |= {"object_store_memory": 80 << 20}
         soon = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 300}
-        with confined():
+        with confine_ray():
             head = node | {"include_dashboard": False, "no_monitor": True, "_system_config": soon}
             nodes = Cluster(initialize_head=True, head_node_args=head)
             nodes.add_node(**node)
@@ -352,7 +354,7 @@ def test_a_busy_cluster_gives_fewer_workers_before_smaller_ones(monkeypatch, cla
                 return claim
         return None
 
-    monkeypatch.setattr(places, "_granted", grant)
+    monkeypatch.setattr(places, "_reserve", grant)
     monkeypatch.setattr(ray, "available_resources", lambda: sum(nodes, Counter()))
     assert places.free_now(claims) == granted
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...errors import BridgelensError
 from ...models.loaded import Loaded
-from ...utils.devices import has_float64, sent
+from ...utils.devices import has_float64, send
 from ..state.memory import InputChunk
 from ..state.state import State
 from .audit import check_input, check_result, check_upstream
@@ -41,7 +41,7 @@ class Decoder:
         assert agent.logits is not None
         logits = raw = agent.logits if has_float64(agent.logits.device) else agent.logits.cpu()
         if self.stop is False and (banned := model.stop_ids):
-            logits = logits.index_fill(1, sent(np.array(banned), logits.device), -torch.inf)
+            logits = logits.index_fill(1, send(np.array(banned), logits.device), -torch.inf)
         if self.sampler.penalty or self.sampler.processors:
             logits = self.sampler.processed(model, with_placed(state, name), logits)
         best, picked = logits.max(dim=-1)
@@ -51,7 +51,7 @@ class Decoder:
             streams = zip(self.seeds, agent.lengths, strict=True)
             draws = [np.random.default_rng([*seed, salt, at]).random() for seed, at in streams]
             mass = self.sampler.probabilities(logits).cumsum(dim=-1)
-            limits = sent(np.array(draws), mass.device)[:, None] * mass[:, -1:]
+            limits = send(np.array(draws), mass.device)[:, None] * mass[:, -1:]
             picked = torch.searchsorted(mass, limits, right=True)[:, 0]
         # A tick's one wait for the device.
         tokens = picked.where(best > -torch.inf, -1).cpu().numpy()

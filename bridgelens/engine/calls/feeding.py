@@ -20,7 +20,7 @@ _COLUMNS = 1024
 """Tokens a row in one pass: the attention bias grows with this times the memory's length."""
 
 
-def continued(state: State, name: str) -> Iterator[Sequence[History]]:
+def memories_ahead(state: State, name: str) -> Iterator[Sequence[History]]:
     """The memories that lie in front of `name` if it is empty, the nearest first."""
     for kind in link_kinds(state, name):
         yield from kind._in_front(state, name)
@@ -32,7 +32,7 @@ def encode_rows(
     """An input's pieces, one for each row of the context."""
     before: Sequence[History] = state.agents[name].histories
     if not (own := bool(before[0])):
-        before = next(continued(state, name), before)
+        before = next(memories_ahead(state, name), before)
     encoded: dict[tuple[int, object], InputChunk] = {}
     chunks = []
     for row, past in zip(list(rows) * (state.rows // len(rows)), before, strict=True):

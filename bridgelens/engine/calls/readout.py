@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ...errors import warn_of_nan
-from ...utils.devices import index, taken
+from ...utils.devices import index, take_at
 from ..state.edge import Recorder
 from ..state.memory import EMBEDDING, History, InputChunk, length
 from ..state.state import Listener, State
@@ -25,9 +25,9 @@ def logits(state: State, name: str, rows: Sequence[Any]) -> Float[Tensor, "rows 
     found: list[tuple[np.ndarray, Tensor]] = []
 
     def keep(logits: Tensor, cells: np.ndarray, reads: np.ndarray, following: np.ndarray) -> None:
-        found.append((cells, taken(logits, reads)))
+        found.append((cells, take_at(logits, reads)))
 
-    whole = _assembled(found, _read(state, name, rows, keep), 0)
+    whole = _assemble(found, _read(state, name, rows, keep), 0)
     warn_of_nan(whole.flatten(1), f"The logits of {name!r}")
     return whole
 
@@ -38,7 +38,7 @@ def logprobs(state: State, name: str, rows: Sequence[Any]) -> Float[Tensor, "row
 
     def keep(logits: Tensor, cells: np.ndarray, reads: np.ndarray, following: np.ndarray) -> None:
         real = following != EMBEDDING
-        logs = taken(logits, reads[real], following[real]) - taken(
+        logs = take_at(logits, reads[real], following[real]) - take_at(
             logits.logsumexp(-1), reads[real]
         )
         found.append((cells[real] + [0, 1], logs.cpu()))
@@ -52,8 +52,8 @@ def logprobs(state: State, name: str, rows: Sequence[Any]) -> Float[Tensor, "row
         every = np.arange(len(chunks))
         keep(held, np.stack([every, every * 0 - 1], axis=1), every, first)
     faults = [(cells, logs.detach()) for cells, logs in found]
-    warn_of_nan(_assembled(faults, chunks, 0), f"The log-probabilities of {name!r}")
-    return _assembled(found, chunks, torch.nan)
+    warn_of_nan(_assemble(faults, chunks, 0), f"The log-probabilities of {name!r}")
+    return _assemble(found, chunks, torch.nan)
 
 
 def _read(
@@ -81,7 +81,7 @@ def _read(
     return [history[-1] for history in state.agents[name].histories]
 
 
-def _assembled(
+def _assemble(
     found: list[tuple[np.ndarray, Tensor]], chunks: list[InputChunk], fill: float
 ) -> Tensor:
     like = found[0][1]

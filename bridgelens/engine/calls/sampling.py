@@ -49,7 +49,7 @@ class Sampler:
         if repetition_penalty is not None:
             factor = number("repetition_penalty", repetition_penalty, least=1e-6)
             penalty = transformers.RepetitionPenaltyLogitsProcessor(factor)
-        processors, strings = _listed(logits_processor), _listed(stop_strings)
+        processors, strings = _as_list(logits_processor), _as_list(stop_strings)
         if not all(map(callable, processors)):
             raise BridgelensError(
                 "logits_processor must be a function of ids and logits, or a list of such."
@@ -106,5 +106,5 @@ def _filter(name: str, value: float) -> Processor | None:
     return transformers.MinPLogitsWarper(share) if share else None
 
 
-def _listed(given: Any) -> list[Any]:
+def _as_list(given: Any) -> list[Any]:
     return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]

@@ -20,7 +20,7 @@ def upstream(
     state: State, agent: str, test: Test = bool, among: Collection[str] | None = None
 ) -> set[str]:
     """The agents from which a chain of edges that pass `test` leads to `agent`."""
-    return _reached(_sources(state, test, among), agent)
+    return _ancestors(_sources(state, test, among), agent)
 
 
 def _sources(state: State, test: Test, among: Collection[str] | None) -> dict[str, set[str]]:
@@ -32,7 +32,7 @@ def _sources(state: State, test: Test, among: Collection[str] | None) -> dict[st
     return sources
 
 
-def _reached(sources: Mapping[str, set[str]], agent: str, seen: Container[str] = ()) -> set[str]:
+def _ancestors(sources: Mapping[str, set[str]], agent: str, seen: Container[str] = ()) -> set[str]:
     found: set[str] = set()
     frontier = [agent]
     while frontier:
@@ -60,7 +60,7 @@ def _cycles(sources: Mapping[str, set[str]], agents: Collection[str]) -> dict[st
     numbers: dict[str, int] = {}
     for name in reversed(finished[:-1]):
         if name not in numbers:
-            numbers |= dict.fromkeys({name} | _reached(sources, name, numbers), len(numbers))
+            numbers |= dict.fromkeys({name} | _ancestors(sources, name, numbers), len(numbers))
     return numbers
 
 

@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ...utils.devices import picked, picker
+from ...utils.devices import pick_rows, picker
 from ..passes.agent_batch import TokenSequence
 from ..passes.interleaving import run
 from ..passes.view import Hider
@@ -52,7 +52,7 @@ def question(
     return Question(histories, list(choices) * (state.rows // len(choices)))
 
 
-def recorded(state: State, name: str) -> Recorded:
+def recordings(state: State, name: str) -> Recorded:
     found: Recorded = {}
     for bound in state.acting(Recorder, name):
         for site, kept in bound.kept.items():
@@ -87,7 +87,7 @@ def score(
         answer
         for batch in _batches(state, name, questions)
         for answer in (
-            _packed(state, name, batch) if batch[1:] else [_in_parts(state, name, *batch)]
+            _score_tree(state, name, batch) if batch[1:] else [_in_parts(state, name, *batch)]
         )
     ]
 
@@ -111,7 +111,7 @@ def _in_parts(state: State, name: str, question: Question) -> Answer:
     answers = []
     for part in parts:
         choices = [[row[choice] for choice in part] for row in question.choices]
-        answers += _packed(state, name, [Question(question.histories, choices)])
+        answers += _score_tree(state, name, [Question(question.histories, choices)])
     return torch.cat([scores for scores, _ in answers], dim=1)[:, np.argsort(order)], answers[0][1]
 
 
@@ -126,7 +126,7 @@ def _batches(state: State, name: str, questions: Sequence[Question]) -> Iterator
     # Each question's cache needs gradients of its own, also on the tokens that questions share.
     apart = state.grad and state.acting(Recorder)
     for question in questions:
-        before, masked = masked, _masked(state, name, question)
+        before, masked = masked, _masked_tokens(state, name, question)
         extra = [sum(len(choice) - 1 for choice in choices) for choices in question.choices]
         width = max(len(history[-1].ids) for history in question.histories) + max(extra)
         reads = (sum(extra) + state.rows) * state.models[name]._vocabulary
@@ -140,7 +140,7 @@ def _batches(state: State, name: str, questions: Sequence[Question]) -> Iterator
         yield batch
 
 
-def _masked(state: State, name: str, question: Question) -> list[set[int]]:
+def _masked_tokens(state: State, name: str, question: Question) -> list[set[int]]:
     """The held tokens that masks select. Questions that differ in these cannot share a pass."""
     held = state.agents[name].lengths
     return [
@@ -150,7 +150,7 @@ def _masked(state: State, name: str, question: Question) -> list[set[int]]:
     ]
 
 
-def _packed(state: State, name: str, questions: Sequence[Question]) -> list[Answer]:
+def _score_tree(state: State, name: str, questions: Sequence[Question]) -> list[Answer]:
     """All prompts and choices as branches of one tree a row."""
     seqs: list[TokenSequence] = []
     scored: list[tuple[int, Sequence[int]]] = []
@@ -170,7 +170,7 @@ def _packed(state: State, name: str, questions: Sequence[Question]) -> list[Answ
     tokens = np.concatenate([choice for _, choice in scored])
     # The pass may also hold other forks' logits.
     own, reads = np.unique(reads, return_inverse=True)
-    logits = picked(outcome.logits, picker(own, outcome.logits.device))
+    logits = pick_rows(outcome.logits, picker(own, outcome.logits.device))
     logs = (logits[reads, tokens] - logits.logsumexp(dim=-1)[reads]).cpu()
     owners = torch.from_numpy(np.arange(len(scored)).repeat([len(c) for _, c in scored]))
     sums = logs.new_zeros(len(scored)).index_add(0, owners, logs)
@@ -209,7 +209,7 @@ def _in_turn(state: State, name: str, question: Question, partners: Sequence[str
     start = state.starts[name]
     feeding.read(state, [name], partners)
     state.starts[name] = start  # The choices go on by the same clock, even after a first input.
-    prompted = recorded(state, name)
+    prompted = recordings(state, name)
     state.drop(state.acting(Recorder))
     state.agents[name] = state.agents[name].with_chunks([InputChunk((), "generated")] * state.rows)
 

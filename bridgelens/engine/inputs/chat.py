@@ -42,15 +42,15 @@ def render(template: Template, messages: Sequence[Any], before: History, final: 
     """What `messages` do to a memory. If that is `final`, they can only add to it."""
     text = template.text
     chat, slots = _so_far(before)
-    new = [_flattened(text, message, slots) for message in messages]
+    new = [_flatten(text, message, slots) for message in messages]
     for message in new:
         _require_read(template, message)
     final = final or bool(before and before[-1].said is None)
     if not chat:
-        held, whole = "", _shown(template, new, len(new))
+        held, whole = "", _render(template, new, len(new))
         whole = _without_bos(template, whole) if before else whole
     else:
-        held, whole, new = _continued(template, chat, _in_place(template, chat, new), final)
+        held, whole, new = _continue_chat(template, chat, _in_place(template, chat, new), final)
 
     # Tokens can merge across the cut, but never across a special token or a slot.
     shared = commonprefix([held, whole])
@@ -59,7 +59,7 @@ def render(template: Template, messages: Sequence[Any], before: History, final: 
     start = len(held) if final else start
     opens = not start and not (before and before[0].said is None)
     old, now = (_parts(text, part[start:], slots, opens) for part in (held, whole))
-    return Change(old, now, Said(template.abridged(_joined(chat, new)), tuple(slots)))
+    return Change(old, now, Said(template.abridged(_append(chat, new)), tuple(slots)))
 
 
 def _require_read(template: Template, message: Message) -> None:
@@ -94,11 +94,11 @@ def _in_place(template: Template, chat: list[Message], new: list[Message]) -> li
     marked += [_ASKED] * (len(new) - 1 in systems)
     before = ""
     with suppress(Refusal):
-        text = _shown(template, [*chat[:-1], _ending(chat[-1], _MARK), *marked])
+        text = _render(template, [*chat[:-1], _ending(chat[-1], _MARK), *marked])
         before = text.rpartition(_MARK)[0]
     if mark not in before:
         return new
-    new = new if len(new) - 1 in systems else _folded(new, systems)
+    new = new if len(new) - 1 in systems else _fold_system(new, systems)
     if any(message["role"] in _SYSTEM for message in new):
         raise BridgelensError(
             "This chat template moves system text to the top, which the agent has already read. "
@@ -107,14 +107,14 @@ def _in_place(template: Template, chat: list[Message], new: list[Message]) -> li
     return new
 
 
-def _continued(
+def _continue_chat(
     template: Template, chat: list[Message], new: list[Message], final: bool
 ) -> tuple[str, str, list[Message]]:
     """The text that is held, the text with the new messages, and those messages as they count."""
-    held = _shown(template, chat)
+    held = _render(template, chat)
     answers = new[0]["role"] == "assistant"
     try:
-        whole = _extended(template, held, chat, new)
+        whole = _extend_text(template, held, chat, new)
         if not final or whole.startswith(held):
             return held, whole, new
     except Refusal:
@@ -127,7 +127,7 @@ def _continued(
 
     # The turn that was opened has to stand, so it is completed.
     reply = new[0] if answers else {"role": "assistant", "content": ""}
-    lead = _shown(template, [*chat, {"role": "assistant", "content": ""}]) if answers else held
+    lead = _render(template, [*chat, {"role": "assistant", "content": ""}]) if answers else held
     if not lead.startswith(held):
         block = re.search(r"<([\w:]+)>\s*$", held)
         if block is None:
@@ -137,11 +137,11 @@ def _continued(
             )
         lead = f"{held}\n</{block[1]}>\n\n"
     new = [{**reply, "content": _WRITTEN + reply["content"]}, *new[answers:]]
-    return held, lead + _shown(template, [*chat, *new], len(new)).rpartition(_WRITTEN)[2], new
+    return held, lead + _render(template, [*chat, *new], len(new)).rpartition(_WRITTEN)[2], new
 
 
-def _extended(template: Template, held: str, chat: list[Message], new: list[Message]) -> str:
-    whole = _shown(template, _joined(chat, new), len(new))
+def _extend_text(template: Template, held: str, chat: list[Message], new: list[Message]) -> str:
+    whole = _render(template, _append(chat, new), len(new))
     if whole.startswith(held) or all(message["role"] in _SYSTEM for message in chat):
         return whole
     marked = [*chat[:-1], _ending(chat[-1], _MARK)]
@@ -150,7 +150,7 @@ def _extended(template: Template, held: str, chat: list[Message], new: list[Mess
     else:
         later = [*marked, *new]
     (_, was, tail), (_, stays, after) = (
-        _shown(template, version).rpartition(_MARK) for version in (marked, later)
+        _render(template, version).rpartition(_MARK) for version in (marked, later)
     )
     if not (was and stays):
         raise BridgelensError(
@@ -161,17 +161,17 @@ def _extended(template: Template, held: str, chat: list[Message], new: list[Mess
     return held[: len(held) - gone] + after[len(shared) :]
 
 
-def _shown(template: Template, chat: list[Message], new: int = 0) -> str:
+def _render(template: Template, chat: list[Message], new: int = 0) -> str:
     """A chat's text up to where its next token belongs. The last `new` messages must be in it."""
     last = chat[-1]
     if last["role"] in _SYSTEM:
-        followed = _shown(template, [*chat, _ASKED], new and new + 1)
+        followed = _render(template, [*chat, _ASKED], new and new + 1)
         with suppress(Refusal):
             alone = template.apply(chat, False)
-            if followed.startswith(alone) and len(chat) - 1 not in _dropped(template, chat):
+            if followed.startswith(alone) and len(chat) - 1 not in _find_dropped(template, chat):
                 return alone
         marked = [*chat[:-1], _ending(last, _END), {**_ASKED, "content": _END}]
-        return _shown(template, marked).partition(_END)[0]
+        return _render(template, marked).partition(_END)[0]
 
     chat = _readable(template, chat, new)
     if not _is_open(last):
@@ -189,9 +189,9 @@ def _readable(template: Template, chat: list[Message], new: int) -> list[Message
         return chat
     fault: BridgelensError | None = None
     for folded in dict.fromkeys([(), tuple(filter(None, systems)), tuple(systems)]):
-        version = _folded(chat, folded)
+        version = _fold_system(chat, folded)
         try:
-            dropped = _dropped(template, version)
+            dropped = _find_dropped(template, version)
         except Refusal as refusal:
             fault = fault or refusal
             continue
@@ -207,7 +207,7 @@ def _readable(template: Template, chat: list[Message], new: int) -> list[Message
     raise fault
 
 
-def _folded(chat: list[Message], systems: Sequence[int]) -> list[Message]:
+def _fold_system(chat: list[Message], systems: Sequence[int]) -> list[Message]:
     chat = list(chat)
     for place in reversed(systems):
         if chat[place + 1]["role"] == "user":
@@ -217,7 +217,7 @@ def _folded(chat: list[Message], systems: Sequence[int]) -> list[Message]:
     return chat
 
 
-def _dropped(template: Template, chat: list[Message]) -> list[int]:
+def _find_dropped(template: Template, chat: list[Message]) -> list[int]:
     """The messages whose content, or one of whose tool calls, the template leaves out."""
     marks: list[tuple[int, str]] = []
 
@@ -257,7 +257,7 @@ def _awaits(chat: Sequence[Message], new: Sequence[Message]) -> bool:
     return is_empty and new[0]["role"] == "assistant"
 
 
-def _joined(chat: Sequence[Message], new: Sequence[Message]) -> list[Message]:
+def _append(chat: Sequence[Message], new: Sequence[Message]) -> list[Message]:
     return [*chat[: len(chat) - _awaits(chat, new)], *new]
 
 
@@ -265,7 +265,7 @@ def _ending(message: Message, ending: str) -> Message:
     return {**message, "content": message["content"] + ending}
 
 
-def _flattened(text: Text, message: Any, slots: list[Any]) -> Message:
+def _flatten(text: Text, message: Any, slots: list[Any]) -> Message:
     """The message with plain text for content. Whatever a template must not touch is a slot."""
     if isinstance(message, Mapping) and message.get("tool_calls"):
         message = {**message, "content": message.get("content") or ""}

@@ -42,7 +42,7 @@ def encode(
         text = model._text
         if isinstance(row, str):
             row = row and (text.continuing(row) if before else text.started(text.ids(row)))
-        chunk = _joined(model, [row])
+        chunk = _join_parts(model, [row])
     if not chunk.ids:
         raise BridgelensError("An input is empty. Give each row at least one token.")
     return replace(chunk, label=label)
@@ -50,7 +50,7 @@ def encode(
 
 def _chat(model: Loaded, messages: Sequence[Any], before: History, final: bool) -> InputChunk:
     change = render(model._template, messages, before, final)
-    old, new = _joined(model, change.old).ids, _joined(model, change.new)
+    old, new = _join_parts(model, change.old).ids, _join_parts(model, change.new)
     # The last token is always read, so that the agent holds its logits.
     pairs = zip(old, new.ids[:-1], strict=False)
     same = len(list(takewhile(lambda pair: pair[0] == pair[1] != EMBEDDING, pairs)))
@@ -61,7 +61,7 @@ def _chat(model: Loaded, messages: Sequence[Any], before: History, final: bool) 
     return InputChunk(new.ids[same:], vectors=vectors, said=change.said, replaces=len(gone))
 
 
-def _joined(model: Loaded, parts: Sequence[Any]) -> InputChunk:
+def _join_parts(model: Loaded, parts: Sequence[Any]) -> InputChunk:
     ids: list[int] = []
     vectors: dict[int, Tensor] = {}
     for part in parts:

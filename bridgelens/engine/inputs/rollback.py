@@ -9,7 +9,7 @@ import numpy as np
 
 from ...errors import BridgelensError
 from ..state.edge import EdgeState
-from ..state.memory import PREFIX_IDS, Agent, InputChunk, Kept, PerRow, columns, truncated
+from ..state.memory import PREFIX_IDS, Agent, InputChunk, Kept, PerRow, columns, truncate
 from ..state.selection import numbers
 from ..state.state import State
 
@@ -20,7 +20,7 @@ def roll_back(state: State, name: str, chunks: Sequence[InputChunk]) -> None:
     if not counts.any():
         return
     before = state.agents[name]
-    state.agents[name] = after = _shortened(before, before.lengths - counts)
+    state.agents[name] = after = _shorten(before, before.lengths - counts)
     for number, bound in enumerate(state.edges):
         _require_same_tokens(state, bound, name, before, after.with_chunks(chunks))
         if (bound.source or bound.target) == name:
@@ -29,7 +29,7 @@ def roll_back(state: State, name: str, chunks: Sequence[InputChunk]) -> None:
     state.catch_up(name)
 
 
-def _shortened(agent: Agent, lengths: PerRow) -> Agent:
+def _shorten(agent: Agent, lengths: PerRow) -> Agent:
     index, position = columns(agent.segments, "index"), columns(agent.segments, "position")
     last, first_gone = (
         position[index == at[:, None]]
@@ -41,7 +41,7 @@ def _shortened(agent: Agent, lengths: PerRow) -> Agent:
     prefix_ids = {case: next(PREFIX_IDS) for case in cases}
     return replace(
         agent,
-        histories=tuple(map(truncated, agent.histories, lengths.tolist())),
+        histories=tuple(map(truncate, agent.histories, lengths.tolist())),
         lengths=lengths,
         next_position=np.where(rewinds, first_gone, agent.next_position),
         prefix_id=np.array([prefix_ids[case] for case in cases]),

@@ -16,7 +16,7 @@ from torch import Tensor
 from ...errors import BridgelensError
 from ...models.backend import Scoring
 from ...models.sites import Sites, by_key, kind_of, no_key, site_name
-from ...utils.devices import sent, taken
+from ...utils.devices import send, take_at
 from ..state.edge import EdgeState, Recorder
 from ..state.gradients import Origin
 from ..state.memory import Kept
@@ -123,12 +123,12 @@ class Effects:
         scores = site_name("attn_scores", layer)
         if {scores, pattern, beta} & self.editors.keys() or scores in self.keepers:
             found = self.at_scores(layer, kernel.scores(q, reading, scoring))
-            weights = self.edit_pattern(layer, kernel.normalised(found, scoring))
+            weights = self.edit_pattern(layer, kernel.softmax(found, scoring))
             self.keep_pattern(layer, weights)
             return kernel.mix(weights, reading)
         z, share = kernel.attend(q, reading, scoring, with_share=beta in self.keepers)
         if share is not None:
-            self.keep(beta, lambda cells: taken(share, *cells), view=view)
+            self.keep(beta, lambda cells: take_at(share, *cells), view=view)
         self.keep(pattern, partial(_weights_at, q, reading, scoring), layer, view)
         return z
 
@@ -142,7 +142,7 @@ class Effects:
         if site in self.editors:
             hidden = self.view.reading.bias.isneginf()
             scores = self._edit_by_key(site, layer, scores).masked_fill(hidden, -torch.inf)
-        self.keep(site, lambda cells: taken(scores.transpose(1, 2), *cells), layer)
+        self.keep(site, lambda cells: take_at(scores.transpose(1, 2), *cells), layer)
         return scores
 
     def _edit_by_key(self, site: str, layer: int, x: kernel.Weights) -> kernel.Weights:
@@ -152,8 +152,8 @@ class Effects:
 
     def keep_pattern(self, layer: int, weights: kernel.Weights) -> None:
         pattern, beta = site_name("pattern", layer), site_name("beta", layer)
-        self.keep(pattern, lambda cells: taken(weights.transpose(1, 2), *cells), layer)
-        self.keep(beta, lambda cells: taken(kernel.share(weights, self.view.reading), *cells))
+        self.keep(pattern, lambda cells: take_at(weights.transpose(1, 2), *cells), layer)
+        self.keep(beta, lambda cells: take_at(kernel.share(weights, self.view.reading), *cells))
 
     def edit_pattern(self, layer: int, weights: kernel.Weights) -> kernel.Weights:
         pattern, beta = site_name("pattern", layer), site_name("beta", layer)
@@ -185,7 +185,7 @@ class Effects:
 
     def valid(self, x: Activations, cells: np.ndarray | None = None) -> Tensor:
         """A grid of booleans, shaped to broadcast against `x`."""
-        grid = sent(self.batch.valid if cells is None else cells, x.device)
+        grid = send(self.batch.valid if cells is None else cells, x.device)
         return grid.view(*grid.shape, *[1] * (x.ndim - 2))
 
     def where_marked(self, bound: EdgeState, new: Activations, old: Activations) -> Activations:
@@ -198,7 +198,7 @@ class Effects:
         if (point._backward_hooks or point._backward_pre_hooks) and not x.requires_grad:
             x = x.detach().requires_grad_()
         given = (x.transpose(1, 2) if turned else x).clone()
-        context["positions"] = sent(self.batch.index.copy(), x.device)
+        context["positions"] = send(self.batch.index.copy(), x.device)
         result = call(given)
         result = require_shape(
             f"What a hook at {name} returned", given if result is None else result, given.shape
@@ -236,20 +236,20 @@ def _weights_at(
     slots[order] = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
     picked = np.zeros((len(q), slots.max() + 1), dtype=np.int64)
     picked[rows, slots] = columns
-    at = sent(picked, q.device)[:, None, :, None]
+    at = send(picked, q.device)[:, None, :, None]
     some = kernel.Reading(reading.keys, reading.values, reading.bias.take_along_dim(at, dim=2))
     weights = kernel.weights(q.take_along_dim(at, dim=2), some, scoring)
-    return taken(weights.transpose(1, 2), rows, slots)
+    return take_at(weights.transpose(1, 2), rows, slots)
 
 
 def _compact(weights: Float[Tensor, "... head key"], listed: np.ndarray) -> Tensor:
     """Moves each token's listed keys to the front: padding and other branches leave no gaps."""
     order = np.argsort(~listed, axis=-1, stable=True)[..., None, : listed.sum(axis=-1).max()]
-    return weights.take_along_dim(sent(order, weights.device), dim=-1)
+    return weights.take_along_dim(send(order, weights.device), dim=-1)
 
 
 def _spread(weights: Float[Tensor, "... head key"], listed: np.ndarray, fill: float) -> Tensor:
     """Undoes `_compact`. Weight that an edit put on padding or on later tokens is dropped."""
-    place = sent((listed.cumsum(axis=-1) - 1).clip(min=0), weights.device)
+    place = send((listed.cumsum(axis=-1) - 1).clip(min=0), weights.device)
     spread = weights.take_along_dim(place.unsqueeze(-2), dim=-1)
-    return spread.where(sent(listed, weights.device).unsqueeze(-2), fill)
+    return spread.where(send(listed, weights.device).unsqueeze(-2), fill)

@@ -20,9 +20,9 @@ from torch import Tensor
 from ...errors import BridgelensError
 from ...models.backend import Callbacks, Scoring, Tokens
 from ...models.sites import EMBED, UNEMBED, by_key, kind_of, layer_of, on_demand, site_name
-from ...utils.devices import Gather, index, picked, picker, sent, taken
+from ...utils.devices import Gather, index, pick_rows, picker, send, take_at
 from ..state.edge import EdgeState
-from ..state.memory import Agent, Kept, compacted
+from ..state.memory import Agent, Kept, compact
 from . import kernel
 from .agent_batch import AgentBatch, Grid
 from .effects import Effects
@@ -91,7 +91,7 @@ class ForwardPass(Callbacks):
         self.reads_only = not plain and not outputs & self._watched
 
         def tensor(array: np.ndarray) -> Tensor:
-            return sent(array, self._model.device)
+            return send(array, self._model.device)
 
         def by_bucket(grid: Callable[[_Part], Grid]) -> Int[np.ndarray, " cell"]:
             return np.concatenate([p.within(grid(p), view.batch) for p, view in self._buckets])
@@ -138,7 +138,7 @@ class ForwardPass(Callbacks):
             part.flat, part.gathers = flat, {}
             if part.last is not None:
                 ends = _at_end(flat, part.effects.batch).clip(min=0)
-                part.ending = (picker if self._is_decoding else sent)(ends, device)
+                part.ending = (picker if self._is_decoding else send)(ends, device)
         # A band need not attend while all of its tokens are computed in other bands.
         sizes = np.array([view.batch.valid.size for _, view in self._buckets])
         buckets = np.searchsorted(sizes.cumsum(), self._cells[:count], side="right")
@@ -152,8 +152,8 @@ class ForwardPass(Callbacks):
         if (count := sequence.count(layer)) == len(x):
             return x
         self._regroup(count)
-        self.origins = sent(sequence.among(len(self.ids), np.arange(count)), x.device)
-        return taken(x, sequence.among(len(x), np.arange(count)))
+        self.origins = send(sequence.among(len(self.ids), np.arange(count)), x.device)
+        return take_at(x, sequence.among(len(x), np.arange(count)))
 
     def run(self) -> list[Outcome]:
         logits = self._model._backend.run(self)
@@ -168,7 +168,7 @@ class ForwardPass(Callbacks):
                 logits,
                 reads,
                 part.effects.kept,
-                _advanced(part, logits, reads) if self._store else None,
+                _advance(part, logits, reads) if self._store else None,
             )
             for part, reads in zip(self._parts, self._reads, strict=True)
         ]
@@ -190,9 +190,9 @@ class ForwardPass(Callbacks):
         if "keep" in self._phases:
             for part in self._parts:
                 if name in self._watched:
-                    part.effects.keep(name, lambda cells, flat=part.flat: taken(x, flat[cells]))  # type: ignore[misc]
+                    part.effects.keep(name, lambda cells, flat=part.flat: take_at(x, flat[cells]))  # type: ignore[misc]
                 if part.last is not None:
-                    part.last[name] = picked(x, part.ending)
+                    part.last[name] = pick_rows(x, part.ending)
         return x
 
     def _embed(self, x: Tokens) -> Tokens:
@@ -214,7 +214,7 @@ class ForwardPass(Callbacks):
                 # The other cells are unchanged, and may share their tokens.
                 cells = np.nonzero(part.effects.batch.valid & (part.edited <= self._layer))
                 places.append(part.flat[cells])
-                values.append(taken(edited, *cells))
+                values.append(take_at(edited, *cells))
         return x.index_put(index(x, np.concatenate(places)), torch.cat(values)) if places else x
 
     def scores(self, layer: int, scores: kernel.Weights) -> kernel.Weights:
@@ -243,7 +243,7 @@ class ForwardPass(Callbacks):
                 queries = part.grid(q, view.batch).transpose(1, 2)
                 z = part.effects.attend(layer, queries, view, scoring)
                 outputs += [z.transpose(1, 2).flatten(0, 1)] if is_needed else []
-        return picked(outputs[0] if len(outputs) == 1 else torch.cat(outputs), self._first)
+        return pick_rows(outputs[0] if len(outputs) == 1 else torch.cat(outputs), self._first)
 
 
 def _at_end(grid: Grid, batch: AgentBatch) -> np.ndarray:
@@ -251,14 +251,14 @@ def _at_end(grid: Grid, batch: AgentBatch) -> np.ndarray:
     return grid[np.arange(len(grid)), batch.valid.sum(axis=1) - 1]
 
 
-def _advanced(part: _Part, logits: Tensor, reads: Sequence[np.ndarray]) -> Agent:
+def _advance(part: _Part, logits: Tensor, reads: Sequence[np.ndarray]) -> Agent:
     batch = part.effects.batch
     agent, added = batch.agent, batch.valid.sum(axis=1)
     views = part.effects.views
     held = (segment for segment in agent.segments if all(segment is not v.tail for v in views))
     agent = replace(
         agent,
-        segments=compacted((*held, *map(View.segment, views))),
+        segments=compact((*held, *map(View.segment, views))),
         lengths=agent.lengths + added,
         next_position=agent.next_position + added,
         prefix_id=np.where(added > 0, _at_end(part.prefix_id, batch), agent.prefix_id),
@@ -273,11 +273,11 @@ def _advanced(part: _Part, logits: Tensor, reads: Sequence[np.ndarray]) -> Agent
     def merged(new: Tensor, old: Tensor | None) -> Tensor:
         if old is None or not len(stale):
             return new
-        return new.index_put(index(new, stale), taken(old, stale))
+        return new.index_put(index(new, stale), take_at(old, stale))
 
     last = {
         site: merged(new, agent.last.get(site))
         for site, new in part.last.items()
         if site in agent.last or not (len(stale) and agent.last)
     }
-    return replace(agent, logits=merged(taken(logits, read.clip(min=0)), agent.logits), last=last)
+    return replace(agent, logits=merged(take_at(logits, read.clip(min=0)), agent.logits), last=last)

@@ -69,7 +69,7 @@ def may_wait(model: Loaded) -> bool:
 
 
 @restoring
-def interleaved(models: Iterable[Loaded], calls: Iterable[Callable[[], Any]]) -> list[Any]:
+def interleave(models: Iterable[Loaded], calls: Iterable[Callable[[], Any]]) -> list[Any]:
     """The results of the calls. They take turns, each going on until it needs a model."""
     by_backend = {model._backend: model for model in models}
     if any(map(_is_plain, by_backend)):
@@ -101,7 +101,7 @@ def interleaved(models: Iterable[Loaded], calls: Iterable[Callable[[], Any]]) ->
             return [worker.result for worker in workers]
         batches, waiting = list(_batches(waiting)), []
         for batch in batches:
-            answers = zip(batch, _shared([worker.request for worker in batch]), strict=True)
+            answers = zip(batch, _run_shared([worker.request for worker in batch]), strict=True)
             waiting += [worker for worker, outcomes in answers if resume(worker, outcomes)]
 
 
@@ -178,7 +178,7 @@ def _batches(waiting: Sequence[_Worker]) -> Iterator[list[_Worker]]:
         yield batch
 
 
-def _shared(requests: Sequence[_Request]) -> Sequence[list[Outcome] | None]:
+def _run_shared(requests: Sequence[_Request]) -> Sequence[list[Outcome] | None]:
     """None leaves a request to its own worker, so that a fault is raised where it belongs."""
     if len(requests) > 1:
         with suppress(Exception), torch.no_grad():

@@ -58,14 +58,14 @@ class Reading:
 def scores(q: Queries, reading: Reading, scoring: Scoring) -> Weights:
     # Grouped heads are folded into the queries, so keys are never repeated.
     folded = (q * scoring.scale).reshape(len(q), reading.keys[0].shape[1], -1, q.shape[-1])
-    found = _joined([folded @ block.mT for block in reading.keys], -1)
+    found = _concat([folded @ block.mT for block in reading.keys], -1)
     found = found.view(*q.shape[:-1], -1).float()
     if scoring.softcap:
         found = found.div_(scoring.softcap).tanh_() * scoring.softcap
     return found.add_(reading.bias)
 
 
-def normalised(found: Weights, scoring: Scoring) -> Weights:
+def softmax(found: Weights, scoring: Scoring) -> Weights:
     if scoring.sinks is None:
         return found.softmax(dim=-1)
     sinks = scoring.sinks.float()[:, None, None].expand(*found.shape[:-1], 1)
@@ -73,7 +73,7 @@ def normalised(found: Weights, scoring: Scoring) -> Weights:
 
 
 def weights(q: Queries, reading: Reading, scoring: Scoring) -> Weights:
-    return normalised(scores(q, reading, scoring), scoring)
+    return softmax(scores(q, reading, scoring), scoring)
 
 
 def mix(pattern: Weights, reading: Reading) -> Queries:
@@ -106,7 +106,7 @@ def attend(
             if _CPU_FLASH is not None:
                 return _block_by_block(q, reading, scoring.scale, with_share)
         if not with_share:
-            return _fused(q, reading, scoring.scale), None
+            return _attend_fused(q, reading, scoring.scale), None
 
     budget = (_CPU_SCORES if q.is_cpu else _GPU_SCORES) // (heads * reading.bias.shape[-1])
     step = max(1, budget // queries)
@@ -120,18 +120,18 @@ def attend(
         ):
             pattern = weights(few, replace(some, bias=bias), scoring)
             done.append((mix(pattern, some), share(pattern, some) if with_share else few))
-        outputs.append(_joined([z for z, _ in done], 2))
-        shares += [_joined([beta for _, beta in done], 1)] if with_share else []
-    return _joined(outputs, 0), _joined(shares, 0) if with_share else None
+        outputs.append(_concat([z for z, _ in done], 2))
+        shares += [_concat([beta for _, beta in done], 1)] if with_share else []
+    return _concat(outputs, 0), _concat(shares, 0) if with_share else None
 
 
-def _fused(q: Queries, reading: Reading, scale: float) -> Queries:
+def _attend_fused(q: Queries, reading: Reading, scale: float) -> Queries:
     """CUDA has a fused kernel for a bias or for grouped heads, but none for both.
 
     So a group's heads are folded into its queries. Those go a few at a time, which also bounds the
     scores that a device without such a kernel holds.
     """
-    keys, values = _joined(reading.keys, 2), _joined(reading.values, 2)
+    keys, values = _concat(reading.keys, 2), _concat(reading.values, 2)
     (rows, heads, _, d), groups = q.shape, keys.shape[1]
     step = max(1, _GPU_SCORES // (rows * heads * keys.shape[2]))
     if not reading.folded:
@@ -149,7 +149,7 @@ def _fused(q: Queries, reading: Reading, scale: float) -> Queries:
             folded, keys, values, bias, scale=scale
         )
         outputs.append(z.reshape(*few.shape[:-1], -1))
-    return _joined(outputs, 2)
+    return _concat(outputs, 2)
 
 
 def _in_bfloat16(
@@ -160,7 +160,7 @@ def _in_bfloat16(
         tiles = _tiles(reading.bias.to(q.dtype), _QUERIES, from_first=True)
         reading.plans[with_share] = [(slice(None), tiles)]
     [(_, tiles)] = reading.plans[with_share]
-    keys, values = _joined(reading.keys, 2), _joined(reading.values, 2)
+    keys, values = _concat(reading.keys, 2), _concat(reading.values, 2)
     rows, heads, length, d = q.shape
     z = q.new_empty(rows, length, heads, values.shape[-1]).transpose(1, 2)
     beta = torch.empty(rows, heads, length) if with_share else None
@@ -195,13 +195,13 @@ def _block_by_block(
     outputs, masses, spliced = [], [], 0
     starts = [0, *accumulate(block.shape[2] for block in reading.keys)]
     for blocks, tiles in reading.plans[with_share]:
-        k, v = _joined(reading.keys[blocks], 2), _joined(reading.values[blocks], 2)
+        k, v = _concat(reading.keys[blocks], 2), _concat(reading.values[blocks], 2)
         done = [
             _flash(q[:, :, queries], k[:, :, keys], v[:, :, keys], bias, scale)
             for queries, keys, bias in tiles
         ]
-        outputs.append(_joined([output for output, _ in done], 2))
-        masses.append(_joined([mass for _, mass in done], 2))
+        outputs.append(_concat([output for output, _ in done], 2))
+        masses.append(_concat([mass for _, mass in done], 2))
         spliced += starts[blocks.start] < reading.spliced
     parts = torch.stack(masses).softmax(dim=0)
     z = outputs[0] * parts[0, ..., None]
@@ -254,5 +254,5 @@ def _flash(q: Queries, k: Tensor, v: Tensor, bias: Bias, scale: float) -> tuple[
     return z.reshape(q.shape), mass.reshape(q.shape[:-1])
 
 
-def _joined(parts: Sequence[Tensor], dim: int) -> Tensor:
+def _concat(parts: Sequence[Tensor], dim: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim=dim)

@@ -30,7 +30,7 @@ class FlatSequence:
 
     def __init__(self, batches: Sequence[Effects], plain: bool, late: bool) -> None:
         known: dict[object, int] = {}
-        traced = [_traced(effects, known, plain, late) for effects in batches]
+        traced = [_prefix_ids(effects, known, plain, late) for effects in batches]
         cells = np.concatenate([grid.reshape(-1, 3) for grid in traced])
         cells = cells[cells[:, 0] > 0]
         prefix_ids, unedited_ids, edited = cells[np.unique(cells[:, 0], return_index=True)[1]].T
@@ -74,7 +74,7 @@ def _first_edits(effects: Effects, plain: bool, late: bool) -> Grid:
     return first if late else np.where(first < _NEVER, 0, first)
 
 
-def _traced(
+def _prefix_ids(
     effects: Effects, known: dict[object, int], plain: bool, late: bool
 ) -> Int[np.ndarray, "rows column 3"]:
     """Each cell's lineage, the lineage that it would have with no edge, and its first edited layer.

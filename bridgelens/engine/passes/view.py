@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...utils.devices import sent
+from ...utils.devices import send
 from ..state.edge import Edge, EdgeState
 from ..state.memory import History, Segment, columns, holding
 from ..state.state import State
@@ -118,7 +118,7 @@ class View:
         masks = tuple(bound for bound in self._masks if _covers(bound.edge, layer))
         case = (links, masks, window, keys.device)
         if case not in self._biases:
-            self._biases[case] = sent(self._bias(links, masks, window), keys.device), {}, []
+            self._biases[case] = send(self._bias(links, masks, window), keys.device), {}, []
         bias, plans, folded = self._biases[case]
         start = 0
         for link in links:

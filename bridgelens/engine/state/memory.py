@@ -14,7 +14,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from ...utils.devices import Gather, taken
+from ...utils.devices import Gather, take_at
 from .gradients import Origin
 
 EMBEDDING = -1
@@ -59,7 +59,7 @@ def length(history: Sequence[InputChunk]) -> int:
     return sum(map(len, map(_IDS, history)))
 
 
-def truncated(history: History, count: int) -> History:
+def truncate(history: History, count: int) -> History:
     """The history as it was when it had `count` tokens."""
     ends = itertools.accumulate(len(chunk.ids) for chunk in history)
     return tuple(
@@ -133,7 +133,7 @@ class _Picked(Sequence[Tensor]):
         return self._gather(self._layers[layer])
 
 
-def compacted(segments: tuple[Segment, ...]) -> tuple[Segment, ...]:
+def compact(segments: tuple[Segment, ...]) -> tuple[Segment, ...]:
     """Joins the latest short segments once there are many, since each costs work in every layer.
 
     A fork joins only its own, so that it never copies what it shares with other contexts.
@@ -239,7 +239,7 @@ class Kept:
     """Their places in its rows and columns, flattened, unless one row came to stand for many."""
 
     def only(self, tokens: Int[np.ndarray, " token"]) -> Kept:
-        parts = self.rows[tokens], self.index[tokens], taken(self.values, tokens)
+        parts = self.rows[tokens], self.index[tokens], take_at(self.values, tokens)
         cells = None if self.cells is None else self.cells[tokens]
         return Kept(*parts, self.spliced[tokens], self.origin, cells)
 
@@ -269,12 +269,12 @@ def look_up(
         at = order[np.searchsorted(held, wanted, sorter=order).clip(max=len(held) - 1)]
         hit = missing & (held[at] == wanted)
         places.append(np.flatnonzero(hit))
-        found.append(taken(part.values, at[hit]))
+        found.append(take_at(part.values, at[hit]))
         missing &= ~hit
         if not missing.any():
             size = max(x.shape[-1] for x in found)
             joined = torch.cat([widen(x, size, fill) for x in found])
-            return taken(joined, np.argsort(np.concatenate(places)))
+            return take_at(joined, np.argsort(np.concatenate(places)))
     return None
 
 

@@ -13,14 +13,14 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from ...models.sites import by_key, no_key
-from ...utils.devices import index, sent, taken
+from ...utils.devices import index, send, take_at
 from .gradients import Gradients, Origin, Reader
 from .memory import Kept, widen
 
 Tokens = Int[np.ndarray, " token"]
 
 
-def padded(
+def pad_kept(
     kept: Sequence[Kept], rows: int, site: str, device: torch.device, gradients: Gradients
 ) -> tuple[Float[Tensor, "rows ..."], Int[Tensor, "rows position"]]:
     """The activations in TransformerLens's layout, and which token each entry is, or -1."""
@@ -28,7 +28,7 @@ def padded(
     width = max(part.values.shape[-1] for part in kept)
     values = torch.cat([widen(part.values, width) for part in kept]).to(device)
     tokens = np.flatnonzero(layout.column >= 0)
-    values = layout.aligned(taken(values, tokens), tokens, no_key(site))
+    values = layout.aligned(take_at(values, tokens), tokens, no_key(site))
     whole = values.new_zeros(*layout.positions.shape, *values.shape[1:])
     whole[index(whole, layout.row[tokens], layout.column[tokens])] = values
     whole = gradients.watched(layout.turned(whole))
@@ -78,8 +78,8 @@ class _Layout:
         column = np.arange((self._own[self.row] + self._index).max() + 1)
         source = np.where(column < own, column, column - own + spliced)
         real = (column < spliced) | ((column >= own) & (column <= own + self._index[tokens, None]))
-        found = x.take_along_dim(sent(source * real, x.device)[:, None], dim=-1)
-        return found.where(sent(real, x.device)[:, None], fill)
+        found = x.take_along_dim(send(source * real, x.device)[:, None], dim=-1)
+        return found.where(send(real, x.device)[:, None], fill)
 
     def take_gradient(
         self,
@@ -105,7 +105,7 @@ class _Layout:
                 )
         if cells is not None:
             counted = self.column[tokens] >= 0
-            values = taken(gradient.flatten(0, 1), cells[counted]).to(total.device)
+            values = take_at(gradient.flatten(0, 1), cells[counted]).to(total.device)
             self._add(total, tokens[counted], self.aligned(values, tokens[counted], 0))
         whole.grad = total
         return True

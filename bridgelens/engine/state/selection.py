@@ -50,7 +50,7 @@ def select(
         return range(start, length(history))
     if (listed := numbers(positions, row)) is not None:
         return [_absolute(position, history, start, end) for position in listed]
-    chunks = list(_placed(history[since:], start))
+    chunks = list(_with_starts(history[since:], start))
     if isinstance(positions, str):
         named = [(at, chunk) for at, chunk in chunks if positions in (chunk.kind, chunk.label)]
         return [token for at, chunk in named for token in range(at, at + len(chunk.ids))]
@@ -76,7 +76,7 @@ def counted_back(position: int, history: History, end: int) -> int:
 
     If its token was taken back, it counts from the end of the input that replaced it.
     """
-    for at, chunk in _placed(history, 0):
+    for at, chunk in _with_starts(history, 0):
         if at == end and chunk.replaces:
             if chunk.replaces + position < 0:
                 return end + chunk.replaces + position
@@ -101,7 +101,7 @@ def _absolute(position: int, history: History, start: int, end: int | None) -> i
     return absolute
 
 
-def _placed(chunks: Sequence[InputChunk], start: int) -> Iterator[tuple[int, InputChunk]]:
+def _with_starts(chunks: Sequence[InputChunk], start: int) -> Iterator[tuple[int, InputChunk]]:
     for chunk in chunks:
         yield start, chunk
         start += len(chunk.ids)
