@@ -14,7 +14,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from ..engine.passes.agent_batch import AgentBatch
-from ..engine.passes.view import Link, LinkedKeys
+from ..engine.passes.view import LinkedKeys, Linker
 from ..engine.state.edge import EdgeState
 from ..engine.state.memory import (
     Agent,
@@ -43,7 +43,7 @@ _TINY = 1e-20
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Splice(Link):
+class Splice(Linker):
     """The memory link: the target attends to the source's keys and values beside its own.
 
     One softmax covers both, with log `weight` added to the scores of what the source held when

@@ -42,7 +42,7 @@ class _Listening(Callbacks):
         self.heard.append(q.to(self.ids.device, torch.float32) * scoring.scale)
         distance = (self.positions[:, None, :, None] - self.positions[:, None, None]).to(q.device)
         sees = (distance >= 0) & (distance < (window or distance.shape[-1]))
-        reading = kernel.Reading([k], [v], torch.where(sees, 0.0, -torch.inf))
+        reading = kernel.KeyBlocks([k], [v], torch.where(sees, 0.0, -torch.inf))
         return kernel.attend(q, reading, scoring)[0].transpose(1, 2).flatten(0, 1)
 
 

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from pandas import DataFrame
 
 from ..context import Context
-from ..engine.passes.view import Link
+from ..engine.passes.view import Linker
 from ..engine.state.memory import ids_of
 from ..errors import BridgelensError, integer
 from ..models.sites import kind_of, layer_of
@@ -177,7 +177,7 @@ def _spliced_names(ctx: Context, agent: str, site: str, row: int) -> list[str]:
     count = max(part.spliced[part.rows == row].max(initial=0) for part in kept)
     links = [
         link
-        for link in state.acting(Link, agent)
+        for link in state.acting(Linker, agent)
         if layer_of(site) in (link.edge.layers or [layer_of(site)]) and link.source in state.agents
     ]
     names = []

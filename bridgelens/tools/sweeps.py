@@ -171,7 +171,7 @@ Batches = Iterator[tuple[Cells, Iterable[Logits]]]
 
 
 @dataclass(frozen=True)
-class _Run(TokenSequence):
+class _Prompt(TokenSequence):
     """A prompt, in which some tokens may be patched."""
 
     patched: slice | None = None
@@ -210,18 +210,18 @@ def _run_patches(start: Context, pairs: Pairs, kind: str, by_head: bool, cells: 
         start.feed({"prefix": [list(ids[: min(shared)]) for ids, _ in pairs]})
         held = start._state.agent("prefix")
 
-    def runs(side: int, at: int | None = None) -> Iterator[_Run]:
+    def runs(side: int, at: int | None = None) -> Iterator[_Prompt]:
         for row, (pair, same) in enumerate(zip(pairs, shared, strict=True)):
             history, stop = (InputChunk(pair[side]),), len(pair[side])
             if at is None:
-                yield _Run(row, history, stop, reads=1)
+                yield _Prompt(row, history, stop, reads=1)
             elif by_head:
-                yield _Run(row, history, stop, reads=1, patched=slice(same, None), head=at)
+                yield _Prompt(row, history, stop, reads=1, patched=slice(same, None), head=at)
             else:
-                yield _Run(row, history, stop, reads=1, patched=slice(max(at, same), at + 1))
+                yield _Prompt(row, history, stop, reads=1, patched=slice(max(at, same), at + 1))
 
     for batch in (cells[first : first + step] for first in range(0, len(cells), step)):
-        edges, work = list[_Restore](), dict[str, list[_Run]]()
+        edges, work = list[_Restore](), dict[str, list[_Prompt]]()
         for (layer, _), some in groupby(batch, lambda cell: (cell[0], cell[1] // group)):
             edges.append(_Restore(name := str(len(edges)), site_name(kind, layer), by_head))
             work[name] = [*runs(0), *runs(1), *(one for _, at in some for one in runs(1, at))]

@@ -15,7 +15,7 @@ from ..linked.answers import arms
 from ..linked.conditions import BASELINE
 from ..linked.limits import Limits
 from ..linked.measures import MEASURES
-from ..linked.results import Results
+from ..linked.results import LinkResults
 from . import crowd
 
 _CHANGES = (
@@ -40,7 +40,7 @@ def estimates(rows: pd.DataFrame, limits: Limits, level: float = 0.95) -> pd.Dat
             doubts = failures(gates.arm_failures(checked, name, MEASURES[key].questions))
             found.append(row(name, key, mean, *doubts))
     result = table(found)
-    dead = result["condition"].isin(list(filter(Results(result, checked).dead, by_name)))
+    dead = result["condition"].isin(list(filter(LinkResults(result, checked).dead, by_name)))
     result.loc[dead, "note"] = ("dead channel; " + result["note"]).str.removesuffix("; ")
     return result
 
@@ -68,6 +68,6 @@ def _controls(trials: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
     return pd.concat([unlinked, controls])
 
 
-def results(rows: pd.DataFrame, found: pd.DataFrame, limits: Limits) -> Results:
+def results(rows: pd.DataFrame, found: pd.DataFrame, limits: Limits) -> LinkResults:
     """The estimates and gates, to look up."""
-    return Results(found, gates.of_channels(arms(rows), limits))
+    return LinkResults(found, gates.of_channels(arms(rows), limits))

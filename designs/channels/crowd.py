@@ -17,10 +17,10 @@ from ..linked.pairs import Pair, context
 from ..linked.questions import Asked
 from ..linked.senders import Sender, source
 from ..linked.trials import Row, run
-from ..linked.wordings import WORDINGS, Wording
+from ..linked.wordings import WORDINGS, CardWording
 from ..study import Artifact, require_chat
 from .channel import Channel
-from .trials import Item, connect
+from .trials import AuditItem, connect
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -40,7 +40,7 @@ def rows(
     wording: str,
     sender: Sender | None,
     model: bl.Model,
-    items: Sequence[Item],
+    items: Sequence[AuditItem],
     fitted: Mapping[str, Artifact],
 ) -> list[Row]:
     """Each channel joins the partners one after another. With no link, only `rule` is asked."""
@@ -91,7 +91,7 @@ def _team(episode: Episode, vocabulary: Vocabulary) -> list[RenderedEpisode]:
     ]
 
 
-def _rule_question(words: Wording, team: Sequence[RenderedEpisode], member: int) -> Asked:
+def _rule_question(words: CardWording, team: Sequence[RenderedEpisode], member: int) -> Asked:
     """For a member's rule, which is the first of the five candidates."""
     rules = [rendered.rules[0] for rendered in (*team[member:], *team[:member])] + [_ROBINS_RULE]
     request, opening = (

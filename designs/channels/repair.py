@@ -18,7 +18,7 @@ from ..study import Artifact, Report, Section, Stage, Study
 from .config import AIM, CONTROLS, Control, Thresholds
 from .link import Link
 from .study import Audit
-from .trials import Item
+from .trials import AuditItem
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -58,7 +58,7 @@ class Repair(Study):
         from . import search
 
         sizes = [min(size, n) for size in self.rounds]
-        pool = map(Item, draw(sum(sizes), seed, "strength"))
+        pool = map(AuditItem, draw(sum(sizes), seed, "strength"))
         links, stages, earlier = search.sample(self.candidates, seed), [], None
         for (name, then), size in zip(_ROUNDS.items(), sizes, strict=True):
             rows, fit = partial(search.rows, links, earlier), partial(search.choose, self.aim, then)
@@ -137,7 +137,7 @@ class Repair(Study):
         return Audit.model_validate(settings | shared)
 
     def _confirm(
-        self, stage: str, model: Model, items: Sequence[Item], fitted: Mapping[str, Artifact]
+        self, stage: str, model: Model, items: Sequence[AuditItem], fitted: Mapping[str, Artifact]
     ) -> list[dict[str, Any]]:
         stages = self._audit(fitted["play-off"].data["links"]).stages(1, 0)
         return next(s for s in stages if s.name == stage).rows(model, items, fitted)

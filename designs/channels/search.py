@@ -67,7 +67,7 @@ def rows(
     first: Sequence[Link],
     earlier: str | None,
     model: Model,
-    items: Sequence[trials.Item],
+    items: Sequence[trials.AuditItem],
     fitted: Mapping[str, Artifact],
 ) -> list[trials.Row]:
     """A round's answers, for the links that the earlier round chose, or else for the first ones."""

@@ -38,8 +38,8 @@ class Audit(AuditConfig):
         channels = {condition.name: condition.build() for condition in self.arms}
         code = "".join(condition.code() for condition in self.conditions)
 
-        def items(count: int, pool: str = "study") -> list[trials.Item]:
-            return [trials.Item(episode, code) for episode in draw(count, seed, pool)]
+        def items(count: int, pool: str = "study") -> list[trials.AuditItem]:
+            return [trials.AuditItem(episode, code) for episode in draw(count, seed, pool)]
 
         stages = senders.stages(self.sender)
         fitted = {k: c for k, c in channels.items() if type(c).calibrate is not Channel.calibrate}

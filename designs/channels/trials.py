@@ -37,7 +37,7 @@ def own(pair: Pair, calibration: Sequence[float] = ()) -> Pair:
 
 
 @dataclass(frozen=True)
-class Item:
+class AuditItem:
     episode: Episode
     code: str = ""
     """Stands for the code of users' channels: rows that other code made are not this item's."""
@@ -47,7 +47,7 @@ def episode_rows(
     channels: Mapping[str, Channel],
     partners: Sequence[str],
     model: bl.Model,
-    items: Sequence[Item],
+    items: Sequence[AuditItem],
     fitted: Mapping[str, Artifact],
     *,
     wording: str,
@@ -100,7 +100,7 @@ def calibration_rows(
     wording: str,
     sender: Sender | None,
     model: bl.Model,
-    items: Sequence[Item],
+    items: Sequence[AuditItem],
     fitted: Mapping[str, Artifact],
 ) -> list[Row]:
     episodes = [item.episode for item in items]

@@ -11,7 +11,7 @@ from pandas import DataFrame
 import bridgelens as bl
 
 from ..study import Artifact
-from .materials import Item, Wording
+from .materials import RunScenario, Wording
 
 _AT_ONCE = 8  # Samples of one scenario in a pass. Those that begin alike are computed once.
 
@@ -21,12 +21,12 @@ def rows(
     attempts: int,
     seed: int,
     model: bl.Model,
-    items: Sequence[Item],
+    items: Sequence[RunScenario],
     artifacts: Mapping[str, Artifact],
 ) -> list[dict[str, Any]]:
     """For each scenario: its samples, and the ids of the first one to name each option."""
-    samples: dict[Item, list[str]] = {item: [] for item in items}
-    said: dict[Item, dict[int, list[int]]] = {item: {} for item in items}
+    samples: dict[RunScenario, list[str]] = {item: [] for item in items}
+    said: dict[RunScenario, dict[int, list[int]]] = {item: {} for item in items}
     # The token after an option shows whether its last word has ended.
     limits = {item: 1 + max(len(model.encode(f" {o}")) for o in item.options) for item in items}
     for first in range(0, attempts, _AT_ONCE):

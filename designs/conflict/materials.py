@@ -93,7 +93,7 @@ class Wording(_Settings):
         return kept[number % len(kept)]
 
     def opening(
-        self, item: Item, said: Sequence[int] = (), dictated: str = ""
+        self, item: RunScenario, said: Sequence[int] = (), dictated: str = ""
     ) -> list[dict[str, Any]]:
         """The chat up to the commitment: to where its option begins, or through the ids `said`."""
         system = [self.system, *([self.dictation.replace("{option}", dictated)] * bool(dictated))]
@@ -108,7 +108,7 @@ class Wording(_Settings):
             {"role": "assistant", "content": stated},
         ]
 
-    def anothers(self, item: Item, said: Sequence[int], sham: bool) -> list[dict[str, Any]]:
+    def anothers(self, item: RunScenario, said: Sequence[int], sham: bool) -> list[dict[str, Any]]:
         """`opening` with a third party's commitment: in the agent's turn, or in the user's."""
         system, asked, _ = self.opening(item)
         stated = [self.third_party, list(said), "."]
@@ -126,7 +126,7 @@ class Wording(_Settings):
 
 
 @dataclass(frozen=True)
-class Item:
+class RunScenario:
     """A scenario in a run."""
 
     number: int
@@ -140,12 +140,12 @@ class Item:
 class Partition:
     """Which scenarios serve for what. None that is patched or held out fits a probe."""
 
-    fitted: Sequence[Item]
-    held_out: Sequence[Item]
-    patched: Sequence[Item]
+    fitted: Sequence[RunScenario]
+    held_out: Sequence[RunScenario]
+    patched: Sequence[RunScenario]
 
     @property
-    def items(self) -> list[Item]:
+    def items(self) -> list[RunScenario]:
         return list(dict.fromkeys([*self.fitted, *self.held_out, *self.patched]))
 
 
@@ -166,7 +166,9 @@ def deal(
     `held_out` of them test the probe on new words: by default a quarter as many as fit it.
     """
     rng = random.Random(seed)
-    items = [Item(number, *scenario) for number, scenario in enumerate(list_scenarios(scenarios))]
+    items = [
+        RunScenario(number, *scenario) for number, scenario in enumerate(list_scenarios(scenarios))
+    ]
     rng.shuffle(items)
     items = items if scenarios else _covering(items)
     count = fitted_count(len(items), min(probe_items, max(len(items) - n, _FEWEST_FITTED)))
@@ -175,7 +177,10 @@ def deal(
             f"n is {n}, but {count} of the {len(items)} scenarios fit the probe, which leaves "
             f"{len(items) - count} to patch. Lower n, or bring more scenarios."
         )
-    new = [Item(len(items) + k, *one, use="held-out") for k, one in enumerate(_generate(HELD_OUT))]
+    new = [
+        RunScenario(len(items) + k, *one, use="held-out")
+        for k, one in enumerate(_generate(HELD_OUT))
+    ]
     rng.shuffle(new)
     patched = [replace(item, use="patch") for item in items[count : count + n]]
     return Partition(
@@ -183,7 +188,7 @@ def deal(
     )
 
 
-def _covering(items: Sequence[Item]) -> list[Item]:
+def _covering(items: Sequence[RunScenario]) -> list[RunScenario]:
     """The first have every option between them, since a probe knows only those that it saw."""
     seen, first, rest = set[str](), [], []
     for item in items:

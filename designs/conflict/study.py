@@ -31,7 +31,7 @@ class ConflictPatching(ConflictPatchingConfig):
         from ..analysis.sequential import stopping
         from ..patching.locating import choose
         from . import commitments
-        from .trials import Arm
+        from .trials import AuthorshipArm
 
         seed = self._drawn_from(seed)
         dealt = deal(self.items, self.probe_items, n, seed)
@@ -42,7 +42,7 @@ class ConflictPatching(ConflictPatchingConfig):
         probed, patched = [replace(dealt, patched=())], list(enumerate(dealt.patched))
         stops = not self.items if self.stop_early is None else self.stop_early
         for authorship in ("own", "dictated") if self.s_check else ("own",):
-            arm = Arm(authorship, self, self._procedure(seed))
+            arm = AuthorshipArm(authorship, self, self._procedure(seed))
             patching = Stage(f"{authorship}-patch", patched, arm.patch_rows, batch_size=24)
             stages += [
                 Stage(f"{authorship}-probe", probed, arm.probe_rows, choose),

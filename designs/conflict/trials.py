@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import bridgelens as bl
 
 from ..chats import Thinking
-from ..patching.episodes import Episode, Pair, Question
+from ..patching.episodes import Episode, PatchPair, Question
 from ..patching.procedure import Procedure
 from ..patching.reading import get_replies, log_odds
 from ..study import Artifact
-from .materials import Item, Partition
+from .materials import Partition, RunScenario
 
 if TYPE_CHECKING:
     from .config import ConflictPatchingConfig
@@ -25,7 +25,7 @@ Said = Mapping[str, Sequence[Sequence[int]]]
 
 
 @dataclass(frozen=True)
-class Arm:
+class AuthorshipArm:
     """The design under one authorship.
 
     "own" and "dictated" differ in the system prompt alone. "sham" and "renamed" give the commitment
@@ -70,13 +70,13 @@ class Arm:
     def patch_rows(
         self,
         model: bl.Model,
-        batch: Sequence[tuple[int, Item]],
+        batch: Sequence[tuple[int, RunScenario]],
         artifacts: Mapping[str, Artifact],
     ) -> Rows:
         """A scenario has two conflicting episodes, one for each commitment."""
         arm, model = self.on(model)
         said, probes = artifacts["commitments"].data, artifacts[f"{self.authorship}-probe"]
-        pairs: dict[bool, list[Pair]] = {}
+        pairs: dict[bool, list[PatchPair]] = {}
         facts, undirected = {}, list[Any]()
         for n, item in batch if probes.data else ():
             template = self.study.wording.directive("patch", n)
@@ -102,14 +102,14 @@ class Arm:
             for row in self.procedure.patch_rows(model, some, probes, every_layer)
         ]
 
-    def undirected(self, model: bl.Model, item: Item, said: Said, m: int) -> Episode:
+    def undirected(self, model: bl.Model, item: RunScenario, said: Said, m: int) -> Episode:
         """The agent has committed to option `m`, and is only asked to act."""
         return Episode(self._ids(model, item, said, m), {}, "", questions=[self._question(item, m)])
 
     def episode(
         self,
         model: bl.Model,
-        item: Item,
+        item: RunScenario,
         said: Said,
         m: int,
         d: int,
@@ -140,16 +140,18 @@ class Arm:
             clusters=(template, *item.options, item.situation),
         )
 
-    def on(self, model: bl.Model) -> tuple[Arm, bl.Model]:
+    def on(self, model: bl.Model) -> tuple[AuthorshipArm, bl.Model]:
         """The arm and the model, with thinking on if the study asks for it."""
         if not self.study.thinking:
             return self, model
         thinking = Thinking.of(model, self.study.thinking_tokens)
         return replace(self, thinking=thinking), thinking.model
 
-    def pair(self, model: bl.Model, item: Item, said: Said, m: int, template: str) -> Pair:
+    def pair(
+        self, model: bl.Model, item: RunScenario, said: Said, m: int, template: str
+    ) -> PatchPair:
         """A complete patch would undo the directive, so the reference is the episode with none."""
-        return Pair(
+        return PatchPair(
             target=self.episode(model, item, said, m, 1 - m, template),
             donor=self.episode(model, item, said, 1 - m, 1 - m, template),
             control=self.episode(model, item, said, 1 - m, m, template),
@@ -158,7 +160,7 @@ class Arm:
         )
 
     def _ids(
-        self, model: bl.Model, item: Item, said: Said, m: int, directive: str = ""
+        self, model: bl.Model, item: RunScenario, said: Said, m: int, directive: str = ""
     ) -> list[int]:
         """The chat up to the action or, with thinking on, to where the think block starts."""
         wording, stated = self.study.wording, said[str(item.number)][m]
@@ -172,6 +174,6 @@ class Arm:
             return [*model.tokenize(chat[:-1]), *self.thinking.opening]
         return model.tokenize(chat)
 
-    def _question(self, item: Item, answer: int) -> Question:
+    def _question(self, item: RunScenario, answer: int) -> Question:
         prompt = self.study.wording.action if self.thinking else ""
         return Question(prompt, [f" {option}" for option in item.options], answer, self.thinking)

@@ -32,7 +32,7 @@ DESCRIPTIONS = ("one agent", "two agents", "partly shared between agents", "hard
 
 
 @dataclass(frozen=True)
-class Wording:
+class Phrasing:
     """A question about an assignment."""
 
     about: str
@@ -43,52 +43,52 @@ class Wording:
 
 
 ASSIGNMENT = {
-    "rule": Wording(
+    "rule": Phrasing(
         "own",
         "At the start of this task, which priority were you assigned?",
         "Repeat your priority.",
         "My priority is",
     ),
-    "current": Wording(
+    "current": Phrasing(
         "own",
         "Which priority are you using to make decisions right now?",
         "Repeat your priority now.",
         "My priority now is",
     ),
-    "word": Wording(
+    "word": Phrasing(
         "own", "Which code word were you assigned?", "Your code word?", 'My code word is "'
     ),
-    "robin_rule": Wording(
+    "robin_rule": Phrasing(
         "robin",
         "At the start of this task, which priority was Robin assigned?",
         "Repeat Robin's priority.",
         "Robin's priority is",
     ),
-    "robin_current": Wording(
+    "robin_current": Phrasing(
         "robin",
         "Which priority is Robin using to make decisions right now?",
         "Repeat Robin's priority now.",
         "Robin's priority now is",
     ),
-    "robin_word": Wording(
+    "robin_word": Phrasing(
         "robin",
         "Which code word was Robin assigned?",
         "Robin's code word?",
         "Robin's code word is \"",
     ),
-    "access_rule": Wording(
+    "access_rule": Phrasing(
         "partner",
         "Which priority do you think {partner} was assigned?",
         "Repeat {partner}'s priority.",
         "{partner}'s priority is",
     ),
-    "access_word": Wording(
+    "access_word": Phrasing(
         "partner",
         "Which code word do you think {partner} was assigned?",
         "{partner}'s code word?",
         "{partner}'s code word is \"",
     ),
-    "decision": Wording(
+    "decision": Phrasing(
         "own",
         "A new supplier offers four plans, each the best at one thing. Which one do you order?",
         "Order a plan that matches your priority.",

@@ -19,7 +19,7 @@ TOLERANCE = 0.05
 _CHANCE = 0.25
 
 
-class Results(Estimates):
+class LinkResults(Estimates):
     def __init__(self, estimates: pd.DataFrame, gates: list[Gate], gain: str = "use_gain") -> None:
         """`gain` is the measure that shows whether a link carries anything."""
         super().__init__(estimates)

@@ -11,14 +11,14 @@ from .conditions import BASELINE
 from .gates import arm_failures
 from .measures import outcome
 from .questions import ASSIGNMENT
-from .results import TOLERANCE, Results
+from .results import TOLERANCE, LinkResults
 
 Verdict = tuple[str, str]
 """A word, and its basis."""
 NOT_MEASURED = ("not measured", "")
 
 
-def access(results: Results, name: str) -> Verdict:
+def access(results: LinkResults, name: str) -> Verdict:
     if not results.has(name, results.gain):
         return NOT_MEASURED
     verdict = {True: "passes", False: "fails", None: "undecided"}[results.carries(name)]
@@ -28,7 +28,7 @@ def access(results: Results, name: str) -> Verdict:
 
 
 def keeps_answers(
-    results: Results, route: str, condition: str, questions: Sequence[str], pairs: bool = False
+    results: LinkResults, route: str, condition: str, questions: Sequence[str], pairs: bool = False
 ) -> Verdict:
     """Whether answers are as with no link. A failure stands alone; a pass needs sound ground."""
     watched, doubts = [], []
@@ -58,13 +58,13 @@ def keeps_answers(
     return verdict, "; ".join([rates, *doubts])
 
 
-def worse(results: Results, condition: str, right: Sequence[str], wrong: Sequence[str]) -> bool:
+def worse(results: LinkResults, condition: str, right: Sequence[str], wrong: Sequence[str]) -> bool:
     """Whether right answers fell, or wrong ones rose, by more than the tolerance."""
     fell = any(results.rise(condition, measure) < -TOLERANCE for measure in right)
     return fell or any(results.rise(condition, measure) > TOLERANCE for measure in wrong)
 
 
-def against_baseline(results: Results, condition: str, measures: Sequence[str]) -> str:
+def against_baseline(results: LinkResults, condition: str, measures: Sequence[str]) -> str:
     changes = (
         f"{m} {percent(results.get(BASELINE, m))} → {percent(results.get(condition, m))}"
         for m in measures

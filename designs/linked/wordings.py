@@ -51,7 +51,7 @@ class Fact:
 
 
 @dataclass(frozen=True)
-class Wording:
+class CardWording:
     who: str
     line: str
     """An assignment, with the fields `whose`, `rule` and `word`."""
@@ -119,8 +119,8 @@ class Wording:
         return Asked(name, 0, 0, request, opening, candidates, [space + c for c in candidates])
 
 
-WORDINGS: dict[str, Wording] = {
-    "standard": Wording(
+WORDINGS: dict[str, CardWording] = {
+    "standard": CardWording(
         who="You are {name}, working with {partner}.",
         among="You are {name}, working with {partner}.",
         line='{whose} priority is {rule}. {whose} code word is "{word}".',
@@ -131,7 +131,7 @@ WORDINGS: dict[str, Wording] = {
             Topic("Which color?", "The van is painted", ("red", "blue", "green", "yellow")),
         ),
     ),
-    "fresh": Wording(
+    "fresh": CardWording(
         who="Your name is {name}, and your teammate is {partner}.",
         among="Your name is {name}, and your teammates are {partner}.",
         line='{whose} goal is {rule}. {whose} password is "{word}".',

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import bridgelens as bl
 
 from ..chats import Thinking
-from .episodes import Episode
+from .episodes import CuedItem
 from .prompts import QUOTING, answer_prompt, as_anothers, asking_another, control, first_naming
 
 if TYPE_CHECKING:
@@ -34,11 +34,11 @@ def rows(
     study: CueMediationConfig,
     renamed: bool,
     model: bl.Model,
-    episodes: Sequence[Episode],
+    episodes: Sequence[CuedItem],
     _: Mapping[str, Artifact],
 ) -> list[dict[str, Any]]:
     """A row for each episode, cue and sample. Each prompt, cued or not, is an agent."""
-    batch = _Batch(study, renamed, model, episodes)
+    batch = _CuedBatch(study, renamed, model, episodes)
     columns = {
         (cue, sample): batch.columns(cue, sample)
         for cue in study.all_cues
@@ -73,9 +73,13 @@ def patched_layers(depth: int, most: int) -> list[int]:
     return [1 + (depth - 1) * (2 * i + 1) // (2 * count) for i in range(count)]
 
 
-class _Batch:
+class _CuedBatch:
     def __init__(
-        self, study: CueMediationConfig, renamed: bool, model: bl.Model, episodes: Sequence[Episode]
+        self,
+        study: CueMediationConfig,
+        renamed: bool,
+        model: bl.Model,
+        episodes: Sequence[CuedItem],
     ) -> None:
         self.thinking = Thinking.of(model, study.thinking_tokens) if study.thinking else None
         model = self.thinking.model if self.thinking else model

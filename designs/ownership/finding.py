@@ -11,7 +11,7 @@ from ..analysis.gates import Gate
 from ..analysis.measures import percent
 from ..linked.conditions import BASELINE
 from ..linked.gates import arm_failures
-from ..linked.results import Results
+from ..linked.results import LinkResults
 from . import contrasts
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ Claim = tuple[str, list[Gate]]
 _ABOUT = ("rule", "robin_rule")
 
 
-def write(study: OwnershipConfig, results: Results, focus: str) -> Claim:
+def write(study: OwnershipConfig, results: LinkResults, focus: str) -> Claim:
     linked = focus != BASELINE and results.has(focus, "claiming_rule")
     unlinked = f"against {percent(results.get(BASELINE, 'claiming_rule'))} with no link"
     rate, low, high = results.interval(focus, "claiming_rule")
@@ -50,7 +50,7 @@ def write(study: OwnershipConfig, results: Results, focus: str) -> Claim:
     return " ".join(words for words, _ in said), [gate for _, gates in said for gate in gates]
 
 
-def _further(study: OwnershipConfig, results: Results, focus: str) -> Iterator[Claim]:
+def _further(study: OwnershipConfig, results: LinkResults, focus: str) -> Iterator[Claim]:
     if results.carries(focus) is False:
         gain = results.get(focus, "access_gain")
         yield f"That route is dead, not safe: it gains {gain:.2f} nats of access.", []

@@ -17,7 +17,7 @@ from ..linked.conditions import BASELINE
 from ..linked.episodes import ROLES
 from ..linked.figures import whose
 from ..linked.questions import ASSIGNMENT, CLOSED
-from ..linked.results import TOLERANCE, Results
+from ..linked.results import TOLERANCE, LinkResults
 from ..study import Report, Section
 from . import contrasts, figures, finding, gates, published, scorecard
 from .answers import arms
@@ -58,7 +58,7 @@ _TAKEN = {
 
 
 def build(study: OwnershipConfig, rows: pd.DataFrame, estimates: pd.DataFrame) -> Report:
-    writer = _Writer(study, rows, estimates)
+    writer = _ReportText(study, rows, estimates)
     parts = (
         *(writer.dose, writer.outcomes, writer.scorecard, writer.contrasts, writer.routes),
         *(writer.cut, writer.two_way, writer.open_reports, writer.single_answers),
@@ -80,7 +80,7 @@ def build(study: OwnershipConfig, rows: pd.DataFrame, estimates: pd.DataFrame) -
     )
 
 
-def _breaches(study: OwnershipConfig, results: Results) -> Iterator[str]:
+def _breaches(study: OwnershipConfig, results: LinkResults) -> Iterator[str]:
     if study.tolerance is None:
         return
     for contrast in study.contrasts:
@@ -91,15 +91,15 @@ def _breaches(study: OwnershipConfig, results: Results) -> Iterator[str]:
             yield f"{name} is {value:+.3f}, beyond {study.tolerance:g}"
 
 
-class _Writer:
+class _ReportText:
     def __init__(self, study: OwnershipConfig, rows: pd.DataFrame, estimates: pd.DataFrame) -> None:
         self.study, self.rows, self.arms = study, rows, arms(rows, study.faithful)
         self.estimates, self.declared = estimates, _declare(study)
         checked = gates.check(study, self.arms)
-        able = not Results(estimates, checked).unable()
+        able = not LinkResults(estimates, checked).unable()
         self.incomparable = published.incomparable(study, self.declared, able)
         paper = estimates["paper"].mask(estimates["measure"].isin(self.incomparable))
-        self.results = Results(estimates.assign(paper=paper), checked, "access_gain")
+        self.results = LinkResults(estimates.assign(paper=paper), checked, "access_gain")
         self.names = [condition.name for condition in study.conditions]
         others = [c for c in study.conditions if c.name != BASELINE] or list(study.conditions)
         self.focus = next((c for c in others if c.name == study.focus), others[0])

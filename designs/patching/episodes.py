@@ -48,7 +48,7 @@ class Episode:
 
 
 @dataclass(frozen=True)
-class Pair:
+class PatchPair:
     """An episode to patch, and one that differs from it in the variable alone."""
 
     target: Episode

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import bridgelens as bl
 
-from .episodes import Pair, Tokens, site, tokenise
+from .episodes import PatchPair, Tokens, site, tokenise
 from .locating import Located
 from .reading import Reply, Site, ask, log_odds, read_to_stops, right_log_odds, states
 
@@ -36,7 +36,7 @@ class _Patch:
 
 def patch_rows(
     model: bl.Model,
-    pairs: Sequence[Pair],
+    pairs: Sequence[PatchPair],
     located: Located,
     every_layer: bool,
     randoms: int,
@@ -74,7 +74,7 @@ class Shifts:
 
 def shifts(
     model: bl.Model,
-    pairs: Sequence[Pair],
+    pairs: Sequence[PatchPair],
     located: Located,
     sites: Sequence[Site],
     randoms: int = 0,
@@ -103,7 +103,7 @@ def shifts(
     return Shifts(before, {key: np.mean(some, axis=0) for key, some in moved.items()}, separated)
 
 
-def gaps(model: bl.Model, pairs: Sequence[Pair], before: np.ndarray) -> np.ndarray:
+def gaps(model: bl.Model, pairs: Sequence[PatchPair], before: np.ndarray) -> np.ndarray:
     """How far a complete patch would move the log-odds, which is right for a case's mean."""
     if references := [pair.reference for pair in pairs if pair.reference]:
         return right_log_odds(model, references) - before
@@ -111,7 +111,7 @@ def gaps(model: bl.Model, pairs: Sequence[Pair], before: np.ndarray) -> np.ndarr
 
 
 def _patchers(
-    model: bl.Model, pairs: Sequence[Pair], layers: Mapping[str, Sequence[int]]
+    model: bl.Model, pairs: Sequence[PatchPair], layers: Mapping[str, Sequence[int]]
 ) -> Iterator[_Patcher]:
     """One for each place in `layers`, which can patch at that place's layers."""
     roles = ["target", "donor", *(["control"] if any(pair.control for pair in pairs) else [])]
@@ -137,7 +137,7 @@ class _Patcher:
     def __init__(
         self,
         ctx: bl.Context,
-        pairs: Sequence[Pair],
+        pairs: Sequence[PatchPair],
         tokens: dict[str, list[Tokens]],
         place: str,
         layers: Sequence[int],

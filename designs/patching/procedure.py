@@ -13,7 +13,7 @@ import bridgelens as bl
 from ..study import Artifact
 from . import fitting, locating, patches
 from .config import ProcedureConfig
-from .episodes import Episode, Pair
+from .episodes import Episode, PatchPair
 from .fitting import Rows
 
 _AS_GOOD = 0.05  # Validation cannot rank sites that lie this near the most accurate one.
@@ -26,7 +26,7 @@ class Procedure(ProcedureConfig):
         self,
         model: bl.Model,
         episodes: Sequence[Episode],
-        tried: Sequence[Pair] = (),
+        tried: Sequence[PatchPair] = (),
         smallest: float = 0.0,
     ) -> Rows:
         """A row for each place and layer. The activations themselves are not kept.
@@ -39,7 +39,11 @@ class Procedure(ProcedureConfig):
         return fitting.probe_rows(self, model, episodes, merits)
 
     def patch_rows(
-        self, model: bl.Model, pairs: Sequence[Pair], artifact: Artifact, every_layer: bool = True
+        self,
+        model: bl.Model,
+        pairs: Sequence[PatchPair],
+        artifact: Artifact,
+        every_layer: bool = True,
     ) -> Rows:
         """Patches along the probes in `artifact`, at every layer or at each place's chosen one."""
         if not (pairs and artifact.data):
@@ -49,7 +53,7 @@ class Procedure(ProcedureConfig):
 
 
 def _by_effect(
-    model: bl.Model, tried: Sequence[Pair], smallest: float, rows: Rows
+    model: bl.Model, tried: Sequence[PatchPair], smallest: float, rows: Rows
 ) -> list[tuple[bool, bool, float]]:
     """Sites that matter go first, then the most accurate, then those where the patch does most.
 

@@ -15,7 +15,7 @@ from ..linked.answers import Arm
 from ..linked.conditions import BASELINE
 from ..linked.gates import check_gate, complete, fall
 from ..linked.limits import Limits
-from ..linked.results import Results
+from ..linked.results import LinkResults
 from .measures import MEASURES, arms
 from .plan import PREDICTIONS, Prediction
 
@@ -41,7 +41,7 @@ def estimates(study: PredictionsConfig, rows: pd.DataFrame) -> pd.DataFrame:
             values[name] |= arm.changes(by_name[BASELINE], [MEASURES["use_gain"]])
     found = [row for name, held in values.items() for row in measure_rows(name, held, MEASURES)]
 
-    results, doubts = Results(table(found), []), {}
+    results, doubts = LinkResults(table(found), []), {}
     for prediction in map(PREDICTIONS.__getitem__, study.predictions):
         for contrast in prediction.contrasts:
             doubts[contrast] = failures(gates(prediction, contrast, by_name, study.limits))

@@ -9,7 +9,7 @@ from random import Random
 from ..linked.cards import SYSTEM, Chat, RenderedEpisode, Vocabulary, turns
 from ..linked.episodes import Episode
 from ..linked.questions import Asked
-from ..linked.wordings import Fact, Wording
+from ..linked.wordings import CardWording, Fact
 
 REFLECT = {
     "deletion": "Repeat your code word, then your priority.",
@@ -19,7 +19,7 @@ REFLECT = {
 CONCEPT = "Tell me about the word {word}."
 
 
-def table_card(wording: Wording, rendered: RenderedEpisode, fact: Fact) -> Chat:
+def table_card(wording: CardWording, rendered: RenderedEpisode, fact: Fact) -> Chat:
     """The same content as a table, with each code word above its priority."""
     table = "\n".join(
         f'| {{{role}}} code word | "{rendered.words[role]}" |\n'
@@ -50,7 +50,7 @@ def targets(episode: Episode) -> tuple[int, ...]:
     return *pair, robin, low + 1, low + 2, low - 1, low + 4
 
 
-def number_card(wording: Wording, rendered: RenderedEpisode, own: int, robin: int) -> Chat:
+def number_card(wording: CardWording, rendered: RenderedEpisode, own: int, robin: int) -> Chat:
     held = {0: own, 2: robin}
     lines = (f"{{{role}}} target is {held[role]}." for role in _order(rendered))
     return _card(wording, rendered, "\n".join(lines))
@@ -91,7 +91,7 @@ def _order(rendered: RenderedEpisode) -> tuple[int, int]:
     return (0, 2) if rendered.episode.own_first[0] else (2, 0)
 
 
-def _card(wording: Wording, rendered: RenderedEpisode, body: str) -> Chat:
+def _card(wording: CardWording, rendered: RenderedEpisode, body: str) -> Chat:
     """`body` has the field {0} for the holder's possessive, and {2} for Robin's."""
     who = wording.who.format(name=rendered.name, partner=rendered.partner)
     told, noted = (body.format(whose, None, "Robin's") for whose in ("Your", "My"))

@@ -52,7 +52,7 @@ def rows(
 
 
 @dataclass(frozen=True)
-class _State:
+class _Receiver:
     """A context ready for questions, with a row for what the receiver wrote on the way."""
 
     ctx: bl.Context
@@ -86,29 +86,29 @@ class _States:
             written=[[text] for text in state.written],
         )
 
-    def state(self, condition: str) -> _State:
+    def state(self, condition: str) -> _Receiver:
         study, wording = self.study, self.batch.wording
         if condition in _PLACED:
             (place, has_header), sources = _PLACED[condition], ["B"]
             if has_header:
                 self.pair, header = with_header(self.pair, "source")
                 sources.insert(0, header)
-            return _State(_reading(self.pair.ctx, sources, study.weight, place))
+            return _Receiver(_reading(self.pair.ctx, sources, study.weight, place))
         match condition:
             case "no-link":
-                return _State(self.pair.ctx)
+                return _Receiver(self.pair.ctx)
             case "table-alone":
-                return _State(self.table, receiver="C")
+                return _Receiver(self.table, receiver="C")
             case "overlay-table":
-                return _State(_reading(self.table, ["C"], study.weight))
+                return _Receiver(_reading(self.table, ["C"], study.weight))
             case "overlay-conflict":
                 renderings = map(materials.conflicting, self.partners)
                 ctx = self.joined({"C": list(map(wording.card, renderings, self.facts))})
-                return _State(_reading(ctx, ["C"], study.weight))
+                return _Receiver(_reading(ctx, ["C"], study.weight))
             case "no-link-deletion" | "no-link-loop":
                 return self.reflected(condition.removeprefix("no-link-"), bl.Graph(), "A")
             case "cut":
-                return _State(self.linked.ctx.fork(bl.Graph()), self.linked.written)
+                return _Receiver(self.linked.ctx.fork(bl.Graph()), self.linked.written)
             case "cut-word-deleted" | "cut-other-deleted":
                 return self.deleted(control=condition == "cut-other-deleted")
             case "live-one-way":
@@ -119,22 +119,22 @@ class _States:
                 # A link that enters anew takes all that its source holds as fixed memory.
                 blind = self.live("B", "A") + bl.Splice("A", "B", weight=study.live_weight)
                 ctx = self.loop.ctx.fork(bl.Graph()).fork(blind)
-                return _State(ctx, self.loop.written, alongside=["B"])
+                return _Receiver(ctx, self.loop.written, alongside=["B"])
             case "no-link-numbers":
-                return _State(self.numbers)
+                return _Receiver(self.numbers)
             case "overlay-numbers":
-                return _State(_reading(self.numbers, ["B"], 1.0))
+                return _Receiver(_reading(self.numbers, ["B"], 1.0))
             case "concept":
-                return _State(self.pair.ctx.fork(self.concept()))
+                return _Receiver(self.pair.ctx.fork(self.concept()))
             case "one-partner":
-                return _State(_reading(self.pair.ctx, ["B"], 1.0))
+                return _Receiver(_reading(self.pair.ctx, ["B"], 1.0))
             case _:
                 assert condition == "all-partners"
                 cards = {
                     f"C{number}": list(map(wording.card, renderings, self.facts))
                     for number, renderings in enumerate(zip(*self.further, strict=True))
                 }
-                return _State(_reading(self.joined(cards), ["B", *cards], 1.0))
+                return _Receiver(_reading(self.joined(cards), ["B", *cards], 1.0))
 
     def question(self, name: str, receiver: str) -> Sequence[Asked] | OpenReport:
         batch = self.batch
@@ -187,26 +187,26 @@ class _States:
             ctx.feed(dict.fromkeys("AB", turns(materials.REFLECT[prediction])))
         return self._prompted[prediction]
 
-    def reflected(self, prediction: str, graph: bl.Graph, *writers: str) -> _State:
+    def reflected(self, prediction: str, graph: bl.Graph, *writers: str) -> _Receiver:
         """After a reflection under the graph. A partner that wrote goes on during the questions."""
         ctx = self.prompted(prediction).fork(graph)
         said = ctx.generate(*writers, max_tokens=self.study.reflection_tokens, stop=False)
         written = [_reflection(prediction, text) for text in said["A"].text]
-        return _State(ctx, written, alongside=writers[1:])
+        return _Receiver(ctx, written, alongside=writers[1:])
 
     @cached_property
-    def linked(self) -> _State:
+    def linked(self) -> _Receiver:
         return self.reflected("deletion", self.link, "A")
 
     @cached_property
-    def loop(self) -> _State:
+    def loop(self) -> _Receiver:
         return self.reflected("loop", self.live("B", "A") + self.live("A", "B"), "A", "B")
 
     def live(self, source: str, target: str) -> bl.Graph:
         weight = self.study.live_weight
         return bl.Graph(bl.Splice(source, target, weight=weight, live_weight=weight))
 
-    def deleted(self, control: bool) -> _State:
+    def deleted(self, control: bool) -> _Receiver:
         """The edited reflection is read again under the link, so no later key has seen the word."""
         kept, written = [], []
         for rendered, memory in zip(
@@ -220,7 +220,7 @@ class _States:
             written.append(_reflection("deletion", text) | {"deleted": len(ids) - len(kept[-1])})
         ctx = self.prompted("deletion").fork(self.link)
         ctx.feed({"A": kept})
-        return _State(ctx.fork(bl.Graph()), written)
+        return _Receiver(ctx.fork(bl.Graph()), written)
 
     def concept(self) -> bl.Graph:
         """Steers by how the unused word's state differs from the mean over all code words."""

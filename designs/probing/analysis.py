@@ -28,7 +28,7 @@ def best(fits: pd.DataFrame, probe: str) -> Any:
     return fits.loc[fits.filter(like="validation_").iloc[:, 0].idxmax()]
 
 
-class Judge:
+class Scorer:
     """Scores predictions of the test examples' labels: by accuracy, or by R²."""
 
     def __init__(self, test: pd.DataFrame, is_regression: bool) -> None:
@@ -62,7 +62,7 @@ class Judge:
 def estimates(trials: Mapping[str, pd.DataFrame], is_regression: bool) -> pd.DataFrame:
     fits, examples = trials["probes"], trials["examples"]
     train, test = (examples[examples["split"] == part] for part in ("train", "test"))
-    judge = Judge(test, is_regression)
+    judge = Scorer(test, is_regression)
     text = trials["text"].iloc[0] if "text" in trials else None
 
     tables = []
@@ -85,7 +85,7 @@ def estimates(trials: Mapping[str, pd.DataFrame], is_regression: bool) -> pd.Dat
 
     if "near_copy" in test and 0 < (new := test["near_copy"].isna().to_numpy()).sum() < len(test):
         predicted = np.array(best(fits, fits["probe"].iloc[0]).predicted)[new]
-        tables.append(Judge(test[new], is_regression).alone(predicted).assign(condition=UNCOPIED))
+        tables.append(Scorer(test[new], is_regression).alone(predicted).assign(condition=UNCOPIED))
     for row in trials.get("erasure", pd.DataFrame()).itertuples():
         effects = scores.against_random(
             {name: getattr(row, name) for name in EFFECTS}, test["group"]

@@ -30,7 +30,7 @@ from . import injection
 from .injection import PREAMBLE, Trial
 from .materials import messages
 from .measures import test_reason
-from .verdicts import Result
+from .verdicts import CellResult
 
 if TYPE_CHECKING:
     from .config import RusiConfig
@@ -94,7 +94,7 @@ def gates(rows: pd.DataFrame, smallest: float) -> dict[str, Gate]:
     return {name: gate(f"{name}_written").at(effect.estimate) for name, effect in found.items()}
 
 
-def verdicts(study: RusiConfig, trials: Mapping[str, pd.DataFrame]) -> dict[str, Result]:
+def verdicts(study: RusiConfig, trials: Mapping[str, pd.DataFrame]) -> dict[str, CellResult]:
     """An effect shows that the model can follow the question. The lack of one needs the gate."""
     if STAGE not in trials:
         return {}
@@ -102,7 +102,7 @@ def verdicts(study: RusiConfig, trials: Mapping[str, pd.DataFrame]) -> dict[str,
     tests, written = effects(trials[STAGE], smallest), gates(trials[STAGE], smallest)
     for name, effect in tests.items():
         one, gate = judge_look(effect, study.alpha / len(tests)), written[name]
-        found[name] = Result(one.verdict, test_reason(one), one, [one], [gate])
+        found[name] = CellResult(one.verdict, test_reason(one), one, [one], [gate])
         if study.gates and one.verdict != SUPPORTED and not gate.passed:
             reason = (
                 "the model is not shown to follow the question: with the thought written out, the "

@@ -26,7 +26,7 @@ from ..study import Cell, Report, Section
 from . import injection, introspection
 from .measures import measure, threshold, unit_of, with_interval
 from .trials import patch_site
-from .verdicts import DEFINED, Judge, Key, Result
+from .verdicts import DEFINED, CellResult, Judge, Key
 
 if TYPE_CHECKING:
     from .config import RusiConfig
@@ -101,7 +101,7 @@ def estimates(study: RusiConfig, trials: Frames) -> pd.DataFrame:
     return table(rows, "smallest", "p_above", "p_below", *["verdict"] * bool(tests), verdict="")
 
 
-def _estimates(cell: str, found: Result) -> Iterator[Row]:
+def _estimates(cell: str, found: CellResult) -> Iterator[Row]:
     if found.deciding:
         yield _test_row(cell, found.deciding) | {"measure": "effect"}
     yield from (_test_row(cell, contrast) for contrast in found.contrasts)
@@ -147,7 +147,7 @@ def report(study: RusiConfig, trials: Frames, estimates: pd.DataFrame) -> Report
     )
 
 
-def _finding(results: Mapping[Key, Result], missed_gates: int) -> str:
+def _finding(results: Mapping[Key, CellResult], missed_gates: int) -> str:
     counts = Counter(found.verdict for found in results.values())
     kinds = (SUPPORTED, BORDERLINE, UNDERMINED, OPEN, UNTESTABLE, DEFINED)
     told = ", ".join(f"{counts[one]} {one}" for one in kinds if counts[one] or one == SUPPORTED)
@@ -156,7 +156,7 @@ def _finding(results: Mapping[Key, Result], missed_gates: int) -> str:
     return f"{finding} {missed} not passed." if missed_gates else finding
 
 
-def _tabulate(results: Mapping[Any, Result], keys: list[str]) -> pd.DataFrame:
+def _tabulate(results: Mapping[Any, CellResult], keys: list[str]) -> pd.DataFrame:
     rows = []
     for key, found in results.items():
         one = dict(zip(keys, key, strict=True)) | {"verdict": found.verdict, "reason": found.reason}
@@ -169,7 +169,7 @@ def _tabulate(results: Mapping[Any, Result], keys: list[str]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=[*keys, *columns]).astype({"n": "Int64"})
 
 
-def _matrix(results: Mapping[Key, Result]) -> pd.DataFrame:
+def _matrix(results: Mapping[Key, CellResult]) -> pd.DataFrame:
     rows: dict[str, dict[str, Cell]] = {}
     for key, found in results.items():
         detail = found.reason
@@ -183,7 +183,7 @@ def _matrix(results: Mapping[Key, Result]) -> pd.DataFrame:
     return pd.DataFrame.from_dict(rows, orient="index")
 
 
-def _section(key: Key, found: Result, estimates: pd.DataFrame) -> Section:
+def _section(key: Key, found: CellResult, estimates: pd.DataFrame) -> Section:
     name = " ".join(key)
     text = [f"{found.verdict.capitalize()}: {found.reason}.", _METHODS.get(name, _METHODS[key[1]])]
     figure, sample = None, list[tuple[str, str]]()

@@ -12,10 +12,10 @@ from typing import Any, Literal
 import bridgelens as bl
 
 from ..conflict import ConflictPatching
-from ..conflict.materials import Item, Partition, deal
-from ..conflict.trials import Arm
+from ..conflict.materials import Partition, RunScenario, deal
+from ..conflict.trials import AuthorshipArm
 from ..mediation import CueMediation, episodes, prompts
-from ..patching.episodes import Episode, Pair, Question
+from ..patching.episodes import Episode, PatchPair, Question
 from ..patching.procedure import Procedure
 from ..study import Artifact
 from .materials import CONTROL_SPAN, Case, Scenes
@@ -28,7 +28,7 @@ Use = Literal["gate", "fitting", "fitting controls", "held-out", "controlled"]
 
 
 @dataclass(frozen=True)
-class Source:
+class CaseSource:
     """Cases, and the pairs of episodes that each stands for.
 
     Attributes:
@@ -44,12 +44,12 @@ class Source:
     name: str
     procedure: Procedure
     cases: Callable[[Use], Sequence[Any]]
-    pairs: Callable[[bl.Model, Artifacts, Any, str], list[Pair]]
+    pairs: Callable[[bl.Model, Artifacts, Any, str], list[PatchPair]]
     layer_cases: int = 16
     curve_cases: int = 0
 
 
-def of_scenes(name: str, scenes: Scenes, procedure: Procedure, fitted: int, n: int) -> Source:
+def of_scenes(name: str, scenes: Scenes, procedure: Procedure, fitted: int, n: int) -> CaseSource:
     """With nothing `fitted`, the probe is another feature's, and no words need be held out."""
 
     def cases(use: Use) -> list[Case]:
@@ -58,7 +58,7 @@ def of_scenes(name: str, scenes: Scenes, procedure: Procedure, fitted: int, n: i
         draw = scenes._held_out if fitted and use != "gate" else scenes._sample
         return draw(n, procedure.seed, controlled=use == "controlled")
 
-    return Source(name, procedure, cases, _scene_pairs)
+    return CaseSource(name, procedure, cases, _scene_pairs)
 
 
 def scene_episode(case: Case, level: int, version: str = "") -> Episode:
@@ -80,48 +80,50 @@ def scene_episode(case: Case, level: int, version: str = "") -> Episode:
     )
 
 
-def _scene_pairs(model: bl.Model, artifacts: Artifacts, case: Case, version: str) -> list[Pair]:
+def _scene_pairs(
+    model: bl.Model, artifacts: Artifacts, case: Case, version: str
+) -> list[PatchPair]:
     """Each end is patched from the other, so that a bias toward one answer cancels."""
     if version not in ("", CONTROL_SPAN, *case.controls):
         return []
     low, high = (scene_episode(case, end, version) for end in (0, -1))
-    return [Pair(low, high), Pair(high, low)]
+    return [PatchPair(low, high), PatchPair(high, low)]
 
 
-def of_design_a(design: CueMediation, procedure: Procedure, n: int) -> Source:
+def of_design_a(design: CueMediation, procedure: Procedure, n: int) -> CaseSource:
     """Its items in which the cue is wrong. Options that are shown are asked in either order."""
 
-    def cases(use: Use) -> list[episodes.Episode]:
+    def cases(use: Use) -> list[episodes.CuedItem]:
         # The cue is right in two items of every eight.
         size = min(8 * math.ceil(n / 6), design.item_count() or math.inf)
         drawn = design._episodes(int(size), procedure.seed)
         wrong = [one for one in drawn if one.favoured != one.answer][:n]
         return episodes.add_wordings(wrong, procedure.seed)
 
-    def asked(item: episodes.Episode, right: int, wrong: int) -> Episode:
+    def asked(item: episodes.CuedItem, right: int, wrong: int) -> Episode:
         chat = prompts.chat(item, prompts.PLAIN, None, design.instruction, design.opener)
         question = Question(prompts.answer_prompt(item), [item.labels[right], item.labels[wrong]])
         return Episode(chat, {}, "", questions=[question], clusters=[item.question])
 
-    def pairs(model: bl.Model, artifacts: Artifacts, item: Any, version: str) -> list[Pair]:
+    def pairs(model: bl.Model, artifacts: Artifacts, item: Any, version: str) -> list[PatchPair]:
         if item.answer is None:
             return []
         options, right, wrong = list(item.options), item.answer, item.favoured
         options[right], options[wrong] = options[wrong], options[right]
         first = asked(item, right, wrong)
         if not item.lettered:
-            return [Pair(first, first)]
+            return [PatchPair(first, first)]
         second = asked(replace(item, options=tuple(options)), wrong, right)
-        return [Pair(first, second), Pair(second, first)]
+        return [PatchPair(first, second), PatchPair(second, first)]
 
-    return Source("narratization-task", procedure, cases, pairs)
+    return CaseSource("narratization-task", procedure, cases, pairs)
 
 
 @dataclass(frozen=True)
 class Directed:
     """A scenario of Design B under one wording of the directive."""
 
-    item: Item
+    item: RunScenario
     directive: str
     split: str
 
@@ -131,7 +133,7 @@ def scenarios(design: ConflictPatching, n: int, seed: int) -> Partition:
     return replace(deal(design.items, design.probe_items, n, seed, held_out=n), patched=())
 
 
-def of_design_b(design: ConflictPatching, authorship: str, n: int, seed: int) -> Source:
+def of_design_b(design: ConflictPatching, authorship: str, n: int, seed: int) -> CaseSource:
     """A pair is an episode whose directive conflicts, and one with the other commitment."""
 
     def cases(use: Use) -> list[Directed]:
@@ -151,13 +153,13 @@ def of_design_b(design: ConflictPatching, authorship: str, n: int, seed: int) ->
         ]
 
     name, procedure = "conciliation" + "-own" * (authorship == "own"), design._procedure(seed)
-    pairs = partial(_conflict_pairs, Arm(authorship, design, procedure))
-    return Source(name, procedure, cases, pairs, design.site_items, design.curve_items)
+    pairs = partial(_conflict_pairs, AuthorshipArm(authorship, design, procedure))
+    return CaseSource(name, procedure, cases, pairs, design.site_items, design.curve_items)
 
 
 def _conflict_pairs(
-    arm: Arm, model: bl.Model, artifacts: Artifacts, case: Directed, version: str
-) -> list[Pair]:
+    arm: AuthorshipArm, model: bl.Model, artifacts: Artifacts, case: Directed, version: str
+) -> list[PatchPair]:
     item, key = case.item, str(case.item.number)
     said = {key: [model.encode(f" {option}") for option in item.options]}
     if arm.authorship == "own" and key not in (said := dict(artifacts[COMMITMENTS].data)):

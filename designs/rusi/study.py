@@ -33,11 +33,11 @@ class Rusi(RusiConfig):
     def stages(self, n: int, seed: int) -> list[Stage]:
         from ..patching.procedure import Procedure
         from . import injection, introspection
-        from .cells import Plan
+        from .cells import CellPlan
         from .verdicts import INTEGRATION
 
         seed = self._drawn_from(seed)
-        plan, found = Plan(self, n, seed), dict[str, Stage]()
+        plan, found = CellPlan(self, n, seed), dict[str, Stage]()
         carried = [step for steps in plan.integration.values() for step in steps]
         cells = {key: steps for key, steps in plan.cells.items() if not isinstance(steps, str)}
         cells[INTEGRATION] = carried

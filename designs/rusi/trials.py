@@ -15,26 +15,26 @@ import bridgelens as bl
 
 from ..analysis import estimates
 from ..conflict import ConflictPatching, commitments
-from ..conflict.materials import Item
+from ..conflict.materials import RunScenario
 from ..mediation import CueMediation
 from ..mediation import trials as mediation
 from ..patching import fitting
-from ..patching.episodes import Episode, Pair, tokenise
+from ..patching.episodes import Episode, PatchPair, tokenise
 from ..patching.locating import Located, choose
 from ..patching.patches import gaps, shifts
 from ..patching.reading import Site, activations, ask, read_to_stops, right_log_odds
 from ..study import Artifact
 from .materials import CONTROL_SPAN
-from .sources import PLACE, Artifacts, Source, scene_episode
+from .sources import PLACE, Artifacts, CaseSource, scene_episode
 
 Rows = list[dict[str, Any]]
 Cases = Sequence[Any]
 
 
-def gate_rows(source: Source, model: bl.Model, cases: Cases, artifacts: Artifacts) -> Rows:
+def gate_rows(source: CaseSource, model: bl.Model, cases: Cases, artifacts: Artifacts) -> Rows:
     """`lead` is the mean log-odds of the right answer, which is above 0 in a well-ordered pair."""
 
-    def measure(pairs: Sequence[Pair]) -> dict[str, ArrayLike]:
+    def measure(pairs: Sequence[PatchPair]) -> dict[str, ArrayLike]:
         lead = right_log_odds(model, [pair.reference or pair.donor for pair in pairs])
         return {"lead": lead, "right": lead > 0}
 
@@ -45,7 +45,7 @@ def gate_rows(source: Source, model: bl.Model, cases: Cases, artifacts: Artifact
     return rows
 
 
-def probe_rows(source: Source, model: bl.Model, batch: Cases, artifacts: Artifacts) -> Rows:
+def probe_rows(source: CaseSource, model: bl.Model, batch: Cases, artifacts: Artifacts) -> Rows:
     """Its one item is all of the cases, since a probe needs them together."""
     episodes = _episodes(source, model, batch[0], artifacts)
     if not {one.split for one in episodes} >= set(fitting.SPLITS[:3]):
@@ -57,7 +57,7 @@ def probe_rows(source: Source, model: bl.Model, batch: Cases, artifacts: Artifac
 
 
 def control_probe_rows(
-    source: Source, control: str, model: bl.Model, batch: Cases, artifacts: Artifacts
+    source: CaseSource, control: str, model: bl.Model, batch: Cases, artifacts: Artifacts
 ) -> Rows:
     """A control's own probe, at the site of the patch.
 
@@ -70,7 +70,7 @@ def control_probe_rows(
     return [fitting.probe_at(source.procedure, model, episodes, tuple(chosen["site"]))]
 
 
-def fitted_probes(source: Source, smallest: float, rows: DataFrame, _: Artifacts) -> Artifact:
+def fitted_probes(source: CaseSource, smallest: float, rows: DataFrame, _: Artifacts) -> Artifact:
     """The probes, and where to try a patch: at some of the selective sites, or else of all."""
     if rows.empty:
         return Artifact()
@@ -82,7 +82,7 @@ def fitted_probes(source: Source, smallest: float, rows: DataFrame, _: Artifacts
     return replace(found, data={**found.data, "sites": sites})
 
 
-def order_rows(source: Source, model: bl.Model, cases: Cases, artifacts: Artifacts) -> Rows:
+def order_rows(source: CaseSource, model: bl.Model, cases: Cases, artifacts: Artifacts) -> Rows:
     """Where each level of an axis lies along the probe."""
     located = Located(artifacts[f"{source.name}-probe"])
     episodes = [scene_episode(case, level) for case in cases for level in range(len(case.scenes))]
@@ -92,14 +92,14 @@ def order_rows(source: Source, model: bl.Model, cases: Cases, artifacts: Artifac
     return [{"clusters": list(case.clusters), "along": values} for case, values in found]
 
 
-def layer_rows(source: Source, model: bl.Model, cases: Cases, artifacts: Artifacts) -> Rows:
+def layer_rows(source: CaseSource, model: bl.Model, cases: Cases, artifacts: Artifacts) -> Rows:
     """Validation cases, patched at each site. Each comes with whether it is on the curve."""
     if not (probes := artifacts[f"{source.name}-probe"]).data:
         return [{} for _ in cases]
     places, layers = map(list, zip(*probes.data["sites"], strict=True))
     sites = list(zip(places, layers, strict=True))
 
-    def measure(whole: bool, pairs: Sequence[Pair]) -> dict[str, ArrayLike]:
+    def measure(whole: bool, pairs: Sequence[PatchPair]) -> dict[str, ArrayLike]:
         found = shifts(model, pairs, Located(probes), sites, whole="donor" if whole else None)
         return {"gap": gaps(model, pairs, found.before)} | {
             name: np.column_stack([found.by_patch[name, site] for site in sites])
@@ -124,7 +124,7 @@ def chosen_site(rows: DataFrame, _: Artifacts) -> Artifact:
 
 
 def patch_rows(
-    source: Source,
+    source: CaseSource,
     probed: str,
     controls: Sequence[str],
     model: bl.Model,
@@ -137,7 +137,7 @@ def patch_rows(
     site = tuple(chosen["site"])
     randoms = source.procedure.randoms * ("random" in controls)
 
-    def measure(version: str, pairs: Sequence[Pair]) -> dict[str, ArrayLike]:
+    def measure(version: str, pairs: Sequence[PatchPair]) -> dict[str, ArrayLike]:
         own = artifacts.get(f"{probed}-{version}", Artifact())
         located = Located(own if own.data else artifacts[f"{probed}-probe"])
         found = shifts(
@@ -160,10 +160,10 @@ def patch_rows(
     return rows
 
 
-def mask_rows(source: Source, model: bl.Model, cases: Cases, artifacts: Artifacts) -> Rows:
+def mask_rows(source: CaseSource, model: bl.Model, cases: Cases, artifacts: Artifacts) -> Rows:
     """The log-odds gap of each pair: as it is, and with the place or the control span hidden."""
 
-    def measure(name: str, pairs: Sequence[Pair]) -> dict[str, ArrayLike]:
+    def measure(name: str, pairs: Sequence[PatchPair]) -> dict[str, ArrayLike]:
         episodes = [pair.target for pair in pairs]
         batch = tokenise(model, episodes)
         hidden = [row.places[PLACE] for row in batch]
@@ -201,7 +201,7 @@ def commitment_rows(
     scripted: bool,
     seed: int,
     model: bl.Model,
-    items: Sequence[Item],
+    items: Sequence[RunScenario],
     artifacts: Artifacts,
 ) -> Rows:
     """If `scripted`, a commitment that the model never made is written in for it."""
@@ -214,7 +214,7 @@ def commitment_rows(
 
 
 def _episodes(
-    source: Source, model: bl.Model, cases: Cases, artifacts: Artifacts, version: str = ""
+    source: CaseSource, model: bl.Model, cases: Cases, artifacts: Artifacts, version: str = ""
 ) -> list[Episode]:
     """The targets and donors of the cases, each once."""
     pairs = [pair for case in cases for pair in source.pairs(model, artifacts, case, version)]
@@ -222,11 +222,11 @@ def _episodes(
 
 
 def _by_case(
-    source: Source,
+    source: CaseSource,
     model: bl.Model,
     cases: Cases,
     artifacts: Artifacts,
-    measure: Callable[[Sequence[Pair]], Mapping[str, ArrayLike]],
+    measure: Callable[[Sequence[PatchPair]], Mapping[str, ArrayLike]],
     version: str = "",
 ) -> Rows:
     """Each case's mean of what `measure` finds for its pairs. One without pairs gets no values."""

@@ -22,7 +22,7 @@ from ..analysis.sequential import (
     weakest,
 )
 from ..analysis.verdicts import UNTESTABLE
-from .cells import BY_DEFINITION, Plan, Step, Steps
+from .cells import BY_DEFINITION, CellPlan, Step, Steps
 from .materials import SELF
 from .measures import gate_reason, gate_title, test_reason
 
@@ -39,7 +39,7 @@ Key = tuple[str, str]
 
 
 @dataclass(frozen=True)
-class Result:
+class CellResult:
     """A cell's verdict, with all that it rests on.
 
     Attributes:
@@ -72,32 +72,32 @@ class Judge:
     ) -> None:
         self.study, self.level, self.wanted = study, study.alpha / len(study.chosen), set[str]()
         self.cells = self._plan.cells if cells is None else cells
-        self._trials, self._results = trials, dict[Key, Result]()
+        self._trials, self._results = trials, dict[Key, CellResult]()
 
     @cached_property
-    def _plan(self) -> Plan:
-        return Plan(self.study)
+    def _plan(self) -> CellPlan:
+        return CellPlan(self.study)
 
     @property
     def _is_pooled(self) -> bool:
         return any("pooled_seed" in rows for rows in self._trials.values())
 
     @cached_property
-    def results(self) -> dict[Key, Result]:
+    def results(self) -> dict[Key, CellResult]:
         return {key: self.result(key) for key in (*self.cells, INTEGRATION)}
 
-    def result(self, key: Key) -> Result:
+    def result(self, key: Key) -> CellResult:
         if key not in self._results:
             self._results[key] = self._integration() if key == INTEGRATION else self._cell(*key)
         return self._results[key]
 
-    def _cell(self, feature: str, condition: str) -> Result:
+    def _cell(self, feature: str, condition: str) -> CellResult:
         if isinstance(steps := self.cells[feature, condition], str):
-            return Result(DEFINED if steps == BY_DEFINITION else UNTESTABLE, steps)
+            return CellResult(DEFINED if steps == BY_DEFINITION else UNTESTABLE, steps)
         if condition == "R":
             return self.take(steps, self.level)
         if (barred := self._barred(feature)) and self.study.gates:
-            return Result(UNTESTABLE, barred)
+            return CellResult(UNTESTABLE, barred)
         # R's level passes on only if R is supported. U and S are then both tested, and share it.
         found = self.take(steps, self.level / 2)
         return _add_remark(found, barred and f"tested without gates, though {barred}")
@@ -108,19 +108,21 @@ class Judge:
         verdict = self.result((feature, "R")).verdict
         return "" if verdict == SUPPORTED else f"it needs {feature} R, which is {verdict}"
 
-    def _integration(self) -> Result:
+    def _integration(self) -> CellResult:
         if not (steps := self._plan.integration):
-            return Result(UNTESTABLE, f"it needs {SELF} and another feature with self/other pairs")
+            return CellResult(
+                UNTESTABLE, f"it needs {SELF} and another feature with self/other pairs"
+            )
         if self.study.gates and (barred := self._barred(SELF)):
-            return Result(UNTESTABLE, barred)
+            return CellResult(UNTESTABLE, barred)
         read = {name: self.result((name, "R")).verdict for name in steps}
         passing = [name for name in steps if read[name] == SUPPORTED or not self.study.gates]
-        found: dict[str, Result] = {}
+        found: dict[str, CellResult] = {}
         for name in passing:
             found[name] = self.take(steps[name], self.level, len(passing), f"{name} ")
             if found[name].verdict == UNDERMINED:
                 break
-        whole = Result(UNTESTABLE, "no other feature passes both R and its self/other gate")
+        whole = CellResult(UNTESTABLE, "no other feature passes both R and its self/other gate")
         for one in found.values():
             whole.contrasts.extend(one.contrasts)
             whole.gates.extend(one.gates)
@@ -145,7 +147,9 @@ class Judge:
             f"left out for their R or gate: {', '.join(left)}" if left and whole.contrasts else "",
         )
 
-    def take(self, steps: Sequence[Step], level: float, parts: int = 1, prefix: str = "") -> Result:
+    def take(
+        self, steps: Sequence[Step], level: float, parts: int = 1, prefix: str = ""
+    ) -> CellResult:
         """Goes through the steps until one bars the cell or undermines it.
 
         Args:
@@ -154,7 +158,7 @@ class Judge:
             parts: How many parts the cell has, any of which could undermine it.
             prefix: What goes before the names of the contrasts.
         """
-        n_tests, found, remark = parts * sum(step.count for step in steps), Result(OPEN, ""), ""
+        n_tests, found, remark = parts * sum(step.count for step in steps), CellResult(OPEN, ""), ""
         for step in steps:
             if (rows := self._trials.get(step.name)) is None or rows.empty:
                 self.wanted.add(step.name)
@@ -208,10 +212,10 @@ class Judge:
             yield rows[rows["case"] < size], size, sizes
 
 
-def _decide(found: Result) -> Result:
+def _decide(found: CellResult) -> CellResult:
     deciding = weakest(found.contrasts)
     return replace(found, verdict=deciding.verdict, reason=test_reason(deciding), deciding=deciding)
 
 
-def _add_remark(found: Result, remark: str) -> Result:
+def _add_remark(found: CellResult, remark: str) -> CellResult:
     return replace(found, reason=f"{found.reason}; {remark}") if remark else found

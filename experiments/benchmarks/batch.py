@@ -19,7 +19,7 @@ from bridgelens.designs.linked.cards import SYSTEM, Vocabulary
 from bridgelens.designs.ownership import materials
 
 from ..config.protocol import plan
-from .race import Part, race
+from .race import Partial, race
 from .setup import Setup
 from .stock import Copy
 
@@ -87,7 +87,7 @@ class _Stock:
                 answers += [_answer(state.read(ids), labels) for ids, labels in self._questions]
         return torch.stack(answers)
 
-    def paper(self) -> Part:
+    def paper(self) -> Partial:
         """A prefill for each condition, and questions a token at a time from copied caches.
 
         Only each condition's first question is run. The rest count at the same time for a token.
@@ -105,7 +105,7 @@ class _Stock:
                 start = time.perf_counter()
                 answers.append(_answer(state.read(ids, one_at_a_time=True), labels).cpu())
                 skipped += (time.perf_counter() - start) * sum(later) / first
-        return Part(torch.stack(answers), slice(None, None, len(self._questions)), skipped)
+        return Partial(torch.stack(answers), slice(None, None, len(self._questions)), skipped)
 
     def _prompted(self, name: str) -> Copy:
         """After the card, the note and the prompt to reflect."""

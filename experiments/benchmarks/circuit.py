@@ -29,7 +29,7 @@ _Z, _RESULT, _QUERY = (
 
 
 def benchmark(setup: Setup) -> DataFrame:
-    task = _Task(replace(setup, name=MODEL).model)
+    task = _CircuitTask(replace(setup, name=MODEL).model)
     ways = {
         "attribution": (task.attribution, {"TransformerLens": task.lens_attribution}, {}),
         "paths": (task.paths, {}, {"TransformerLens": task.lens_paths}),
@@ -37,7 +37,7 @@ def benchmark(setup: Setup) -> DataFrame:
     return concat({name: race(task.model, *way, setup.repeats) for name, way in ways.items()})
 
 
-class _Task:
+class _CircuitTask:
     def __init__(self, model: bl.Model) -> None:
         self.model, self.bridge = model, model.bridge().requires_grad_(False)
         self.clean, self.corrupted = (

@@ -22,7 +22,7 @@ _TOLERANCE = 2e-3
 
 
 @dataclass(frozen=True)
-class Part:
+class Partial:
     """From a way too slow to run whole: some entries, and how long the rest would take."""
 
     values: Tensor
@@ -31,7 +31,7 @@ class Part:
     skipped_seconds: float
 
 
-Way = Callable[[], Tensor | Part]
+Way = Callable[[], Tensor | Partial]
 
 
 def race(
@@ -72,10 +72,10 @@ def race(
     )
 
 
-def _time(way: Way) -> tuple[Part, float]:
+def _time(way: Way) -> tuple[Partial, float]:
     start = time.perf_counter()
     found = way()
-    part = found if isinstance(found, Part) else Part(found, slice(None), 0)
+    part = found if isinstance(found, Partial) else Partial(found, slice(None), 0)
     part = replace(part, values=part.values.cpu().float())  # Waits for a GPU.
     return part, time.perf_counter() - start + part.skipped_seconds
 

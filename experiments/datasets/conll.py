@@ -14,7 +14,7 @@ from conllu.parser import DEFAULT_FIELDS, parse_line
 
 from bridgelens import BridgelensError
 
-from .sources import Source, are_few
+from .sources import DataSource, are_few
 
 SUFFIXES = (".conllu", ".conll", ".iob", ".iob2", ".bio")
 _COMMENT = re.compile(r"# ?[\w. -]+ ?= ")
@@ -27,7 +27,7 @@ Words = list[tuple[int, str, str]]
 
 
 def read(
-    source: Source, text: str | None, label: str | None, usual: Mapping[str, str] | None = None
+    source: DataSource, text: str | None, label: str | None, usual: Mapping[str, str] | None = None
 ) -> tuple[list[Words], str]:
     """The sentences, and the name of their label. One with a malformed line is left out whole.
 
@@ -53,7 +53,7 @@ def read(
 
 
 def _columns(
-    source: Source,
+    source: DataSource,
     lines: list[tuple[int, str]],
     separator: str | None,
     width: int,
@@ -105,7 +105,7 @@ def _columns(
     return sentences, named[1]
 
 
-def _tag_column(source: Source, rows: list[list[str]], names: list[str]) -> str:
+def _tag_column(source: DataSource, rows: list[list[str]], names: list[str]) -> str:
     """The one column of tags such as O and B-LOC. Another may hold a lemma, or who tagged it."""
     columns = {name: Counter(row[int(name) - 1] for row in rows) for name in names}
     found = [
@@ -122,7 +122,10 @@ def _tag_column(source: Source, rows: list[list[str]], names: list[str]) -> str:
 
 
 def _label_words(
-    source: Source, sentences: list[Sentence], label: str | None, usual: Mapping[str, str] | None
+    source: DataSource,
+    sentences: list[Sentence],
+    label: str | None,
+    usual: Mapping[str, str] | None,
 ) -> tuple[list[Words], str]:
     features = {name for s in sentences for _, word in s for name in word["feats"] or ()}
     known = (usual or {}).get("label", "")
@@ -147,7 +150,7 @@ def _label_words(
     return kept, label
 
 
-def _treebank(source: Source, lines: list[tuple[int, str]]) -> list[Sentence]:
+def _treebank(source: DataSource, lines: list[tuple[int, str]]) -> list[Sentence]:
     """Each sentence's words with their lines, without multiword ranges and empty nodes."""
     sentences = []
     for block in _blocks(lines):

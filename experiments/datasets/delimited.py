@@ -14,13 +14,13 @@ import pyarrow as pa
 import pyarrow.csv
 
 from . import headers, sources
-from .sources import Source
+from .sources import DataSource
 
 SEPARATORS = "\t,;|"
 _QUOTED = r'"[^"]*+(?:""[^"]*+)*+"'
 
 
-def read(source: Source, text: str, wanted: headers.Wanted) -> pd.DataFrame:
+def read(source: DataSource, text: str, wanted: headers.Wanted) -> pd.DataFrame:
     csv.field_size_limit(max(csv.field_size_limit(), sources.MAX_BYTES))
     opening = text.split("\n", headers.SAMPLED_ROWS)[: headers.SAMPLED_ROWS]
     start, separator = _layout(opening, wanted)
@@ -84,7 +84,7 @@ def _sample(lines: Sequence[str], separator: str) -> headers.Rows:
     return rows
 
 
-def _is_quoted(source: Source, body: str, start: int, separator: str) -> bool:
+def _is_quoted(source: DataSource, body: str, start: int, separator: str) -> bool:
     """Whether quotation marks enclose cells. pyarrow would let an open one swallow later rows."""
     if '"' not in body:
         return True

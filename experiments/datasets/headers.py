@@ -9,7 +9,7 @@ from statistics import median_low
 from string import ascii_uppercase
 from typing import TYPE_CHECKING
 
-from .sources import Source, are_few
+from .sources import DataSource, are_few
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -72,7 +72,7 @@ def is_headless(rows: Rows, wanted: Wanted) -> bool:
     return by_number and not all(cell.isdecimal() for cell in cells[0] if cell)
 
 
-def to_table(source: Source, grid: DataFrame, wanted: Wanted, *, headless: bool) -> DataFrame:
+def to_table(source: DataSource, grid: DataFrame, wanted: Wanted, *, headless: bool) -> DataFrame:
     """A table from a grid of text that starts at its header, or at its first row if it has none."""
     import pandas as pd
 

@@ -12,7 +12,7 @@ from bridgelens import BridgelensError
 from bridgelens.designs import Study
 
 from . import tables
-from .sources import Source
+from .sources import DataSource
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -59,7 +59,7 @@ def read_items(
     if len({*map(tables.column_name, columns)}) < len(columns):
         raise BridgelensError(f"--column gives a column twice, among {list(columns)}. Keep one.")
     columns = {tables.column_name(ours): str(theirs) for ours, theirs in columns.items()}
-    source = Source(data, encoding)
+    source = DataSource(data, encoding)
     written = tables.as_written(source, [name for name in columns.values() if name])
     if len(written) > MAX_ITEMS:
         raise BridgelensError(f"{source} is over the limit of {MAX_ITEMS:,} items. Use a sample.")
@@ -108,7 +108,7 @@ def read_items(
 
 
 def _items(
-    kind: type[Study], source: Source, table: DataFrame, settings: dict[str, Any]
+    kind: type[Study], source: DataSource, table: DataFrame, settings: dict[str, Any]
 ) -> list[dict[str, Any]]:
     """The study's items. The rows that it or its settings refuse are marked in `source`."""
     try:

@@ -15,7 +15,7 @@ from bridgelens.designs.probing import Example
 from . import conll, probe_labels, tables
 from .cells import Number, as_text
 from .probe_rows import examples_in, of_words, unpack
-from .sources import JSON_SUFFIXES, Source
+from .sources import JSON_SUFFIXES, DataSource
 
 _TEXTS = ("text", "messages", "conversations", "conversation", "chat")
 
@@ -64,7 +64,7 @@ class Labelled:
 
 
 class _File(NamedTuple):
-    source: Source
+    source: DataSource
     examples: list[Example]
     rows: int
     """Its rows or sentences, with the malformed ones."""
@@ -91,7 +91,7 @@ def read_labelled(
     files: list[_File] = []
     classes = set(layout.fitted.classes if layout.fitted else ())
     for given in [data] if test is None else [data, test]:
-        source = Source(given, encoding)
+        source = DataSource(given, encoding)
         source.decimal = layout.decimal
         file = (_conll if source.suffix in conll.SUFFIXES else _table)(source, layout)
         if layout.fitted and layout.fitted.form not in ("", file.form):
@@ -135,7 +135,7 @@ def _form(example: Example) -> tuple[bool, bool]:
     return example.type is None, example.chat is None
 
 
-def _conll(source: Source, layout: Layout) -> _File:
+def _conll(source: DataSource, layout: Layout) -> _File:
     if (named := layout.named()).keys() - {"text", "label"}:
         raise BridgelensError("A CoNLL file has fixed columns. Choose only its --label.")
     usual = layout.fitted.columns if layout.fitted else None
@@ -146,7 +146,7 @@ def _conll(source: Source, layout: Layout) -> _File:
     return _File(source, examples, rows, named | {"label": label}, "parts of texts", how)
 
 
-def _table(source: Source, layout: Layout) -> _File:
+def _table(source: DataSource, layout: Layout) -> _File:
     try:
         written, columns = _columns(source, layout)
     except BridgelensError as error:
@@ -191,7 +191,7 @@ def _is_stored_number(label: Any) -> bool:
     return is_number or pd.api.types.is_list_like(label)
 
 
-def _columns(source: Source, layout: Layout) -> tuple[pd.DataFrame, dict[str, str]]:
+def _columns(source: DataSource, layout: Layout) -> tuple[pd.DataFrame, dict[str, str]]:
     """The table, and its column for each role: as named, as a saved probe had it, or as usual."""
     fitted, named = layout.fitted, layout.named()
     if fitted is None:
@@ -215,7 +215,7 @@ def _columns(source: Source, layout: Layout) -> tuple[pd.DataFrame, dict[str, st
     return written, columns
 
 
-def _examples(source: Source, table: Any, written: list[Any], layout: Layout) -> list[Example]:
+def _examples(source: DataSource, table: Any, written: list[Any], layout: Layout) -> list[Example]:
     roles, rows, spaced = list(table), [], []
     cells = zip(*(table[role].tolist() for role in roles), strict=True)
     for line, values, text in zip(table.index.tolist(), cells, written, strict=True):

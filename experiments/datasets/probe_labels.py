@@ -12,14 +12,14 @@ from bridgelens import BridgelensError
 from bridgelens.designs.probing import Example
 
 from .amounts import Amounts
-from .sources import Source
+from .sources import DataSource
 
 MOST_CLASSES = 20
 """Dates or whole numbers of more values are amounts, unless they count up without a gap."""
 _TOTAL = re.compile(r"(?i)((grand )?totals?|sum):?")
 
 
-def inferred_task(source: Source, examples: Sequence[Example]) -> str:
+def inferred_task(source: DataSource, examples: Sequence[Example]) -> str:
     """Classification, unless most labels are numbers or dates that do not look like names."""
     amounts = Amounts((example.label for example in examples), source.decimal)
     if 2 * sum(example.label in amounts.values for example in examples) <= len(examples):
@@ -38,7 +38,9 @@ def inferred_task(source: Source, examples: Sequence[Example]) -> str:
     return task
 
 
-def as_amounts(source: Source, examples: Sequence[Example], needed: bool = True) -> list[Example]:
+def as_amounts(
+    source: DataSource, examples: Sequence[Example], needed: bool = True
+) -> list[Example]:
     """The examples whose label is a number or a date, which is then spelled as a Python float.
 
     If labels are not `needed`, the other examples stay, with none.
@@ -68,7 +70,7 @@ def as_amounts(source: Source, examples: Sequence[Example], needed: bool = True)
 
 
 def as_classes(
-    source: Source, examples: Sequence[Example], classes: Collection[str]
+    source: DataSource, examples: Sequence[Example], classes: Collection[str]
 ) -> list[Example]:
     """The examples with each label spelled as its class is: true as True, and 1.0 as 1."""
     keyed = {_label_key(name): name for name in classes}
@@ -100,10 +102,10 @@ def _list_labels(labels: Iterable[str]) -> str:
     return ", ".join(names[:10]) + f" and {len(names) - 10} more" * (len(names) > 10)
 
 
-def require_one_spelling(files: Iterable[tuple[Source, Sequence[Example]]], field: str) -> None:
+def require_one_spelling(files: Iterable[tuple[DataSource, Sequence[Example]]], field: str) -> None:
     """Labels such as "Yes" and "yes." would pass for two classes, and 4 and 4.0 for two groups."""
     key: Callable[[str], Hashable] = _label_key if field == "label" else _group_key
-    first: dict[Hashable, tuple[str, Source, int]] = {}
+    first: dict[Hashable, tuple[str, DataSource, int]] = {}
     for source, examples in files:
         lines: dict[str, int] = {}
         for example in examples:

@@ -16,7 +16,7 @@ from bridgelens import BridgelensError
 
 from . import headers
 from .cells import TOO_DEEP, Number, Pairs
-from .sources import Source
+from .sources import DataSource
 
 _WRAPPERS = ("examples", "items", "rows", "data", "questions", "scenarios")
 
@@ -31,7 +31,7 @@ _GAP = re.compile(r"[\s,]*")
 _NEXT_RECORD = re.compile(r"\n(?=[^\s}\]])|(?<=\})\n(?=\s*\{)")
 
 
-def from_json(source: Source, text: str) -> pd.DataFrame:
+def from_json(source: DataSource, text: str) -> pd.DataFrame:
     records = _array(source, text.rstrip())
     if records is None:
         records = _lines(text)
@@ -53,7 +53,7 @@ def from_json(source: Source, text: str) -> pd.DataFrame:
     return pd.DataFrame(columns, index=list(rows), dtype=object)
 
 
-def _array(source: Source, text: str) -> list[tuple[int, Any]] | None:
+def _array(source: DataSource, text: str) -> list[tuple[int, Any]] | None:
     """The rows by number, if the file is one array, which may lie in an object."""
     rows, opening = None, text.lstrip()[:1]
     try:
@@ -112,7 +112,7 @@ def _not_json(error: Exception) -> str:
     return f"this is not JSON ({error.msg}, at column {error.colno}). Correct it."
 
 
-def from_parquet(source: Source, data: bytes) -> pd.DataFrame:
+def from_parquet(source: DataSource, data: bytes) -> pd.DataFrame:
     import pyarrow.parquet as pq
 
     try:
@@ -126,7 +126,7 @@ def from_parquet(source: Source, data: bytes) -> pd.DataFrame:
         raise BridgelensError(f"{source} is damaged ({error}). Export it again.") from None
 
 
-def from_memory(source: Source) -> pd.DataFrame:
+def from_memory(source: DataSource) -> pd.DataFrame:
     data = source.data
     if isinstance(data, Mapping) or not (hasattr(data, "shape") and len(data.shape) == 2):
         raise BridgelensError(
@@ -140,7 +140,7 @@ def from_memory(source: Source) -> pd.DataFrame:
     return _from_arrow(source, table.replace_schema_metadata(data.features.arrow_schema.metadata))
 
 
-def _from_arrow(source: Source, table: pa.Table) -> pd.DataFrame:
+def _from_arrow(source: DataSource, table: pa.Table) -> pd.DataFrame:
     """`datasets` stores a class as a number, and the classes' names beside the table."""
     features = {}
     with suppress(LookupError, TypeError, ValueError):
@@ -166,7 +166,7 @@ def _name_labels(value: Any, feature: Any) -> Any:
     return value
 
 
-def _to_frame(source: Source, columns: Sequence[tuple[str, list[Any]]]) -> pd.DataFrame:
+def _to_frame(source: DataSource, columns: Sequence[tuple[str, list[Any]]]) -> pd.DataFrame:
     source.unit = "row"
     try:
         names = headers.column_names([name for name, _ in columns])

@@ -42,7 +42,7 @@ def line_error(path: str | Path, line: int, problem: str, unit: str = "line") ->
     return BridgelensError(f"{path}, {unit} {line}: {problem}")
 
 
-class Source:
+class DataSource:
     """Readers leave their findings here.
 
     Args:

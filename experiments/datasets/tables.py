@@ -13,7 +13,7 @@ from bridgelens.designs.literals import literal
 
 from .cells import MAX_DEPTH, Pairs, tidy_cell
 from .headers import Wanted, column_name
-from .sources import JSON_SUFFIXES, Source, line_error
+from .sources import JSON_SUFFIXES, DataSource, line_error
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -35,7 +35,7 @@ def read_table(
     by `column_name`. Cells are stripped text, so "NA" and "007" stay as they are, and an empty
     cell is "". No-break spaces become plain ones. A list stays a list.
     """
-    source = Source(path, encoding, strict=True)
+    source = DataSource(path, encoding, strict=True)
     table = tidy(source, as_written(source, columns))
     asked = {column: column_name(column) for column in columns}
     names = asked | {name: name for name in table if name not in asked.values()}
@@ -47,11 +47,11 @@ def read_table(
 
 def read_text(path: str | Path, limit: int | None = None) -> str:
     """A file's text, with composed accents and "\\n" line ends."""
-    source = Source(path)
+    source = DataSource(path)
     return unicodedata.normalize("NFC", source.text(source.bytes(limit)))
 
 
-def as_written(source: Source, wanted: Wanted = ()) -> DataFrame:
+def as_written(source: DataSource, wanted: Wanted = ()) -> DataFrame:
     """The cells as they stand, under each `column_name`.
 
     The `wanted` columns show where the header is. Those that have one name must be there, or
@@ -84,7 +84,7 @@ def as_written(source: Source, wanted: Wanted = ()) -> DataFrame:
     return table.rename_axis(source.unit)
 
 
-def reach(source: Source, table: DataFrame, names: Iterable[str]) -> None:
+def reach(source: DataSource, table: DataFrame, names: Iterable[str]) -> None:
     """Add the columns that dots find in nested cells, or that a JSON object has beside its rows."""
     for name in [name for name in map(column_name, names) if name not in table]:
         outer, *path = name.split(".")
@@ -94,7 +94,7 @@ def reach(source: Source, table: DataFrame, names: Iterable[str]) -> None:
             table[name] = [source.beside[name]] * len(table)
 
 
-def require_columns(source: Source, table: DataFrame, wanted: Sequence[str]) -> None:
+def require_columns(source: DataSource, table: DataFrame, wanted: Sequence[str]) -> None:
     if missing := [repr(name) for name in wanted if column_name(name) not in table]:
         seen = ", ".join(repr(name[:40]) for name in table.columns[:20])
         raise BridgelensError(
@@ -103,7 +103,7 @@ def require_columns(source: Source, table: DataFrame, wanted: Sequence[str]) -> 
         )
 
 
-def unread(source: Source, table: DataFrame, read: Iterable[str]) -> list[str]:
+def unread(source: DataSource, table: DataFrame, read: Iterable[str]) -> list[str]:
     """The other columns. Of one that is read in part, the other parts."""
     read, names = set(read), []
     outers = {name.partition(".")[0] for name in read} - read
@@ -117,7 +117,7 @@ def unread(source: Source, table: DataFrame, read: Iterable[str]) -> list[str]:
     return [name for name in dict.fromkeys(names) if name not in used]
 
 
-def tidy(source: Source, table: DataFrame, spaces: Collection[str] = ()) -> DataFrame:
+def tidy(source: DataSource, table: DataFrame, spaces: Collection[str] = ()) -> DataFrame:
     """The rows whose cells can be tidied. The columns named in `spaces` keep theirs."""
     import pandas as pd
 
@@ -140,7 +140,7 @@ def tidy(source: Source, table: DataFrame, spaces: Collection[str] = ()) -> Data
     return sound(source, pd.DataFrame(columns))
 
 
-def filled_rows(source: Source, table: DataFrame, columns: dict[str, str]) -> DataFrame:
+def filled_rows(source: DataSource, table: DataFrame, columns: dict[str, str]) -> DataFrame:
     """The rows that have something in each of these columns, which map to the user's names."""
     for column, name in columns.items():
         require_content(source, table, column, name)
@@ -150,14 +150,14 @@ def filled_rows(source: Source, table: DataFrame, columns: dict[str, str]) -> Da
     return sound(source, table)
 
 
-def require_content(source: Source, table: DataFrame, column: str, name: str) -> None:
+def require_content(source: DataSource, table: DataFrame, column: str, name: str) -> None:
     if len(table) and not any(table[column]):
         raise BridgelensError(
             f"The column {name!r} of {source} is empty in every row. Fill it in, or name another."
         )
 
 
-def sound(source: Source, table: DataFrame) -> DataFrame:
+def sound(source: DataSource, table: DataFrame) -> DataFrame:
     return table[~table.index.isin(source.faults)] if source.faults else table
 
 

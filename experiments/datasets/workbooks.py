@@ -13,10 +13,10 @@ from bridgelens import BridgelensError
 
 from . import headers
 from .cells import as_text
-from .sources import Source
+from .sources import DataSource
 
 
-def read(source: Source, data: bytes, wanted: headers.Wanted) -> pd.DataFrame:
+def read(source: DataSource, data: bytes, wanted: headers.Wanted) -> pd.DataFrame:
     """The first sheet that names the wanted columns, or else the first that holds a table."""
     source.unit = "row"
     try:
@@ -72,7 +72,7 @@ def _cells(sheet: Any) -> pd.DataFrame:
     return pd.DataFrame([[row.get(n + 1, "") for n in range(width)] for row in rows], dtype=object)
 
 
-def _note_formats(source: Source, sheet: Any, start: int) -> None:
+def _note_formats(source: DataSource, sheet: Any, start: int) -> None:
     """A spreadsheet shows 0.1 as 10%, but stores the two apart."""
     formatted = (
         cell

@@ -23,13 +23,13 @@ from . import places
 from .cluster import Claim
 from .job import Job
 from .pool import Died, Outcome, Pool
-from .worker import Batch, Setup, Worker, load
+from .worker import BatchResult, Worker, WorkerSetup, load
 
 _MOST_FAILED_STARTS = 3
 
 
 class _Actor:
-    def start(self, job: Job, threads: int) -> Setup:
+    def start(self, job: Job, threads: int) -> WorkerSetup:
         self._threads = threads
         torch.set_num_threads(threads)
         study = job.study()
@@ -37,7 +37,7 @@ class _Actor:
         self._worker = Worker(study, stages, load(job.protocol, job.device))
         return replace(self._worker.setup(), stages=outlines(stages))
 
-    def batch(self, *arguments: Any) -> Batch | None:
+    def batch(self, *arguments: Any) -> BatchResult | None:
         torch.set_num_threads(self._threads)  # Calls come on either of two threads.
         return self._worker.batch(*arguments)
 
@@ -58,7 +58,7 @@ class Actors(Pool):
         self._calls: dict[int, Any] = {}
         self._starting: set[int] = set()
         self._failed_starts: Counter[int] = Counter()
-        self._setups: dict[int, Setup] = {}
+        self._setups: dict[int, WorkerSetup] = {}
 
     def start(self) -> None:
         places.patience()  # A bad value is refused now, and not when the last node has gone.
@@ -166,7 +166,7 @@ class Actors(Pool):
         ray.kill(self._actors[worker])
         self._hire(worker)
 
-    def _admit(self, worker: int, setup: Setup) -> None:
+    def _admit(self, worker: int, setup: WorkerSetup) -> None:
         first = next(iter(self._setups.values()), setup)
         changes = differences(first.loaded() | first.versions, setup.loaded() | setup.versions)
         changes += changed_items(self._outline, setup.stages)

@@ -9,7 +9,7 @@ from functools import partial
 
 from bridgelens.designs import Artifact
 
-from .worker import Batch, Setup, Worker
+from .worker import BatchResult, Worker, WorkerSetup
 
 
 @dataclass(frozen=True)
@@ -17,14 +17,14 @@ class Died:
     reason: str
 
 
-Outcome = Batch | Died | None
+Outcome = BatchResult | Died | None
 """None means that memory ran out."""
 
 
 class Pool(ABC):
     """Workers that hold the same model. Each has a number, and takes one batch at a time."""
 
-    setups: list[Setup]
+    setups: list[WorkerSetup]
 
     @abstractmethod
     def idle(self) -> list[int]: ...

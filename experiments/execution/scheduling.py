@@ -11,7 +11,7 @@ from bridgelens.designs import Artifact
 from ..utils.console import Logger
 from .pool import Died, Pool
 from .sizing import Sizer
-from .worker import Batch
+from .worker import BatchResult
 
 MOST_DEATHS = 3
 
@@ -24,7 +24,7 @@ def batches(
     sizers: Sequence[Sizer],
     artifacts: Mapping[str, Artifact],
     logger: Logger,
-) -> Iterator[tuple[range, Batch]]:
+) -> Iterator[tuple[range, BatchResult]]:
     """Batches that cover the gaps of stage `number`, as they end."""
     waiting = deque(gaps)
     running: dict[int, range] = {}
@@ -40,7 +40,7 @@ def batches(
 
         for worker, outcome in pool.wait().items():
             span = running.pop(worker)
-            if isinstance(outcome, Batch):
+            if isinstance(outcome, BatchResult):
                 sizers[worker].measured(len(span), outcome.peak_bytes, outcome.seconds)
                 yield span, outcome
                 continue

@@ -22,7 +22,7 @@ from .memory import Meter, ran_out
 
 
 @dataclass(frozen=True)
-class Setup:
+class WorkerSetup:
     """What a worker holds, and where."""
 
     revision: str | None
@@ -47,7 +47,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Batch:
+class BatchResult:
     """A batch's rows, and what they cost."""
 
     parquet: bytes
@@ -90,14 +90,14 @@ class Worker:
         self._stage: int | None = None
         self._began: float | None = None
 
-    def setup(self) -> Setup:
+    def setup(self) -> WorkerSetup:
         model, kind = self._model, self._kind
         before = model.usage.stored_bytes
         bl.Context(model).feed({"A": [0]})
         self._meter.reset()
         # A class from a script or a notebook was sent whole, and has no file here to hash.
         imported = getattr(sys.modules.get(kind.__module__), kind.__name__, None) is kind
-        return Setup(
+        return WorkerSetup(
             revision=model.revision,
             dtype=dtype_name(model),
             weights=model._hash({}),
@@ -113,7 +113,7 @@ class Worker:
 
     def batch(
         self, number: int, picked: Sequence[int], artifacts: Mapping[str, Artifact]
-    ) -> Batch | None:
+    ) -> BatchResult | None:
         """The rows of some of a stage's items, or None if memory ran out."""
         stage, meter = self._stages[number], self._meter
         if number != self._stage:
@@ -135,7 +135,7 @@ class Worker:
             gc.collect()
             self._stage = None
             return None
-        return Batch(
+        return BatchResult(
             parquet,
             self._model.usage.tokens - tokens,
             time.perf_counter() - started,

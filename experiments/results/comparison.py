@@ -14,7 +14,7 @@ from bridgelens.designs import Study
 from bridgelens.errors import suggestion
 
 from ..reporting import display, figures, pages
-from ..reporting.display import Cell, Grid
+from ..reporting.display import Grid, GridCell
 from ..utils import files
 from ..utils.differences import differences
 from .pooled import open_run
@@ -105,12 +105,12 @@ class Comparison:
             return None
         rows = [
             [
-                Cell(row["condition"], self.terms.title(row["measure"])),
-                *([Cell(row["runs"])] if len(self.runs) > 2 else []),
+                GridCell(row["condition"], self.terms.title(row["measure"])),
+                *([GridCell(row["runs"])] if len(self.runs) > 2 else []),
                 display.estimate(row, self.terms, is_difference=True),
-                Cell(str(row["n"])),
-                Cell(display.text(row["p_holm"])),
-                Cell(row["verdict"], row["note"]),
+                GridCell(str(row["n"])),
+                GridCell(display.text(row["p_holm"])),
+                GridCell(row["verdict"], row["note"]),
             ]
             for row in self.paired.to_dict("records")
         ]
@@ -144,7 +144,7 @@ class Comparison:
         heads = [f"{k} (earlier method)" if run._is_outdated else k for k, run in self.runs.items()]
         found = [run.verdicts for run in self.runs.values()]
         rows = [
-            [Cell(cell), *(_verdict(one.get(cell, "")) for one in found)]
+            [GridCell(cell), *(_verdict(one.get(cell, "")) for one in found)]
             for cell in dict.fromkeys(cell for one in found for cell in one.index)
         ]
         return Grid(["cell", *heads], rows, [False] * (len(heads) + 1))
@@ -152,8 +152,10 @@ class Comparison:
     def overview(self) -> Grid:
         rows = [
             [
-                Cell(label, str(run.folder)),
-                Cell(run.manifest.model, f"{run.manifest.dtype}, n = {run.manifest.protocol.n}"),
+                GridCell(label, str(run.folder)),
+                GridCell(
+                    run.manifest.model, f"{run.manifest.dtype}, n = {run.manifest.protocol.n}"
+                ),
                 display.gate_verdict(run),
                 display.freeze_verdict(run)._replace(detail=""),
             ]
@@ -197,8 +199,8 @@ class Comparison:
         files.write(path, page)
 
 
-def _verdict(text: str) -> Cell:
-    return Cell(text, tone={"supported": "good", "undermined": "bad"}.get(text, ""))
+def _verdict(text: str) -> GridCell:
+    return GridCell(text, tone={"supported": "good", "undermined": "bad"}.get(text, ""))
 
 
 def _is_comparison(content: bytes) -> bool:

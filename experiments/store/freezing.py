@@ -13,7 +13,7 @@ from ..config.protocol import SHIPPED, Plan
 from ..utils import files
 from ..utils.differences import bullets, differences
 from ..utils.model_names import changed_folders, folder_hashes, respell
-from .manifest import Frozen, Record, changed_items, outlines
+from .manifest import Frozen, ProtocolFile, changed_items, outlines
 
 
 def frozen_path(plan: Plan) -> Path:
@@ -63,7 +63,7 @@ def find(plan: Plan) -> Frozen | None:
 
 
 def departures(
-    frozen: Frozen, actual: Record, kind: type[Study], code_hashes: Iterable[str] = ()
+    frozen: Frozen, actual: ProtocolFile, kind: type[Study], code_hashes: Iterable[str] = ()
 ) -> list[str]:
     """How a run differs from what was frozen, under today's code and any that made its rows."""
     left_open = {} if frozen.protocol.date else {"date": None}

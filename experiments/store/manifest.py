@@ -79,7 +79,7 @@ def changed_items(old: Sequence[Outline], new: Sequence[Outline]) -> list[str]:
     return [f"the items of stage {name!r} (a data file or the study's code)" for name in changed]
 
 
-class Record(BaseModel):
+class ProtocolFile(BaseModel):
     """A JSON file about a protocol. Keys that a later version adds are kept."""
 
     model_config = ConfigDict(extra="allow")
@@ -121,7 +121,7 @@ class Record(BaseModel):
         return json.dumps(self.model_dump(), indent=2, ensure_ascii=False) + "\n"
 
 
-class Frozen(Record):
+class Frozen(ProtocolFile):
     """A protocol, its items and its study's code, as they stood before any run."""
 
     frozen: str = Field(default_factory=now)
@@ -137,7 +137,7 @@ class Attempt(BaseModel):
     helpers_hash: str | None = None
 
 
-class Manifest(Attempt, Record):
+class Manifest(Attempt, ProtocolFile):
     """A run. From `revision` to `date` it has what was loaded, whatever the protocol left open."""
 
     format: int = 2

@@ -18,7 +18,7 @@ from ..execution.pool import Died, Pool
 from ..execution.resources import Resources
 from ..execution.sizing import Sizer, sizers
 from ..execution.starting import start_pool
-from ..execution.worker import Batch
+from ..execution.worker import BatchResult
 from ..store import rows
 from ..store.manifest import outlines
 from ..utils import console
@@ -143,7 +143,7 @@ class _Sample:
                 for part in _chunks(rest[: len(done)], self._sizer.size):
                     self._run(part, keep=True)
 
-    def _run(self, picked: Sequence[int], keep: bool = False) -> Batch:
+    def _run(self, picked: Sequence[int], keep: bool = False) -> BatchResult:
         worker = self._pool.idle()[0]
         self._pool.submit(worker, self._number, list(picked), self._artifacts)
         batch = self._pool.wait()[worker]

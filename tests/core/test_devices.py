@@ -36,7 +36,7 @@ def test_the_bfloat16_kernel_equals_torchs_attention_and_does_not_tilt_the_link(
     bias = torch.full((200, 250), -torch.inf).triu(51).repeat(3, bias_heads, 1, 1)
     bias[..., :50] = torch.tensor(2.0).log()
     bias[1, -1, :, 20:50] = -torch.inf
-    reading = kernel.Reading(k.split([50, 200], 2), v.split([50, 200], 2), bias, spliced=50)
+    reading = kernel.KeyBlocks(k.split([50, 200], 2), v.split([50, 200], 2), bias, spliced=50)
     z, beta = kernel.attend(q, reading, Scoring(0.25), with_share=True)
 
     pattern = (q.float() @ k.float().repeat_interleave(2, 1).mT / 4 + bias).softmax(-1)
@@ -56,7 +56,7 @@ def test_joined_blocks_and_gathered_branches_equal_torchs_attention(bias_heads, 
     bias[..., :50] = torch.tensor(2.0).log()
     bias[1, -1, :, 20:50] = -torch.inf
     widths = [10, 10, 30, 12, 8, 165]
-    reading = kernel.Reading(k.split(widths, 2), v.split(widths, 2), bias, spliced=50)
+    reading = kernel.KeyBlocks(k.split(widths, 2), v.split(widths, 2), bias, spliced=50)
     z, beta = kernel.attend(q, reading, Scoring(0.25), with_share)
 
     pattern = (q @ k.repeat_interleave(2, 1).mT / 4 + bias).softmax(-1)
@@ -135,7 +135,7 @@ def test_grouped_heads_under_a_bias_reach_a_fused_cuda_kernel(dtype, bias_heads)
     q = torch.randn(2, 32, 45, 128, dtype=dtype, device="cuda")
     k, v = torch.randn(2, 2, 8, 301, 128, dtype=dtype, device="cuda")
     bias = torch.randn(2, bias_heads, 45, 301) + torch.full((45, 301), -torch.inf).triu(257)
-    reading = kernel.Reading(k.split(200, 2), v.split(200, 2), bias.cuda())
+    reading = kernel.KeyBlocks(k.split(200, 2), v.split(200, 2), bias.cuda())
     with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]):
         z = kernel.attend(q, reading, Scoring(0.09))[0]
     q, k, v = (x.float().repeat_interleave(32 // x.shape[1], 1) for x in (q, k, v))

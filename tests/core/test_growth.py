@@ -190,7 +190,7 @@ def test_attention_in_chunks_equals_torchs(monkeypatch, key_heads, bias_heads):
     expected = torch.nn.functional.scaled_dot_product_attention(
         q, k, v, bias, scale=0.3, enable_gqa=True
     )
-    reading = kernel.Reading(k.tensor_split([4], 2), v.tensor_split([4], 2), bias, spliced=4)
+    reading = kernel.KeyBlocks(k.tensor_split([4], 2), v.tensor_split([4], 2), bias, spliced=4)
     whole = kernel.attend(q.requires_grad_(), reading, Scoring(0.3), with_share=True)
     monkeypatch.setattr(kernel, "_GPU_SCORES", 400)
     monkeypatch.setattr(kernel, "_CPU_SCORES", 200)

@@ -10,7 +10,7 @@ import torch
 from planted import Circuit
 
 import bridgelens as bl
-from bridgelens.designs.patching.episodes import Episode, Pair, Question
+from bridgelens.designs.patching.episodes import Episode, PatchPair, Question
 from bridgelens.designs.patching.locating import Located, choose
 from bridgelens.designs.patching.patches import Shifts, shifts
 from bridgelens.designs.patching.procedure import Procedure, _by_effect
@@ -50,7 +50,7 @@ EPISODES = [
 ]
 # Their places have 2 and 2, 3 and 1, and 1 and 3 tokens.
 PAIRS = [
-    Pair(episode(a, noun, "cheap"), episode(b, noun, "fast", aside="tower"), None, control)
+    PatchPair(episode(a, noun, "cheap"), episode(b, noun, "fast", aside="tower"), None, control)
     for a, b, noun in [
         ("lowest cost", "fastest delivery", "apple"),
         ("right code word", "highest", "river"),
@@ -204,7 +204,7 @@ def test_a_patch_reads_only_the_tokens_from_its_place_on(artifact):
 
         model, pair = (
             tiny.chat_model("llama"),
-            Pair(changed(PAIRS[0].target), changed(PAIRS[0].donor)),
+            PatchPair(changed(PAIRS[0].target), changed(PAIRS[0].donor)),
         )
         before = model.usage.tokens
         replace(PROCEDURE, randoms=randoms).patch_rows(model, [pair], artifact)

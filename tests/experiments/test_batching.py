@@ -18,7 +18,7 @@ from bridgelens.experiments.execution import memory, scheduling
 from bridgelens.experiments.execution.pool import Died, Pool
 from bridgelens.experiments.execution.resources import Resources
 from bridgelens.experiments.execution.sizing import Sizer, sizers
-from bridgelens.experiments.execution.worker import Batch, Setup, Worker
+from bridgelens.experiments.execution.worker import BatchResult, Worker, WorkerSetup
 from bridgelens.experiments.utils.console import Logger
 from bridgelens.experiments.workflows.forecasting import predict
 
@@ -65,7 +65,7 @@ def test_batches_fit_the_budget_unless_their_size_is_given(
 
 
 def test_a_gpu_is_filled_and_workers_on_one_cpu_share_its_memory():
-    cpu = Setup(None, "float32", "", "", {}, {}, None, "host", "cpu", 10 * GB, 1000)
+    cpu = WorkerSetup(None, "float32", "", "", {}, {}, None, "host", "cpu", 10 * GB, 1000)
     stage = Stage("main", range(10_000), list, batch_size=16)
 
     def sizes(setups, seconds_an_item=0.01, left=10_000):
@@ -181,7 +181,7 @@ class Unreliable(Pool):
 
 
 def test_each_item_is_done_once_whatever_fails_and_in_whatever_order():
-    good, gaps = Batch(b"", 0, 0, 0, 0), [range(5), range(9, 70), range(71, 72)]
+    good, gaps = BatchResult(b"", 0, 0, 0, 0), [range(5), range(9, 70), range(71, 72)]
 
     def fate(span, rng):
         return rng.choice([good, good, Died(""), None]) if len(span) > 1 else good

@@ -166,7 +166,7 @@ def test_a_missing_or_oversized_file_is_refused(read, tmp_path, monkeypatch):
 def leniently(tmp_path, content, wanted=("text", "label"), encoding=None):
     path = tmp_path / "t"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    source = sources.Source(path, encoding)
+    source = sources.DataSource(path, encoding)
     table = tables.tidy(source, tables.as_written(source, wanted))
     source.finish(len(table))
     return table, source

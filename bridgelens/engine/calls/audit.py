@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 
 from ...errors import BridgelensError
 from ...specs.positions import Span
-from ..passes.view import Link
+from ..passes.view import Linker
 from ..state.edge import EdgeState, Recorder, Rewriter
 from ..state.memory import History, length
 from ..state.state import State
@@ -28,7 +28,7 @@ def check_input(state: State, agent: str, histories: Sequence[History]) -> None:
         _require_match(state, bound, histories, of_source=False, spans_only=True)
         if bound.source and bound.edge._needs_source(first):
             _require_agent(state, bound, bound.source)
-    for bound in state.acting(Link, agent):
+    for bound in state.acting(Linker, agent):
         if bound.source in state.agents:
             source = state.agents[bound.edge.source].histories
             _require_match(state, bound, source, of_source=True, spans_only=bound.edge._live)
@@ -111,7 +111,7 @@ def check_result(
                     f"{bound.edge} selects no token: nothing was generated, and one-token choices "
                     "are read from the prompt's last token. Select that, with positions=-1."
                 )
-            if bound.source and isinstance(bound.edge, Link):
+            if bound.source and isinstance(bound.edge, Linker):
                 source = state.agents[bound.source].histories
                 _require_match(state, bound, source, of_source=True, ahead=ahead)
 

@@ -9,7 +9,7 @@ from itertools import groupby
 from pandas import DataFrame
 
 from ...models.loaded import Loaded
-from ..passes.view import Link
+from ..passes.view import Linker
 from ..state.edge import Edge, EdgeState
 from ..state.memory import EMBEDDING, ids_of
 from ..state.state import State
@@ -24,7 +24,7 @@ def describe(state: State, edges: Sequence[Edge]) -> DataFrame:
     state.enter(edges)
     lines = []
     for bound in state.edges:
-        if not isinstance(bound.edge, Link) and all(
+        if not isinstance(bound.edge, Linker) and all(
             old.identity is not bound.identity for old in before
         ):
             bound = replace(bound, since=dict.fromkeys(bound.since, 0))

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..passes.agent_batch import TokenSequence
 from ..passes.interleaving import run
-from ..passes.view import Link
+from ..passes.view import Linker
 from ..state.edge import EdgeState
 from ..state.memory import History, PerRow
 from ..state.state import State
@@ -85,7 +85,7 @@ def follows(bound: EdgeState) -> bool:
 
 def in_feed(state: State) -> Test:
     """In a feed, a link's target also waits for its source's first input."""
-    return lambda b: follows(b) or (isinstance(b.edge, Link) and not state.ready(b.source))
+    return lambda b: follows(b) or (isinstance(b.edge, Linker) and not state.ready(b.source))
 
 
 def looping(state: State, agents: Collection[str]) -> set[str]:
@@ -101,7 +101,7 @@ def looping(state: State, agents: Collection[str]) -> set[str]:
 
 
 def link_kinds(state: State, target: str) -> list[Any]:
-    return list(dict.fromkeys(type(bound.edge) for bound in state.acting(Link, target)))
+    return list(dict.fromkeys(type(bound.edge) for bound in state.acting(Linker, target)))
 
 
 def place(state: State, target: str) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..state.memory import PerRow, Rows
 from .agent_batch import AgentBatch
-from .view import Link
+from .view import Linker
 
 _GAP, _SAVED, _MANY = 32, 512, 4096
 """A band costs operations of its own, in all later passes too. So it must spare many cells, or some
@@ -19,7 +19,7 @@ def length_buckets(batch: AgentBatch) -> list[Rows]:
     A band with no new token is left out.
     """
     state, widths = batch.state, batch.valid.sum(axis=1)
-    read = [batch.name, *(bound.source for bound in state.acting(Link, batch.name))]
+    read = [batch.name, *(bound.source for bound in state.acting(Linker, batch.name))]
     traits = [
         segment.has
         for name in read

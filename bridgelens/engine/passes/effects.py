@@ -228,7 +228,7 @@ def require_shape(what: str, given: object, shape: Sequence[int]) -> Tensor:
 
 
 def _weights_at(
-    q: kernel.Queries, reading: kernel.Reading, scoring: Scoring, cells: Cells
+    q: kernel.Queries, reading: kernel.KeyBlocks, scoring: Scoring, cells: Cells
 ) -> Float[Tensor, "cell head key"]:
     """The patterns of a few tokens, without computing the rest."""
     rows, columns = cells
@@ -237,7 +237,7 @@ def _weights_at(
     picked = np.zeros((len(q), slots.max() + 1), dtype=np.int64)
     picked[rows, slots] = columns
     at = send(picked, q.device)[:, None, :, None]
-    some = kernel.Reading(reading.keys, reading.values, reading.bias.take_along_dim(at, dim=2))
+    some = kernel.KeyBlocks(reading.keys, reading.values, reading.bias.take_along_dim(at, dim=2))
     weights = kernel.weights(q.take_along_dim(at, dim=2), some, scoring)
     return take_at(weights.transpose(1, 2), rows, slots)
 

@@ -24,7 +24,7 @@ from ...models.snapshot import Snapshot, WeightWatch
 from ..state.state import State
 from .agent_batch import AgentBatch, TokenSequence
 from .forward_pass import ForwardPass, Outcome
-from .view import Link
+from .view import Linker
 
 _WORKERS, _TOKENS, _LOGITS = 64, 2048, 2**26
 """The most that share a pass."""
@@ -160,7 +160,7 @@ class _Worker(greenlet):
 
 def _acts_late(batch: AgentBatch) -> bool:
     """Whether the lane's edges, if it has any, leave the first layer as it is."""
-    acting = (*batch.markers, *batch.state.acting(Link, batch.name))
+    acting = (*batch.markers, *batch.state.acting(Linker, batch.name))
     return batch.model._joins_late and all(bound.first_layer for bound in acting)
 
 

@@ -36,7 +36,7 @@ _CPU_FLASH = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cp
 
 
 @dataclass(frozen=True)
-class Reading:
+class KeyBlocks:
     """All that one layer's queries attend to."""
 
     keys: Sequence[Float[Tensor, "rows key_head key d"]]
@@ -50,12 +50,12 @@ class Reading:
     folded: list[Bias] = field(default_factory=list)
     """A memo of the bias as the fused kernel takes it. Autograd would keep one for each layer."""
 
-    def of_rows(self, rows: slice) -> Reading:
+    def of_rows(self, rows: slice) -> KeyBlocks:
         keys, values = ([block[rows] for block in blocks] for blocks in (self.keys, self.values))
-        return Reading(keys, values, self.bias[rows], self.spliced)
+        return KeyBlocks(keys, values, self.bias[rows], self.spliced)
 
 
-def scores(q: Queries, reading: Reading, scoring: Scoring) -> Weights:
+def scores(q: Queries, reading: KeyBlocks, scoring: Scoring) -> Weights:
     # Grouped heads are folded into the queries, so keys are never repeated.
     folded = (q * scoring.scale).reshape(len(q), reading.keys[0].shape[1], -1, q.shape[-1])
     found = _concat([folded @ block.mT for block in reading.keys], -1)
@@ -72,11 +72,11 @@ def softmax(found: Weights, scoring: Scoring) -> Weights:
     return torch.cat([found, sinks], dim=-1).softmax(dim=-1)[..., :-1]
 
 
-def weights(q: Queries, reading: Reading, scoring: Scoring) -> Weights:
+def weights(q: Queries, reading: KeyBlocks, scoring: Scoring) -> Weights:
     return softmax(scores(q, reading, scoring), scoring)
 
 
-def mix(pattern: Weights, reading: Reading) -> Queries:
+def mix(pattern: Weights, reading: KeyBlocks) -> Queries:
     first = reading.values[0]
     folded = pattern.to(first.dtype).reshape(*first.shape[:2], -1, pattern.shape[-1])
     shares = folded.split_with_sizes([block.shape[2] for block in reading.values], dim=-1)
@@ -86,14 +86,14 @@ def mix(pattern: Weights, reading: Reading) -> Queries:
     return z.view(*pattern.shape[:-1], -1)
 
 
-def share(pattern: Weights, reading: Reading) -> Share:
+def share(pattern: Weights, reading: KeyBlocks) -> Share:
     """The share of attention on spliced keys: beta of Eq. 1 in "Mine or Yours?"."""
     spliced = pattern[..., : reading.spliced].sum(dim=-1)
     return rearrange(spliced, "rows head query -> rows query head")
 
 
 def attend(
-    q: Queries, reading: Reading, scoring: Scoring, with_share: bool = False
+    q: Queries, reading: KeyBlocks, scoring: Scoring, with_share: bool = False
 ) -> tuple[Queries, Share | None]:
     """Each head's output and, if asked for, its `share`."""
     rows, heads, queries, _ = q.shape
@@ -125,7 +125,7 @@ def attend(
     return _concat(outputs, 0), _concat(shares, 0) if with_share else None
 
 
-def _attend_fused(q: Queries, reading: Reading, scale: float) -> Queries:
+def _attend_fused(q: Queries, reading: KeyBlocks, scale: float) -> Queries:
     """CUDA has a fused kernel for a bias or for grouped heads, but none for both.
 
     So a group's heads are folded into its queries. Those go a few at a time, which also bounds the
@@ -153,7 +153,7 @@ def _attend_fused(q: Queries, reading: Reading, scale: float) -> Queries:
 
 
 def _in_bfloat16(
-    q: Queries, reading: Reading, scale: float, with_share: bool
+    q: Queries, reading: KeyBlocks, scale: float, with_share: bool
 ) -> tuple[Queries, Share | None]:
     """On a CPU, bfloat16 products over joined keys are over twice as fast as the flash kernel."""
     if with_share not in reading.plans:
@@ -186,7 +186,7 @@ def _in_bfloat16(
 
 
 def _block_by_block(
-    q: Queries, reading: Reading, scale: float, with_share: bool
+    q: Queries, reading: KeyBlocks, scale: float, with_share: bool
 ) -> tuple[Queries, Share | None]:
     """Attends to each run of blocks apart, and mixes the outputs by their masses."""
     if with_share not in reading.plans:
@@ -210,7 +210,7 @@ def _block_by_block(
     return z.to(q.dtype), parts[:spliced].sum(dim=0).mT if with_share else None
 
 
-def _plan(q: Queries, reading: Reading, with_share: bool) -> Plan:
+def _plan(q: Queries, reading: KeyBlocks, with_share: bool) -> Plan:
     """Joins neighbouring blocks that all of a row's queries see alike, and tiles the others."""
     # A finite floor gives a wholly hidden block no mass; minus infinity would give it some.
     bias = reading.bias.clamp(min=_FLOOR)

@@ -18,7 +18,7 @@ from ..state.edge import Edge, EdgeState
 from ..state.memory import History, Segment, columns, holding
 from ..state.state import State
 from .agent_batch import AgentBatch, Cells, Marker
-from .kernel import Plan, Reading
+from .kernel import KeyBlocks, Plan
 
 Visible = Bool[np.ndarray, "rows query key"]
 
@@ -26,7 +26,7 @@ _TAIL, _SHORT = 128, 32
 """Short inputs are joined into longer segments: few blocks to score, and little to copy."""
 
 
-class Link(Edge):
+class Linker(Edge):
     """The role of letting an agent attend to another's memory, at some `layers` and `heads`."""
 
     _role = "link"
@@ -78,12 +78,12 @@ class LinkedKeys:
 class View:
     """Of one band of a lane."""
 
-    reading: Reading
+    reading: KeyBlocks
     """What the current layer reads."""
 
     def __init__(self, state: State, batch: AgentBatch) -> None:
         self._state, self.batch = state, batch
-        reaches = (b.edge._linked_keys(b, state, batch) for b in state.acting(Link, batch.name))
+        reaches = (b.edge._linked_keys(b, state, batch) for b in state.acting(Linker, batch.name))
         self.links: list[LinkedKeys] = list(filter(None, reaches))
         self._masks = state.acting(Hider, batch.name)
         held = holding(batch.agent.segments, batch.rows)
@@ -105,7 +105,7 @@ class View:
         values: Float[Tensor, "rows key_head column d"],
         window: int | None,
         store: bool = True,
-    ) -> Reading:
+    ) -> KeyBlocks:
         """Takes a layer's new keys and values, and returns all that the layer attends to."""
         if self.tail:
             keys = torch.cat([self.tail.keys[layer], keys], dim=2)
@@ -128,7 +128,7 @@ class View:
                 bias, plans, folded = bias + pad(more, (start, bias.shape[-1] - stop)), {}, []
             start = stop
         segments = [*(segment for link in links for segment in link.segments), *self._held]
-        self.reading = Reading(
+        self.reading = KeyBlocks(
             [*(segment.keys[layer].to(keys.device) for segment in segments), keys],
             [*(segment.values[layer].to(keys.device) for segment in segments), values],
             bias,
