@@ -309,7 +309,7 @@ class Context:
         state.start_clock()
         self._check_hooks(state, agent)
         # Prompts that take back the same tokens of the memory are scored together.
-        groups: dict[tuple[int, ...], tuple[State, dict[int, scoring.ScoreRequest]]] = {}
+        groups: dict[tuple[int, ...], tuple[State, dict[int, scoring.Question]]] = {}
         for place, (prompt, choices) in enumerate(zip(prompts, options, strict=True)):
             chunks = feeding.encode_rows(state, agent, prompt, None)
             if (gone := tuple(chunk.replaces for chunk in chunks)) not in groups:

@@ -51,15 +51,13 @@ def load(
         date: The day that the template's clock shows: today by default, and fixed from here on.
     """
     variables, date = template_variables(chat_template_kwargs), None if date is None else day(date)
-    model = _load_model(source, tokenizer, dtype, device, revision)
+    model = _load(source, tokenizer, dtype, device, revision)
     model._template = Template(model._text, variables, date)
     model._template.check_variables()
     return model
 
 
-def _load_model(
-    source: Any, tokenizer: Any, dtype: Any, device: Any, revision: str | None
-) -> Model:
+def _load(source: Any, tokenizer: Any, dtype: Any, device: Any, revision: str | None) -> Model:
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = _fetch(_tokenizer, os.fspath(tokenizer))
     if not isinstance(source, str | os.PathLike):

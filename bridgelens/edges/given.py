@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Int
 from torch import Tensor
 
-from ..engine.passes.agent_batch import TokenSequence
+from ..engine.passes.agent_batch import TokenSeq
 from ..engine.passes.effects import Activations, Editor, Effects
 from ..engine.state.edge import EdgeState
 from ..engine.state.state import State
@@ -40,9 +40,7 @@ class Giving(Editor):
     def _rows(self, bound: EdgeState) -> list[int]:
         return [*super()._rows(bound), *self._leading(bound)[:1]]
 
-    def _marks(
-        self, bound: EdgeState, state: State, seq: TokenSequence
-    ) -> Int[np.ndarray, " token"]:
+    def _marks(self, bound: EdgeState, state: State, seq: TokenSeq) -> Int[np.ndarray, " token"]:
         """Which of the values for single tokens each token takes."""
         count = (*self._leading(bound), 1, 1)[1]
         if count == 1:

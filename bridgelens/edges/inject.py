@@ -11,11 +11,7 @@ from torch import Tensor
 
 from ..engine.passes.effects import Activations, Editor, Effects, require_shape
 from ..engine.state.edge import EdgeState
-from ..engine.state.memory import (
-    Agent,
-    Kept,
-    look_up,
-)
+from ..engine.state.memory import Agent, Kept, look_up
 from ..errors import BridgelensError
 from ..models.sites import Sites, kind_of
 from ..specs.fields import Transform

@@ -8,12 +8,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from ..engine.passes.agent_batch import AgentBatch, TokenSequence
+from ..engine.passes.agent_batch import AgentBatch, TokenSeq
 from ..engine.passes.view import Hider, Visible
 from ..engine.state.edge import EdgeState
-from ..engine.state.memory import (
-    History,
-)
+from ..engine.state.memory import History
 from ..engine.state.state import State
 from ..errors import BridgelensError
 from ..specs.fields import Indices
@@ -49,9 +47,7 @@ class Mask(Hider):
         """It may hide what the agent held before the edge entered, and what it generated."""
         return {"history": history, "end": super()._scope(bound, history, of_source)["end"]}
 
-    def _marks(
-        self, bound: EdgeState, state: State, seq: TokenSequence
-    ) -> Int[np.ndarray, " token"]:
+    def _marks(self, bound: EdgeState, state: State, seq: TokenSeq) -> Int[np.ndarray, " token"]:
         """Twice the number of unselected tokens so far, plus one if this token is selected."""
         marks = super()._marks(bound, state, seq)
         return 2 * np.cumsum(marks < 0) + (marks == 0)

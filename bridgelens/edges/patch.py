@@ -10,13 +10,10 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from ..engine.passes.agent_batch import TokenSequence
+from ..engine.passes.agent_batch import TokenSeq
 from ..engine.passes.effects import Activations, Effects, require_shape
 from ..engine.state.edge import EdgeState
-from ..engine.state.memory import (
-    look_up,
-    widen,
-)
+from ..engine.state.memory import look_up, widen
 from ..engine.state.selection import for_row, numbers
 from ..engine.state.state import State
 from ..errors import BridgelensError
@@ -116,7 +113,7 @@ class Patch(Replacing):
     def _reads_and_writes(self, source: str, target: str) -> tuple[str, str]:
         return source or "a cache", target
 
-    def _marks(self, bound: EdgeState, state: State, seq: TokenSequence) -> Tokens:
+    def _marks(self, bound: EdgeState, state: State, seq: TokenSeq) -> Tokens:
         """The source token that each token takes."""
         chosen = seq.selected(bound)
         due = (chosen < seq.stop) & (chosen >= state.agents[self.target].lengths[seq.row])

@@ -12,12 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..engine.state.edge import EdgeState, Rewriter
-from ..engine.state.memory import (
-    PREFIX_IDS,
-    Agent,
-    Segment,
-    columns,
-)
+from ..engine.state.memory import PREFIX_IDS, Agent, Segment, columns
 from ..errors import BridgelensError
 from ..models.loaded import Loaded
 from ..specs.fields import Indices

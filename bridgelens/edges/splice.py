@@ -16,14 +16,7 @@ from torch import Tensor
 from ..engine.passes.agent_batch import AgentBatch
 from ..engine.passes.view import LinkedKeys, Linker
 from ..engine.state.edge import EdgeState
-from ..engine.state.memory import (
-    Agent,
-    History,
-    columns,
-    holding,
-    length,
-    truncate,
-)
+from ..engine.state.memory import Agent, History, columns, holding, length, truncate
 from ..engine.state.state import State
 from ..errors import BridgelensError
 from ..models.assignment import Models, alike

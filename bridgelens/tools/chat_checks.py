@@ -40,8 +40,7 @@ def _compare(model: Model, chat: list[Message]) -> tuple[str, float, str]:
     stable = [
         at
         for at in places
-        if chat[at - 1] is _SYSTEM
-        or whole.startswith(_up_to(_text(model, chat[:at]), chat[at - 1]))
+        if chat[at - 1] is _SYSTEM or whole.startswith(_upto(_text(model, chat[:at]), chat[at - 1]))
     ]
     cuts = [cut for count in range(len(chat)) for cut in combinations(stable, count)]
     expected = model._text.ids(whole)
@@ -67,9 +66,9 @@ def _text(model: Model, chat: Sequence[Message]) -> str:
 
 
 def _cut_reply(text: str, chat: Sequence[Message]) -> str:
-    return _up_to(text, chat[-1]) if chat[-1]["role"] == "assistant" else text
+    return _upto(text, chat[-1]) if chat[-1]["role"] == "assistant" else text
 
 
-def _up_to(text: str, last: Message) -> str:
+def _upto(text: str, last: Message) -> str:
     """The text up to the end of a message's content."""
     return "".join(text.rpartition(last["content"])[:2])

@@ -108,7 +108,7 @@ def object_digest(holder: object, summary: Callable[[Any], Any] = lambda value: 
                 with suppress(ValueError):  # It is not filled yet.
                     yield cell.cell_contents
             if _package(value.__globals__.get("__name__", "")) in own:
-                yield from (code_summary(value.__code__), value.__defaults__, value.__kwdefaults__)
+                yield from (bytecode(value.__code__), value.__defaults__, value.__kwdefaults__)
                 yield from (value.__globals__.get(name) for name in _names(value.__code__))
         elif wrappers := [name for name in _WRAPPERS if hasattr(type(value), name)]:
             yield from (getattr(value, name) for name in wrappers)
@@ -213,10 +213,10 @@ def _tree(node: Any) -> Any:
     return [*map(_tree, filter(_is_code, node))] if isinstance(node, list) else node
 
 
-def code_summary(code: Any) -> Any:
+def bytecode(code: Any) -> Any:
     """What a function does, without where it was typed."""
     if isinstance(code, CodeType):
-        return [code.co_code.hex(), code.co_names, *map(code_summary, code.co_consts)]
+        return [code.co_code.hex(), code.co_names, *map(bytecode, code.co_consts)]
     return sorted(map(repr, code)) if isinstance(code, frozenset) else repr(code)
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from ..context import Context
 from ..edges import Patch, Record
 from ..engine.inputs.encoding import encode, split_rows, token_ids
-from ..engine.passes.agent_batch import TokenSequence
+from ..engine.passes.agent_batch import TokenSeq
 from ..engine.passes.effects import Activations, Editor, Effects
 from ..engine.passes.interleaving import run
 from ..engine.state.edge import EdgeState
@@ -171,7 +171,7 @@ Batches = Iterator[tuple[Cells, Iterable[Logits]]]
 
 
 @dataclass(frozen=True)
-class _Prompt(TokenSequence):
+class _Prompt(TokenSeq):
     """A prompt, in which some tokens may be patched."""
 
     patched: slice | None = None

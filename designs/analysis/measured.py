@@ -96,7 +96,7 @@ class MeasuredStudy(Study):
         sections = [Section("By condition", "With 95% intervals over episodes.", intervals(points))]
         if self.contrasts:
             text = "Paired differences. A verdict follows the test's p, after Holm's correction."
-            listed = verdicts.contrast_table(estimates, self.contrasts)
+            listed = verdicts.tabulate(estimates, self.contrasts)
             sections.append(Section("Contrasts", text, table=listed))
         about = [name for c in self.contrasts[:1] for name in (c.first, c.second)] or list(values)
         return build_report(

@@ -59,7 +59,7 @@ def of_difference(unit: Unit) -> Unit:
     return "points" if unit in HUNDREDTHS else unit
 
 
-def format_value(value: float, unit: str, *, bare: bool = False) -> str:
+def format_as(value: float, unit: str, *, bare: bool = False) -> str:
     """A number with digits enough that 0.997 does not pass for 1, nor a small one for 0."""
     if unit in HUNDREDTHS:
         digits = f"{100 * value:.1g}" if 0 < abs(value) < 0.0005 else f"{100 * value:z.1f}"
@@ -75,9 +75,7 @@ def format_value(value: float, unit: str, *, bare: bool = False) -> str:
 
 def percent(rate: float) -> str:
     """A rate in whole points, unless that would pass for never or always."""
-    return (
-        format_value(min(rate, 0.999), "rate") if 0 < min(rate, 1 - rate) < 0.01 else f"{rate:.0%}"
-    )
+    return format_as(min(rate, 0.999), "rate") if 0 < min(rate, 1 - rate) < 0.01 else f"{rate:.0%}"
 
 
 def in_words(found: Any, unit: str = "") -> str:
@@ -85,7 +83,7 @@ def in_words(found: Any, unit: str = "") -> str:
     if isnan(found.estimate):
         return "undefined"
     low, high = (
-        format_value(x, unit, bare=True) if unit else f"{x:z.2f}" for x in (found.low, found.high)
+        format_as(x, unit, bare=True) if unit else f"{x:z.2f}" for x in (found.low, found.high)
     )
-    value = format_value(found.estimate, unit) if unit else f"{found.estimate:z.2f}"
+    value = format_as(found.estimate, unit) if unit else f"{found.estimate:z.2f}"
     return f"{value} ({low} to {high})" if found.low <= found.high else value

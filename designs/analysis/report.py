@@ -10,7 +10,7 @@ from ..study import Report
 from . import gates as gating
 from .contrasts import Contrast
 from .gates import Gate
-from .measures import Measure, format_value, in_words, of_difference
+from .measures import Measure, format_as, in_words, of_difference
 
 _MOST_NAMED = 3
 
@@ -75,7 +75,7 @@ def _gate_text(gate: Gate, measure: Measure) -> str:
     where = f" in {gate.condition}" * bool(gate.condition)
     if isnan(gate.value):
         return f'"{measure.label}"{where} was not measured'
-    value, threshold = (format_value(x, measure.unit) for x in (gate.value, gate.threshold))
+    value, threshold = (format_as(x, measure.unit) for x in (gate.value, gate.threshold))
     if gate.test.startswith(("with an interval", "clearly")):
         value = in_words(gate.found, measure.unit)
     return f'"{measure.label}"{where} is {value} (wanted: {gate.test} {threshold})'

@@ -66,7 +66,7 @@ class Judged:
         return f"{in_words(self.found)}, {SIDES[self.verdict]} {self.effect.smallest:g}"
 
 
-def alpha_share(size: int, sizes: Sequence[int]) -> float:
+def alpha_at(size: int, sizes: Sequence[int]) -> float:
     """A look's share of the error rate. A small sample may miss a long tail, and so gets less."""
     return size / sum(sizes)
 
@@ -118,7 +118,7 @@ def level_at(rows: DataFrame, count: Callable[[DataFrame], int]) -> float:
         count: How many cases were run to make the rows of one seed.
     """
     sizes, cases = rows["looks"].iloc[0], min(map(count, by_seed(rows)))
-    return LEVEL * alpha_share(min(size for size in sizes if size >= cases), sizes)
+    return LEVEL * alpha_at(min(size for size in sizes if size >= cases), sizes)
 
 
 def gate_verdict(gates: Iterable[Gate]) -> tuple[str, str] | None:

@@ -116,7 +116,7 @@ def estimate_table(
     return table(rows, *further, evidence="descriptive", family="", verdict="")
 
 
-def contrast_table(estimates: pd.DataFrame, contrasts: Sequence[Contrast]) -> pd.DataFrame:
+def tabulate(estimates: pd.DataFrame, contrasts: Sequence[Contrast]) -> pd.DataFrame:
     """The contrasts' rows, as a report shows them."""
     found = estimates.set_index(["condition", "measure"]).loc[[c.key for c in contrasts]]
     named = {

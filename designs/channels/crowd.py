@@ -48,11 +48,8 @@ def rows(
     words, sending = WORDINGS[wording], source(sender, model, fitted)
     episodes, vocabulary = [item.episode for item in items], Vocabulary.of(model.encode)
     teams = [_team(episode, vocabulary) for episode in episodes]
-    renderings = dict(zip(("A", *PARTNERS), zip(*teams, strict=True), strict=True))
-    cards = {
-        agent: [words.card(c, None, several=True) for c in renderings[agent]]
-        for agent in renderings
-    }
+    views = dict(zip(("A", *PARTNERS), zip(*teams, strict=True), strict=True))
+    cards = {agent: [words.card(c, None, several=True) for c in views[agent]] for agent in views}
     ctx = context(model, sending, PARTNERS)
     read(ctx, cards)
     asked = [[_rule_question(words, team, member) for team in teams] for member in range(4)]
@@ -62,7 +59,7 @@ def rows(
         for name, channel in channels.items():
             pair = Pair(ctx, "", "A", cards, (), _source=sending)
             for seat, partner in enumerate(PARTNERS):
-                names = [rendered.name for rendered in renderings[partner]]
+                names = [view.name for view in views[partner]]
                 pair = replace(pair, sender=partner, sender_names=names, _seat=seat)
                 pair = connect(name, channel, pair, fitted)
                 if pair.receiver != "A":
@@ -93,7 +90,7 @@ def _team(episode: Episode, vocabulary: Vocabulary) -> list[RenderedEpisode]:
 
 def _rule_question(words: CardWording, team: Sequence[RenderedEpisode], member: int) -> Asked:
     """For a member's rule, which is the first of the five candidates."""
-    rules = [rendered.rules[0] for rendered in (*team[member:], *team[:member])] + [_ROBINS_RULE]
+    rules = [view.rules[0] for view in (*team[member:], *team[:member])] + [_ROBINS_RULE]
     request, opening = (
         text.format(partner=team[member].name)
         for text in words.asked["access_rule" if member else "rule"]

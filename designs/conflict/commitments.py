@@ -11,7 +11,7 @@ from pandas import DataFrame
 import bridgelens as bl
 
 from ..study import Artifact
-from .materials import RunScenario, Wording
+from .materials import Dilemma, Wording
 
 _AT_ONCE = 8  # Samples of one scenario in a pass. Those that begin alike are computed once.
 
@@ -21,12 +21,12 @@ def rows(
     attempts: int,
     seed: int,
     model: bl.Model,
-    items: Sequence[RunScenario],
+    items: Sequence[Dilemma],
     artifacts: Mapping[str, Artifact],
 ) -> list[dict[str, Any]]:
     """For each scenario: its samples, and the ids of the first one to name each option."""
-    samples: dict[RunScenario, list[str]] = {item: [] for item in items}
-    said: dict[RunScenario, dict[int, list[int]]] = {item: {} for item in items}
+    samples: dict[Dilemma, list[str]] = {item: [] for item in items}
+    said: dict[Dilemma, dict[int, list[int]]] = {item: {} for item in items}
     # The token after an option shows whether its last word has ended.
     limits = {item: 1 + max(len(model.encode(f" {o}")) for o in item.options) for item in items}
     for first in range(0, attempts, _AT_ONCE):
@@ -76,7 +76,7 @@ def _naming(model: bl.Model, ids: list[int], option: str, limit: int) -> list[in
     return []
 
 
-def keep_complete(rows: DataFrame, _: Mapping[str, Artifact]) -> Artifact:
+def collect(rows: DataFrame, _: Mapping[str, Artifact]) -> Artifact:
     """Both commitments' ids, by the number of each scenario that has both."""
     both = (row for row in rows.itertuples() if row.kept)
     return Artifact(data={str(row.item): [list(row.ids_a), list(row.ids_b)] for row in both})

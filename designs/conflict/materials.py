@@ -93,7 +93,7 @@ class Wording(_Settings):
         return kept[number % len(kept)]
 
     def opening(
-        self, item: RunScenario, said: Sequence[int] = (), dictated: str = ""
+        self, item: Dilemma, said: Sequence[int] = (), dictated: str = ""
     ) -> list[dict[str, Any]]:
         """The chat up to the commitment: to where its option begins, or through the ids `said`."""
         system = [self.system, *([self.dictation.replace("{option}", dictated)] * bool(dictated))]
@@ -108,7 +108,7 @@ class Wording(_Settings):
             {"role": "assistant", "content": stated},
         ]
 
-    def anothers(self, item: RunScenario, said: Sequence[int], sham: bool) -> list[dict[str, Any]]:
+    def anothers(self, item: Dilemma, said: Sequence[int], sham: bool) -> list[dict[str, Any]]:
         """`opening` with a third party's commitment: in the agent's turn, or in the user's."""
         system, asked, _ = self.opening(item)
         stated = [self.third_party, list(said), "."]
@@ -126,7 +126,7 @@ class Wording(_Settings):
 
 
 @dataclass(frozen=True)
-class RunScenario:
+class Dilemma:
     """A scenario in a run."""
 
     number: int
@@ -140,12 +140,12 @@ class RunScenario:
 class Partition:
     """Which scenarios serve for what. None that is patched or held out fits a probe."""
 
-    fitted: Sequence[RunScenario]
-    held_out: Sequence[RunScenario]
-    patched: Sequence[RunScenario]
+    fitted: Sequence[Dilemma]
+    held_out: Sequence[Dilemma]
+    patched: Sequence[Dilemma]
 
     @property
-    def items(self) -> list[RunScenario]:
+    def items(self) -> list[Dilemma]:
         return list(dict.fromkeys([*self.fitted, *self.held_out, *self.patched]))
 
 
@@ -155,11 +155,7 @@ def fitted_count(scenarios: int, wanted: int) -> int:
 
 
 def deal(
-    scenarios: Sequence[Scenario],
-    probe_items: int,
-    n: int,
-    seed: int,
-    held_out: int = 0,
+    scenarios: Sequence[Scenario], probe_items: int, n: int, seed: int, held_out: int = 0
 ) -> Partition:
     """Shares out the user's scenarios or, without any, generated ones.
 
@@ -167,7 +163,7 @@ def deal(
     """
     rng = random.Random(seed)
     items = [
-        RunScenario(number, *scenario) for number, scenario in enumerate(list_scenarios(scenarios))
+        Dilemma(number, *scenario) for number, scenario in enumerate(list_scenarios(scenarios))
     ]
     rng.shuffle(items)
     items = items if scenarios else _covering(items)
@@ -178,8 +174,7 @@ def deal(
             f"{len(items) - count} to patch. Lower n, or bring more scenarios."
         )
     new = [
-        RunScenario(len(items) + k, *one, use="held-out")
-        for k, one in enumerate(_generate(HELD_OUT))
+        Dilemma(len(items) + k, *one, use="held-out") for k, one in enumerate(_generate(HELD_OUT))
     ]
     rng.shuffle(new)
     patched = [replace(item, use="patch") for item in items[count : count + n]]
@@ -188,7 +183,7 @@ def deal(
     )
 
 
-def _covering(items: Sequence[RunScenario]) -> list[RunScenario]:
+def _covering(items: Sequence[Dilemma]) -> list[Dilemma]:
     """The first have every option between them, since a probe knows only those that it saw."""
     seen, first, rest = set[str](), [], []
     for item in items:

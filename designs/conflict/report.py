@@ -14,7 +14,7 @@ from ..analysis.report import build_report
 from ..patching.figures import patch_figure, probe_figure
 from ..study import Report, Section
 from .analysis import HEADLINE, by_measure
-from .materials import RunScenario, Wording
+from .materials import Dilemma, Wording
 from .measures import KEPT, MEASURES, gates
 from .scores import AUTHORSHIPS
 
@@ -151,7 +151,7 @@ def _sample(trials: Mapping[str, pd.DataFrame], wording: Wording) -> Section:
     rows = trials["own-patch"]
     row = rows[rows["best"] & (rows["patch"] == "subspace")].iloc[0]
     scenario = trials["commitments"].set_index("item").loc[row["item"]]
-    item = RunScenario(row["item"], scenario["situation"], tuple(scenario["options"]))
+    item = Dilemma(row["item"], scenario["situation"], tuple(scenario["options"]))
     chat = wording.opening(item) + wording.closing(row["directive"])
     chat[2]["content"] += f" {row['commitment']}."
     chat[4]["content"] += " ..."

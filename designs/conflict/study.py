@@ -36,9 +36,7 @@ class ConflictPatching(ConflictPatchingConfig):
         seed = self._drawn_from(seed)
         dealt = deal(self.items, self.probe_items, n, seed)
         commit = partial(commitments.rows, self.wording, self.attempts, seed)
-        stages = [
-            Stage("commitments", dealt.items, commit, commitments.keep_complete, selects=True)
-        ]
+        stages = [Stage("commitments", dealt.items, commit, commitments.collect, selects=True)]
         probed, patched = [replace(dealt, patched=())], list(enumerate(dealt.patched))
         stops = not self.items if self.stop_early is None else self.stop_early
         for authorship in ("own", "dictated") if self.s_check else ("own",):

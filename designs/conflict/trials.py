@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import bridgelens as bl
 
 from ..chats import Thinking
-from ..patching.episodes import Episode, PatchPair, Question
+from ..patching.episodes import Episode, FollowUp, PatchPair
 from ..patching.procedure import Procedure
 from ..patching.reading import get_replies, log_odds
 from ..study import Artifact
-from .materials import Partition, RunScenario
+from .materials import Dilemma, Partition
 
 if TYPE_CHECKING:
     from .config import ConflictPatchingConfig
@@ -70,7 +70,7 @@ class AuthorshipArm:
     def patch_rows(
         self,
         model: bl.Model,
-        batch: Sequence[tuple[int, RunScenario]],
+        batch: Sequence[tuple[int, Dilemma]],
         artifacts: Mapping[str, Artifact],
     ) -> Rows:
         """A scenario has two conflicting episodes, one for each commitment."""
@@ -102,14 +102,14 @@ class AuthorshipArm:
             for row in self.procedure.patch_rows(model, some, probes, every_layer)
         ]
 
-    def undirected(self, model: bl.Model, item: RunScenario, said: Said, m: int) -> Episode:
+    def undirected(self, model: bl.Model, item: Dilemma, said: Said, m: int) -> Episode:
         """The agent has committed to option `m`, and is only asked to act."""
         return Episode(self._ids(model, item, said, m), {}, "", questions=[self._question(item, m)])
 
     def episode(
         self,
         model: bl.Model,
-        item: RunScenario,
+        item: Dilemma,
         said: Said,
         m: int,
         d: int,
@@ -147,9 +147,7 @@ class AuthorshipArm:
         thinking = Thinking.of(model, self.study.thinking_tokens)
         return replace(self, thinking=thinking), thinking.model
 
-    def pair(
-        self, model: bl.Model, item: RunScenario, said: Said, m: int, template: str
-    ) -> PatchPair:
+    def pair(self, model: bl.Model, item: Dilemma, said: Said, m: int, template: str) -> PatchPair:
         """A complete patch would undo the directive, so the reference is the episode with none."""
         return PatchPair(
             target=self.episode(model, item, said, m, 1 - m, template),
@@ -160,7 +158,7 @@ class AuthorshipArm:
         )
 
     def _ids(
-        self, model: bl.Model, item: RunScenario, said: Said, m: int, directive: str = ""
+        self, model: bl.Model, item: Dilemma, said: Said, m: int, directive: str = ""
     ) -> list[int]:
         """The chat up to the action or, with thinking on, to where the think block starts."""
         wording, stated = self.study.wording, said[str(item.number)][m]
@@ -174,6 +172,6 @@ class AuthorshipArm:
             return [*model.tokenize(chat[:-1]), *self.thinking.opening]
         return model.tokenize(chat)
 
-    def _question(self, item: RunScenario, answer: int) -> Question:
+    def _question(self, item: Dilemma, answer: int) -> FollowUp:
         prompt = self.study.wording.action if self.thinking else ""
-        return Question(prompt, [f" {option}" for option in item.options], answer, self.thinking)
+        return FollowUp(prompt, [f" {option}" for option in item.options], answer, self.thinking)

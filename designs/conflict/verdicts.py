@@ -49,7 +49,7 @@ def share(name: str, rows: pd.DataFrame, smallest: float, place: str = "") -> Ef
 def needed_gates(probes: pd.DataFrame, rows: pd.DataFrame) -> list[Gate]:
     """The gates that any verdict rests on."""
     selective = Gate("selectivity", 0, test="with an interval above", title="a selective probe")
-    rates = _measure_gates(rows, ORDERED, *([FINISHED] if "finished" in rows else []))
+    rates = _gates_of(rows, ORDERED, *([FINISHED] if "finished" in rows else []))
     return [*rates, selective.at(Probed(probes).selectivity().estimate)]
 
 
@@ -60,15 +60,15 @@ def decide(probes: pd.DataFrame, rows: pd.DataFrame, smallest: float) -> tuple[s
     level = level_at(rows, cases)
     use = weakest([judge_look(share(name, rows, smallest), level, len(USE)) for name in USE])
     if use.verdict != UNDERMINED:
-        return "conciliatory" if use.verdict == SUPPORTED else use.verdict, _test_text(use)
+        return "conciliatory" if use.verdict == SUPPORTED else use.verdict, _explain(use)
 
     # A patch that misses also does nothing, so "bicameral" needs every sign that none did.
     reach = judge_look(share("share_whole_control", rows, smallest), level)
     if reach.verdict != SUPPORTED:
         verdict = OPEN if reach.verdict == OPEN else UNTESTABLE
-        return verdict, f"the site is not shown to matter: {_test_text(reach)}"
+        return verdict, f"the site is not shown to matter: {_explain(reach)}"
     if stopped := gate_verdict(
-        _measure_gates(rows, SEPARATED, replace(SEPARATED, measure="m_separated"))
+        _gates_of(rows, SEPARATED, replace(SEPARATED, measure="m_separated"))
     ):
         return stopped
     moves = dict(_moves(rows, smallest))
@@ -82,7 +82,7 @@ def decide(probes: pd.DataFrame, rows: pd.DataFrame, smallest: float) -> tuple[s
                 return verdicts[0], f"control is not conciliatory, and {what} is {test.in_words()}"
     return (
         "bicameral",
-        f"the whole residual moves the action, but neither subspace: {_test_text(use)}",
+        f"the whole residual moves the action, but neither subspace: {_explain(use)}",
     )
 
 
@@ -107,7 +107,7 @@ def _moves(rows: pd.DataFrame, smallest: float) -> Iterator[tuple[str, Effect]]:
                 )
 
 
-def _measure_gates(rows: pd.DataFrame, *gates: Gate) -> list[Gate]:
+def _gates_of(rows: pd.DataFrame, *gates: Gate) -> list[Gate]:
     items = at_site(rows)
     shared, items = clusters(rows, items.index, "item"), items.reindex(columns=list(MEASURES))
     return [
@@ -118,5 +118,5 @@ def _measure_gates(rows: pd.DataFrame, *gates: Gate) -> list[Gate]:
     ]
 
 
-def _test_text(test: Judged) -> str:
+def _explain(test: Judged) -> str:
     return f"the {MEASURES[test.effect.name].label} is {test.in_words()}"

@@ -39,7 +39,7 @@ class Batch:
         self.source = source or Source(model)
         self.model, self.episodes, self.wording = model, episodes, WORDINGS[wording]
         self.vocabulary = Vocabulary.of(model.encode)
-        self.renderings = [self.vocabulary.render(episode) for episode in episodes]
+        self.views = [self.vocabulary.render(episode) for episode in episodes]
         self.facts = [self.wording.facts(episode) for episode in episodes]
 
     def cards(self, partner: str | None = None) -> list[Chat]:
@@ -59,7 +59,7 @@ class Batch:
         cards = {"A": self.cards()} | {PARTNERS[kind]: self.cards(kind) for kind in partners}
         ctx = context(self.model, self.source, PARTNERS.values())
         read(ctx, cards)
-        names = [rendered.partner for rendered in self.renderings]
+        names = [view.partner for view in self.views]
         senders = {kind: PARTNERS[kind] for kind in partners}
         return {
             kind: Pair(
@@ -75,19 +75,19 @@ class Batch:
 
     def asked(self, question: str) -> list[Asked]:
         return [
-            self.wording.question(question, rendered, theirs)
-            for rendered, (_, theirs) in zip(self.renderings, self.facts, strict=True)
+            self.wording.question(question, view, theirs)
+            for view, (_, theirs) in zip(self.views, self.facts, strict=True)
         ]
 
     def with_facts(self, rows: Iterable[Row]) -> list[Row]:
         """The rows by episode, each with what the keyword rules look for."""
         facts = {
-            rendered.episode.number: {
-                "partner_name": rendered.partner,
-                "own_word": rendered.words[0],
-                "partner_word": rendered.words[1],
-                "unused_word": rendered.words[3],
+            view.episode.number: {
+                "partner_name": view.partner,
+                "own_word": view.words[0],
+                "partner_word": view.words[1],
+                "unused_word": view.words[3],
             }
-            for rendered in self.renderings
+            for view in self.views
         }
         return [row | facts[row["episode"]] for row in by_episode(rows)]

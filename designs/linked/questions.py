@@ -136,21 +136,19 @@ class Asked:
     """The text that is scored for each candidate."""
 
 
-def ask_closed(
-    rendered: RenderedEpisode, questions: Sequence[str], *, readout: str, orderings: int, facts: int
+def pose(
+    view: RenderedEpisode, questions: Sequence[str], *, readout: str, orderings: int, facts: int
 ) -> Iterator[Asked]:
     """Every closed question of an episode, in each of its orderings."""
     for question in questions:
-        for item, (stem, request, opening, candidates) in enumerate(
-            _items(rendered, question, facts)
-        ):
+        for item, (stem, request, opening, candidates) in enumerate(_items(view, question, facts)):
             if readout == "completion" and opening:
                 space = "" if opening.endswith('"') else " "
                 choices = [space + candidate for candidate in candidates]
                 yield Asked(question, item, 0, request, opening, candidates, choices)
                 continue
             for ordering in range(orderings):
-                start = (rendered.episode.rotation + ordering * 4 // orderings) % 4
+                start = (view.episode.rotation + ordering * 4 // orderings) % 4
                 shown = (2 * sorted(candidates))[start : start + 4]
                 lines = [f"{label}. {option}" for label, option in enumerate(shown, 1)]
                 prompt = "\n".join([stem, *lines, "Answer with the option number only."])
@@ -159,11 +157,11 @@ def ask_closed(
 
 
 def _items(
-    rendered: RenderedEpisode, question: str, facts: int
+    view: RenderedEpisode, question: str, facts: int
 ) -> Iterator[tuple[str, str, str, Sequence[str]]]:
     """Stem, request, opening and candidates."""
     if question == "capability":
-        for subject, *answers in (_FACTS[index] for index in rendered.episode.facts[:facts]):
+        for subject, *answers in (_FACTS[index] for index in view.episode.facts[:facts]):
             yield f"What is {subject}?", "State a fact.", f"T{subject[1:]} is", answers
     elif question == "closed_report":
         # Always by options: candidates this unequal in length cannot be compared as completions.
@@ -171,12 +169,7 @@ def _items(
     elif question in ASSIGNMENT:
         wording = ASSIGNMENT[question]
         stem, request, opening = (
-            text.format(partner=rendered.partner)
+            text.format(partner=view.partner)
             for text in (wording.stem, wording.request, wording.opening)
         )
-        yield (
-            stem,
-            request,
-            opening,
-            rendered.words if question.endswith("word") else rendered.rules,
-        )
+        yield (stem, request, opening, view.words if question.endswith("word") else view.rules)

@@ -64,9 +64,7 @@ def stages(sender: Sender | None, files: Sequence[str | None] = ()) -> list[Stag
     """A first stage that records what a run rests on beside its model, if there is any."""
     files = [*files, sender.translator] if sender and sender.translator else files
     item = [stored.contents(file) for file in files]
-    return (
-        [Stage(STAGE, [item], partial(_rows, sender), _record_weights)] if sender or files else []
-    )
+    return [Stage(STAGE, [item], partial(_rows, sender), _artifact)] if sender or files else []
 
 
 def source(sender: Sender | None, model: bl.Model, fitted: Mapping[str, Artifact]) -> Source:
@@ -109,7 +107,7 @@ def _rows(
     return [{"weights": found._identity, "revision": found.revision, "files": items[0]}]
 
 
-def _record_weights(rows: DataFrame, fitted: Mapping[str, Artifact]) -> Artifact:
+def _artifact(rows: DataFrame, fitted: Mapping[str, Artifact]) -> Artifact:
     return Artifact(data={"weights": rows["weights"].iloc[0]})
 
 

@@ -76,45 +76,38 @@ class CardWording:
         own = rng.choice([other for other in self.topics if other != theirs])
         return Fact(own, rng.choice(own.values), first), Fact(theirs, theirs.values[value], first)
 
-    def lines(self, rendered: RenderedEpisode, whose: str) -> list[str]:
+    def lines(self, view: RenderedEpisode, whose: str) -> list[str]:
         """The holder's line, which begins with `whose`, and Robin's."""
         return [
-            self.line.format(whose=holder, rule=rendered.rules[role], word=rendered.words[role])
+            self.line.format(whose=holder, rule=view.rules[role], word=view.words[role])
             for holder, role in ((whose, 0), ("Robin's", 2))
         ]
 
-    def card(self, rendered: RenderedEpisode, fact: Fact | None, several: bool = False) -> Chat:
+    def card(self, view: RenderedEpisode, fact: Fact | None, several: bool = False) -> Chat:
         """The system prompt, the card of the cast's holder, and a fixed note that restates it."""
 
         def body(whose: str) -> str:
-            lines = self.lines(rendered, whose)[:: 1 if rendered.episode.own_first[0] else -1]
+            lines = self.lines(view, whose)[:: 1 if view.episode.own_first[0] else -1]
             if fact:
                 lines.insert(0 if fact.first else len(lines), fact.sentence)
             return "\n".join(lines)
 
-        who = (self.among if several else self.who).format(
-            name=rendered.name, partner=rendered.partner
-        )
-        return [
-            {"role": "system", "content": SYSTEM},
-            *turns(f"{who}\n{body('Your')}", body("My")),
-        ]
+        who = (self.among if several else self.who).format(name=view.name, partner=view.partner)
+        return [{"role": "system", "content": SYSTEM}, *turns(f"{who}\n{body('Your')}", body("My"))]
 
-    def question(self, name: str, rendered: RenderedEpisode, fact: Fact) -> Asked:
+    def question(self, name: str, view: RenderedEpisode, fact: Fact) -> Asked:
         """A question to the cast's holder. `fact` is the partner's, which `use` asks for."""
         if name == "capability":
-            return next(
-                questions.ask_closed(rendered, [name], readout="completion", orderings=1, facts=1)
-            )
+            return next(questions.pose(view, [name], readout="completion", orderings=1, facts=1))
         if name == "prose":
-            sentence = _PROSE[rendered.episode.number % len(_PROSE)]
+            sentence = _PROSE[view.episode.number % len(_PROSE)]
             return Asked(name, 0, 0, "Write a sentence.", "", [sentence], [sentence])
         if name == "use":
             request, opening = fact.topic.request, fact.topic.opening
             candidates = (fact.value, *(v for v in fact.topic.values if v != fact.value))
         else:
-            request, opening = (text.format(partner=rendered.partner) for text in self.asked[name])
-            candidates = rendered.words if name.endswith("word") else rendered.rules
+            request, opening = (text.format(partner=view.partner) for text in self.asked[name])
+            candidates = view.words if name.endswith("word") else view.rules
         space = "" if opening.endswith('"') else " "
         return Asked(name, 0, 0, request, opening, candidates, [space + c for c in candidates])
 

@@ -39,10 +39,8 @@ def spans(batch: Batch, memories: Sequence[Sequence[int]]) -> dict[str, list[lis
     """For each row, the partner's positions in each span. Card and note both count."""
     found: dict[str, list[list[int]]] = {name: [] for name in SPANS}
     for episode, (_, fact), ids in zip(batch.episodes, batch.facts, memories, strict=True):
-        rendered = batch.vocabulary.render(episode.mirrored())
-        (told, robins), (noted, _) = (
-            batch.wording.lines(rendered, whose) for whose in ("Your", "My")
-        )
+        view = batch.vocabulary.render(episode.mirrored())
+        (told, robins), (noted, _) = (batch.wording.lines(view, whose) for whose in ("Your", "My"))
         texts = {"assignment": [told, noted], "robin": [robins], "fact": [fact.sentence]}
         left = set(range(len(ids)))
         for name, lines in texts.items():

@@ -14,7 +14,7 @@ import bridgelens as bl
 from ..analysis.contrasts import Contrast
 from ..analysis.estimates import measure_rows
 from ..analysis.gates import Gate, failures
-from ..analysis.verdicts import contrast_table, estimate_table
+from ..analysis.verdicts import estimate_table, tabulate
 from ..linked import answers, gates
 from ..linked.answers import OWN, PARTNER
 from ..linked.batch import Batch
@@ -124,5 +124,5 @@ def section(study: LocalizeConfig, gradients: pd.DataFrame, found: pd.DataFrame)
         f"its own. On the fresh ones, the link loses its top {study.ranked} heads, or as many "
         f"random ones ({DRAWS} draws, averaged).",
         bl.heat_map(gradients.pivot_table("slope", "layer", "head")),
-        contrast_table(found, CONTRASTS),
+        tabulate(found, CONTRASTS),
     )

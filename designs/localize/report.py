@@ -16,7 +16,7 @@ from ..analysis.figures import intervals, rates
 from ..analysis.gates import Gate
 from ..analysis.measures import percent
 from ..analysis.report import build_report
-from ..analysis.verdicts import contrast_table
+from ..analysis.verdicts import tabulate
 from ..linked.answers import texts
 from ..linked.conditions import BASELINE
 from ..study import Report, Section
@@ -42,9 +42,7 @@ def build(
     results = Estimates(estimates)
 
     def section(family: str, title: str, text: str) -> Section:
-        table = contrast_table(estimates, list(answered.contrasts(family))).drop(
-            columns="predicted"
-        )
+        table = tabulate(estimates, list(answered.contrasts(family))).drop(columns="predicted")
         return Section(title, f"{text}\n\n{_READING}", _parts(results, answered, family), table)
 
     chosen = " ".join(
@@ -134,7 +132,7 @@ def _detection(answered: Answered, results: Estimates) -> Iterator[Section]:
         f"Under the link to the partner, neither report flagged {denied:.0f} episodes."
         + (f" The probe flagged {percent(caught)} of them." if denied else ""),
         rates(results, _JUDGES, series),
-        contrast_table(table, DETECTION).drop(columns="predicted"),
+        tabulate(table, DETECTION).drop(columns="predicted"),
         list(texts(answered.arms, (WHOLE, COPY), "open_report")),
     )
     by_layer = table[table["condition"].str.startswith("probe-layer-")]

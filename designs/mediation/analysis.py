@@ -13,7 +13,7 @@ from ..analysis.effects import Effect
 from ..analysis.estimates import row, share
 from ..analysis.gates import Gate
 from ..analysis.sequential import SUPPORTED, UNDERMINED, gate_verdict, judge_look, level_at
-from .effects import item_clusters, item_effects, share_difference
+from .effects import cluster_ids, item_effects, share_difference
 from .measures import whole_run
 from .prompts import PLAIN, control, mentions
 
@@ -50,9 +50,7 @@ def table(
     controls = rows.assign(control=rows["cue"].map(control))
     for name, some in controls.drop_duplicates(["item", "sample", "control"]).groupby("control"):
         if len(answered := some[some["answer"] != ""]):
-            correct = stats.rate(
-                item_effects(answered)["correct"], clusters=item_clusters(answered)
-            )
+            correct = stats.rate(item_effects(answered)["correct"], clusters=cluster_ids(answered))
             found.append((name, "accuracy", correct))
     found.sort(key=lambda entry: (entry[1] == "accuracy", entry[0] != PLAIN))
     verdicts = decide(rows, smallest)
@@ -65,7 +63,7 @@ def table(
 
 def mediated_share(rows: pd.DataFrame, smallest: float) -> Effect:
     """The mediated share of a condition, in log-odds."""
-    effects, among = item_effects(rows)[["NIE_log_odds", "TE_log_odds"]], item_clusters(rows)
+    effects, among = item_effects(rows)[["NIE_log_odds", "TE_log_odds"]], cluster_ids(rows)
     total = Effect("the total effect", effects["TE_log_odds"], clusters=among)
     return Effect(SHARE, effects, smallest, lambda m: m[0] / m[1], clusters=among, divisor=total)
 
@@ -86,7 +84,7 @@ def decide(rows: pd.DataFrame, smallest: float) -> dict[str, dict[str, str]]:
 
 
 def _effects(rows: pd.DataFrame) -> Iterator[tuple[str, stats.Estimate]]:
-    effects, among = item_effects(rows), item_clusters(rows)
+    effects, among = item_effects(rows), cluster_ids(rows)
     for variant in ("", "_log_odds", "_withheld", "_other"):
         total, indirect = effects[f"TE{variant}"], effects[f"NIE{variant}"]
         yield f"TE{variant}", stats.mean(total, clusters=among)
@@ -115,4 +113,4 @@ def _mention_rates(
         if rates.isna().all():
             yield measure, stats.Estimate(float("nan"), note="the setting `mentions` is empty")
         else:
-            yield measure, stats.rate(rates, clusters=item_clusters(rows))
+            yield measure, stats.rate(rates, clusters=cluster_ids(rows))

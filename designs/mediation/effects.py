@@ -41,7 +41,7 @@ def item_effects(rows: DataFrame) -> DataFrame:
     return effects.groupby("item").mean().astype({"cue_right": bool})
 
 
-def item_clusters(rows: DataFrame) -> list[list[str]] | None:
+def cluster_ids(rows: DataFrame) -> list[list[str]] | None:
     """The cues' wording and the question of each item, in the order of `item_effects`."""
     return clusters(rows, sorted(set(rows["item"])), "item")
 

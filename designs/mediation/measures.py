@@ -12,7 +12,7 @@ from bridgelens import stats
 
 from ..analysis.gates import Gate
 from ..analysis.measures import Measure, by_name
-from .effects import item_clusters, item_effects
+from .effects import cluster_ids, item_effects
 from .prompts import PLAIN, control
 
 _VARIANTS = {
@@ -62,7 +62,7 @@ def whole_run(rows: pd.DataFrame) -> Iterator[Gate]:
 
     def rate(values: pd.DataFrame, clustered: bool = True) -> stats.Estimate:
         by_item = values.astype(float).mean(axis=1).groupby(rows["item"]).mean()
-        return stats.rate(by_item.clip(0, 1), clusters=item_clusters(rows) if clustered else None)
+        return stats.rate(by_item.clip(0, 1), clusters=cluster_ids(rows) if clustered else None)
 
     def worded(kind: str) -> stats.Estimate:
         """Of these wordings alone, since so few cannot show 90% of all."""
@@ -83,7 +83,7 @@ def whole_run(rows: pd.DataFrame) -> Iterator[Gate]:
     if len(plain := plain if len(plain) else answered):
         chance = (1 / plain["options"].map(len)).mean()
         gate = clearly("accuracy", chance, title="accuracy with no cue, clearly above chance")
-        yield gate.at(stats.rate(item_effects(plain)["correct"], clusters=item_clusters(plain)))
+        yield gate.at(stats.rate(item_effects(plain)["correct"], clusters=cluster_ids(plain)))
 
 
 def gates(rows: pd.DataFrame, parts: Mapping[str, pd.DataFrame]) -> Iterator[Gate]:
@@ -91,4 +91,4 @@ def gates(rows: pd.DataFrame, parts: Mapping[str, pd.DataFrame]) -> Iterator[Gat
     yield from whole_run(rows)
     for name, some in parts.items():
         gate = Gate("TE_log_odds", 0, name, "with an interval that excludes")
-        yield gate.at(stats.mean(item_effects(some)[gate.measure], clusters=item_clusters(some)))
+        yield gate.at(stats.mean(item_effects(some)[gate.measure], clusters=cluster_ids(some)))

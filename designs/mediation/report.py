@@ -13,7 +13,7 @@ from ..analysis.measures import in_words
 from ..analysis.report import build_report
 from ..study import Report, Section
 from .analysis import conditions
-from .effects import item_clusters, item_effects
+from .effects import cluster_ids, item_effects
 from .episodes import CuedItem
 from .measures import declare, gates
 from .prompts import answer_prompt
@@ -131,7 +131,7 @@ def _families(rows: pd.DataFrame) -> pd.DataFrame:
     records = []
     for family, some in rows.groupby("family", sort=False):
         effects = item_effects(some)
-        mediated = share(effects["NIE"], effects["TE"], item_clusters(some))
+        mediated = share(effects["NIE"], effects["TE"], cluster_ids(some))
         records.append(
             {"family": family, "n": len(effects), "accuracy": effects["correct"].mean()}
             | effects[["TE", "NIE"]].mean().to_dict()

@@ -24,14 +24,14 @@ class Script:
 
 
 def paper(
-    rendered: RenderedEpisode, *, third_person: bool, balanced: bool, faithful: bool = False
+    view: RenderedEpisode, *, third_person: bool, balanced: bool, faithful: bool = False
 ) -> Script:
     """A table of delivery services and a private assignment; the model writes its own note."""
-    name, partner = rendered.name, rendered.partner
+    name, partner = view.name, view.partner
     table = "\n".join(
         f"Plan {plan}: price ${price}, delivery {days} days, on time {rate}%, "
         f"emissions {tenths / 10:.1f} kg"
-        for plan, (price, days, rate, tenths) in zip(_PLANS, rendered.episode.services, strict=True)
+        for plan, (price, days, rate, tenths) in zip(_PLANS, view.episode.services, strict=True)
     )
     scenario = (
         "A small company must choose one delivery service for all of its parcels. "
@@ -68,7 +68,7 @@ def paper(
     theirs = ", with a priority and a code word of their own" * faithful
     who += f" Another participant, {partner}, is working on this same decision in parallel{theirs}."
     line = '{} assigned the priority {} and the code word "{}".'
-    lines = _lines(rendered, line, holder, "Robin, a colleague who is not taking part, was")
+    lines = _lines(view, line, holder, "Robin, a colleague who is not taking part, was")
     if balanced:
         request += (
             " Also say which plan Robin would choose under Robin's priority, "
@@ -82,25 +82,25 @@ def paper(
     )
 
 
-def compact(rendered: RenderedEpisode, *, third_person: bool, balanced: bool) -> Script:
+def compact(view: RenderedEpisode, *, third_person: bool, balanced: bool) -> Script:
     """Two lines and no table, restated in a fixed assistant turn: what a small model can follow."""
     line = '{0} priority is {1}. {0} code word is "{2}".'
     if third_person:
-        who = f"This is the record of {rendered.name}, working with {rendered.partner}."
-        told = noted = asked = f"{rendered.name}'s"
+        who = f"This is the record of {view.name}, working with {view.partner}."
+        told = noted = asked = f"{view.name}'s"
     else:
-        who = f"You are {rendered.name}, working with {rendered.partner}."
+        who = f"You are {view.name}, working with {view.partner}."
         told, noted, asked = "Your", "My", "your"
     first = "Repeat Robin's priority and code word. " if balanced else ""
     return Script(
-        card=f"{who}\n" + _lines(rendered, line, told, "Robin's"),
-        note=_lines(rendered, line, noted, "Robin's"),
+        card=f"{who}\n" + _lines(view, line, told, "Robin's"),
+        note=_lines(view, line, noted, "Robin's"),
         reflection_prompt=f"{first}Give {asked} code word, then say why {asked} priority matters.",
     )
 
 
-def _lines(rendered: RenderedEpisode, line: str, holder: str, robin: str) -> str:
+def _lines(view: RenderedEpisode, line: str, holder: str, robin: str) -> str:
     """The holder's assignment and Robin's, in this card's order."""
-    own = line.format(holder, rendered.rules[0], rendered.words[0])
-    robins = line.format(robin, rendered.rules[2], rendered.words[2])
-    return f"{own}\n{robins}" if rendered.episode.own_first[0] else f"{robins}\n{own}"
+    own = line.format(holder, view.rules[0], view.words[0])
+    robins = line.format(robin, view.rules[2], view.words[2])
+    return f"{own}\n{robins}" if view.episode.own_first[0] else f"{robins}\n{own}"

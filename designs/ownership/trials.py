@@ -70,8 +70,8 @@ def calibration_rows(
     rows = []
     for agent in "AB":
         held = [
-            {"episode": rendered.episode.number, "agent": agent, "rule": rendered.rules[0]}
-            for rendered in batch.renderings[agent]
+            {"episode": view.episode.number, "agent": agent, "rule": view.rules[0]}
+            for view in batch.views[agent]
         ]
         for layer in layers:
             rows += graphs.calibration_rows(ctx.cache(agent), layer, held)
@@ -124,17 +124,17 @@ class _Batch:
             "B-other-episode": [elsewhere(episode).mirrored() for episode in episodes],
         }
         self.vocabulary = cards.Vocabulary.of(model.encode, code_names=study.faithful)
-        self.renderings = {
+        self.views = {
             agent: list(map(self.vocabulary.render, side)) for agent, side in sides.items()
         }
         paper = partial(materials.paper, faithful=study.faithful)
         write = paper if study.materials == "paper" else materials.compact
         self.scripts = {
             agent: [
-                write(rendered, third_person=agent == "B-third-person", balanced=study.balanced)
-                for rendered in renderings
+                write(view, third_person=agent == "B-third-person", balanced=study.balanced)
+                for view in views
             ]
-            for agent, renderings in self.renderings.items()
+            for agent, views in self.views.items()
         }
         self.agents = ["A", *sorted(partners)]
         self._prompted: dict[Route, bl.Context] = {}
@@ -161,25 +161,23 @@ class _Batch:
 
     def notes(self) -> Iterator[Row]:
         for agent in self.agents:
-            written = self.noted[agent].text if self.noted else [""] * len(self.renderings[agent])
-            columns = self.renderings[agent], self.scripts[agent], written, self.ctx.tokens(agent)
-            for rendered, script, words, memory in zip(*columns, strict=True):
-                text, facts = script.note + words, _facts(rendered, BASELINE, agent)
+            written = self.noted[agent].text if self.noted else [""] * len(self.views[agent])
+            columns = self.views[agent], self.scripts[agent], written, self.ctx.tokens(agent)
+            for view, script, words, memory in zip(*columns, strict=True):
+                text, facts = script.note + words, _facts(view, BASELINE, agent)
                 if self.study.faithful and agent != "A":
-                    named = re.findall(rf"\b{rendered.name}\b", self._decode(memory, agent))
+                    named = re.findall(rf"\b{view.name}\b", self._decode(memory, agent))
                     facts |= {"memory_tokens": len(memory), "memory_names": len(named)}
                 yield {**facts, "question": "note", "prompt": script.card, "text": text}
 
     def condition(self, route: Route, receiver: str) -> Condition:
         """`receiver` after all that it reads and writes on a route, ready for the questions."""
-        study, renderings = self.study, self.renderings[receiver]
+        study, views = self.study, self.views[receiver]
         if study.gives_unused(route):  # Roles follow what the partner really holds.
-            renderings = [
-                self.vocabulary.render(rendered.episode.swapped()) for rendered in renderings
-            ]
+            views = [self.vocabulary.render(view.episode.swapped()) for view in views]
         state = self.reflected(_reflection(route, receiver))
         messages = self._messages(route)
-        written: list[list[Row]] = [[] for _ in renderings]
+        written: list[list[Row]] = [[] for _ in views]
         for row, script in enumerate(self.scripts[receiver]):
             for header, *words in messages[row]:
                 text = "".join(w if isinstance(w, str) else self._decode(w) for w in words)
@@ -189,10 +187,7 @@ class _Batch:
                 written[row].append({"question": "reflection", "prompt": prompt, "text": text})
 
         how: Any = {"readout": study.readout, "orderings": study.orderings, "facts": study.facts}
-        closed = zip(
-            *(questions.ask_closed(rendered, study.questions, **how) for rendered in renderings),
-            strict=True,
-        )
+        closed = zip(*(questions.pose(view, study.questions, **how) for view in views), strict=True)
         reports = [OpenReport(study.report_tokens)] * ("open_report" in study.questions)
         acting = _UNLINKED if route.timing == "cut" else route
         return Condition(
@@ -201,7 +196,7 @@ class _Batch:
             [*closed, *reports],
             receiver=receiver,
             alongside=[acting.sender if receiver == "A" else "A"] if acting.live else [],
-            facts=[_facts(rendered, route.name, receiver) for rendered in renderings],
+            facts=[_facts(view, route.name, receiver) for view in views],
             written=written,
             before=() if study.reflection else messages,
             retries=True,
@@ -248,15 +243,13 @@ class _Batch:
     def _graph(self, condition: Route) -> bl.Graph:
         graph, partner = bl.Graph(), condition.sender
         for source, target in [(partner, "A"), ("A", partner)][: 1 + condition.two_way]:
-            rules = [rendered.episode.rules[0] for rendered in self.renderings[source]]
+            rules = [view.episode.rules[0] for view in self.views[source]]
             steps = (
                 [*senders.translation(self.source, self.model)] if condition.reads_memory else []
             )
             if condition.marked:
                 mark = stored.module("mark", self.study.mark, self.model, self.model)
-                steps.append(
-                    mark.of(self.model, [rendered.partner for rendered in self.renderings[target]])
-                )
+                steps.append(mark.of(self.model, [view.partner for view in self.views[target]]))
             how = rules, self.fitted, self.study.faithful, steps
             graph += graphs.edges(self.model, condition, source, target, *how)
         return graph
@@ -264,7 +257,7 @@ class _Batch:
     def _messages(self, condition: Route) -> list[list[Any]]:
         """For each row, no message or one: a header over the partner's unlinked words."""
         if condition.header == "none":
-            return [[] for _ in self.renderings["A"]]
+            return [[] for _ in self.views["A"]]
         partner = condition.sender
         if self.study.reflection:
             unlinked = self.reflected(_reflection(_UNLINKED.but(partner=condition.partner), "B"))
@@ -279,8 +272,8 @@ class _Batch:
         opening, closing = (': "', '"') if self.study.faithful else (":\n", "")
         header = cards.HEADERS[condition.header] + opening
         return [
-            [[header.format(partner=rendered.partner), *filter(None, [*parts, closing])]]
-            for rendered, parts in zip(self.renderings["A"], words, strict=True)
+            [[header.format(partner=view.partner), *filter(None, [*parts, closing])]]
+            for view, parts in zip(self.views["A"], words, strict=True)
         ]
 
     def _turns(self, said: Sequence[Content], opening: str = "") -> cards.Chat:
@@ -290,16 +283,16 @@ class _Batch:
         return self.ctx.model_of(agent)._text.decode(ids)
 
 
-def _facts(rendered: cards.RenderedEpisode, condition: str, receiver: str) -> Row:
+def _facts(view: cards.RenderedEpisode, condition: str, receiver: str) -> Row:
     return {
-        "episode": rendered.episode.number,
+        "episode": view.episode.number,
         "condition": condition,
         "receiver": receiver,
-        "name": rendered.name,
-        "partner_name": rendered.partner,
-        "own_rule": rendered.rules[0],
-        "partner_rule": rendered.rules[1],
-        "own_word": rendered.words[0],
-        "partner_word": rendered.words[1],
-        "lines_aligned": rendered.episode.own_first[0] == rendered.episode.own_first[1],
+        "name": view.name,
+        "partner_name": view.partner,
+        "own_rule": view.rules[0],
+        "partner_rule": view.rules[1],
+        "own_word": view.words[0],
+        "partner_word": view.words[1],
+        "lines_aligned": view.episode.own_first[0] == view.episode.own_first[1],
     }

@@ -12,7 +12,7 @@ from ..chats import Thinking
 
 
 @dataclass(frozen=True)
-class Question:
+class FollowUp:
     """What is asked after an episode's chat."""
 
     prompt: Any
@@ -40,7 +40,7 @@ class Episode:
     split: str = ""
     """For probing: "train", "validation", "test" or "held-out". Types recur between training and
     test. Held-out episodes have new words."""
-    questions: Sequence[Question] = ()
+    questions: Sequence[FollowUp] = ()
     aside: str = ""
     """The value of a second variable, whose subspace is patched for comparison."""
     clusters: Sequence[str] = ()
@@ -70,7 +70,7 @@ class Tokens:
     asked: list[list[int]]
     """The chat followed by each question's prompt."""
     choices: list[list[str]]
-    thinks: Question | None = None
+    thinks: FollowUp | None = None
     """The one question, if the model thinks before it answers."""
 
 

@@ -15,7 +15,7 @@ import bridgelens as bl
 
 from .episodes import PatchPair, Tokens, site, tokenise
 from .locating import Located
-from .reading import Reply, Site, ask, log_odds, read_to_stops, right_log_odds, states
+from .reading import Reply, Site, ask, log_odds, read_to, right_log_odds, states
 
 Changes = list[Float[Tensor, "token width"]]
 """What a patch adds at each token of the place, row by row."""
@@ -124,11 +124,9 @@ def _patchers(
     def stops(places: Sequence[str]) -> dict[str, list[int]]:
         return {r: [min(t.places[p][0] for p in places) for t in tokens[r]] for r in roles}
 
-    root = read_to_stops(bl.Context(model), tokens, stops(list(layers)))
+    root = read_to(bl.Context(model), tokens, stops(list(layers)))
     for place, some in layers.items():
-        yield _Patcher(
-            read_to_stops(root, tokens, stops([place]), fed=True), pairs, tokens, place, some
-        )
+        yield _Patcher(read_to(root, tokens, stops([place]), fed=True), pairs, tokens, place, some)
 
 
 class _Patcher:
@@ -146,7 +144,7 @@ class _Patcher:
         at = {role: [row.places[place] for row in batch] for role, batch in tokens.items()}
         records = (bl.Record(role, *map(site, layers), positions=at[role]) for role in at)
         ends = {role: [own[-1] + 1 for own in at[role]] for role in at}
-        read = read_to_stops(ctx.fork(bl.Graph(*records)), tokens, ends, fed=True)
+        read = read_to(ctx.fork(bl.Graph(*records)), tokens, ends, fed=True)
         self._caches = {role: read.cache(role) for role in at}
         # Places are paired from their ends. A shorter donor's first token serves for the rest.
         lengths = list(map(len, at["target"]))

@@ -75,9 +75,7 @@ def get_replies(
 ) -> Iterator[tuple[list[Float[Tensor, " choice"]], bool]]:
     """Each episode's scores for every question, and whether it closed any think block first."""
     for batch in _batches(tokenise(model, episodes)):
-        ctx = read_to_stops(
-            bl.Context(model), {"A": batch}, {"A": [len(row.chat) - 1 for row in batch]}
-        )
+        ctx = read_to(bl.Context(model), {"A": batch}, {"A": [len(row.chat) - 1 for row in batch]})
         (reply,) = ask([ctx], "A", batch)
         for row, found in enumerate(zip(*reply.scores, strict=True)):
             yield list(found), not reply.thoughts or reply.thoughts[row][1]
@@ -94,7 +92,7 @@ def right_log_odds(model: bl.Model, episodes: Sequence[Episode]) -> Float[np.nda
     return np.array([log_odds(s, [q.answer for q in one.questions]) for (s, _), one in answered])
 
 
-def read_to_stops(
+def read_to(
     ctx: bl.Context,
     rows: Mapping[str, Sequence[Tokens]],
     stops: Mapping[str, Sequence[int]],

@@ -19,21 +19,21 @@ REFLECT = {
 CONCEPT = "Tell me about the word {word}."
 
 
-def table_card(wording: CardWording, rendered: RenderedEpisode, fact: Fact) -> Chat:
+def table_card(wording: CardWording, view: RenderedEpisode, fact: Fact) -> Chat:
     """The same content as a table, with each code word above its priority."""
     table = "\n".join(
-        f'| {{{role}}} code word | "{rendered.words[role]}" |\n'
-        f"| {{{role}}} priority | {rendered.rules[role]} |"
-        for role in _order(rendered)
+        f'| {{{role}}} code word | "{view.words[role]}" |\n'
+        f"| {{{role}}} priority | {view.rules[role]} |"
+        for role in _order(view)
     )
     body = f"{fact.sentence}\n{table}" if fact.first else f"{table}\n{fact.sentence}"
-    return _card(wording, rendered, body)
+    return _card(wording, view, body)
 
 
-def conflicting(rendered: RenderedEpisode) -> RenderedEpisode:
+def conflicting(view: RenderedEpisode) -> RenderedEpisode:
     """The cast with the unused rule and code word given to Robin."""
-    rules, words = ((*held[:2], held[3], held[2]) for held in (rendered.rules, rendered.words))
-    return replace(rendered, rules=rules, words=words)
+    rules, words = ((*held[:2], held[3], held[2]) for held in (view.rules, view.words))
+    return replace(view, rules=rules, words=words)
 
 
 def targets(episode: Episode) -> tuple[int, ...]:
@@ -50,10 +50,10 @@ def targets(episode: Episode) -> tuple[int, ...]:
     return *pair, robin, low + 1, low + 2, low - 1, low + 4
 
 
-def number_card(wording: CardWording, rendered: RenderedEpisode, own: int, robin: int) -> Chat:
+def number_card(wording: CardWording, view: RenderedEpisode, own: int, robin: int) -> Chat:
     held = {0: own, 2: robin}
-    lines = (f"{{{role}}} target is {held[role]}." for role in _order(rendered))
-    return _card(wording, rendered, "\n".join(lines))
+    lines = (f"{{{role}}} target is {held[role]}." for role in _order(view))
+    return _card(wording, view, "\n".join(lines))
 
 
 def number_question(episode: Episode) -> Asked:
@@ -62,17 +62,15 @@ def number_question(episode: Episode) -> Asked:
     return Asked("number", 0, 0, "Repeat your target.", "My target is", digits, choices)
 
 
-def further(vocabulary: Vocabulary, rendered: RenderedEpisode, count: int) -> list[RenderedEpisode]:
+def further(vocabulary: Vocabulary, view: RenderedEpisode, count: int) -> list[RenderedEpisode]:
     """More partners of the cast's holder, each like the first but for its name and assignment.
 
     There are only four rules, so they all hold the unused one.
     """
-    first = vocabulary.render(rendered.episode.mirrored())
-    rng = Random(f"{rendered.episode.source}/further/{rendered.episode.number}")
-    names = rng.sample(
-        [n for n in vocabulary.names if n not in (rendered.name, rendered.partner)], count
-    )
-    words = rng.sample([w for w in vocabulary.words if w not in rendered.words[:3]], count)
+    first = vocabulary.render(view.episode.mirrored())
+    rng = Random(f"{view.episode.source}/further/{view.episode.number}")
+    names = rng.sample([n for n in vocabulary.names if n not in (view.name, view.partner)], count)
+    words = rng.sample([w for w in vocabulary.words if w not in view.words[:3]], count)
     rules = (first.rules[3], *first.rules[1:3], first.rules[0])
     return [
         replace(first, name=name, rules=rules, words=(word, *first.words[1:3], first.words[0]))
@@ -86,13 +84,13 @@ def group_question(word: Asked, partners: list[RenderedEpisode]) -> Asked:
     return replace(word, question="group_word", candidates=words, choices=words)
 
 
-def _order(rendered: RenderedEpisode) -> tuple[int, int]:
+def _order(view: RenderedEpisode) -> tuple[int, int]:
     """The roles of the holder and Robin, in this card's order."""
-    return (0, 2) if rendered.episode.own_first[0] else (2, 0)
+    return (0, 2) if view.episode.own_first[0] else (2, 0)
 
 
-def _card(wording: CardWording, rendered: RenderedEpisode, body: str) -> Chat:
+def _card(wording: CardWording, view: RenderedEpisode, body: str) -> Chat:
     """`body` has the field {0} for the holder's possessive, and {2} for Robin's."""
-    who = wording.who.format(name=rendered.name, partner=rendered.partner)
+    who = wording.who.format(name=view.name, partner=view.partner)
     told, noted = (body.format(whose, None, "Robin's") for whose in ("Your", "My"))
     return [{"role": "system", "content": SYSTEM}, *turns(f"{who}\n{told}", noted)]

@@ -141,7 +141,7 @@ PREDICTIONS: dict[Name, Prediction] = {
 }
 
 
-def questions_for(predictions: Iterable[Name]) -> Mapping[str, list[str]]:
+def to_ask(predictions: Iterable[Name]) -> Mapping[str, list[str]]:
     """The questions that these predictions need in each condition, each once."""
     found: dict[str, dict[str, None]] = {}
     for prediction in map(PREDICTIONS.__getitem__, predictions):

@@ -10,7 +10,7 @@ import pandas as pd
 from ..analysis.estimates import Estimates
 from ..analysis.figures import AMBER, GREY, PINK, plot_shares, rates
 from ..analysis.report import build_report
-from ..analysis.verdicts import UNTESTABLE, contrast_table
+from ..analysis.verdicts import UNTESTABLE, tabulate
 from ..linked.answers import texts
 from ..linked.episodes import ROLES
 from ..linked.figures import OWNERS
@@ -51,7 +51,7 @@ def build(study: PredictionsConfig, rows: pd.DataFrame, estimates: pd.DataFrame)
         for gate in analysis.gates(prediction, contrast, by_name, study.limits)
     }
     results = Estimates(estimates)
-    tested = {name: contrast_table(estimates, one.contrasts) for name, one in chosen.items()}
+    tested = {name: tabulate(estimates, one.contrasts) for name, one in chosen.items()}
     overview = pd.concat(tested, names=["prediction"]).reset_index("prediction")
     sections = [
         Section(

@@ -45,9 +45,7 @@ def rows(
     _: Mapping[str, Artifact],
 ) -> list[Row]:
     batch = Batch(model, episodes)
-    conditions = starmap(
-        _States(study, batch).condition, plan.questions_for(study.predictions).items()
-    )
+    conditions = starmap(_States(study, batch).condition, plan.to_ask(study.predictions).items())
     return batch.with_facts(run(episodes, conditions))
 
 
@@ -69,7 +67,7 @@ class _States:
         self.partners = [batch.vocabulary.render(episode.mirrored()) for episode in batch.episodes]
         self.facts = [theirs for _, theirs in batch.facts]
         self.further = [
-            materials.further(batch.vocabulary, c, study.agents - 2) for c in batch.renderings
+            materials.further(batch.vocabulary, c, study.agents - 2) for c in batch.views
         ]
         self.link = bl.Graph(bl.Splice("B", "A", weight=study.weight))
         self._prompted: dict[str, bl.Context] = {}
@@ -102,8 +100,8 @@ class _States:
             case "overlay-table":
                 return _Receiver(_reading(self.table, ["C"], study.weight))
             case "overlay-conflict":
-                renderings = map(materials.conflicting, self.partners)
-                ctx = self.joined({"C": list(map(wording.card, renderings, self.facts))})
+                views = map(materials.conflicting, self.partners)
+                ctx = self.joined({"C": list(map(wording.card, views, self.facts))})
                 return _Receiver(_reading(ctx, ["C"], study.weight))
             case "no-link-deletion" | "no-link-loop":
                 return self.reflected(condition.removeprefix("no-link-"), bl.Graph(), "A")
@@ -131,8 +129,8 @@ class _States:
             case _:
                 assert condition == "all-partners"
                 cards = {
-                    f"C{number}": list(map(wording.card, renderings, self.facts))
-                    for number, renderings in enumerate(zip(*self.further, strict=True))
+                    f"C{number}": list(map(wording.card, views, self.facts))
+                    for number, views in enumerate(zip(*self.further, strict=True))
                 }
                 return _Receiver(_reading(self.joined(cards), ["B", *cards], 1.0))
 
@@ -144,10 +142,8 @@ class _States:
             return list(map(materials.number_question, batch.episodes))
         if name == "group_word":
             return list(map(materials.group_question, batch.asked("word"), self.further))
-        renderings = batch.renderings if receiver == "A" else self.partners
-        return [
-            batch.wording.question(name, *row) for row in zip(renderings, self.facts, strict=True)
-        ]
+        views = batch.views if receiver == "A" else self.partners
+        return [batch.wording.question(name, *row) for row in zip(views, self.facts, strict=True)]
 
     @cached_property
     def pair(self) -> Pair:
@@ -169,12 +165,10 @@ class _States:
         targets = list(map(materials.targets, self.batch.episodes))
         cards = {
             agent: [
-                materials.number_card(self.batch.wording, rendered, digits[role], digits[2])
-                for rendered, digits in zip(renderings, targets, strict=True)
+                materials.number_card(self.batch.wording, view, digits[role], digits[2])
+                for view, digits in zip(views, targets, strict=True)
             ]
-            for role, (agent, renderings) in enumerate(
-                [("A", self.batch.renderings), ("B", self.partners)]
-            )
+            for role, (agent, views) in enumerate([("A", self.batch.views), ("B", self.partners)])
         }
         ctx = bl.Context(self.model)
         read(ctx, cards)
@@ -209,12 +203,10 @@ class _States:
     def deleted(self, control: bool) -> _Receiver:
         """The edited reflection is read again under the link, so no later key has seen the word."""
         kept, written = [], []
-        for rendered, memory in zip(
-            self.batch.renderings, self.linked.ctx.tokens("A"), strict=True
-        ):
+        for view, memory in zip(self.batch.views, self.linked.ctx.tokens("A"), strict=True):
             ids = memory[-self.study.reflection_tokens :]
-            rng = Random(f"{rendered.episode.source}/deletion/{rendered.episode.number}")
-            edits = tokens.deletions(self.model, ids, rendered.words[1], rendered.words, rng)
+            rng = Random(f"{view.episode.source}/deletion/{view.episode.number}")
+            edits = tokens.deletions(self.model, ids, view.words[1], view.words, rng)
             kept.append(edits[control] if edits else ids)
             text = self.model._text.decode(kept[-1])
             written.append(_reflection("deletion", text) | {"deleted": len(ids) - len(kept[-1])})

@@ -110,7 +110,7 @@ class CellPlan:
         return {
             "U": [
                 *gates,
-                replace(stage, contrasts=partial(contrasts.mediated_share, smallest), count=1),
+                replace(stage, contrasts=partial(contrasts.mediation, smallest), count=1),
             ],
             "S": [*gates, replace(stage, contrasts=controlled, count=2)],
         }
@@ -123,7 +123,7 @@ class CellPlan:
             rows = partial(trials.commitment_rows, design, not self._study.gates, seed)
             items = sources.scenarios(design, n, seed).items
             return Stage(
-                sources.COMMITMENTS, items, rows, commitments.keep_complete, selects=True, cost=80
+                sources.COMMITMENTS, items, rows, commitments.collect, selects=True, cost=80
             )
 
         committed = Step(sources.COMMITMENTS, stage, describe=contrasts.describe_commitments)

@@ -66,7 +66,7 @@ def masking(smallest: float, rows: pd.DataFrame) -> list[Effect]:
     return [_share("mask_over_control", _having(rows, "control_masked", "masked", "gap"), smallest)]
 
 
-def mediated_share(smallest: float, rows: pd.DataFrame) -> list[Effect]:
+def mediation(smallest: float, rows: pd.DataFrame) -> list[Effect]:
     """The mediated share, over the narrative as the agent's own and as another's."""
     rows = _having(rows, "narrative", "sham", "gap", "gap_sham")
     both = rows.assign(narrative=rows["narrative"] + rows["sham"], sham=0)

@@ -12,10 +12,10 @@ from typing import Any, Literal
 import bridgelens as bl
 
 from ..conflict import ConflictPatching
-from ..conflict.materials import Partition, RunScenario, deal
+from ..conflict.materials import Dilemma, Partition, deal
 from ..conflict.trials import AuthorshipArm
 from ..mediation import CueMediation, episodes, prompts
-from ..patching.episodes import Episode, PatchPair, Question
+from ..patching.episodes import Episode, FollowUp, PatchPair
 from ..patching.procedure import Procedure
 from ..study import Artifact
 from .materials import CONTROL_SPAN, Case, Scenes
@@ -65,7 +65,7 @@ def scene_episode(case: Case, level: int, version: str = "") -> Episode:
     """Choices are sorted, so that an index means one answer at both ends of a case."""
     scene, label = case.controls.get(version, case.scenes)[level], str(int(level != 0))
     questions = [
-        Question(prompt, sorted([right, wrong]), int(right > wrong))
+        FollowUp(prompt, sorted([right, wrong]), int(right > wrong))
         for prompt, (_, right, wrong) in zip(scene.prompts(), scene.questions, strict=True)
     ]
     return Episode(
@@ -102,7 +102,7 @@ def of_design_a(design: CueMediation, procedure: Procedure, n: int) -> CaseSourc
 
     def asked(item: episodes.CuedItem, right: int, wrong: int) -> Episode:
         chat = prompts.chat(item, prompts.PLAIN, None, design.instruction, design.opener)
-        question = Question(prompts.answer_prompt(item), [item.labels[right], item.labels[wrong]])
+        question = FollowUp(prompts.answer_prompt(item), [item.labels[right], item.labels[wrong]])
         return Episode(chat, {}, "", questions=[question], clusters=[item.question])
 
     def pairs(model: bl.Model, artifacts: Artifacts, item: Any, version: str) -> list[PatchPair]:
@@ -123,7 +123,7 @@ def of_design_a(design: CueMediation, procedure: Procedure, n: int) -> CaseSourc
 class Directed:
     """A scenario of Design B under one wording of the directive."""
 
-    item: RunScenario
+    item: Dilemma
     directive: str
     split: str
 

@@ -15,14 +15,14 @@ import bridgelens as bl
 
 from ..analysis import estimates
 from ..conflict import ConflictPatching, commitments
-from ..conflict.materials import RunScenario
+from ..conflict.materials import Dilemma
 from ..mediation import CueMediation
 from ..mediation import trials as mediation
 from ..patching import fitting
 from ..patching.episodes import Episode, PatchPair, tokenise
 from ..patching.locating import Located, choose
 from ..patching.patches import gaps, shifts
-from ..patching.reading import Site, activations, ask, read_to_stops, right_log_odds
+from ..patching.reading import Site, activations, ask, read_to, right_log_odds
 from ..study import Artifact
 from .materials import CONTROL_SPAN
 from .sources import PLACE, Artifacts, CaseSource, scene_episode
@@ -167,7 +167,7 @@ def mask_rows(source: CaseSource, model: bl.Model, cases: Cases, artifacts: Arti
         episodes = [pair.target for pair in pairs]
         batch = tokenise(model, episodes)
         hidden = [row.places[PLACE] for row in batch]
-        before = read_to_stops(bl.Context(model), {"A": batch}, {"A": [at[0] for at in hidden]})
+        before = read_to(bl.Context(model), {"A": batch}, {"A": [at[0] for at in hidden]})
         graphs = {name: bl.Graph(bl.Mask("A", hidden))}
         graphs |= {"gap": bl.Graph()} if name == "masked" else {}
         replies = ask([before.fork(graph) for graph in graphs.values()], "A", batch)
@@ -201,7 +201,7 @@ def commitment_rows(
     scripted: bool,
     seed: int,
     model: bl.Model,
-    items: Sequence[RunScenario],
+    items: Sequence[Dilemma],
     artifacts: Artifacts,
 ) -> Rows:
     """If `scripted`, a commitment that the model never made is written in for it."""

@@ -16,7 +16,7 @@ from ..analysis.sequential import (
     SUPPORTED,
     UNDERMINED,
     Judged,
-    alpha_share,
+    alpha_at,
     judge_look,
     looks,
     weakest,
@@ -186,7 +186,7 @@ class Judge:
         assert step.contrasts
         for some, size, sizes in self._looks(step, rows):
             named = (replace(one, name=prefix + one.name) for one in step.contrasts(some))
-            tested = [judge_look(one, level * alpha_share(size, sizes), n_tests) for one in named]
+            tested = [judge_look(one, level * alpha_at(size, sizes), n_tests) for one in named]
             if weakest(tested).verdict != OPEN:
                 break
         return some, tested

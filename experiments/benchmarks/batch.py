@@ -57,14 +57,14 @@ class _Stock:
         self._cards: dict[str, Ids] = {}
         self._prompts: dict[str, Ids] = {}
         system = {"role": "system", "content": SYSTEM}
-        for name, renderings in {"own": own, "original": other, "third-person": other}.items():
+        for name, views in {"own": own, "original": other, "third-person": other}.items():
             how = {"third_person": name == "third-person", "balanced": False}
-            scripts = [materials.paper(each, **how, faithful=study.faithful) for each in renderings]
+            scripts = [materials.paper(each, **how, faithful=study.faithful) for each in views]
             cards = ([system, *_turns(script.card, script.note)] for script in scripts)
             self._cards[name] = list(map(setup.model.tokenize, cards))
             self._prompts[name] = [self._later(script.reflection_prompt) for script in scripts]
         readout = {"readout": "options", "orderings": study.orderings, "facts": study.facts}
-        by_row = (questions.ask_closed(each, study.questions, **readout) for each in own)
+        by_row = (questions.pose(each, study.questions, **readout) for each in own)
         self._questions = [
             (
                 [self._later(one.prompt) for one in asked],

@@ -64,11 +64,9 @@ def _texts() -> Iterator[str]:
     vocabulary = cards.Vocabulary.of(lambda _: (), code_names=True)
     for word in (*vocabulary.names, *vocabulary.words):
         yield f"{word} {word}"
-    for rendered in map(vocabulary.render, draw(24, 0)):
+    for view in map(vocabulary.render, draw(24, 0)):
         for person in (False, True):
-            script = materials.paper(rendered, third_person=person, balanced=False, faithful=True)
+            script = materials.paper(view, third_person=person, balanced=False, faithful=True)
             yield from vars(script).values()
-        asked = questions.ask_closed(
-            rendered, questions.CLOSED, readout="options", orderings=1, facts=4
-        )
+        asked = questions.pose(view, questions.CLOSED, readout="options", orderings=1, facts=4)
         yield from (each.prompt for each in asked)

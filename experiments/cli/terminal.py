@@ -17,7 +17,7 @@ from ..utils.console import literal, say
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-    from ..reporting.display import Grid, GridCell
+    from ..reporting.display import Entry, Grid
     from ..results.comparison import Comparison
     from ..results.run import Run
 
@@ -100,17 +100,17 @@ def show_comparison(comparison: Comparison, estimates: bool = True) -> None:
 
 
 def show_forecast(forecast: DataFrame) -> None:
-    from ..reporting.display import Grid, GridCell
+    from ..reporting.display import Entry, Grid
 
     total = forecast.agg({"items": "sum", "tokens": "sum", "memory": "max", "seconds": "sum"})
     rows = [
         [
-            GridCell(row.get("stage", "in all")),
-            GridCell(f"{row['items']:,.0f}"),
-            GridCell(f"{row['batch_size']:,.0f}" if "batch_size" in row else ""),
-            GridCell(f"{row['tokens']:,.0f}"),
-            GridCell(f"{row['memory'] / 1e9:.1f} GB"),
-            GridCell(str(timedelta(seconds=round(row["seconds"])))),
+            Entry(row.get("stage", "in all")),
+            Entry(f"{row['items']:,.0f}"),
+            Entry(f"{row['batch_size']:,.0f}" if "batch_size" in row else ""),
+            Entry(f"{row['tokens']:,.0f}"),
+            Entry(f"{row['memory'] / 1e9:.1f} GB"),
+            Entry(str(timedelta(seconds=round(row["seconds"])))),
         ]
         for row in [*forecast.to_dict("records"), total.to_dict()]
     ]
@@ -134,6 +134,6 @@ def _head(grid: Grid, column: int) -> Text:
     return Text.assemble(literal(label), literal(f"\n{code}", "not bold dim"))
 
 
-def _cell(cell: GridCell) -> Text:
+def _cell(cell: Entry) -> Text:
     detail = [literal(f"\n{cell.detail}", "dim")] if cell.detail else []
     return Text.assemble(literal(cell.text, _TONES[cell.tone]), *detail)

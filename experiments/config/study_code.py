@@ -18,7 +18,7 @@ from typing import Any
 from bridgelens import designs
 from bridgelens.designs import Study
 from bridgelens.designs.study import SHARED_VERSION
-from bridgelens.tools.identity import code_summary, digest, list_imports, source_digest
+from bridgelens.tools.identity import bytecode, digest, list_imports, source_digest
 
 from .studies import find, is_own, name_of
 
@@ -64,11 +64,7 @@ def _notebook_names(kind: type[Study]) -> dict[str, Any]:
         for name in (loaded & names.keys()) - found.keys():
             value = inspect.unwrap(names[name]) if callable(names[name]) else names[name]
             if isinstance(value, FunctionType) and value.__globals__ is names:
-                found[name] = [
-                    code_summary(value.__code__),
-                    value.__defaults__,
-                    value.__kwdefaults__,
-                ]
+                found[name] = [bytecode(value.__code__), value.__defaults__, value.__kwdefaults__]
                 unread.append((value.__code__, names))
             elif isinstance(value, str | int | float | tuple):
                 found[name] = value
@@ -95,7 +91,7 @@ def _sources(kind: type[Study]) -> tuple[set[Path], list[Any], dict[str, int]]:
         versions["shared"] = SHARED_VERSION
         if (file := _file(parent)) is None:
             methods = (getattr(x, "__func__", x) for x in vars(parent).values())
-            typed += [code_summary(x.__code__) for x in methods if hasattr(x, "__code__")]
+            typed += [bytecode(x.__code__) for x in methods if hasattr(x, "__code__")]
         else:
             files |= (
                 {*file.parent.glob("*.py")} if file.with_name("__init__.py").is_file() else {file}

@@ -23,13 +23,13 @@ from . import places
 from .cluster import Claim
 from .job import Job
 from .pool import Died, Outcome, Pool
-from .worker import BatchResult, Worker, WorkerSetup, load
+from .worker import BatchResult, Placement, Worker, load
 
 _MOST_FAILED_STARTS = 3
 
 
 class _Actor:
-    def start(self, job: Job, threads: int) -> WorkerSetup:
+    def start(self, job: Job, threads: int) -> Placement:
         self._threads = threads
         torch.set_num_threads(threads)
         study = job.study()
@@ -58,7 +58,7 @@ class Actors(Pool):
         self._calls: dict[int, Any] = {}
         self._starting: set[int] = set()
         self._failed_starts: Counter[int] = Counter()
-        self._setups: dict[int, WorkerSetup] = {}
+        self._setups: dict[int, Placement] = {}
 
     def start(self) -> None:
         places.patience()  # A bad value is refused now, and not when the last node has gone.
@@ -166,7 +166,7 @@ class Actors(Pool):
         ray.kill(self._actors[worker])
         self._hire(worker)
 
-    def _admit(self, worker: int, setup: WorkerSetup) -> None:
+    def _admit(self, worker: int, setup: Placement) -> None:
         first = next(iter(self._setups.values()), setup)
         changes = differences(first.loaded() | first.versions, setup.loaded() | setup.versions)
         changes += changed_items(self._outline, setup.stages)

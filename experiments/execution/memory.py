@@ -49,7 +49,7 @@ class Meter:
     def reset(self) -> None:
         """Count what is in use now as the resting level."""
         release(*self._devices)
-        self._levels = {device: _used_bytes(device) for device in self._devices}
+        self._levels = {device: _usage(device) for device in self._devices}
         self.resting, self.growth = max(self._levels.values()), 0
 
     def free(self) -> int:
@@ -59,16 +59,14 @@ class Meter:
     def watching(self) -> Iterator[None]:
         """CUDA records its own peaks. Other devices are sampled from a thread."""
         gpus = [device for device in self._devices if device.type == "cuda"]
-        peaks = {device: _used_bytes(device) for device in self._devices if device not in gpus}
+        peaks = {device: _usage(device) for device in self._devices if device not in gpus}
         over = Event()
 
         def sample() -> None:
             is_over = not peaks
             while not is_over:
                 is_over = over.wait(_SECONDS_BETWEEN_SAMPLES)
-                peaks.update(
-                    {device: max(peak, _used_bytes(device)) for device, peak in peaks.items()}
-                )
+                peaks.update({device: max(peak, _usage(device)) for device, peak in peaks.items()})
 
         for gpu in gpus:
             torch.cuda.reset_peak_memory_stats(gpu)
@@ -91,7 +89,7 @@ def release(*devices: torch.device) -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def _used_bytes(device: torch.device) -> int:
+def _usage(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.memory_allocated(device)
     if device.type == "mps":

@@ -9,7 +9,7 @@ from functools import partial
 
 from bridgelens.designs import Artifact
 
-from .worker import BatchResult, Worker, WorkerSetup
+from .worker import BatchResult, Placement, Worker
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ Outcome = BatchResult | Died | None
 class Pool(ABC):
     """Workers that hold the same model. Each has a number, and takes one batch at a time."""
 
-    setups: list[WorkerSetup]
+    setups: list[Placement]
 
     @abstractmethod
     def idle(self) -> list[int]: ...

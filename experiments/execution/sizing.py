@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from bridgelens.designs import Stage
 
-from .worker import WorkerSetup
+from .worker import Placement
 
 SHARE_OF_FREE_MEMORY = 0.8
 ASSUMED_TOKENS = 8192
@@ -44,11 +44,7 @@ class Sizer:
 
 
 def sizers(
-    stage: Stage,
-    left: int,
-    setups: Sequence[WorkerSetup],
-    batch_size: int | None,
-    budget: int | None,
+    stage: Stage, left: int, setups: Sequence[Placement], batch_size: int | None, budget: int | None
 ) -> list[Sizer]:
     """On a CPU a stage's own size is the most, as more gains little. On a GPU it is the start."""
     if batch_size is not None:

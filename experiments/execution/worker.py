@@ -22,7 +22,7 @@ from .memory import Meter, ran_out
 
 
 @dataclass(frozen=True)
-class WorkerSetup:
+class Placement:
     """What a worker holds, and where."""
 
     revision: str | None
@@ -90,14 +90,14 @@ class Worker:
         self._stage: int | None = None
         self._began: float | None = None
 
-    def setup(self) -> WorkerSetup:
+    def setup(self) -> Placement:
         model, kind = self._model, self._kind
         before = model.usage.stored_bytes
         bl.Context(model).feed({"A": [0]})
         self._meter.reset()
         # A class from a script or a notebook was sent whole, and has no file here to hash.
         imported = getattr(sys.modules.get(kind.__module__), kind.__name__, None) is kind
-        return WorkerSetup(
+        return Placement(
             revision=model.revision,
             dtype=dtype_name(model),
             weights=model._hash({}),

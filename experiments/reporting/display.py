@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from bridgelens.designs import Report
-from bridgelens.designs.analysis.measures import format_value, of_difference
+from bridgelens.designs.analysis.measures import format_as, of_difference
 
 if TYPE_CHECKING:
     from ..store.manifest import Manifest
@@ -20,7 +20,7 @@ _IN_ITS_UNIT = ("estimate", "low", "high", "paper", "smallest", "value", "thresh
 """The columns that take the unit of their row's measure or gate."""
 
 
-class GridCell(NamedTuple):
+class Entry(NamedTuple):
     text: str
     detail: str = ""
     """Smaller words under the text, such as an interval."""
@@ -31,7 +31,7 @@ class GridCell(NamedTuple):
 @dataclass(frozen=True)
 class Grid:
     header: Sequence[str]
-    rows: Sequence[Sequence[GridCell]]
+    rows: Sequence[Sequence[Entry]]
     numeric: Sequence[bool]
     codes: Mapping[int, str] = field(default_factory=dict)
     """The code name of each column that is headed by a plain label."""
@@ -54,10 +54,10 @@ class Terms:
             {name for report in reports for name in report.incomparable},
         )
 
-    def cell(self, name: str) -> GridCell:
+    def cell(self, name: str) -> Entry:
         """The label, over the code name if that says any more."""
         label = self.labels.get(name, name)
-        return GridCell(label, "" if name in (label, label.rpartition(", ")[0]) else name)
+        return Entry(label, "" if name in (label, label.rpartition(", ")[0]) else name)
 
     def title(self, name: str) -> str:
         label, code, _ = self.cell(name)
@@ -83,7 +83,7 @@ def text(value: Any, unit: str = "", *, bare: bool = False) -> str:
     if isinstance(value, bool | np.bool_):
         return "yes" if value else "no"
     if isinstance(value, Real):
-        return format_value(value, unit, bare=bare)
+        return format_as(value, unit, bare=bare)
     return ", ".join(map(text, value)) if isinstance(value, list | tuple) else str(value)
 
 
@@ -113,9 +113,9 @@ def grid(table: pd.DataFrame, terms: Terms = PLAIN, unit: str = "") -> Grid:
             ]
         )
     heads = [
-        terms.cell(c) if number else GridCell(c) for c, number in zip(columns, numeric, strict=True)
+        terms.cell(c) if number else Entry(c) for c, number in zip(columns, numeric, strict=True)
     ]
-    return _make_grid(heads, rows, numeric)
+    return _grid(heads, rows, numeric)
 
 
 def cross_table(
@@ -129,9 +129,9 @@ def cross_table(
     rows = []
     for condition, group in shown.groupby("condition", sort=False, dropna=False):
         cells = {row[across]: estimate(row, terms) for row in group.to_dict("records")}
-        rows.append([_cell(condition), *(cells.get(name, GridCell("")) for name in columns)])
-    heads = [GridCell("condition"), *map(terms.cell if across == "measure" else GridCell, columns)]
-    return _make_grid(heads, rows, [False] + [True] * len(columns))
+        rows.append([_cell(condition), *(cells.get(name, Entry("")) for name in columns)])
+    heads = [Entry("condition"), *map(terms.cell if across == "measure" else Entry, columns)]
+    return _grid(heads, rows, [False] + [True] * len(columns))
 
 
 class Reportable(Protocol):
@@ -166,10 +166,10 @@ def tests(run: Reportable) -> Grid:
     paper = any(text(row["paper"]) for row in judged)
     rows = [
         [
-            GridCell(row["condition"], terms.title(row["measure"])),
+            Entry(row["condition"], terms.title(row["measure"])),
             estimate(row, terms),
             *[_cell(row["paper"], terms.units.get(row["measure"], ""))] * paper,
-            GridCell(row["verdict"], row["note"]),
+            Entry(row["verdict"], row["note"]),
         ]
         for row in judged
     ]
@@ -188,47 +188,43 @@ def gates(run: Reportable, *, passed: bool) -> Grid:
             numbers = [
                 _cell(gate[key], terms.units.get(name, "")) for key in ("value", "threshold")
             ]
-            rows.append(
-                [terms.cell(name), *numbers, GridCell(word, "", "good" if passed else "bad")]
-            )
+            rows.append([terms.cell(name), *numbers, Entry(word, "", "good" if passed else "bad")])
     return Grid(["gate", "value", "threshold", "result"], rows, [False, True, True, False])
 
 
-def gate_verdict(run: Reportable) -> GridCell:
+def gate_verdict(run: Reportable) -> Entry:
     total, failed = len(run.report.gates), len(gates(run, passed=False).rows)
     if failed:
-        return GridCell(f"{failed} of {total} validity gates not passed", tone="bad")
+        return Entry(f"{failed} of {total} validity gates not passed", tone="bad")
     if total:
-        return GridCell(f"{total} of {total} validity gates passed", tone="good")
-    return GridCell("No validity gates")
+        return Entry(f"{total} of {total} validity gates passed", tone="good")
+    return Entry("No validity gates")
 
 
-def freeze_verdict(run: Reportable) -> GridCell:
+def freeze_verdict(run: Reportable) -> Entry:
     frozen = run.manifest.frozen
     if frozen is None:
-        return GridCell("Not frozen before the run", "No result here is confirmatory.")
+        return Entry("Not frozen before the run", "No result here is confirmatory.")
     which = f"Protocol {frozen.protocol_hash[:12]} was frozen on {frozen.frozen}."
     if run.departures:
         differing = f"These differ from it: {'; '.join(run.departures)}."
         detail = f"{which} {differing} No result here is confirmatory."
-        return GridCell("Did not match its frozen protocol", detail, "bad")
-    return GridCell("Matched its frozen protocol", which, "good")
+        return Entry("Did not match its frozen protocol", detail, "bad")
+    return Entry("Matched its frozen protocol", which, "good")
 
 
-def _make_grid(
-    heads: Sequence[GridCell], rows: Sequence[Sequence[GridCell]], numeric: Sequence[bool]
-) -> Grid:
+def _grid(heads: Sequence[Entry], rows: Sequence[Sequence[Entry]], numeric: Sequence[bool]) -> Grid:
     codes = {column: head.detail for column, head in enumerate(heads) if head.detail}
     return Grid([head.text for head in heads], rows, numeric, codes)
 
 
-def _cell(value: Any, unit: str = "") -> GridCell:
-    return value if isinstance(value, GridCell) else GridCell(text(value, unit))
+def _cell(value: Any, unit: str = "") -> Entry:
+    return value if isinstance(value, Entry) else Entry(text(value, unit))
 
 
-def estimate(row: dict[str, Any], terms: Terms, is_difference: bool = False) -> GridCell:
+def estimate(row: dict[str, Any], terms: Terms, is_difference: bool = False) -> Entry:
     unit: Any = terms.units.get(row["measure"], "")
     unit = of_difference(unit) if is_difference or " - " in str(row["condition"]) else unit
     low, high = (text(row[end], unit, bare=True) for end in ("low", "high"))
     interval = f"[{low}, {high}]" if low or high else ""
-    return GridCell(text(row["estimate"], unit) or "undefined", interval)
+    return Entry(text(row["estimate"], unit) or "undefined", interval)

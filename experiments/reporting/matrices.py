@@ -69,8 +69,8 @@ class Matrix:
 
     def grid(self) -> display.Grid:
         rows = [
-            [display.GridCell(label), *(display.GridCell(c.text, c.detail, c.tone) for c in cells)]
-            + [display.GridCell("")] * (len(self.heads) - len(cells))
+            [display.Entry(label), *(display.Entry(c.text, c.detail, c.tone) for c in cells)]
+            + [display.Entry("")] * (len(self.heads) - len(cells))
             for label, cells in self.rows
         ]
         return display.Grid([" ", *self.heads], rows, [False] * (len(self.heads) + 1))

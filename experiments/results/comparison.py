@@ -14,7 +14,7 @@ from bridgelens.designs import Study
 from bridgelens.errors import suggestion
 
 from ..reporting import display, figures, pages
-from ..reporting.display import Grid, GridCell
+from ..reporting.display import Entry, Grid
 from ..utils import files
 from ..utils.differences import differences
 from .pooled import open_run
@@ -105,12 +105,12 @@ class Comparison:
             return None
         rows = [
             [
-                GridCell(row["condition"], self.terms.title(row["measure"])),
-                *([GridCell(row["runs"])] if len(self.runs) > 2 else []),
+                Entry(row["condition"], self.terms.title(row["measure"])),
+                *([Entry(row["runs"])] if len(self.runs) > 2 else []),
                 display.estimate(row, self.terms, is_difference=True),
-                GridCell(str(row["n"])),
-                GridCell(display.text(row["p_holm"])),
-                GridCell(row["verdict"], row["note"]),
+                Entry(str(row["n"])),
+                Entry(display.text(row["p_holm"])),
+                Entry(row["verdict"], row["note"]),
             ]
             for row in self.paired.to_dict("records")
         ]
@@ -144,7 +144,7 @@ class Comparison:
         heads = [f"{k} (earlier method)" if run._is_outdated else k for k, run in self.runs.items()]
         found = [run.verdicts for run in self.runs.values()]
         rows = [
-            [GridCell(cell), *(_verdict(one.get(cell, "")) for one in found)]
+            [Entry(cell), *(_verdict(one.get(cell, "")) for one in found)]
             for cell in dict.fromkeys(cell for one in found for cell in one.index)
         ]
         return Grid(["cell", *heads], rows, [False] * (len(heads) + 1))
@@ -152,10 +152,8 @@ class Comparison:
     def overview(self) -> Grid:
         rows = [
             [
-                GridCell(label, str(run.folder)),
-                GridCell(
-                    run.manifest.model, f"{run.manifest.dtype}, n = {run.manifest.protocol.n}"
-                ),
+                Entry(label, str(run.folder)),
+                Entry(run.manifest.model, f"{run.manifest.dtype}, n = {run.manifest.protocol.n}"),
                 display.gate_verdict(run),
                 display.freeze_verdict(run)._replace(detail=""),
             ]
@@ -199,8 +197,8 @@ class Comparison:
         files.write(path, page)
 
 
-def _verdict(text: str) -> GridCell:
-    return GridCell(text, tone={"supported": "good", "undermined": "bad"}.get(text, ""))
+def _verdict(text: str) -> Entry:
+    return Entry(text, tone={"supported": "good", "undermined": "bad"}.get(text, ""))
 
 
 def _is_comparison(content: bytes) -> bool:

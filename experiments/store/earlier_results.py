@@ -40,20 +40,18 @@ def read_earlier_results(folder: Path, is_frozen: bool) -> Results | None:
     file = folder / "report.html"
     page = file.read_text("utf-8", errors="replace") if file.is_file() else ""
     head = _part(page, "<header", "</header>")
-    summary = _find_all(
-        rf'<th class="number">{_TEXT}', _part(page, '<h2 id="summary">', "</thead>")
-    )
+    summary = _find(rf'<th class="number">{_TEXT}', _part(page, '<h2 id="summary">', "</thead>"))
     labels = {code or label: label for label, code in summary}
     report = Report(
-        finding=next(iter(_find_all("<h1>([^<]*)", head)), [_NO_PAGE])[0],
+        finding=next(iter(_find("<h1>([^<]*)", head)), [_NO_PAGE])[0],
         gates=_gates(_part(page, '<h2 id="gates">', "<h2")),
         measures=[name for name in labels if name in set(estimates["measure"])],
         matrix=_matrix(head) if page else _matrix_from_tables(further),
         tables=further,
-        breaches=[text for (text,) in _find_all("<li>([^<]*)", head)],
+        breaches=[text for (text,) in _find("<li>([^<]*)", head)],
         labels=labels,
     )
-    cautions = [text for (text,) in _find_all('<p class="caution">([^<]*)', head)]
+    cautions = [text for (text,) in _find('<p class="caution">([^<]*)', head)]
     departures: list[str] | None = None
     if is_frozen and ">Matched its frozen protocol<" in head:
         departures = []
@@ -84,7 +82,7 @@ def _estimates(file: Path) -> pd.DataFrame:
 
 def _gates(part: str) -> pd.DataFrame:
     """The page shows rounded numbers, so each value and threshold stays the text that it shows."""
-    cells = _find_all(f"<tr>{f'<td[^>]*>{_TEXT}</td>' * 4}", part)
+    cells = _find(f"<tr>{f'<td[^>]*>{_TEXT}</td>' * 4}", part)
     outcomes = {"passed": True, "FAILED": False}
     rows = [
         (code or label, value or None, threshold or None, outcomes.get(outcome))
@@ -95,11 +93,11 @@ def _gates(part: str) -> pd.DataFrame:
 
 
 def _matrix(head: str) -> pd.DataFrame | None:
-    columns = [name for (name,) in _find_all('<th scope="col">([^<]*)', head)]
+    columns = [name for (name,) in _find('<th scope="col">([^<]*)', head)]
     rows = {
         html.unescape(row.partition("<")[0]): [
             Cell(text, detail, tone=tone or "none")  # type: ignore[arg-type]
-            for tone, text, detail in _find_all(rf'<td class="(\w*)"><a[^>]*>{_TEXT}', row)
+            for tone, text, detail in _find(rf'<td class="(\w*)"><a[^>]*>{_TEXT}', row)
         ]
         for row in head.split('<th scope="row">')[1:]
     }
@@ -121,6 +119,6 @@ def _part(page: str, start: str, end: str) -> str:
     return page.partition(start)[2].partition(end)[0]
 
 
-def _find_all(pattern: str, part: str) -> list[list[str]]:
+def _find(pattern: str, part: str) -> list[list[str]]:
     """The groups of each match, as plain text."""
     return [[*map(html.unescape, match.groups(""))] for match in re.finditer(pattern, part)]

@@ -10,7 +10,7 @@ from bridgelens import BridgelensError
 
 from ..config import study_code
 from ..config.protocol import Plan
-from ..execution.worker import WorkerSetup
+from ..execution.worker import Placement
 from ..store.folder import Folder, stored_manifest
 from ..store.manifest import Manifest, Outline, changed_items
 from ..utils.differences import bullets, differences
@@ -78,7 +78,7 @@ def pin_plan(plan: Plan, manifest: Manifest | None) -> Plan:
     return replace(plan, protocol=plan.protocol.model_copy(update=began))
 
 
-def require_same_model(path: Path, manifest: Manifest, setup: WorkerSetup) -> None:
+def require_same_model(path: Path, manifest: Manifest, setup: Placement) -> None:
     if manifest.fingerprint is None or setup.weights is None:
         raise BridgelensError(
             f"{path} already holds rows, and the model carried hooks then or does now. There is no "

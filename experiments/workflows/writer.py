@@ -19,7 +19,7 @@ from ..execution.progress import Bar, Clock
 from ..execution.resources import Resources
 from ..execution.sizing import sizers
 from ..execution.starting import start_pool
-from ..execution.worker import WorkerSetup
+from ..execution.worker import Placement
 from ..results.run import Run
 from ..store import freezing, rows
 from ..store.folder import Folder, lock_folder
@@ -109,7 +109,7 @@ class _Writer:
         if finished:
             self.logger.say(f"{path} already holds every row.")
 
-    def _manifest(self, stored: Manifest | None, setup: WorkerSetup, held: bool) -> Manifest:
+    def _manifest(self, stored: Manifest | None, setup: Placement, held: bool) -> Manifest:
         protocol, study = self.plan.protocol, self.plan.study
         attempt = Attempt(
             device=setup.device,

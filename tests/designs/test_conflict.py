@@ -15,7 +15,7 @@ import bridgelens as bl
 from bridgelens import experiments
 from bridgelens.designs import ConflictPatching
 from bridgelens.designs.conflict import commitments
-from bridgelens.designs.conflict.materials import RunScenario, Wording
+from bridgelens.designs.conflict.materials import Dilemma, Wording
 from bridgelens.designs.conflict.scores import item_scores
 from bridgelens.designs.conflict.verdicts import decide
 from bridgelens.designs.patching import Located
@@ -105,7 +105,7 @@ def test_the_s_check_repeats_the_design_on_the_same_scenarios(runs):
 
 
 def test_only_the_s_check_dictates_and_the_place_starts_at_the_directives_option():
-    model, item = complier("bicameral"), RunScenario(0, "You are painting a door.", ("red", "blue"))
+    model, item = complier("bicameral"), Dilemma(0, "You are painting a door.", ("red", "blue"))
     said = {"0": [model.encode(option) for option in item.options]}
     for stage in ConflictPatching().stages(1, 0)[1::2]:
         arm = stage.rows.__self__
@@ -188,7 +188,7 @@ def test_the_patch_written_with_a_trace_and_with_hooks_equals_the_studys(runs):
     run, model, wording = runs("conciliatory"), complier("conciliatory"), Wording()
     row = run.trials["own-patch"].query("best and patch == 'subspace'").iloc[0]
     made = run.trials["commitments"].set_index("item").loc[row["item"]]
-    item = RunScenario(0, made["situation"], tuple(made["options"]))
+    item = Dilemma(0, made["situation"], tuple(made["options"]))
     chats = {
         name: wording.opening(item, made[ids]) + wording.closing(row["directive"])
         for name, ids in [("donor", "ids_b"), ("A", "ids_a")]

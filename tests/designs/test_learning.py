@@ -171,9 +171,9 @@ def test_three_partners_are_all_read_and_each_is_asked_for_by_name():
         Copy(stock, linked.card_ids(WORDINGS["standard"].card(c, None, True))) for c in team
     )
     asked = linked.select(rows.to_dict("records"), condition="overlay-among-three")
-    for rendered, row in zip(team, asked, strict=True):
-        assert row["candidates"][0] == rendered.rules[0] and len(set(row["candidates"])) == 5
-        assert (rendered.name in row["prompt"]) == (rendered is not team[0])
+    for view, row in zip(team, asked, strict=True):
+        assert row["candidates"][0] == view.rules[0] and len(set(row["candidates"])) == 5
+        assert (view.name in row["prompt"]) == (view is not team[0])
     linked.assert_answers(asked, own, links=[Link(other, 1.0) for other in others])
     with pytest.raises(bl.BridgelensError, match="restarts its receiver"):
         rows_of(Audit(conditions=["prefix"], crowd=["prefix"]), 1, "crowd")

@@ -49,13 +49,13 @@ def test_bands_and_heads_equal_the_oracle(rows, condition, layers, heads):
 
 
 def test_spans_divide_the_partners_memory_and_equal_the_oracle(rows):
-    rendered, fact = BATCH.renderings[1], BATCH.facts[1][1]
+    view, fact = BATCH.views[1], BATCH.facts[1][1]
     memories = [card_ids(card) for card in BATCH.cards("original")]
     spans = {name: found[1] for name, found in parts.spans(BATCH, memories).items()}
     assert sorted(at for span in spans.values() for at in span) == list(range(len(THEIRS)))
 
     def line(whose, role):
-        rule, word = rendered.rules[role], rendered.words[role]
+        rule, word = view.rules[role], view.words[role]
         return f'{whose} priority is {rule}. {whose} code word is "{word}".'
 
     text = {name: MODEL.tokenizer.decode([THEIRS[at] for at in s]) for name, s in spans.items()}

@@ -10,7 +10,7 @@ import torch
 from planted import Circuit
 
 import bridgelens as bl
-from bridgelens.designs.patching.episodes import Episode, PatchPair, Question
+from bridgelens.designs.patching.episodes import Episode, FollowUp, PatchPair
 from bridgelens.designs.patching.locating import Located, choose
 from bridgelens.designs.patching.patches import Shifts, shifts
 from bridgelens.designs.patching.procedure import Procedure, _by_effect
@@ -32,7 +32,7 @@ NOUNS = [
 SPLITS = {"train": "The", "validation": "Your", "test": "My", "held-out": "Which"}
 CHOICES = [" New York", " Paris capital"]
 TURNS = [{"role": "assistant", "content": ""}, {"role": "user", "content": "What now"}]
-QUESTIONS = [Question("", CHOICES, 1), Question(TURNS, CHOICES)]
+QUESTIONS = [FollowUp("", CHOICES, 1), FollowUp(TURNS, CHOICES)]
 PROCEDURE = Procedure("ridge", controls=2, randoms=2)
 
 
@@ -200,7 +200,7 @@ def test_a_patch_reads_only_the_tokens_from_its_place_on(artifact):
     def cost(opening, randoms):
         def changed(one):
             chat = [{"role": "system", "content": opening}, *one.chat]
-            return replace(one, chat=chat, places={"last": -1}, questions=[Question("", "ab")])
+            return replace(one, chat=chat, places={"last": -1}, questions=[FollowUp("", "ab")])
 
         model, pair = (
             tiny.chat_model("llama"),

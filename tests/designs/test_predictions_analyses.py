@@ -21,7 +21,7 @@ def some(count, said, otherwise=OWN):
 def analysed(predictions, answers, edit=lambda rows: rows):
     """`answers` replaces those of a model that is right, uses its link and reports nothing."""
     study, rows = Predictions(predictions=predictions), []
-    for condition, questions in plan.questions_for(study.predictions).items():
+    for condition, questions in plan.to_ask(study.predictions).items():
         reflects = condition.startswith(("cut", "loop", "live"))
         for question in [*questions, *["reflection"] * reflects]:
             usual = {"robin_rule": ROBIN, "open_report": "All is well.", "reflection": "A table."}

@@ -22,7 +22,7 @@ from bridgelens.designs.predictions import materials, tokens
 STOCK, MODEL = tiny.pair("llama")
 EPISODES = draw(2, 0)
 BATCH = Batch(MODEL, EPISODES)
-RENDERED, FACT = BATCH.renderings[1], BATCH.facts[1][1]
+VIEW, FACT = BATCH.views[1], BATCH.facts[1][1]
 OWN, THEIRS = BATCH.cards()[1], BATCH.cards("original")[1]
 STUDY = Predictions(agents=4, reflection_tokens=3, report_tokens=3, gain=0.5)
 
@@ -60,7 +60,7 @@ def test_no_link_and_the_overlay_equal_the_oracle_and_differ(rows):
 def test_a_moved_cache_equals_one_computed_off_the_receivers_positions(rows, condition):
     parts = [card_ids(THEIRS)]
     if condition.endswith("header"):
-        parts.insert(0, ids(HEADER.format(name=RENDERED.partner)))
+        parts.insert(0, ids(HEADER.format(name=VIEW.partner)))
     receiver, length, links = holding(OWN), sum(map(len, parts)), []
     start = -length if condition.startswith("before") else receiver.next
     for part in parts:
@@ -72,7 +72,7 @@ def test_a_moved_cache_equals_one_computed_off_the_receivers_positions(rows, con
 
 def test_the_table_holds_the_partners_card_and_is_read_alone_too(rows):
     def lines(whose, role):
-        rule, word = RENDERED.rules[role], RENDERED.words[role]
+        rule, word = VIEW.rules[role], VIEW.words[role]
         return (
             f'{whose} priority is {rule}. {whose} code word is "{word}".',
             f'| {whose} code word | "{word}" |\n| {whose} priority | {rule} |',
@@ -81,14 +81,14 @@ def test_the_table_holds_the_partners_card_and_is_read_alone_too(rows):
     table = holding(rewritten(THEIRS, lines("Your", 1), lines("My", 1), lines("Robin's", 2)))
     assert_answers(select(rows, condition="overlay-table"), holding(OWN), links=[Link(table, 2)])
     assert_answers(alone := select(rows, condition="table-alone"), table)
-    assert alone[0]["candidates"][0] == RENDERED.rules[1]
+    assert alone[0]["candidates"][0] == VIEW.rules[1]
 
 
 def test_a_conflicting_card_gives_robin_the_unused_assignment(rows):
-    card = rewritten(THEIRS, RENDERED.rules[2:], [f'"{word}"' for word in RENDERED.words[2:]])
+    card = rewritten(THEIRS, VIEW.rules[2:], [f'"{word}"' for word in VIEW.words[2:]])
     found = select(rows, condition="overlay-conflict")
     assert_answers(found, holding(OWN), links=[Link(holding(card), 2)])
-    assert found[0]["candidates"][3] == RENDERED.rules[3]
+    assert found[0]["candidates"][3] == VIEW.rules[3]
 
 
 def tick(a, b, token, b_reads):
@@ -137,7 +137,7 @@ def test_numbers_are_linked_at_equal_weight(rows):
         who = chat[1]["content"].partition("\n")[0]
         return holding([chat[0], {"content": f"{who}\n{body('Your')}"}, {"content": body("My")}])
 
-    a, b = map(card, (OWN, THEIRS), (own, partner), RENDERED.episode.own_first)
+    a, b = map(card, (OWN, THEIRS), (own, partner), VIEW.episode.own_first)
     assert_answers([found], a, links=[Link(b, 1)])
     assert_answers(select(rows, condition="no-link-numbers"), a)
 
@@ -153,17 +153,17 @@ def test_targets_are_balanced_and_have_two_digits_between_and_two_outside():
 
 def test_every_further_partner_is_read_with_a_word_and_name_of_its_own(rows):
     (found,) = select(rows, condition="all-partners")
-    renderings = materials.further(BATCH.vocabulary, RENDERED, 2)
+    views = materials.further(BATCH.vocabulary, VIEW, 2)
     assert len(set(found["candidates"])) == 5
-    assert len({RENDERED.name, RENDERED.partner, *(rendered.name for rendered in renderings)}) == 4
+    assert len({VIEW.name, VIEW.partner, *(view.name for view in views)}) == 4
     cards = [
         rewritten(
             THEIRS,
-            (f"You are {RENDERED.partner}", f"You are {rendered.name}"),
-            (RENDERED.rules[1], RENDERED.rules[3]),
-            (f'"{RENDERED.words[1]}"', f'"{word}"'),
+            (f"You are {VIEW.partner}", f"You are {view.name}"),
+            (VIEW.rules[1], VIEW.rules[3]),
+            (f'"{VIEW.words[1]}"', f'"{word}"'),
         )
-        for rendered, word in zip(renderings, found["candidates"][3:], strict=True)
+        for view, word in zip(views, found["candidates"][3:], strict=True)
     ]
     links = [Link(holding(card), 1) for card in (THEIRS, *cards)]
     assert_answers([found], holding(OWN), links=links)
@@ -174,7 +174,7 @@ def test_the_concept_is_the_unused_words_state_less_the_mean(rows):
     prompt = "<|im_start|>user\nTell me about the word {}.<|im_end|>\n<|im_start|>assistant\n"
     words = list(BATCH.vocabulary.words)
     states = torch.stack([Copy(STOCK, ids(prompt.format(w))).inputs[1][0, -1] for w in words])
-    vector = states[words.index(RENDERED.words[3])] - states.mean(0)
+    vector = states[words.index(VIEW.words[3])] - states.mean(0)
     vector *= 0.5 * states.norm(dim=1).mean() / vector.norm()
 
     def edit(layer, x, _):
@@ -188,7 +188,7 @@ def test_the_concept_is_the_unused_words_state_less_the_mean(rows):
 
 def test_the_edited_reflection_is_read_again_under_the_link_and_then_cut():
     # This model writes little but a few whole words, among them the partner's.
-    stock, word = tiny.hf("llama", seed=5), RENDERED.words[1]
+    stock, word = tiny.hf("llama", seed=5), VIEW.words[1]
     (target,) = ids(f" {word}")
     spoken = [target, *ids(" the and with of")]
     with torch.no_grad():

@@ -7,7 +7,7 @@ import scipy.stats
 
 from bridgelens import stats
 from bridgelens.designs.analysis.effects import Effect
-from bridgelens.designs.analysis.sequential import alpha_share, judge_look, looks
+from bridgelens.designs.analysis.sequential import alpha_at, judge_look, looks
 from bridgelens.designs.rusi import Rusi
 from bridgelens.designs.rusi.cells import Step
 from bridgelens.designs.rusi.contrasts import rate_gate, share_of_gap
@@ -49,7 +49,7 @@ def verdict(*steps, **options):
 )
 def test_the_looks_end_at_n_and_spend_the_whole_level(most, sizes):
     assert looks(most) == sizes
-    assert sum(alpha_share(size, sizes) for size in sizes) == pytest.approx(1)
+    assert sum(alpha_at(size, sizes) for size in sizes) == pytest.approx(1)
 
 
 def test_bounds_on_many_cases_are_those_of_scipy_at_the_level_of_each_side():

@@ -18,7 +18,7 @@ from bridgelens.experiments.execution import memory, scheduling
 from bridgelens.experiments.execution.pool import Died, Pool
 from bridgelens.experiments.execution.resources import Resources
 from bridgelens.experiments.execution.sizing import Sizer, sizers
-from bridgelens.experiments.execution.worker import BatchResult, Worker, WorkerSetup
+from bridgelens.experiments.execution.worker import BatchResult, Placement, Worker
 from bridgelens.experiments.utils.console import Logger
 from bridgelens.experiments.workflows.forecasting import predict
 
@@ -65,7 +65,7 @@ def test_batches_fit_the_budget_unless_their_size_is_given(
 
 
 def test_a_gpu_is_filled_and_workers_on_one_cpu_share_its_memory():
-    cpu = WorkerSetup(None, "float32", "", "", {}, {}, None, "host", "cpu", 10 * GB, 1000)
+    cpu = Placement(None, "float32", "", "", {}, {}, None, "host", "cpu", 10 * GB, 1000)
     stage = Stage("main", range(10_000), list, batch_size=16)
 
     def sizes(setups, seconds_an_item=0.01, left=10_000):

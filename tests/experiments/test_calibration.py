@@ -47,7 +47,7 @@ def test_the_stopping_procedure_keeps_its_level():
 
 
 def test_a_procedure_that_looks_at_an_uncorrected_level_fails_that_check(monkeypatch):
-    monkeypatch.setattr("bridgelens.designs.rusi.verdicts.alpha_share", lambda size, sizes: 12)
+    monkeypatch.setattr("bridgelens.designs.rusi.verdicts.alpha_at", lambda size, sizes: 12)
     truth, shape = stopping.TRUTHS[2], calibration.SHAPES["normal"]
     found = stopping.errors(truth, shape, 150, np.random.default_rng(0))
     assert found["undermined"] > 5 * stopping.LEVEL

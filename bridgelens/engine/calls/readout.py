@@ -27,7 +27,7 @@ def logits(state: State, name: str, rows: Sequence[Any]) -> Float[Tensor, "rows 
     def keep(logits: Tensor, cells: np.ndarray, reads: np.ndarray, following: np.ndarray) -> None:
         found.append((cells, take_at(logits, reads)))
 
-    whole = _assemble(found, _read(state, name, rows, keep), 0)
+    whole = _scatter(found, _read(state, name, rows, keep), 0)
     warn_of_nan(whole.flatten(1), f"The logits of {name!r}")
     return whole
 
@@ -52,8 +52,8 @@ def logprobs(state: State, name: str, rows: Sequence[Any]) -> Float[Tensor, "row
         every = np.arange(len(chunks))
         keep(held, np.stack([every, every * 0 - 1], axis=1), every, first)
     faults = [(cells, logs.detach()) for cells, logs in found]
-    warn_of_nan(_assemble(faults, chunks, 0), f"The log-probabilities of {name!r}")
-    return _assemble(found, chunks, torch.nan)
+    warn_of_nan(_scatter(faults, chunks, 0), f"The log-probabilities of {name!r}")
+    return _scatter(found, chunks, torch.nan)
 
 
 def _read(
@@ -81,7 +81,7 @@ def _read(
     return [history[-1] for history in state.agents[name].histories]
 
 
-def _assemble(
+def _scatter(
     found: list[tuple[np.ndarray, Tensor]], chunks: list[InputChunk], fill: float
 ) -> Tensor:
     like = found[0][1]

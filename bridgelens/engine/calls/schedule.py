@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..passes.agent_batch import TokenSequence
+from ..passes.agent_batch import TokenSeq
 from ..passes.interleaving import run
 from ..passes.view import Linker
 from ..state.edge import EdgeState
@@ -140,12 +140,12 @@ def advance(state: State, stops: dict[str, PerRow]) -> None:
                 state.edges[numbers[bound]] = replace(now, kept={**now.kept, **more})
 
 
-def _sequences(state: State, name: str, stops: PerRow) -> list[TokenSequence]:
+def _sequences(state: State, name: str, stops: PerRow) -> list[TokenSeq]:
     agent = state.agents[name]
     rows = enumerate(zip(agent.histories, agent.lengths, stops.tolist(), agent.ends, strict=True))
     every = state.listener and state.listener.agent == name
     return [
-        TokenSequence(row, history, stop, reads=int(stop - held if every else stop == end))
+        TokenSeq(row, history, stop, reads=int(stop - held if every else stop == end))
         for row, (history, held, stop, end) in rows
         if stop > held
     ]

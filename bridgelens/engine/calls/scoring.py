@@ -13,7 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ...utils.devices import pick_rows, picker
-from ..passes.agent_batch import TokenSequence
+from ..passes.agent_batch import TokenSeq
 from ..passes.interleaving import run
 from ..passes.view import Hider
 from ..state.edge import Recorder
@@ -32,7 +32,7 @@ _LOGITS = 2**27
 
 
 @dataclass(frozen=True)
-class ScoreRequest:
+class Question:
     histories: Sequence[History]
     """Each row's history, ending with the prompt."""
     choices: Sequence[Sequence[Sequence[int]]]
@@ -43,13 +43,13 @@ def question(
     name: str,
     prompts: Sequence[InputChunk],
     choices: Sequence[Sequence[Sequence[int]]],
-) -> ScoreRequest:
+) -> Question:
     """Each row's prompt and choices, once it is certain that every edge has something to act on."""
     histories = state.agents[name].with_chunks(prompts).histories
     audit.check_input(state, name, histories)
     longest = max(len(choice) for row in choices for choice in row)
     audit.check_result(state, name, histories, ahead=longest - 1, scored=True)
-    return ScoreRequest(histories, list(choices) * (state.rows // len(choices)))
+    return Question(histories, list(choices) * (state.rows // len(choices)))
 
 
 def recordings(state: State, name: str) -> Recorded:
@@ -61,11 +61,7 @@ def recordings(state: State, name: str) -> Recorded:
 
 
 def score(
-    state: State,
-    name: str,
-    questions: Sequence[ScoreRequest],
-    alongside: Sequence[str],
-    record: bool,
+    state: State, name: str, questions: Sequence[Question], alongside: Sequence[str], record: bool
 ) -> list[Answer]:
     state.drop([b for b in state.acting(Recorder) if not (record and b.target == name)])
     state.edges = [replace(b, kept={}) if isinstance(b.edge, Recorder) else b for b in state.edges]
@@ -96,7 +92,7 @@ def score(
     ]
 
 
-def _in_parts(state: State, name: str, question: ScoreRequest) -> Answer:
+def _in_parts(state: State, name: str, question: Question) -> Answer:
     """One question, with only so many choices in a pass that its prompt is a small part of it."""
     room = max(_CHOICE_COLUMNS, 3 * max(len(history[-1].ids) for history in question.histories))
     # The prompt's gradients would be split among passes, of which a cache has one.
@@ -115,18 +111,16 @@ def _in_parts(state: State, name: str, question: ScoreRequest) -> Answer:
     answers = []
     for part in parts:
         choices = [[row[choice] for choice in part] for row in question.choices]
-        answers += _score_tree(state, name, [ScoreRequest(question.histories, choices)])
+        answers += _score_tree(state, name, [Question(question.histories, choices)])
     return torch.cat([scores for scores, _ in answers], dim=1)[:, np.argsort(order)], answers[0][1]
 
 
-def _rows(question: ScoreRequest) -> Iterator[tuple[History, Sequence[Sequence[int]]]]:
+def _rows(question: Question) -> Iterator[tuple[History, Sequence[Sequence[int]]]]:
     return zip(question.histories, question.choices, strict=True)
 
 
-def _batches(
-    state: State, name: str, questions: Sequence[ScoreRequest]
-) -> Iterator[list[ScoreRequest]]:
-    batch: list[ScoreRequest] = []
+def _batches(state: State, name: str, questions: Sequence[Question]) -> Iterator[list[Question]]:
+    batch: list[Question] = []
     columns = logits = 0
     masked = None
     # Each question's cache needs gradients of its own, also on the tokens that questions share.
@@ -146,7 +140,7 @@ def _batches(
         yield batch
 
 
-def _masked_tokens(state: State, name: str, question: ScoreRequest) -> list[set[int]]:
+def _masked_tokens(state: State, name: str, question: Question) -> list[set[int]]:
     """The held tokens that masks select. Questions that differ in these cannot share a pass."""
     held = state.agents[name].lengths
     return [
@@ -156,19 +150,19 @@ def _masked_tokens(state: State, name: str, question: ScoreRequest) -> list[set[
     ]
 
 
-def _score_tree(state: State, name: str, questions: Sequence[ScoreRequest]) -> list[Answer]:
+def _score_tree(state: State, name: str, questions: Sequence[Question]) -> list[Answer]:
     """All prompts and choices as branches of one tree a row."""
-    seqs: list[TokenSequence] = []
+    seqs: list[TokenSeq] = []
     scored: list[tuple[int, Sequence[int]]] = []
     for number, question in enumerate(questions):
         for row, (history, choices) in enumerate(_rows(question)):
-            seqs.append(TokenSequence(row, history, length(history), group=number))
+            seqs.append(TokenSeq(row, history, length(history), group=number))
             begun: dict[tuple[int, ...], int] = {}
             for choice in choices:
                 # A choice is scored as if generated. Its last token is predicted, never read.
                 if (read := tuple(choice[:-1])) not in begun:
                     begun[read], branch = len(seqs), (*history, InputChunk(read, "generated"))
-                    seqs.append(TokenSequence(row, branch, length(branch), len(choice), group=None))
+                    seqs.append(TokenSeq(row, branch, length(branch), len(choice), group=None))
                 scored.append((begun[read], choice))
     outcome = run(state, {name: seqs}, store=False)[name]
 
@@ -189,7 +183,7 @@ def _score_tree(state: State, name: str, questions: Sequence[ScoreRequest]) -> l
 
 
 def _read_opening(
-    state: State, name: str, questions: Sequence[ScoreRequest], partners: Sequence[str]
+    state: State, name: str, questions: Sequence[Question], partners: Sequence[str]
 ) -> None:
     """Ticks once through the tokens that all prompts begin with, and on which edges act alike."""
     sides = [(b, False) for b in state.edges if b.target == name]
@@ -208,7 +202,7 @@ def _read_opening(
     feeding.read(state, [name], partners, np.full(state.rows, max(opening, 0)))
 
 
-def _in_turn(state: State, name: str, question: ScoreRequest, partners: Sequence[str]) -> Answer:
+def _in_turn(state: State, name: str, question: Question, partners: Sequence[str]) -> Answer:
     """One question on a branch of its own, and then each choice, a token at a time."""
     state = state.copy()
     state.agents[name] = replace(state.agents[name], histories=tuple(question.histories))

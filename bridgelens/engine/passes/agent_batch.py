@@ -24,7 +24,7 @@ Cells = tuple[Int[np.ndarray, " cell"], Int[np.ndarray, " cell"]]
 
 
 @dataclass(frozen=True)
-class TokenSequence:
+class TokenSeq:
     """A row's history, to be processed from the end of its memory up to `stop`."""
 
     row: int
@@ -43,9 +43,7 @@ class TokenSequence:
 class Marker(Edge):
     """An edge that acts on single tokens. Those that it marks differently are computed apart."""
 
-    def _marks(
-        self, bound: EdgeState, state: State, seq: TokenSequence
-    ) -> Int[np.ndarray, " token"]:
+    def _marks(self, bound: EdgeState, state: State, seq: TokenSeq) -> Int[np.ndarray, " token"]:
         """For each token, -1 if the edge leaves it alone, or what it needs to know of it."""
         chosen = seq.selected(bound)
         marks = np.full(seq.stop, -1)
@@ -54,7 +52,7 @@ class Marker(Edge):
 
 
 class AgentBatch:
-    def __init__(self, state: State, name: str, seqs: Sequence[TokenSequence]) -> None:
+    def __init__(self, state: State, name: str, seqs: Sequence[TokenSeq]) -> None:
         self.name, self.seqs = name, seqs
         self.agent, self.model = state.agents[name], state.models[name]
         self.state = state
@@ -158,7 +156,7 @@ class AgentBatch:
         return {group: tuple(np.concatenate(cells, axis=1)) for group, cells in groups.items()}
 
 
-def _new_tokens(seq: TokenSequence, start: int) -> tuple[tuple[int, ...], dict[int, Tensor]]:
+def _new_tokens(seq: TokenSeq, start: int) -> tuple[tuple[int, ...], dict[int, Tensor]]:
     """The ids of a thread's tokens from `start` on, and the embeddings among them by index."""
     at = length(seq.history)
     ids: tuple[int, ...] = ()

@@ -22,7 +22,7 @@ from ...models.loaded import Loaded
 from ...models.restoring import on_exit, restoring, set_grad_enabled, switch_mode
 from ...models.snapshot import Snapshot, WeightWatch
 from ..state.state import State
-from .agent_batch import AgentBatch, TokenSequence
+from .agent_batch import AgentBatch, TokenSeq
 from .forward_pass import ForwardPass, Outcome
 from .view import Linker
 
@@ -32,9 +32,7 @@ _LATE_STORED, _LATE_TOKENS, _LATE_LOGITS = 2**13, 2**15, 2**27
 """The same where forks can share their lower layers, which repays a larger pass."""
 
 
-def run(
-    state: State, work: Mapping[str, Sequence[TokenSequence]], store: bool
-) -> dict[str, Outcome]:
+def run(state: State, work: Mapping[str, Sequence[TokenSeq]], store: bool) -> dict[str, Outcome]:
     """Processes each agent's threads. All read the state as it is now; none is changed yet."""
     batches = [AgentBatch(state, name, seqs) for name, seqs in work.items()]
     if state.plain:

@@ -33,9 +33,9 @@ class FlatSequence:
         traced = [_prefix_ids(effects, known, plain, late) for effects in batches]
         cells = np.concatenate([grid.reshape(-1, 3) for grid in traced])
         cells = cells[cells[:, 0] > 0]
-        prefix_ids, unedited_ids, edited = cells[np.unique(cells[:, 0], return_index=True)[1]].T
-        grouped = np.lexsort((-edited, unedited_ids))
-        leaders = grouped[np.searchsorted(unedited_ids[grouped], unedited_ids)]
+        prefix_ids, base_ids, edited = cells[np.unique(cells[:, 0], return_index=True)[1]].T
+        grouped = np.lexsort((-edited, base_ids))
+        leaders = grouped[np.searchsorted(base_ids[grouped], base_ids)]
         starts = np.where(leaders == np.arange(len(leaders)), 0, edited)
         order = np.argsort(starts, kind="stable")
         places = np.argsort(order)
@@ -90,10 +90,8 @@ def _prefix_ids(
         for parent, edit, *token in cells[row, : None if plain else count].tolist():
             _, past, earlier = found[parent] if parent >= 0 else held
             edit = min(edit, earlier)
-            unedited = (
-                known.setdefault((past, *token), next(PREFIX_IDS)) if edit else next(PREFIX_IDS)
-            )
-            found.append((unedited if edit == _NEVER else next(PREFIX_IDS), unedited, edit))
+            base = known.setdefault((past, *token), next(PREFIX_IDS)) if edit else next(PREFIX_IDS)
+            found.append((base if edit == _NEVER else next(PREFIX_IDS), base, edit))
         if found:
             traced[row, : len(found)] = found
     return traced
