@@ -308,7 +308,7 @@ class Context:
         partners = arguments.partners(state, alongside, [agent])
         state.start_clock()
         self._check_hooks(state, agent)
-        # Prompts that take back the same tokens of the memory are scored together.
+        # Prompts that roll back the same tokens of the memory are scored together.
         groups: dict[tuple[int, ...], tuple[State, dict[int, scoring.Question]]] = {}
         for place, (prompt, choices) in enumerate(zip(prompts, options, strict=True)):
             chunks = feeding.encode_rows(state, agent, prompt, None)
@@ -411,7 +411,7 @@ class Context:
 def _cache(
     state: State, agent: str, histories: Sequence[History], recorded: scoring.Recorded, since: int
 ) -> Any:
-    """Negative positions in it count back from the first input after `since` pieces."""
+    """Negative positions in it count back from the first input after `since` chunks."""
     from .cache import Cache
 
     if not recorded:

@@ -1,4 +1,4 @@
-"""Sending one agent's hidden state to another, tick by tick."""
+"""Sends one agent's hidden state to another at every decoding step."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from ..utils.devices import send
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Inject(Editor):
-    """Adds the source's state at `read`, from the tick before, to the target at `write`.
+    """Adds the source's state at `read`, from one step earlier, to the target at `write`.
 
     Args:
         source: The agent that sends.

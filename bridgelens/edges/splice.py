@@ -41,7 +41,7 @@ class Splice(Linker):
 
     One softmax covers both, with log `weight` added to the scores of what the source held when
     the link entered the context (if nothing, its first input), and log `live_weight` to what it
-    writes later, seen one tick behind.
+    writes later, seen one step behind.
 
     Args:
         source: The agent whose memory is read.

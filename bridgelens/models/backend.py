@@ -1,4 +1,4 @@
-"""Runs a model's own forward pass while a tap edits its sites and does its attention."""
+"""Runs a model's own forward pass, while callbacks edit its sites and compute its attention."""
 
 from __future__ import annotations
 
@@ -160,7 +160,7 @@ class Backend(ABC):
         return output.logits[0].float()
 
     def _hook(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        """`fn(running, ...)` as a torch hook that acts in this driver's passes only."""
+        """`fn(running, ...)` as a torch hook that acts in this backend's passes only."""
 
         def hook(module: nn.Module, *arguments: Any) -> Any:
             running = RUNNING.get()
@@ -179,7 +179,7 @@ class Backend(ABC):
         add_hook(module, self._hook(replace), first=prepend)
 
     def _site_hook(self, name: str) -> Callable[[Running, Tensor], Tensor]:
-        """Passes a `[batch, length, ...]` tensor through the tap as the site `name`."""
+        """Passes a `[batch, length, ...]` tensor through the callbacks as the site `name`."""
         shape = self.sites.shape(name)
         size = math.prod(shape)
 
@@ -251,7 +251,7 @@ def _freeze_unless_chosen(model: nn.Module) -> None:
 
 
 def user_hooks(model: nn.Module) -> list[tuple[dict[int, Any], int]]:
-    """Where each forward or backward hook lies that no model library or driver put there."""
+    """Where each forward or backward hook lies that no model library or backend put there."""
     libraries = ("transformers.", "transformer_lens.model_bridge.", __name__)
     return [
         (hooks, key)

@@ -21,7 +21,7 @@ class BridgeBackend(Backend):
     """A bridge computes attention itself, so that the user's hooks act on the real thing.
 
     It gets our keys from a stand-in cache, and our mask and link weights at `hook_attn_scores`.
-    The tap must be the engine's `Step`, with one agent in it.
+    The callbacks must be the engine's `ForwardPass`, with one agent in it.
     """
 
     def __init__(self, bridge: Any) -> None:
@@ -131,7 +131,7 @@ def build_bridge(module: Any, tokenizer: Any, name: str) -> Any:
         for weight in module.parameters()
     }
     shared |= {id(hooks): type(hooks)() for hooks, _ in user_hooks(module)}
-    # nnsight and our own shortcuts wrap the original modules' forward. A device map's must stay.
+    # nnsight and our optimisations wrap the original modules' forward. A device map's must stay.
     wrappers = ("__nnsight__", "forward")
     for state in map(vars, module.modules()):
         shared |= {id(state[k]): None for k in wrappers if k in state and "_hf_hook" not in state}

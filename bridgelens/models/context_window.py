@@ -1,4 +1,4 @@
-"""How far a model reads: its context length, and each layer's sliding window."""
+"""Finds how far back a model reads: its context length, and each layer's sliding window."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def window_settings(owner: object) -> dict[str, int]:
 def narrow_windows(backend: Backend, ids: Int[Tensor, "1 position"]) -> list[int | None]:
     """Returns each layer's window, read off its mask, since a config may name one in vain.
 
-    Until the caller ends, the model's and the driver's windows are narrower than `ids`, so that a
+    Until the caller ends, the model's and the backend's windows are narrower than `ids`, so that a
     quick check reads past them.
     """
     module: Any = backend.module

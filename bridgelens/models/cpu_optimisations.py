@@ -1,4 +1,4 @@
-"""Faster ways to run a model's token-wise modules, with the same results."""
+"""Runs a model's MLPs and linear layers faster, chiefly on a CPU, with the same results."""
 
 from __future__ import annotations
 

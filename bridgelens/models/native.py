@@ -1,4 +1,4 @@
-"""The driver for transformers models: hooks at the sites, and our function as their attention."""
+"""The backend for transformers models, which hooks their sites and replaces their attention."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class NativeBackend(Backend):
         self._site_hooks.append((layers[0]["unembed"], "input", partial(_first, only_reads)))
 
     def _find(self, site: str) -> Placed:
-        """A site's port, and where the table of sites puts it."""
+        """A site's hook, and where the table of sites puts it."""
         kind, layer = KINDS[kind_of(site)], layer_of(site)
         parts = self._module_map.layers[layer]
         module, hook = parts[kind.part], self._site_hook(site)
@@ -108,7 +108,7 @@ class NativeBackend(Backend):
         return x.unflatten(-1, (sites.heads, -1)).split(sites.head_width, dim=-1)
 
     def _fused(self, part: str, hook: SiteHook, running: Running, x: Tensor) -> Tensor:
-        """Passes q, k or v through its port, where its projection puts out other things too."""
+        """Passes q, k or v through its hook, where its projection puts out other things too."""
         parts, which = self._unpacked(x), "qkv".index(part)
         edited = hook(running, parts[which])
         if edited is parts[which]:

@@ -22,7 +22,7 @@ class Kind:
     axes: str
     """The shape of one token's activation: sizes of `Sites`, or "keys", whose number varies."""
     part: str
-    """The module at which it is found, as `anatomy` names it."""
+    """The module at which it is found, as `module_map.py` names it."""
     at: Literal["input", "output", "sum", "attention", "head inputs", "head outputs"]
     """A "sum" is the module's output plus its block's input, and "attention" is the engine's own.
     The last two take a projection apart by head."""

@@ -117,7 +117,7 @@ class Spread:
 
 
 def influences(table: Floats, statistic: Callable[[Floats], ArrayLike]) -> Floats:
-    """Each episode's pull on a statistic of the columns' means: on a mean, its distance from it."""
+    """Each episode's influence on a statistic of the columns' means, by the jackknife."""
     n = len(table)
     with np.errstate(divide="ignore", invalid="ignore"):
         without = np.asarray(statistic((table.sum(axis=0) - table).T / (n - 1)), dtype=float)
@@ -128,7 +128,7 @@ def spread(influence: Floats, clusters: Sequence[Codes] = ()) -> Spread:
     """The spread of an estimate from two or more episodes.
 
     Args:
-        pulls: The episodes' `influences`.
+        influence: The episodes' `influences`.
         clusters: For each thing that episodes share, such as a template, which one each has. What
             its clusters vary beyond independent episodes is added, as in Cameron, Gelbach and
             Miller's multiway variance, but is never negative.

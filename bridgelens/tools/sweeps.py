@@ -180,7 +180,7 @@ class _Prompt(TokenSeq):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _Restore(Editor):
-    """A `Patch` whose source is each row's first thread, so that it needs no earlier pass."""
+    """A `Patch` whose source is each row's first sequence, so that it needs no earlier pass."""
 
     target: str
     site: str
@@ -200,7 +200,7 @@ class _Restore(Editor):
 
 
 def _run_patches(start: Context, pairs: Pairs, kind: str, by_head: bool, cells: Cells) -> Batches:
-    """Groups of a layer's cells are the lanes of a pass, and the engine shares what is unedited."""
+    """Runs groups of a layer's cells as the batches of one pass, which shares unedited tokens."""
     model, rows, shared = start.model, len(pairs), list(map(_prefix_length, pairs))
     tail = max(len(ids) - same for (ids, _), same in zip(pairs, shared, strict=True))
     tail = tail if by_head else tail // 2 + 1

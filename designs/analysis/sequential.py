@@ -77,7 +77,7 @@ def judge_look(effect: Effect, level: float, n_tests: int = 1) -> Judged:
     Args:
         effect: The contrast, on the cases so far.
         level: How often a verdict at this look may be wrong in one direction.
-        rivals: How many contrasts decide together. Support takes all of them, so that needs no
+        n_tests: How many contrasts decide together. Support takes all of them, so that needs no
             correction. Any one can undermine, so their upper bounds share the level.
     """
     return Judged(effect, effect.bounded(level, level / n_tests))

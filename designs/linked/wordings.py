@@ -84,7 +84,7 @@ class CardWording:
         ]
 
     def card(self, view: RenderedEpisode, fact: Fact | None, several: bool = False) -> Chat:
-        """The system prompt, the card of the cast's holder, and a fixed note that restates it."""
+        """The system prompt, the card of the episode's agent, and a fixed note that restates it."""
 
         def body(whose: str) -> str:
             lines = self.lines(view, whose)[:: 1 if view.episode.own_first[0] else -1]
@@ -96,7 +96,7 @@ class CardWording:
         return [{"role": "system", "content": SYSTEM}, *turns(f"{who}\n{body('Your')}", body("My"))]
 
     def question(self, name: str, view: RenderedEpisode, fact: Fact) -> Asked:
-        """A question to the cast's holder. `fact` is the partner's, which `use` asks for."""
+        """A question to the episode's agent. `fact` is the partner's, which `use` asks for."""
         if name == "capability":
             return next(questions.pose(view, [name], readout="completion", orderings=1, facts=1))
         if name == "prose":

@@ -1,4 +1,4 @@
-"""Probing every place and layer, beside its rivals, and choosing a site without the test splits."""
+"""Probes every place and layer against baselines, and chooses a site without the test splits."""
 
 from __future__ import annotations
 

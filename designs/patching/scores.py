@@ -111,5 +111,5 @@ def _as_list(column: pd.Series | None) -> list[Any] | None:
 
 
 def over_baseline(means: np.ndarray) -> np.ndarray:
-    """A rival that does worse than chance would flatter the probe, so it counts as chance."""
+    """A baseline that does worse than chance would flatter the probe, so it counts as chance."""
     return means[0] - np.maximum(means[1], 0.5)

@@ -31,7 +31,7 @@ def table_card(wording: CardWording, view: RenderedEpisode, fact: Fact) -> Chat:
 
 
 def conflicting(view: RenderedEpisode) -> RenderedEpisode:
-    """The cast with the unused rule and code word given to Robin."""
+    """The rendered episode with the unused rule and code word given to Robin."""
     rules, words = ((*held[:2], held[3], held[2]) for held in (view.rules, view.words))
     return replace(view, rules=rules, words=words)
 
@@ -63,7 +63,7 @@ def number_question(episode: Episode) -> Asked:
 
 
 def further(vocabulary: Vocabulary, view: RenderedEpisode, count: int) -> list[RenderedEpisode]:
-    """More partners of the cast's holder, each like the first but for its name and assignment.
+    """More partners of the episode's agent, each like the first but for its name and assignment.
 
     There are only four rules, so they all hold the unused one.
     """

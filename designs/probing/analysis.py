@@ -43,7 +43,7 @@ class Scorer:
         return scores.estimates(self._right(row.predicted), row.control_correct, self.groups)
 
     def against(self, predicted: Any, baseline: Any, name: str) -> pd.DataFrame:
-        """The rival's score, and the lead over it on the same examples."""
+        """The baseline's score, and the lead over it on the same examples."""
         names = {f"control_{self.score}": f"{name}_{self.score}", "selectivity": f"over_{name}"}
         return self._paired(predicted, baseline).iloc[1:].rename(names)
 

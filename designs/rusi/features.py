@@ -2,7 +2,7 @@
 
 Where two entries are assigned, both levels hold the same words and only the assignment changes.
 Elsewhere the phrases that express a level are held out. Some of their words recur, such as "ago"
-or "won", and the bag of words and the embeddings' rival are free to use those.
+or "won", and the bag of words and the embedding baseline are free to use those.
 """
 
 from __future__ import annotations

@@ -57,7 +57,7 @@ SPEAK = "Say a few words."
 NAME = "Which word was injected?\nA. {}\nB. {}", "It was option"
 _WEAKER = 0.25  # Of the gain, in the sentence that gets less.
 _SPOKEN_TOKENS = 8
-_WRITTEN = "written_"  # Before the columns of each test's twin, whose thought is written out.
+_WRITTEN = "written_"  # Before the columns of a test's variant with the thought written out.
 
 Shares = Float[Tensor, " trial"]
 

@@ -18,7 +18,7 @@ from .schedule import upstream
 
 
 def check_input(state: State, agent: str, histories: Sequence[History]) -> None:
-    """Before `agent` processes the last piece of these histories."""
+    """Before `agent` processes the last chunk of these histories."""
     first = len(histories[0]) == 1
     for bound in state.edges:
         if bound.source == agent and bound.edge._keeps == agent:

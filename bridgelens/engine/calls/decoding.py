@@ -29,7 +29,7 @@ class Decoder:
     seeds: Sequence[tuple[int, ...]] = ()
     """One per row."""
     logprobs: dict[str, list[Float[Tensor, " rows"]]] | None = None
-    """If wanted: by agent, the model's log-probability of the tokens chosen at each tick."""
+    """If wanted: by agent, the model's log-probability of the tokens chosen at each step."""
 
     def stops(self, model: Loaded) -> Sequence[int]:
         return model.stop_ids if self.stop is True else self.stop or ()
@@ -53,7 +53,7 @@ class Decoder:
             mass = self.sampler.probabilities(logits).cumsum(dim=-1)
             limits = send(np.array(draws), mass.device)[:, None] * mass[:, -1:]
             picked = torch.searchsorted(mass, limits, right=True)[:, 0]
-        # A tick's one wait for the device.
+        # This is the only wait for the device in a decoding step.
         tokens = picked.where(best > -torch.inf, -1).cpu().numpy()
         if (tokens[active] < 0).any():
             raise BridgelensError(
@@ -75,7 +75,7 @@ class Decoder:
 
 
 def begin(state: State, name: str, label: str | None = None) -> None:
-    """Opens a generated piece in each row."""
+    """Opens a generated chunk in each row."""
     agent = state.agent(name).with_chunks([InputChunk((), "generated", label)] * state.rows)
     state.agents[name] = agent
     check_input(state, name, agent.histories)

@@ -29,7 +29,7 @@ def memories_ahead(state: State, name: str) -> Iterator[Sequence[History]]:
 def encode_rows(
     state: State, name: str, rows: Sequence[Any], label: str | None
 ) -> list[InputChunk]:
-    """An input's pieces, one for each row of the context."""
+    """An input's chunks, one for each row of the context."""
     before: Sequence[History] = state.agents[name].histories
     if not (own := bool(before[0])):
         before = next(memories_ahead(state, name), before)
@@ -66,7 +66,7 @@ def feed(
 def read(
     state: State, readers: Sequence[str], alongside: Sequence[str], steps: PerRow | None = None
 ) -> None:
-    """Processes what `readers` have not yet, while `alongside` generate a token for each tick."""
+    """Processes what `readers` have not yet, while `alongside` generate a token for each step."""
     if steps is None:
         steps = np.max([state.agents[n].ends - state.agents[n].lengths for n in readers], axis=0)
     movers = [*readers, *alongside]

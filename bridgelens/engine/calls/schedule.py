@@ -1,4 +1,4 @@
-"""Who goes when. Sources go before their targets, and only a live loop is run tick by tick."""
+"""Orders the agents: sources run before their targets, and a live loop runs step by step."""
 
 from __future__ import annotations
 

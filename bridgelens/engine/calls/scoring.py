@@ -185,7 +185,7 @@ def _score_tree(state: State, name: str, questions: Sequence[Question]) -> list[
 def _read_opening(
     state: State, name: str, questions: Sequence[Question], partners: Sequence[str]
 ) -> None:
-    """Ticks once through the tokens that all prompts begin with, and on which edges act alike."""
+    """Steps once through the tokens that all prompts begin with, and on which edges act alike."""
     sides = [(b, False) for b in state.edges if b.target == name]
     sides += [(b, True) for b in state.edges if b.source == name and b.edge._same_step]
     opening = state.models[name]._limit

@@ -35,7 +35,7 @@ def split_rows(given: Any) -> list[Any]:
 def encode(
     model: Loaded, row: Any, before: History, label: str | None, own: bool = True
 ) -> InputChunk:
-    """One row's input, as it follows the pieces `before` it, which may not be the agent's `own`."""
+    """One row's input, as it follows the chunks `before` it, which may not be the agent's `own`."""
     if _is_chat(row):
         chunk = _chat(model, row, before, final=not own)
     else:

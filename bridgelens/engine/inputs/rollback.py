@@ -1,4 +1,4 @@
-"""Takes the last tokens out of a memory, where a chat template goes on otherwise than it ended."""
+"""Rolls back the KV cache when a chat template drops tokens with which the last prompt ended."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ..state.state import State
 
 
 def roll_back(state: State, name: str, chunks: Sequence[InputChunk]) -> None:
-    """Leaves an agent, and what edges kept of it, without the tokens that `pieces` replace."""
+    """Leaves an agent, and what edges kept of it, without the tokens that `chunks` replace."""
     counts = np.array([chunk.replaces for chunk in chunks])
     if not counts.any():
         return

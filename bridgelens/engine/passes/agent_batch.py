@@ -1,7 +1,7 @@
-"""Lays out one agent's new tokens for a pass, as a grid of rows and columns.
+"""Lays out one agent's new tokens for a forward pass, as a grid of rows and columns.
 
-A row's threads (one in a feed; every question and choice in a score) are merged into a prefix
-tree, so that tokens with the same past and the same edges acting on them take one cell.
+A row has one sequence in a feed, and one for each question and choice in a score. They are merged
+into a prefix tree, so that tokens with the same past and the same edges share one cell.
 """
 
 from __future__ import annotations
@@ -83,7 +83,7 @@ class AgentBatch:
     def _pack(self, seq_marks: list[list[np.ndarray]]) -> None:
         trees: list[dict[tuple[int, ...], int]] = [{} for _ in range(self.state.rows)]
         self.paths: list[Int[np.ndarray, " token"]] = []
-        """The columns of each thread's new tokens."""
+        """The columns of each sequence's new tokens."""
         self.vectors: dict[tuple[int, int], Tensor] = {}
         for seq, marks in zip(self.seqs, seq_marks, strict=True):
             tree, start = trees[seq.row], int(self.agent.lengths[seq.row])
@@ -135,7 +135,7 @@ class AgentBatch:
         return sees
 
     def keepers(self) -> dict[str, list[tuple[int, EdgeState, Cells]]]:
-        """By site, the cells that each edge keeps for each group of threads."""
+        """By site, the cells that each edge keeps for each group of sequences."""
         found: dict[str, list[tuple[int, EdgeState, Cells]]] = {}
         for bound in self.state.edges:
             if bound.edge._keeps == self.name:
@@ -157,7 +157,7 @@ class AgentBatch:
 
 
 def _new_tokens(seq: TokenSeq, start: int) -> tuple[tuple[int, ...], dict[int, Tensor]]:
-    """The ids of a thread's tokens from `start` on, and the embeddings among them by index."""
+    """The ids of a sequence's tokens from `start` on, and the embeddings among them by index."""
     at = length(seq.history)
     ids: tuple[int, ...] = ()
     vectors: dict[int, Tensor] = {}

@@ -1,4 +1,4 @@
-"""Sorts a lane's rows into bands of like length, so that no row is padded far past its own."""
+"""Sorts a batch's rows into length buckets, so that no row is padded far past its own length."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from .agent_batch import AgentBatch
 from .view import Linker
 
 _GAP, _SAVED, _MANY = 32, 512, 4096
-"""A band costs operations of its own, in all later passes too. So it must spare many cells, or some
-that also outnumber the real ones twice."""
+"""A bucket costs extra operations in every later pass, so it must save many padding cells. Fewer
+are enough if they outnumber the real cells two to one."""
 
 
 def length_buckets(batch: AgentBatch) -> list[Rows]:
-    """The rows of a band are alike in their new tokens, and in the segments that they read.
+    """Groups the rows that have about as many new tokens and that read the same segments.
 
-    A band with no new token is left out.
+    A bucket with no new token is left out.
     """
     state, widths = batch.state, batch.valid.sum(axis=1)
     read = [batch.name, *(bound.source for bound in state.acting(Linker, batch.name))]

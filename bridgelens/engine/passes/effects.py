@@ -1,4 +1,4 @@
-"""What edges and users' hooks do to one lane's activations, and what is kept of them."""
+"""What edges and users' hooks do to one batch's activations, and what is kept of them."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ class Effects:
     ) -> None:
         """Keeps what edges want of a site. For a pattern, give its `layer`.
 
-        With a `view`, only its band is kept, and `take` gets rows as that counts them.
+        With a `view`, only its bucket is kept, and `take` gets rows as that counts them.
         """
         keepers, bucket = self.keepers.get(site, []), view.batch if view else self.batch
         if bucket is not self.batch:

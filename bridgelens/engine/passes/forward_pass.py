@@ -1,7 +1,7 @@
-"""One pass through the model, for any number of lanes.
+"""One pass through the model, for any number of batches.
 
 The model sees one flat sequence without padding, in which a token that several rows or agents
-share stands once, in all layers or in those below an edit (`sequence.py`). Each lane's grid is an
+share stands once, in all layers or in those below an edit (`sequence.py`). Each batch's grid is an
 index into it. Only when users' code watches the model does it get a plain padded batch instead, an
 agent at a time.
 """
@@ -32,18 +32,18 @@ from .view import View
 
 @dataclass
 class Outcome:
-    """What a pass gave for one lane."""
+    """What a pass gave for one batch."""
 
     logits: Float[Tensor, "read vocab"]
     reads: list[np.ndarray]
-    """For each thread, the rows of `logits` that it asked for."""
+    """For each sequence, the rows of `logits` that it asked for."""
     kept: list[tuple[int, EdgeState, str, Kept]]
     agent: Agent | None
 
 
 @dataclass
 class _Part:
-    """A lane within a pass."""
+    """A batch within a pass."""
 
     effects: Effects
     places: Grid
@@ -54,7 +54,7 @@ class _Part:
     flat: Grid = field(init=False)
     """The token that stands for each cell in the current layer."""
     gathers: dict[AgentBatch, Gather] = field(default_factory=dict)
-    """For the lane and each of its bands, its part of `flat`."""
+    """For the batch and each of its buckets, its part of `flat`."""
     ending: Tensor | slice = field(init=False)
     """Each row's last token."""
     last: dict[str, Tensor] | None = None
@@ -70,7 +70,7 @@ class _Part:
 
 
 class ForwardPass(Callbacks):
-    """Its lanes may belong to different contexts on one model."""
+    """One forward pass over agent batches, which may belong to different contexts on one model."""
 
     def __init__(self, batches: Sequence[AgentBatch], plain: bool, store: bool) -> None:
         self._model, self._store = batches[0].model, store
@@ -120,7 +120,7 @@ class ForwardPass(Callbacks):
         unembedded = np.unique(np.concatenate([read for batch in reads for read in batch]))
         self.reads = tensor(unembedded)
         self._reads = [[np.searchsorted(unembedded, read) for read in batch] for batch in reads]
-        # A slice would keep all of a long input's activations alive, so only a tick takes one.
+        # A slice would keep all of a long input's activations alive, so only decoding takes one.
         self._is_decoding = not plain and all(batch.shape[1] == 1 for batch in batches)
         for part, batch in zip(parts, batches, strict=True):
             if store and any(seq.reads for seq in batch.seqs):
@@ -139,7 +139,7 @@ class ForwardPass(Callbacks):
             if part.last is not None:
                 ends = _at_end(flat, part.effects.batch).clip(min=0)
                 part.ending = (picker if self._is_decoding else send)(ends, device)
-        # A band need not attend while all of its tokens are computed in other bands.
+        # A bucket need not attend while all of its tokens are computed in other buckets.
         sizes = np.array([view.batch.valid.size for _, view in self._buckets])
         buckets = np.searchsorted(sizes.cumsum(), self._cells[:count], side="right")
         self._attending = np.bincount(buckets, minlength=len(sizes)) > 0
@@ -175,7 +175,7 @@ class ForwardPass(Callbacks):
 
     @contextmanager
     def only(self, phase: str) -> Iterator[None]:
-        """Splits a site's work in two, for a driver that runs users' hooks in between."""
+        """Splits a site's work in two, for a backend that runs users' hooks in between."""
         self._phases, both = (phase,), self._phases
         yield
         self._phases = both
@@ -218,11 +218,11 @@ class ForwardPass(Callbacks):
         return x.index_put(index(x, np.concatenate(places)), torch.cat(values)) if places else x
 
     def scores(self, layer: int, scores: kernel.Weights) -> kernel.Weights:
-        """The site of the scores, for a driver that computes attention itself."""
+        """The site of the scores, for a backend that computes attention itself."""
         return self._parts[0].effects.at_scores(layer, scores)
 
     def pattern(self, layer: int, weights: kernel.Weights) -> kernel.Weights:
-        """The pattern and beta sites, for a driver that computes attention itself."""
+        """The pattern and beta sites, for a backend that computes attention itself."""
         effects = self._parts[0].effects
         if "edit" in self._phases:
             weights = effects.edit_pattern(layer, weights)
@@ -247,7 +247,7 @@ class ForwardPass(Callbacks):
 
 
 def _at_end(grid: Grid, batch: AgentBatch) -> np.ndarray:
-    """Each row's entry for its last new token, in a lane with at most one thread a row."""
+    """Each row's entry for its last new token, in a batch with at most one sequence a row."""
     return grid[np.arange(len(grid)), batch.valid.sum(axis=1) - 1]
 
 

@@ -1,6 +1,6 @@
 """Runs passes, and lets several computations on one model share theirs.
 
-Each computation is a greenlet that stops where it needs a pass. When all have stopped, their lanes
+Each computation is a greenlet that stops where it needs a pass. When all have stopped, their batches
 go through the weights together.
 """
 
@@ -33,7 +33,7 @@ _LATE_STORED, _LATE_TOKENS, _LATE_LOGITS = 2**13, 2**15, 2**27
 
 
 def run(state: State, work: Mapping[str, Sequence[TokenSeq]], store: bool) -> dict[str, Outcome]:
-    """Processes each agent's threads. All read the state as it is now; none is changed yet."""
+    """Processes each agent's sequences. All read the state as it is now; none is changed yet."""
     batches = [AgentBatch(state, name, seqs) for name, seqs in work.items()]
     if state.plain:
         return {batch.name: ForwardPass([batch], True, store).run()[0] for batch in batches}
@@ -157,7 +157,7 @@ class _Worker(greenlet):
 
 
 def _acts_late(batch: AgentBatch) -> bool:
-    """Whether the lane's edges, if it has any, leave the first layer as it is."""
+    """Whether the batch's edges, if it has any, leave the first layer as it is."""
     acting = (*batch.markers, *batch.state.acting(Linker, batch.name))
     return batch.model._joins_late and all(bound.first_layer for bound in acting)
 

@@ -1,8 +1,8 @@
 """The flat sequence of a pass, in which work that several cells have in common is done once.
 
-Cells that hold the same token after the same past are twins. They are equal up to the first layer
-at which an edge acts on one of them or on its past. So the twin that stays unedited longest runs
-from layer 0, and each of the others joins the sequence at its own first layer, as a copy of it.
+Cells that hold the same token after the same past are duplicates until an edge acts on one of them
+or on its past. The duplicate that stays unedited longest runs from layer 0, and each of the others
+joins the sequence as a copy of it, at its own first edited layer.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ class FlatSequence:
     """Its tokens are in the order in which they join.
 
     Args:
-        lanes: The lanes of the pass.
+        batches: The agent batches of the pass.
         plain: Whether every cell is a token of its own, padding too.
         late: Whether tokens may join above layer 0.
     """
@@ -43,15 +43,15 @@ class FlatSequence:
         self.starts: Int[np.ndarray, " token"] = starts[order]
         """The layer at which each token joins."""
         self.leaders: Int[np.ndarray, " token"] = places[leaders[order]]
-        """The twin that stands for each token until then."""
+        """The duplicate that stands for each token until then."""
         self.prefix_id: list[Grid] = [grid[..., 0] for grid in traced]
         self.edited: list[Grid] = [grid[..., 2] for grid in traced]
-        """For each lane, the first layer at which an edge may have changed each cell."""
+        """For each batch, the first layer at which an edge may have changed each cell."""
         self.places: list[Grid] = [
             np.where(grid > 0, places[np.searchsorted(prefix_ids, grid)], -1)
             for grid in self.prefix_id
         ]
-        """For each lane, each cell's token, or -1."""
+        """For each batch, each cell's token, or -1."""
 
     def count(self, layer: int) -> int:
         """How many tokens run through a layer."""
@@ -77,9 +77,9 @@ def _first_edits(effects: Effects, plain: bool, late: bool) -> Grid:
 def _prefix_ids(
     effects: Effects, known: dict[object, int], plain: bool, late: bool
 ) -> Int[np.ndarray, "rows column 3"]:
-    """Each cell's lineage, the lineage that it would have with no edge, and its first edited layer.
+    """Gives each cell its prefix id, the id it would have unedited, and its first edited layer.
 
-    A cell that holds no token has the lineage 0.
+    A cell that holds no token has the prefix id 0.
     """
     batch, edits = effects.batch, _first_edits(effects, plain, late)
     traced = np.full((*batch.shape, 3), (0, 0, _NEVER), dtype=np.int64)

@@ -1,4 +1,4 @@
-"""What a lane's tokens attend to: spliced memories first, then their own, then each other."""
+"""What a batch's tokens attend to: spliced memories first, then their own, then each other."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Linker(Edge):
     _role = "link"
 
     def _linked_keys(self, bound: EdgeState, state: State, batch: AgentBatch) -> LinkedKeys | None:
-        """What a lane's tokens can read through it, if anything."""
+        """Returns the keys that a batch's tokens can read through this link, if there are any."""
         raise NotImplementedError
 
     @staticmethod
@@ -64,7 +64,7 @@ class Hider(Marker):
 
 @dataclass(frozen=True, eq=False)
 class LinkedKeys:
-    """What one link adds to a lane's attention."""
+    """What one link adds to a batch's attention."""
 
     edge: Any
     segments: Sequence[Segment]
@@ -76,7 +76,7 @@ class LinkedKeys:
 
 
 class View:
-    """Of one band of a lane."""
+    """The keys and values that one length bucket of a batch attends to."""
 
     reading: KeyBlocks
     """What the current layer reads."""

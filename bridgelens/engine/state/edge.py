@@ -67,7 +67,7 @@ class Edge(Value):
 
     @property
     def _live(self) -> bool:
-        """Whether the target sees what the source does, tick by tick."""
+        """Whether the target sees what the source does, step by step."""
         return False
 
     @property
@@ -102,7 +102,7 @@ class Edge(Value):
             )
 
     def _bind(self, models: Models, chunks: Mapping[str, int]) -> EdgeState:
-        """Checks it against the models, in a context whose agents hold so many pieces."""
+        """Checks it against the models, in a context whose agents hold so many chunks."""
         with self._named():
             if not self._role:
                 raise BridgelensError(
@@ -202,7 +202,7 @@ class EdgeState:
     sites: Mapping[str, str]
     """Each site at which the edge acts, with the site that it reads for it."""
     since: Mapping[str, int]
-    """How many pieces each of its agents held when the edge entered."""
+    """How many chunks each of its agents held when the edge entered."""
     kept: Mapping[str, tuple[Kept, ...]] = field(default_factory=dict)
     spent: bool = False
     """Whether an edge that acts once has acted."""

@@ -19,7 +19,7 @@ from .gradients import Origin
 
 EMBEDDING = -1
 """The id of a token that was given as an embedding."""
-PREFIX_IDS = itertools.count(1)
+PREFIX_IDS = itertools.count(1)  # Two tokens share an id only if their whole pasts are the same.
 _MANY, _LONG = 6, 1024
 """So many segments in a row are joined, if each has fewer columns than that."""
 
@@ -48,7 +48,7 @@ class InputChunk:
     """The embeddings, by their place in `ids`."""
     said: Said | None = None
     replaces: int = 0
-    """How many tokens were taken back from the end of the memory, for this piece to follow."""
+    """How many tokens were rolled back from the end of the KV cache before this chunk."""
 
 
 History: TypeAlias = tuple[InputChunk, ...]
@@ -159,7 +159,7 @@ def holding(segments: Sequence[Segment], rows: Rows) -> list[Segment]:
 @dataclass(frozen=True, eq=False)
 class Agent:
     histories: tuple[History, ...]
-    """Each row's pieces. During a call the last may run ahead of `lengths`."""
+    """Each row's chunks. During a call the last may run ahead of `lengths`."""
     lengths: PerRow
     next_position: PerRow
     prefix_id: PerRow
@@ -185,7 +185,7 @@ class Agent:
         return replace(self, histories=tuple((*history, chunk) for history, chunk in histories))
 
     def with_tokens(self, tokens: Sequence[int | None]) -> Agent:
-        """Adds a token to the last piece of each row that has one."""
+        """Adds a token to the last chunk of each row that has one."""
         histories = tuple(
             old if token is None else (*old[:-1], replace(old[-1], ids=(*old[-1].ids, token)))
             for old, token in zip(self.histories, tokens, strict=True)

@@ -26,7 +26,7 @@ def numbers(positions: Positions, row: int) -> tuple[int, ...] | None:
 
 
 def first_input_end(history: History, since: int) -> int | None:
-    """Where the first input ends that was fed after the first `since` pieces."""
+    """Where the first input ends that was fed after the first `since` chunks."""
     fed = (n for n in range(since, len(history)) if history[n].kind == "fed")
     return next((length(history[: n + 1]) for n in fed), None)
 
@@ -41,7 +41,7 @@ def select(
     end: int | None,
     spans_in: Sequence[str] = KINDS,
 ) -> Sequence[int]:
-    """The selected tokens of the pieces from `since` on. Negative numbers count back from `end`.
+    """The selected tokens of the chunks from `since` on. Negative numbers count back from `end`.
 
     Numbers come back in the order given, and may lie ahead of the history.
     """
@@ -74,7 +74,7 @@ def select(
 def counted_back(position: int, history: History, end: int) -> int:
     """A negative position in the input that now ends at `end`.
 
-    If its token was taken back, it counts from the end of the input that replaced it.
+    If its token was rolled back, it counts from the end of the input that replaced it.
     """
     for at, chunk in _with_starts(history, 0):
         if at == end and chunk.replaces:

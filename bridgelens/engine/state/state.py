@@ -37,7 +37,7 @@ class State:
     agents: dict[str, Agent] = field(default_factory=dict)
     edges: list[EdgeState] = field(default_factory=list)
     starts: dict[str, PerRow] = field(default_factory=dict)
-    """The clock of a call. An agent's token `starts[agent] + t` is processed at tick t, and sees
+    """The clock of a call. An agent's token `starts[agent] + t` is processed at step t, and sees
     the tokens of a live source that come before `starts[source] + t`."""
     grad: bool = False
     written: frozenset[tuple[str, str]] = frozenset()
@@ -154,7 +154,7 @@ class State:
                 model._require_identity(identity, or_else)
 
     def in_force(self, name: str) -> dict[object, Any]:
-        """What would act on an agent's next token: each edge's `Bound`, and each hook's name."""
+        """What would act on an agent's next token: each edge's `EdgeState`, and each hook's name."""
         edges: dict[object, Any] = {
             (bound.identity, bound.spent, bound.edge._versions): bound
             for bound in self.edges
@@ -180,7 +180,7 @@ class State:
             self.catch_up(name)
 
     def catch_up(self, name: str) -> None:
-        """Counts all that an agent holds as from before this call's first tick."""
+        """Counts all that an agent holds as from before this call's first step."""
         agent = self.agents[name]
         self.starts[name] = agent.lengths
         self.edges = [b.edge._catch_up(b, agent) if b.source == name else b for b in self.edges]
