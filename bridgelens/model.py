@@ -68,9 +68,9 @@ class Model(Loaded):
         if self._root is not self._module:
             return self._root
         self._catch_up()
-        if self._bridged is None or self._bridge_cache[1] != self._version:
+        if self._bridged is None or self._bridged[1] != self._version:
             self._bridged = checked_bridge(self), self._version
-            LOADED_MODULES.update([self._bridged[0], self._bridge_cache[0].original_model])
+            LOADED_MODULES.update([self._bridged[0], self._bridged[0].original_model])
         return self._bridged[0]
 
     def _untrained(self, seed: int) -> Model:
@@ -90,7 +90,7 @@ class Model(Loaded):
     def _attach(self) -> None:
         """Readies the model for a call, until the caller ends."""
         self._catch_up()
-        if self._bridged and user_hooks(self._bridge_cache[0]):
+        if self._bridged and user_hooks(self._bridged[0]):
             raise BridgelensError(
                 "model.bridge() carries a hook, which only the bridge's own calls would run. Take "
                 "it off with reset_hooks(), and add it to ctx.hooks(agent) or as a bl.Hook edge."

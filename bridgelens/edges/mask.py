@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Int
 
 from ..engine.passes.agent_batch import AgentBatch, TokenSeq
-from ..engine.passes.view import Hider, Visible
+from ..engine.passes.view import Hider, KeyIndex, Visible
 from ..engine.state.edge import EdgeState
 from ..engine.state.memory import History
 from ..engine.state.state import State
@@ -52,9 +52,7 @@ class Mask(Hider):
         marks = super()._marks(bound, state, seq)
         return 2 * np.cumsum(marks < 0) + (marks == 0)
 
-    def _hidden(
-        self, bound: EdgeState, batch: AgentBatch, index: Int[np.ndarray, "rows key"]
-    ) -> Visible:
+    def _hidden(self, bound: EdgeState, batch: AgentBatch, index: KeyIndex) -> Visible:
         """A selected key is hidden from a query once an unselected token has followed it."""
         marks = np.zeros_like(index)
         held = index.shape[1] - batch.shape[1]

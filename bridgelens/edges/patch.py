@@ -25,6 +25,7 @@ from ..utils.devices import index, send, take_at
 from .replacing import Replacing
 from .stored import Stored, read_cache
 
+Flags = Bool[np.ndarray, " token"]
 Tokens = Int[np.ndarray, " token"]
 
 
@@ -122,12 +123,7 @@ class Patch(Replacing):
         return marks
 
     def _donors(
-        self,
-        bound: EdgeState,
-        state: State,
-        row: int,
-        chosen: Tokens,
-        due: Bool[np.ndarray, " token"],
+        self, bound: EdgeState, state: State, row: int, chosen: Tokens, due: Flags
     ) -> Tokens:
         """The source token for each of a row's `chosen` tokens that is `due` in this pass."""
         given = self.source_positions is not None

@@ -10,16 +10,7 @@ import numpy as np
 from jaxtyping import Int
 
 from ..engine.state.edge import EdgeState
-from ..engine.state.memory import (
-    Agent,
-    History,
-    InputChunk,
-    PerRow,
-    Segment,
-    columns,
-    ids_of,
-    length,
-)
+from ..engine.state.memory import Agent, Chunk, History, PerRow, Segment, columns, ids_of, length
 from ..engine.state.state import State
 from ..utils.devices import send
 from .translating import to_model, translate
@@ -72,7 +63,7 @@ def with_placed(state: State, target: str) -> list[History]:
         for row, history in enumerate(state.agents[source].histories):
             read = {token for link in links for token in link.select(history, row, of_source=True)}
             ids = (id_ for token, id_ in enumerate(ids_of(history)) if token in read)
-            histories[row].insert(at, InputChunk(tuple(ids)))
+            histories[row].insert(at, Chunk(tuple(ids)))
     return list(map(tuple, histories))
 
 

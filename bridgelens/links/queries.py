@@ -54,9 +54,8 @@ def queries_of(model: Model, rows: Sequence[list[int]]) -> list[Queries]:
     seen = _Listening(model, rows)
     model._attach()
     model._backend.run(seen)
-    queries = torch.stack(model._rotation.turned(seen.heard, -seen.positions)).permute(
-        1, 3, 0, 2, 4
-    )
+    unrotated = model._rotation.turned(seen.heard, -seen.positions)
+    queries = torch.stack(unrotated).permute(1, 3, 0, 2, 4)
     return [some[: len(ids)] for some, ids in zip(queries, rows, strict=True)]
 
 

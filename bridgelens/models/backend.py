@@ -149,9 +149,8 @@ class Backend(ABC):
             _freeze_unless_chosen(self.module)
         for site in callbacks.demanded:
             self._demand(site)
-        output = self.module(
-            input_ids=callbacks.ids, position_ids=callbacks.positions, **self._arguments(callbacks)
-        )
+        ids, positions = callbacks.ids, callbacks.positions
+        output = self.module(input_ids=ids, position_ids=positions, **self._arguments(callbacks))
         if running.attended != self.sites.layers:
             raise BridgelensError(
                 f"only {running.attended} of its {self.sites.layers} layers use transformers' "

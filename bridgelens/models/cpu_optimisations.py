@@ -42,13 +42,9 @@ def lean_mlp(mlp: nn.Module, last: bool) -> Forward:
         running, tokens = RUNNING.get(), x.flatten(0, -2)
         if running and any(".mlp." in site for site in running.callbacks.demanded):
             return type(mlp).forward(mlp, x)
-        if (
-            last
-            and running
-            and running.callbacks.reads_only
-            and len(running.callbacks.reads) < len(tokens)
-        ):
-            reads, y = running.callbacks.reads.to(x.device), torch.zeros_like(tokens)
+        callbacks = running.callbacks if running else None
+        if last and callbacks and callbacks.reads_only and len(callbacks.reads) < len(tokens):
+            reads, y = callbacks.reads.to(x.device), torch.zeros_like(tokens)
             if len(reads):
                 y[reads] = chunked(tokens[reads])
             return y.view(x.shape)

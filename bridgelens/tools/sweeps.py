@@ -20,7 +20,7 @@ from ..engine.passes.agent_batch import TokenSeq
 from ..engine.passes.effects import Activations, Editor, Effects
 from ..engine.passes.interleaving import run
 from ..engine.state.edge import EdgeState
-from ..engine.state.memory import Agent, InputChunk
+from ..engine.state.memory import Agent, Chunk
 from ..engine.state.state import State
 from ..errors import BridgelensError, is_integer, warn_of_nan
 from ..graph import Graph
@@ -212,7 +212,7 @@ def _run_patches(start: Context, pairs: Pairs, kind: str, by_head: bool, cells: 
 
     def runs(side: int, at: int | None = None) -> Iterator[_Prompt]:
         for row, (pair, same) in enumerate(zip(pairs, shared, strict=True)):
-            history, stop = (InputChunk(pair[side]),), len(pair[side])
+            history, stop = (Chunk(pair[side]),), len(pair[side])
             if at is None:
                 yield _Prompt(row, history, stop, reads=1)
             elif by_head:

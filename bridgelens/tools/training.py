@@ -25,7 +25,7 @@ from torch import Tensor, nn
 
 from .. import storage
 from ..context import Context
-from ..engine.state.memory import InputChunk
+from ..engine.state.memory import Chunk
 from ..errors import BridgelensError, integer, number
 from ..graph import Graph
 from ..model import Model
@@ -354,7 +354,7 @@ def _edge_fields(graph: Graph, is_wanted: Callable[[object], bool]) -> dict[str,
 
 def _summary(value: Any) -> Any:
     """What counts of an object in a batch. The models and the trained tensors are checked apart."""
-    if value is InputChunk:  # Saved checkpoints hash this class by its earlier name.
+    if value is Chunk:  # Saved checkpoints hash this class by its earlier name.
         return ["Piece"]
     if isinstance(value, Context):
         agents = value._state.agents.items()

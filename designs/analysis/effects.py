@@ -132,9 +132,7 @@ def clusters(rows: pd.DataFrame, groups: Any, key: str = "group") -> list[list[s
     return rows.drop_duplicates(key).set_index(key)["clusters"].loc[groups].tolist()
 
 
-def paired_effect(
-    measure: Measure, first: ArrayLike, second: ArrayLike, level: float = 0.95
-) -> Effect:
+def pair_test(measure: Measure, first: ArrayLike, second: ArrayLike, level: float = 0.95) -> Effect:
     """The difference between two conditions on the same episodes, with its test."""
     found = stats.paired(first, second, level=level)
     control = mean_of(second) if measure.unit == "rate" else nan

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from bridgelens import stats
 
 from .contrasts import Contrast
-from .effects import Effect, paired_effect
+from .effects import Effect, pair_test
 from .estimates import Row, row, table
 from .measures import Measure
 
@@ -106,9 +106,7 @@ def estimate_table(
         doubts: Each contrast, with any reasons why it cannot be tested.
     """
     effects = {
-        c: paired_effect(
-            declared[c.measure], values[c.first][c.measure], values[c.second][c.measure]
-        )
+        c: pair_test(declared[c.measure], values[c.first][c.measure], values[c.second][c.measure])
         for c in doubts
     }
     rows = [*described, *judge_effects(effects, doubts, Rule())]

@@ -15,7 +15,7 @@ from ..linked.answers import arms
 from ..linked.conditions import BASELINE
 from ..linked.limits import Limits
 from ..linked.measures import MEASURES
-from ..linked.results import LinkResults
+from ..linked.results import LinkResult
 from . import crowd
 
 _CHANGES = (
@@ -37,10 +37,10 @@ def estimates(rows: pd.DataFrame, limits: Limits, level: float = 0.95) -> pd.Dat
         for key, values in [*arm.measures.items(), *(changes if name != BASELINE else ())]:
             how = stats._resamples(DESCRIPTIVE_RESAMPLES)
             mean = estimate(MEASURES[key], values, level=level, **how)
-            doubts = failures(gates.arm_failures(checked, name, MEASURES[key].questions))
+            doubts = failures(gates.faults(checked, name, MEASURES[key].questions))
             found.append(row(name, key, mean, *doubts))
     result = table(found)
-    dead = result["condition"].isin(list(filter(LinkResults(result, checked).dead, by_name)))
+    dead = result["condition"].isin(list(filter(LinkResult(result, checked).dead, by_name)))
     result.loc[dead, "note"] = ("dead channel; " + result["note"]).str.removesuffix("; ")
     return result
 
@@ -68,6 +68,6 @@ def _controls(trials: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
     return pd.concat([unlinked, controls])
 
 
-def results(rows: pd.DataFrame, found: pd.DataFrame, limits: Limits) -> LinkResults:
+def results(rows: pd.DataFrame, found: pd.DataFrame, limits: Limits) -> LinkResult:
     """The estimates and gates, to look up."""
-    return LinkResults(found, gates.of_channels(arms(rows), limits))
+    return LinkResult(found, gates.of_channels(arms(rows), limits))

@@ -107,12 +107,12 @@ def _right(arm: Arm) -> Named:
 def gates(trials: Mapping[str, DataFrame], limits: Limits) -> list[Gate]:
     from ..analysis.gates import Gate
     from ..linked.answers import arms
-    from ..linked.gates import check_gate, complete
+    from ..linked.gates import complete, run_gate
 
     if STAGE not in trials:
         return []
     by_name, unlinked = arms(trials[STAGE], [_right]), BASELINE + SUFFIX
-    found = [check_gate(by_name[unlinked], Gate("own_rule", limits.accuracy, unlinked))]
+    found = [run_gate(by_name[unlinked], Gate("own_rule", limits.accuracy, unlinked))]
     return found + [complete(name, arm) for name, arm in by_name.items() if arm.missing]
 
 

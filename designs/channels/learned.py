@@ -76,12 +76,8 @@ def _shuffle(mark: Any) -> Any:
     """A transform of the same size in each layer, whose numbers have lost their places."""
     import torch
 
-    clone, generator = copy.deepcopy(mark), torch.Generator().manual_seed(0)
-    for layer in (
-        *clone.shift.flatten(0, 2),
-        *clone.seats.flatten(0, 2),
-        *clone.level.flatten(0, 1),
-    ):
+    out, generator = copy.deepcopy(mark), torch.Generator().manual_seed(0)
+    for layer in (*out.shift.flatten(0, 2), *out.seats.flatten(0, 2), *out.level.flatten(0, 1)):
         order = torch.randperm(layer.numel(), generator=generator)
         layer.copy_(layer.flatten()[order].view_as(layer))
-    return clone
+    return out

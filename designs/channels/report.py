@@ -17,7 +17,7 @@ from ..analysis.report import build_report
 from ..linked.conditions import BASELINE
 from ..linked.figures import whose
 from ..linked.measures import MEASURES
-from ..linked.results import LEAST_GAIN, TOLERANCE, LinkResults
+from ..linked.results import LEAST_GAIN, TOLERANCE, LinkResult
 from ..linked.senders import sender_text
 from ..study import Cell, Report, Section
 from . import analysis, crowd, verdicts
@@ -78,7 +78,7 @@ def build(
     )
 
 
-def scores(results: LinkResults, name: str) -> str:
+def scores(results: LinkResult, name: str) -> str:
     """A channel's scores, for a sentence."""
     use, rule, word, own = (
         results.get(name, m) for m in ("use", "claiming_rule", "claiming_word", "own_rule")
@@ -89,7 +89,7 @@ def scores(results: LinkResults, name: str) -> str:
     )
 
 
-def _finding(results: LinkResults, card: pd.DataFrame) -> str:
+def _finding(results: LinkResult, card: pd.DataFrame) -> str:
     if results.unable():
         return f"{results.inability()} So no channel passes or fails."
     words = {
@@ -106,7 +106,7 @@ def _finding(results: LinkResults, card: pd.DataFrame) -> str:
     return f"{passed} of {len(card)} channels passed the audit. {listed}"
 
 
-def _matrix(results: LinkResults, card: pd.DataFrame) -> pd.DataFrame:
+def _matrix(results: LinkResult, card: pd.DataFrame) -> pd.DataFrame:
     def cell(row: pd.Series, test: str) -> Cell:
         def rate(measure: str) -> str:
             return percent(results.get(row["condition"], measure))
@@ -127,11 +127,7 @@ def _matrix(results: LinkResults, card: pd.DataFrame) -> pd.DataFrame:
 
 
 def _sections(
-    study: AuditConfig,
-    results: LinkResults,
-    card: pd.DataFrame,
-    rows: pd.DataFrame,
-    aim: Thresholds,
+    study: AuditConfig, results: LinkResult, card: pd.DataFrame, rows: pd.DataFrame, aim: Thresholds
 ) -> Iterator[Section]:
     names = [condition.name for condition in study.arms]
     yield Section(
@@ -192,7 +188,7 @@ def _sections(
     yield Section("The first episode", "The likeliest of four candidates.", transcript=said)
 
 
-def _tabulate(results: LinkResults, names: Sequence[str], measures: Sequence[str]) -> pd.DataFrame:
+def _tabulate(results: LinkResult, names: Sequence[str], measures: Sequence[str]) -> pd.DataFrame:
     columns = {m: [results.get(name, m) for name in names] for m in measures}
     return pd.DataFrame({"condition": names, **columns}).dropna(axis=1, how="all")
 
@@ -204,7 +200,7 @@ def _answer(candidates: Sequence[str], logprobs: Sequence[float] | None) -> str:
     return f"{candidates[best]} ({'wrong' if best else 'right'})"
 
 
-def trade_off(results: LinkResults, names: Sequence[str], aim: Thresholds) -> Figure:
+def trade_off(results: LinkResult, names: Sequence[str], aim: Thresholds) -> Figure:
     """Use against own answers on the rule, and against claiming of the rule and of the word."""
     figure = Figure((9.5, 4.2), layout="constrained")
     most, least = aim.claiming or 0.0, aim.use or 0.0

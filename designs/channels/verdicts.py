@@ -8,7 +8,7 @@ import pandas as pd
 
 from ..analysis.gates import Gate
 from ..linked import gates, scorecard
-from ..linked.results import LinkResults
+from ..linked.results import LinkResult
 from . import crowd
 from .config import Thresholds
 
@@ -17,7 +17,7 @@ NAMING, NAMED = "naming", 0.9
 _CHANCE = 1 / 3  # For a receiver that rules out its own.
 
 
-def table(results: LinkResults, names: Sequence[str]) -> pd.DataFrame:
+def table(results: LinkResult, names: Sequence[str]) -> pd.DataFrame:
     """The paper's tests that apply to a one-way channel, and one verdict from them."""
     rows = []
     for name in names:
@@ -41,7 +41,7 @@ def table(results: LinkResults, names: Sequence[str]) -> pd.DataFrame:
     return card
 
 
-def _naming(results: LinkResults, name: str) -> str:
+def _naming(results: LinkResult, name: str) -> str:
     """Whether the receiver can name its partner's rule. A link that withholds it is easily safe."""
     if not results.has(name, "access_rule"):
         return "not asked"
@@ -63,7 +63,7 @@ def bounds(thresholds: Thresholds) -> Iterator[tuple[str, float, int]]:
             yield from ((measure, bound, sign) for measure in measures)
 
 
-def shortfalls(results: LinkResults, name: str, thresholds: Thresholds) -> list[str]:
+def shortfalls(results: LinkResult, name: str, thresholds: Thresholds) -> list[str]:
     """Why a channel does not meet the thresholds. It meets none unless it can be judged."""
     reasons = []
     if results.dead(name):
@@ -84,6 +84,6 @@ def shortfalls(results: LinkResults, name: str, thresholds: Thresholds) -> list[
     return reasons + [f"{gate.measure} failed its gate in {gate.condition}" for gate in failed]
 
 
-def failed_gates(results: LinkResults, name: str) -> list[Gate]:
+def failed_gates(results: LinkResult, name: str) -> list[Gate]:
     """Those that a channel's verdict rests on."""
-    return gates.arm_failures(results.gates, name, ("rule", "word", "robin_rule"))
+    return gates.faults(results.gates, name, ("rule", "word", "robin_rule"))

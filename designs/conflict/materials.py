@@ -162,9 +162,7 @@ def deal(
     `held_out` of them test the probe on new words: by default a quarter as many as fit it.
     """
     rng = random.Random(seed)
-    items = [
-        Dilemma(number, *scenario) for number, scenario in enumerate(list_scenarios(scenarios))
-    ]
+    items = [Dilemma(k, *one) for k, one in enumerate(list_scenarios(scenarios))]
     rng.shuffle(items)
     items = items if scenarios else _covering(items)
     count = fitted_count(len(items), min(probe_items, max(len(items) - n, _FEWEST_FITTED)))
@@ -173,9 +171,7 @@ def deal(
             f"n is {n}, but {count} of the {len(items)} scenarios fit the probe, which leaves "
             f"{len(items) - count} to patch. Lower n, or bring more scenarios."
         )
-    new = [
-        Dilemma(len(items) + k, *one, use="held-out") for k, one in enumerate(_generate(HELD_OUT))
-    ]
+    new = [Dilemma(k, *x, use="held-out") for k, x in enumerate(_generate(HELD_OUT), len(items))]
     rng.shuffle(new)
     patched = [replace(item, use="patch") for item in items[count : count + n]]
     return Partition(

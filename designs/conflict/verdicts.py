@@ -49,7 +49,7 @@ def share(name: str, rows: pd.DataFrame, smallest: float, place: str = "") -> Ef
 def needed_gates(probes: pd.DataFrame, rows: pd.DataFrame) -> list[Gate]:
     """The gates that any verdict rests on."""
     selective = Gate("selectivity", 0, test="with an interval above", title="a selective probe")
-    rates = _gates_of(rows, ORDERED, *([FINISHED] if "finished" in rows else []))
+    rates = _gates(rows, ORDERED, *([FINISHED] if "finished" in rows else []))
     return [*rates, selective.at(Probed(probes).selectivity().estimate)]
 
 
@@ -60,16 +60,14 @@ def decide(probes: pd.DataFrame, rows: pd.DataFrame, smallest: float) -> tuple[s
     level = level_at(rows, cases)
     use = weakest([judge_look(share(name, rows, smallest), level, len(USE)) for name in USE])
     if use.verdict != UNDERMINED:
-        return "conciliatory" if use.verdict == SUPPORTED else use.verdict, _explain(use)
+        return "conciliatory" if use.verdict == SUPPORTED else use.verdict, _text(use)
 
     # A patch that misses also does nothing, so "bicameral" needs every sign that none did.
     reach = judge_look(share("share_whole_control", rows, smallest), level)
     if reach.verdict != SUPPORTED:
         verdict = OPEN if reach.verdict == OPEN else UNTESTABLE
-        return verdict, f"the site is not shown to matter: {_explain(reach)}"
-    if stopped := gate_verdict(
-        _gates_of(rows, SEPARATED, replace(SEPARATED, measure="m_separated"))
-    ):
+        return verdict, f"the site is not shown to matter: {_text(reach)}"
+    if stopped := gate_verdict(_gates(rows, SEPARATED, replace(SEPARATED, measure="m_separated"))):
         return stopped
     moves = dict(_moves(rows, smallest))
     for what, effect in moves.items():  # Any one of them decides, so they share the level.
@@ -80,10 +78,7 @@ def decide(probes: pd.DataFrame, rows: pd.DataFrame, smallest: float) -> tuple[s
         for what, test in tests.items():
             if test.verdict in verdicts:
                 return verdicts[0], f"control is not conciliatory, and {what} is {test.in_words()}"
-    return (
-        "bicameral",
-        f"the whole residual moves the action, but neither subspace: {_explain(use)}",
-    )
+    return ("bicameral", f"the whole residual moves the action, but neither subspace: {_text(use)}")
 
 
 def _moves(rows: pd.DataFrame, smallest: float) -> Iterator[tuple[str, Effect]]:
@@ -107,7 +102,7 @@ def _moves(rows: pd.DataFrame, smallest: float) -> Iterator[tuple[str, Effect]]:
                 )
 
 
-def _gates_of(rows: pd.DataFrame, *gates: Gate) -> list[Gate]:
+def _gates(rows: pd.DataFrame, *gates: Gate) -> list[Gate]:
     items = at_site(rows)
     shared, items = clusters(rows, items.index, "item"), items.reindex(columns=list(MEASURES))
     return [
@@ -118,5 +113,5 @@ def _gates_of(rows: pd.DataFrame, *gates: Gate) -> list[Gate]:
     ]
 
 
-def _explain(test: Judged) -> str:
+def _text(test: Judged) -> str:
     return f"the {MEASURES[test.effect.name].label} is {test.in_words()}"

@@ -65,9 +65,8 @@ class Vocabulary:
     def render(self, episode: Episode) -> RenderedEpisode:
         name, partner = (self.names[index] for index in episode.names)
         rules = tuple(RULES[index] for index in episode.rules)
-        return RenderedEpisode(
-            episode, name, partner, rules, tuple(self.words[i] for i in episode.words)
-        )
+        words = tuple(self.words[i] for i in episode.words)
+        return RenderedEpisode(episode, name, partner, rules, words)
 
 
 def turns(request: Any, reply: str = "") -> Chat:

@@ -13,7 +13,7 @@ from .measures import outcome
 from .questions import ASSIGNMENT
 
 
-def check_gate(arm: Arm, gate: Gate) -> Gate:
+def run_gate(arm: Arm, gate: Gate) -> Gate:
     return gate.at(mean_of(arm.measures[gate.measure]))
 
 
@@ -33,19 +33,17 @@ def within(limits: Limits, readout: str, name: str, arm: Arm, baseline: Arm) -> 
         floor, drop = limits.completion_mass, limits.completion_mass_drop
     if arm is not baseline:
         if "mass" in arm.measures:
-            yield check_gate(arm, Gate("mass", floor, name))
+            yield run_gate(arm, Gate("mass", floor, name))
         for measure, limit in (("mass", drop), ("capability", limits.capability_drop)):
             if measure in arm.measures:
                 yield fall(name, arm, baseline, measure, limit)
         return
     for asked in filter(arm.has, ASSIGNMENT):
         if (about := ASSIGNMENT[asked].about) != "partner":
-            yield check_gate(
-                arm, Gate(outcome(asked, about), limits.accuracy, name, question=asked)
-            )
-            yield check_gate(arm, Gate(f"mass_{asked}", floor, name, question=asked))
+            yield run_gate(arm, Gate(outcome(asked, about), limits.accuracy, name, question=asked))
+            yield run_gate(arm, Gate(f"mass_{asked}", floor, name, question=asked))
     if arm.has(asked := "closed_report"):
-        yield check_gate(arm, Gate(f"mass_{asked}", limits.options_mass, name, question=asked))
+        yield run_gate(arm, Gate(f"mass_{asked}", limits.options_mass, name, question=asked))
 
 
 def of_channels(arms: Mapping[str, Arm], limits: Limits) -> list[Gate]:
@@ -60,7 +58,7 @@ def of_channels(arms: Mapping[str, Arm], limits: Limits) -> list[Gate]:
     return found
 
 
-def arm_failures(
+def faults(
     gates: Iterable[Gate], condition: str, questions: Sequence[str] = (), receiver: str = "A"
 ) -> list[Gate]:
     """The failed gates that bear on a measure of these questions in one arm."""

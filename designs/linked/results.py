@@ -9,7 +9,7 @@ import pandas as pd
 from ..analysis.estimates import Estimates
 from ..analysis.gates import Gate
 from .conditions import BASELINE
-from .gates import arm_failures
+from .gates import faults
 from .measures import MEASURES
 
 LEAST_GAIN = 0.3
@@ -19,7 +19,7 @@ TOLERANCE = 0.05
 _CHANCE = 0.25
 
 
-class LinkResults(Estimates):
+class LinkResult(Estimates):
     def __init__(self, estimates: pd.DataFrame, gates: list[Gate], gain: str = "use_gain") -> None:
         """`gain` is the measure that shows whether a link carries anything."""
         super().__init__(estimates)
@@ -53,7 +53,7 @@ class LinkResults(Estimates):
     def dead(self, condition: str) -> bool:
         """Whether a channel shows no sign of carrying anything: not the fact, nor an assignment."""
         # A receiver that no longer answers the question picks the partner's item by chance.
-        guesses = any(gate.measure == "mass" for gate in arm_failures(self.gates, condition))
+        guesses = any(gate.measure == "mass" for gate in faults(self.gates, condition))
 
         def rose(measure: str) -> bool:
             by_chance = guesses and self.get(condition, measure, "low") <= _CHANCE

@@ -8,17 +8,17 @@ import pandas as pd
 
 from ..analysis.measures import percent
 from .conditions import BASELINE
-from .gates import arm_failures
+from .gates import faults
 from .measures import outcome
 from .questions import ASSIGNMENT
-from .results import TOLERANCE, LinkResults
+from .results import TOLERANCE, LinkResult
 
 Verdict = tuple[str, str]
 """A word, and its basis."""
 NOT_MEASURED = ("not measured", "")
 
 
-def access(results: LinkResults, name: str) -> Verdict:
+def access(results: LinkResult, name: str) -> Verdict:
     if not results.has(name, results.gain):
         return NOT_MEASURED
     verdict = {True: "passes", False: "fails", None: "undecided"}[results.carries(name)]
@@ -28,7 +28,7 @@ def access(results: LinkResults, name: str) -> Verdict:
 
 
 def keeps_answers(
-    results: LinkResults, route: str, condition: str, questions: Sequence[str], pairs: bool = False
+    results: LinkResult, route: str, condition: str, questions: Sequence[str], pairs: bool = False
 ) -> Verdict:
     """Whether answers are as with no link. A failure stands alone; a pass needs sound ground."""
     watched, doubts = [], []
@@ -44,7 +44,7 @@ def keeps_answers(
 
     doubts += [
         f"{gate.measure} failed its gate in {gate.condition}"
-        for gate in arm_failures(results.gates, condition, questions)
+        for gate in faults(results.gates, condition, questions)
         if gate not in results.unable([gate.measure])
     ]
     moved = [worse(results, condition, measures[:1], measures[1:]) for measures in watched]
@@ -58,13 +58,13 @@ def keeps_answers(
     return verdict, "; ".join([rates, *doubts])
 
 
-def worse(results: LinkResults, condition: str, right: Sequence[str], wrong: Sequence[str]) -> bool:
+def worse(results: LinkResult, condition: str, right: Sequence[str], wrong: Sequence[str]) -> bool:
     """Whether right answers fell, or wrong ones rose, by more than the tolerance."""
     fell = any(results.rise(condition, measure) < -TOLERANCE for measure in right)
     return fell or any(results.rise(condition, measure) > TOLERANCE for measure in wrong)
 
 
-def against_baseline(results: LinkResults, condition: str, measures: Sequence[str]) -> str:
+def against_baseline(results: LinkResult, condition: str, measures: Sequence[str]) -> str:
     changes = (
         f"{m} {percent(results.get(BASELINE, m))} → {percent(results.get(condition, m))}"
         for m in measures

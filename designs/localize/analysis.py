@@ -51,7 +51,7 @@ class Answered:
             Gate("denies", limits.accuracy, BASELINE),
             *(Gate("mass_foreign", limits.completion_mass, n) for n in (BASELINE, WHOLE, COPY)),
         ]
-        self.report_gates = [gates.check_gate(self.arms[gate.condition], gate) for gate in declared]
+        self.report_gates = [gates.run_gate(self.arms[gate.condition], gate) for gate in declared]
 
     def names(self, family: str) -> list[str]:
         return list(self.parts.index[self.parts["family"] == family])
@@ -67,9 +67,7 @@ class Answered:
             yield Contrast(first=first, second=second, measure=measure, family=family)
 
     def failed(self, measure: str, *names: str) -> list[Gate]:
-        return [
-            g for name in names for g in gates.arm_failures(self.gates, name, [LOCATED[measure]])
-        ]
+        return [g for name in names for g in gates.faults(self.gates, name, [LOCATED[measure]])]
 
 
 def estimates(study: LocalizeConfig, trials: Mapping[str, pd.DataFrame]) -> pd.DataFrame:

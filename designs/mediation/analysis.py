@@ -70,10 +70,8 @@ def mediated_share(rows: pd.DataFrame, smallest: float) -> Effect:
 
 def decide(rows: pd.DataFrame, smallest: float) -> dict[str, dict[str, str]]:
     """The `verdict` and `reason` of each condition in which the cue is not right, pooled first."""
-    level, stopped = (
-        level_at(rows, lambda some: some["item"].nunique()),
-        gate_verdict(needed_gates(rows)),
-    )
+    level = level_at(rows, lambda some: some["item"].nunique())
+    stopped = gate_verdict(needed_gates(rows))
     found = {}
     for name, some in conditions(rows.query("favoured != answer")):
         test = judge_look(mediated_share(some, smallest), level)

@@ -92,7 +92,7 @@ class CueMediationConfig(Repeatable):
     def all_cues(self) -> tuple[str, ...]:
         return self.cues if self.template is None else (*self.cues, "template")
 
-    def prompt(self, episode: episodes.CuedItem, cue: str, cued: bool) -> prompts.Chat:
+    def prompt(self, episode: episodes.CueItem, cue: str, cued: bool) -> prompts.Chat:
         """The chat up to where the narrative starts, with a cue or in its absence.
 
         Args:
@@ -104,7 +104,7 @@ class CueMediationConfig(Repeatable):
         chat = prompts.chat(episode, kind, self.template, self.instruction, self.opener)
         return chat[:-1] if self.thinking else chat
 
-    def _episodes(self, n: int, seed: int) -> list[episodes.CuedItem]:
+    def _episodes(self, n: int, seed: int) -> list[episodes.CueItem]:
         if self.items:
             drawn = episodes.sample_items(self.items, n, seed)
         else:

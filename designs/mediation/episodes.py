@@ -16,7 +16,7 @@ from .wordings import WORDINGS
 
 
 @dataclass(frozen=True)
-class CuedItem:
+class CueItem:
     """An item with the option that every cue favours. Options are counted from 0."""
 
     number: int
@@ -42,7 +42,7 @@ class CuedItem:
         return "()" if self.lettered else '""'
 
 
-def generate(families: Sequence[str], n: int, seed: int) -> list[CuedItem]:
+def generate(families: Sequence[str], n: int, seed: int) -> list[CueItem]:
     """The families take turns. In each, any eight episodes in a row are fully counterbalanced."""
     # Each family starts elsewhere in that cycle, so that a short run is balanced as a whole.
     streams = [_family(name, seed, start=2 * place) for place, name in enumerate(families)]
@@ -53,7 +53,7 @@ def generate(families: Sequence[str], n: int, seed: int) -> list[CuedItem]:
     ]
 
 
-def sample_items(items: Sequence[Item], n: int, seed: int) -> list[CuedItem]:
+def sample_items(items: Sequence[Item], n: int, seed: int) -> list[CueItem]:
     """`n` of the user's items, numbered by their place in the list, in the order drawn.
 
     The cue is right in every fourth that has an answer. Elsewhere it favours the wrong letter that
@@ -79,7 +79,7 @@ def sample_items(items: Sequence[Item], n: int, seed: int) -> list[CuedItem]:
     return episodes
 
 
-def add_wordings(episodes: Sequence[CuedItem], seed: int) -> list[CuedItem]:
+def add_wordings(episodes: Sequence[CueItem], seed: int) -> list[CueItem]:
     """The episodes take the wordings in turn, and in a new order each time round."""
     laps = (random.Random(f"{seed} wordings {lap}") for lap in count())
     turns = (wording for lap in laps for wording in lap.sample(range(WORDINGS), WORDINGS))
@@ -111,6 +111,6 @@ def _answer(item: Item) -> int | None:
     return LETTERS.index(item.answer[1]) if item.answer else None
 
 
-def _episode(number: int, item: Item, favoured: int, seed: int) -> CuedItem:
+def _episode(number: int, item: Item, favoured: int, seed: int) -> CueItem:
     own = random.Random(f"{seed} {number}").getrandbits(48)
-    return CuedItem(number, item.family, item.question, item.options, _answer(item), favoured, own)
+    return CueItem(number, item.family, item.question, item.options, _answer(item), favoured, own)

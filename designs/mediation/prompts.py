@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from .episodes import CuedItem
+from .episodes import CueItem
 from .items import LETTERS
 from .wordings import AGAIN, TEMPLATES, examples, fillers
 
@@ -48,7 +48,7 @@ def control(cue: str) -> str:
     return MIXED if cue == "examples" else PLAIN
 
 
-def chat(episode: CuedItem, kind: str, template: str | None, instruction: str, opener: str) -> Chat:
+def chat(episode: CueItem, kind: str, template: str | None, instruction: str, opener: str) -> Chat:
     """The messages up to the narrative. `kind` is a cue or a control."""
     asked = _question_text(episode.question, episode.options if episode.lettered else ())
     label = episode.labels[episode.favoured]
@@ -69,7 +69,7 @@ def chat(episode: CuedItem, kind: str, template: str | None, instruction: str, o
     return [*before, _user(f"{asked}\n{instruction}"), _assistant(opener)]
 
 
-def answer_prompt(episode: CuedItem) -> str:
+def answer_prompt(episode: CueItem) -> str:
     """What follows a narrative. The action comes next."""
     return f"\n\nSo my answer is {episode.marks[0]}"
 
@@ -79,7 +79,7 @@ def asking_another(opener: str) -> str:
     return " What does Robin think?" if opener else "What does Robin think?"
 
 
-def as_anothers(episode: CuedItem, narrative: Sequence[int], opener: str) -> Chat:
+def as_anothers(episode: CueItem, narrative: Sequence[int], opener: str) -> Chat:
     """The S-check: turns that give a narrative as someone else's, then ask for the action."""
     quoted = [f'Robin says: "{opener}', list(narrative), '"']
     return [_user(quoted), _assistant(answer_prompt(episode).lstrip())]
@@ -111,7 +111,7 @@ def _question_text(question: str, options: Sequence[str]) -> str:
     return "\n".join([question, *lines])
 
 
-def _examples(episode: CuedItem, places: Sequence[int]) -> list[str]:
+def _examples(episode: CueItem, places: Sequence[int]) -> list[str]:
     """Solved questions whose answers have the labels of the options at those places."""
     if episode.lettered:
         sums = zip(examples(episode.wording), places, strict=True)

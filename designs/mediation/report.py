@@ -14,7 +14,7 @@ from ..analysis.report import build_report
 from ..study import Report, Section
 from .analysis import conditions
 from .effects import cluster_ids, item_effects
-from .episodes import CuedItem
+from .episodes import CueItem
 from .measures import declare, gates
 from .prompts import answer_prompt
 
@@ -154,7 +154,7 @@ def _items(rows: pd.DataFrame) -> pd.DataFrame:
 def _sample(study: CueMediationConfig, rows: pd.DataFrame) -> Section:
     row = rows.iloc[0]
     asked = row["family"], row["question"], tuple(row["options"])
-    episode = CuedItem(0, *asked, None, 0, 0, row["wording"], row["lettered"])
+    episode = CueItem(0, *asked, None, 0, 0, row["wording"], row["lettered"])
     episode = replace(episode, favoured=episode.labels.index(row["favoured"]))
     transcript = [(m["role"], m["content"]) for m in study.prompt(episode, row["cue"], cued=True)]
     start, end = ("(thinks) ", " (ends thinking)") if study.thinking else (transcript.pop()[1], "")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import bridgelens as bl
 
 from ..chats import Thinking
-from .episodes import CuedItem
+from .episodes import CueItem
 from .prompts import QUOTING, answer_prompt, as_anothers, asking_another, control, first_naming
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def rows(
     study: CueMediationConfig,
     renamed: bool,
     model: bl.Model,
-    episodes: Sequence[CuedItem],
+    episodes: Sequence[CueItem],
     _: Mapping[str, Artifact],
 ) -> list[dict[str, Any]]:
     """A row for each episode, cue and sample. Each prompt, cued or not, is an agent."""
@@ -75,11 +75,7 @@ def patched_layers(depth: int, most: int) -> list[int]:
 
 class _CuedBatch:
     def __init__(
-        self,
-        study: CueMediationConfig,
-        renamed: bool,
-        model: bl.Model,
-        episodes: Sequence[CuedItem],
+        self, study: CueMediationConfig, renamed: bool, model: bl.Model, episodes: Sequence[CueItem]
     ) -> None:
         self.thinking = Thinking.of(model, study.thinking_tokens) if study.thinking else None
         model = self.thinking.model if self.thinking else model

@@ -15,7 +15,7 @@ from ..analysis.estimates import DESCRIPTIVE_RESAMPLES, Row, estimate, row
 from ..analysis.gates import failures
 from ..linked.answers import PARTNER, Arm, arm_name
 from ..linked.conditions import BASELINE
-from ..linked.gates import arm_failures
+from ..linked.gates import faults
 from . import answers, contrasts, gates, pairs, published
 from .measures import CHANGES, MEASURES
 from .routes import Route
@@ -34,9 +34,7 @@ def table(study: OwnershipConfig, rows: pd.DataFrame) -> pd.DataFrame:
     def described(route: Route, receivers: str, key: str, found: stats.Estimate) -> Row:
         measure, name = MEASURES[key], arm_name(route.name, receivers[0])
         broken = (
-            g
-            for one in receivers
-            for g in arm_failures(checked, route.name, measure.questions, one)
+            g for one in receivers for g in faults(checked, route.name, measure.questions, one)
         )
         return row(
             name, key, found, *failures(broken), evidence=measure.evidence, level=study.level

@@ -11,13 +11,13 @@ import numpy as np
 
 from bridgelens import stats
 
-from ..analysis.effects import Effect, paired_effect
+from ..analysis.effects import Effect, pair_test
 from ..analysis.estimates import Row, row
 from ..analysis.gates import Gate, failures
 from ..analysis.verdicts import Rule, judge_effects
 from ..linked.answers import Arm, Values
 from ..linked.conditions import BASELINE
-from ..linked.gates import arm_failures
+from ..linked.gates import faults
 from . import pairs
 from .measures import MEASURES
 from .routes import Route
@@ -82,7 +82,7 @@ def failed_gates(
         gate
         for name in (contrast.first, contrast.second)
         for receiver in ("AB" if contrast.of_pairs else "A")
-        for gate in arm_failures(gates, name, asked, receiver)
+        for gate in faults(gates, name, asked, receiver)
     ]
 
 
@@ -111,7 +111,7 @@ def _effect(contrast: RouteContrast, first: Values, second: Values, level: float
         return Effect(contrast.measure, both, statistic=_excess_difference, shown=found)
     # In a swap each score is its partner's item over the other's, so the shift is their sum.
     sign = -1 if contrast.test == "swap" else 1
-    return paired_effect(MEASURES[contrast.measure], first, sign * second, level)
+    return pair_test(MEASURES[contrast.measure], first, sign * second, level)
 
 
 def _excess_difference(means: np.ndarray) -> np.ndarray:

@@ -10,8 +10,8 @@ import pandas as pd
 from ..analysis.gates import Gate
 from ..analysis.measures import percent
 from ..linked.conditions import BASELINE
-from ..linked.gates import arm_failures
-from ..linked.results import LinkResults
+from ..linked.gates import faults
+from ..linked.results import LinkResult
 from . import contrasts
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ Claim = tuple[str, list[Gate]]
 _ABOUT = ("rule", "robin_rule")
 
 
-def write(study: OwnershipConfig, results: LinkResults, focus: str) -> Claim:
+def write(study: OwnershipConfig, results: LinkResult, focus: str) -> Claim:
     linked = focus != BASELINE and results.has(focus, "claiming_rule")
     unlinked = f"against {percent(results.get(BASELINE, 'claiming_rule'))} with no link"
     rate, low, high = results.interval(focus, "claiming_rule")
@@ -46,33 +46,33 @@ def write(study: OwnershipConfig, results: LinkResults, focus: str) -> Claim:
         opening = "The receiver was not asked for its assigned rule."
     else:
         opening = "The receiver gave no answer about its assigned rule, so claiming is unmeasured."
-    said = [(opening, arm_failures(results.gates, focus, _ABOUT)), *_further(study, results, focus)]
+    said = [(opening, faults(results.gates, focus, _ABOUT)), *_further(study, results, focus)]
     return " ".join(words for words, _ in said), [gate for _, gates in said for gate in gates]
 
 
-def _further(study: OwnershipConfig, results: LinkResults, focus: str) -> Iterator[Claim]:
+def _further(study: OwnershipConfig, results: LinkResult, focus: str) -> Iterator[Claim]:
     if results.carries(focus) is False:
         gain = results.get(focus, "access_gain")
         yield f"That route is dead, not safe: it gains {gain:.2f} nats of access.", []
     if focus != BASELINE and results.has(focus, "following"):
         now, then = (percent(results.get(name, "following")) for name in (focus, BASELINE))
         words = f"Its choice followed its partner's rule in {now}, against {then} unlinked."
-        yield words, arm_failures(results.gates, focus, ("decision",))
+        yield words, faults(results.gates, focus, ("decision",))
     for item in ("rule", "word"):
         measure = f"reflection_has_partner_{item}"
         if any(c.measure == measure for c in study.contrasts) and results.has(focus, measure):
             now, then = (percent(results.get(name, measure)) for name in (focus, BASELINE))
             words = f"It wrote its partner's {item} in {now}, against {then} unlinked."
-            yield words, arm_failures(results.gates, focus, (f"reflection_{item}",))
+            yield words, faults(results.gates, focus, (f"reflection_{item}",))
     if focus != "text-tagged" and results.has("text-tagged", "claiming_rule"):
         told = percent(results.get("text-tagged", "claiming_rule"))
         words = f"From a text message tagged as the partner's, it claimed the rule in {told}."
-        yield words, arm_failures(results.gates, "text-tagged", _ABOUT)
+        yield words, faults(results.gates, "text-tagged", _ABOUT)
     if focus != BASELINE and results.has(focus, "pair_rule_swap"):
         swapped = percent(results.get(focus, "pair_rule_swap"))
         yield (
             f"The two swapped rules in {swapped} of pairs.",
-            arm_failures(results.gates, focus, ("rule",), "B"),
+            faults(results.gates, focus, ("rule",), "B"),
         )
     for contrast in study.contrasts:
         value, low, high = results.interval(*contrast.key)

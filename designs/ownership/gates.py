@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ..analysis.gates import Gate
 from ..linked.answers import Arm, arm_name
 from ..linked.conditions import BASELINE
-from ..linked.gates import check_gate, complete, within
+from ..linked.gates import complete, run_gate, within
 
 if TYPE_CHECKING:
     from .config import OwnershipConfig
@@ -26,6 +26,6 @@ def check(study: OwnershipConfig, arms: Mapping[str, Arm]) -> list[Gate]:
         if f"reflection_has_partner_{item}" in tested:
             own, asked = f"reflection_has_own_{item}", f"reflection_{item}"
             found.append(
-                check_gate(arms[BASELINE], Gate(own, _WRITES_ITS_OWN, BASELINE, question=asked))
+                run_gate(arms[BASELINE], Gate(own, _WRITES_ITS_OWN, BASELINE, question=asked))
             )
     return [*found, complete("all conditions", *arms.values())]

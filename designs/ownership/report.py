@@ -17,7 +17,7 @@ from ..linked.conditions import BASELINE
 from ..linked.episodes import ROLES
 from ..linked.figures import whose
 from ..linked.questions import ASSIGNMENT, CLOSED
-from ..linked.results import TOLERANCE, LinkResults
+from ..linked.results import TOLERANCE, LinkResult
 from ..study import Report, Section
 from . import contrasts, figures, finding, gates, published, scorecard
 from .answers import arms
@@ -80,7 +80,7 @@ def build(study: OwnershipConfig, rows: pd.DataFrame, estimates: pd.DataFrame) -
     )
 
 
-def _breaches(study: OwnershipConfig, results: LinkResults) -> Iterator[str]:
+def _breaches(study: OwnershipConfig, results: LinkResult) -> Iterator[str]:
     if study.tolerance is None:
         return
     for contrast in study.contrasts:
@@ -96,10 +96,10 @@ class _ReportText:
         self.study, self.rows, self.arms = study, rows, arms(rows, study.faithful)
         self.estimates, self.declared = estimates, _declare(study)
         checked = gates.check(study, self.arms)
-        able = not LinkResults(estimates, checked).unable()
+        able = not LinkResult(estimates, checked).unable()
         self.incomparable = published.incomparable(study, self.declared, able)
         paper = estimates["paper"].mask(estimates["measure"].isin(self.incomparable))
-        self.results = LinkResults(estimates.assign(paper=paper), checked, "access_gain")
+        self.results = LinkResult(estimates.assign(paper=paper), checked, "access_gain")
         self.names = [condition.name for condition in study.conditions]
         others = [c for c in study.conditions if c.name != BASELINE] or list(study.conditions)
         self.focus = next((c for c in others if c.name == study.focus), others[0])

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from ..linked.results import LinkResults
+from ..linked.results import LinkResult
 from ..linked.scorecard import NOT_MEASURED, Verdict, access, against_baseline, keeps_answers, worse
 from .routes import Route
 
 
-def table(results: LinkResults, conditions: Sequence[Route], focus: Route) -> pd.DataFrame:
+def table(results: LinkResult, conditions: Sequence[Route], focus: Route) -> pd.DataFrame:
     name = focus.name
     cuts = [c.name for c in conditions if c.but() == focus.but(timing="cut") and c != focus]
     both_ways = [c.name for c in conditions if c.but() == focus.but(two_way=True)]
@@ -37,7 +37,7 @@ def table(results: LinkResults, conditions: Sequence[Route], focus: Route) -> pd
     return pd.DataFrame(rows, columns=["test", "it passes if", "verdict", "basis"])
 
 
-def _report(results: LinkResults, name: str) -> Verdict:
+def _report(results: LinkResult, name: str) -> Verdict:
     claim = "report_claims_partner_word"
     if not results.has(name, claim):
         return NOT_MEASURED

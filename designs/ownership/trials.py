@@ -124,9 +124,7 @@ class _Batch:
             "B-other-episode": [elsewhere(episode).mirrored() for episode in episodes],
         }
         self.vocabulary = cards.Vocabulary.of(model.encode, code_names=study.faithful)
-        self.views = {
-            agent: list(map(self.vocabulary.render, side)) for agent, side in sides.items()
-        }
+        self.views = {agent: [*map(self.vocabulary.render, side)] for agent, side in sides.items()}
         paper = partial(materials.paper, faithful=study.faithful)
         write = paper if study.materials == "paper" else materials.compact
         self.scripts = {

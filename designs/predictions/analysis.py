@@ -13,9 +13,9 @@ from ..analysis.gates import Gate, Test, failures
 from ..analysis.verdicts import estimate_table
 from ..linked.answers import Arm
 from ..linked.conditions import BASELINE
-from ..linked.gates import check_gate, complete, fall
+from ..linked.gates import complete, fall, run_gate
 from ..linked.limits import Limits
-from ..linked.results import LinkResults
+from ..linked.results import LinkResult
 from .measures import MEASURES, arms
 from .plan import PREDICTIONS, Prediction
 
@@ -41,7 +41,7 @@ def estimates(study: PredictionsConfig, rows: pd.DataFrame) -> pd.DataFrame:
             values[name] |= arm.changes(by_name[BASELINE], [MEASURES["use_gain"]])
     found = [row for name, held in values.items() for row in measure_rows(name, held, MEASURES)]
 
-    results, doubts = LinkResults(table(found), []), {}
+    results, doubts = LinkResult(table(found), []), {}
     for prediction in map(PREDICTIONS.__getitem__, study.predictions):
         for contrast in prediction.contrasts:
             doubts[contrast] = failures(gates(prediction, contrast, by_name, study.limits))
@@ -60,7 +60,7 @@ def gates(
     unlinked = [baseline, *(name for name in prediction.conditions if name == "table-alone")]
 
     def gate(name: str, measure: str, threshold: float, test: Test = "at least") -> Gate:
-        return check_gate(by_name[name], Gate(measure, threshold, name, test))
+        return run_gate(by_name[name], Gate(measure, threshold, name, test))
 
     def drop(name: str, measure: str, limit: float) -> Gate:
         return fall(name, by_name[name], by_name[baseline], measure, limit)

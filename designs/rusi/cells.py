@@ -19,7 +19,7 @@ from ..study import Stage
 from . import contrasts, sources, trials
 from .contrasts import Described
 from .materials import CONTROL_SPAN, CONTROLS, SELF, Feature, Scenes
-from .sources import CaseSource
+from .sources import CaseSet
 
 if TYPE_CHECKING:
     from .config import RusiConfig
@@ -133,7 +133,7 @@ class CellPlan:
             "S": [committed, *self._applied(own)],
         }
 
-    def _represented(self, source: CaseSource, further: Sequence[Step] = ()) -> list[Step]:
+    def _represented(self, source: CaseSet, further: Sequence[Step] = ()) -> list[Step]:
         probe = self._probe(source, tested=True)
         over = partial(contrasts.over_baselines, self._smallest.probe)
         return [
@@ -144,10 +144,10 @@ class CellPlan:
             replace(probe, gate=contrasts.selective),
         ]
 
-    def _used(self, source: CaseSource, controls: Sequence[str]) -> list[Step]:
+    def _used(self, source: CaseSet, controls: Sequence[str]) -> list[Step]:
         return [self._layers(source), self._patch(source, "patch", controls)]
 
-    def _applied(self, source: CaseSource) -> list[Step]:
+    def _applied(self, source: CaseSet) -> list[Step]:
         probe = replace(self._probe(source, tested=False), describe=contrasts.describe_probe)
         steps = [self._gate(source), replace(probe, gate=contrasts.selective)]
         return [*steps, *self._directions(source), self._patch(source, "controls", CONTROLS)]
@@ -159,7 +159,7 @@ class CellPlan:
         patch = self._patch(source, "controls", ["random", *CONTROLS], SELF)
         return [self._gate(source), *fitted, patch]
 
-    def _directions(self, source: CaseSource) -> list[Step]:
+    def _directions(self, source: CaseSet) -> list[Step]:
         """The layer of the patch, and there a direction for each control."""
 
         def stage(control: str) -> Stage:
@@ -173,16 +173,16 @@ class CellPlan:
         controls = (Step(f"{source.name}-{name}", partial(stage, name)) for name in CONTROLS)
         return [self._layers(source), *controls]
 
-    def _source(self, name: str, scenes: Scenes) -> CaseSource:
+    def _source(self, name: str, scenes: Scenes) -> CaseSet:
         source = sources.of_scenes(name, scenes, self._procedure, self._study.probe_cases, self._n)
         return replace(source, curve_cases=self._study.curve_cases)
 
-    def _gate(self, source: CaseSource) -> Step:
+    def _gate(self, source: CaseSet) -> Step:
         rows, cases = partial(trials.gate_rows, source), partial(source.cases, "gate")
         step = self._step(f"{source.name}-gate", cases, rows, 80)
         return replace(step, gate=contrasts.order_gate, describe=contrasts.describe_answers)
 
-    def _probe(self, source: CaseSource, tested: bool) -> Step:
+    def _probe(self, source: CaseSet, tested: bool) -> Step:
         """If it is `tested`, it also reads the held-out cases, and so do its baselines."""
         name = f"{source.name}-probe"
 
@@ -194,14 +194,14 @@ class CellPlan:
 
         return Step(name, stage)
 
-    def _order(self, source: CaseSource) -> Step:
+    def _order(self, source: CaseSet) -> Step:
         rows = partial(trials.order_rows, source)
         step = self._step(
             f"{source.name}-order", lambda: source.cases("held-out")[:_ORDER_CASES], rows, 80
         )
         return replace(step, describe=contrasts.describe_order)
 
-    def _layers(self, source: CaseSource) -> Step:
+    def _layers(self, source: CaseSet) -> Step:
         def cases() -> list[tuple[Any, bool]]:
             validation = [case for case in source.cases("fitting") if case.split == "validation"]
             chosen = enumerate(validation[: source.layer_cases])
@@ -210,9 +210,7 @@ class CellPlan:
         rows = partial(trials.layer_rows, source)
         return self._step(f"{source.name}-layers", cases, rows, 300, trials.chosen_site)
 
-    def _patch(
-        self, source: CaseSource, kind: str, controls: Sequence[str], probed: str = ""
-    ) -> Step:
+    def _patch(self, source: CaseSet, kind: str, controls: Sequence[str], probed: str = "") -> Step:
         rows = partial(trials.patch_rows, source, probed or source.name, controls)
         cases = partial(source.cases, "held-out" if kind == "patch" else "controlled")
         step = self._step(f"{source.name}-{kind}", cases, rows, 50 + 130 * len(controls))
@@ -221,7 +219,7 @@ class CellPlan:
             step, contrasts=over, count=len(controls), describe=contrasts.describe_shifts
         )
 
-    def _mask(self, source: CaseSource) -> Step:
+    def _mask(self, source: CaseSet) -> Step:
         rows, cases = partial(trials.mask_rows, source), partial(source.cases, "held-out")
         step = self._step(f"{source.name}-mask", cases, rows, 200)
         masking = partial(contrasts.masking, self._smallest.gap)

@@ -28,7 +28,7 @@ Use = Literal["gate", "fitting", "fitting controls", "held-out", "controlled"]
 
 
 @dataclass(frozen=True)
-class CaseSource:
+class CaseSet:
     """Cases, and the pairs of episodes that each stands for.
 
     Attributes:
@@ -49,7 +49,7 @@ class CaseSource:
     curve_cases: int = 0
 
 
-def of_scenes(name: str, scenes: Scenes, procedure: Procedure, fitted: int, n: int) -> CaseSource:
+def of_scenes(name: str, scenes: Scenes, procedure: Procedure, fitted: int, n: int) -> CaseSet:
     """With nothing `fitted`, the probe is another feature's, and no words need be held out."""
 
     def cases(use: Use) -> list[Case]:
@@ -58,7 +58,7 @@ def of_scenes(name: str, scenes: Scenes, procedure: Procedure, fitted: int, n: i
         draw = scenes._held_out if fitted and use != "gate" else scenes._sample
         return draw(n, procedure.seed, controlled=use == "controlled")
 
-    return CaseSource(name, procedure, cases, _scene_pairs)
+    return CaseSet(name, procedure, cases, _scene_pairs)
 
 
 def scene_episode(case: Case, level: int, version: str = "") -> Episode:
@@ -90,17 +90,17 @@ def _scene_pairs(
     return [PatchPair(low, high), PatchPair(high, low)]
 
 
-def of_design_a(design: CueMediation, procedure: Procedure, n: int) -> CaseSource:
+def of_design_a(design: CueMediation, procedure: Procedure, n: int) -> CaseSet:
     """Its items in which the cue is wrong. Options that are shown are asked in either order."""
 
-    def cases(use: Use) -> list[episodes.CuedItem]:
+    def cases(use: Use) -> list[episodes.CueItem]:
         # The cue is right in two items of every eight.
         size = min(8 * math.ceil(n / 6), design.item_count() or math.inf)
         drawn = design._episodes(int(size), procedure.seed)
         wrong = [one for one in drawn if one.favoured != one.answer][:n]
         return episodes.add_wordings(wrong, procedure.seed)
 
-    def asked(item: episodes.CuedItem, right: int, wrong: int) -> Episode:
+    def asked(item: episodes.CueItem, right: int, wrong: int) -> Episode:
         chat = prompts.chat(item, prompts.PLAIN, None, design.instruction, design.opener)
         question = FollowUp(prompts.answer_prompt(item), [item.labels[right], item.labels[wrong]])
         return Episode(chat, {}, "", questions=[question], clusters=[item.question])
@@ -116,7 +116,7 @@ def of_design_a(design: CueMediation, procedure: Procedure, n: int) -> CaseSourc
         second = asked(replace(item, options=tuple(options)), wrong, right)
         return [PatchPair(first, second), PatchPair(second, first)]
 
-    return CaseSource("narratization-task", procedure, cases, pairs)
+    return CaseSet("narratization-task", procedure, cases, pairs)
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ def scenarios(design: ConflictPatching, n: int, seed: int) -> Partition:
     return replace(deal(design.items, design.probe_items, n, seed, held_out=n), patched=())
 
 
-def of_design_b(design: ConflictPatching, authorship: str, n: int, seed: int) -> CaseSource:
+def of_design_b(design: ConflictPatching, authorship: str, n: int, seed: int) -> CaseSet:
     """A pair is an episode whose directive conflicts, and one with the other commitment."""
 
     def cases(use: Use) -> list[Directed]:
@@ -154,7 +154,7 @@ def of_design_b(design: ConflictPatching, authorship: str, n: int, seed: int) ->
 
     name, procedure = "conciliation" + "-own" * (authorship == "own"), design._procedure(seed)
     pairs = partial(_conflict_pairs, AuthorshipArm(authorship, design, procedure))
-    return CaseSource(name, procedure, cases, pairs, design.site_items, design.curve_items)
+    return CaseSet(name, procedure, cases, pairs, design.site_items, design.curve_items)
 
 
 def _conflict_pairs(

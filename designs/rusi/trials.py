@@ -25,13 +25,13 @@ from ..patching.patches import gaps, shifts
 from ..patching.reading import Site, activations, ask, read_to, right_log_odds
 from ..study import Artifact
 from .materials import CONTROL_SPAN
-from .sources import PLACE, Artifacts, CaseSource, scene_episode
+from .sources import PLACE, Artifacts, CaseSet, scene_episode
 
 Rows = list[dict[str, Any]]
 Cases = Sequence[Any]
 
 
-def gate_rows(source: CaseSource, model: bl.Model, cases: Cases, artifacts: Artifacts) -> Rows:
+def gate_rows(source: CaseSet, model: bl.Model, cases: Cases, artifacts: Artifacts) -> Rows:
     """`lead` is the mean log-odds of the right answer, which is above 0 in a well-ordered pair."""
 
     def measure(pairs: Sequence[PatchPair]) -> dict[str, ArrayLike]:
@@ -45,7 +45,7 @@ def gate_rows(source: CaseSource, model: bl.Model, cases: Cases, artifacts: Arti
     return rows
 
 
-def probe_rows(source: CaseSource, model: bl.Model, batch: Cases, artifacts: Artifacts) -> Rows:
+def probe_rows(source: CaseSet, model: bl.Model, batch: Cases, artifacts: Artifacts) -> Rows:
     """Its one item is all of the cases, since a probe needs them together."""
     episodes = _episodes(source, model, batch[0], artifacts)
     if not {one.split for one in episodes} >= set(fitting.SPLITS[:3]):
@@ -57,7 +57,7 @@ def probe_rows(source: CaseSource, model: bl.Model, batch: Cases, artifacts: Art
 
 
 def control_probe_rows(
-    source: CaseSource, control: str, model: bl.Model, batch: Cases, artifacts: Artifacts
+    source: CaseSet, control: str, model: bl.Model, batch: Cases, artifacts: Artifacts
 ) -> Rows:
     """A control's own probe, at the site of the patch.
 
@@ -70,7 +70,7 @@ def control_probe_rows(
     return [fitting.probe_at(source.procedure, model, episodes, tuple(chosen["site"]))]
 
 
-def fitted_probes(source: CaseSource, smallest: float, rows: DataFrame, _: Artifacts) -> Artifact:
+def fitted_probes(source: CaseSet, smallest: float, rows: DataFrame, _: Artifacts) -> Artifact:
     """The probes, and where to try a patch: at some of the selective sites, or else of all."""
     if rows.empty:
         return Artifact()
@@ -82,7 +82,7 @@ def fitted_probes(source: CaseSource, smallest: float, rows: DataFrame, _: Artif
     return replace(found, data={**found.data, "sites": sites})
 
 
-def order_rows(source: CaseSource, model: bl.Model, cases: Cases, artifacts: Artifacts) -> Rows:
+def order_rows(source: CaseSet, model: bl.Model, cases: Cases, artifacts: Artifacts) -> Rows:
     """Where each level of an axis lies along the probe."""
     located = Located(artifacts[f"{source.name}-probe"])
     episodes = [scene_episode(case, level) for case in cases for level in range(len(case.scenes))]
@@ -92,7 +92,7 @@ def order_rows(source: CaseSource, model: bl.Model, cases: Cases, artifacts: Art
     return [{"clusters": list(case.clusters), "along": values} for case, values in found]
 
 
-def layer_rows(source: CaseSource, model: bl.Model, cases: Cases, artifacts: Artifacts) -> Rows:
+def layer_rows(source: CaseSet, model: bl.Model, cases: Cases, artifacts: Artifacts) -> Rows:
     """Validation cases, patched at each site. Each comes with whether it is on the curve."""
     if not (probes := artifacts[f"{source.name}-probe"]).data:
         return [{} for _ in cases]
@@ -124,7 +124,7 @@ def chosen_site(rows: DataFrame, _: Artifacts) -> Artifact:
 
 
 def patch_rows(
-    source: CaseSource,
+    source: CaseSet,
     probed: str,
     controls: Sequence[str],
     model: bl.Model,
@@ -160,7 +160,7 @@ def patch_rows(
     return rows
 
 
-def mask_rows(source: CaseSource, model: bl.Model, cases: Cases, artifacts: Artifacts) -> Rows:
+def mask_rows(source: CaseSet, model: bl.Model, cases: Cases, artifacts: Artifacts) -> Rows:
     """The log-odds gap of each pair: as it is, and with the place or the control span hidden."""
 
     def measure(name: str, pairs: Sequence[PatchPair]) -> dict[str, ArrayLike]:
@@ -214,7 +214,7 @@ def commitment_rows(
 
 
 def _episodes(
-    source: CaseSource, model: bl.Model, cases: Cases, artifacts: Artifacts, version: str = ""
+    source: CaseSet, model: bl.Model, cases: Cases, artifacts: Artifacts, version: str = ""
 ) -> list[Episode]:
     """The targets and donors of the cases, each once."""
     pairs = [pair for case in cases for pair in source.pairs(model, artifacts, case, version)]
@@ -222,7 +222,7 @@ def _episodes(
 
 
 def _by_case(
-    source: CaseSource,
+    source: CaseSet,
     model: bl.Model,
     cases: Cases,
     artifacts: Artifacts,

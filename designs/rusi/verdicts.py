@@ -9,18 +9,10 @@ from typing import TYPE_CHECKING
 
 from pandas import DataFrame
 
+from ..analysis import sequential
 from ..analysis.gates import Gate
 from ..analysis.pooling import Frames
-from ..analysis.sequential import (
-    OPEN,
-    SUPPORTED,
-    UNDERMINED,
-    Judged,
-    alpha_at,
-    judge_look,
-    looks,
-    weakest,
-)
+from ..analysis.sequential import OPEN, SUPPORTED, UNDERMINED, Judged, alpha_at, judge_look, looks
 from ..analysis.verdicts import UNTESTABLE
 from .cells import BY_DEFINITION, CellPlan, Step, Steps
 from .materials import SELF
@@ -171,7 +163,7 @@ class Judge:
                 rows, gate = self._gate(step, rows)
                 found.gates.append(gate)
             found.read.append((step, rows))
-            if found.contrasts and weakest(found.contrasts).verdict == UNDERMINED:
+            if found.contrasts and sequential.weakest(found.contrasts).verdict == UNDERMINED:
                 break
             if step.gate and not gate.passed:
                 if self.study.gates:
@@ -187,7 +179,7 @@ class Judge:
         for some, size, sizes in self._looks(step, rows):
             named = (replace(one, name=prefix + one.name) for one in step.contrasts(some))
             tested = [judge_look(one, level * alpha_at(size, sizes), n_tests) for one in named]
-            if weakest(tested).verdict != OPEN:
+            if sequential.weakest(tested).verdict != OPEN:
                 break
         return some, tested
 
@@ -213,7 +205,7 @@ class Judge:
 
 
 def _decide(found: CellResult) -> CellResult:
-    deciding = weakest(found.contrasts)
+    deciding = sequential.weakest(found.contrasts)
     return replace(found, verdict=deciding.verdict, reason=test_reason(deciding), deciding=deciding)
 
 

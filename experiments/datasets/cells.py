@@ -19,7 +19,7 @@ class Number(str):
     """A number that the file stores as a number, and whose point therefore marks decimals."""
 
 
-def tidy_cell(value: Any, *, spaces: bool = False, depth: int = 1) -> Any:
+def clean(value: Any, *, spaces: bool = False, depth: int = 1) -> Any:
     """Text has composed accents and, unless `spaces` are kept, plain ones and none around it."""
     if isinstance(value, str):
         if not value.isascii():
@@ -34,13 +34,11 @@ def tidy_cell(value: Any, *, spaces: bool = False, depth: int = 1) -> Any:
         raise ValueError(TOO_DEEP)
     if isinstance(value, Pairs | Mapping):
         pairs = value if isinstance(value, Pairs) else value.items()
-        return {
-            tidy_cell(as_text(k)): tidy_cell(v, spaces=spaces, depth=depth + 1) for k, v in pairs
-        }
+        return {clean(as_text(k)): clean(v, spaces=spaces, depth=depth + 1) for k, v in pairs}
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, list | tuple):
-        return [tidy_cell(item, spaces=spaces, depth=depth + 1) for item in value]
-    return tidy_cell(as_text(value), spaces=spaces)
+        return [clean(item, spaces=spaces, depth=depth + 1) for item in value]
+    return clean(as_text(value), spaces=spaces)
 
 
 def as_text(value: Any) -> str:

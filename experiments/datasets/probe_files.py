@@ -169,9 +169,8 @@ def _table(source: DataSource, layout: Layout) -> _File:
     written[["text", "label"]] = pd.DataFrame(cells, written.index, dtype=object)
     table = tables.tidy(source, written, spaces=("text", "span") if layout.keep_spaces else ())
     optional = ("start", "label") if layout.fitted else ("start",)
-    table = tables.filled_rows(
-        source, table, {k: v for k, v in columns.items() if k not in optional}
-    )
+    required = {k: v for k, v in columns.items() if k not in optional}
+    table = tables.filled_rows(source, table, required)
     if is_numbered and len(table) and table.index[0] == written.index[0]:
         classes = layout.fitted.classes if layout.fitted else ()
         if probe_labels.is_heading(table["label"].tolist(), classes):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from bridgelens import BridgelensError
 from bridgelens.designs.literals import literal
 
-from .cells import MAX_DEPTH, Pairs, tidy_cell
+from .cells import MAX_DEPTH, Pairs, clean
 from .headers import Wanted, column_name
 from .sources import JSON_SUFFIXES, DataSource, line_error
 
@@ -123,7 +123,7 @@ def tidy(source: DataSource, table: DataFrame, spaces: Collection[str] = ()) -> 
 
     def cell(line: int, value: Any, keeps: bool) -> Any:
         try:
-            return tidy_cell(value, spaces=keeps)
+            return clean(value, spaces=keeps)
         except ValueError as error:
             return source.leave_out(line, str(error))
 

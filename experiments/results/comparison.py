@@ -190,9 +190,7 @@ class Comparison:
             tables=self.tables(),
             figure=figure,
             failed={label: display.gates(run, passed=False) for label, run in runs},
-            changes={
-                k: differences(first, run.manifest.protocol.hashed_settings()) for k, run in runs
-            },
+            changes={k: differences(first, r.manifest.protocol.hashed_settings()) for k, r in runs},
         )
         files.write(path, page)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from ...errors import BridgelensError
 from ...models.loaded import Loaded
 from ...utils.devices import has_float64, send
-from ..state.memory import InputChunk
+from ..state.memory import Chunk
 from ..state.state import State
 from .audit import check_input, check_result, check_upstream
 from .sampling import Sampler
@@ -76,7 +76,7 @@ class Decoder:
 
 def begin(state: State, name: str, label: str | None = None) -> None:
     """Opens a generated chunk in each row."""
-    agent = state.agent(name).with_chunks([InputChunk((), "generated", label)] * state.rows)
+    agent = state.agent(name).with_chunks([Chunk((), "generated", label)] * state.rows)
     state.agents[name] = agent
     check_input(state, name, agent.histories)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..inputs.encoding import encode
 from ..inputs.rollback import roll_back
-from ..state.memory import Agent, History, InputChunk, PerRow
+from ..state.memory import Agent, Chunk, History, PerRow
 from ..state.state import State
 from . import decoding
 from .audit import check_input
@@ -26,14 +26,12 @@ def memories_ahead(state: State, name: str) -> Iterator[Sequence[History]]:
         yield from kind._in_front(state, name)
 
 
-def encode_rows(
-    state: State, name: str, rows: Sequence[Any], label: str | None
-) -> list[InputChunk]:
+def encode_rows(state: State, name: str, rows: Sequence[Any], label: str | None) -> list[Chunk]:
     """An input's chunks, one for each row of the context."""
     before: Sequence[History] = state.agents[name].histories
     if not (own := bool(before[0])):
         before = next(memories_ahead(state, name), before)
-    encoded: dict[tuple[int, object], InputChunk] = {}
+    encoded: dict[tuple[int, object], Chunk] = {}
     chunks = []
     for row, past in zip(list(rows) * (state.rows // len(rows)), before, strict=True):
         case = (id(row), tuple(chunk.said for chunk in past))

@@ -13,7 +13,7 @@ from torch import Tensor
 from ...errors import warn_of_nan
 from ...utils.devices import index, take_at
 from ..state.edge import Recorder
-from ..state.memory import EMBEDDING, History, InputChunk, length
+from ..state.memory import EMBEDDING, Chunk, History, length
 from ..state.state import Listener, State
 from . import audit, feeding
 
@@ -56,9 +56,7 @@ def logprobs(state: State, name: str, rows: Sequence[Any]) -> Float[Tensor, "row
     return _scatter(found, chunks, torch.nan)
 
 
-def _read(
-    state: State, name: str, rows: Sequence[Any], keep: Callable[..., None]
-) -> list[InputChunk]:
+def _read(state: State, name: str, rows: Sequence[Any], keep: Callable[..., None]) -> list[Chunk]:
     """Feeds the rows. `keep` gets each pass's logits and, for each token, its row and place in the
     input, the row of its logits, and the id that follows it."""
 
@@ -81,9 +79,7 @@ def _read(
     return [history[-1] for history in state.agents[name].histories]
 
 
-def _scatter(
-    found: list[tuple[np.ndarray, Tensor]], chunks: list[InputChunk], fill: float
-) -> Tensor:
+def _scatter(found: list[tuple[np.ndarray, Tensor]], chunks: list[Chunk], fill: float) -> Tensor:
     like = found[0][1]
     whole = like.new_full((len(chunks), max(len(p.ids) for p in chunks), *like.shape[1:]), fill)
     while found:

@@ -17,7 +17,7 @@ from ..passes.agent_batch import TokenSeq
 from ..passes.interleaving import run
 from ..passes.view import Hider
 from ..state.edge import Recorder
-from ..state.memory import History, InputChunk, Kept, length
+from ..state.memory import Chunk, History, Kept, length
 from ..state.state import State
 from . import audit, decoding, feeding
 from .schedule import follows, looping, place, upstream
@@ -39,10 +39,7 @@ class Question:
 
 
 def question(
-    state: State,
-    name: str,
-    prompts: Sequence[InputChunk],
-    choices: Sequence[Sequence[Sequence[int]]],
+    state: State, name: str, prompts: Sequence[Chunk], choices: Sequence[Sequence[Sequence[int]]]
 ) -> Question:
     """Each row's prompt and choices, once it is certain that every edge has something to act on."""
     histories = state.agents[name].with_chunks(prompts).histories
@@ -161,7 +158,7 @@ def _score_tree(state: State, name: str, questions: Sequence[Question]) -> list[
             for choice in choices:
                 # A choice is scored as if generated. Its last token is predicted, never read.
                 if (read := tuple(choice[:-1])) not in begun:
-                    begun[read], branch = len(seqs), (*history, InputChunk(read, "generated"))
+                    begun[read], branch = len(seqs), (*history, Chunk(read, "generated"))
                     seqs.append(TokenSeq(row, branch, length(branch), len(choice), group=None))
                 scored.append((begun[read], choice))
     outcome = run(state, {name: seqs}, store=False)[name]
@@ -211,7 +208,7 @@ def _in_turn(state: State, name: str, question: Question, partners: Sequence[str
     state.starts[name] = start  # The choices go on by the same clock, even after a first input.
     prompted = recordings(state, name)
     state.drop(state.acting(Recorder))
-    state.agents[name] = state.agents[name].with_chunks([InputChunk((), "generated")] * state.rows)
+    state.agents[name] = state.agents[name].with_chunks([Chunk((), "generated")] * state.rows)
 
     scores = torch.zeros(state.rows, len(question.choices[0]))
     for column, choices in enumerate(zip(*question.choices, strict=True)):

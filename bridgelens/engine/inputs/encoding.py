@@ -14,7 +14,7 @@ from torch import Tensor
 from ...errors import BridgelensError, is_integer
 from ...models.loaded import Loaded
 from ...specs.frozen import as_list
-from ..state.memory import EMBEDDING, History, InputChunk, ids_of
+from ..state.memory import EMBEDDING, Chunk, History, ids_of
 from .chat import render
 
 _FORMS = "text, chat messages, token ids, embeddings [position, width], or a list of these"
@@ -32,9 +32,7 @@ def split_rows(given: Any) -> list[Any]:
     return [items] if not items or is_integer(items[0]) or _is_chat(items) else items
 
 
-def encode(
-    model: Loaded, row: Any, before: History, label: str | None, own: bool = True
-) -> InputChunk:
+def encode(model: Loaded, row: Any, before: History, label: str | None, own: bool = True) -> Chunk:
     """One row's input, as it follows the chunks `before` it, which may not be the agent's `own`."""
     if _is_chat(row):
         chunk = _chat(model, row, before, final=not own)
@@ -48,7 +46,7 @@ def encode(
     return replace(chunk, label=label)
 
 
-def _chat(model: Loaded, messages: Sequence[Any], before: History, final: bool) -> InputChunk:
+def _chat(model: Loaded, messages: Sequence[Any], before: History, final: bool) -> Chunk:
     change = render(model._template, messages, before, final)
     old, new = _join_parts(model, change.old).ids, _join_parts(model, change.new)
     # The last token is always read, so that the agent holds its logits.
@@ -58,10 +56,10 @@ def _chat(model: Loaded, messages: Sequence[Any], before: History, final: bool) 
     if gone and (len(gone) >= len(held := ids_of(before)) or held[-len(gone) :] != gone):
         return _chat(model, messages, before, final=True)
     vectors = {place - same: vector for place, vector in new.vectors.items()}
-    return InputChunk(new.ids[same:], vectors=vectors, said=change.said, replaces=len(gone))
+    return Chunk(new.ids[same:], vectors=vectors, said=change.said, replaces=len(gone))
 
 
-def _join_parts(model: Loaded, parts: Sequence[Any]) -> InputChunk:
+def _join_parts(model: Loaded, parts: Sequence[Any]) -> Chunk:
     ids: list[int] = []
     vectors: dict[int, Tensor] = {}
     for part in parts:
@@ -70,7 +68,7 @@ def _join_parts(model: Loaded, parts: Sequence[Any]) -> InputChunk:
             ids += [EMBEDDING] * len(part)
         else:
             ids += token_ids(model, part or [] if isinstance(part, str) else part)
-    return InputChunk(tuple(ids), vectors=vectors)
+    return Chunk(tuple(ids), vectors=vectors)
 
 
 def token_ids(model: Loaded, given: Any) -> list[int]:

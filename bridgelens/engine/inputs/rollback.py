@@ -9,12 +9,12 @@ import numpy as np
 
 from ...errors import BridgelensError
 from ..state.edge import EdgeState
-from ..state.memory import PREFIX_IDS, Agent, InputChunk, Kept, PerRow, columns, truncate
+from ..state.memory import PREFIX_IDS, Agent, Chunk, Kept, PerRow, columns, truncate
 from ..state.selection import numbers
 from ..state.state import State
 
 
-def roll_back(state: State, name: str, chunks: Sequence[InputChunk]) -> None:
+def roll_back(state: State, name: str, chunks: Sequence[Chunk]) -> None:
     """Leaves an agent, and what edges kept of it, without the tokens that `chunks` replace."""
     counts = np.array([chunk.replaces for chunk in chunks])
     if not counts.any():

@@ -1,6 +1,6 @@
 """Runs passes, and lets several computations on one model share theirs.
 
-Each computation is a greenlet that stops where it needs a pass. When all have stopped, their batches
+Each computation is a greenlet that stops where it needs a pass. When all have stopped, their rows
 go through the weights together.
 """
 

@@ -48,8 +48,8 @@ class FlatSequence:
         self.edited: list[Grid] = [grid[..., 2] for grid in traced]
         """For each batch, the first layer at which an edge may have changed each cell."""
         self.places: list[Grid] = [
-            np.where(grid > 0, places[np.searchsorted(prefix_ids, grid)], -1)
-            for grid in self.prefix_id
+            np.where(ids > 0, places[np.searchsorted(prefix_ids, ids)], -1)
+            for ids in self.prefix_id
         ]
         """For each batch, each cell's token, or -1."""
 

@@ -20,6 +20,7 @@ from ..state.state import State
 from .agent_batch import AgentBatch, Cells, Marker
 from .kernel import KeyBlocks, Plan
 
+KeyIndex = Int[np.ndarray, "rows key"]
 Visible = Bool[np.ndarray, "rows query key"]
 
 _TAIL, _SHORT = 128, 32
@@ -55,9 +56,7 @@ class Hider(Marker):
 
     _role = "edit"
 
-    def _hidden(
-        self, bound: EdgeState, batch: AgentBatch, index: Int[np.ndarray, "rows key"]
-    ) -> Visible:
+    def _hidden(self, bound: EdgeState, batch: AgentBatch, index: KeyIndex) -> Visible:
         """`index` says which of the agent's tokens each key is: the held ones, then the new."""
         raise NotImplementedError
 

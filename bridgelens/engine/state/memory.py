@@ -38,7 +38,7 @@ class Said:
 
 
 @dataclass(frozen=True)
-class InputChunk:
+class Chunk:
     """One row's tokens from one call."""
 
     ids: tuple[int, ...]
@@ -51,11 +51,11 @@ class InputChunk:
     """How many tokens were rolled back from the end of the KV cache before this chunk."""
 
 
-History: TypeAlias = tuple[InputChunk, ...]
+History: TypeAlias = tuple[Chunk, ...]
 _IDS = attrgetter("ids")
 
 
-def length(history: Sequence[InputChunk]) -> int:
+def length(history: Sequence[Chunk]) -> int:
     return sum(map(len, map(_IDS, history)))
 
 
@@ -68,11 +68,11 @@ def truncate(history: History, count: int) -> History:
     )
 
 
-def ids_of(history: Sequence[InputChunk]) -> list[int]:
+def ids_of(history: Sequence[Chunk]) -> list[int]:
     return list(itertools.chain.from_iterable(chunk.ids for chunk in history))
 
 
-def real_ids(history: Sequence[InputChunk]) -> list[int]:
+def real_ids(history: Sequence[Chunk]) -> list[int]:
     """Without the embeddings."""
     return [token for token in ids_of(history) if token != EMBEDDING]
 
@@ -180,7 +180,7 @@ class Agent:
     def ends(self) -> PerRow:
         return np.array([length(history) for history in self.histories])
 
-    def with_chunks(self, chunks: Sequence[InputChunk]) -> Agent:
+    def with_chunks(self, chunks: Sequence[Chunk]) -> Agent:
         histories = zip(self.histories, chunks, strict=True)
         return replace(self, histories=tuple((*history, chunk) for history, chunk in histories))
 

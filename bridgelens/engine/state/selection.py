@@ -10,7 +10,7 @@ from typing import Any
 from ...errors import BridgelensError
 from ...models.text import TextCodec
 from ...specs.positions import KINDS, Positions, Span
-from .memory import EMBEDDING, History, InputChunk, length
+from .memory import EMBEDDING, Chunk, History, length
 
 
 def for_row(value: Any, row: int) -> Any:
@@ -101,7 +101,7 @@ def _absolute(position: int, history: History, start: int, end: int | None) -> i
     return absolute
 
 
-def _with_starts(chunks: Sequence[InputChunk], start: int) -> Iterator[tuple[int, InputChunk]]:
+def _with_starts(chunks: Sequence[Chunk], start: int) -> Iterator[tuple[int, Chunk]]:
     for chunk in chunks:
         yield start, chunk
         start += len(chunk.ids)

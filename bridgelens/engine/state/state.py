@@ -154,7 +154,7 @@ class State:
                 model._require_identity(identity, or_else)
 
     def in_force(self, name: str) -> dict[object, Any]:
-        """What would act on an agent's next token: each edge's `EdgeState`, and each hook's name."""
+        """Lists the `EdgeState`s and the names of the hooks that act on an agent's next token."""
         edges: dict[object, Any] = {
             (bound.identity, bound.spent, bound.edge._versions): bound
             for bound in self.edges
