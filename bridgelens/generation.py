@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .engine.state.memory import real_ids
 from .engine.state.state import State
-from .models.text import TextCodec
+from .models.text import Text
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Generation:
     """
 
     tokens: list[list[int]]
-    _text: TextCodec = field(repr=False, compare=False)
+    _text: Text = field(repr=False, compare=False)
     _before: list[list[int]] = field(repr=False, compare=False)
     logprobs: list[list[float]] = field(repr=False, compare=False)
 

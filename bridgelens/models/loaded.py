@@ -21,7 +21,7 @@ from .fingerprint import fingerprint, identity
 from .module_map import device_of, layer_stack
 from .rotation import Rotation
 from .template import Template
-from .text import TextCodec
+from .text import Text
 
 LOADED_MODULES: WeakSet[nn.Module] = WeakSet()
 """Every model that was loaded, and every bridge around one."""
@@ -68,7 +68,7 @@ class Loaded:
         self._module: Any = getattr(root, "original_model", root)
         LOADED_MODULES.update([root, self._module])
         self._envoy = envoy
-        self._text = TextCodec(tokenizer, name)
+        self._text = Text(tokenizer, name)
         self._template = Template(self._text)
 
     def __repr__(self) -> str:

@@ -16,7 +16,7 @@ from typing import Any
 from jinja2 import Environment, TemplateError
 
 from ..errors import BridgelensError, day, suggestion
-from .text import TextCodec
+from .text import Text
 
 Message = dict[str, Any]
 
@@ -39,7 +39,7 @@ class Refusal(BridgelensError):
 
 
 class Template:
-    def __init__(self, text: TextCodec, variables: Any = None, date: Any = None) -> None:
+    def __init__(self, text: Text, variables: Any = None, date: Any = None) -> None:
         self.text = text
         self.variables = copy.deepcopy(template_variables(variables))
         self.is_dated = date is not None

@@ -29,7 +29,7 @@ class Spelling:
         return range(bisect_right(self.begun, start), bisect_left(self.finished, stop) + 1)
 
 
-class TextCodec:
+class Text:
     def __init__(self, tokenizer: Any, model_name: str) -> None:
         self._tokenizer = tokenizer
         self.model_name = model_name

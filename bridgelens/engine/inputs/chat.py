@@ -17,7 +17,7 @@ from typing import Any
 
 from ...errors import BridgelensError, is_integer
 from ...models.template import Message, Refusal, Template
-from ...models.text import TextCodec
+from ...models.text import Text
 from ..state.memory import History, Said
 
 # Noncharacters: Unicode sets them aside for this use, and no template trims them.
@@ -265,7 +265,7 @@ def _ending(message: Message, ending: str) -> Message:
     return {**message, "content": message["content"] + ending}
 
 
-def _flatten(text: TextCodec, message: Any, slots: list[Any]) -> Message:
+def _flatten(text: Text, message: Any, slots: list[Any]) -> Message:
     """The message with plain text for content. Whatever a template must not touch is a slot."""
     if isinstance(message, Mapping) and message.get("tool_calls"):
         message = {**message, "content": message.get("content") or ""}
@@ -299,7 +299,7 @@ def _flatten(text: TextCodec, message: Any, slots: list[Any]) -> Message:
     return {**message, "content": flat}
 
 
-def _parts(text: TextCodec, rendered: str, slots: Sequence[Any], opens: bool) -> list[Any]:
+def _parts(text: Text, rendered: str, slots: Sequence[Any], opens: bool) -> list[Any]:
     parts: list[Any] = []
     for place, stretch in enumerate(re.split(f"{_SLOT}(\\d+){_SLOT}", rendered)):
         if place % 2:

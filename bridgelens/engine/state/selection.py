@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...errors import BridgelensError
-from ...models.text import TextCodec
+from ...models.text import Text
 from ...specs.positions import KINDS, Positions, Span
 from .memory import EMBEDDING, Chunk, History, length
 
@@ -35,7 +35,7 @@ def select(
     positions: Positions,
     history: History,
     row: int,
-    text: TextCodec,
+    text: Text,
     *,
     since: int = 0,
     end: int | None,
@@ -108,7 +108,7 @@ def _with_starts(chunks: Sequence[Chunk], start: int) -> Iterator[tuple[int, Chu
 
 
 @functools.lru_cache(maxsize=4096)
-def _find(text: TextCodec, ids: tuple[int, ...], wanted: str, within: str | None) -> list[int]:
+def _find(text: Text, ids: tuple[int, ...], wanted: str, within: str | None) -> list[int]:
     """Matches within each stretch of real ids: embeddings have no text."""
     found, at = [], 0
     for embedded, group in itertools.groupby(ids, key=lambda token: token == EMBEDDING):
