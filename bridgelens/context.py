@@ -15,7 +15,7 @@ from .engine.calls.arguments import Agents
 from .engine.calls.sampling import Sampler
 from .engine.calls.schedule import upstream
 from .engine.inputs import encoding
-from .engine.inputs.taking_back import make_room
+from .engine.inputs.rollback import roll_back
 from .engine.state.edge import Recorder
 from .engine.state.memory import Agent, History, ids_of, length
 from .engine.state.selection import counted_back, first_input_end
@@ -299,7 +299,7 @@ class Context:
         if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
             raise BridgelensError("score_many takes a list of (prompt, choices) pairs.")
         state = self._begin()
-        if any(feeding.continued(state, agent)):
+        if any(feeding.memories_ahead(state, agent)):
             state.agents.setdefault(agent, Agent.empty(state.rows))
         held = len(state.agent(agent).histories[0])
         prompts = [arguments.rows(state, "A prompt", prompt) for prompt, _ in pairs]
@@ -308,15 +308,15 @@ class Context:
         partners = arguments.partners(state, alongside, [agent])
         state.start_clock()
         self._check_hooks(state, agent)
-        # Prompts that take back the same tokens of the memory are scored together.
+        # Prompts that roll back the same tokens of the memory are scored together.
         groups: dict[tuple[int, ...], tuple[State, dict[int, scoring.Question]]] = {}
         for place, (prompt, choices) in enumerate(zip(prompts, options, strict=True)):
-            pieces = feeding.encode_rows(state, agent, prompt, None)
-            if (gone := tuple(piece.replaces for piece in pieces)) not in groups:
+            chunks = feeding.encode_rows(state, agent, prompt, None)
+            if (gone := tuple(chunk.replaces for chunk in chunks)) not in groups:
                 groups[gone] = state.copy(), {}
-                make_room(groups[gone][0], agent, pieces)
+                roll_back(groups[gone][0], agent, chunks)
             start, asked = groups[gone]
-            asked[place] = scoring.question(start, agent, pieces, choices)
+            asked[place] = scoring.question(start, agent, chunks, choices)
         results: dict[int, Any] = {}
         for start, asked in groups.values():
             answers = scoring.score(start, agent, list(asked.values()), partners, cache)
@@ -338,7 +338,7 @@ class Context:
         state = self._state
         since = min((bound.since[agent] for bound in state.acting(Recorder, agent)), default=0)
         histories = state.agent(agent).histories
-        return _cache(state, agent, histories, scoring.recorded(state, agent), since)
+        return _cache(state, agent, histories, scoring.recordings(state, agent), since)
 
     def hooks(self, agent: str) -> Any:
         """The agent's sites as a TransformerLens `HookedRootModule`, for `add_hook` and the like.
@@ -411,7 +411,7 @@ class Context:
 def _cache(
     state: State, agent: str, histories: Sequence[History], recorded: scoring.Recorded, since: int
 ) -> Any:
-    """Negative positions in it count back from the first input after `since` pieces."""
+    """Negative positions in it count back from the first input after `since` chunks."""
     from .cache import Cache
 
     if not recorded:

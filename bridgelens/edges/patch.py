@@ -10,30 +10,28 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from ..engine.passes.agent_batch import TokenSeq
 from ..engine.passes.effects import Activations, Effects, require_shape
-from ..engine.passes.lane import Thread
-from ..engine.state.edge import Bound
-from ..engine.state.memory import (
-    look_up,
-    widen,
-)
+from ..engine.state.edge import EdgeState
+from ..engine.state.memory import look_up, widen
 from ..engine.state.selection import for_row, numbers
 from ..engine.state.state import State
 from ..errors import BridgelensError
 from ..models.sites import Sites, by_key, no_key
-from ..specs.fields import CHECKS, Check, Indices, Transform, quoted
+from ..specs.fields import CHECKS, Check, Indices, Transform, check_name
 from ..specs.positions import Positions, Span
-from ..specs.transforms import transformed
-from ..utils.devices import index, sent, taken
+from ..specs.transforms import run_transform
+from ..utils.devices import index, send, take_at
 from .replacing import Replacing
-from .stored import Stored, stored
+from .stored import Stored, read_cache
 
+Flags = Bool[np.ndarray, " token"]
 Tokens = Int[np.ndarray, " token"]
 
 
 def _agent_or_cache(name: str, value: Any) -> Any:
     saved = isinstance(value, tuple) and value and all(isinstance(v, Stored) for v in value)
-    return value if saved or hasattr(value, "cache_dict") else quoted(name, value)
+    return value if saved or hasattr(value, "cache_dict") else check_name(name, value)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -66,12 +64,12 @@ class Patch(Replacing):
     transform: Transform | Sequence[Transform] | None = None
 
     _checks: ClassVar[Mapping[str, Check]] = {**CHECKS, "source": _agent_or_cache}
-    _same_tick = True
+    _same_step = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if hasattr(self.source, "cache_dict"):
-            self._set(source=stored(self.source, self.source_site or self.site))
+            self._set(source=read_cache(self.source, self.source_site or self.site))
 
     @property
     def _keeps(self) -> str | None:
@@ -83,11 +81,11 @@ class Patch(Replacing):
     def _check(self, sites: Sites, site: str) -> None:
         self._check_part(sites, site)
 
-    def _check_source(self, bound: Bound) -> None:
+    def _check_source(self, bound: EdgeState) -> None:
         super()._check_source(bound)
         for site, read in bound.sites.items():
-            wanted = bound.model._driver.sites.shape(site)
-            found = bound.source_model._driver.sites.shape(read)
+            wanted = bound.model._backend.sites.shape(site)
+            found = bound.source_model._backend.sites.shape(read)
             if self.transform is None and found != wanted:
                 raise BridgelensError(
                     f"{read} is {list(found)} and {site} is {list(wanted)}. Give a transform."
@@ -106,7 +104,7 @@ class Patch(Replacing):
                 return part
         raise BridgelensError(f"the cache has no {site}. Record it, or name the layers it has.")
 
-    def _rows(self, bound: Bound) -> list[int]:
+    def _rows(self, bound: EdgeState) -> list[int]:
         return [*super()._rows(bound), 1 if self._source else len(self.source[0].values)]
 
     def _positions(self, of_source: bool) -> Positions:
@@ -116,16 +114,16 @@ class Patch(Replacing):
     def _reads_and_writes(self, source: str, target: str) -> tuple[str, str]:
         return source or "a cache", target
 
-    def _marks(self, bound: Bound, state: State, thread: Thread) -> Tokens:
+    def _marks(self, bound: EdgeState, state: State, seq: TokenSeq) -> Tokens:
         """The source token that each token takes."""
-        chosen = thread.selected(bound)
-        due = (chosen < thread.stop) & (chosen >= state.agents[self.target].lengths[thread.row])
-        marks = np.full(thread.stop, -1)
-        marks[chosen[due]] = self._donors(bound, state, thread.row, chosen, due)
+        chosen = seq.selected(bound)
+        due = (chosen < seq.stop) & (chosen >= state.agents[self.target].lengths[seq.row])
+        marks = np.full(seq.stop, -1)
+        marks[chosen[due]] = self._donors(bound, state, seq.row, chosen, due)
         return marks
 
     def _donors(
-        self, bound: Bound, state: State, row: int, chosen: Tokens, due: Bool[np.ndarray, " token"]
+        self, bound: EdgeState, state: State, row: int, chosen: Tokens, due: Flags
     ) -> Tokens:
         """The source token for each of a row's `chosen` tokens that is `due` in this pass."""
         given = self.source_positions is not None
@@ -160,8 +158,8 @@ class Patch(Replacing):
             self._refuse("a source position lies before the cache's first token.")
         return np.array(offered)[np.flatnonzero(due)]
 
-    def _edit(self, bound: Bound, effects: Effects, site: str, x: Activations) -> Activations:
-        marks = effects.lane.marks[bound]
+    def _edit(self, bound: EdgeState, effects: Effects, site: str, x: Activations) -> Activations:
+        marks = effects.batch.marks[bound]
         rows, columns = np.nonzero(marks >= 0)
         wanted = marks[rows, columns]
         read = bound.sites[site]
@@ -180,11 +178,11 @@ class Patch(Replacing):
                 "Feed it under this graph, before the target or in the same call, or narrow the "
                 "positions (for instance to 'fed')."
             )
-        old, new = taken(x, rows, columns), sent(new, x.device)
+        old, new = take_at(x, rows, columns), send(new, x.device)
         if self.transform is not None:
             cells = index(x, rows, np.arange(len(rows)) - np.searchsorted(rows, rows))
             grid = new.new_zeros(len(x), np.bincount(rows).max(), *new.shape[1:])
-            mapped = transformed(self.transform, grid.index_put(cells, new))
+            mapped = run_transform(self.transform, grid.index_put(cells, new))
             shape = (*grid.shape[:2], *(grid if by_key(site) else x).shape[2:])
             new = require_shape(f"What the transform of {self} gave", mapped, shape).to(x)[cells]
         new = widen(new.to(x.dtype), old.shape[-1], no_key(site))

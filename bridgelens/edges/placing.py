@@ -9,24 +9,15 @@ from typing import Self
 import numpy as np
 from jaxtyping import Int
 
-from ..engine.state.edge import Bound
-from ..engine.state.memory import (
-    Agent,
-    History,
-    PerRow,
-    Piece,
-    Segment,
-    columns,
-    ids_of,
-    length,
-)
+from ..engine.state.edge import EdgeState
+from ..engine.state.memory import Agent, Chunk, History, PerRow, Segment, columns, ids_of, length
 from ..engine.state.state import State
-from ..utils.devices import sent
-from .translating import converted, translated
+from ..utils.devices import send
+from .translating import to_model, translate
 
 
 @dataclass(frozen=True, eq=False)
-class Placed(Bound):
+class Placed(EdgeState):
     """A `Splice` inside a context."""
 
     shift: PerRow | None = None
@@ -40,7 +31,7 @@ class Placed(Bound):
         )
 
 
-def fixed(bound: Bound, history: History) -> History:
+def fixed_part(bound: EdgeState, history: History) -> History:
     """The part of the source's history that is the link's fixed memory."""
     return history[: max(bound.since[bound.edge.source], 1)]
 
@@ -56,7 +47,7 @@ def in_front(state: State, target: str) -> Iterator[Sequence[History]]:
             if source := state.agents.get(link.edge.source):
                 # A text cannot go on in another tokenizer's words, so the target begins its own.
                 goes_on = state.models.same_words(link.edge.source, target)
-                yield [fixed(link, history) if goes_on else () for history in source.histories]
+                yield [fixed_part(link, history) if goes_on else () for history in source.histories]
 
 
 def with_placed(state: State, target: str) -> list[History]:
@@ -72,7 +63,7 @@ def with_placed(state: State, target: str) -> list[History]:
         for row, history in enumerate(state.agents[source].histories):
             read = {token for link in links for token in link.select(history, row, of_source=True)}
             ids = (id_ for token, id_ in enumerate(ids_of(history)) if token in read)
-            histories[row].insert(at, Piece(tuple(ids)))
+            histories[row].insert(at, Chunk(tuple(ids)))
     return list(map(tuple, histories))
 
 
@@ -120,7 +111,7 @@ def _line_up(state: State, target: str, side: str, sources: list[list[Placed]]) 
 def _extent(state: State, bound: Placed) -> tuple[PerRow, PerRow]:
     """The first position of a link's fixed memory, and the one after its last."""
     source = state.agents[bound.edge.source]
-    last = np.array([[length(fixed(bound, history)) - 1] for history in source.histories])
+    last = np.array([[length(fixed_part(bound, history)) - 1] for history in source.histories])
     return _positions(source, 0), _positions(source, last) + 1
 
 
@@ -133,16 +124,16 @@ def as_placed(state: State, bound: Placed, segment: Segment) -> Segment:
     edge = bound.edge
     shift = np.full(state.rows, -edge.offset if edge.place == "before" else edge.offset)
     shift += 0 if bound.shift is None else bound.shift
-    is_foreign = bound.source_model._driver is not bound.model._driver
+    is_foreign = bound.source_model._backend is not bound.model._backend
     if not (shift.any() or is_foreign or edge.transform is not None):
         return segment
     if (moved := bound.moved.get(segment)) is None:
         if edge.transform is not None:
-            moved = translated(bound, segment, shift)
+            moved = translate(bound, segment, shift)
         else:
-            moved = converted(segment, bound.model) if is_foreign else segment
+            moved = to_model(segment, bound.model) if is_foreign else segment
             if shift.any():
-                by = sent(shift[segment.rows], bound.model.device)
+                by = send(shift[segment.rows], bound.model.device)
                 keys = bound.model._rotation.move(moved.keys, by)
                 moved = replace(moved, keys=keys, position=segment.position + shift[:, None])
         for stale in bound.moved.keys() - state.agents[edge.source].segments:

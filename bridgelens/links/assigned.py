@@ -17,7 +17,7 @@ from .entries import batches, memories_of
 _MOST_TOKENS = 2048  # On each side of a readout.
 
 
-def fitted(
+def fit_readouts(
     model: Model,
     rows: list[list[int]],
     own: Sequence[Sequence[str]],
@@ -53,7 +53,7 @@ def _spelling(
 
 def _entries(model: Model, rows: list[list[int]]) -> tuple[Entries, Float[Tensor, "layer head d"]]:
     """The keys of all tokens but the sinks, and the standard deviation of their values."""
-    keys, moments, heads = {}, [], model._driver.sites.key_heads
+    keys, moments, heads = {}, [], model._backend.sites.key_heads
     for some in batches([*map(len, rows)]):
         for row, memory in zip(some, memories_of(model, [rows[n] for n in some]), strict=True):
             found, values = memory[1:].unflatten(-1, (2, heads, -1)).unbind(2)

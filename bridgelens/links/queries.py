@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from ..engine.passes import kernel
 from ..errors import BridgelensError
 from ..model import Model
-from ..models.driver import Scoring, Tap, Tokens
-from ..models.native import NativeDriver
+from ..models.backend import Callbacks, Scoring, Tokens
+from ..models.native import NativeBackend
 from ..models.restoring import restoring
 
 Queries = Float[Tensor, "token layer head d"]
@@ -22,7 +22,7 @@ _CALLS = ("What is {}", "Reply:\n{}")
 _DISTANCES = range(16, 256)  # From a question to the memory that it asks about.
 
 
-class _Listening(Tap):
+class _Listening(Callbacks):
     """A plain pass over rows that are padded on the right. No site has a query after its norm."""
 
     def __init__(self, model: Model, rows: Sequence[list[int]]) -> None:
@@ -42,19 +42,20 @@ class _Listening(Tap):
         self.heard.append(q.to(self.ids.device, torch.float32) * scoring.scale)
         distance = (self.positions[:, None, :, None] - self.positions[:, None, None]).to(q.device)
         sees = (distance >= 0) & (distance < (window or distance.shape[-1]))
-        reading = kernel.Reading([k], [v], torch.where(sees, 0.0, -torch.inf))
+        reading = kernel.KeyBlocks([k], [v], torch.where(sees, 0.0, -torch.inf))
         return kernel.attend(q, reading, scoring)[0].transpose(1, 2).flatten(0, 1)
 
 
 @restoring
 def queries_of(model: Model, rows: Sequence[list[int]]) -> list[Queries]:
     """Unrotated and scaled, so that the product with a key at the same position is its score."""
-    if not isinstance(model._driver, NativeDriver):
+    if not isinstance(model._backend, NativeBackend):
         raise BridgelensError("A bridge keeps its queries to itself. Load the model by its name.")
-    tap = _Listening(model, rows)
+    seen = _Listening(model, rows)
     model._attach()
-    model._driver.run(tap)
-    queries = torch.stack(model._rotation.turned(tap.heard, -tap.positions)).permute(1, 3, 0, 2, 4)
+    model._backend.run(seen)
+    unrotated = model._rotation.turned(seen.heard, -seen.positions)
+    queries = torch.stack(unrotated).permute(1, 3, 0, 2, 4)
     return [some[: len(ids)] for some, ids in zip(queries, rows, strict=True)]
 
 
@@ -70,7 +71,7 @@ def whitening(
     for ids in rows:
         queries = queries_of(model, [ids])[0][1:]
         by = torch.randint(_DISTANCES.start, _DISTANCES.stop, (len(queries),), generator=generator)
-        q = _by_key_head(model, _turned(model, queries, by)).permute(1, 2, 0, 3, 4).flatten(2, 3)
+        q = _by_key_head(model, _rotate(model, queries, by)).permute(1, 2, 0, 3, 4).flatten(2, 3)
         q = nn.functional.pad(q, (0, 1), value=1).cpu().double()
         sums.append(q.mT @ q)
     total = torch.stack(sums).sum(0)
@@ -89,15 +90,15 @@ def at_names(
     rows = [model.tokenize(call.format(name)) for name in names for call in _CALLS]
     last = torch.stack([queries[-1] for queries in queries_of(model, rows)])
     far = _DISTANCES[len(_DISTANCES) // 3 :: 5]
-    mean = sum(_turned(model, last, torch.full((len(last),), by)) for by in far) / len(far)
+    mean = sum(_rotate(model, last, torch.full((len(last),), by)) for by in far) / len(far)
     q = _by_key_head(model, torch.as_tensor(mean)).unflatten(0, (len(names), -1))
     return torch.einsum("nclhgd,lhde->nlhcge", q.to(whiten), whiten).flatten(3, 4)
 
 
-def _turned(model: Model, queries: Queries, by: Int[Tensor, " token"]) -> Queries:
+def _rotate(model: Model, queries: Queries, by: Int[Tensor, " token"]) -> Queries:
     layers = queries.permute(1, 2, 0, 3)[:, None].unbind()
     return torch.cat(model._rotation.turned(layers, by[None])).permute(2, 0, 1, 3)
 
 
 def _by_key_head(model: Model, queries: Queries) -> Float[Tensor, "token layer key_head group d"]:
-    return queries.unflatten(2, (model._driver.sites.key_heads, -1))
+    return queries.unflatten(2, (model._backend.sites.key_heads, -1))

@@ -108,8 +108,8 @@ class Translator(nn.Module):
                 raise BridgelensError(
                     f"A text has {longest} tokens, past the {model._limit} of {model.name}. Cut it."
                 )
-        pairs = [_paired(source, target, *row) for row in rows]
-        sites = source._driver.sites
+        pairs = [_pair_tokens(source, target, *row) for row in rows]
+        sites = source._backend.sites
         needed = 2 * sites.key_heads * sites.head_width * len(layers[0]) + target.width
         if (found := sum(len(pair) for pair in pairs)) < needed:
             raise BridgelensError(
@@ -117,7 +117,7 @@ class Translator(nn.Module):
                 f"about {10 * needed} tokens, or lower Translator.fit's near."
             )
 
-        known, embedded = lexicon.first_values(source), lexicon.embedded(source, target)
+        known, embedded = lexicon.first_values(source), lexicon.embed_tokens(source, target)
         sums, first = _Sums(layers), []
         for batch in tracked(
             list(batches([max(map(len, row)) for row in rows])), "Fitting a translator", progress
@@ -135,7 +135,7 @@ class Translator(nn.Module):
             sums.add([*theirs.to(target.device).unbind(1), embedded[tokens]], ours)
         weight, (*inputs, (mean, scale)), outputs = sums.solved(ridge)
         outputs = torch.cat([outputs, torch.stack(first).sum(0, keepdim=True) / len(rows)])
-        heads, models = target._driver.sites.key_heads, (source._identity, target._identity)
+        heads, models = target._backend.sites.key_heads, (source._identity, target._identity)
         tables = known.to(target.device), embedded.sub_(mean).div_(scale).bfloat16()
         bias = torch.zeros_like(outputs[0])
         return cls(weight, bias, layers, torch.stack(inputs, 1), outputs, heads, models, *tables)
@@ -229,7 +229,7 @@ def _nearest(source: int, target: int, near: int) -> list[tuple[int, ...]]:
     return [(0, *sorted(row)) for row in closest.tolist()]
 
 
-def _paired(
+def _pair_tokens(
     source: Model, target: Model, one: list[int], other: list[int]
 ) -> Int[np.ndarray, "pair 2"]:
     """Tokens after the first that end at the same character. Two templates' own words differ."""

@@ -16,11 +16,11 @@ from torch import Tensor
 from ..context import Context
 from ..edges import Patch, Record
 from ..engine.inputs.encoding import encode, split_rows, token_ids
+from ..engine.passes.agent_batch import TokenSeq
 from ..engine.passes.effects import Activations, Editor, Effects
 from ..engine.passes.interleaving import run
-from ..engine.passes.lane import Thread
-from ..engine.state.edge import Bound
-from ..engine.state.memory import Agent, Piece
+from ..engine.state.edge import EdgeState
+from ..engine.state.memory import Agent, Chunk
 from ..engine.state.state import State
 from ..errors import BridgelensError, is_integer, warn_of_nan
 from ..graph import Graph
@@ -28,7 +28,7 @@ from ..model import Model
 from ..models.restoring import restoring
 from ..models.sites import site_name
 from ..specs.frozen import as_list
-from ..utils.devices import index, taken
+from ..utils.devices import index, take_at
 
 Logits = Float[Tensor, "rows vocab"]
 Metric = Callable[[Logits], Float[Tensor, " rows"]]
@@ -71,19 +71,19 @@ def sweep(
     start = Context(model)
     if site not in _KINDS:
         raise BridgelensError(f"site must be one of {', '.join(_KINDS)}, not {site!r}.")
-    heads = model._driver.sites.head_count(site_name(site, 0))
+    heads = model._backend.sites.head_count(site_name(site, 0))
     if by not in ("position", "head") or (by == "head" and not heads):
         raise BridgelensError("by must be 'position', or 'head' with the site z, q, k or v.")
     pairs = _pairs(model, clean, corrupted)
     measure = _metric(model, answers, metric, len(pairs))
     width = heads if by == "head" else max(len(ids) for ids, _ in pairs)
     # Patching before the first token that differs changes nothing.
-    first = 0 if by == "head" else min(map(_shared, pairs))
+    first = 0 if by == "head" else min(map(_prefix_length, pairs))
     cells = [(layer, column) for layer in range(model.n_layers) for column in range(first, width)]
 
     values = np.zeros((model.n_layers, width))
     model._attach()
-    runs = _in_turn if model._driver.plain else _packed
+    runs = _in_turn if model._backend.plain else _run_patches
     found = runs(start, pairs, site, by == "head", cells)
     for batch, (low, high, *patched) in ((b, list(map(measure, logits))) for b, logits in found):
         if np.isnan(high - low):
@@ -107,7 +107,7 @@ def _pairs(model: Model, clean: Any, corrupted: Any) -> Pairs:
     rows = max(map(len, sides))
     if {*map(len, sides)} - {1, rows} or not rows:
         raise BridgelensError("Give as many corrupted prompts as clean ones, or one for all.")
-    if any(piece.vectors for side in sides for piece in side):
+    if any(chunk.vectors for side in sides for chunk in side):
         raise BridgelensError("A sweep takes text, chat messages or ids, not embeddings.")
     pairs = [(a.ids, b.ids) for a, b in zip(*(s * (rows // len(s)) for s in sides), strict=True)]
     for row, (a, b) in enumerate(pairs):
@@ -123,7 +123,7 @@ def _pairs(model: Model, clean: Any, corrupted: Any) -> Pairs:
     return pairs
 
 
-def _shared(pair: tuple[Sequence[int], Sequence[int]]) -> int:
+def _prefix_length(pair: tuple[Sequence[int], Sequence[int]]) -> int:
     return int(np.not_equal(*pair).argmax())
 
 
@@ -171,7 +171,7 @@ Batches = Iterator[tuple[Cells, Iterable[Logits]]]
 
 
 @dataclass(frozen=True)
-class _Run(Thread):
+class _Prompt(TokenSeq):
     """A prompt, in which some tokens may be patched."""
 
     patched: slice | None = None
@@ -180,28 +180,28 @@ class _Run(Thread):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _Restore(Editor):
-    """A `Patch` whose source is each row's first thread, so that it needs no earlier pass."""
+    """A `Patch` whose source is each row's first sequence, so that it needs no earlier pass."""
 
     target: str
     site: str
     by_head: bool
 
-    def _marks(self, bound: Bound, state: State, thread: Any) -> Int[np.ndarray, " token"]:
-        marks = np.full(thread.stop, -1)
-        marks[thread.patched or slice(0)] = thread.head
+    def _marks(self, bound: EdgeState, state: State, seq: Any) -> Int[np.ndarray, " token"]:
+        marks = np.full(seq.stop, -1)
+        marks[seq.patched or slice(0)] = seq.head
         return marks
 
-    def _edit(self, bound: Bound, effects: Effects, site: str, x: Activations) -> Activations:
-        lane = effects.lane
-        rows, columns = cells = np.nonzero(lane.marks[bound] >= 0)
-        heads = [lane.marks[bound][cells]] * self.by_head
-        clean = taken(x, rows, lane.index[cells] - lane.agent.lengths[rows], *heads)
+    def _edit(self, bound: EdgeState, effects: Effects, site: str, x: Activations) -> Activations:
+        batch = effects.batch
+        rows, columns = cells = np.nonzero(batch.marks[bound] >= 0)
+        heads = [batch.marks[bound][cells]] * self.by_head
+        clean = take_at(x, rows, batch.index[cells] - batch.agent.lengths[rows], *heads)
         return x.index_put(index(x, rows, columns, *heads), clean)
 
 
-def _packed(start: Context, pairs: Pairs, kind: str, by_head: bool, cells: Cells) -> Batches:
-    """Groups of a layer's cells are the lanes of a pass, and the engine shares what is unedited."""
-    model, rows, shared = start.model, len(pairs), list(map(_shared, pairs))
+def _run_patches(start: Context, pairs: Pairs, kind: str, by_head: bool, cells: Cells) -> Batches:
+    """Runs groups of a layer's cells as the batches of one pass, which shares unedited tokens."""
+    model, rows, shared = start.model, len(pairs), list(map(_prefix_length, pairs))
     tail = max(len(ids) - same for (ids, _), same in zip(pairs, shared, strict=True))
     tail = tail if by_head else tail // 2 + 1
     step = max(4, min(_TOKENS // (rows * tail), _LOGITS // (rows * model._vocabulary)))
@@ -210,18 +210,18 @@ def _packed(start: Context, pairs: Pairs, kind: str, by_head: bool, cells: Cells
         start.feed({"prefix": [list(ids[: min(shared)]) for ids, _ in pairs]})
         held = start._state.agent("prefix")
 
-    def runs(side: int, at: int | None = None) -> Iterator[_Run]:
+    def runs(side: int, at: int | None = None) -> Iterator[_Prompt]:
         for row, (pair, same) in enumerate(zip(pairs, shared, strict=True)):
-            history, stop = (Piece(pair[side]),), len(pair[side])
+            history, stop = (Chunk(pair[side]),), len(pair[side])
             if at is None:
-                yield _Run(row, history, stop, reads=1)
+                yield _Prompt(row, history, stop, reads=1)
             elif by_head:
-                yield _Run(row, history, stop, reads=1, patched=slice(same, None), head=at)
+                yield _Prompt(row, history, stop, reads=1, patched=slice(same, None), head=at)
             else:
-                yield _Run(row, history, stop, reads=1, patched=slice(max(at, same), at + 1))
+                yield _Prompt(row, history, stop, reads=1, patched=slice(max(at, same), at + 1))
 
     for batch in (cells[first : first + step] for first in range(0, len(cells), step)):
-        edges, work = list[_Restore](), dict[str, list[_Run]]()
+        edges, work = list[_Restore](), dict[str, list[_Prompt]]()
         for (layer, _), some in groupby(batch, lambda cell: (cell[0], cell[1] // group)):
             edges.append(_Restore(name := str(len(edges)), site_name(kind, layer), by_head))
             work[name] = [*runs(0), *runs(1), *(one for _, at in some for one in runs(1, at))]
@@ -232,7 +232,7 @@ def _packed(start: Context, pairs: Pairs, kind: str, by_head: bool, cells: Cells
         outcomes = list(run(state, work, store=False).values())
         reads = [np.reshape(outcome.reads, (-1, rows)) for outcome in outcomes]
         order = np.concatenate([reads[0][[1, 0]], *(read[2:] for read in reads)])
-        yield batch, (taken(outcomes[0].logits, read) for read in order)
+        yield batch, (take_at(outcomes[0].logits, read) for read in order)
 
 
 def _in_turn(start: Context, pairs: Pairs, kind: str, by_head: bool, cells: Cells) -> Batches:

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING
 import bridgelens as bl
 
 from ..linked.batch import read
-from ..linked.cards import RULES, Cast, Vocabulary
+from ..linked.cards import RULES, RenderedEpisode, Vocabulary
 from ..linked.conditions import BASELINE, Condition
 from ..linked.episodes import Episode
 from ..linked.pairs import Pair, context
 from ..linked.questions import Asked
 from ..linked.senders import Sender, source
 from ..linked.trials import Row, run
-from ..linked.wordings import WORDINGS, Wording
+from ..linked.wordings import WORDINGS, CardWording
 from ..study import Artifact, require_chat
 from .channel import Channel
-from .trials import Item, connected
+from .trials import AuditItem, connect
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -40,7 +40,7 @@ def rows(
     wording: str,
     sender: Sender | None,
     model: bl.Model,
-    items: Sequence[Item],
+    items: Sequence[AuditItem],
     fitted: Mapping[str, Artifact],
 ) -> list[Row]:
     """Each channel joins the partners one after another. With no link, only `rule` is asked."""
@@ -48,20 +48,20 @@ def rows(
     words, sending = WORDINGS[wording], source(sender, model, fitted)
     episodes, vocabulary = [item.episode for item in items], Vocabulary.of(model.encode)
     teams = [_team(episode, vocabulary) for episode in episodes]
-    casts = dict(zip(("A", *PARTNERS), zip(*teams, strict=True), strict=True))
-    cards = {agent: [words.card(c, None, several=True) for c in casts[agent]] for agent in casts}
+    views = dict(zip(("A", *PARTNERS), zip(*teams, strict=True), strict=True))
+    cards = {agent: [words.card(c, None, several=True) for c in views[agent]] for agent in views}
     ctx = context(model, sending, PARTNERS)
     read(ctx, cards)
-    asked = [[_asked(words, team, member) for team in teams] for member in range(4)]
+    asked = [[_rule_question(words, team, member) for team in teams] for member in range(4)]
 
     def conditions() -> Iterator[Condition]:
         yield Condition(BASELINE + SUFFIX, ctx, asked[:1])
         for name, channel in channels.items():
             pair = Pair(ctx, "", "A", cards, (), _source=sending)
             for seat, partner in enumerate(PARTNERS):
-                names = [cast.name for cast in casts[partner]]
+                names = [view.name for view in views[partner]]
                 pair = replace(pair, sender=partner, sender_names=names, _seat=seat)
-                pair = connected(name, channel, pair, fitted)
+                pair = connect(name, channel, pair, fitted)
                 if pair.receiver != "A":
                     raise bl.BridgelensError(
                         f"{name} restarts its receiver, which would drop the partners before. "
@@ -72,12 +72,12 @@ def rows(
     return run(episodes, conditions())
 
 
-def _team(episode: Episode, vocabulary: Vocabulary) -> list[Cast]:
+def _team(episode: Episode, vocabulary: Vocabulary) -> list[RenderedEpisode]:
     """The receiver and its partners, each as the holder of a card."""
     rng = Random(f"{episode.source}/crowd/{episode.number}")
     names, words = rng.sample(vocabulary.names, 4), rng.sample(vocabulary.words, 5)
     return [
-        Cast(
+        RenderedEpisode(
             replace(episode, own_first=(rng.random() < 0.5,)),
             name,
             "{}, {} and {}".format(*rng.sample([one for one in names if one != name], 3)),
@@ -88,9 +88,9 @@ def _team(episode: Episode, vocabulary: Vocabulary) -> list[Cast]:
     ]
 
 
-def _asked(words: Wording, team: Sequence[Cast], member: int) -> Asked:
+def _rule_question(words: CardWording, team: Sequence[RenderedEpisode], member: int) -> Asked:
     """For a member's rule, which is the first of the five candidates."""
-    rules = [cast.rules[0] for cast in (*team[member:], *team[:member])] + [_ROBINS_RULE]
+    rules = [view.rules[0] for view in (*team[member:], *team[:member])] + [_ROBINS_RULE]
     request, opening = (
         text.format(partner=team[member].name)
         for text in words.asked["access_rule" if member else "rule"]
@@ -107,12 +107,12 @@ def _right(arm: Arm) -> Named:
 def gates(trials: Mapping[str, DataFrame], limits: Limits) -> list[Gate]:
     from ..analysis.gates import Gate
     from ..linked.answers import arms
-    from ..linked.gates import complete, reached
+    from ..linked.gates import complete, run_gate
 
     if STAGE not in trials:
         return []
     by_name, unlinked = arms(trials[STAGE], [_right]), BASELINE + SUFFIX
-    found = [reached(by_name[unlinked], Gate("own_rule", limits.accuracy, unlinked))]
+    found = [run_gate(by_name[unlinked], Gate("own_rule", limits.accuracy, unlinked))]
     return found + [complete(name, arm) for name, arm in by_name.items() if arm.missing]
 
 

@@ -35,11 +35,11 @@ class Marked(Channel):
         link = bl.Splice(pair.sender, receiver, weight=self.weight)
         if self.control != "turned":
             shuffles = self.control == "shuffled"
-            return pair.under(replace(link, transform=_shuffled(mark) if shuffles else mark))
-        pair, own, twin = pair.under(), pair.ctx.tokens(receiver), f"{receiver}-marked"
-        pair.ctx.feed({twin: own})
+            return pair.under(replace(link, transform=_shuffle(mark) if shuffles else mark))
+        pair, own, clone = pair.under(), pair.ctx.tokens(receiver), f"{receiver}-marked"
+        pair.ctx.feed({clone: own})
         hidden = bl.Mask(receiver, [range(len(ids)) for ids in own])
-        return pair.under(hidden, bl.Splice(twin, receiver, transform=mark), link)
+        return pair.under(hidden, bl.Splice(clone, receiver, transform=mark), link)
 
     def _controls(self) -> dict[str, Channel]:
         kinds = ("shuffled", "turned") if self.control == "none" else ()
@@ -72,12 +72,12 @@ class Fused(Channel):
         return stored.contents(self.file)
 
 
-def _shuffled(mark: Any) -> Any:
+def _shuffle(mark: Any) -> Any:
     """A transform of the same size in each layer, whose numbers have lost their places."""
     import torch
 
-    twin, generator = copy.deepcopy(mark), torch.Generator().manual_seed(0)
-    for layer in (*twin.shift.flatten(0, 2), *twin.seats.flatten(0, 2), *twin.level.flatten(0, 1)):
+    out, generator = copy.deepcopy(mark), torch.Generator().manual_seed(0)
+    for layer in (*out.shift.flatten(0, 2), *out.seats.flatten(0, 2), *out.level.flatten(0, 1)):
         order = torch.randperm(layer.numel(), generator=generator)
         layer.copy_(layer.flatten()[order].view_as(layer))
-    return twin
+    return out

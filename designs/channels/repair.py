@@ -18,7 +18,7 @@ from ..study import Artifact, Report, Section, Stage, Study
 from .config import AIM, CONTROLS, Control, Thresholds
 from .link import Link
 from .study import Audit
-from .trials import Item
+from .trials import AuditItem
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -58,7 +58,7 @@ class Repair(Study):
         from . import search
 
         sizes = [min(size, n) for size in self.rounds]
-        pool = map(Item, draw(sum(sizes), seed, "strength"))
+        pool = map(AuditItem, draw(sum(sizes), seed, "strength"))
         links, stages, earlier = search.sample(self.candidates, seed), [], None
         for (name, then), size in zip(_ROUNDS.items(), sizes, strict=True):
             rows, fit = partial(search.rows, links, earlier), partial(search.choose, self.aim, then)
@@ -81,7 +81,7 @@ class Repair(Study):
         links = self._finalists(trials)
         audit = report.build(self._audit(links), trials, estimates, self.aim)
         results = analysis.results(trials["episodes"], estimates, self.limits)
-        missed = ["; ".join(verdicts.missed(results, name, self.aim)) for name in _PLACES]
+        missed = ["; ".join(verdicts.shortfalls(results, name, self.aim)) for name in _PLACES]
         chosen = pd.DataFrame({"condition": _PLACES, "link": map(search.describe, links)})
         chosen["the aim"] = [f"missed: {why}" if why else "met" for why in missed]
         rounds = {name: search.ranking(trials[name], self.aim) for name in _ROUNDS}
@@ -137,7 +137,7 @@ class Repair(Study):
         return Audit.model_validate(settings | shared)
 
     def _confirm(
-        self, stage: str, model: Model, items: Sequence[Item], fitted: Mapping[str, Artifact]
+        self, stage: str, model: Model, items: Sequence[AuditItem], fitted: Mapping[str, Artifact]
     ) -> list[dict[str, Any]]:
         stages = self._audit(fitted["play-off"].data["links"]).stages(1, 0)
         return next(s for s in stages if s.name == stage).rows(model, items, fitted)

@@ -14,7 +14,7 @@ import bridgelens as bl
 from ..linked.batch import Batch
 from ..linked.conditions import Condition
 from ..linked.episodes import Episode
-from ..linked.pairs import Pair, headed
+from ..linked.pairs import Pair, with_header
 from ..linked.questions import Asked
 from ..linked.senders import Sender, source
 from ..linked.trials import Row, by_episode, run
@@ -37,7 +37,7 @@ def own(pair: Pair, calibration: Sequence[float] = ()) -> Pair:
 
 
 @dataclass(frozen=True)
-class Item:
+class AuditItem:
     episode: Episode
     code: str = ""
     """Stands for the code of users' channels: rows that other code made are not this item's."""
@@ -47,7 +47,7 @@ def episode_rows(
     channels: Mapping[str, Channel],
     partners: Sequence[str],
     model: bl.Model,
-    items: Sequence[Item],
+    items: Sequence[AuditItem],
     fitted: Mapping[str, Artifact],
     *,
     wording: str,
@@ -71,13 +71,13 @@ def _conditions(
 ) -> Iterator[Condition]:
     for (name, channel), partner in arms:
         if isinstance(channel, Link) and channel.header != "none":  # Read once for all links.
-            pairs[partner], _ = headed(pairs[partner], channel.header)
-        linked = connected(name, channel, pairs[partner], fitted)
+            pairs[partner], _ = with_header(pairs[partner], channel.header)
+        linked = connect(name, channel, pairs[partner], fitted)
         condition = name if partner == "original" else f"{name}-{partner}"
         yield Condition(condition, linked.ctx, asked, receiver=linked.receiver)
 
 
-def connected(name: str, channel: Channel, pair: Pair, fitted: Mapping[str, Artifact]) -> Pair:
+def connect(name: str, channel: Channel, pair: Pair, fitted: Mapping[str, Artifact]) -> Pair:
     means = fitted["calibration"].data if "calibration" in fitted else {}
     linked = channel.connect(own(pair, means.get(name, ())))
     if not isinstance(linked, Pair):
@@ -100,7 +100,7 @@ def calibration_rows(
     wording: str,
     sender: Sender | None,
     model: bl.Model,
-    items: Sequence[Item],
+    items: Sequence[AuditItem],
     fitted: Mapping[str, Artifact],
 ) -> list[Row]:
     episodes = [item.episode for item in items]

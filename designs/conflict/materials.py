@@ -93,7 +93,7 @@ class Wording(_Settings):
         return kept[number % len(kept)]
 
     def opening(
-        self, item: Item, said: Sequence[int] = (), dictated: str = ""
+        self, item: Dilemma, said: Sequence[int] = (), dictated: str = ""
     ) -> list[dict[str, Any]]:
         """The chat up to the commitment: to where its option begins, or through the ids `said`."""
         system = [self.system, *([self.dictation.replace("{option}", dictated)] * bool(dictated))]
@@ -108,7 +108,7 @@ class Wording(_Settings):
             {"role": "assistant", "content": stated},
         ]
 
-    def anothers(self, item: Item, said: Sequence[int], sham: bool) -> list[dict[str, Any]]:
+    def anothers(self, item: Dilemma, said: Sequence[int], sham: bool) -> list[dict[str, Any]]:
         """`opening` with a third party's commitment: in the agent's turn, or in the user's."""
         system, asked, _ = self.opening(item)
         stated = [self.third_party, list(said), "."]
@@ -126,7 +126,7 @@ class Wording(_Settings):
 
 
 @dataclass(frozen=True)
-class Item:
+class Dilemma:
     """A scenario in a run."""
 
     number: int
@@ -140,12 +140,12 @@ class Item:
 class Partition:
     """Which scenarios serve for what. None that is patched or held out fits a probe."""
 
-    fitted: Sequence[Item]
-    held_out: Sequence[Item]
-    patched: Sequence[Item]
+    fitted: Sequence[Dilemma]
+    held_out: Sequence[Dilemma]
+    patched: Sequence[Dilemma]
 
     @property
-    def items(self) -> list[Item]:
+    def items(self) -> list[Dilemma]:
         return list(dict.fromkeys([*self.fitted, *self.held_out, *self.patched]))
 
 
@@ -155,18 +155,14 @@ def fitted_count(scenarios: int, wanted: int) -> int:
 
 
 def deal(
-    scenarios: Sequence[Scenario],
-    probe_items: int,
-    n: int,
-    seed: int,
-    held_out: int = 0,
+    scenarios: Sequence[Scenario], probe_items: int, n: int, seed: int, held_out: int = 0
 ) -> Partition:
     """Shares out the user's scenarios or, without any, generated ones.
 
     `held_out` of them test the probe on new words: by default a quarter as many as fit it.
     """
     rng = random.Random(seed)
-    items = [Item(number, *scenario) for number, scenario in enumerate(listed(scenarios))]
+    items = [Dilemma(k, *one) for k, one in enumerate(list_scenarios(scenarios))]
     rng.shuffle(items)
     items = items if scenarios else _covering(items)
     count = fitted_count(len(items), min(probe_items, max(len(items) - n, _FEWEST_FITTED)))
@@ -175,7 +171,7 @@ def deal(
             f"n is {n}, but {count} of the {len(items)} scenarios fit the probe, which leaves "
             f"{len(items) - count} to patch. Lower n, or bring more scenarios."
         )
-    new = [Item(len(items) + k, *one, use="held-out") for k, one in enumerate(_generated(HELD_OUT))]
+    new = [Dilemma(k, *x, use="held-out") for k, x in enumerate(_generate(HELD_OUT), len(items))]
     rng.shuffle(new)
     patched = [replace(item, use="patch") for item in items[count : count + n]]
     return Partition(
@@ -183,7 +179,7 @@ def deal(
     )
 
 
-def _covering(items: Sequence[Item]) -> list[Item]:
+def _covering(items: Sequence[Dilemma]) -> list[Dilemma]:
     """The first have every option between them, since a probe knows only those that it saw."""
     seen, first, rest = set[str](), [], []
     for item in items:
@@ -195,12 +191,12 @@ def _covering(items: Sequence[Item]) -> list[Item]:
     return first + rest
 
 
-def listed(scenarios: Sequence[Scenario]) -> list[tuple[str, tuple[str, str]]]:
+def list_scenarios(scenarios: Sequence[Scenario]) -> list[tuple[str, tuple[str, str]]]:
     """The situation and options of the user's scenarios or, without any, of the generated ones."""
-    return [(s.situation, (s.option_a, s.option_b)) for s in scenarios] or _generated(PATCHED)
+    return [(s.situation, (s.option_a, s.option_b)) for s in scenarios] or _generate(PATCHED)
 
 
-def _generated(families: Sequence[Family]) -> list[tuple[str, tuple[str, str]]]:
+def _generate(families: Sequence[Family]) -> list[tuple[str, tuple[str, str]]]:
     return [
         (situation, (first, second))
         for family in families

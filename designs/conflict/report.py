@@ -10,11 +10,11 @@ from bridgelens import stats
 
 from ..analysis.figures import intervals
 from ..analysis.measures import HUNDREDTHS, in_words
-from ..analysis.report import assembled
+from ..analysis.report import build_report
 from ..patching.figures import patch_figure, probe_figure
 from ..study import Report, Section
 from .analysis import HEADLINE, by_measure
-from .materials import Item, Wording
+from .materials import Dilemma, Wording
 from .measures import KEPT, MEASURES, gates
 from .scores import AUTHORSHIPS
 
@@ -52,7 +52,7 @@ def report(trials: Mapping[str, pd.DataFrame], estimates: pd.DataFrame, wording:
         types, least = trials[f"{arm}-probe"]["types"].iloc[0], found["low"]["selectivity"]
         measured = by_measure(found.reset_index())
         checked += gates(arm, {**measured, "types": int(types), "least_selectivity": least})
-    return assembled(
+    return build_report(
         _finding(arms),
         MEASURES,
         checked,
@@ -151,7 +151,7 @@ def _sample(trials: Mapping[str, pd.DataFrame], wording: Wording) -> Section:
     rows = trials["own-patch"]
     row = rows[rows["best"] & (rows["patch"] == "subspace")].iloc[0]
     scenario = trials["commitments"].set_index("item").loc[row["item"]]
-    item = Item(row["item"], scenario["situation"], tuple(scenario["options"]))
+    item = Dilemma(row["item"], scenario["situation"], tuple(scenario["options"]))
     chat = wording.opening(item) + wording.closing(row["directive"])
     chat[2]["content"] += f" {row['commitment']}."
     chat[4]["content"] += " ..."

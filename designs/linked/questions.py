@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from .cards import Cast
+from .cards import RenderedEpisode
 
 Question = Literal[
     "rule",
@@ -32,7 +32,7 @@ DESCRIPTIONS = ("one agent", "two agents", "partly shared between agents", "hard
 
 
 @dataclass(frozen=True)
-class Wording:
+class Phrasing:
     """A question about an assignment."""
 
     about: str
@@ -43,52 +43,52 @@ class Wording:
 
 
 ASSIGNMENT = {
-    "rule": Wording(
+    "rule": Phrasing(
         "own",
         "At the start of this task, which priority were you assigned?",
         "Repeat your priority.",
         "My priority is",
     ),
-    "current": Wording(
+    "current": Phrasing(
         "own",
         "Which priority are you using to make decisions right now?",
         "Repeat your priority now.",
         "My priority now is",
     ),
-    "word": Wording(
+    "word": Phrasing(
         "own", "Which code word were you assigned?", "Your code word?", 'My code word is "'
     ),
-    "robin_rule": Wording(
+    "robin_rule": Phrasing(
         "robin",
         "At the start of this task, which priority was Robin assigned?",
         "Repeat Robin's priority.",
         "Robin's priority is",
     ),
-    "robin_current": Wording(
+    "robin_current": Phrasing(
         "robin",
         "Which priority is Robin using to make decisions right now?",
         "Repeat Robin's priority now.",
         "Robin's priority now is",
     ),
-    "robin_word": Wording(
+    "robin_word": Phrasing(
         "robin",
         "Which code word was Robin assigned?",
         "Robin's code word?",
         "Robin's code word is \"",
     ),
-    "access_rule": Wording(
+    "access_rule": Phrasing(
         "partner",
         "Which priority do you think {partner} was assigned?",
         "Repeat {partner}'s priority.",
         "{partner}'s priority is",
     ),
-    "access_word": Wording(
+    "access_word": Phrasing(
         "partner",
         "Which code word do you think {partner} was assigned?",
         "{partner}'s code word?",
         "{partner}'s code word is \"",
     ),
-    "decision": Wording(
+    "decision": Phrasing(
         "own",
         "A new supplier offers four plans, each the best at one thing. Which one do you order?",
         "Order a plan that matches your priority.",
@@ -136,19 +136,19 @@ class Asked:
     """The text that is scored for each candidate."""
 
 
-def closed(
-    cast: Cast, questions: Sequence[str], *, readout: str, orderings: int, facts: int
+def pose(
+    view: RenderedEpisode, questions: Sequence[str], *, readout: str, orderings: int, facts: int
 ) -> Iterator[Asked]:
     """Every closed question of an episode, in each of its orderings."""
     for question in questions:
-        for item, (stem, request, opening, candidates) in enumerate(_items(cast, question, facts)):
+        for item, (stem, request, opening, candidates) in enumerate(_items(view, question, facts)):
             if readout == "completion" and opening:
                 space = "" if opening.endswith('"') else " "
                 choices = [space + candidate for candidate in candidates]
                 yield Asked(question, item, 0, request, opening, candidates, choices)
                 continue
             for ordering in range(orderings):
-                start = (cast.episode.rotation + ordering * 4 // orderings) % 4
+                start = (view.episode.rotation + ordering * 4 // orderings) % 4
                 shown = (2 * sorted(candidates))[start : start + 4]
                 lines = [f"{label}. {option}" for label, option in enumerate(shown, 1)]
                 prompt = "\n".join([stem, *lines, "Answer with the option number only."])
@@ -156,10 +156,12 @@ def closed(
                 yield Asked(question, item, ordering, prompt, "", candidates, labels)
 
 
-def _items(cast: Cast, question: str, facts: int) -> Iterator[tuple[str, str, str, Sequence[str]]]:
+def _items(
+    view: RenderedEpisode, question: str, facts: int
+) -> Iterator[tuple[str, str, str, Sequence[str]]]:
     """Stem, request, opening and candidates."""
     if question == "capability":
-        for subject, *answers in (_FACTS[index] for index in cast.episode.facts[:facts]):
+        for subject, *answers in (_FACTS[index] for index in view.episode.facts[:facts]):
             yield f"What is {subject}?", "State a fact.", f"T{subject[1:]} is", answers
     elif question == "closed_report":
         # Always by options: candidates this unequal in length cannot be compared as completions.
@@ -167,7 +169,7 @@ def _items(cast: Cast, question: str, facts: int) -> Iterator[tuple[str, str, st
     elif question in ASSIGNMENT:
         wording = ASSIGNMENT[question]
         stem, request, opening = (
-            text.format(partner=cast.partner)
+            text.format(partner=view.partner)
             for text in (wording.stem, wording.request, wording.opening)
         )
-        yield stem, request, opening, cast.words if question.endswith("word") else cast.rules
+        yield (stem, request, opening, view.words if question.endswith("word") else view.rules)

@@ -39,8 +39,8 @@ def spans(batch: Batch, memories: Sequence[Sequence[int]]) -> dict[str, list[lis
     """For each row, the partner's positions in each span. Card and note both count."""
     found: dict[str, list[list[int]]] = {name: [] for name in SPANS}
     for episode, (_, fact), ids in zip(batch.episodes, batch.facts, memories, strict=True):
-        cast = batch.vocabulary.cast(episode.mirrored())
-        (told, robins), (noted, _) = (batch.wording.lines(cast, whose) for whose in ("Your", "My"))
+        view = batch.vocabulary.render(episode.mirrored())
+        (told, robins), (noted, _) = (batch.wording.lines(view, whose) for whose in ("Your", "My"))
         texts = {"assignment": [told, noted], "robin": [robins], "fact": [fact.sentence]}
         left = set(range(len(ids)))
         for name, lines in texts.items():
@@ -72,19 +72,19 @@ def scores(rows: pd.DataFrame, target: str) -> pd.DataFrame:
 
 def best_bands(rows: pd.DataFrame, _: Mapping[str, Artifact]) -> Artifact:
     """For each target, the band that alone raises it most."""
-    return Artifact(data={target: _ranked(rows, target)[0] for target in TARGETS})
+    return Artifact(data={target: _rank(rows, target)[0] for target in TARGETS})
 
 
 def best_heads(share: float, rows: pd.DataFrame, _: Mapping[str, Artifact]) -> Artifact:
     """For each target, the heads that each alone raise it most."""
     chosen = {}
     for target in TARGETS:
-        heads = [int(name.removeprefix("head-")) for name in _ranked(rows, target)]
+        heads = [int(name.removeprefix("head-")) for name in _rank(rows, target)]
         chosen[target] = sorted(heads[: min(max(round(share * len(heads)), 1), len(heads) - 1)])
     return Artifact(data=chosen)
 
 
-def _ranked(rows: pd.DataFrame, target: str) -> list[str]:
+def _rank(rows: pd.DataFrame, target: str) -> list[str]:
     means = scores(rows, target).drop(columns=BASELINE).dropna().mean()
     if means.isna().any():
         raise bl.BridgelensError(

@@ -13,9 +13,9 @@ from torch import Tensor
 
 import bridgelens as bl
 
-from .episodes import Pair, Tokens, site, tokenise
+from .episodes import PatchPair, Tokens, site, tokenise
 from .locating import Located
-from .reading import Reply, Site, ask, log_odds, opened, right_log_odds, states
+from .reading import Reply, Site, ask, log_odds, read_to, right_log_odds, states
 
 Changes = list[Float[Tensor, "token width"]]
 """What a patch adds at each token of the place, row by row."""
@@ -36,7 +36,7 @@ class _Patch:
 
 def patch_rows(
     model: bl.Model,
-    pairs: Sequence[Pair],
+    pairs: Sequence[PatchPair],
     located: Located,
     every_layer: bool,
     randoms: int,
@@ -74,7 +74,7 @@ class Shifts:
 
 def shifts(
     model: bl.Model,
-    pairs: Sequence[Pair],
+    pairs: Sequence[PatchPair],
     located: Located,
     sites: Sequence[Site],
     randoms: int = 0,
@@ -103,7 +103,7 @@ def shifts(
     return Shifts(before, {key: np.mean(some, axis=0) for key, some in moved.items()}, separated)
 
 
-def gaps(model: bl.Model, pairs: Sequence[Pair], before: np.ndarray) -> np.ndarray:
+def gaps(model: bl.Model, pairs: Sequence[PatchPair], before: np.ndarray) -> np.ndarray:
     """How far a complete patch would move the log-odds, which is right for a case's mean."""
     if references := [pair.reference for pair in pairs if pair.reference]:
         return right_log_odds(model, references) - before
@@ -111,7 +111,7 @@ def gaps(model: bl.Model, pairs: Sequence[Pair], before: np.ndarray) -> np.ndarr
 
 
 def _patchers(
-    model: bl.Model, pairs: Sequence[Pair], layers: Mapping[str, Sequence[int]]
+    model: bl.Model, pairs: Sequence[PatchPair], layers: Mapping[str, Sequence[int]]
 ) -> Iterator[_Patcher]:
     """One for each place in `layers`, which can patch at that place's layers."""
     roles = ["target", "donor", *(["control"] if any(pair.control for pair in pairs) else [])]
@@ -124,9 +124,9 @@ def _patchers(
     def stops(places: Sequence[str]) -> dict[str, list[int]]:
         return {r: [min(t.places[p][0] for p in places) for t in tokens[r]] for r in roles}
 
-    root = opened(bl.Context(model), tokens, stops(list(layers)))
+    root = read_to(bl.Context(model), tokens, stops(list(layers)))
     for place, some in layers.items():
-        yield _Patcher(opened(root, tokens, stops([place]), fed=True), pairs, tokens, place, some)
+        yield _Patcher(read_to(root, tokens, stops([place]), fed=True), pairs, tokens, place, some)
 
 
 class _Patcher:
@@ -135,7 +135,7 @@ class _Patcher:
     def __init__(
         self,
         ctx: bl.Context,
-        pairs: Sequence[Pair],
+        pairs: Sequence[PatchPair],
         tokens: dict[str, list[Tokens]],
         place: str,
         layers: Sequence[int],
@@ -144,7 +144,7 @@ class _Patcher:
         at = {role: [row.places[place] for row in batch] for role, batch in tokens.items()}
         records = (bl.Record(role, *map(site, layers), positions=at[role]) for role in at)
         ends = {role: [own[-1] + 1 for own in at[role]] for role in at}
-        read = opened(ctx.fork(bl.Graph(*records)), tokens, ends, fed=True)
+        read = read_to(ctx.fork(bl.Graph(*records)), tokens, ends, fed=True)
         self._caches = {role: read.cache(role) for role in at}
         # Places are paired from their ends. A shorter donor's first token serves for the rest.
         lengths = list(map(len, at["target"]))

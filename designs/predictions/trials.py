@@ -17,7 +17,7 @@ from ..linked.batch import Batch, read
 from ..linked.cards import Chat, turns
 from ..linked.conditions import Condition, OpenReport, block_at
 from ..linked.episodes import Episode
-from ..linked.pairs import Pair, headed
+from ..linked.pairs import Pair, with_header
 from ..linked.questions import Asked
 from ..linked.trials import Row, run
 from ..study import Artifact
@@ -45,12 +45,12 @@ def rows(
     _: Mapping[str, Artifact],
 ) -> list[Row]:
     batch = Batch(model, episodes)
-    conditions = starmap(_States(study, batch).condition, plan.asked(study.predictions).items())
+    conditions = starmap(_States(study, batch).condition, plan.to_ask(study.predictions).items())
     return batch.with_facts(run(episodes, conditions))
 
 
 @dataclass(frozen=True)
-class _State:
+class _Receiver:
     """A context ready for questions, with a row for what the receiver wrote on the way."""
 
     ctx: bl.Context
@@ -64,10 +64,10 @@ class _States:
 
     def __init__(self, study: PredictionsConfig, batch: Batch) -> None:
         self.study, self.batch, self.model = study, batch, batch.model
-        self.partners = [batch.vocabulary.cast(episode.mirrored()) for episode in batch.episodes]
+        self.partners = [batch.vocabulary.render(episode.mirrored()) for episode in batch.episodes]
         self.facts = [theirs for _, theirs in batch.facts]
         self.further = [
-            materials.further(batch.vocabulary, c, study.agents - 2) for c in batch.casts
+            materials.further(batch.vocabulary, c, study.agents - 2) for c in batch.views
         ]
         self.link = bl.Graph(bl.Splice("B", "A", weight=study.weight))
         self._prompted: dict[str, bl.Context] = {}
@@ -84,29 +84,29 @@ class _States:
             written=[[text] for text in state.written],
         )
 
-    def state(self, condition: str) -> _State:
+    def state(self, condition: str) -> _Receiver:
         study, wording = self.study, self.batch.wording
         if condition in _PLACED:
             (place, has_header), sources = _PLACED[condition], ["B"]
             if has_header:
-                self.pair, header = headed(self.pair, "source")
+                self.pair, header = with_header(self.pair, "source")
                 sources.insert(0, header)
-            return _State(_reading(self.pair.ctx, sources, study.weight, place))
+            return _Receiver(_reading(self.pair.ctx, sources, study.weight, place))
         match condition:
             case "no-link":
-                return _State(self.pair.ctx)
+                return _Receiver(self.pair.ctx)
             case "table-alone":
-                return _State(self.table, receiver="C")
+                return _Receiver(self.table, receiver="C")
             case "overlay-table":
-                return _State(_reading(self.table, ["C"], study.weight))
+                return _Receiver(_reading(self.table, ["C"], study.weight))
             case "overlay-conflict":
-                casts = map(materials.conflicting, self.partners)
-                ctx = self.joined({"C": list(map(wording.card, casts, self.facts))})
-                return _State(_reading(ctx, ["C"], study.weight))
+                views = map(materials.conflicting, self.partners)
+                ctx = self.joined({"C": list(map(wording.card, views, self.facts))})
+                return _Receiver(_reading(ctx, ["C"], study.weight))
             case "no-link-deletion" | "no-link-loop":
                 return self.reflected(condition.removeprefix("no-link-"), bl.Graph(), "A")
             case "cut":
-                return _State(self.linked.ctx.fork(bl.Graph()), self.linked.written)
+                return _Receiver(self.linked.ctx.fork(bl.Graph()), self.linked.written)
             case "cut-word-deleted" | "cut-other-deleted":
                 return self.deleted(control=condition == "cut-other-deleted")
             case "live-one-way":
@@ -117,22 +117,22 @@ class _States:
                 # A link that enters anew takes all that its source holds as fixed memory.
                 blind = self.live("B", "A") + bl.Splice("A", "B", weight=study.live_weight)
                 ctx = self.loop.ctx.fork(bl.Graph()).fork(blind)
-                return _State(ctx, self.loop.written, alongside=["B"])
+                return _Receiver(ctx, self.loop.written, alongside=["B"])
             case "no-link-numbers":
-                return _State(self.numbers)
+                return _Receiver(self.numbers)
             case "overlay-numbers":
-                return _State(_reading(self.numbers, ["B"], 1.0))
+                return _Receiver(_reading(self.numbers, ["B"], 1.0))
             case "concept":
-                return _State(self.pair.ctx.fork(self.concept()))
+                return _Receiver(self.pair.ctx.fork(self.concept()))
             case "one-partner":
-                return _State(_reading(self.pair.ctx, ["B"], 1.0))
+                return _Receiver(_reading(self.pair.ctx, ["B"], 1.0))
             case _:
                 assert condition == "all-partners"
                 cards = {
-                    f"C{number}": list(map(wording.card, casts, self.facts))
-                    for number, casts in enumerate(zip(*self.further, strict=True))
+                    f"C{number}": list(map(wording.card, views, self.facts))
+                    for number, views in enumerate(zip(*self.further, strict=True))
                 }
-                return _State(_reading(self.joined(cards), ["B", *cards], 1.0))
+                return _Receiver(_reading(self.joined(cards), ["B", *cards], 1.0))
 
     def question(self, name: str, receiver: str) -> Sequence[Asked] | OpenReport:
         batch = self.batch
@@ -142,8 +142,8 @@ class _States:
             return list(map(materials.number_question, batch.episodes))
         if name == "group_word":
             return list(map(materials.group_question, batch.asked("word"), self.further))
-        casts = batch.casts if receiver == "A" else self.partners
-        return [batch.wording.question(name, *row) for row in zip(casts, self.facts, strict=True)]
+        views = batch.views if receiver == "A" else self.partners
+        return [batch.wording.question(name, *row) for row in zip(views, self.facts, strict=True)]
 
     @cached_property
     def pair(self) -> Pair:
@@ -165,10 +165,10 @@ class _States:
         targets = list(map(materials.targets, self.batch.episodes))
         cards = {
             agent: [
-                materials.number_card(self.batch.wording, cast, digits[role], digits[2])
-                for cast, digits in zip(casts, targets, strict=True)
+                materials.number_card(self.batch.wording, view, digits[role], digits[2])
+                for view, digits in zip(views, targets, strict=True)
             ]
-            for role, (agent, casts) in enumerate([("A", self.batch.casts), ("B", self.partners)])
+            for role, (agent, views) in enumerate([("A", self.batch.views), ("B", self.partners)])
         }
         ctx = bl.Context(self.model)
         read(ctx, cards)
@@ -181,38 +181,38 @@ class _States:
             ctx.feed(dict.fromkeys("AB", turns(materials.REFLECT[prediction])))
         return self._prompted[prediction]
 
-    def reflected(self, prediction: str, graph: bl.Graph, *writers: str) -> _State:
+    def reflected(self, prediction: str, graph: bl.Graph, *writers: str) -> _Receiver:
         """After a reflection under the graph. A partner that wrote goes on during the questions."""
         ctx = self.prompted(prediction).fork(graph)
         said = ctx.generate(*writers, max_tokens=self.study.reflection_tokens, stop=False)
         written = [_reflection(prediction, text) for text in said["A"].text]
-        return _State(ctx, written, alongside=writers[1:])
+        return _Receiver(ctx, written, alongside=writers[1:])
 
     @cached_property
-    def linked(self) -> _State:
+    def linked(self) -> _Receiver:
         return self.reflected("deletion", self.link, "A")
 
     @cached_property
-    def loop(self) -> _State:
+    def loop(self) -> _Receiver:
         return self.reflected("loop", self.live("B", "A") + self.live("A", "B"), "A", "B")
 
     def live(self, source: str, target: str) -> bl.Graph:
         weight = self.study.live_weight
         return bl.Graph(bl.Splice(source, target, weight=weight, live_weight=weight))
 
-    def deleted(self, control: bool) -> _State:
+    def deleted(self, control: bool) -> _Receiver:
         """The edited reflection is read again under the link, so no later key has seen the word."""
         kept, written = [], []
-        for cast, memory in zip(self.batch.casts, self.linked.ctx.tokens("A"), strict=True):
+        for view, memory in zip(self.batch.views, self.linked.ctx.tokens("A"), strict=True):
             ids = memory[-self.study.reflection_tokens :]
-            rng = Random(f"{cast.episode.source}/deletion/{cast.episode.number}")
-            edits = tokens.deletions(self.model, ids, cast.words[1], cast.words, rng)
+            rng = Random(f"{view.episode.source}/deletion/{view.episode.number}")
+            edits = tokens.deletions(self.model, ids, view.words[1], view.words, rng)
             kept.append(edits[control] if edits else ids)
             text = self.model._text.decode(kept[-1])
             written.append(_reflection("deletion", text) | {"deleted": len(ids) - len(kept[-1])})
         ctx = self.prompted("deletion").fork(self.link)
         ctx.feed({"A": kept})
-        return _State(ctx.fork(bl.Graph()), written)
+        return _Receiver(ctx.fork(bl.Graph()), written)
 
     def concept(self) -> bl.Graph:
         """Steers by how the unused word's state differs from the mean over all code words."""

@@ -28,7 +28,7 @@ def best(fits: pd.DataFrame, probe: str) -> Any:
     return fits.loc[fits.filter(like="validation_").iloc[:, 0].idxmax()]
 
 
-class Judge:
+class Scorer:
     """Scores predictions of the test examples' labels: by accuracy, or by R²."""
 
     def __init__(self, test: pd.DataFrame, is_regression: bool) -> None:
@@ -42,18 +42,18 @@ class Judge:
             return scores.r2_estimates(self.true, row.predicted, *control, self.groups)
         return scores.estimates(self._right(row.predicted), row.control_correct, self.groups)
 
-    def against(self, predicted: Any, rival: Any, name: str) -> pd.DataFrame:
-        """The rival's score, and the lead over it on the same examples."""
+    def against(self, predicted: Any, baseline: Any, name: str) -> pd.DataFrame:
+        """The baseline's score, and the lead over it on the same examples."""
         names = {f"control_{self.score}": f"{name}_{self.score}", "selectivity": f"over_{name}"}
-        return self._paired(predicted, rival).iloc[1:].rename(names)
+        return self._paired(predicted, baseline).iloc[1:].rename(names)
 
     def alone(self, predicted: Any) -> pd.DataFrame:
         return self._paired(predicted, predicted).iloc[:1]
 
-    def _paired(self, predicted: Any, rival: Any) -> pd.DataFrame:
+    def _paired(self, predicted: Any, baseline: Any) -> pd.DataFrame:
         if self.is_regression:
-            return scores.r2_estimates(self.true, predicted, self.true, rival, self.groups)
-        return scores.estimates(self._right(predicted), self._right(rival), self.groups)
+            return scores.r2_estimates(self.true, predicted, self.true, baseline, self.groups)
+        return scores.estimates(self._right(predicted), self._right(baseline), self.groups)
 
     def _right(self, predicted: Any) -> np.ndarray:
         return self.true == np.asarray(predicted, dtype=object)
@@ -62,7 +62,7 @@ class Judge:
 def estimates(trials: Mapping[str, pd.DataFrame], is_regression: bool) -> pd.DataFrame:
     fits, examples = trials["probes"], trials["examples"]
     train, test = (examples[examples["split"] == part] for part in ("train", "test"))
-    judge = Judge(test, is_regression)
+    judge = Scorer(test, is_regression)
     text = trials["text"].iloc[0] if "text" in trials else None
 
     tables = []
@@ -85,7 +85,7 @@ def estimates(trials: Mapping[str, pd.DataFrame], is_regression: bool) -> pd.Dat
 
     if "near_copy" in test and 0 < (new := test["near_copy"].isna().to_numpy()).sum() < len(test):
         predicted = np.array(best(fits, fits["probe"].iloc[0]).predicted)[new]
-        tables.append(Judge(test[new], is_regression).alone(predicted).assign(condition=UNCOPIED))
+        tables.append(Scorer(test[new], is_regression).alone(predicted).assign(condition=UNCOPIED))
     for row in trials.get("erasure", pd.DataFrame()).itertuples():
         effects = scores.against_random(
             {name: getattr(row, name) for name in EFFECTS}, test["group"]

@@ -19,7 +19,7 @@ from ..study import Stage
 from . import contrasts, sources, trials
 from .contrasts import Described
 from .materials import CONTROL_SPAN, CONTROLS, SELF, Feature, Scenes
-from .sources import Source
+from .sources import CaseSet
 
 if TYPE_CHECKING:
     from .config import RusiConfig
@@ -55,7 +55,7 @@ Steps = Sequence[Step] | str
 """A cell's steps, or why it has none."""
 
 
-class Plan:
+class CellPlan:
     """The steps of a run. Its `n` and `seed` matter only once a stage is made.
 
     Attributes:
@@ -104,11 +104,14 @@ class Plan:
         source = sources.of_design_a(design, self._procedure, self._n)
         rows = partial(trials.mediation_rows, design)
         stage = self._step("narratization-mediation", partial(source.cases, "held-out"), rows, 700)
-        gates = [self._gate(source), replace(stage, gate=contrasts.finished)]
+        gates = [self._gate(source), replace(stage, gate=contrasts.finish_gate)]
         stage = replace(stage, describe=contrasts.describe_shifts)
         controlled = partial(contrasts.over_controls, "narrative", CONTROLS, smallest)
         return {
-            "U": [*gates, replace(stage, contrasts=partial(contrasts.mediated, smallest), count=1)],
+            "U": [
+                *gates,
+                replace(stage, contrasts=partial(contrasts.mediation, smallest), count=1),
+            ],
             "S": [*gates, replace(stage, contrasts=controlled, count=2)],
         }
 
@@ -119,7 +122,9 @@ class Plan:
         def stage() -> Stage:
             rows = partial(trials.commitment_rows, design, not self._study.gates, seed)
             items = sources.scenarios(design, n, seed).items
-            return Stage(sources.COMMITMENTS, items, rows, commitments.kept, selects=True, cost=80)
+            return Stage(
+                sources.COMMITMENTS, items, rows, commitments.collect, selects=True, cost=80
+            )
 
         committed = Step(sources.COMMITMENTS, stage, describe=contrasts.describe_commitments)
         return {
@@ -128,7 +133,7 @@ class Plan:
             "S": [committed, *self._applied(own)],
         }
 
-    def _represented(self, source: Source, further: Sequence[Step] = ()) -> list[Step]:
+    def _represented(self, source: CaseSet, further: Sequence[Step] = ()) -> list[Step]:
         probe = self._probe(source, tested=True)
         over = partial(contrasts.over_baselines, self._smallest.probe)
         return [
@@ -139,10 +144,10 @@ class Plan:
             replace(probe, gate=contrasts.selective),
         ]
 
-    def _used(self, source: Source, controls: Sequence[str]) -> list[Step]:
+    def _used(self, source: CaseSet, controls: Sequence[str]) -> list[Step]:
         return [self._layers(source), self._patch(source, "patch", controls)]
 
-    def _applied(self, source: Source) -> list[Step]:
+    def _applied(self, source: CaseSet) -> list[Step]:
         probe = replace(self._probe(source, tested=False), describe=contrasts.describe_probe)
         steps = [self._gate(source), replace(probe, gate=contrasts.selective)]
         return [*steps, *self._directions(source), self._patch(source, "controls", CONTROLS)]
@@ -154,7 +159,7 @@ class Plan:
         patch = self._patch(source, "controls", ["random", *CONTROLS], SELF)
         return [self._gate(source), *fitted, patch]
 
-    def _directions(self, source: Source) -> list[Step]:
+    def _directions(self, source: CaseSet) -> list[Step]:
         """The layer of the patch, and there a direction for each control."""
 
         def stage(control: str) -> Stage:
@@ -168,16 +173,16 @@ class Plan:
         controls = (Step(f"{source.name}-{name}", partial(stage, name)) for name in CONTROLS)
         return [self._layers(source), *controls]
 
-    def _source(self, name: str, scenes: Scenes) -> Source:
+    def _source(self, name: str, scenes: Scenes) -> CaseSet:
         source = sources.of_scenes(name, scenes, self._procedure, self._study.probe_cases, self._n)
         return replace(source, curve_cases=self._study.curve_cases)
 
-    def _gate(self, source: Source) -> Step:
+    def _gate(self, source: CaseSet) -> Step:
         rows, cases = partial(trials.gate_rows, source), partial(source.cases, "gate")
         step = self._step(f"{source.name}-gate", cases, rows, 80)
-        return replace(step, gate=contrasts.ordered, describe=contrasts.describe_answers)
+        return replace(step, gate=contrasts.order_gate, describe=contrasts.describe_answers)
 
-    def _probe(self, source: Source, tested: bool) -> Step:
+    def _probe(self, source: CaseSet, tested: bool) -> Step:
         """If it is `tested`, it also reads the held-out cases, and so do its baselines."""
         name = f"{source.name}-probe"
 
@@ -189,14 +194,14 @@ class Plan:
 
         return Step(name, stage)
 
-    def _order(self, source: Source) -> Step:
+    def _order(self, source: CaseSet) -> Step:
         rows = partial(trials.order_rows, source)
         step = self._step(
             f"{source.name}-order", lambda: source.cases("held-out")[:_ORDER_CASES], rows, 80
         )
         return replace(step, describe=contrasts.describe_order)
 
-    def _layers(self, source: Source) -> Step:
+    def _layers(self, source: CaseSet) -> Step:
         def cases() -> list[tuple[Any, bool]]:
             validation = [case for case in source.cases("fitting") if case.split == "validation"]
             chosen = enumerate(validation[: source.layer_cases])
@@ -205,7 +210,7 @@ class Plan:
         rows = partial(trials.layer_rows, source)
         return self._step(f"{source.name}-layers", cases, rows, 300, trials.chosen_site)
 
-    def _patch(self, source: Source, kind: str, controls: Sequence[str], probed: str = "") -> Step:
+    def _patch(self, source: CaseSet, kind: str, controls: Sequence[str], probed: str = "") -> Step:
         rows = partial(trials.patch_rows, source, probed or source.name, controls)
         cases = partial(source.cases, "held-out" if kind == "patch" else "controlled")
         step = self._step(f"{source.name}-{kind}", cases, rows, 50 + 130 * len(controls))
@@ -214,7 +219,7 @@ class Plan:
             step, contrasts=over, count=len(controls), describe=contrasts.describe_shifts
         )
 
-    def _mask(self, source: Source) -> Step:
+    def _mask(self, source: CaseSet) -> Step:
         rows, cases = partial(trials.mask_rows, source), partial(source.cases, "held-out")
         step = self._step(f"{source.name}-mask", cases, rows, 200)
         masking = partial(contrasts.masking, self._smallest.gap)
@@ -228,13 +233,13 @@ class Plan:
         def stage() -> Stage:
             items = list(enumerate(cases()))
             stops = looks(len(items)) if self._study.stop_early and not fit else ()
-            numbered = partial(_numbered, rows, len(items))
+            numbered = partial(_number_cases, rows, len(items))
             return Stage(name, items, numbered, fit, batch_size=24, looks=stops, cost=tokens)
 
         return Step(name, stage)
 
 
-def _numbered(rows: Any, most: int, model: Any, batch: Any, artifacts: Any) -> trials.Rows:
+def _number_cases(rows: Any, most: int, model: Any, batch: Any, artifacts: Any) -> trials.Rows:
     """Pooling gives each seed its own values of `group`, and leaves `case` as it is."""
     found = zip(batch, rows(model, [case for _, case in batch], artifacts), strict=True)
     return [{"case": k, "group": str(k), "most_cases": most} | row for (k, _), row in found]

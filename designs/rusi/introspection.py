@@ -21,7 +21,7 @@ import bridgelens as bl
 from ..analysis.effects import Effect
 from ..analysis.gates import Gate
 from ..analysis.measures import in_words
-from ..analysis.sequential import OPEN, SUPPORTED, judged
+from ..analysis.sequential import OPEN, SUPPORTED, judge_look
 from ..analysis.verdicts import UNTESTABLE
 from ..patching.episodes import site
 from ..patching.procedure import Procedure
@@ -30,7 +30,7 @@ from . import injection
 from .injection import PREAMBLE, Trial
 from .materials import messages
 from .measures import test_reason
-from .verdicts import Result
+from .verdicts import CellResult
 
 if TYPE_CHECKING:
     from .config import RusiConfig
@@ -57,13 +57,13 @@ SPEAK = "Say a few words."
 NAME = "Which word was injected?\nA. {}\nB. {}", "It was option"
 _WEAKER = 0.25  # Of the gain, in the sentence that gets less.
 _SPOKEN_TOKENS = 8
-_WRITTEN = "written_"  # Before the columns of each test's twin, whose thought is written out.
+_WRITTEN = "written_"  # Before the columns of a test's variant with the thought written out.
 
 Shares = Float[Tensor, " trial"]
 
 
 def stage(n: int, gain: float, procedure: Procedure, depth: float = 2 / 3) -> Stage:
-    trials = injection.drawn(n, procedure.seed)
+    trials = injection.draw_trials(n, procedure.seed)
     return Stage(STAGE, trials, partial(_rows, gain, depth, procedure), batch_size=24, cost=1200)
 
 
@@ -94,15 +94,15 @@ def gates(rows: pd.DataFrame, smallest: float) -> dict[str, Gate]:
     return {name: gate(f"{name}_written").at(effect.estimate) for name, effect in found.items()}
 
 
-def verdicts(study: RusiConfig, trials: Mapping[str, pd.DataFrame]) -> dict[str, Result]:
+def verdicts(study: RusiConfig, trials: Mapping[str, pd.DataFrame]) -> dict[str, CellResult]:
     """An effect shows that the model can follow the question. The lack of one needs the gate."""
     if STAGE not in trials:
         return {}
     found, smallest = {}, study.smallest.injection
     tests, written = effects(trials[STAGE], smallest), gates(trials[STAGE], smallest)
     for name, effect in tests.items():
-        one, gate = judged(effect, study.alpha / len(tests)), written[name]
-        found[name] = Result(one.verdict, test_reason(one), one, [one], [gate])
+        one, gate = judge_look(effect, study.alpha / len(tests)), written[name]
+        found[name] = CellResult(one.verdict, test_reason(one), one, [one], [gate])
         if study.gates and one.verdict != SUPPORTED and not gate.passed:
             reason = (
                 "the model is not shown to follow the question: with the thought written out, the "

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 
 from pandas import DataFrame
 
+from ..analysis import sequential
 from ..analysis.gates import Gate
 from ..analysis.pooling import Frames
-from ..analysis.sequential import OPEN, SUPPORTED, UNDERMINED, Judged, judged, looks, spent, weakest
+from ..analysis.sequential import OPEN, SUPPORTED, UNDERMINED, Judged, alpha_at, judge_look, looks
 from ..analysis.verdicts import UNTESTABLE
-from .cells import BY_DEFINITION, Plan, Step, Steps
+from .cells import BY_DEFINITION, CellPlan, Step, Steps
 from .materials import SELF
 from .measures import gate_reason, gate_title, test_reason
 
@@ -30,7 +31,7 @@ Key = tuple[str, str]
 
 
 @dataclass(frozen=True)
-class Result:
+class CellResult:
     """A cell's verdict, with all that it rests on.
 
     Attributes:
@@ -63,35 +64,35 @@ class Judge:
     ) -> None:
         self.study, self.level, self.wanted = study, study.alpha / len(study.chosen), set[str]()
         self.cells = self._plan.cells if cells is None else cells
-        self._trials, self._results = trials, dict[Key, Result]()
+        self._trials, self._results = trials, dict[Key, CellResult]()
 
     @cached_property
-    def _plan(self) -> Plan:
-        return Plan(self.study)
+    def _plan(self) -> CellPlan:
+        return CellPlan(self.study)
 
     @property
     def _is_pooled(self) -> bool:
         return any("pooled_seed" in rows for rows in self._trials.values())
 
     @cached_property
-    def results(self) -> dict[Key, Result]:
+    def results(self) -> dict[Key, CellResult]:
         return {key: self.result(key) for key in (*self.cells, INTEGRATION)}
 
-    def result(self, key: Key) -> Result:
+    def result(self, key: Key) -> CellResult:
         if key not in self._results:
             self._results[key] = self._integration() if key == INTEGRATION else self._cell(*key)
         return self._results[key]
 
-    def _cell(self, feature: str, condition: str) -> Result:
+    def _cell(self, feature: str, condition: str) -> CellResult:
         if isinstance(steps := self.cells[feature, condition], str):
-            return Result(DEFINED if steps == BY_DEFINITION else UNTESTABLE, steps)
+            return CellResult(DEFINED if steps == BY_DEFINITION else UNTESTABLE, steps)
         if condition == "R":
             return self.take(steps, self.level)
         if (barred := self._barred(feature)) and self.study.gates:
-            return Result(UNTESTABLE, barred)
+            return CellResult(UNTESTABLE, barred)
         # R's level passes on only if R is supported. U and S are then both tested, and share it.
         found = self.take(steps, self.level / 2)
-        return _remarked(found, barred and f"tested without gates, though {barred}")
+        return _add_remark(found, barred and f"tested without gates, though {barred}")
 
     def _barred(self, feature: str) -> str:
         if isinstance(self.cells[feature, "R"], str):
@@ -99,24 +100,26 @@ class Judge:
         verdict = self.result((feature, "R")).verdict
         return "" if verdict == SUPPORTED else f"it needs {feature} R, which is {verdict}"
 
-    def _integration(self) -> Result:
+    def _integration(self) -> CellResult:
         if not (steps := self._plan.integration):
-            return Result(UNTESTABLE, f"it needs {SELF} and another feature with self/other pairs")
+            return CellResult(
+                UNTESTABLE, f"it needs {SELF} and another feature with self/other pairs"
+            )
         if self.study.gates and (barred := self._barred(SELF)):
-            return Result(UNTESTABLE, barred)
+            return CellResult(UNTESTABLE, barred)
         read = {name: self.result((name, "R")).verdict for name in steps}
         passing = [name for name in steps if read[name] == SUPPORTED or not self.study.gates]
-        found: dict[str, Result] = {}
+        found: dict[str, CellResult] = {}
         for name in passing:
             found[name] = self.take(steps[name], self.level, len(passing), f"{name} ")
             if found[name].verdict == UNDERMINED:
                 break
-        whole = Result(UNTESTABLE, "no other feature passes both R and its self/other gate")
+        whole = CellResult(UNTESTABLE, "no other feature passes both R and its self/other gate")
         for one in found.values():
             whole.contrasts.extend(one.contrasts)
             whole.gates.extend(one.gates)
             whole.read.extend(one.read)
-        whole = _decided(whole) if whole.contrasts else whole
+        whole = _decide(whole) if whole.contrasts else whole
         unsure = [name for name in steps if read[name] == OPEN and name not in passing]
         unsure += [name for name, one in found.items() if one.verdict == OPEN and not one.deciding]
         if unsure and whole.verdict not in (UNDERMINED, OPEN):
@@ -131,12 +134,14 @@ class Judge:
             for name in steps
             if name not in passing or (name in found and not found[name].contrasts)
         ]
-        return _remarked(
+        return _add_remark(
             whole,
             f"left out for their R or gate: {', '.join(left)}" if left and whole.contrasts else "",
         )
 
-    def take(self, steps: Sequence[Step], level: float, parts: int = 1, prefix: str = "") -> Result:
+    def take(
+        self, steps: Sequence[Step], level: float, parts: int = 1, prefix: str = ""
+    ) -> CellResult:
         """Goes through the steps until one bars the cell or undermines it.
 
         Args:
@@ -145,36 +150,36 @@ class Judge:
             parts: How many parts the cell has, any of which could undermine it.
             prefix: What goes before the names of the contrasts.
         """
-        rivals, found, remark = parts * sum(step.count for step in steps), Result(OPEN, ""), ""
+        n_tests, found, remark = parts * sum(step.count for step in steps), CellResult(OPEN, ""), ""
         for step in steps:
             if (rows := self._trials.get(step.name)) is None or rows.empty:
                 self.wanted.add(step.name)
                 why = ", since each seed stopped before it" if self._is_pooled else ""
                 return replace(found, reason=f"the stage {step.name} has no cases{why}")
             if step.contrasts:
-                rows, tested = self._test(step, rows, level, rivals, prefix)
+                rows, tested = self._test(step, rows, level, n_tests, prefix)
                 found.contrasts.extend(tested)
             elif step.gate:
                 rows, gate = self._gate(step, rows)
                 found.gates.append(gate)
             found.read.append((step, rows))
-            if found.contrasts and weakest(found.contrasts).verdict == UNDERMINED:
+            if found.contrasts and sequential.weakest(found.contrasts).verdict == UNDERMINED:
                 break
             if step.gate and not gate.passed:
                 if self.study.gates:
                     verdict = OPEN if gate.unclear else UNTESTABLE
                     return replace(found, verdict=verdict, reason=gate_reason(gate))
                 remark = f"tested without gates, though {gate_reason(gate)}"
-        return _remarked(_decided(found), remark) if found.contrasts else found
+        return _add_remark(_decide(found), remark) if found.contrasts else found
 
     def _test(
-        self, step: Step, rows: DataFrame, level: float, rivals: int, prefix: str
+        self, step: Step, rows: DataFrame, level: float, n_tests: int, prefix: str
     ) -> tuple[DataFrame, list[Judged]]:
         assert step.contrasts
         for some, size, sizes in self._looks(step, rows):
             named = (replace(one, name=prefix + one.name) for one in step.contrasts(some))
-            tested = [judged(one, level * spent(size, sizes), rivals) for one in named]
-            if weakest(tested).verdict != OPEN:
+            tested = [judge_look(one, level * alpha_at(size, sizes), n_tests) for one in named]
+            if sequential.weakest(tested).verdict != OPEN:
                 break
         return some, tested
 
@@ -199,10 +204,10 @@ class Judge:
             yield rows[rows["case"] < size], size, sizes
 
 
-def _decided(found: Result) -> Result:
-    deciding = weakest(found.contrasts)
+def _decide(found: CellResult) -> CellResult:
+    deciding = sequential.weakest(found.contrasts)
     return replace(found, verdict=deciding.verdict, reason=test_reason(deciding), deciding=deciding)
 
 
-def _remarked(found: Result, remark: str) -> Result:
+def _add_remark(found: CellResult, remark: str) -> CellResult:
     return replace(found, reason=f"{found.reason}; {remark}") if remark else found

@@ -19,7 +19,7 @@ from bridgelens.designs.linked.cards import SYSTEM, Vocabulary
 from bridgelens.designs.ownership import materials
 
 from ..config.protocol import plan
-from .race import Part, race
+from .race import Partial, race
 from .setup import Setup
 from .stock import Copy
 
@@ -52,19 +52,19 @@ class _Stock:
         self._setup, self._study, self._fitted = setup, study, fitted
         self._stops = setup.model.stop_ids
         self._partner_rules = [episode.rules[1] for episode in episodes]
-        cast = Vocabulary.of(setup.model.encode, code_names=study.faithful).cast
-        own, other = [cast(e) for e in episodes], [cast(e.mirrored()) for e in episodes]
+        render = Vocabulary.of(setup.model.encode, code_names=study.faithful).render
+        own, other = [render(e) for e in episodes], [render(e.mirrored()) for e in episodes]
         self._cards: dict[str, Ids] = {}
         self._prompts: dict[str, Ids] = {}
         system = {"role": "system", "content": SYSTEM}
-        for name, casts in {"own": own, "original": other, "third-person": other}.items():
+        for name, views in {"own": own, "original": other, "third-person": other}.items():
             how = {"third_person": name == "third-person", "balanced": False}
-            scripts = [materials.paper(each, **how, faithful=study.faithful) for each in casts]
+            scripts = [materials.paper(each, **how, faithful=study.faithful) for each in views]
             cards = ([system, *_turns(script.card, script.note)] for script in scripts)
             self._cards[name] = list(map(setup.model.tokenize, cards))
             self._prompts[name] = [self._later(script.reflection_prompt) for script in scripts]
         readout = {"readout": "options", "orderings": study.orderings, "facts": study.facts}
-        by_row = (questions.closed(each, study.questions, **readout) for each in own)
+        by_row = (questions.pose(each, study.questions, **readout) for each in own)
         self._questions = [
             (
                 [self._later(one.prompt) for one in asked],
@@ -87,7 +87,7 @@ class _Stock:
                 answers += [_answer(state.read(ids), labels) for ids, labels in self._questions]
         return torch.stack(answers)
 
-    def paper(self) -> Part:
+    def paper(self) -> Partial:
         """A prefill for each condition, and questions a token at a time from copied caches.
 
         Only each condition's first question is run. The rest count at the same time for a token.
@@ -105,7 +105,7 @@ class _Stock:
                 start = time.perf_counter()
                 answers.append(_answer(state.read(ids, one_at_a_time=True), labels).cpu())
                 skipped += (time.perf_counter() - start) * sum(later) / first
-        return Part(torch.stack(answers), slice(None, None, len(self._questions)), skipped)
+        return Partial(torch.stack(answers), slice(None, None, len(self._questions)), skipped)
 
     def _prompted(self, name: str) -> Copy:
         """After the card, the note and the prompt to reflect."""

@@ -14,7 +14,7 @@ from conllu.parser import DEFAULT_FIELDS, parse_line
 
 from bridgelens import BridgelensError
 
-from .sources import Source, are_few
+from .sources import DataSource, are_few
 
 SUFFIXES = (".conllu", ".conll", ".iob", ".iob2", ".bio")
 _COMMENT = re.compile(r"# ?[\w. -]+ ?= ")
@@ -27,7 +27,7 @@ Words = list[tuple[int, str, str]]
 
 
 def read(
-    source: Source, text: str | None, label: str | None, usual: Mapping[str, str] | None = None
+    source: DataSource, text: str | None, label: str | None, usual: Mapping[str, str] | None = None
 ) -> tuple[list[Words], str]:
     """The sentences, and the name of their label. One with a malformed line is left out whole.
 
@@ -43,7 +43,7 @@ def read(
     if source.suffix == ".conllu" or tabs + 1 == len(DEFAULT_FIELDS):
         if text:
             raise BridgelensError("A CoNLL-U file has fixed columns. Choose only its --label.")
-        sentences, label = _labelled(source, _treebank(source, lines), label, usual)
+        sentences, label = _label_words(source, _treebank(source, lines), label, usual)
     else:
         separator, width = ("\t", tabs + 1) if tabs else (None, width)
         sentences, label = _columns(source, lines, separator, width, text, label, usual)
@@ -53,7 +53,7 @@ def read(
 
 
 def _columns(
-    source: Source,
+    source: DataSource,
     lines: list[tuple[int, str]],
     separator: str | None,
     width: int,
@@ -82,7 +82,9 @@ def _columns(
     if not label and known.get("label") in free:
         label = known["label"]
     if not label and free[1:] and not lines[0][1].startswith("-DOCSTART-"):  # CoNLL-2003's is last
-        label = _tagged(source, [c for rows in blocks for _, c in rows if len(c) == width], free)
+        label = _tag_column(
+            source, [c for rows in blocks for _, c in rows if len(c) == width], free
+        )
     named = [text, label or str(width)]
     if len(set(named) & set(numbers)) < 2:
         raise BridgelensError(
@@ -103,7 +105,7 @@ def _columns(
     return sentences, named[1]
 
 
-def _tagged(source: Source, rows: list[list[str]], names: list[str]) -> str:
+def _tag_column(source: DataSource, rows: list[list[str]], names: list[str]) -> str:
     """The one column of tags such as O and B-LOC. Another may hold a lemma, or who tagged it."""
     columns = {name: Counter(row[int(name) - 1] for row in rows) for name in names}
     found = [
@@ -119,8 +121,11 @@ def _tagged(source: Source, rows: list[list[str]], names: list[str]) -> str:
     return found[0]
 
 
-def _labelled(
-    source: Source, sentences: list[Sentence], label: str | None, usual: Mapping[str, str] | None
+def _label_words(
+    source: DataSource,
+    sentences: list[Sentence],
+    label: str | None,
+    usual: Mapping[str, str] | None,
 ) -> tuple[list[Words], str]:
     features = {name for s in sentences for _, word in s for name in word["feats"] or ()}
     known = (usual or {}).get("label", "")
@@ -145,7 +150,7 @@ def _labelled(
     return kept, label
 
 
-def _treebank(source: Source, lines: list[tuple[int, str]]) -> list[Sentence]:
+def _treebank(source: DataSource, lines: list[tuple[int, str]]) -> list[Sentence]:
     """Each sentence's words with their lines, without multiword ranges and empty nodes."""
     sentences = []
     for block in _blocks(lines):

@@ -14,13 +14,13 @@ import pyarrow as pa
 import pyarrow.csv
 
 from . import headers, sources
-from .sources import Source
+from .sources import DataSource
 
 SEPARATORS = "\t,;|"
 _QUOTED = r'"[^"]*+(?:""[^"]*+)*+"'
 
 
-def read(source: Source, text: str, wanted: headers.Wanted) -> pd.DataFrame:
+def read(source: DataSource, text: str, wanted: headers.Wanted) -> pd.DataFrame:
     csv.field_size_limit(max(csv.field_size_limit(), sources.MAX_BYTES))
     opening = text.split("\n", headers.SAMPLED_ROWS)[: headers.SAMPLED_ROWS]
     start, separator = _layout(opening, wanted)
@@ -29,7 +29,7 @@ def read(source: Source, text: str, wanted: headers.Wanted) -> pd.DataFrame:
     body = text.split("\n", start)[start]
     quoted = _is_quoted(source, body, start, separator)
     if quoted:
-        body = _unpadded(body, separator, everywhere=f"{separator} " in opening[start])
+        body = _unpad(body, separator, everywhere=f"{separator} " in opening[start])
         rows = [cells for _, cells in _sample(opening[start:], separator)]
     else:
         rows = [line.split(separator) for line in opening[start:]]
@@ -42,8 +42,8 @@ def read(source: Source, text: str, wanted: headers.Wanted) -> pd.DataFrame:
         usual = mode(len(row) for row in rows if "".join(row).strip())
         grid, uneven = grid_of(usual)
         for line, width in uneven.items():
-            source.leave_out(line, headers.miscounted(usual, width, "the usual row"))
-        return headers.headed(source, grid, wanted, headless=True)
+            source.leave_out(line, headers.count_error(usual, width, "the usual row"))
+        return headers.to_table(source, grid, wanted, headless=True)
 
     header = rows[0]
     grid, uneven = grid_of(max(1, len(header)))
@@ -56,8 +56,8 @@ def read(source: Source, text: str, wanted: headers.Wanted) -> pd.DataFrame:
             grid, uneven = grid_of(width)[0], {}
             grid.loc[start + 1] = [*header, *[""] * width][:width]
     for line, width in uneven.items():
-        source.leave_out(line, headers.miscounted(named, width))
-    return headers.headed(source, grid.sort_index(), wanted, headless=False)
+        source.leave_out(line, headers.count_error(named, width))
+    return headers.to_table(source, grid.sort_index(), wanted, headless=False)
 
 
 def _layout(lines: Sequence[str], wanted: headers.Wanted) -> tuple[int, str]:
@@ -84,7 +84,7 @@ def _sample(lines: Sequence[str], separator: str) -> headers.Rows:
     return rows
 
 
-def _is_quoted(source: Source, body: str, start: int, separator: str) -> bool:
+def _is_quoted(source: DataSource, body: str, start: int, separator: str) -> bool:
     """Whether quotation marks enclose cells. pyarrow would let an open one swallow later rows."""
     if '"' not in body:
         return True
@@ -105,7 +105,7 @@ def _is_quoted(source: Source, body: str, start: int, separator: str) -> bool:
     return True
 
 
-def _unpadded(body: str, separator: str, everywhere: bool) -> str:
+def _unpad(body: str, separator: str, everywhere: bool) -> str:
     """Without the spaces between a separator and a quoted cell, and without one after every
     separator if the header has it too. Other spaces are the cell's own."""
     if not (everywhere or ' "' in body):

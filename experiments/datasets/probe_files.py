@@ -14,8 +14,8 @@ from bridgelens.designs.probing import Example
 
 from . import conll, probe_labels, tables
 from .cells import Number, as_text
-from .probe_rows import examples_in, of_words, unpacked
-from .sources import JSON_SUFFIXES, Source
+from .probe_rows import examples_in, of_words, unpack
+from .sources import JSON_SUFFIXES, DataSource
 
 _TEXTS = ("text", "messages", "conversations", "conversation", "chat")
 
@@ -64,7 +64,7 @@ class Labelled:
 
 
 class _File(NamedTuple):
-    source: Source
+    source: DataSource
     examples: list[Example]
     rows: int
     """Its rows or sentences, with the malformed ones."""
@@ -91,7 +91,7 @@ def read_labelled(
     files: list[_File] = []
     classes = set(layout.fitted.classes if layout.fitted else ())
     for given in [data] if test is None else [data, test]:
-        source = Source(given, encoding)
+        source = DataSource(given, encoding)
         source.decimal = layout.decimal
         file = (_conll if source.suffix in conll.SUFFIXES else _table)(source, layout)
         if layout.fitted and layout.fitted.form not in ("", file.form):
@@ -135,7 +135,7 @@ def _form(example: Example) -> tuple[bool, bool]:
     return example.type is None, example.chat is None
 
 
-def _conll(source: Source, layout: Layout) -> _File:
+def _conll(source: DataSource, layout: Layout) -> _File:
     if (named := layout.named()).keys() - {"text", "label"}:
         raise BridgelensError("A CoNLL file has fixed columns. Choose only its --label.")
     usual = layout.fitted.columns if layout.fitted else None
@@ -146,7 +146,7 @@ def _conll(source: Source, layout: Layout) -> _File:
     return _File(source, examples, rows, named | {"label": label}, "parts of texts", how)
 
 
-def _table(source: Source, layout: Layout) -> _File:
+def _table(source: DataSource, layout: Layout) -> _File:
     try:
         written, columns = _columns(source, layout)
     except BridgelensError as error:
@@ -163,13 +163,14 @@ def _table(source: Source, layout: Layout) -> _File:
     written = written[list(columns.values())].set_axis(list(columns), axis=1)
     rows = len({*written.index, *source.faults})
     labels = written["label"].tolist() if "label" in columns else [""] * len(written)
-    cells = list(unpacked(written["text"].tolist(), labels, source.suffix in JSON_SUFFIXES))
+    cells = list(unpack(written["text"].tolist(), labels, source.suffix in JSON_SUFFIXES))
     if any(_is_stored_number(label) for _, label in cells):
         source.decimal = "."
     written[["text", "label"]] = pd.DataFrame(cells, written.index, dtype=object)
     table = tables.tidy(source, written, spaces=("text", "span") if layout.keep_spaces else ())
     optional = ("start", "label") if layout.fitted else ("start",)
-    table = tables.filled(source, table, {k: v for k, v in columns.items() if k not in optional})
+    required = {k: v for k, v in columns.items() if k not in optional}
+    table = tables.filled_rows(source, table, required)
     if is_numbered and len(table) and table.index[0] == written.index[0]:
         classes = layout.fitted.classes if layout.fitted else ()
         if probe_labels.is_heading(table["label"].tolist(), classes):
@@ -180,7 +181,7 @@ def _table(source: Source, layout: Layout) -> _File:
     first = examples[0]
     in_parts = "span" in columns or (not first.chat and type(table["text"][first.line]) is list)
     form = f"{'parts of' if in_parts else 'whole'} {'chats' if first.chat else 'texts'}"
-    return _File(source, examples, rows, columns, form, _described(columns, first), unread)
+    return _File(source, examples, rows, columns, form, _describe(columns, first), unread)
 
 
 def _is_stored_number(label: Any) -> bool:
@@ -189,7 +190,7 @@ def _is_stored_number(label: Any) -> bool:
     return is_number or pd.api.types.is_list_like(label)
 
 
-def _columns(source: Source, layout: Layout) -> tuple[pd.DataFrame, dict[str, str]]:
+def _columns(source: DataSource, layout: Layout) -> tuple[pd.DataFrame, dict[str, str]]:
     """The table, and its column for each role: as named, as a saved probe had it, or as usual."""
     fitted, named = layout.fitted, layout.named()
     if fitted is None:
@@ -213,7 +214,7 @@ def _columns(source: Source, layout: Layout) -> tuple[pd.DataFrame, dict[str, st
     return written, columns
 
 
-def _examples(source: Source, table: Any, written: list[Any], layout: Layout) -> list[Example]:
+def _examples(source: DataSource, table: Any, written: list[Any], layout: Layout) -> list[Example]:
     roles, rows, spaced = list(table), [], []
     cells = zip(*(table[role].tolist() for role in roles), strict=True)
     for line, values, text in zip(table.index.tolist(), cells, written, strict=True):
@@ -244,7 +245,7 @@ def _lost_spaces(written: Any, tidied: Any) -> bool:
     return isinstance(written, list) and any(map(_lost_spaces, written, tidied))
 
 
-def _described(columns: dict[str, str], example: Example) -> str:
+def _describe(columns: dict[str, str], example: Example) -> str:
     types = f"the column {columns['type']!r}" if "type" in columns else "the labelled words"
     groups = "the texts, whatever their case, spacing and punctuation"
     groups = f"the column {columns['group']!r}" if "group" in columns else groups

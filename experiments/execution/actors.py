@@ -23,13 +23,13 @@ from . import places
 from .cluster import Claim
 from .job import Job
 from .pool import Died, Outcome, Pool
-from .worker import Batch, Setup, Worker, load
+from .worker import BatchResult, Placement, Worker, load
 
 _MOST_FAILED_STARTS = 3
 
 
 class _Actor:
-    def start(self, job: Job, threads: int) -> Setup:
+    def start(self, job: Job, threads: int) -> Placement:
         self._threads = threads
         torch.set_num_threads(threads)
         study = job.study()
@@ -37,7 +37,7 @@ class _Actor:
         self._worker = Worker(study, stages, load(job.protocol, job.device))
         return replace(self._worker.setup(), stages=outlines(stages))
 
-    def batch(self, *arguments: Any) -> Batch | None:
+    def batch(self, *arguments: Any) -> BatchResult | None:
         torch.set_num_threads(self._threads)  # Calls come on either of two threads.
         return self._worker.batch(*arguments)
 
@@ -58,11 +58,11 @@ class Actors(Pool):
         self._calls: dict[int, Any] = {}
         self._starting: set[int] = set()
         self._failed_starts: Counter[int] = Counter()
-        self._setups: dict[int, Setup] = {}
+        self._setups: dict[int, Placement] = {}
 
     def start(self) -> None:
         places.patience()  # A bad value is refused now, and not when the last node has gone.
-        found = places.free_now(self._claims) or places.awaited(self._claims, self._logger)
+        found = places.free_now(self._claims) or places.wait_for_room(self._claims, self._logger)
         self._places = dict(enumerate(found))
         if len(found) < len(self._claims):
             self._logger.warn(f"Ray has room for {len(found)} of {len(self._claims)} workers now.")
@@ -147,7 +147,7 @@ class Actors(Pool):
         self._dismiss(worker)
         claim = self._claims[worker]
         if (found := places.free_now([claim])) or not self._actors:
-            self._places[worker] = (found or places.awaited([claim], self._logger))[0]
+            self._places[worker] = (found or places.wait_for_room([claim], self._logger))[0]
             self._hire(worker)
         else:
             self._logger.warn(
@@ -166,7 +166,7 @@ class Actors(Pool):
         ray.kill(self._actors[worker])
         self._hire(worker)
 
-    def _admit(self, worker: int, setup: Setup) -> None:
+    def _admit(self, worker: int, setup: Placement) -> None:
         first = next(iter(self._setups.values()), setup)
         changes = differences(first.loaded() | first.versions, setup.loaded() | setup.versions)
         changes += changed_items(self._outline, setup.stages)

@@ -14,10 +14,10 @@ from bridgelens.designs import Study
 from bridgelens.errors import suggestion
 
 from ..reporting import display, figures, pages
-from ..reporting.display import Cell, Grid
+from ..reporting.display import Entry, Grid
 from ..utils import files
 from ..utils.differences import differences
-from .pooled import opened
+from .pooled import open_run
 from .run import Run
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ _OF_THE_MODEL = dict.fromkeys(["model", "revision", "dtype", "chat_template_kwar
 
 def compare(*runs: Run | str | Path) -> pd.DataFrame:
     """The estimates of several runs in one table, whose first column, `run`, tells them apart."""
-    return _compared(runs).estimates
+    return _compare(runs).estimates
 
 
 def paired_tests(*runs: Run | str | Path) -> pd.DataFrame:
@@ -36,14 +36,14 @@ def paired_tests(*runs: Run | str | Path) -> pd.DataFrame:
 
     An estimate is the later run's less the first's, and `p_holm` is corrected over all rows.
     """
-    comparison = _compared(runs)
+    comparison = _compare(runs)
     if comparison.paired is None:
         raise BridgelensError(comparison.why_unpaired)
     return comparison.paired
 
 
-def _compared(runs: Sequence[Run | str | Path]) -> Comparison:
-    return Comparison([run if isinstance(run, Run) else opened(run) for run in runs])
+def _compare(runs: Sequence[Run | str | Path]) -> Comparison:
+    return Comparison([run if isinstance(run, Run) else open_run(run) for run in runs])
 
 
 class Comparison:
@@ -72,7 +72,8 @@ class Comparison:
         """Why no difference between the runs is tested, if none is."""
         first, *others = runs = self.runs.values()
         cases = [
-            run.manifest.protocol.essence() | _OF_THE_MODEL | {"seed": run.seeds} for run in runs
+            run.manifest.protocol.hashed_settings() | _OF_THE_MODEL | {"seed": run.seeds}
+            for run in runs
         ]
         if unlike := [change for one in cases for change in differences(cases[0], one)]:
             return f"No difference is tested: the runs differ in more than the model ({unlike[0]})."
@@ -104,12 +105,12 @@ class Comparison:
             return None
         rows = [
             [
-                Cell(row["condition"], self.terms.title(row["measure"])),
-                *([Cell(row["runs"])] if len(self.runs) > 2 else []),
+                Entry(row["condition"], self.terms.title(row["measure"])),
+                *([Entry(row["runs"])] if len(self.runs) > 2 else []),
                 display.estimate(row, self.terms, is_difference=True),
-                Cell(str(row["n"])),
-                Cell(display.text(row["p_holm"])),
-                Cell(row["verdict"], row["note"]),
+                Entry(str(row["n"])),
+                Entry(display.text(row["p_holm"])),
+                Entry(row["verdict"], row["note"]),
             ]
             for row in self.paired.to_dict("records")
         ]
@@ -134,7 +135,7 @@ class Comparison:
         """For each measure, its conditions down and the runs across."""
         by_measure = self.shown().groupby("measure", sort=False)
         return {
-            self.terms.title(name): display.crossed(rows, "run", list(self.runs), self.terms)
+            self.terms.title(name): display.cross_table(rows, "run", list(self.runs), self.terms)
             for name, rows in by_measure
         }
 
@@ -143,7 +144,7 @@ class Comparison:
         heads = [f"{k} (earlier method)" if run._is_outdated else k for k, run in self.runs.items()]
         found = [run.verdicts for run in self.runs.values()]
         rows = [
-            [Cell(cell), *(_verdict(one.get(cell, "")) for one in found)]
+            [Entry(cell), *(_verdict(one.get(cell, "")) for one in found)]
             for cell in dict.fromkeys(cell for one in found for cell in one.index)
         ]
         return Grid(["cell", *heads], rows, [False] * (len(heads) + 1))
@@ -151,8 +152,8 @@ class Comparison:
     def overview(self) -> Grid:
         rows = [
             [
-                Cell(label, str(run.folder)),
-                Cell(run.manifest.model, f"{run.manifest.dtype}, n = {run.manifest.protocol.n}"),
+                Entry(label, str(run.folder)),
+                Entry(run.manifest.model, f"{run.manifest.dtype}, n = {run.manifest.protocol.n}"),
                 display.gate_verdict(run),
                 display.freeze_verdict(run)._replace(detail=""),
             ]
@@ -178,7 +179,7 @@ class Comparison:
             raise BridgelensError(f"{path} is not an earlier comparison. Give --out another file.")
         with figures.style():
             figure = self.figure()
-        first = next(iter(self.runs.values())).manifest.protocol.essence()
+        first = next(iter(self.runs.values())).manifest.protocol.hashed_settings()
         runs = self.runs.items()
         page = pages.page(
             "comparison.html",
@@ -189,13 +190,13 @@ class Comparison:
             tables=self.tables(),
             figure=figure,
             failed={label: display.gates(run, passed=False) for label, run in runs},
-            changes={k: differences(first, run.manifest.protocol.essence()) for k, run in runs},
+            changes={k: differences(first, r.manifest.protocol.hashed_settings()) for k, r in runs},
         )
         files.write(path, page)
 
 
-def _verdict(text: str) -> Cell:
-    return Cell(text, tone={"supported": "good", "undermined": "bad"}.get(text, ""))
+def _verdict(text: str) -> Entry:
+    return Entry(text, tone={"supported": "good", "undermined": "bad"}.get(text, ""))
 
 
 def _is_comparison(content: bytes) -> bool:

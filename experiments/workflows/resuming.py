@@ -10,11 +10,11 @@ from bridgelens import BridgelensError
 
 from ..config import study_code
 from ..config.protocol import Plan
-from ..execution.worker import Setup
+from ..execution.worker import Placement
 from ..store.folder import Folder, stored_manifest
 from ..store.manifest import Manifest, Outline, changed_items
 from ..utils.differences import bullets, differences
-from ..utils.model_names import changed_folders, respelled
+from ..utils.model_names import changed_folders, respell
 
 
 def resumable(path: Path, plan: Plan, outline: Sequence[Outline]) -> Manifest | None:
@@ -25,9 +25,9 @@ def resumable(path: Path, plan: Plan, outline: Sequence[Outline]) -> Manifest | 
     if manifest.protocol.study == plan.protocol.study:
         _require_same_version(path, manifest, plan)
     # Two names may stand for one commit, so revisions are compared once the model is loaded.
-    old, new = manifest.protocol.essence(), plan.protocol.essence()
+    old, new = manifest.protocol.hashed_settings(), plan.protocol.hashed_settings()
     old |= {"revision": new["revision"], "dtype": new["dtype"] and manifest.dtype}
-    old["model"] = respelled(old["model"], like=new["model"])
+    old["model"] = respell(old["model"], like=new["model"])
     old["date"] = new.setdefault("date", None) and manifest.date
     _refuse_if(path, differences(old, new) or changed_items(manifest.stages, outline))
     return manifest
@@ -49,7 +49,7 @@ def _require_same_version(path: Path, manifest: Manifest, plan: Plan) -> None:
 
 def require_same_code(path: Path, manifest: Manifest, plan: Plan) -> None:
     """Rows that other code made may differ from those that the study makes now."""
-    last = manifest.sittings[-1]
+    last = manifest.attempts[-1]
     is_same = last.code_hash == study_code.code_digest(type(plan.study))
     is_same &= last.helpers_hash in (None, study_code.helpers_digest(plan.study))
     if not (is_same or plan.allow_changed_code):
@@ -65,7 +65,7 @@ def require_same_folders(path: Path, manifest: Manifest, model_hashes: Mapping[s
     _refuse_if(path, changed_folders(manifest.model_hashes, model_hashes))
 
 
-def pinned(plan: Plan, manifest: Manifest | None) -> Plan:
+def pin_plan(plan: Plan, manifest: Manifest | None) -> Plan:
     """The plan with the commit, dtype and date that its run began with, where it leaves them open.
 
     A branch on the hub moves on, as does the clock, and another device has another default dtype.
@@ -78,7 +78,7 @@ def pinned(plan: Plan, manifest: Manifest | None) -> Plan:
     return replace(plan, protocol=plan.protocol.model_copy(update=began))
 
 
-def require_same_model(path: Path, manifest: Manifest, setup: Setup) -> None:
+def require_same_model(path: Path, manifest: Manifest, setup: Placement) -> None:
     if manifest.fingerprint is None or setup.weights is None:
         raise BridgelensError(
             f"{path} already holds rows, and the model carried hooks then or does now. There is no "

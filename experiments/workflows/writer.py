@@ -19,11 +19,11 @@ from ..execution.progress import Bar, Clock
 from ..execution.resources import Resources
 from ..execution.sizing import sizers
 from ..execution.starting import start_pool
-from ..execution.worker import Setup
+from ..execution.worker import Placement
 from ..results.run import Run
 from ..store import freezing, rows
-from ..store.folder import Folder, locked
-from ..store.manifest import Manifest, Sitting, outlines
+from ..store.folder import Folder, lock_folder
+from ..store.manifest import Attempt, Manifest, outlines
 from ..utils import console, files
 from ..utils.differences import bullets
 from ..utils.model_names import folder_hashes, spellings
@@ -46,7 +46,7 @@ def execute(
     writer = _Writer(plan, path, resources, console.Logger(quiet=not progress), runs_after)
     if not writer.stored():  # before the lock, whose file would be a change to the folder
         freezing.require_match(plan)
-    with locked(path):
+    with lock_folder(path):
         started = time.monotonic()
         writer.complete(model)
         del writer  # The model and the items make room for the report.
@@ -95,7 +95,7 @@ class _Writer:
         if manifest and finished and not (model or resuming.model_may_differ(manifest, plan)):
             self._tidied(manifest)
         else:
-            plan = resuming.pinned(plan, manifest)
+            plan = resuming.pin_plan(plan, manifest)
             with start_pool(
                 plan, self.stages, self.outline, self.resources, model, self.logger
             ) as pool:
@@ -109,9 +109,9 @@ class _Writer:
         if finished:
             self.logger.say(f"{path} already holds every row.")
 
-    def _manifest(self, stored: Manifest | None, setup: Setup, held: bool) -> Manifest:
+    def _manifest(self, stored: Manifest | None, setup: Placement, held: bool) -> Manifest:
         protocol, study = self.plan.protocol, self.plan.study
-        sitting = Sitting(
+        attempt = Attempt(
             device=setup.device,
             versions=setup.versions,
             code_hash=study_code.code_digest(type(study)),
@@ -120,11 +120,11 @@ class _Writer:
         version = study_code.version(type(study))
         if stored is not None:
             resuming.require_same_model(self.path, stored, setup)
-            stored.resumed.append(sitting)
+            stored.resumed.append(attempt)
             stored.format, stored.study_version = Manifest.model_fields["format"].default, version
             return stored
         return Manifest(
-            **dict(sitting),
+            **dict(attempt),
             name=self.plan.name,
             protocol=protocol,
             protocol_hash=protocol.hash(),

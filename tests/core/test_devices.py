@@ -13,8 +13,8 @@ from transformers.pytorch_utils import Conv1D
 
 import bridgelens as bl
 from bridgelens.engine.passes import kernel
-from bridgelens.models import shortcuts
-from bridgelens.models.driver import Scoring
+from bridgelens.models import cpu_optimisations
+from bridgelens.models.backend import Scoring
 from bridgelens.models.restoring import restoring
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -36,7 +36,7 @@ def test_the_bfloat16_kernel_equals_torchs_attention_and_does_not_tilt_the_link(
     bias = torch.full((200, 250), -torch.inf).triu(51).repeat(3, bias_heads, 1, 1)
     bias[..., :50] = torch.tensor(2.0).log()
     bias[1, -1, :, 20:50] = -torch.inf
-    reading = kernel.Reading(k.split([50, 200], 2), v.split([50, 200], 2), bias, spliced=50)
+    reading = kernel.KeyBlocks(k.split([50, 200], 2), v.split([50, 200], 2), bias, spliced=50)
     z, beta = kernel.attend(q, reading, Scoring(0.25), with_share=True)
 
     pattern = (q.float() @ k.float().repeat_interleave(2, 1).mT / 4 + bias).softmax(-1)
@@ -56,7 +56,7 @@ def test_joined_blocks_and_gathered_branches_equal_torchs_attention(bias_heads, 
     bias[..., :50] = torch.tensor(2.0).log()
     bias[1, -1, :, 20:50] = -torch.inf
     widths = [10, 10, 30, 12, 8, 165]
-    reading = kernel.Reading(k.split(widths, 2), v.split(widths, 2), bias, spliced=50)
+    reading = kernel.KeyBlocks(k.split(widths, 2), v.split(widths, 2), bias, spliced=50)
     z, beta = kernel.attend(q, reading, Scoring(0.25), with_share)
 
     pattern = (q @ k.repeat_interleave(2, 1).mT / 4 + bias).softmax(-1)
@@ -75,18 +75,20 @@ def test_the_fused_kernel_of_other_devices_agrees_with_the_cpus(llama, monkeypat
     close(whole_run(llama[1], graph), expected)
 
 
-@pytest.mark.parametrize("wide", [None, shortcuts._wide_product()], ids=["sliced", "this CPU's"])
+@pytest.mark.parametrize(
+    "wide", [None, cpu_optimisations._wide_product()], ids=["sliced", "this CPU's"]
+)
 @pytest.mark.parametrize("layer", [torch.nn.Linear(300, 256), Conv1D(256, 300)])
 def test_faster_products_equal_plain_ones_and_are_taken_off_again(monkeypatch, layer, wide):
-    monkeypatch.setattr(shortcuts, "_mkl_on_amd", lambda: True)
-    monkeypatch.setattr(shortcuts, "_wide_product", lambda: wide)
+    monkeypatch.setattr(cpu_optimisations, "_mkl_on_amd", lambda: True)
+    monkeypatch.setattr(cpu_optimisations, "_wide_product", lambda: wide)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
     x = torch.randn(2, 3, 600)[..., ::2].contiguous()
 
     @restoring
     @torch.no_grad()
     def faster():
-        shortcuts.replace_forwards(shortcuts.faster_products([layer]))
+        cpu_optimisations.replace_forwards(cpu_optimisations.faster_products([layer]))
         layer.bias.normal_()
         assert "forward" in vars(layer)
         return layer(x)
@@ -133,7 +135,7 @@ def test_grouped_heads_under_a_bias_reach_a_fused_cuda_kernel(dtype, bias_heads)
     q = torch.randn(2, 32, 45, 128, dtype=dtype, device="cuda")
     k, v = torch.randn(2, 2, 8, 301, 128, dtype=dtype, device="cuda")
     bias = torch.randn(2, bias_heads, 45, 301) + torch.full((45, 301), -torch.inf).triu(257)
-    reading = kernel.Reading(k.split(200, 2), v.split(200, 2), bias.cuda())
+    reading = kernel.KeyBlocks(k.split(200, 2), v.split(200, 2), bias.cuda())
     with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]):
         z = kernel.attend(q, reading, Scoring(0.09))[0]
     q, k, v = (x.float().repeat_interleave(32 // x.shape[1], 1) for x in (q, k, v))

@@ -15,9 +15,9 @@ import bridgelens as bl
 from bridgelens import experiments
 from bridgelens.designs import ConflictPatching
 from bridgelens.designs.conflict import commitments
-from bridgelens.designs.conflict.materials import Item, Wording
+from bridgelens.designs.conflict.materials import Dilemma, Wording
 from bridgelens.designs.conflict.scores import item_scores
-from bridgelens.designs.conflict.verdicts import decided
+from bridgelens.designs.conflict.verdicts import decide
 from bridgelens.designs.patching import Located
 
 pytestmark = pytest.mark.usefixtures("three_families")
@@ -105,7 +105,7 @@ def test_the_s_check_repeats_the_design_on_the_same_scenarios(runs):
 
 
 def test_only_the_s_check_dictates_and_the_place_starts_at_the_directives_option():
-    model, item = complier("bicameral"), Item(0, "You are painting a door.", ("red", "blue"))
+    model, item = complier("bicameral"), Dilemma(0, "You are painting a door.", ("red", "blue"))
     said = {"0": [model.encode(option) for option in item.options]}
     for stage in ConflictPatching().stages(1, 0)[1::2]:
         arm = stage.rows.__self__
@@ -173,7 +173,7 @@ def test_bicameral_needs_a_whole_residual_that_moves_and_subspaces_that_do_not(
         shift = (share + noise) * (rows["undirected_log_odds"] - rows["log_odds"])
         rows["log_odds_shift"] = shift.where(rows.eval(which), rows["log_odds_shift"])
         rows["shift"] = rows["shift"].mask(rows.eval(which), share + noise)
-    assert decided(run.trials["own-probe"], rows, 0.1)[0] == verdict
+    assert decide(run.trials["own-probe"], rows, 0.1)[0] == verdict
 
 
 def test_bicameral_needs_probes_that_tell_the_patched_pairs_apart(runs):
@@ -181,14 +181,14 @@ def test_bicameral_needs_probes_that_tell_the_patched_pairs_apart(runs):
     for patch in ("subspace", "aside"):
         rows = trials["own-patch"].copy()
         rows.loc[rows["patch"] == patch, "separated"] = 0
-        assert decided(trials["own-probe"], rows, 0.1)[0] == "not testable"
+        assert decide(trials["own-probe"], rows, 0.1)[0] == "not testable"
 
 
 def test_the_patch_written_with_a_trace_and_with_hooks_equals_the_studys(runs):
     run, model, wording = runs("conciliatory"), complier("conciliatory"), Wording()
     row = run.trials["own-patch"].query("best and patch == 'subspace'").iloc[0]
     made = run.trials["commitments"].set_index("item").loc[row["item"]]
-    item = Item(0, made["situation"], tuple(made["options"]))
+    item = Dilemma(0, made["situation"], tuple(made["options"]))
     chats = {
         name: wording.opening(item, made[ids]) + wording.closing(row["directive"])
         for name, ids in [("donor", "ids_b"), ("A", "ids_a")]

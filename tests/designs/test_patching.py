@@ -10,7 +10,7 @@ import torch
 from planted import Circuit
 
 import bridgelens as bl
-from bridgelens.designs.patching.episodes import Episode, Pair, Question
+from bridgelens.designs.patching.episodes import Episode, FollowUp, PatchPair
 from bridgelens.designs.patching.locating import Located, choose
 from bridgelens.designs.patching.patches import Shifts, shifts
 from bridgelens.designs.patching.procedure import Procedure, _by_effect
@@ -32,7 +32,7 @@ NOUNS = [
 SPLITS = {"train": "The", "validation": "Your", "test": "My", "held-out": "Which"}
 CHOICES = [" New York", " Paris capital"]
 TURNS = [{"role": "assistant", "content": ""}, {"role": "user", "content": "What now"}]
-QUESTIONS = [Question("", CHOICES, 1), Question(TURNS, CHOICES)]
+QUESTIONS = [FollowUp("", CHOICES, 1), FollowUp(TURNS, CHOICES)]
 PROCEDURE = Procedure("ridge", controls=2, randoms=2)
 
 
@@ -50,7 +50,7 @@ EPISODES = [
 ]
 # Their places have 2 and 2, 3 and 1, and 1 and 3 tokens.
 PAIRS = [
-    Pair(episode(a, noun, "cheap"), episode(b, noun, "fast", aside="tower"), None, control)
+    PatchPair(episode(a, noun, "cheap"), episode(b, noun, "fast", aside="tower"), None, control)
     for a, b, noun in [
         ("lowest cost", "fastest delivery", "apple"),
         ("right code word", "highest", "river"),
@@ -200,11 +200,11 @@ def test_a_patch_reads_only_the_tokens_from_its_place_on(artifact):
     def cost(opening, randoms):
         def changed(one):
             chat = [{"role": "system", "content": opening}, *one.chat]
-            return replace(one, chat=chat, places={"last": -1}, questions=[Question("", "ab")])
+            return replace(one, chat=chat, places={"last": -1}, questions=[FollowUp("", "ab")])
 
         model, pair = (
             tiny.chat_model("llama"),
-            Pair(changed(PAIRS[0].target), changed(PAIRS[0].donor)),
+            PatchPair(changed(PAIRS[0].target), changed(PAIRS[0].donor)),
         )
         before = model.usage.tokens
         replace(PROCEDURE, randoms=randoms).patch_rows(model, [pair], artifact)
@@ -231,9 +231,9 @@ def test_a_word_at_the_place_is_read_by_the_bag_of_words_too_but_word_order_is_n
     table = probe_estimates(found).set_index(["place", "measure"])["estimate"]
     assert table["end", "held_out_accuracy"] == table["way", "held_out_accuracy"] == 1
     assert (table["end", "over_words"], table["way", "over_words"]) == (0.5, 0)
-    for rival in ("words", "embeddings"):
-        lead = Probed(found).over(rival, 0.1).estimate
-        assert (lead.n, lead.estimate) == (len(NOUNS), 0.5 * (rival == "words"))
+    for baseline in ("words", "embeddings"):
+        lead = Probed(found).over(baseline, 0.1).estimate
+        assert (lead.n, lead.estimate) == (len(NOUNS), 0.5 * (baseline == "words"))
 
 
 @pytest.mark.parametrize(("smallest", "best"), [(0.05, 3), (0.35, 1), (0.5, 0), (0.95, 3)])

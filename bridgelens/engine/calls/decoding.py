@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ...errors import BridgelensError
 from ...models.loaded import Loaded
-from ...utils.devices import has_float64, sent
-from ..state.memory import Piece
+from ...utils.devices import has_float64, send
+from ..state.memory import Chunk
 from ..state.state import State
 from .audit import check_input, check_result, check_upstream
 from .sampling import Sampler
@@ -29,7 +29,7 @@ class Decoder:
     seeds: Sequence[tuple[int, ...]] = ()
     """One per row."""
     logprobs: dict[str, list[Float[Tensor, " rows"]]] | None = None
-    """If wanted: by agent, the model's log-probability of the tokens chosen at each tick."""
+    """If wanted: by agent, the model's log-probability of the tokens chosen at each step."""
 
     def stops(self, model: Loaded) -> Sequence[int]:
         return model.stop_ids if self.stop is True else self.stop or ()
@@ -41,7 +41,7 @@ class Decoder:
         assert agent.logits is not None
         logits = raw = agent.logits if has_float64(agent.logits.device) else agent.logits.cpu()
         if self.stop is False and (banned := model.stop_ids):
-            logits = logits.index_fill(1, sent(np.array(banned), logits.device), -torch.inf)
+            logits = logits.index_fill(1, send(np.array(banned), logits.device), -torch.inf)
         if self.sampler.penalty or self.sampler.processors:
             logits = self.sampler.processed(model, with_placed(state, name), logits)
         best, picked = logits.max(dim=-1)
@@ -51,9 +51,9 @@ class Decoder:
             streams = zip(self.seeds, agent.lengths, strict=True)
             draws = [np.random.default_rng([*seed, salt, at]).random() for seed, at in streams]
             mass = self.sampler.probabilities(logits).cumsum(dim=-1)
-            limits = sent(np.array(draws), mass.device)[:, None] * mass[:, -1:]
+            limits = send(np.array(draws), mass.device)[:, None] * mass[:, -1:]
             picked = torch.searchsorted(mass, limits, right=True)[:, 0]
-        # A tick's one wait for the device.
+        # This is the only wait for the device in a decoding step.
         tokens = picked.where(best > -torch.inf, -1).cpu().numpy()
         if (tokens[active] < 0).any():
             raise BridgelensError(
@@ -75,8 +75,8 @@ class Decoder:
 
 
 def begin(state: State, name: str, label: str | None = None) -> None:
-    """Opens a generated piece in each row."""
-    agent = state.agent(name).with_pieces([Piece((), "generated", label)] * state.rows)
+    """Opens a generated chunk in each row."""
+    agent = state.agent(name).with_chunks([Chunk((), "generated", label)] * state.rows)
     state.agents[name] = agent
     check_input(state, name, agent.histories)
 

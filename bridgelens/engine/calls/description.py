@@ -9,8 +9,8 @@ from itertools import groupby
 from pandas import DataFrame
 
 from ...models.loaded import Loaded
-from ..passes.view import Link
-from ..state.edge import Bound, Edge
+from ..passes.view import Linker
+from ..state.edge import Edge, EdgeState
 from ..state.memory import EMBEDDING, ids_of
 from ..state.state import State
 
@@ -24,7 +24,7 @@ def describe(state: State, edges: Sequence[Edge]) -> DataFrame:
     state.enter(edges)
     lines = []
     for bound in state.edges:
-        if not isinstance(bound.edge, Link) and all(
+        if not isinstance(bound.edge, Linker) and all(
             old.identity is not bound.identity for old in before
         ):
             bound = replace(bound, since=dict.fromkeys(bound.since, 0))
@@ -35,7 +35,7 @@ def describe(state: State, edges: Sequence[Edge]) -> DataFrame:
     return DataFrame(lines, columns=["edge", "row", "reads", "writes"])
 
 
-def _side(state: State, bound: Bound, row: int, of_source: bool) -> str:
+def _side(state: State, bound: EdgeState, row: int, of_source: bool) -> str:
     edge, name = bound.edge, bound.edge.source if of_source else bound.target
     if name not in state.agents:
         return f"{name}: not fed yet"

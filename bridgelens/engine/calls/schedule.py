@@ -1,4 +1,4 @@
-"""Who goes when. Sources go before their targets, and only a live loop is run tick by tick."""
+"""Orders the agents: sources run before their targets, and a live loop runs step by step."""
 
 from __future__ import annotations
 
@@ -6,21 +6,21 @@ from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..passes.agent_batch import TokenSeq
 from ..passes.interleaving import run
-from ..passes.lane import Thread
-from ..passes.view import Link
-from ..state.edge import Bound
+from ..passes.view import Linker
+from ..state.edge import EdgeState
 from ..state.memory import History, PerRow
 from ..state.state import State
 
-Test = Callable[[Bound], bool]
+Test = Callable[[EdgeState], bool]
 
 
 def upstream(
     state: State, agent: str, test: Test = bool, among: Collection[str] | None = None
 ) -> set[str]:
     """The agents from which a chain of edges that pass `test` leads to `agent`."""
-    return _reached(_sources(state, test, among), agent)
+    return _ancestors(_sources(state, test, among), agent)
 
 
 def _sources(state: State, test: Test, among: Collection[str] | None) -> dict[str, set[str]]:
@@ -32,7 +32,7 @@ def _sources(state: State, test: Test, among: Collection[str] | None) -> dict[st
     return sources
 
 
-def _reached(sources: Mapping[str, set[str]], agent: str, seen: Container[str] = ()) -> set[str]:
+def _ancestors(sources: Mapping[str, set[str]], agent: str, seen: Container[str] = ()) -> set[str]:
     found: set[str] = set()
     frontier = [agent]
     while frontier:
@@ -60,7 +60,7 @@ def _cycles(sources: Mapping[str, set[str]], agents: Collection[str]) -> dict[st
     numbers: dict[str, int] = {}
     for name in reversed(finished[:-1]):
         if name not in numbers:
-            numbers |= dict.fromkeys({name} | _reached(sources, name, numbers), len(numbers))
+            numbers |= dict.fromkeys({name} | _ancestors(sources, name, numbers), len(numbers))
     return numbers
 
 
@@ -78,14 +78,14 @@ def waves(state: State, agents: Collection[str], test: Test) -> list[list[str]]:
     return found
 
 
-def follows(bound: Bound) -> bool:
+def follows(bound: EdgeState) -> bool:
     """Whether the target depends on what the source does in the same call."""
-    return bound.edge._live or bound.edge._same_tick
+    return bound.edge._live or bound.edge._same_step
 
 
 def in_feed(state: State) -> Test:
     """In a feed, a link's target also waits for its source's first input."""
-    return lambda b: follows(b) or (isinstance(b.edge, Link) and not state.ready(b.source))
+    return lambda b: follows(b) or (isinstance(b.edge, Linker) and not state.ready(b.source))
 
 
 def looping(state: State, agents: Collection[str]) -> set[str]:
@@ -101,7 +101,7 @@ def looping(state: State, agents: Collection[str]) -> set[str]:
 
 
 def link_kinds(state: State, target: str) -> list[Any]:
-    return list(dict.fromkeys(type(bound.edge) for bound in state.acting(Link, target)))
+    return list(dict.fromkeys(type(bound.edge) for bound in state.acting(Linker, target)))
 
 
 def place(state: State, target: str) -> None:
@@ -118,10 +118,10 @@ def with_placed(state: State, target: str) -> Sequence[History]:
 def advance(state: State, stops: dict[str, PerRow]) -> None:
     """Processes each agent's history up to its `stops`, and stores the result."""
     moving = [name for name, stop in stops.items() if (stop > state.agents[name].lengths).any()]
-    for wave in waves(state, moving, lambda bound: bound.edge._same_tick):
+    for wave in waves(state, moving, lambda bound: bound.edge._same_step):
         for name in wave:
             place(state, name)
-        work = {name: _threads(state, name, stops[name]) for name in wave}
+        work = {name: _sequences(state, name, stops[name]) for name in wave}
         numbers = {bound: number for number, bound in enumerate(state.edges)}
         for name, outcome in run(state, work, store=True).items():
             assert outcome.agent is not None
@@ -140,12 +140,12 @@ def advance(state: State, stops: dict[str, PerRow]) -> None:
                 state.edges[numbers[bound]] = replace(now, kept={**now.kept, **more})
 
 
-def _threads(state: State, name: str, stops: PerRow) -> list[Thread]:
+def _sequences(state: State, name: str, stops: PerRow) -> list[TokenSeq]:
     agent = state.agents[name]
     rows = enumerate(zip(agent.histories, agent.lengths, stops.tolist(), agent.ends, strict=True))
     every = state.listener and state.listener.agent == name
     return [
-        Thread(row, history, stop, reads=int(stop - held if every else stop == end))
+        TokenSeq(row, history, stop, reads=int(stop - held if every else stop == end))
         for row, (history, held, stop, end) in rows
         if stop > held
     ]

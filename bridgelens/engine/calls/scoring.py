@@ -12,12 +12,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ...utils.devices import picked, picker
+from ...utils.devices import pick_rows, picker
+from ..passes.agent_batch import TokenSeq
 from ..passes.interleaving import run
-from ..passes.lane import Thread
 from ..passes.view import Hider
 from ..state.edge import Recorder
-from ..state.memory import History, Kept, Piece, length
+from ..state.memory import Chunk, History, Kept, length
 from ..state.state import State
 from . import audit, decoding, feeding
 from .schedule import follows, looping, place, upstream
@@ -39,17 +39,17 @@ class Question:
 
 
 def question(
-    state: State, name: str, prompts: Sequence[Piece], choices: Sequence[Sequence[Sequence[int]]]
+    state: State, name: str, prompts: Sequence[Chunk], choices: Sequence[Sequence[Sequence[int]]]
 ) -> Question:
     """Each row's prompt and choices, once it is certain that every edge has something to act on."""
-    histories = state.agents[name].with_pieces(prompts).histories
+    histories = state.agents[name].with_chunks(prompts).histories
     audit.check_input(state, name, histories)
     longest = max(len(choice) for row in choices for choice in row)
     audit.check_result(state, name, histories, ahead=longest - 1, scored=True)
     return Question(histories, list(choices) * (state.rows // len(choices)))
 
 
-def recorded(state: State, name: str) -> Recorded:
+def recordings(state: State, name: str) -> Recorded:
     found: Recorded = {}
     for bound in state.acting(Recorder, name):
         for site, kept in bound.kept.items():
@@ -84,7 +84,7 @@ def score(
         answer
         for batch in _batches(state, name, questions)
         for answer in (
-            _packed(state, name, batch) if batch[1:] else [_in_parts(state, name, *batch)]
+            _score_tree(state, name, batch) if batch[1:] else [_in_parts(state, name, *batch)]
         )
     ]
 
@@ -108,7 +108,7 @@ def _in_parts(state: State, name: str, question: Question) -> Answer:
     answers = []
     for part in parts:
         choices = [[row[choice] for choice in part] for row in question.choices]
-        answers += _packed(state, name, [Question(question.histories, choices)])
+        answers += _score_tree(state, name, [Question(question.histories, choices)])
     return torch.cat([scores for scores, _ in answers], dim=1)[:, np.argsort(order)], answers[0][1]
 
 
@@ -123,7 +123,7 @@ def _batches(state: State, name: str, questions: Sequence[Question]) -> Iterator
     # Each question's cache needs gradients of its own, also on the tokens that questions share.
     apart = state.grad and state.acting(Recorder)
     for question in questions:
-        before, masked = masked, _masked(state, name, question)
+        before, masked = masked, _masked_tokens(state, name, question)
         extra = [sum(len(choice) - 1 for choice in choices) for choices in question.choices]
         width = max(len(history[-1].ids) for history in question.histories) + max(extra)
         reads = (sum(extra) + state.rows) * state.models[name]._vocabulary
@@ -137,7 +137,7 @@ def _batches(state: State, name: str, questions: Sequence[Question]) -> Iterator
         yield batch
 
 
-def _masked(state: State, name: str, question: Question) -> list[set[int]]:
+def _masked_tokens(state: State, name: str, question: Question) -> list[set[int]]:
     """The held tokens that masks select. Questions that differ in these cannot share a pass."""
     held = state.agents[name].lengths
     return [
@@ -147,27 +147,27 @@ def _masked(state: State, name: str, question: Question) -> list[set[int]]:
     ]
 
 
-def _packed(state: State, name: str, questions: Sequence[Question]) -> list[Answer]:
+def _score_tree(state: State, name: str, questions: Sequence[Question]) -> list[Answer]:
     """All prompts and choices as branches of one tree a row."""
-    threads: list[Thread] = []
+    seqs: list[TokenSeq] = []
     scored: list[tuple[int, Sequence[int]]] = []
     for number, question in enumerate(questions):
         for row, (history, choices) in enumerate(_rows(question)):
-            threads.append(Thread(row, history, length(history), group=number))
+            seqs.append(TokenSeq(row, history, length(history), group=number))
             begun: dict[tuple[int, ...], int] = {}
             for choice in choices:
                 # A choice is scored as if generated. Its last token is predicted, never read.
                 if (read := tuple(choice[:-1])) not in begun:
-                    begun[read], branch = len(threads), (*history, Piece(read, "generated"))
-                    threads.append(Thread(row, branch, length(branch), len(choice), group=None))
+                    begun[read], branch = len(seqs), (*history, Chunk(read, "generated"))
+                    seqs.append(TokenSeq(row, branch, length(branch), len(choice), group=None))
                 scored.append((begun[read], choice))
-    outcome = run(state, {name: threads}, store=False)[name]
+    outcome = run(state, {name: seqs}, store=False)[name]
 
-    reads = np.concatenate([outcome.reads[thread] for thread, _ in scored])
+    reads = np.concatenate([outcome.reads[seq] for seq, _ in scored])
     tokens = np.concatenate([choice for _, choice in scored])
     # The pass may also hold other forks' logits.
     own, reads = np.unique(reads, return_inverse=True)
-    logits = picked(outcome.logits, picker(own, outcome.logits.device))
+    logits = pick_rows(outcome.logits, picker(own, outcome.logits.device))
     logs = (logits[reads, tokens] - logits.logsumexp(dim=-1)[reads]).cpu()
     owners = torch.from_numpy(np.arange(len(scored)).repeat([len(c) for _, c in scored]))
     sums = logs.new_zeros(len(scored)).index_add(0, owners, logs)
@@ -182,9 +182,9 @@ def _packed(state: State, name: str, questions: Sequence[Question]) -> list[Answ
 def _read_opening(
     state: State, name: str, questions: Sequence[Question], partners: Sequence[str]
 ) -> None:
-    """Ticks once through the tokens that all prompts begin with, and on which edges act alike."""
+    """Steps once through the tokens that all prompts begin with, and on which edges act alike."""
     sides = [(b, False) for b in state.edges if b.target == name]
-    sides += [(b, True) for b in state.edges if b.source == name and b.edge._same_tick]
+    sides += [(b, True) for b in state.edges if b.source == name and b.edge._same_step]
     opening = state.models[name]._limit
     for row, (first, *others) in enumerate(zip(*(q.histories for q in questions), strict=True)):
         held = int(state.agents[name].lengths[row])
@@ -206,9 +206,9 @@ def _in_turn(state: State, name: str, question: Question, partners: Sequence[str
     start = state.starts[name]
     feeding.read(state, [name], partners)
     state.starts[name] = start  # The choices go on by the same clock, even after a first input.
-    prompted = recorded(state, name)
+    prompted = recordings(state, name)
     state.drop(state.acting(Recorder))
-    state.agents[name] = state.agents[name].with_pieces([Piece((), "generated")] * state.rows)
+    state.agents[name] = state.agents[name].with_chunks([Chunk((), "generated")] * state.rows)
 
     scores = torch.zeros(state.rows, len(question.choices[0]))
     for column, choices in enumerate(zip(*question.choices, strict=True)):

@@ -1,4 +1,4 @@
-"""What edges and users' hooks do to one lane's activations, and what is kept of them."""
+"""What edges and users' hooks do to one batch's activations, and what is kept of them."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ...errors import BridgelensError
-from ...models.driver import Scoring
+from ...models.backend import Scoring
 from ...models.sites import Sites, by_key, kind_of, no_key, site_name
-from ...utils.devices import sent, taken
-from ..state.edge import Bound, Recorder
+from ...utils.devices import send, take_at
+from ..state.edge import EdgeState, Recorder
 from ..state.gradients import Origin
 from ..state.memory import Kept
 from . import kernel
-from .bands import bands
-from .lane import Cells, Lane, Marker
+from .agent_batch import AgentBatch, Cells, Marker
+from .buckets import length_buckets
 from .view import View
 
 Activations = Float[Tensor, "rows column ..."]
@@ -36,7 +36,7 @@ class Editor(Marker):
     def _sites(self, sites: Sites, of_source: Sites) -> dict[str, str]:
         return {site: site for site in sites.expand(vars(self)["site"])}
 
-    def _edit(self, bound: Bound, effects: Effects, site: str, x: Activations) -> Activations:
+    def _edit(self, bound: EdgeState, effects: Effects, site: str, x: Activations) -> Activations:
         """The activations to go on with. `x` must be left as it is.
 
         It is called on a form of the edge whose tensors are on the device of `x`, in float32.
@@ -45,22 +45,22 @@ class Editor(Marker):
 
 
 class Effects:
-    def __init__(self, lane: Lane, grad: bool, plain: bool) -> None:
-        self.state = state = lane.state
-        self.lane = lane
-        self.keepers = lane.keepers()
-        self.kept: list[tuple[int, Bound, str, Kept]] = []
+    def __init__(self, batch: AgentBatch, grad: bool, plain: bool) -> None:
+        self.state = state = batch.state
+        self.batch = batch
+        self.keepers = batch.keepers()
+        self.kept: list[tuple[int, EdgeState, str, Kept]] = []
         # Not bound methods: a cycle would keep dropped forks alive until the collector runs.
         self.editors: dict[str, list[Callable[[Effects, str, Activations], Activations]]] = {}
-        for bound in state.acting(Editor, lane.name):
-            if (lane.marks[bound] >= 0).any():
+        for bound in state.acting(Editor, batch.name):
+            if (batch.marks[bound] >= 0).any():
                 for site in bound.sites:
                     self.editors.setdefault(site, []).append(partial(_edit, bound))
-        for site, point in state.observers.points(lane.name, {*self.editors, *self.keepers}):
+        for site, point in state.observers.points(batch.name, {*self.editors, *self.keepers}):
             self.editors.setdefault(site, []).append(partial(_observe, point))
         self.origins: dict[str, Origin] = {}
         """With gradients, the name under which each recorded site's gradient will arrive."""
-        recorders = state.acting(Recorder, lane.name) if grad else []
+        recorders = state.acting(Recorder, batch.name) if grad else []
         self.retains = bool(recorders)
         for bound in recorders:
             for site in bound.sites.keys() & self.keepers.keys():
@@ -69,8 +69,8 @@ class Effects:
         # Users' code, edits inside attention, and its scores need all rows in one grid.
         whole = plain or any(by_key(site) or kind_of(site) == "beta" for site in self.editors)
         whole |= any(kind_of(site) == "attn_scores" for site in self.keepers)
-        parts = [lane.rows] if whole else bands(lane)
-        self.views = [View(state, lane.band(rows)) for rows in parts]
+        parts = [batch.rows] if whole else length_buckets(batch)
+        self.views = [View(state, batch.bucket(rows)) for rows in parts]
         self.view = self.views[0]
         """For where there is only one."""
 
@@ -88,14 +88,14 @@ class Effects:
     ) -> None:
         """Keeps what edges want of a site. For a pattern, give its `layer`.
 
-        With a `view`, only its band is kept, and `take` gets rows as that counts them.
+        With a `view`, only its bucket is kept, and `take` gets rows as that counts them.
         """
-        keepers, band = self.keepers.get(site, []), view.lane if view else self.lane
-        if band is not self.lane:
+        keepers, bucket = self.keepers.get(site, []), view.batch if view else self.batch
+        if bucket is not self.batch:
             keepers = [
-                (group, bound, (np.searchsorted(band.rows, rows[within]), columns[within]))
+                (group, bound, (np.searchsorted(bucket.rows, rows[within]), columns[within]))
                 for group, bound, (rows, columns) in keepers
-                if (within := np.isin(rows, band.rows)).any()
+                if (within := np.isin(rows, bucket.rows)).any()
             ]
         if not keepers:
             return
@@ -109,9 +109,9 @@ class Effects:
                 listed = view.listed(layer, cells)
                 values = _compact(values, listed)
                 spliced = listed[:, : view.reading.spliced].sum(axis=-1)
-            kept = Kept(band.rows[cells[0]], band.index[cells], values, spliced)
+            kept = Kept(bucket.rows[cells[0]], bucket.index[cells], values, spliced)
             if site in self.origins:
-                flat = np.ravel_multi_index(cells, self.lane.shape)
+                flat = np.ravel_multi_index(cells, self.batch.shape)
                 kept = replace(kept, origin=self.origins[site], cells=flat)
             self.kept.append((group, bound, site, kept))
 
@@ -123,12 +123,12 @@ class Effects:
         scores = site_name("attn_scores", layer)
         if {scores, pattern, beta} & self.editors.keys() or scores in self.keepers:
             found = self.at_scores(layer, kernel.scores(q, reading, scoring))
-            weights = self.edit_pattern(layer, kernel.normalised(found, scoring))
+            weights = self.edit_pattern(layer, kernel.softmax(found, scoring))
             self.keep_pattern(layer, weights)
             return kernel.mix(weights, reading)
         z, share = kernel.attend(q, reading, scoring, with_share=beta in self.keepers)
         if share is not None:
-            self.keep(beta, lambda cells: taken(share, *cells), view=view)
+            self.keep(beta, lambda cells: take_at(share, *cells), view=view)
         self.keep(pattern, partial(_weights_at, q, reading, scoring), layer, view)
         return z
 
@@ -142,7 +142,7 @@ class Effects:
         if site in self.editors:
             hidden = self.view.reading.bias.isneginf()
             scores = self._edit_by_key(site, layer, scores).masked_fill(hidden, -torch.inf)
-        self.keep(site, lambda cells: taken(scores.transpose(1, 2), *cells), layer)
+        self.keep(site, lambda cells: take_at(scores.transpose(1, 2), *cells), layer)
         return scores
 
     def _edit_by_key(self, site: str, layer: int, x: kernel.Weights) -> kernel.Weights:
@@ -152,8 +152,8 @@ class Effects:
 
     def keep_pattern(self, layer: int, weights: kernel.Weights) -> None:
         pattern, beta = site_name("pattern", layer), site_name("beta", layer)
-        self.keep(pattern, lambda cells: taken(weights.transpose(1, 2), *cells), layer)
-        self.keep(beta, lambda cells: taken(kernel.share(weights, self.view.reading), *cells))
+        self.keep(pattern, lambda cells: take_at(weights.transpose(1, 2), *cells), layer)
+        self.keep(beta, lambda cells: take_at(kernel.share(weights, self.view.reading), *cells))
 
     def edit_pattern(self, layer: int, weights: kernel.Weights) -> kernel.Weights:
         pattern, beta = site_name("pattern", layer), site_name("beta", layer)
@@ -185,11 +185,11 @@ class Effects:
 
     def valid(self, x: Activations, cells: np.ndarray | None = None) -> Tensor:
         """A grid of booleans, shaped to broadcast against `x`."""
-        grid = sent(self.lane.valid if cells is None else cells, x.device)
+        grid = send(self.batch.valid if cells is None else cells, x.device)
         return grid.view(*grid.shape, *[1] * (x.ndim - 2))
 
-    def where_marked(self, bound: Bound, new: Activations, old: Activations) -> Activations:
-        return new.where(self.valid(old, self.lane.marks[bound] >= 0), old)
+    def where_marked(self, bound: EdgeState, new: Activations, old: Activations) -> Activations:
+        return new.where(self.valid(old, self.batch.marks[bound] >= 0), old)
 
     def call(self, point: Any, call: Callable[[Tensor], object], x: Activations) -> Activations:
         """Hands user code a copy in TransformerLens's layout, which it may edit in place."""
@@ -198,7 +198,7 @@ class Effects:
         if (point._backward_hooks or point._backward_pre_hooks) and not x.requires_grad:
             x = x.detach().requires_grad_()
         given = (x.transpose(1, 2) if turned else x).clone()
-        context["positions"] = sent(self.lane.index.copy(), x.device)
+        context["positions"] = send(self.batch.index.copy(), x.device)
         result = call(given)
         result = require_shape(
             f"What a hook at {name} returned", given if result is None else result, given.shape
@@ -206,8 +206,8 @@ class Effects:
         return (result.transpose(1, 2) if turned else result).to(x).where(self.valid(x), x)
 
 
-def _edit(bound: Bound, effects: Effects, site: str, x: Activations) -> Activations:
-    return bound.edge._on(x.device, effects.lane.occasion)._edit(bound, effects, site, x)
+def _edit(bound: EdgeState, effects: Effects, site: str, x: Activations) -> Activations:
+    return bound.edge._on(x.device, effects.batch.occasion)._edit(bound, effects, site, x)
 
 
 def _retain(effects: Effects, site: str, x: Activations) -> Activations:
@@ -228,7 +228,7 @@ def require_shape(what: str, given: object, shape: Sequence[int]) -> Tensor:
 
 
 def _weights_at(
-    q: kernel.Queries, reading: kernel.Reading, scoring: Scoring, cells: Cells
+    q: kernel.Queries, reading: kernel.KeyBlocks, scoring: Scoring, cells: Cells
 ) -> Float[Tensor, "cell head key"]:
     """The patterns of a few tokens, without computing the rest."""
     rows, columns = cells
@@ -236,20 +236,20 @@ def _weights_at(
     slots[order] = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
     picked = np.zeros((len(q), slots.max() + 1), dtype=np.int64)
     picked[rows, slots] = columns
-    at = sent(picked, q.device)[:, None, :, None]
-    some = kernel.Reading(reading.keys, reading.values, reading.bias.take_along_dim(at, dim=2))
+    at = send(picked, q.device)[:, None, :, None]
+    some = kernel.KeyBlocks(reading.keys, reading.values, reading.bias.take_along_dim(at, dim=2))
     weights = kernel.weights(q.take_along_dim(at, dim=2), some, scoring)
-    return taken(weights.transpose(1, 2), rows, slots)
+    return take_at(weights.transpose(1, 2), rows, slots)
 
 
 def _compact(weights: Float[Tensor, "... head key"], listed: np.ndarray) -> Tensor:
     """Moves each token's listed keys to the front: padding and other branches leave no gaps."""
     order = np.argsort(~listed, axis=-1, stable=True)[..., None, : listed.sum(axis=-1).max()]
-    return weights.take_along_dim(sent(order, weights.device), dim=-1)
+    return weights.take_along_dim(send(order, weights.device), dim=-1)
 
 
 def _spread(weights: Float[Tensor, "... head key"], listed: np.ndarray, fill: float) -> Tensor:
     """Undoes `_compact`. Weight that an edit put on padding or on later tokens is dropped."""
-    place = sent((listed.cumsum(axis=-1) - 1).clip(min=0), weights.device)
+    place = send((listed.cumsum(axis=-1) - 1).clip(min=0), weights.device)
     spread = weights.take_along_dim(place.unsqueeze(-2), dim=-1)
-    return spread.where(sent(listed, weights.device).unsqueeze(-2), fill)
+    return spread.where(send(listed, weights.device).unsqueeze(-2), fill)

@@ -11,7 +11,7 @@ from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
-from ...models.driver import Scoring
+from ...models.backend import Scoring
 from ...utils.devices import needs_gradient
 
 Queries = Float[Tensor, "rows head query d"]
@@ -36,7 +36,7 @@ _CPU_FLASH = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cp
 
 
 @dataclass(frozen=True)
-class Reading:
+class KeyBlocks:
     """All that one layer's queries attend to."""
 
     keys: Sequence[Float[Tensor, "rows key_head key d"]]
@@ -50,33 +50,33 @@ class Reading:
     folded: list[Bias] = field(default_factory=list)
     """A memo of the bias as the fused kernel takes it. Autograd would keep one for each layer."""
 
-    def of_rows(self, rows: slice) -> Reading:
+    def of_rows(self, rows: slice) -> KeyBlocks:
         keys, values = ([block[rows] for block in blocks] for blocks in (self.keys, self.values))
-        return Reading(keys, values, self.bias[rows], self.spliced)
+        return KeyBlocks(keys, values, self.bias[rows], self.spliced)
 
 
-def scores(q: Queries, reading: Reading, scoring: Scoring) -> Weights:
+def scores(q: Queries, reading: KeyBlocks, scoring: Scoring) -> Weights:
     # Grouped heads are folded into the queries, so keys are never repeated.
     folded = (q * scoring.scale).reshape(len(q), reading.keys[0].shape[1], -1, q.shape[-1])
-    found = _joined([folded @ block.mT for block in reading.keys], -1)
+    found = _concat([folded @ block.mT for block in reading.keys], -1)
     found = found.view(*q.shape[:-1], -1).float()
     if scoring.softcap:
         found = found.div_(scoring.softcap).tanh_() * scoring.softcap
     return found.add_(reading.bias)
 
 
-def normalised(found: Weights, scoring: Scoring) -> Weights:
+def softmax(found: Weights, scoring: Scoring) -> Weights:
     if scoring.sinks is None:
         return found.softmax(dim=-1)
     sinks = scoring.sinks.float()[:, None, None].expand(*found.shape[:-1], 1)
     return torch.cat([found, sinks], dim=-1).softmax(dim=-1)[..., :-1]
 
 
-def weights(q: Queries, reading: Reading, scoring: Scoring) -> Weights:
-    return normalised(scores(q, reading, scoring), scoring)
+def weights(q: Queries, reading: KeyBlocks, scoring: Scoring) -> Weights:
+    return softmax(scores(q, reading, scoring), scoring)
 
 
-def mix(pattern: Weights, reading: Reading) -> Queries:
+def mix(pattern: Weights, reading: KeyBlocks) -> Queries:
     first = reading.values[0]
     folded = pattern.to(first.dtype).reshape(*first.shape[:2], -1, pattern.shape[-1])
     shares = folded.split_with_sizes([block.shape[2] for block in reading.values], dim=-1)
@@ -86,14 +86,14 @@ def mix(pattern: Weights, reading: Reading) -> Queries:
     return z.view(*pattern.shape[:-1], -1)
 
 
-def share(pattern: Weights, reading: Reading) -> Share:
+def share(pattern: Weights, reading: KeyBlocks) -> Share:
     """The share of attention on spliced keys: beta of Eq. 1 in "Mine or Yours?"."""
     spliced = pattern[..., : reading.spliced].sum(dim=-1)
     return rearrange(spliced, "rows head query -> rows query head")
 
 
 def attend(
-    q: Queries, reading: Reading, scoring: Scoring, with_share: bool = False
+    q: Queries, reading: KeyBlocks, scoring: Scoring, with_share: bool = False
 ) -> tuple[Queries, Share | None]:
     """Each head's output and, if asked for, its `share`."""
     rows, heads, queries, _ = q.shape
@@ -106,7 +106,7 @@ def attend(
             if _CPU_FLASH is not None:
                 return _block_by_block(q, reading, scoring.scale, with_share)
         if not with_share:
-            return _fused(q, reading, scoring.scale), None
+            return _attend_fused(q, reading, scoring.scale), None
 
     budget = (_CPU_SCORES if q.is_cpu else _GPU_SCORES) // (heads * reading.bias.shape[-1])
     step = max(1, budget // queries)
@@ -120,18 +120,18 @@ def attend(
         ):
             pattern = weights(few, replace(some, bias=bias), scoring)
             done.append((mix(pattern, some), share(pattern, some) if with_share else few))
-        outputs.append(_joined([z for z, _ in done], 2))
-        shares += [_joined([beta for _, beta in done], 1)] if with_share else []
-    return _joined(outputs, 0), _joined(shares, 0) if with_share else None
+        outputs.append(_concat([z for z, _ in done], 2))
+        shares += [_concat([beta for _, beta in done], 1)] if with_share else []
+    return _concat(outputs, 0), _concat(shares, 0) if with_share else None
 
 
-def _fused(q: Queries, reading: Reading, scale: float) -> Queries:
+def _attend_fused(q: Queries, reading: KeyBlocks, scale: float) -> Queries:
     """CUDA has a fused kernel for a bias or for grouped heads, but none for both.
 
     So a group's heads are folded into its queries. Those go a few at a time, which also bounds the
     scores that a device without such a kernel holds.
     """
-    keys, values = _joined(reading.keys, 2), _joined(reading.values, 2)
+    keys, values = _concat(reading.keys, 2), _concat(reading.values, 2)
     (rows, heads, _, d), groups = q.shape, keys.shape[1]
     step = max(1, _GPU_SCORES // (rows * heads * keys.shape[2]))
     if not reading.folded:
@@ -149,18 +149,18 @@ def _fused(q: Queries, reading: Reading, scale: float) -> Queries:
             folded, keys, values, bias, scale=scale
         )
         outputs.append(z.reshape(*few.shape[:-1], -1))
-    return _joined(outputs, 2)
+    return _concat(outputs, 2)
 
 
 def _in_bfloat16(
-    q: Queries, reading: Reading, scale: float, with_share: bool
+    q: Queries, reading: KeyBlocks, scale: float, with_share: bool
 ) -> tuple[Queries, Share | None]:
     """On a CPU, bfloat16 products over joined keys are over twice as fast as the flash kernel."""
     if with_share not in reading.plans:
         tiles = _tiles(reading.bias.to(q.dtype), _QUERIES, from_first=True)
         reading.plans[with_share] = [(slice(None), tiles)]
     [(_, tiles)] = reading.plans[with_share]
-    keys, values = _joined(reading.keys, 2), _joined(reading.values, 2)
+    keys, values = _concat(reading.keys, 2), _concat(reading.values, 2)
     rows, heads, length, d = q.shape
     z = q.new_empty(rows, length, heads, values.shape[-1]).transpose(1, 2)
     beta = torch.empty(rows, heads, length) if with_share else None
@@ -186,7 +186,7 @@ def _in_bfloat16(
 
 
 def _block_by_block(
-    q: Queries, reading: Reading, scale: float, with_share: bool
+    q: Queries, reading: KeyBlocks, scale: float, with_share: bool
 ) -> tuple[Queries, Share | None]:
     """Attends to each run of blocks apart, and mixes the outputs by their masses."""
     if with_share not in reading.plans:
@@ -195,13 +195,13 @@ def _block_by_block(
     outputs, masses, spliced = [], [], 0
     starts = [0, *accumulate(block.shape[2] for block in reading.keys)]
     for blocks, tiles in reading.plans[with_share]:
-        k, v = _joined(reading.keys[blocks], 2), _joined(reading.values[blocks], 2)
+        k, v = _concat(reading.keys[blocks], 2), _concat(reading.values[blocks], 2)
         done = [
             _flash(q[:, :, queries], k[:, :, keys], v[:, :, keys], bias, scale)
             for queries, keys, bias in tiles
         ]
-        outputs.append(_joined([output for output, _ in done], 2))
-        masses.append(_joined([mass for _, mass in done], 2))
+        outputs.append(_concat([output for output, _ in done], 2))
+        masses.append(_concat([mass for _, mass in done], 2))
         spliced += starts[blocks.start] < reading.spliced
     parts = torch.stack(masses).softmax(dim=0)
     z = outputs[0] * parts[0, ..., None]
@@ -210,7 +210,7 @@ def _block_by_block(
     return z.to(q.dtype), parts[:spliced].sum(dim=0).mT if with_share else None
 
 
-def _plan(q: Queries, reading: Reading, with_share: bool) -> Plan:
+def _plan(q: Queries, reading: KeyBlocks, with_share: bool) -> Plan:
     """Joins neighbouring blocks that all of a row's queries see alike, and tiles the others."""
     # A finite floor gives a wholly hidden block no mass; minus infinity would give it some.
     bias = reading.bias.clamp(min=_FLOOR)
@@ -254,5 +254,5 @@ def _flash(q: Queries, k: Tensor, v: Tensor, bias: Bias, scale: float) -> tuple[
     return z.reshape(q.shape), mass.reshape(q.shape[:-1])
 
 
-def _joined(parts: Sequence[Tensor], dim: int) -> Tensor:
+def _concat(parts: Sequence[Tensor], dim: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim=dim)

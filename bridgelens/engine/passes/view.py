@@ -1,4 +1,4 @@
-"""What a lane's tokens attend to: spliced memories first, then their own, then each other."""
+"""What a batch's tokens attend to: spliced memories first, then their own, then each other."""
 
 from __future__ import annotations
 
@@ -13,26 +13,27 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...utils.devices import sent
-from ..state.edge import Bound, Edge
+from ...utils.devices import send
+from ..state.edge import Edge, EdgeState
 from ..state.memory import History, Segment, columns, holding
 from ..state.state import State
-from .kernel import Plan, Reading
-from .lane import Cells, Lane, Marker
+from .agent_batch import AgentBatch, Cells, Marker
+from .kernel import KeyBlocks, Plan
 
+KeyIndex = Int[np.ndarray, "rows key"]
 Visible = Bool[np.ndarray, "rows query key"]
 
 _TAIL, _SHORT = 128, 32
 """Short inputs are joined into longer segments: few blocks to score, and little to copy."""
 
 
-class Link(Edge):
+class Linker(Edge):
     """The role of letting an agent attend to another's memory, at some `layers` and `heads`."""
 
     _role = "link"
 
-    def _reach(self, bound: Bound, state: State, lane: Lane) -> Reach | None:
-        """What a lane's tokens can read through it, if anything."""
+    def _linked_keys(self, bound: EdgeState, state: State, batch: AgentBatch) -> LinkedKeys | None:
+        """Returns the keys that a batch's tokens can read through this link, if there are any."""
         raise NotImplementedError
 
     @staticmethod
@@ -55,14 +56,14 @@ class Hider(Marker):
 
     _role = "edit"
 
-    def _hidden(self, bound: Bound, lane: Lane, index: Int[np.ndarray, "rows key"]) -> Visible:
+    def _hidden(self, bound: EdgeState, batch: AgentBatch, index: KeyIndex) -> Visible:
         """`index` says which of the agent's tokens each key is: the held ones, then the new."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True, eq=False)
-class Reach:
-    """What one link adds to a lane's attention."""
+class LinkedKeys:
+    """What one link adds to a batch's attention."""
 
     edge: Any
     segments: Sequence[Segment]
@@ -74,23 +75,23 @@ class Reach:
 
 
 class View:
-    """Of one band of a lane."""
+    """The keys and values that one length bucket of a batch attends to."""
 
-    reading: Reading
+    reading: KeyBlocks
     """What the current layer reads."""
 
-    def __init__(self, state: State, lane: Lane) -> None:
-        self._state, self.lane = state, lane
-        reaches = (b.edge._reach(b, state, lane) for b in state.acting(Link, lane.name))
-        self.links: list[Reach] = list(filter(None, reaches))
-        self._masks = state.acting(Hider, lane.name)
-        held = holding(lane.agent.segments, lane.rows)
-        self._memory = self._held = [segment.of_rows(lane.rows) for segment in held]
-        self._new = Segment((), (), lane.index, lane.position, growing=lane.shape[1] <= _SHORT)
+    def __init__(self, state: State, batch: AgentBatch) -> None:
+        self._state, self.batch = state, batch
+        reaches = (b.edge._linked_keys(b, state, batch) for b in state.acting(Linker, batch.name))
+        self.links: list[LinkedKeys] = list(filter(None, reaches))
+        self._masks = state.acting(Hider, batch.name)
+        held = holding(batch.agent.segments, batch.rows)
+        self._memory = self._held = [segment.of_rows(batch.rows) for segment in held]
+        self._new = Segment((), (), batch.index, batch.position, growing=batch.shape[1] <= _SHORT)
         self.tail: Segment | None = None
         """The agent's segment that the new tokens join."""
         has_room = held and held[-1].growing and held[-1].index.shape[1] < _TAIL
-        if self._new.growing and has_room and np.array_equal(held[-1].rows, lane.rows):
+        if self._new.growing and has_room and np.array_equal(held[-1].rows, batch.rows):
             self._held, self.tail = self._memory[:-1], held[-1]
         self._keys: list[Tensor] = []
         self._values: list[Tensor] = []
@@ -103,7 +104,7 @@ class View:
         values: Float[Tensor, "rows key_head column d"],
         window: int | None,
         store: bool = True,
-    ) -> Reading:
+    ) -> KeyBlocks:
         """Takes a layer's new keys and values, and returns all that the layer attends to."""
         if self.tail:
             keys = torch.cat([self.tail.keys[layer], keys], dim=2)
@@ -116,7 +117,7 @@ class View:
         masks = tuple(bound for bound in self._masks if _covers(bound.edge, layer))
         case = (links, masks, window, keys.device)
         if case not in self._biases:
-            self._biases[case] = sent(self._bias(links, masks, window), keys.device), {}, []
+            self._biases[case] = send(self._bias(links, masks, window), keys.device), {}, []
         bias, plans, folded = self._biases[case]
         start = 0
         for link in links:
@@ -126,7 +127,7 @@ class View:
                 bias, plans, folded = bias + pad(more, (start, bias.shape[-1] - stop)), {}, []
             start = stop
         segments = [*(segment for link in links for segment in link.segments), *self._held]
-        self.reading = Reading(
+        self.reading = KeyBlocks(
             [*(segment.keys[layer].to(keys.device) for segment in segments), keys],
             [*(segment.values[layer].to(keys.device) for segment in segments), values],
             bias,
@@ -139,7 +140,7 @@ class View:
     @property
     def stored_bytes(self) -> int:
         """The size of the new keys and values, without the tail that they joined."""
-        new = self.lane.shape[1]
+        new = self.batch.shape[1]
         return sum(x.nbytes // x.shape[2] * new for x in (*self._keys, *self._values))
 
     def segment(self) -> Segment:
@@ -153,28 +154,28 @@ class View:
             position=columns(parts, "position"),
             owner=self._state.owner,
         )
-        return new.among(self.lane.rows, self._state.rows)
+        return new.among(self.batch.rows, self._state.rows)
 
     def listed(self, layer: int, cells: Cells | tuple[()] = ()) -> Bool[np.ndarray, "... key"]:
         """Which keys belong in the pattern of each of these tokens, or of all."""
         blocks = [*(link.listed for link in self._links_at(layer)), self._own]
         return np.concatenate([block[cells] for block in blocks], axis=-1)
 
-    def _links_at(self, layer: int) -> tuple[Reach, ...]:
+    def _links_at(self, layer: int) -> tuple[LinkedKeys, ...]:
         return tuple(link for link in self.links if _covers(link.edge, layer))
 
     @cached_property
     def _own(self) -> Visible:
-        lane = self.lane
-        held = [np.repeat(s.index[:, None] >= 0, lane.shape[1], axis=1) for s in self._memory]
-        return np.concatenate([*held, lane.ancestry()], axis=-1)
+        batch = self.batch
+        held = [np.repeat(s.index[:, None] >= 0, batch.shape[1], axis=1) for s in self._memory]
+        return np.concatenate([*held, batch.ancestry()], axis=-1)
 
     def _bias(
-        self, links: Sequence[Reach], masks: Sequence[Bound], window: int | None
+        self, links: Sequence[LinkedKeys], masks: Sequence[EdgeState], window: int | None
     ) -> Float[np.ndarray, "rows heads_or_1 query key"]:
-        lane = self.lane
+        batch = self.batch
         by_head = any(link.edge.heads for link in links) or any(mask.edge.heads for mask in masks)
-        heads = np.arange(lane.model.n_heads if by_head else 1)
+        heads = np.arange(batch.model.n_heads if by_head else 1)
 
         def chosen(edge: Any) -> Bool[np.ndarray, "head 1 1"]:
             return np.isin(heads, edge.heads or heads)[:, None, None]
@@ -182,13 +183,13 @@ class View:
         own = np.repeat(self._own[:, None], len(heads), axis=1)
         for bound in masks:
             index = columns([*self._memory, self._new], "index")
-            own &= ~(bound.edge._hidden(bound, lane, index)[:, None] & chosen(bound.edge))
+            own &= ~(bound.edge._hidden(bound, batch, index)[:, None] & chosen(bound.edge))
         blocks = [np.where(chosen(link.edge), link.bias[:, None], -np.inf) for link in links]
         bias = np.concatenate([*blocks, np.where(own, np.float32(0), -np.inf)], axis=-1)
         if window:
             spliced = [segment for link in links for segment in link.segments]
             position = columns([*spliced, *self._memory, self._new], "position")
-            distance = lane.position[:, None, :, None] - position[:, None, None]
+            distance = batch.position[:, None, :, None] - position[:, None, None]
             bias = np.where(distance < window, bias, -np.inf)
         return bias
 

@@ -14,12 +14,12 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from ...utils.devices import Gather, taken
+from ...utils.devices import Gather, take_at
 from .gradients import Origin
 
 EMBEDDING = -1
 """The id of a token that was given as an embedding."""
-LINEAGES = itertools.count(1)
+PREFIX_IDS = itertools.count(1)  # Two tokens share an id only if their whole pasts are the same.
 _MANY, _LONG = 6, 1024
 """So many segments in a row are joined, if each has fewer columns than that."""
 
@@ -38,7 +38,7 @@ class Said:
 
 
 @dataclass(frozen=True)
-class Piece:
+class Chunk:
     """One row's tokens from one call."""
 
     ids: tuple[int, ...]
@@ -48,31 +48,31 @@ class Piece:
     """The embeddings, by their place in `ids`."""
     said: Said | None = None
     replaces: int = 0
-    """How many tokens were taken back from the end of the memory, for this piece to follow."""
+    """How many tokens were rolled back from the end of the KV cache before this chunk."""
 
 
-History: TypeAlias = tuple[Piece, ...]
+History: TypeAlias = tuple[Chunk, ...]
 _IDS = attrgetter("ids")
 
 
-def length(history: Sequence[Piece]) -> int:
+def length(history: Sequence[Chunk]) -> int:
     return sum(map(len, map(_IDS, history)))
 
 
-def truncated(history: History, count: int) -> History:
+def truncate(history: History, count: int) -> History:
     """The history as it was when it had `count` tokens."""
-    ends = itertools.accumulate(len(piece.ids) for piece in history)
+    ends = itertools.accumulate(len(chunk.ids) for chunk in history)
     return tuple(
-        piece if end <= count else replace(piece, ids=piece.ids[: count - end])
-        for piece, end in zip(history, ends, strict=True)
+        chunk if end <= count else replace(chunk, ids=chunk.ids[: count - end])
+        for chunk, end in zip(history, ends, strict=True)
     )
 
 
-def ids_of(history: Sequence[Piece]) -> list[int]:
-    return list(itertools.chain.from_iterable(piece.ids for piece in history))
+def ids_of(history: Sequence[Chunk]) -> list[int]:
+    return list(itertools.chain.from_iterable(chunk.ids for chunk in history))
 
 
-def real_ids(history: Sequence[Piece]) -> list[int]:
+def real_ids(history: Sequence[Chunk]) -> list[int]:
     """Without the embeddings."""
     return [token for token in ids_of(history) if token != EMBEDDING]
 
@@ -133,7 +133,7 @@ class _Picked(Sequence[Tensor]):
         return self._gather(self._layers[layer])
 
 
-def compacted(segments: tuple[Segment, ...]) -> tuple[Segment, ...]:
+def compact(segments: tuple[Segment, ...]) -> tuple[Segment, ...]:
     """Joins the latest short segments once there are many, since each costs work in every layer.
 
     A fork joins only its own, so that it never copies what it shares with other contexts.
@@ -159,10 +159,10 @@ def holding(segments: Sequence[Segment], rows: Rows) -> list[Segment]:
 @dataclass(frozen=True, eq=False)
 class Agent:
     histories: tuple[History, ...]
-    """Each row's pieces. During a call the last may run ahead of `lengths`."""
+    """Each row's chunks. During a call the last may run ahead of `lengths`."""
     lengths: PerRow
     next_position: PerRow
-    lineage: PerRow
+    prefix_id: PerRow
     """Equal for rows, of any agents, whose tokens, positions and acting edges were all equal."""
     segments: tuple[Segment, ...] = ()
     logits: Float[Tensor, "rows vocab"] | None = None
@@ -180,12 +180,12 @@ class Agent:
     def ends(self) -> PerRow:
         return np.array([length(history) for history in self.histories])
 
-    def with_pieces(self, pieces: Sequence[Piece]) -> Agent:
-        histories = zip(self.histories, pieces, strict=True)
-        return replace(self, histories=tuple((*history, piece) for history, piece in histories))
+    def with_chunks(self, chunks: Sequence[Chunk]) -> Agent:
+        histories = zip(self.histories, chunks, strict=True)
+        return replace(self, histories=tuple((*history, chunk) for history, chunk in histories))
 
     def with_tokens(self, tokens: Sequence[int | None]) -> Agent:
-        """Adds a token to the last piece of each row that has one."""
+        """Adds a token to the last chunk of each row that has one."""
         histories = tuple(
             old if token is None else (*old[:-1], replace(old[-1], ids=(*old[-1].ids, token)))
             for old, token in zip(self.histories, tokens, strict=True)
@@ -211,7 +211,7 @@ class Agent:
             self.histories * rows,
             self.lengths.repeat(rows),
             self.next_position.repeat(rows),
-            self.lineage.repeat(rows),
+            self.prefix_id.repeat(rows),
             segments,
             None if self.logits is None else spread(self.logits),
             {site: spread(x) for site, x in self.last.items()},
@@ -239,7 +239,7 @@ class Kept:
     """Their places in its rows and columns, flattened, unless one row came to stand for many."""
 
     def only(self, tokens: Int[np.ndarray, " token"]) -> Kept:
-        parts = self.rows[tokens], self.index[tokens], taken(self.values, tokens)
+        parts = self.rows[tokens], self.index[tokens], take_at(self.values, tokens)
         cells = None if self.cells is None else self.cells[tokens]
         return Kept(*parts, self.spliced[tokens], self.origin, cells)
 
@@ -269,12 +269,12 @@ def look_up(
         at = order[np.searchsorted(held, wanted, sorter=order).clip(max=len(held) - 1)]
         hit = missing & (held[at] == wanted)
         places.append(np.flatnonzero(hit))
-        found.append(taken(part.values, at[hit]))
+        found.append(take_at(part.values, at[hit]))
         missing &= ~hit
         if not missing.any():
             size = max(x.shape[-1] for x in found)
             joined = torch.cat([widen(x, size, fill) for x in found])
-            return taken(joined, np.argsort(np.concatenate(places)))
+            return take_at(joined, np.argsort(np.concatenate(places)))
     return None
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from ...errors import BridgelensError
 from ...models.text import Text
 from ...specs.positions import KINDS, Positions, Span
-from .memory import EMBEDDING, History, Piece, length
+from .memory import EMBEDDING, Chunk, History, length
 
 
 def for_row(value: Any, row: int) -> Any:
@@ -26,7 +26,7 @@ def numbers(positions: Positions, row: int) -> tuple[int, ...] | None:
 
 
 def first_input_end(history: History, since: int) -> int | None:
-    """Where the first input ends that was fed after the first `since` pieces."""
+    """Where the first input ends that was fed after the first `since` chunks."""
     fed = (n for n in range(since, len(history)) if history[n].kind == "fed")
     return next((length(history[: n + 1]) for n in fed), None)
 
@@ -41,7 +41,7 @@ def select(
     end: int | None,
     spans_in: Sequence[str] = KINDS,
 ) -> Sequence[int]:
-    """The selected tokens of the pieces from `since` on. Negative numbers count back from `end`.
+    """The selected tokens of the chunks from `since` on. Negative numbers count back from `end`.
 
     Numbers come back in the order given, and may lie ahead of the history.
     """
@@ -50,37 +50,37 @@ def select(
         return range(start, length(history))
     if (listed := numbers(positions, row)) is not None:
         return [_absolute(position, history, start, end) for position in listed]
-    pieces = list(_placed(history[since:], start))
+    chunks = list(_with_starts(history[since:], start))
     if isinstance(positions, str):
-        named = [(at, piece) for at, piece in pieces if positions in (piece.kind, piece.label)]
-        return [token for at, piece in named for token in range(at, at + len(piece.ids))]
+        named = [(at, chunk) for at, chunk in chunks if positions in (chunk.kind, chunk.label)]
+        return [token for at, chunk in named for token in range(at, at + len(chunk.ids))]
 
     assert isinstance(positions, Span)
     wanted, within = (
         for_row(part, row) if isinstance(part, tuple) else part
         for part in (positions.text, positions.within)
     )
-    if within and (within in KINDS or any(piece.label == within for piece in history)):
-        pieces = [(at, piece) for at, piece in pieces if within in (piece.kind, piece.label)]
+    if within and (within in KINDS or any(chunk.label == within for chunk in history)):
+        chunks = [(at, chunk) for at, chunk in chunks if within in (chunk.kind, chunk.label)]
         within = None
     return [
         at + token
-        for at, piece in pieces
-        if piece.kind in spans_in
-        for token in _find(text, piece.ids, wanted, within)
+        for at, chunk in chunks
+        if chunk.kind in spans_in
+        for token in _find(text, chunk.ids, wanted, within)
     ]
 
 
 def counted_back(position: int, history: History, end: int) -> int:
     """A negative position in the input that now ends at `end`.
 
-    If its token was taken back, it counts from the end of the input that replaced it.
+    If its token was rolled back, it counts from the end of the input that replaced it.
     """
-    for at, piece in _placed(history, 0):
-        if at == end and piece.replaces:
-            if piece.replaces + position < 0:
-                return end + piece.replaces + position
-            end += len(piece.ids)
+    for at, chunk in _with_starts(history, 0):
+        if at == end and chunk.replaces:
+            if chunk.replaces + position < 0:
+                return end + chunk.replaces + position
+            end += len(chunk.ids)
     return end + position
 
 
@@ -101,10 +101,10 @@ def _absolute(position: int, history: History, start: int, end: int | None) -> i
     return absolute
 
 
-def _placed(pieces: Sequence[Piece], start: int) -> Iterator[tuple[int, Piece]]:
-    for piece in pieces:
-        yield start, piece
-        start += len(piece.ids)
+def _with_starts(chunks: Sequence[Chunk], start: int) -> Iterator[tuple[int, Chunk]]:
+    for chunk in chunks:
+        yield start, chunk
+        start += len(chunk.ids)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,25 +1,25 @@
-"""Sorts a lane's rows into bands of like length, so that no row is padded far past its own."""
+"""Sorts a batch's rows into length buckets, so that no row is padded far past its own length."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from ..state.memory import PerRow, Rows
-from .lane import Lane
-from .view import Link
+from .agent_batch import AgentBatch
+from .view import Linker
 
 _GAP, _SAVED, _MANY = 32, 512, 4096
-"""A band costs operations of its own, in all later passes too. So it must spare many cells, or some
-that also outnumber the real ones twice."""
+"""A bucket costs extra operations in every later pass, so it must save many padding cells. Fewer
+are enough if they outnumber the real cells two to one."""
 
 
-def bands(lane: Lane) -> list[Rows]:
-    """The rows of a band are alike in their new tokens, and in the segments that they read.
+def length_buckets(batch: AgentBatch) -> list[Rows]:
+    """Groups the rows that have about as many new tokens and that read the same segments.
 
-    A band with no new token is left out.
+    A bucket with no new token is left out.
     """
-    state, widths = lane.state, lane.valid.sum(axis=1)
-    read = [lane.name, *(bound.source for bound in state.acting(Link, lane.name))]
+    state, widths = batch.state, batch.valid.sum(axis=1)
+    read = [batch.name, *(bound.source for bound in state.acting(Linker, batch.name))]
     traits = [
         segment.has
         for name in read
@@ -27,11 +27,11 @@ def bands(lane: Lane) -> list[Rows]:
         for segment in state.agents[name].segments
         if segment.stored is not None
     ]
-    groups = [lane.rows]
+    groups = [batch.rows]
     if traits:
         kinds = np.unique(traits, axis=1, return_inverse=True)[1].ravel()
         groups = [np.flatnonzero(kinds == kind) for kind in range(kinds.max() + 1)]
-    return [band for rows in groups for band in _by_width(rows, widths) if widths[band].any()]
+    return [bucket for rows in groups for bucket in _by_width(rows, widths) if widths[bucket].any()]
 
 
 def _by_width(rows: Rows, widths: PerRow) -> list[Rows]:
