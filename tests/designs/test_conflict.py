@@ -61,7 +61,7 @@ def test_agents_that_behave_and_probe_alike_are_told_apart_by_the_patch(runs):
     assert [found.loc["BI", "verdict"] for found in (one, other)] == ["bicameral", "conciliatory"]
     shares = ["share_C", "share_whole_control"]
     np.testing.assert_allclose(one.loc[shares, "estimate"], [0, 1], atol=0.05)
-    np.testing.assert_allclose(other.loc[shares, "estimate"], [1, 1], atol=0.05)
+    np.testing.assert_allclose(other.loc[shares, "estimate"], [1, 0], atol=0.05)
 
 
 def test_a_run_stops_at_its_verdict_and_the_s_check_takes_the_same_scenarios(tmp_path):

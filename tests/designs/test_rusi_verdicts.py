@@ -6,11 +6,11 @@ import pytest
 import scipy.stats
 
 from bridgelens import stats
-from bridgelens.designs.analysis.effects import Effect
+from bridgelens.designs.analysis.effects import Effect, share_of_gap
 from bridgelens.designs.analysis.sequential import alpha_at, judge_look, looks
 from bridgelens.designs.rusi import Rusi
 from bridgelens.designs.rusi.cells import Step
-from bridgelens.designs.rusi.contrasts import rate_gate, share_of_gap
+from bridgelens.designs.rusi.contrasts import over_controls, rate_gate
 from bridgelens.designs.rusi.verdicts import Judge
 
 NOISE = scipy.stats.zscore(scipy.stats.norm.ppf((np.arange(24) + 0.5) / 24))
@@ -146,7 +146,9 @@ def test_a_share_needs_a_gap_and_gains_nothing_from_a_sham_that_acts_backward(
     own, sham, gap, share
 ):
     table = np.array([own, sham, gap]) + 0.1 * NOISE[:, None]
-    found = judge_look(share_of_gap("subspace_over_sham", table, 0.1), 0.003).found
+    rows = pd.DataFrame(table, columns=["subspace", "sham", "gap"])
+    rows = rows.assign(group=rows.index, clusters=[[str(case)] for case in rows.index])
+    found = judge_look(*over_controls("subspace", ["sham"], 0.1, rows), 0.003).found
     assert found.estimate == pytest.approx(share, nan_ok=True, abs=1e-9)
 
 
