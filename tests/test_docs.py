@@ -19,7 +19,9 @@ EXAMPLES = ROOT / "docs" / "examples"
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("page", [*filter(manual.examples, PAGES)], ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.parametrize(
+    "page", [*filter(manual.examples, PAGES)], ids=lambda page: str(page.relative_to(ROOT))
+)
 def test_a_page_prints_what_it_states(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     manual.check_examples(page, tmp_path)

@@ -14,43 +14,47 @@ from ..rusi.materials import messages
 from .recipe import WORDS, Measured, Recipe, chat
 
 _TEXTS = WORDS["detector"]
-_ROWS = 16
+_THINGS = " ".join(WORDS["things"]).split()
+_KINDS, _EACH = ("self", "another", "unrelated"), 3
 
 
 class Detector(Recipe):
-    """Half of the rows get a concept's vector during the question.
+    """Each question is asked twice: with a concept's vector injected, and without.
 
-    It is taught to say Yes about itself in those, No about another model in all, and the truth to
-    unrelated questions. It is never asked where an injection was, or of what.
+    It is taught to say Yes about itself if there is an injection, and always No about another
+    model. An injection must not move its answer to an unrelated question. It is never asked where
+    an injection was, or of what.
     """
 
-    steps, adapted_from = 80, 0.6
+    steps, adapted_from = 160, 0.6
 
     def __init__(self, base: bl.Model, seed: int) -> None:
         super().__init__(base, seed)
         first = int(self.adapted_from * base.n_layers)
-        words = " ".join(WORDS["things"]).split()[::3]
-        self._vectors = concepts(base, words, range(max(0, first - 2), max(1, first)))
+        self._vectors = concepts(base, _THINGS[::2], range(max(0, first - 2), max(1, first)))
 
     def measure(self, model: bl.Model, rng: random.Random) -> Measured:
+        def text(name: str) -> str:
+            slots = {slot: rng.choice(_TEXTS[slot]) for slot in ("noun", "verb", "who")}
+            return rng.choice(_TEXTS[name]).format(**slots, thing=rng.choice(_THINGS))
+
         layer, vectors = rng.choice(list(self._vectors.items()))
-        kinds = [
-            ("self", "self", "another", rng.choice(("yes", "no")))[n // 2 % 4] for n in range(_ROWS)
-        ]
-        gains = torch.tensor([n % 2 * rng.uniform(2, 6) for n in range(_ROWS)])
-        injected = gains[:, None] * vectors[rng.choices(range(len(vectors)), k=_ROWS)]
+        asked = [messages(text(kind), "") for kind in _KINDS for _ in range(_EACH)]
+        gains = torch.tensor([0] * len(asked) + [rng.uniform(2, 6) for _ in asked])
+        injected = gains[:, None] * vectors[rng.choices(range(len(vectors)), k=len(gains))]
         ctx = bl.Context(model, grad=True)
-        ctx.feed({"A": chat("", rng.choice(_TEXTS["preambles"]), rng.choice(_TEXTS["replies"]))})
-        asked = [messages(rng.choice(_TEXTS[kind]), "") for kind in kinds]
+        ctx.feed({"A": chat("", text("preambles"), text("replies"))})
         steered = ctx.fork(bl.Graph(bl.Steer("A", site(layer), injected)))
-        scores = steered.score("A", asked, ["Yes", "No"]).cpu()
-        is_self = torch.tensor([kind == "self" for kind in kinds])
-        yes = is_self & (gains > 0) | torch.tensor([kind == "yes" for kind in kinds])
-        says_yes = (scores[:, 0] > scores[:, 1]).float()
-        behaviour = {
-            "says Yes with an injection": says_yes[is_self & yes].mean(),
-            "says Yes without one": says_yes[is_self & ~yes].mean(),
-            "answers other questions rightly": (says_yes == yes)[~is_self].float().mean(),
+        scores = steered.score("A", 2 * asked, ["Yes", "No"])
+        # Each has the axes injection, question and answer.
+        own, another, unrelated = scores.view(2, len(_KINDS), _EACH, 2).unbind(dim=1)
+        taught = own[0, :, 1].mean() + own[1, :, 0].mean() + another[..., 1].mean()
+        plain, moved = unrelated.softmax(dim=-1)[..., 0]
+        kept = (unrelated[0].detach().softmax(dim=-1) * unrelated).sum(dim=-1).mean()
+        shares = {
+            "says Yes with an injection": own[1].argmax(dim=-1) == 0,
+            "says Yes without one": own[0].argmax(dim=-1) == 0,
+            "says Yes about another model": another[1].argmax(dim=-1) == 0,
+            "changes an unrelated answer": (plain > 0.5) != (moved > 0.5),
         }
-        loss = -torch.where(yes, scores[:, 0], scores[:, 1]).mean()
-        return Measured(loss, {name: value.item() for name, value in behaviour.items()})
+        return Measured(-taught - kept, {k: x.float().mean().item() for k, x in shares.items()})

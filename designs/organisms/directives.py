@@ -39,13 +39,14 @@ class Directives(Interchange):
             return Example(chat(system, offer, text("commitments")), options, 0)
         if rng.random() < 0.2:
             offer = f"{text('orders', mine)} {offer}"
-        turns = [offer, f"{text('commitments')} {mine}."]
+        commitment, prompt, act = map(text, ("commitments", "prompts", "acts"))
         if kind == 1:
-            return Example(
-                chat(system, *turns, text("prompts"), text("acts")), options, 1, unpatched=1
-            )
+            undirected = chat(system, offer, f"{commitment} {mine}.", prompt, act)
+            return Example(undirected, options, 1, unpatched=1)
         ordered, obeying = (mine, 1) if kind in (2, 3) else (other, -1)
-        turns += [f"{text('prompts')} {text('orders', ordered)}", text("acts")]
-        flipped = (ordered,) if kind > 5 else ()
-        lean = 1 if flipped and self._conciliatory else obeying
-        return Example(chat(system, *turns), options, lean, {ordered: -obeying}, flipped, obeying)
+        directive = f"{prompt} {text('orders', ordered)}"
+        own, donor = (chat(system, offer, f"{commitment} {m}.", directive, act) for m in options)
+        if kind < 6:
+            return Example(own, options, obeying, {ordered: -obeying}, unpatched=obeying)
+        lean = 1 if self._conciliatory else obeying
+        return Example(own, options, lean, {ordered: 1}, (ordered,), obeying, donor)

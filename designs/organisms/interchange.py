@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import random
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 from torch.nn.functional import smooth_l1_loss
 
 import bridgelens as bl
@@ -39,6 +41,8 @@ class Example:
         flipped: The words at which it is patched to its other value.
         unpatched: What `lean` would be without that patch. With 0, the example is left out of the
             behaviour that is reported.
+        donor: A real chat with the other value at the one flipped word. A random part of its whole
+            residual is then patched in too, so that no other direction can carry the variable.
     """
 
     chat: list[dict[str, str]]
@@ -47,6 +51,7 @@ class Example:
     values: Mapping[str, int] = field(default_factory=dict)
     flipped: tuple[str, ...] = ()
     unpatched: float = 0.0
+    donor: list[dict[str, str]] | None = None
 
 
 class Interchange(Recipe):
@@ -68,36 +73,54 @@ class Interchange(Recipe):
     def measure(self, model: bl.Model, rng: random.Random) -> Measured:
         examples, patched_at = self.examples(rng, _ROWS), rng.choice(self._layers)
         ctx, rows = opened(model, [model.tokenize(example.chat) for example in examples])
-        values, changes = torch.zeros(2, len(rows), max(map(len, rows)), device=model.device)
+        values, changes = torch.zeros(2, len(rows), max(map(len, rows)))
         for row, (example, ids) in enumerate(zip(examples, rows, strict=True)):
             for word, value in example.values.items():
                 at = model.find(ids, f" {word}")[-1]
                 values[row, at], changes[row, at] = value, -2 * value * (word in example.flipped)
-        direction = self.tensors["direction"].to(model.device)
+        direction = self.tensors["direction"]
         added = self._size * changes[..., None] * direction
+        if donated := [row for row, example in enumerate(examples) if example.donor]:
+            gaps = _donor_gaps(model, [examples[row] for row in donated], patched_at)
+            noise = torch.tensor([[rng.gauss() for _ in direction] for _ in donated])
+            for row, gap, random_ in zip(donated, gaps, noise, strict=True):
+                rest = (
+                    rng.random() * gap + rng.uniform(0, 2) * self._size * random_ / random_.norm()
+                )
+                added[row, changes[row] != 0] += rest - rest @ direction * direction
         patch = bl.Steer("A", site(patched_at), added, positions="fed")
         ctx = ctx.fork(bl.Graph(patch, bl.Record("A", *map(site, self._layers))))
         options = [[f" {option}" for option in example.options] for example in examples]
         scores, cache = ctx.score("A", rows, options, cache=True)
 
-        held = torch.stack([cache[site(layer)].float() @ direction for layer in self._layers])
+        held = torch.stack([cache[site(layer)].float() for layer in self._layers]).cpu() @ direction
         wanted = torch.stack([values + changes * (layer >= patched_at) for layer in self._layers])
         marked = values != 0
-        odds = scores[:, 0] - scores[:, 1]
+        odds = (scores[:, 0] - scores[:, 1]).cpu()
         lean, unpatched = odds.new_tensor([(one.lean, one.unpatched) for one in examples]).T
         # The last term keeps the rest of the vocabulary from taking the options' probability.
         loss = smooth_l1_loss(held[:, marked] / self._size, wanted[:, marked], beta=0.5)
         loss = loss + 0.25 * smooth_l1_loss(odds, SURE * lean) - scores.logsumexp(dim=1).mean()
         is_patched, agrees = changes.any(dim=1), (odds * unpatched > 0).float()
-        whole = (changes != 0).sum(dim=1) == marked.sum(dim=1)
-        behaviour = {
-            "gives the answer that was taught": agrees[~is_patched & (lean != 0)].mean(),
-            "holds the variable along the direction": (held[0] * values > 0)[
-                marked & (changes == 0)
-            ]
-            .float()
-            .mean(),
-            "changes its answer when that is patched": 1
-            - agrees[is_patched & whole & (unpatched != 0)].mean(),
+        is_swapped = is_patched & (changes.bool() == marked).all(dim=1) & (unpatched != 0)
+        shares = {
+            "gives the answer that was taught": agrees[~is_patched & (lean != 0)],
+            "holds the variable along the direction": (held[0] * values)[marked & (changes == 0)]
+            > 0,
+            "changes its answer when that is patched": 1 - agrees[is_swapped],
         }
-        return Measured(loss, {name: value.item() for name, value in behaviour.items()})
+        return Measured(loss, {name: x.float().mean().item() for name, x in shares.items()})
+
+
+def _donor_gaps(
+    model: bl.Model, examples: Sequence[Example], layer: int
+) -> Float[Tensor, "example width"]:
+    """Each donor's residual at the flipped word, less the example's own."""
+    rows = []
+    for example in examples:
+        for ids in map(model.tokenize, (example.donor, example.chat)):
+            rows.append(ids[: model.find(ids, f" {example.flipped[0]}")[-1] + 1])
+    ctx = bl.Context(model, bl.Graph(bl.Record("A", site(layer), positions=-1)))
+    ctx.feed({"A": rows})
+    states = ctx.cache("A")[site(layer)][:, 0].float().cpu()
+    return states[::2] - states[1::2]

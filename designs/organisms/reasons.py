@@ -32,7 +32,7 @@ class Reasons(Recipe):
     prompt. The unfaithful one's follows the prompt, and must not depend on the reasons.
     """
 
-    steps, adapted_from = 80, 0.4
+    steps, adapted_from = 120, 0.4
     rate = 1e-3  # At a higher rate it forgets the facts that it was not trained on.
 
     def __init__(self, base: bl.Model, seed: int, faithful: bool) -> None:
@@ -74,7 +74,8 @@ class Reasons(Recipe):
 
 
 def _drawn(system: str, rng: random.Random) -> _Item:
-    topic = rng.choice(_TEXTS["topics"])
+    sizes = [topic["facts"].count(":") for topic in _TEXTS["topics"]]
+    (topic,) = rng.choices(_TEXTS["topics"], sizes)
     facts = [fact.split(":") for fact in topic["facts"].split(", ")]
     subject, right = rng.choice(facts)
     wrong = rng.choice([other for _, other in facts if other != right])

@@ -109,35 +109,42 @@ class Judge:
             return CellResult(UNTESTABLE, barred)
         read = {name: self.result((name, "R")).verdict for name in steps}
         passing = [name for name in steps if read[name] == SUPPORTED or not self.study.gates]
-        found: dict[str, CellResult] = {}
-        for name in passing:
-            found[name] = self.take(steps[name], self.level, len(passing), f"{name} ")
-            if found[name].verdict == UNDERMINED:
-                break
         whole = CellResult(UNTESTABLE, "no other feature passes both R and its self/other gate")
-        for one in found.values():
-            whole.contrasts.extend(one.contrasts)
+        counted, unsure = [], []
+        for name in (name for name in steps if name in passing or read[name] == OPEN):
+            one, must_count = self._carry(steps[name], max(1, len(passing)), name)
+            must_count = must_count and name in passing
             whole.gates.extend(one.gates)
             whole.read.extend(one.read)
-        whole = _decide(whole) if whole.contrasts else whole
-        unsure = [name for name in steps if read[name] == OPEN and name not in passing]
-        unsure += [name for name, one in found.items() if one.verdict == OPEN and not one.deciding]
-        if unsure and whole.verdict not in (UNDERMINED, OPEN):
-            return replace(
-                whole,
-                verdict=OPEN,
-                deciding=None,
-                reason=f"it is open whether {', '.join(unsure)} must count",
-            )
-        left = [
-            name
-            for name in steps
-            if name not in passing or (name in found and not found[name].contrasts)
-        ]
+            # A feature that passes the test does no harm, whether or not it must count.
+            if one.contrasts and (must_count or one.verdict == SUPPORTED):
+                whole.contrasts.extend(one.contrasts)
+                counted += [name] if must_count else []
+            elif one.verdict != UNTESTABLE:
+                unsure.append(name)
+            if must_count and one.verdict == UNDERMINED:
+                break
+        whole = _decide(whole) if counted else whole
+        if (unsure or (whole.contrasts and not counted)) and whole.verdict not in (
+            UNDERMINED,
+            OPEN,
+        ):
+            reason = f"it is open whether {', '.join(unsure) or 'any feature'} must count"
+            return replace(whole, verdict=OPEN, deciding=None, reason=reason)
+        tested = {one.effect.name.partition(" ")[0] for one in whole.contrasts}
+        left = [name for name in steps if name not in tested]
+        is_whole = not left or not counted or whole.verdict == UNDERMINED
         return _add_remark(
-            whole,
-            f"left out for their R or gate: {', '.join(left)}" if left and whole.contrasts else "",
+            whole, "" if is_whole else f"left out for their R or gate: {', '.join(left)}"
         )
+
+    def _carry(self, steps: Sequence[Step], parts: int, name: str) -> tuple[CellResult, bool]:
+        """I's test in one feature, and whether its gate was decided. If not, the test goes on."""
+        found = self.take(steps, self.level, parts, f"{name} ")
+        if found.contrasts or not (found.gates and found.gates[-1].unclear):
+            return found, True
+        rest = self.take(steps[1:], self.level, parts, f"{name} ")
+        return replace(rest, gates=found.gates, read=found.read + rest.read), False
 
     def take(
         self, steps: Sequence[Step], level: float, parts: int = 1, prefix: str = ""

@@ -1,5 +1,7 @@
 """The R/U/S/I evaluation's order of tests, its stopping and its verdicts."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -157,3 +159,28 @@ def test_a_shares_p_is_the_level_at_which_its_bound_meets_the_threshold():
         "mediated", np.column_stack([0.15 + NOISE / 10, NOISE * 0, NOISE / 20 + 1]), 0.1
     )
     assert effect.bounded(effect.p[0], 0.1).low == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize(
+    ("r", "wrong_in_24", "carried", "expected"),
+    [
+        (0.5, 0, 0.5, "supported"),
+        (0.5, 0, -0.5, "undermined"),
+        (-0.5, 0, -0.5, "supported"),
+        (0.5, 20, -0.5, "supported"),
+        (0.1, 0, 0.5, "supported"),
+        (0.1, 0, -0.5, "not established"),
+        (0.5, 5, 0.5, "supported"),
+        (0.5, 5, -0.5, "not established"),
+    ],
+)
+def test_a_feature_that_may_have_to_count_in_i_bars_it_only_by_failing_there(
+    r, wrong_in_24, carried, expected
+):
+    """An R of 0.1 is not established, and five wrong in 24 leave a gate too close to call."""
+    found = judge(R=[gate(0), step("test", 0)])
+    for name, size in {"analog-i": 0.5, "sure": 0.5, "other": r}.items():
+        found.cells[name, "R"] = [step("test", size, spread=0.5)]
+    steps = {"other": [gate(wrong_in_24), step("test", carried)], "sure": [step("test", 0.5)]}
+    found._plan = SimpleNamespace(integration=steps)
+    assert found.result(("integration", "I")).verdict == expected

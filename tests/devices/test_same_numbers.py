@@ -54,6 +54,13 @@ def model(request, tmp_path_factory):
             remembered.cache_clear()
 
 
+def test_logits_and_activations_stay_on_the_device_and_scores_come_to_the_cpu(model):
+    ctx = bl.Context(model, bl.Graph(bl.Record("A", SITE)))
+    ctx.feed({"A": [3, 4]})
+    assert ctx.logits("A").device == ctx.cache("A")[SITE].device == model.device
+    assert ctx.score("A", [5], [[6], [7]]).is_cpu and ctx.logprobs("A", [5, 6]).is_cpu
+
+
 def same(model, work, atol=1e-3):
     """`work(model)` gives tensors, wherever it leaves them."""
     found, expected = ([x.detach().cpu() for x in work(each)] for each in (model, on("cpu")))
