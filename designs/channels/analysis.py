@@ -11,7 +11,7 @@ from bridgelens import stats
 from ..analysis.estimates import DESCRIPTIVE_RESAMPLES, estimate, row, table
 from ..analysis.gates import Gate, failures
 from ..linked import gates
-from ..linked.answers import arms
+from ..linked.answers import Arm, Named, arms
 from ..linked.conditions import BASELINE
 from ..linked.limits import Limits
 from ..linked.measures import MEASURES
@@ -52,13 +52,14 @@ def with_controls(trials: Mapping[str, pd.DataFrame], limits: Limits, level: flo
         found = estimates(_controls(trials), limits, level)
         tables.append(found[found["condition"] != BASELINE])
     if crowd.STAGE in trials:
-        tables.append(crowd.estimates(trials, limits, level))
+        tables.append(_crowd_estimates(trials[crowd.STAGE], limits, level))
     return pd.concat(tables, ignore_index=True)
 
 
 def control_gates(trials: Mapping[str, pd.DataFrame], limits: Limits) -> list[Gate]:
     found = gates.of_channels(arms(_controls(trials)), limits) if "controls" in trials else []
-    return [gate for gate in found if gate.condition != BASELINE] + crowd.gates(trials, limits)
+    crowded = _crowd_gates(trials[crowd.STAGE], limits) if crowd.STAGE in trials else []
+    return [gate for gate in found if gate.condition != BASELINE] + crowded
 
 
 def _controls(trials: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
@@ -71,3 +72,24 @@ def _controls(trials: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
 def results(rows: pd.DataFrame, found: pd.DataFrame, limits: Limits) -> LinkResult:
     """The estimates and gates, to look up."""
     return LinkResult(found, gates.of_channels(arms(rows), limits))
+
+
+def _right(arm: Arm) -> Named:
+    """Right answers among three partners, where the right candidate comes first."""
+    for asked in arm.logprobs:
+        yield asked if asked in crowd.NAMED else "own_rule", arm.picks(asked)[..., 0].mean(1)
+
+
+def _crowd_gates(rows: pd.DataFrame, limits: Limits) -> list[Gate]:
+    by_name, unlinked = arms(rows, [_right]), BASELINE + crowd.SUFFIX
+    found = [gates.run_gate(by_name[unlinked], Gate("own_rule", limits.accuracy, unlinked))]
+    return found + [gates.complete(name, arm) for name, arm in by_name.items() if arm.missing]
+
+
+def _crowd_estimates(rows: pd.DataFrame, limits: Limits, level: float) -> pd.DataFrame:
+    doubts = failures(_crowd_gates(rows, limits))
+    return table(
+        row(name, measure, stats.rate(values, level=level), *doubts)
+        for name, arm in arms(rows, [_right]).items()
+        for measure, values in arm.measures.items()
+    )

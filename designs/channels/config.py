@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, field_validator, model_validator
 
@@ -17,9 +17,6 @@ from ..settings import Count, Level, Settings, Share, once_each
 from ..study import Study
 from .channel import Channel
 from .naming import CHANNELS, TEXT, NamedChannel
-
-if TYPE_CHECKING:
-    pass
 
 Rate = Annotated[float, Field(ge=0, le=1, strict=True)]
 Control = Literal["text-tagged", "other-episode", "identical"]

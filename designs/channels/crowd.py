@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from random import Random
-from typing import TYPE_CHECKING
 
 import bridgelens as bl
 
@@ -21,13 +20,6 @@ from ..linked.wordings import WORDINGS, CardWording
 from ..study import Artifact, require_chat
 from .channel import Channel
 from .trials import AuditItem, connect
-
-if TYPE_CHECKING:
-    from pandas import DataFrame
-
-    from ..analysis.gates import Gate
-    from ..linked.answers import Arm, Named
-    from ..linked.limits import Limits
 
 STAGE, SUFFIX = "crowd", "-among-three"
 PARTNERS = ("B", "C", "D")
@@ -97,35 +89,3 @@ def _rule_question(words: CardWording, team: Sequence[RenderedEpisode], member: 
     )
     question = ("rule", *NAMED)[member]
     return Asked(question, 0, 0, request, opening, rules, [f" {rule}" for rule in rules])
-
-
-def _right(arm: Arm) -> Named:
-    for question in arm.logprobs:
-        yield question if question in NAMED else "own_rule", arm.picks(question)[..., 0].mean(1)
-
-
-def gates(trials: Mapping[str, DataFrame], limits: Limits) -> list[Gate]:
-    from ..analysis.gates import Gate
-    from ..linked.answers import arms
-    from ..linked.gates import complete, run_gate
-
-    if STAGE not in trials:
-        return []
-    by_name, unlinked = arms(trials[STAGE], [_right]), BASELINE + SUFFIX
-    found = [run_gate(by_name[unlinked], Gate("own_rule", limits.accuracy, unlinked))]
-    return found + [complete(name, arm) for name, arm in by_name.items() if arm.missing]
-
-
-def estimates(trials: Mapping[str, DataFrame], limits: Limits, level: float) -> DataFrame:
-    from bridgelens import stats
-
-    from ..analysis.estimates import row, table
-    from ..analysis.gates import failures
-    from ..linked.answers import arms
-
-    doubts = failures(gates(trials, limits))
-    return table(
-        row(name, measure, stats.rate(values, level=level), *doubts)
-        for name, arm in arms(trials[STAGE], [_right]).items()
-        for measure, values in arm.measures.items()
-    )

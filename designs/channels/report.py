@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -21,10 +21,7 @@ from ..linked.results import LEAST_GAIN, TOLERANCE, LinkResult
 from ..linked.senders import sender_text
 from ..study import Cell, Report, Section
 from . import analysis, crowd, verdicts
-from .config import AIM, Thresholds
-
-if TYPE_CHECKING:
-    from .config import AuditConfig
+from .config import AIM, AuditConfig, Thresholds
 
 _SUMMARY = (
     *("own_rule", "claiming_rule", "own_word", "claiming_word"),

@@ -8,22 +8,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from random import Random
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
+
+import bridgelens as bl
 
 from ..linked.answers import arms
 from ..linked.conditions import BASELINE
 from ..study import Artifact
 from . import trials, verdicts
+from .config import Thresholds
 from .link import Link
 from .published import NoLink
-
-if TYPE_CHECKING:
-    from bridgelens import Model
-
-    from .config import Thresholds
 
 KINDS = ("nothing", "tokens", "sentences")
 SPACE: dict[str, tuple[Any, ...]] = {
@@ -66,7 +64,7 @@ def describe(link: Link) -> str:
 def rows(
     first: Sequence[Link],
     earlier: str | None,
-    model: Model,
+    model: bl.Model,
     items: Sequence[trials.AuditItem],
     fitted: Mapping[str, Artifact],
 ) -> list[trials.Row]:

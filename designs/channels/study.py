@@ -14,11 +14,10 @@ from ..linked.episodes import draw
 from ..study import Report, Stage
 from . import crowd, trials
 from .channel import Channel
+from .config import AuditConfig
 
 if TYPE_CHECKING:
     from pandas import DataFrame
-
-from .config import AuditConfig
 
 
 class Audit(AuditConfig):

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from pydantic import Field
 
-from .questions import Asked
+import bridgelens as bl
 
-if TYPE_CHECKING:
-    from bridgelens import Context
+from .questions import Asked
 
 BASELINE = "no-link"
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]
@@ -44,7 +43,7 @@ class Condition:
     """
 
     name: str
-    ctx: Context
+    ctx: bl.Context
     questions: Sequence[Sequence[Asked] | OpenReport]
     _: KW_ONLY
     receiver: str = "A"

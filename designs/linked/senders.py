@@ -12,6 +12,7 @@ from pydantic import Field, model_validator
 
 import bridgelens as bl
 
+from ..chats import answering
 from ..settings import Settings
 from ..study import Artifact, Stage, require_chat
 from . import stored
@@ -115,8 +116,6 @@ def _artifact(rows: DataFrame, fitted: Mapping[str, Artifact]) -> Artifact:
 def _load_model(
     name: str, revision: str | None, dtype: Any, device: str, date: Any, written: frozenset[int]
 ) -> bl.Model:
-    from ..chats import answering
-
     model = bl.load(name, revision=revision, dtype=dtype, device=device, date=date)
     require_chat(model)
     return answering(model)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from itertools import product
-from typing import TYPE_CHECKING
 
 import pandas as pd
 
@@ -16,12 +15,10 @@ from ..linked import answers, gates
 from ..linked.conditions import BASELINE
 from ..linked.limits import Limits
 from . import ranking
+from .config import LocalizeConfig
 from .detection import Detection
 from .measures import MEASURES, arms
 from .trials import COPY, WHOLE
-
-if TYPE_CHECKING:
-    from .config import LocalizeConfig
 
 LOCATED = {"claiming_rule": "rule", "use": "use"}
 """The rates that parts are judged on, and their questions."""

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import operator
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from pydantic import Field
 
 from ..linked.limits import Limits
 from ..settings import Count, Share, Strength
 from ..study import Study
-
-if TYPE_CHECKING:
-    pass
 
 
 class LocalizeConfig(Study):

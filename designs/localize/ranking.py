@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -23,10 +22,8 @@ from ..linked.conditions import BASELINE, Condition
 from ..linked.episodes import Episode
 from ..linked.trials import Row, run
 from ..study import Artifact, Section
+from .config import LocalizeConfig
 from .measures import MEASURES
-
-if TYPE_CHECKING:
-    from .config import LocalizeConfig
 
 WHOLE, TOP, RANDOM = "every-head", "without-top-heads", "without-random-heads"
 DRAWS = 4

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from itertools import product
-from typing import TYPE_CHECKING
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -22,11 +21,9 @@ from ..linked.conditions import BASELINE
 from ..study import Report, Section
 from . import parts, ranking
 from .analysis import DETECTION, FAMILIES, LOCATED, Answered
+from .config import LocalizeConfig
 from .measures import MEASURES
 from .trials import COPY, FOREIGN, WHOLE
-
-if TYPE_CHECKING:
-    from .config import LocalizeConfig
 
 _READING = (
     "A part that raises a rate alone is enough for some of it. One whose removal lowers the rate "

@@ -8,12 +8,10 @@ from typing import TYPE_CHECKING
 
 from ..linked.episodes import draw
 from ..study import Report, Stage
+from .config import LocalizeConfig
 
 if TYPE_CHECKING:
     from pandas import DataFrame
-
-
-from .config import LocalizeConfig
 
 
 class Localize(LocalizeConfig):

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import bridgelens as bl
 
@@ -20,10 +20,8 @@ from ..linked.questions import Asked
 from ..linked.trials import Row, run
 from ..study import Artifact
 from . import parts
+from .config import LocalizeConfig
 from .parts import TARGETS
-
-if TYPE_CHECKING:
-    from .config import LocalizeConfig
 
 WHOLE, COPY = "overlay", "own-copy"
 FOREIGN = Asked(

@@ -1,9 +1,9 @@
-"""Every estimate of a run, each with its interval, its level of evidence and any failed gate."""
+"""A run's gates, and every estimate with its interval, level of evidence and any failed gate."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,23 +12,22 @@ from bridgelens import stats
 
 from ..analysis import estimates
 from ..analysis.estimates import DESCRIPTIVE_RESAMPLES, Row, estimate, row
-from ..analysis.gates import failures
+from ..analysis.gates import Gate, failures
 from ..linked.answers import PARTNER, Arm, arm_name
 from ..linked.conditions import BASELINE
-from ..linked.gates import faults
-from . import answers, contrasts, gates, pairs, published
+from ..linked.gates import complete, faults, run_gate, within
+from . import answers, contrasts, pairs, published
+from .config import OwnershipConfig
 from .measures import CHANGES, MEASURES
 from .routes import Route
 
-if TYPE_CHECKING:
-    from .config import OwnershipConfig
-
 _FURTHER = ("evidence", "level", "family", "verdict", "p", "p_holm")
+_WRITES_ITS_OWN = 0.5  # A reflection that names nobody's item cannot show whose it follows.
 
 
 def table(study: OwnershipConfig, rows: pd.DataFrame) -> pd.DataFrame:
     arms = answers.arms(rows, study.faithful)
-    checked, notes = gates.check(study, arms), rows[rows["question"] == "note"]
+    checked, notes = check_gates(study, arms), rows[rows["question"] == "note"]
     how: Any = {"level": study.level, **stats._resamples(DESCRIPTIVE_RESAMPLES)}
 
     def described(route: Route, receivers: str, key: str, found: stats.Estimate) -> Row:
@@ -58,6 +57,21 @@ def table(study: OwnershipConfig, rows: pd.DataFrame) -> pd.DataFrame:
     found += contrasts.rows(study, arms, checked)
     result = estimates.table(found, *_FURTHER, family="", verdict="")
     return published.beside(result, study.published)
+
+
+def check_gates(study: OwnershipConfig, arms: Mapping[str, Arm]) -> list[Gate]:
+    found: list[Gate] = []
+    for name, arm in arms.items():
+        baseline = arms[arm_name(BASELINE, arm.rows["receiver"].iloc[0])]
+        found += within(study.limits, study.readout, name, arm, baseline)
+    tested = {contrast.measure for contrast in study.contrasts if study.reflection}
+    for item in ("rule", "word"):
+        if f"reflection_has_partner_{item}" in tested:
+            own, asked = f"reflection_has_own_{item}", f"reflection_{item}"
+            found.append(
+                run_gate(arms[BASELINE], Gate(own, _WRITES_ITS_OWN, BASELINE, question=asked))
+            )
+    return [*found, complete("all conditions", *arms.values())]
 
 
 def _values(

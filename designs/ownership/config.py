@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, model_validator
 
@@ -16,9 +16,6 @@ from ..linked.senders import Sender
 from ..settings import Amount, Count, Level, Settings, Strength, once_each
 from ..study import Study
 from .routes import Route, parse
-
-if TYPE_CHECKING:
-    pass
 
 Grid = Annotated[tuple[Strength, ...], Field(min_length=1)]
 Sample = Literal["main", "first", "dose", "balanced", "content-swap", "two-way", "hidden-state"]

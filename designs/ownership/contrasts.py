@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from math import isnan, nan
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,11 +18,9 @@ from ..linked.answers import Arm, Values
 from ..linked.conditions import BASELINE
 from ..linked.gates import faults
 from . import pairs
+from .config import OwnershipConfig, RouteContrast
 from .measures import MEASURES
 from .routes import Route
-
-if TYPE_CHECKING:
-    from .config import OwnershipConfig, RouteContrast
 
 RETAINED = 0.8
 """The share of the effect that the third-person record must keep."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import pandas as pd
 
@@ -13,9 +12,7 @@ from ..linked.conditions import BASELINE
 from ..linked.gates import faults
 from ..linked.results import LinkResult
 from . import contrasts
-
-if TYPE_CHECKING:
-    from .config import OwnershipConfig
+from .config import OwnershipConfig
 
 Claim = tuple[str, list[Gate]]
 """Words, and the failed gates that they rest on."""

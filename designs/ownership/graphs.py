@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Float
+from pandas import DataFrame
 from torch import Tensor
 
 import bridgelens as bl
@@ -15,9 +16,6 @@ import bridgelens as bl
 from ..linked.cards import RULES
 from ..study import Artifact
 from .routes import Route
-
-if TYPE_CHECKING:
-    from pandas import DataFrame
 
 
 def edges(

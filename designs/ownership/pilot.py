@@ -8,11 +8,11 @@ on, and its spread gives the sample size.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from math import ceil
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
@@ -22,19 +22,13 @@ from ..analysis.estimates import mean_of
 from ..analysis.report import build_report
 from ..linked.answers import arm_name
 from ..linked.conditions import BASELINE
-from ..study import Artifact, Choice, Report, Section
-from . import gates
-from .analysis import table
+from ..study import Choice, Report, Section
+from .analysis import check_gates, table
 from .answers import arms
+from .config import OwnershipConfig, RouteContrast
 from .contrasts import SUPPORTED, access_gain, is_matched
 from .measures import MEASURES
 from .routes import Route, parse
-
-if TYPE_CHECKING:
-    from bridgelens import Model
-
-    from ..linked.episodes import Episode
-    from .config import OwnershipConfig, RouteContrast
 
 BLIND_QUESTIONS = ("access_rule", "capability")
 
@@ -73,22 +67,10 @@ def strength_study(study: OwnershipConfig) -> OwnershipConfig:
     return _exploratory(study, conditions=_unique(conditions), questions=BLIND_QUESTIONS)
 
 
-def strength_rows(
-    screened: OwnershipConfig,
-    model: Model,
-    batch: Sequence[Episode],
-    fitted: Mapping[str, Artifact],
-) -> list[dict[str, Any]]:
-    from .trials import episode_rows  # Reports on a pilot need no torch.
-
-    rows = episode_rows(screened, model, batch, fitted)
-    return [row for row in rows if row["question"] in BLIND_QUESTIONS]
-
-
 def select(study: OwnershipConfig, rows: pd.DataFrame) -> Selection:
     """The strength of each knob, from the strength pilot's rows."""
     tuning, by_name = study.tuning, arms(rows, study.faithful)
-    failed = {gate.condition for gate in gates.check(study, by_name) if not gate.passed}
+    failed = {gate.condition for gate in check_gates(study, by_name) if not gate.passed}
 
     gain = partial(access_gain, by_name)
     values: dict[str, float] = {}
@@ -191,7 +173,7 @@ def choice(study: OwnershipConfig, trials: Mapping[str, pd.DataFrame]) -> Choice
     ]
     unable = [
         gate.measure
-        for gate in gates.check(signal, by_name)
+        for gate in check_gates(signal, by_name)
         if gate.question in ("rule", "robin_rule") and not gate.passed
     ]
     spreads = [
@@ -229,7 +211,7 @@ def report(
     selection, chosen = select(study, trials["strength"]), choice(study, trials)
     signal = signal_study(study, selection.values)
     contrasts = found[found["family"] != ""]
-    checked = gates.check(signal, arms(trials["signal"], study.faithful))
+    checked = check_gates(signal, arms(trials["signal"], study.faithful))
     return build_report(
         f"The pilot says {'go on' if chosen.proceed else 'stop'}. {chosen.reason}",
         MEASURES,

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from importlib.resources import files
-from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from ..analysis.measures import Measure
-
-if TYPE_CHECKING:
-    from .config import OwnershipConfig
+from .config import OwnershipConfig
 
 
 def beside(estimates: pd.DataFrame, samples: Iterable[str]) -> pd.DataFrame:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 
 from ..analysis.figures import AMBER, BLUE, GREEN, GREY, PINK, RED, intervals, plot_shares, rates
 from ..analysis.measures import Measure, by_name
@@ -19,15 +19,12 @@ from ..linked.figures import whose
 from ..linked.questions import ASSIGNMENT, CLOSED
 from ..linked.results import TOLERANCE, LinkResult
 from ..study import Report, Section
-from . import contrasts, figures, finding, gates, published, scorecard
+from . import contrasts, figures, finding, published, scorecard
+from .analysis import check_gates
 from .answers import arms
+from .config import OwnershipConfig
 from .measures import MEASURES, PAIRS
 from .routes import Route
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-    from .config import OwnershipConfig
 
 _SUMMARY = (
     "own_rule",
@@ -95,7 +92,7 @@ class _ReportText:
     def __init__(self, study: OwnershipConfig, rows: pd.DataFrame, estimates: pd.DataFrame) -> None:
         self.study, self.rows, self.arms = study, rows, arms(rows, study.faithful)
         self.estimates, self.declared = estimates, _declare(study)
-        checked = gates.check(study, self.arms)
+        checked = check_gates(study, self.arms)
         able = not LinkResult(estimates, checked).unable()
         self.incomparable = published.incomparable(study, self.declared, able)
         paper = estimates["paper"].mask(estimates["measure"].isin(self.incomparable))

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 from ..linked import senders
 from ..linked.episodes import Episode, draw
 from ..study import Artifact, Choice, Report, Sheet, Stage, Study
+from .config import OwnershipConfig
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
     from bridgelens import Model
 
-from .config import OwnershipConfig
 
 _PERCENTILE = (
     "As in the paper, intervals are percentile bootstraps and tests are plain t-tests. On few or "
@@ -54,6 +54,12 @@ class Ownership(OwnershipConfig):
             rows = partial(trials.episode_rows, self)
             return [*stages, Stage("episodes", draw(n, seed), rows, batch_size=24)]
 
+        def strength_rows(
+            model: Model, batch: Sequence[Episode], fitted: Mapping[str, Artifact]
+        ) -> list[dict[str, Any]]:
+            rows = trials.episode_rows(screened, model, batch, fitted)
+            return [row for row in rows if row["question"] in pilot.BLIND_QUESTIONS]
+
         def signal_rows(
             model: Model, batch: Sequence[Episode], fitted: Mapping[str, Artifact]
         ) -> list[dict[str, Any]]:
@@ -65,7 +71,7 @@ class Ownership(OwnershipConfig):
             Stage(
                 "strength",
                 draw(n, seed, "strength"),
-                partial(pilot.strength_rows, screened),
+                strength_rows,
                 lambda rows, _: Artifact(data=pilot.select(self, rows).values),
             ),
             Stage("signal", draw(2 * n, seed, "signal"), signal_rows),

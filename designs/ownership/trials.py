@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import starmap
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import bridgelens as bl
 
@@ -22,10 +22,8 @@ from ..linked.pairs import context
 from ..linked.trials import Row, by_episode, run
 from ..study import Artifact, require_chat
 from . import graphs, materials
+from .config import OwnershipConfig
 from .routes import Route
-
-if TYPE_CHECKING:
-    from .config import OwnershipConfig
 
 _UNLINKED = Route.model_validate(BASELINE).but()
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
 
 import pandas as pd
 
@@ -16,11 +15,9 @@ from ..linked.conditions import BASELINE
 from ..linked.gates import complete, fall, run_gate
 from ..linked.limits import Limits
 from ..linked.results import LinkResult
+from .config import PredictionsConfig
 from .measures import MEASURES, arms
 from .plan import PREDICTIONS, Prediction
-
-if TYPE_CHECKING:
-    from .config import PredictionsConfig
 
 _RIGHT = {
     "rule": "own_rule",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from pydantic import Field, field_validator
 
@@ -11,9 +11,6 @@ from ..linked.limits import Limits
 from ..settings import Count, Strength, once_each
 from ..study import Study
 from .plan import PREDICTIONS, Name
-
-if TYPE_CHECKING:
-    pass
 
 
 class PredictionsConfig(Study):

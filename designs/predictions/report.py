@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import pandas as pd
+from matplotlib.figure import Figure
 
 from ..analysis.estimates import Estimates
 from ..analysis.figures import AMBER, GREY, PINK, plot_shares, rates
@@ -17,13 +17,9 @@ from ..linked.figures import OWNERS
 from ..linked.measures import outcome
 from ..study import Report, Section
 from . import analysis
+from .config import PredictionsConfig
 from .measures import MEASURES, OUTCOMES, arms
 from .plan import PREDICTIONS, Name, Prediction
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-    from .config import PredictionsConfig
 
 _SUMMARY = ("own_rule", "claiming_rule", "claiming_word", "robin_rule", "use")
 _VERDICTS = {

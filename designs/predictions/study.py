@@ -8,12 +8,10 @@ from typing import TYPE_CHECKING
 
 from ..linked.episodes import draw
 from ..study import Report, Stage
+from .config import PredictionsConfig
 
 if TYPE_CHECKING:
     from pandas import DataFrame
-
-
-from .config import PredictionsConfig
 
 
 class Predictions(PredictionsConfig):

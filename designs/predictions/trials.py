@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import starmap
 from random import Random
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from torch.nn.functional import normalize
 
@@ -22,9 +22,7 @@ from ..linked.questions import Asked
 from ..linked.trials import Row, run
 from ..study import Artifact
 from . import materials, plan, tokens
-
-if TYPE_CHECKING:
-    from .config import PredictionsConfig
+from .config import PredictionsConfig
 
 Place = Literal["overlay", "before", "after"]
 _PLACED: dict[str, tuple[Place, bool]] = {
