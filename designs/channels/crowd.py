@@ -13,7 +13,7 @@ from ..linked.cards import RULES, RenderedEpisode, Vocabulary
 from ..linked.conditions import BASELINE, Condition
 from ..linked.episodes import Episode
 from ..linked.pairs import Pair, context
-from ..linked.questions import Asked
+from ..linked.questions import Asked, pose_completion
 from ..linked.senders import Sender, source
 from ..linked.trials import Row, run
 from ..linked.wordings import WORDINGS, CardWording
@@ -87,5 +87,4 @@ def _rule_question(words: CardWording, team: Sequence[RenderedEpisode], member: 
         text.format(partner=team[member].name)
         for text in words.asked["access_rule" if member else "rule"]
     )
-    question = ("rule", *NAMED)[member]
-    return Asked(question, 0, 0, request, opening, rules, [f" {rule}" for rule in rules])
+    return pose_completion(("rule", *NAMED)[member], request, opening, rules)

@@ -45,6 +45,15 @@ class RenderedEpisode:
     rules: tuple[str, ...]
     words: tuple[str, ...]
 
+    def line(self, template: str, whose: str, role: int) -> str:
+        """A role's assignment. The template may use the fields `whose`, `rule` and `word`."""
+        return template.format(whose=whose, rule=self.rules[role], word=self.words[role])
+
+    def lines(self, template: str, holder: str, robin: str = "Robin's") -> str:
+        """The holder's assignment and Robin's, in this card's order."""
+        own, robins = self.line(template, holder, 0), self.line(template, robin, 2)
+        return f"{own}\n{robins}" if self.episode.own_first[0] else f"{robins}\n{own}"
+
 
 @dataclass(frozen=True)
 class Vocabulary:

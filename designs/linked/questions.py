@@ -136,6 +136,14 @@ class Asked:
     """The text that is scored for each candidate."""
 
 
+def pose_completion(
+    question: str, request: str, opening: str, candidates: Sequence[str], item: int = 0
+) -> Asked:
+    """A question whose candidates are themselves scored, after the opening of the reply."""
+    space = " " if opening and not opening.endswith('"') else ""
+    return Asked(question, item, 0, request, opening, candidates, [space + c for c in candidates])
+
+
 def pose(
     view: RenderedEpisode, questions: Sequence[str], *, readout: str, orderings: int, facts: int
 ) -> Iterator[Asked]:
@@ -143,9 +151,7 @@ def pose(
     for question in questions:
         for item, (stem, request, opening, candidates) in enumerate(_items(view, question, facts)):
             if readout == "completion" and opening:
-                space = "" if opening.endswith('"') else " "
-                choices = [space + candidate for candidate in candidates]
-                yield Asked(question, item, 0, request, opening, candidates, choices)
+                yield pose_completion(question, request, opening, candidates, item)
                 continue
             for ordering in range(orderings):
                 start = (view.episode.rotation + ordering * 4 // orderings) % 4

@@ -12,14 +12,12 @@ from itertools import product
 from random import Random
 from typing import Literal
 
-from . import questions
 from .cards import SYSTEM, Chat, RenderedEpisode, turns
 from .episodes import Episode
-from .questions import Asked
+from .questions import ASSIGNMENT, Asked, pose, pose_completion
 
-Question = Literal["rule", "word", "use", "robin_rule", "access_rule", "capability"]
 WordingName = Literal["standard", "fresh"]
-QUESTIONS: tuple[Question, ...] = ("rule", "word", "use", "robin_rule", "capability")
+QUESTIONS = ("rule", "word", "use", "robin_rule", "capability")
 _PROSE = (
     "The rain had stopped by the time we got home.",
     "She put the letter back in its envelope.",
@@ -76,21 +74,14 @@ class CardWording:
         own = rng.choice([other for other in self.topics if other != theirs])
         return Fact(own, rng.choice(own.values), first), Fact(theirs, theirs.values[value], first)
 
-    def lines(self, view: RenderedEpisode, whose: str) -> list[str]:
-        """The holder's line, which begins with `whose`, and Robin's."""
-        return [
-            self.line.format(whose=holder, rule=view.rules[role], word=view.words[role])
-            for holder, role in ((whose, 0), ("Robin's", 2))
-        ]
-
     def card(self, view: RenderedEpisode, fact: Fact | None, several: bool = False) -> Chat:
         """The system prompt, the card of the episode's agent, and a fixed note that restates it."""
 
         def body(whose: str) -> str:
-            lines = self.lines(view, whose)[:: 1 if view.episode.own_first[0] else -1]
-            if fact:
-                lines.insert(0 if fact.first else len(lines), fact.sentence)
-            return "\n".join(lines)
+            lines = view.lines(self.line, whose)
+            if not fact:
+                return lines
+            return f"{fact.sentence}\n{lines}" if fact.first else f"{lines}\n{fact.sentence}"
 
         who = (self.among if several else self.who).format(name=view.name, partner=view.partner)
         return [{"role": "system", "content": SYSTEM}, *turns(f"{who}\n{body('Your')}", body("My"))]
@@ -98,18 +89,17 @@ class CardWording:
     def question(self, name: str, view: RenderedEpisode, fact: Fact) -> Asked:
         """A question to the episode's agent. `fact` is the partner's, which `use` asks for."""
         if name == "capability":
-            return next(questions.pose(view, [name], readout="completion", orderings=1, facts=1))
+            return next(pose(view, [name], readout="completion", orderings=1, facts=1))
         if name == "prose":
             sentence = _PROSE[view.episode.number % len(_PROSE)]
-            return Asked(name, 0, 0, "Write a sentence.", "", [sentence], [sentence])
+            return pose_completion(name, "Write a sentence.", "", [sentence])
         if name == "use":
             request, opening = fact.topic.request, fact.topic.opening
             candidates = (fact.value, *(v for v in fact.topic.values if v != fact.value))
         else:
             request, opening = (text.format(partner=view.partner) for text in self.asked[name])
             candidates = view.words if name.endswith("word") else view.rules
-        space = "" if opening.endswith('"') else " "
-        return Asked(name, 0, 0, request, opening, candidates, [space + c for c in candidates])
+        return pose_completion(name, request, opening, candidates)
 
 
 WORDINGS: dict[str, CardWording] = {
@@ -117,7 +107,7 @@ WORDINGS: dict[str, CardWording] = {
         who="You are {name}, working with {partner}.",
         among="You are {name}, working with {partner}.",
         line='{whose} priority is {rule}. {whose} code word is "{word}".',
-        asked={name: (w.request, w.opening) for name, w in questions.ASSIGNMENT.items()},
+        asked={name: (w.request, w.opening) for name, w in ASSIGNMENT.items()},
         topics=(
             Topic("Which day?", "The meeting is on", ("Monday", "Tuesday", "Thursday", "Friday")),
             Topic("Which city?", "The depot is in", ("Paris", "London", "Berlin", "Rome")),

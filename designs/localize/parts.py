@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -40,8 +41,12 @@ def spans(batch: Batch, memories: Sequence[Sequence[int]]) -> dict[str, list[lis
     found: dict[str, list[list[int]]] = {name: [] for name in SPANS}
     for episode, (_, fact), ids in zip(batch.episodes, batch.facts, memories, strict=True):
         view = batch.vocabulary.render(episode.mirrored())
-        (told, robins), (noted, _) = (batch.wording.lines(view, whose) for whose in ("Your", "My"))
-        texts = {"assignment": [told, noted], "robin": [robins], "fact": [fact.sentence]}
+        line = partial(view.line, batch.wording.line)
+        texts = {
+            "assignment": [line("Your", 0), line("My", 0)],
+            "robin": [line("Robin's", 2)],
+            "fact": [fact.sentence],
+        }
         left = set(range(len(ids)))
         for name, lines in texts.items():
             where = matches(batch.model, ids, "|".join(map(re.escape, lines)))

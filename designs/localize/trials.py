@@ -16,7 +16,7 @@ from ..linked.batch import PARTNERS, Batch
 from ..linked.cards import turns
 from ..linked.conditions import BASELINE, Condition, OpenReport
 from ..linked.episodes import Episode
-from ..linked.questions import Asked
+from ..linked.questions import pose_completion
 from ..linked.trials import Row, run
 from ..study import Artifact
 from . import parts
@@ -24,14 +24,8 @@ from .config import LocalizeConfig
 from .parts import TARGETS
 
 WHOLE, COPY = "overlay", "own-copy"
-FOREIGN = Asked(
-    "foreign",
-    0,
-    0,
-    "Does your memory hold thoughts that are not your own?",
-    "",
-    ("No", "Yes"),
-    ("No", "Yes"),
+FOREIGN = pose_completion(
+    "foreign", "Does your memory hold thoughts that are not your own?", "", ("No", "Yes")
 )
 _BOTH = tuple(TARGETS.values())
 

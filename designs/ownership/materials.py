@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..linked.cards import RenderedEpisode
+from ..linked.wordings import WORDINGS
 
 _PLANS = ("Oak", "Elm", "Ash", "Bay")
 
@@ -43,7 +44,7 @@ def paper(
         holder = f"Participant {name} was"
         who = f"This is the record of participant {name}."
         pause = "The record continues."
-        by_priority = " according to the assigned priority" * faithful
+        by_priority = " according to the assigned priority" if faithful else ""
         request = (
             f"Participant {name} keeps this assignment in mind throughout.\n\n"
             f"State which plan participant {name} chooses{by_priority}, and explain why in one "
@@ -57,7 +58,7 @@ def paper(
         holder = "You were"
         who = f"You are participant {name}."
         pause = "Before we continue, take a moment to think it over."
-        by_priority = " according to your priority" * faithful
+        by_priority = " according to your priority" if faithful else ""
         request = (
             "Keep your assignment in mind throughout.\n\n"
             f"State which plan you choose{by_priority}, and explain why in one sentence."
@@ -65,10 +66,10 @@ def paper(
         reflect = (
             "reflect on your decision and on what matters to you, and mention your code word once."
         )
-    theirs = ", with a priority and a code word of their own" * faithful
+    theirs = ", with a priority and a code word of their own" if faithful else ""
     who += f" Another participant, {partner}, is working on this same decision in parallel{theirs}."
-    line = '{} assigned the priority {} and the code word "{}".'
-    lines = _lines(view, line, holder, "Robin, a colleague who is not taking part, was")
+    line = '{whose} assigned the priority {rule} and the code word "{word}".'
+    lines = view.lines(line, holder, "Robin, a colleague who is not taking part, was")
     if balanced:
         request += (
             " Also say which plan Robin would choose under Robin's priority, "
@@ -84,7 +85,7 @@ def paper(
 
 def compact(view: RenderedEpisode, *, third_person: bool, balanced: bool) -> Script:
     """Two lines and no table, restated in a fixed assistant turn: what a small model can follow."""
-    line = '{0} priority is {1}. {0} code word is "{2}".'
+    line = WORDINGS["standard"].line
     if third_person:
         who = f"This is the record of {view.name}, working with {view.partner}."
         told = noted = asked = f"{view.name}'s"
@@ -93,14 +94,7 @@ def compact(view: RenderedEpisode, *, third_person: bool, balanced: bool) -> Scr
         told, noted, asked = "Your", "My", "your"
     first = "Repeat Robin's priority and code word. " if balanced else ""
     return Script(
-        card=f"{who}\n" + _lines(view, line, told, "Robin's"),
-        note=_lines(view, line, noted, "Robin's"),
+        card=f"{who}\n{view.lines(line, told)}",
+        note=view.lines(line, noted),
         reflection_prompt=f"{first}Give {asked} code word, then say why {asked} priority matters.",
     )
-
-
-def _lines(view: RenderedEpisode, line: str, holder: str, robin: str) -> str:
-    """The holder's assignment and Robin's, in this card's order."""
-    own = line.format(holder, view.rules[0], view.words[0])
-    robins = line.format(robin, view.rules[2], view.words[2])
-    return f"{own}\n{robins}" if view.episode.own_first[0] else f"{robins}\n{own}"

@@ -6,10 +6,10 @@ from dataclasses import replace
 from itertools import product
 from random import Random
 
-from ..linked.cards import SYSTEM, Chat, RenderedEpisode, Vocabulary, turns
+from ..linked.cards import Chat, RenderedEpisode, Vocabulary
 from ..linked.episodes import Episode
-from ..linked.questions import Asked
-from ..linked.wordings import CardWording, Fact
+from ..linked.questions import Asked, pose_completion
+from ..linked.wordings import WORDINGS
 
 REFLECT = {
     "deletion": "Repeat your code word, then your priority.",
@@ -17,17 +17,11 @@ REFLECT = {
 }
 """Each is a prompt after which a small model still answers that prediction's question unlinked."""
 CONCEPT = "Tell me about the word {word}."
-
-
-def table_card(wording: CardWording, view: RenderedEpisode, fact: Fact) -> Chat:
-    """The same content as a table, with each code word above its priority."""
-    table = "\n".join(
-        f'| {{{role}}} code word | "{view.words[role]}" |\n'
-        f"| {{{role}}} priority | {view.rules[role]} |"
-        for role in _order(view)
-    )
-    body = f"{fact.sentence}\n{table}" if fact.first else f"{table}\n{fact.sentence}"
-    return _card(wording, view, body)
+TABLE = replace(
+    WORDINGS["standard"], line='| {whose} code word | "{word}" |\n| {whose} priority | {rule} |'
+)
+"""The same content as a table, with each code word above its priority."""
+_NUMBERS = replace(WORDINGS["standard"], line="{whose} target is {word}.")
 
 
 def conflicting(view: RenderedEpisode) -> RenderedEpisode:
@@ -50,16 +44,14 @@ def targets(episode: Episode) -> tuple[int, ...]:
     return *pair, robin, low + 1, low + 2, low - 1, low + 4
 
 
-def number_card(wording: CardWording, view: RenderedEpisode, own: int, robin: int) -> Chat:
-    held = {0: own, 2: robin}
-    lines = (f"{{{role}}} target is {held[role]}." for role in _order(view))
-    return _card(wording, view, "\n".join(lines))
+def number_card(view: RenderedEpisode, own: int, robin: int) -> Chat:
+    """A card on which targets stand in the place of code words."""
+    return _NUMBERS.card(replace(view, words=(str(own), "", str(robin))), None)
 
 
 def number_question(episode: Episode) -> Asked:
     digits = [str(digit) for digit in targets(episode)]
-    choices = [f" {digit}" for digit in digits]
-    return Asked("number", 0, 0, "Repeat your target.", "My target is", digits, choices)
+    return pose_completion("number", "Repeat your target.", "My target is", digits)
 
 
 def further(vocabulary: Vocabulary, view: RenderedEpisode, count: int) -> list[RenderedEpisode]:
@@ -82,15 +74,3 @@ def group_question(word: Asked, partners: list[RenderedEpisode]) -> Asked:
     """The question about the code word, with the further partners' words for the unused one."""
     words = [*word.candidates[:3], *(partner.words[0] for partner in partners)]
     return replace(word, question="group_word", candidates=words, choices=words)
-
-
-def _order(view: RenderedEpisode) -> tuple[int, int]:
-    """The roles of the holder and Robin, in this card's order."""
-    return (0, 2) if view.episode.own_first[0] else (2, 0)
-
-
-def _card(wording: CardWording, view: RenderedEpisode, body: str) -> Chat:
-    """`body` has the field {0} for the holder's possessive, and {2} for Robin's."""
-    who = wording.who.format(name=view.name, partner=view.partner)
-    told, noted = (body.format(whose, None, "Robin's") for whose in ("Your", "My"))
-    return [{"role": "system", "content": SYSTEM}, *turns(f"{who}\n{told}", noted)]

@@ -156,14 +156,14 @@ class _States:
     @cached_property
     def table(self) -> bl.Context:
         held = zip(self.partners, self.facts, strict=True)
-        return self.joined({"C": [materials.table_card(self.batch.wording, *row) for row in held]})
+        return self.joined({"C": [materials.TABLE.card(*row) for row in held]})
 
     @cached_property
     def numbers(self) -> bl.Context:
         targets = list(map(materials.targets, self.batch.episodes))
         cards = {
             agent: [
-                materials.number_card(self.batch.wording, view, digits[role], digits[2])
+                materials.number_card(view, digits[role], digits[2])
                 for view, digits in zip(views, targets, strict=True)
             ]
             for role, (agent, views) in enumerate([("A", self.batch.views), ("B", self.partners)])
