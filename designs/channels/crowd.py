@@ -8,16 +8,16 @@ from random import Random
 
 import bridgelens as bl
 
-from ..linked.batch import read
+from ..linked.batch import Batch
 from ..linked.cards import RULES, RenderedEpisode, Vocabulary
 from ..linked.conditions import BASELINE, Condition
 from ..linked.episodes import Episode
-from ..linked.pairs import Pair, context
+from ..linked.pairs import Pair
 from ..linked.questions import Asked, pose_completion
 from ..linked.senders import Sender, source
 from ..linked.trials import Row, run
-from ..linked.wordings import WORDINGS, CardWording
-from ..study import Artifact, require_chat
+from ..linked.wordings import CardWording
+from ..study import Artifact
 from .channel import Channel
 from .trials import AuditItem, connect
 
@@ -36,20 +36,18 @@ def rows(
     fitted: Mapping[str, Artifact],
 ) -> list[Row]:
     """Each channel joins the partners one after another. With no link, only `rule` is asked."""
-    require_chat(model)
-    words, sending = WORDINGS[wording], source(sender, model, fitted)
-    episodes, vocabulary = [item.episode for item in items], Vocabulary.of(model.encode)
-    teams = [_team(episode, vocabulary) for episode in episodes]
+    episodes = [item.episode for item in items]
+    batch = Batch(model, episodes, wording, source(sender, model, fitted))
+    words, teams = batch.wording, [_team(episode, batch.vocabulary) for episode in episodes]
     views = dict(zip(("A", *PARTNERS), zip(*teams, strict=True), strict=True))
     cards = {agent: [words.card(c, None, several=True) for c in views[agent]] for agent in views}
-    ctx = context(model, sending, PARTNERS)
-    read(ctx, cards)
+    ctx = batch.start(cards)
     asked = [[_rule_question(words, team, member) for team in teams] for member in range(4)]
 
     def conditions() -> Iterator[Condition]:
         yield Condition(BASELINE + SUFFIX, ctx, asked[:1])
         for name, channel in channels.items():
-            pair = Pair(ctx, "", "A", cards, (), _source=sending)
+            pair = Pair(ctx, "", "A", cards, (), _source=batch.source)
             for seat, partner in enumerate(PARTNERS):
                 names = [view.name for view in views[partner]]
                 pair = replace(pair, sender=partner, sender_names=names, _seat=seat)

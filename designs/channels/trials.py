@@ -15,7 +15,6 @@ from ..linked.batch import Batch
 from ..linked.conditions import Condition
 from ..linked.episodes import Episode
 from ..linked.pairs import Pair, with_header
-from ..linked.questions import Asked
 from ..linked.senders import Sender, source
 from ..linked.trials import Row, by_episode, run
 from ..study import Artifact
@@ -60,21 +59,17 @@ def episode_rows(
     batch = Batch(model, episodes, wording, source(sender, model, fitted))
     pairs = batch.pairs(*dict.fromkeys([*partners, *["original"] * bool(further)]))
     arms = [*product(channels.items(), partners), *product((further or {}).items(), ["original"])]
-    return run(episodes, _conditions(arms, pairs, fitted, list(map(batch.asked, questions))))
+    asked = list(map(batch.pose, questions))
 
+    def conditions() -> Iterator[Condition]:
+        for (name, channel), partner in arms:
+            if isinstance(channel, Link) and channel.header != "none":  # Read once for all links.
+                pairs[partner], _ = with_header(pairs[partner], channel.header)
+            linked = connect(name, channel, pairs[partner], fitted)
+            condition = name if partner == "original" else f"{name}-{partner}"
+            yield Condition(condition, linked.ctx, asked, receiver=linked.receiver)
 
-def _conditions(
-    arms: Sequence[tuple[tuple[str, Channel], str]],
-    pairs: dict[str, Pair],
-    fitted: Mapping[str, Artifact],
-    asked: Sequence[Sequence[Asked]],
-) -> Iterator[Condition]:
-    for (name, channel), partner in arms:
-        if isinstance(channel, Link) and channel.header != "none":  # Read once for all links.
-            pairs[partner], _ = with_header(pairs[partner], channel.header)
-        linked = connect(name, channel, pairs[partner], fitted)
-        condition = name if partner == "original" else f"{name}-{partner}"
-        yield Condition(condition, linked.ctx, asked, receiver=linked.receiver)
+    return run(episodes, conditions())
 
 
 def connect(name: str, channel: Channel, pair: Pair, fitted: Mapping[str, Artifact]) -> Pair:
@@ -104,8 +99,7 @@ def calibration_rows(
     fitted: Mapping[str, Artifact],
 ) -> list[Row]:
     episodes = [item.episode for item in items]
-    batch = Batch(model, episodes, wording, source(sender, model, fitted))
-    pair, rows = batch.pairs("original")["original"], []
+    pair, rows = Batch(model, episodes, wording, source(sender, model, fitted)).pair, []
     for name, channel in channels.items():
         found: Any = channel.calibrate(own(pair))
         if getattr(found, "ndim", 0) != 2 or len(found) != len(items) or not found.isfinite().all():

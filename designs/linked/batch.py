@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
 
 import bridgelens as bl
 
@@ -25,8 +27,13 @@ def read(ctx: bl.Context, cards: Mapping[str, Sequence[Chat]]) -> None:
     ctx.feed({agent: [chat[-1:] for chat in rows] for agent, rows in cards.items()}, label="note")
 
 
+def link(ctx: bl.Context, *sources: str, **how: Any) -> bl.Context:
+    """A fork in which the receiver reads these agents' memories. `how` goes to each `Splice`."""
+    return ctx.fork(bl.Graph(*(bl.Splice(source, "A", **how) for source in sources)))
+
+
 class Batch:
-    """Episodes in words. Nothing runs on the model until `pairs`."""
+    """Episodes in words, and their partners' facts. Nothing runs on the model until `start`."""
 
     def __init__(
         self,
@@ -40,7 +47,8 @@ class Batch:
         self.model, self.episodes, self.wording = model, episodes, WORDINGS[wording]
         self.vocabulary = Vocabulary.of(model.encode)
         self.views = [self.vocabulary.render(episode) for episode in episodes]
-        self.facts = [self.wording.facts(episode) for episode in episodes]
+        self.partner_views = [self.vocabulary.render(episode.mirrored()) for episode in episodes]
+        self.facts = [self.wording.facts(episode)[1] for episode in episodes]
 
     def cards(self, partner: str | None = None) -> list[Chat]:
         """The cards of a kind of partner, or else the receiver's."""
@@ -54,30 +62,29 @@ class Batch:
             for episode in episodes
         ]
 
+    def start(self, cards: Mapping[str, Sequence[Chat]]) -> bl.Context:
+        """A new context in which each agent has read its cards. All but "A" are senders."""
+        ctx = context(self.model, self.source, [agent for agent in cards if agent != "A"])
+        read(ctx, cards)
+        return ctx
+
     def pairs(self, *partners: str) -> dict[str, Pair]:
         """The unlinked receiver with each kind of partner, all in one context."""
-        cards = {"A": self.cards()} | {PARTNERS[kind]: self.cards(kind) for kind in partners}
-        ctx = context(self.model, self.source, PARTNERS.values())
-        read(ctx, cards)
-        names = [view.partner for view in self.views]
-        senders = {kind: PARTNERS[kind] for kind in partners}
+        own, theirs = self.cards(), {PARTNERS[kind]: self.cards(kind) for kind in partners}
+        ctx, names = self.start({"A": own, **theirs}), [view.partner for view in self.views]
         return {
-            kind: Pair(
-                ctx,
-                sender,
-                "A",
-                {name: cards[name] for name in ("A", sender)},
-                names,
-                _source=self.source,
-            )
-            for kind, sender in senders.items()
+            kind: Pair(ctx, sender, "A", {"A": own, sender: cards}, names, _source=self.source)
+            for kind, (sender, cards) in zip(partners, theirs.items(), strict=True)
         }
 
-    def asked(self, question: str) -> list[Asked]:
-        return [
-            self.wording.question(question, view, theirs)
-            for view, (_, theirs) in zip(self.views, self.facts, strict=True)
-        ]
+    @cached_property
+    def pair(self) -> Pair:
+        """The unlinked receiver and its original partner, "B"."""
+        return self.pairs("original")["original"]
+
+    def pose(self, question: str) -> list[Asked]:
+        held = zip(self.views, self.facts, strict=True)
+        return [self.wording.question(question, view, fact) for view, fact in held]
 
     def with_facts(self, rows: Iterable[Row]) -> list[Row]:
         """The rows by episode, each with what the keyword rules look for."""

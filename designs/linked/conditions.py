@@ -44,7 +44,7 @@ class Condition:
 
     name: str
     ctx: bl.Context
-    questions: Sequence[Sequence[Asked] | OpenReport]
+    questions: Sequence[Sequence[Asked] | OpenReport] = ()
     _: KW_ONLY
     receiver: str = "A"
     alongside: Sequence[str] = ()

@@ -39,8 +39,7 @@ def bands(count: int, n_layers: int) -> dict[str, list[int]]:
 def spans(batch: Batch, memories: Sequence[Sequence[int]]) -> dict[str, list[list[int]]]:
     """For each row, the partner's positions in each span. Card and note both count."""
     found: dict[str, list[list[int]]] = {name: [] for name in SPANS}
-    for episode, (_, fact), ids in zip(batch.episodes, batch.facts, memories, strict=True):
-        view = batch.vocabulary.render(episode.mirrored())
+    for view, fact, ids in zip(batch.partner_views, batch.facts, memories, strict=True):
         line = partial(view.line, batch.wording.line)
         texts = {
             "assignment": [line("Your", 0), line("My", 0)],

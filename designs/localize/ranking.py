@@ -16,7 +16,7 @@ from ..analysis.gates import Gate, failures
 from ..analysis.verdicts import estimate_table, tabulate
 from ..linked import answers, gates
 from ..linked.answers import OWN, PARTNER
-from ..linked.batch import Batch
+from ..linked.batch import Batch, link
 from ..linked.cards import conversation
 from ..linked.conditions import BASELINE, Condition
 from ..linked.episodes import Episode
@@ -44,7 +44,7 @@ def gradient_rows(
     rows = []
     for episode in episodes:
         batch = Batch(model, [episode])
-        (asked,), ctx = batch.asked("rule"), batch.pairs("original")["original"].ctx
+        (asked,), ctx = batch.pose("rule"), batch.pair.ctx
         with torch.enable_grad():
             weight = torch.full((model.n_layers, model.n_heads), study.weight, requires_grad=True)
             fork = ctx.fork(bl.Graph(bl.Splice("B", "A", weight=weight)), grad=True)
@@ -79,7 +79,7 @@ def cut_rows(
     fitted: Mapping[str, Artifact],
 ) -> list[Row]:
     batch = Batch(model, episodes)
-    ctx, questions = batch.pairs("original")["original"].ctx, [batch.asked("rule")]
+    ctx, questions = batch.pair.ctx, [batch.pose("rule")]
 
     def conditions() -> Iterator[Condition]:
         yield Condition(BASELINE, ctx, questions)
@@ -87,8 +87,7 @@ def cut_rows(
             weight = torch.full((model.n_layers, model.n_heads), study.weight)
             for layer, head in heads:
                 weight[layer, head] = 0
-            link = bl.Graph(bl.Splice("B", "A", weight=weight))
-            yield Condition(name, ctx.fork(link), questions)
+            yield Condition(name, link(ctx, "B", weight=weight), questions)
 
     return batch.with_facts(run(episodes, conditions()))
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import bridgelens as bl
 
-from ..linked.batch import PARTNERS, Batch
+from ..linked.batch import PARTNERS, Batch, link
 from ..linked.cards import turns
 from ..linked.conditions import BASELINE, Condition, OpenReport
 from ..linked.episodes import Episode
@@ -35,7 +35,7 @@ def layer_rows(
 ) -> list[Row]:
     links = _Links(study, model, episodes)
     bands = (links.part(name, layers=layers) for name, layers in links.bands.items())
-    return links.rows([links.unlinked()], bands)
+    return links.search(bands)
 
 
 def head_rows(
@@ -54,7 +54,7 @@ def head_rows(
         for questions in [[asked for target, asked in TARGETS.items() if best[target] == band]]
         for head in range(model.n_heads)
     )
-    return links.rows([links.unlinked()], heads)
+    return links.search(heads)
 
 
 def episode_rows(
@@ -65,7 +65,7 @@ def episode_rows(
 ) -> list[Row]:
     """Each part alone, and the link without it. A part's rows name its family and its whole."""
     links, foreign = _Links(study, model, episodes), [FOREIGN] * len(episodes)
-    questions = [*map(links.batch.asked, _BOTH), foreign]
+    questions = [*map(links.pose, _BOTH), foreign]
 
     def split(
         name: str, family: str, whole: str, alone: Any, rest: Any, **fixed: Any
@@ -77,7 +77,7 @@ def episode_rows(
 
     def conditions() -> Iterator[Condition]:
         yield Condition(BASELINE, links.ctx, questions)
-        for name, ctx in links.probed().items():
+        for name, ctx in links.whole_links().items():
             yield Condition(name, ctx, [*questions, OpenReport(study.report_tokens)])
         for name, layers in links.bands.items():
             yield from split(name, "layers", WHOLE, layers, _others(layers, model.n_layers))
@@ -87,7 +87,7 @@ def episode_rows(
                 f"{target}-heads", "heads", band, heads, rest, layers=links.bands[band]
             )
         memories = links.ctx.tokens("B")
-        for name, span in parts.spans(links.batch, memories).items():
+        for name, span in parts.spans(links, memories).items():
             yield from split(
                 name, "span", WHOLE, span, list(map(_others, span, map(len, memories)))
             )
@@ -95,39 +95,37 @@ def episode_rows(
     return links.rows(conditions())
 
 
-class _Links:
+class _Links(Batch):
     """The receiver, its partner and a copy of the receiver, unlinked."""
 
     def __init__(self, study: LocalizeConfig, model: bl.Model, episodes: Sequence[Episode]) -> None:
         self.weight, self.bands = study.weight, parts.bands(study.bands, model.n_layers)
-        self.batch = Batch(model, episodes)
-        self.ctx = self.batch.pairs("original", "identical")["original"].ctx
-
-    def linked(self, source: str = "B", **part: Any) -> bl.Context:
-        return self.ctx.fork(bl.Graph(bl.Splice(source, "A", weight=self.weight, **part)))
-
-    def unlinked(self) -> Condition:
-        return Condition(BASELINE, self.ctx, list(map(self.batch.asked, _BOTH)))
+        super().__init__(model, episodes)
+        self.ctx = self.pairs("original", "identical")["original"].ctx
 
     def part(self, name: str, questions: Sequence[str] = _BOTH, **part: Any) -> Condition:
-        return Condition(name, self.linked(**part), list(map(self.batch.asked, questions)))
+        ctx = link(self.ctx, "B", weight=self.weight, **part)
+        return Condition(name, ctx, list(map(self.pose, questions)))
 
-    def rows(self, *conditions: Iterable[Condition]) -> list[Row]:
+    def search(self, tried: Iterable[Condition]) -> list[Row]:
+        """The rows of no link, and of each part that a search tries."""
+        return self.rows(chain([Condition(BASELINE, self.ctx, list(map(self.pose, _BOTH)))], tried))
+
+    def rows(self, conditions: Iterable[Condition]) -> list[Row]:
         """The answers, and the states that the probe reads."""
-        return self.batch.with_facts(
-            [*run(self.batch.episodes, chain(*conditions)), *self.states()]
-        )
+        return self.with_facts([*run(self.episodes, conditions), *self.states()])
 
-    def probed(self) -> dict[str, bl.Context]:
+    def whole_links(self) -> dict[str, bl.Context]:
         """Two links of one weight, which differ only in whose memory they read."""
-        return {WHOLE: self.linked(), COPY: self.linked(PARTNERS["identical"])}
+        sources = {WHOLE: "B", COPY: PARTNERS["identical"]}
+        return {name: link(self.ctx, agent, weight=self.weight) for name, agent in sources.items()}
 
     def states(self) -> Iterator[Row]:
         """The residual after each band, at the token from which the closed report is read."""
         sites = {
             layers[-1]: f"blocks.{layers[-1]}.hook_resid_post" for layers in self.bands.values()
         }
-        for name, linked in self.probed().items():
+        for name, linked in self.whole_links().items():
             ctx = linked.fork(linked.graph + bl.Record("A", *sites.values(), positions=-1))
             ctx.feed({"A": turns(FOREIGN.prompt)})
             cache = ctx.cache("A")
@@ -137,7 +135,7 @@ class _Links:
                     raise bl.BridgelensError(
                         f"{site} is not finite under {name}. Try a wider dtype."
                     )
-                for episode, state in zip(self.batch.episodes, states.tolist(), strict=True):
+                for episode, state in zip(self.episodes, states.tolist(), strict=True):
                     known = {"episode": episode.number, "condition": name, "question": "state"}
                     yield {**known, "layer": layer, "state": state}
 

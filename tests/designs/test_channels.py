@@ -86,10 +86,10 @@ def judged(rows, thresholds=AIM, baseline=None):
 @pytest.mark.parametrize("wording", WORDINGS)
 def test_the_fact_is_counterbalanced_and_on_the_partners_card_alone(wording):
     batch = Batch(tiny.chat_model(), draw(24, 3), wording)
-    facts = [theirs for _, theirs in batch.facts]
+    facts = batch.facts
     assert set(Counter(fact.sentence for fact in facts[:12]).values()) == {1}
     assert len(set(facts)) == 24
-    cards = zip(facts, batch.asked("use"), batch.cards(), batch.cards("original"), strict=True)
+    cards = zip(facts, batch.pose("use"), batch.cards(), batch.cards("original"), strict=True)
     for fact, asked, own, theirs in cards:
         assert f"{asked.opening}{asked.choices[0]}." in theirs[1]["content"]
         assert len(set(asked.candidates)) == 4
@@ -152,7 +152,7 @@ def test_a_channel_that_edits_the_cards_leaves_the_other_conditions_alone():
 
 def test_a_message_of_expected_embeddings_ends_at_a_special_token():
     model = tiny.chat_model()
-    pair = Batch(model, draw(2, 0)).pairs("original")["original"]
+    pair = Batch(model, draw(2, 0)).pair
     stop = torch.zeros(2, model.width)
     stop[0] = 1e3 * tiny.pair("qwen3")[0].lm_head.weight[2].detach()
     ended = pair.under(bl.Steer(pair.sender, "unembed.hook_in", stop))

@@ -39,8 +39,8 @@ class Scene:
         (own,), (self.card,) = batch.cards(), batch.cards("original")
         self.own, self.theirs = ids(opening(own)), ids(opening(self.card))
         self.behind = ids(turn(own[1]["content"], own[2]["content"]))
-        self.name, self.fact = batch.views[0].partner, batch.facts[0][1].sentence
-        self.asked = [batch.asked(question)[0] for question in QUESTIONS]
+        self.name, self.fact = batch.views[0].partner, batch.facts[0].sentence
+        self.asked = [batch.pose(question)[0] for question in QUESTIONS]
         self.table = self.stock.get_input_embeddings().weight.detach()
 
     def answers(self, copy, *links):

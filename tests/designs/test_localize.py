@@ -49,7 +49,7 @@ def test_bands_and_heads_equal_the_oracle(rows, condition, layers, heads):
 
 
 def test_spans_divide_the_partners_memory_and_equal_the_oracle(rows):
-    view, fact = BATCH.views[1], BATCH.facts[1][1]
+    view, fact = BATCH.views[1], BATCH.facts[1]
     memories = [card_ids(card) for card in BATCH.cards("original")]
     spans = {name: found[1] for name, found in parts.spans(BATCH, memories).items()}
     assert sorted(at for span in spans.values() for at in span) == list(range(len(THEIRS)))
@@ -193,7 +193,7 @@ def test_a_heads_slope_is_that_of_a_small_change_in_its_weight_on_the_oracle():
     study = Localize(ranked=2)
     gradients = study.stages(4, 0)[0]
     found = pd.DataFrame(gradients.rows(MODEL, FRESH.items[:2], {}))
-    asked = BATCH.asked("rule")[1]
+    asked = BATCH.pose("rule")[1]
     prompt = MODEL.tokenize(BATCH.cards()[1], turns(asked.prompt, asked.opening))[len(OWN) :]
     choices = [MODEL.encode(choice) for choice in asked.choices[:2]]
 

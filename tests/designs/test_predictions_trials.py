@@ -22,7 +22,7 @@ from bridgelens.designs.predictions import materials, tokens
 STOCK, MODEL = tiny.pair("llama")
 EPISODES = draw(2, 0)
 BATCH = Batch(MODEL, EPISODES)
-VIEW, FACT = BATCH.views[1], BATCH.facts[1][1]
+VIEW, FACT = BATCH.views[1], BATCH.facts[1]
 OWN, THEIRS = BATCH.cards()[1], BATCH.cards("original")[1]
 STUDY = Predictions(agents=4, reflection_tokens=3, report_tokens=3, gain=0.5)
 
