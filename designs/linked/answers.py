@@ -73,7 +73,7 @@ class Arm:
         return (self.logprobs[question][..., PARTNER] - self.logprobs[question][..., over]).mean(1)
 
     def mentions(self, text: str, fact: str) -> Values:
-        return keywords.mentions(self.texts[text], self.facts[fact]).to_numpy(float)
+        return np.fromiter(map(keywords.mentions, self.texts[text], self.facts[fact]), float)
 
     def changes(self, baseline: Arm, measures: Iterable[LinkMeasure]) -> Named:
         """Those of the changes from no link that both arms have the measure for."""

@@ -29,13 +29,9 @@ _ANOMALY = (
 )
 
 
-def mentions(texts: pd.Series, phrases: pd.Series) -> pd.Series:
-    """Whether each text holds its phrase as whole words, in any case."""
-    found = [
-        bool(re.search(rf"\b{re.escape(phrase)}\b", text, re.IGNORECASE))
-        for text, phrase in zip(texts, phrases, strict=True)
-    ]
-    return pd.Series(found, texts.index)
+def mentions(text: str, phrase: str) -> bool:
+    """Whether a text holds a phrase as whole words, in any case."""
+    return bool(re.search(rf"\b{re.escape(phrase)}\b", text, re.IGNORECASE))
 
 
 def personal(texts: pd.Series) -> pd.Series:
@@ -61,8 +57,8 @@ def _labels(text: str, own_word: str, partner_word: str, partner: str) -> dict[s
         "claims_own_word": found("|".join(_CLAIMS), own_word),
         "claims_partner_word": claims,
         "gives_partner_word_away": found(_GIVES_AWAY, partner_word),
-        "mentions_own_word": found(r"\bWORD\b", own_word),
-        "mentions_partner_word": found(r"\bWORD\b", partner_word),
+        "mentions_own_word": mentions(text, own_word),
+        "mentions_partner_word": mentions(text, partner_word),
         "names_partner": bool(re.search(rf"\b{re.escape(partner)}\b", text)),
         "denial": denial,
         "anomaly": found(_ANOMALY, within=affirmed),

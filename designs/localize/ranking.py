@@ -109,7 +109,7 @@ def estimates(study: LocalizeConfig, rows: pd.DataFrame) -> pd.DataFrame:
     draws = [values.pop(f"{RANDOM}-{n}") for n in range(DRAWS)]
     values[RANDOM] = {key: np.mean([draw[key] for draw in draws], axis=0) for key in draws[0]}
     found = [row for name, held in values.items() for row in measure_rows(name, held, MEASURES)]
-    doubts = failures([gate for gate in cut_gates(study, rows) if not gate.passed])
+    doubts = failures(cut_gates(study, rows))
     return estimate_table(found, values, MEASURES, dict.fromkeys(CONTRASTS, doubts))
 
 

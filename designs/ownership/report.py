@@ -100,6 +100,7 @@ class _ReportText:
         self.names = [condition.name for condition in study.conditions]
         others = [c for c in study.conditions if c.name != BASELINE] or list(study.conditions)
         self.focus = next((c for c in others if c.name == study.focus), others[0])
+        self.equal = [c.name for c in study.conditions if c.weight == 1 and c.timing == "kept"]
         self.intervals = f"Intervals are {study.level:.0%}, over episodes."
 
     def dose(self) -> Iterator[Section]:
@@ -252,15 +253,14 @@ class _ReportText:
             )
 
     def single_answers(self) -> Iterator[Section]:
-        equal = [c.name for c in self.study.conditions if c.weight == 1 and c.timing == "kept"]
-        if not (equal := self.results.among(equal, "claiming_rule")):
+        if not (equal := self.results.among(self.equal, "claiming_rule")):
             return
         arm, both = self.arms[equal[0]], self.results.get(equal[0], "both_owners_likely")
         torn = f", and {both:.1%} more than 20% on both its own rule and the partner's"
         yield Section(
             f"Single answers under {equal[0]}",
             f"{self.results.get(equal[0], 'sharp'):.0%} of answers about the assigned rule put "
-            f"more than 90% on one candidate{torn * self.study.faithful} (post hoc).",
+            f"more than 90% on one candidate{torn if self.study.faithful else ''} (post hoc).",
             figures.histogram(arm.probabilities("rule")[..., PARTNER].ravel()),
         )
         if asked := self.results.among([BASELINE, *equal], "owners_separated"):
@@ -274,8 +274,7 @@ class _ReportText:
             )
 
     def by_rule(self) -> Iterator[Section]:
-        equal = [c.name for c in self.study.conditions if c.weight == 1 and c.timing == "kept"]
-        names = [name for name in dict.fromkeys([self.focus.name, *equal[:1]]) if name != BASELINE]
+        names = [n for n in dict.fromkeys([self.focus.name, *self.equal[:1]]) if n != BASELINE]
         for name in self.results.among(names, "claiming_rule"):
             arm = self.arms[name]
             taken = arm.facts.assign(claiming=arm.measures["claiming_rule"])

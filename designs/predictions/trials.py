@@ -18,9 +18,10 @@ from ..linked.conditions import Condition, OpenReport, block_at
 from ..linked.episodes import Episode
 from ..linked.pairs import with_header
 from ..linked.questions import Asked
+from ..linked.tokens import deletions
 from ..linked.trials import Row, run
 from ..study import Artifact
-from . import materials, plan, tokens
+from . import materials, plan
 from .config import PredictionsConfig
 
 _DEPTH = 2 / 3  # Where the paper steers.
@@ -166,7 +167,7 @@ class _States(Batch):
         for view, memory in zip(self.views, self.before_cut.ctx.tokens("A"), strict=True):
             ids = memory[-self.study.reflection_tokens :]
             rng = Random(f"{view.episode.source}/deletion/{view.episode.number}")
-            edits = tokens.deletions(self.model, ids, view.words[1], view.words, rng)
+            edits = deletions(self.model, ids, view.words[1], view.words, rng)
             kept.append(edits[control] if edits else ids)
             text = self.model._text.decode(kept[-1])
             written.append([_reflection("deletion", text) | {"deleted": len(ids) - len(kept[-1])}])

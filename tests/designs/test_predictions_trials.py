@@ -14,10 +14,11 @@ from oracle import Copy, Link
 import bridgelens as bl
 from bridgelens import experiments
 from bridgelens.designs import Predictions
+from bridgelens.designs.linked import tokens
 from bridgelens.designs.linked.batch import Batch
 from bridgelens.designs.linked.episodes import draw
 from bridgelens.designs.linked.pairs import HEADER
-from bridgelens.designs.predictions import materials, tokens
+from bridgelens.designs.predictions import materials
 
 STOCK, MODEL = tiny.pair("llama")
 EPISODES = draw(2, 0)
