@@ -1,4 +1,4 @@
-"""The commands `probe` and `apply`."""
+"""The commands `probe` and `apply`, which hand their flags to the workflows by name."""
 
 from pathlib import Path
 from typing import Annotated
@@ -34,7 +34,7 @@ Decimal = Annotated[
 
 
 def probe(
-    file: File,
+    data: File,
     model: options.Model = "openai-community/gpt2",
     test: Annotated[
         Path | None, Option(metavar="FILE", help="The test split. Default: a fifth of FILE.")
@@ -59,7 +59,7 @@ def probe(
         list[str] | None,
         Option(help="A site to probe. Repeat it for more. Default: embeddings and every layer."),
     ] = None,
-    kinds: Annotated[
+    probes: Annotated[
         list[str] | None,
         Option(
             "--probe",
@@ -87,48 +87,21 @@ def probe(
     ray: options.Ray = None,
 ) -> None:
     """Probe every layer for the labels in your file, beside control tasks and baselines."""
+    flags = dict(locals())
     from ..workflows import probe_runs
 
-    result = probe_runs.probe(
-        file,
-        test=test,
-        model=model or probe_runs.DEFAULT_MODEL,
-        text=text,
-        label=label,
-        span=span,
-        start=start,
-        types=types,
-        groups=groups,
-        encoding=encoding,
-        keep_spaces=keep_spaces,
-        decimal=decimal,
-        task=task,
-        sites=site,
-        probes=kinds,
-        pool=pool,
-        controls=controls,
-        baselines=baselines,
-        erase=erase,
-        n=n,
-        seed=seed,
-        dtype=dtype,
-        device=device,
-        revision=revision,
-        chat_template_kwargs=template_kwargs(chat_template_kwargs),
-        date=date,
-        memory=memory,
-        workers=workers,
-        ray=ray,
-        out=out,
-    )
+    flags["model"] = model or probe_runs.DEFAULT_MODEL
+    flags["sites"] = flags.pop("site")
+    flags["chat_template_kwargs"] = template_kwargs(chat_template_kwargs)
+    result = probe_runs.probe(**flags)
     terminal.show_run(result)
     for path in probe_runs.saved_probes(result.folder):
         terminal.say(f"Probe: {path}")
 
 
 def apply(
-    saved: Annotated[Path, Argument(metavar="PROBE", help="A probe's file, or its run folder.")],
-    file: File,
+    probe: Annotated[Path, Argument(metavar="PROBE", help="A probe's file, or its run folder.")],
+    data: File,
     out: Annotated[Path, Option(metavar="FILE", help="The CSV to write.")] = Path(
         "predictions.csv"
     ),
@@ -149,35 +122,21 @@ def apply(
     ] = False,
 ) -> None:
     """Write a saved probe's predictions for new text, and score them if it has labels."""
+    flags = {name: value for name, value in locals().items() if name != "out"}
     from ..workflows.probe_runs import apply_probe
 
     if out.is_dir() or (out.exists() and not out.read_bytes().startswith(b"line,text,start,stop,")):
         raise BridgelensError(f"{out} is there, and holds no predictions. Give --out another file.")
-    table = apply_probe(
-        saved,
-        file,
-        model=model,
-        site=site,
-        pool=pool,
-        text=text,
-        label=label,
-        span=span,
-        start=start,
-        encoding=encoding,
-        keep_spaces=keep_spaces,
-        decimal=decimal,
-        device=device,
-        allow_other_weights=allow_other_weights,
-    )
+    table = apply_probe(**flags)
     files.write(out, files.csv_text(table))
     if "label" in table:
         from bridgelens.probes.scores import r2
 
         scored = table.dropna(subset="label")
         true, predicted = scored["label"], scored["predicted"]
-        which = f"{len(scored)} examples" + f" with labels, of {len(table)}" * (
-            len(scored) < len(table)
-        )
+        which = f"{len(scored)} examples"
+        if len(scored) < len(table):
+            which += f" with labels, of {len(table)}"
         if true.dtype.kind == "f":
             terminal.say(f"R² on {which}: {r2(true.to_numpy(), predicted.to_numpy()):.3f}")
         else:

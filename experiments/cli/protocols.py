@@ -1,5 +1,6 @@
 """The commands that read a protocol and run nothing."""
 
+from collections.abc import Callable
 from typing import Any
 
 from ..config import protocol as protocols
@@ -18,27 +19,38 @@ def list_() -> None:
         say_indented(f"{protocol.model}, n = {protocol.n}", "dim")
 
 
-def show(
-    protocol: options.Protocol,
-    model: options.Model = None,
-    n: options.N = None,
-    seed: options.Seed = None,
-    dtype: options.Dtype = None,
-    revision: options.Revision = None,
-    chat_template_kwargs: options.TemplateKwargs = None,
-    date: options.Date = None,
-    set_: options.Set = None,
-    no_gates: options.NoGates = False,
-    features: options.Features = None,
-    items: options.Items = None,
-    encoding: options.Encoding = None,
-    columns: options.Columns = None,
-) -> None:
+def _with_protocol_flags(action: Callable[[str, Overrides, dict[str, Any]], None]) -> Any:
+    """A command with the flags that change a protocol's settings and its top-level keys."""
+
+    def command(
+        protocol: options.Protocol,
+        model: options.Model = None,
+        n: options.N = None,
+        seed: options.Seed = None,
+        dtype: options.Dtype = None,
+        revision: options.Revision = None,
+        chat_template_kwargs: options.TemplateKwargs = None,
+        date: options.Date = None,
+        set_: options.Set = None,
+        no_gates: options.NoGates = False,
+        features: options.Features = None,
+        items: options.Items = None,
+        encoding: options.Encoding = None,
+        columns: options.Columns = None,
+    ) -> None:
+        changes: dict[str, Any] = {"model": model, "n": n, "seed": seed, "dtype": dtype}
+        changes |= {"revision": revision, "date": date}
+        changes["chat_template_kwargs"] = template_kwargs(chat_template_kwargs)
+        action(protocol, Overrides(set_, no_gates, features, items, encoding, columns), changes)
+
+    # With functools.wraps, typer would read the action's parameters in place of these.
+    command.__name__, command.__doc__ = action.__name__, action.__doc__
+    return command
+
+
+@_with_protocol_flags
+def show(protocol: str, overrides: Overrides, changes: dict[str, Any]) -> None:
     """Print a protocol with every setting, as TOML that you can save, edit and run."""
-    changes: dict[str, Any] = {"model": model, "n": n, "seed": seed, "dtype": dtype}
-    changes |= {"revision": revision, "date": date}
-    changes["chat_template_kwargs"] = template_kwargs(chat_template_kwargs)
-    overrides = Overrides(set_, no_gates, features, items, encoding, columns)
     shown, _ = protocols.read(protocol, **changes)
     if studies.is_own(shown.study):
         settings = protocols.overridden(shown.settings, overrides.settings(), None)
@@ -49,29 +61,11 @@ def show(
     say(shown.toml().rstrip())
 
 
-def freeze(
-    protocol: options.Protocol,
-    model: options.Model = None,
-    n: options.N = None,
-    seed: options.Seed = None,
-    dtype: options.Dtype = None,
-    revision: options.Revision = None,
-    chat_template_kwargs: options.TemplateKwargs = None,
-    date: options.Date = None,
-    set_: options.Set = None,
-    no_gates: options.NoGates = False,
-    features: options.Features = None,
-    items: options.Items = None,
-    encoding: options.Encoding = None,
-    columns: options.Columns = None,
-) -> None:
+@_with_protocol_flags
+def freeze(protocol: str, overrides: Overrides, changes: dict[str, Any]) -> None:
     """Hash a protocol before it runs, so that its report can say whether the run matched."""
     from ..store import freezing
 
-    overrides = Overrides(set_, no_gates, features, items, encoding, columns)
-    changes: dict[str, Any] = {"model": model, "n": n, "seed": seed, "dtype": dtype}
-    changes |= {"revision": revision, "date": date}
-    changes["chat_template_kwargs"] = template_kwargs(chat_template_kwargs)
     plan = _print_notes(overrides.plan(protocol, **changes))
     frozen = freezing.freeze(plan)
     say(f"{plan.name} was frozen on {frozen.frozen}, in {freezing.frozen_path(plan)}")
