@@ -79,7 +79,7 @@ def text_baseline(
 def text_predictions(task: Task, texts: list[str], before: list[str]) -> np.ndarray:
     """The same model's predictions for the test split, with no control tasks."""
     x, choices = _weigh_words(task, texts, before)
-    return task.chosen(x, choices)[0].predict(x[task.test])
+    return task.choose_probe(x, choices)[0].predict(x[task.test])
 
 
 def _weigh_words(task: Task, texts: list[str], before: list[str]) -> tuple[Any, list[Any]]:

@@ -20,7 +20,7 @@ from .inputs import DataError
 from .tokens import chat_text, of_chat, of_text
 
 POOLS = {"last": slice(-1, None), "first": slice(0, 1), "mean": slice(None)}
-_AGENT = "probed"
+AGENT = "probed"
 
 Row = TypeVar("Row")
 
@@ -73,7 +73,7 @@ def collect(
         raise DataError("hook_pattern has no fixed width, so it cannot be probed. Use hook_z.")
     if not (batch_tokens >= 1 and max_bytes >= 0):
         raise DataError("batch_tokens must be 1 or more, and max_bytes 0 or more.")
-    bl.Context(model, bl.Graph(bl.Record(_AGENT, *sites)))  # a bad site is no input's fault
+    bl.Context(model, bl.Graph(bl.Record(AGENT, *sites)))  # a bad site is no input's fault
 
     store, examples, rows = Store(max_bytes), [], _rows(model, inputs, at, literal)
     ids: dict[int, list[int]] = {}
@@ -200,13 +200,13 @@ def _record(
     positions: Any = at if isinstance(at, Integral) else None
     if isinstance(at, bl.Span):
         positions = bl.Span(_for(batch, at.text), within=_for(batch, at.within))
-    ctx = bl.Context(model, bl.Graph(bl.Record(_AGENT, *sites, positions=positions)))
-    ctx.feed({_AGENT: [row.fed for row in batch]})
-    cache = ctx.cache(_AGENT)
+    ctx = bl.Context(model, bl.Graph(bl.Record(AGENT, *sites, positions=positions)))
+    ctx.feed({AGENT: [row.fed for row in batch]})
+    cache = ctx.cache(AGENT)
     recorded = next(iter(cache.positions.values())).tolist()
 
     examples: list[tuple[int, int, str, list[int]]] = []
-    picks, tokens = [], ctx.tokens(_AGENT)
+    picks, tokens = [], ctx.tokens(AGENT)
     for place, (row, ids, held) in enumerate(zip(batch, tokens, recorded, strict=True)):
         columns = [column for column, position in enumerate(held) if position >= 0]
         parts = [[column] for column in columns] if at == "tokens" else [columns]

@@ -17,13 +17,12 @@ import bridgelens as bl
 
 from . import scores
 from .activations import Activations, Inputs
-from .collection import batches
+from .collection import AGENT, batches
 from .inputs import DataError, TaskName, as_features, as_targets
 from .tasks import generator
 from .training import Task
 
 EFFECTS = ("divergence", "changed", "loss", "moved")
-_AGENT = "probed"
 _BATCH_TOKENS = 512
 
 
@@ -124,7 +123,7 @@ def erasure(
         raise DataError(f"randoms is {randoms!r}. Ask for two random subspaces or more.")
     x, groups = activations[site], activations._grouping(groups, split)
     shared = Task(y, len(x), None, groups, seed, 1, split, task)
-    edge = leace(_AGENT, site, x[shared.train], shared.y[shared.train], task=task)
+    edge = leace(AGENT, site, x[shared.train], shared.y[shared.train], task=task)
     seeds = generator(seed, 5).integers(2**32, size=randoms).tolist()
     edges = [edge, *map(edge.at_random, seeds)]
 
@@ -170,7 +169,7 @@ def _predictions(
     ctx = bl.Context(model, graph)
     fed = [row[: max(places) + 1] for row, places in zip(ids, ends, strict=True)]
     if all(len(places) == 1 for places in ends):  # No logits are needed at other tokens.
-        ctx.feed({_AGENT: fed})
-        return ctx.logits(_AGENT).log_softmax(dim=1)
-    logits = ctx.logits(_AGENT, fed)
+        ctx.feed({AGENT: fed})
+        return ctx.logits(AGENT).log_softmax(dim=1)
+    logits = ctx.logits(AGENT, fed)
     return torch.cat([row[at] for row, at in zip(logits, ends, strict=True)]).log_softmax(dim=1)

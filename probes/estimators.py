@@ -37,6 +37,19 @@ def validate(probe: BaseEstimator, *data: Any, **options: Any) -> Any:
         raise DataError(str(error)) from None
 
 
+def require_positive(probe: BaseEstimator, *names: str) -> None:
+    for name in names:
+        if not 0 < (value := getattr(probe, name)) < math.inf:
+            raise DataError(f"{name} is {value}. Give a finite number above 0.")
+
+
+def fit_ridge(x: Features, targets: np.ndarray, alpha: float) -> tuple[np.ndarray, np.ndarray]:
+    """Weights and biases in the model's coordinates, from a fit on standardised activations."""
+    scaler = Scaler(x)
+    ridge = Ridge(alpha).fit(scaler(x).astype(np.float64), targets)
+    return scaler.undo(ridge.coef_, ridge.intercept_)
+
+
 class Probe(ClassifierMixin, BaseEstimator, ABC):
     """A classifier of activations. Tensors of any dtype and device serve as arrays.
 
@@ -94,11 +107,6 @@ class Probe(ClassifierMixin, BaseEstimator, ABC):
 
     def _features(self, x: Features) -> Features:
         return x
-
-    def _require_positive(self, *names: str) -> None:
-        for name in names:
-            if not 0 < (value := getattr(self, name)) < math.inf:
-                raise DataError(f"{name} is {value}. Give a finite number above 0.")
 
     @abstractmethod
     def _fit(self, x: Features, codes: Codes) -> None:
@@ -167,7 +175,7 @@ class LogisticProbe(LinearProbe, SoftmaxProbe):
         self.C = C
 
     def _fit(self, x: Features, codes: Codes) -> None:
-        self._require_positive("C")
+        require_positive(self, "C")
         scaler = Scaler(x)
         # Two softmax rows of ±w/2 bear half the penalty of scikit-learn's one row w.
         penalty = (2 if len(self.classes_) == 2 else 1) / self.C
@@ -185,13 +193,11 @@ class RidgeProbe(LinearProbe):
         self.alpha = alpha
 
     def _fit(self, x: Features, codes: Codes) -> None:
-        self._require_positive("alpha")
-        scaler = Scaler(x)
+        require_positive(self, "alpha")
         targets = 2 * np.eye(len(self.classes_))[codes] - 1
         if len(self.classes_) == 2:
             targets /= 2  # the two rows' difference is what is kept
-        ridge = Ridge(self.alpha).fit(scaler(x).astype(np.float64), targets)
-        self.coef_, self.intercept_ = scaler.undo(ridge.coef_, ridge.intercept_)
+        self.coef_, self.intercept_ = fit_ridge(x, targets, self.alpha)
 
 
 class MeanDifferenceProbe(LinearProbe):
@@ -233,11 +239,11 @@ class MLPProbe(SoftmaxProbe):
         self.random_state = random_state
 
     def _fit(self, x: Features, codes: Codes) -> None:
-        self._require_positive("hidden", "learning_rate")
+        require_positive(self, "hidden", "learning_rate")
         if self.epochs is not None:
-            self._require_positive("epochs")
+            require_positive(self, "epochs")
         if self.weight_decay != 0:
-            self._require_positive("weight_decay")
+            require_positive(self, "weight_decay")
         scaler = Scaler(x)
         weight, bias, self.coef_, self.intercept_ = solvers.mlp(
             scaler(x), codes, **self.get_params()

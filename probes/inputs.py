@@ -51,6 +51,14 @@ def as_features(x: Any) -> Float[np.ndarray, "example width"]:
     return x
 
 
+def features_at(site: Any, values: Any) -> Float[np.ndarray, "example width"]:
+    """`as_features`, with the site named in any error."""
+    try:
+        return as_features(values)
+    except DataError as error:
+        raise DataError(f"At {site}: {error}") from None
+
+
 def as_labels(y: Any, n: int | None = None, *, is_part: bool = False) -> np.ndarray:
     """The labels of two or more classes. A part of a data set may have few examples of each."""
     labels = np.asarray(_column(y, "labels", n).tolist())

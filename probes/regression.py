@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, Self
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from sklearn.base import BaseEstimator, RegressorMixin
-from sklearn.linear_model import Ridge
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from .estimators import Scaler, validate
+from .estimators import fit_ridge, require_positive, validate
 from .inputs import DataError
 
 
@@ -37,12 +35,9 @@ class RegressionProbe(RegressorMixin, BaseEstimator):
             X: Activations `[example, width]`.
             y: Each example's number.
         """
-        if not 0 < self.alpha < math.inf:
-            raise DataError(f"alpha is {self.alpha}. Give a finite number above 0.")
+        require_positive(self, "alpha")
         x, y = validate(self, X, y, dtype=[np.float32, np.float64], y_numeric=True)
-        scaler = Scaler(x)
-        ridge = Ridge(self.alpha).fit(scaler(x).astype(np.float64), y)
-        self.coef_, self.intercept_ = scaler.undo(ridge.coef_, ridge.intercept_)
+        self.coef_, self.intercept_ = fit_ridge(x, y, self.alpha)
         return self
 
     def predict(self, X: Any) -> Float[np.ndarray, " example"]:

@@ -66,21 +66,20 @@ def load(path: str | Path) -> Any:
                     f"{path} has format {about['format']!r}, and this bridgelens reads "
                     f"format {FORMAT}. Upgrade bridgelens."
                 )
-            probe = PROBES[about["kind"]](**about["settings"])
             names = _WEIGHTS if about["kind"] == "mlp" else _WEIGHTS[:2]
             weights = {name: file.get_tensor(name) for name in names}
-        restore(probe, weights, about["classes"])
+        return restore(about["kind"], about["settings"], weights, about["classes"])
     except OSError:
         raise BridgelensError(f"Cannot read {path}. Check the path.") from None
     except (safetensors.SafetensorError, LookupError, TypeError, ValueError, RecursionError):
         raise BridgelensError(
             f"{path} is damaged, or is not a probe. Give a file that probes.save wrote."
         ) from None
-    return probe
 
 
-def restore(probe: Any, weights: dict[str, np.ndarray], classes: list[Any] | None) -> None:
-    """Give a new probe its fitted state. A ValueError means that the parts do not fit together."""
+def restore(kind: str, settings: Any, weights: dict[str, np.ndarray], classes: Any) -> Any:
+    """A fitted probe from its parts. A ValueError means that they do not fit together."""
+    probe = PROBES[kind](**settings)
     width = weights.get("hidden_coef_", weights["coef_"]).shape[-1]
     vars(probe).update(weights, n_features_in_=width)
     if isinstance(probe, RegressionProbe):
@@ -90,3 +89,4 @@ def restore(probe: Any, weights: dict[str, np.ndarray], classes: list[Any] | Non
         scores, shape = probe._class_scores(np.zeros((1, width))), probe.classes_.shape
     if scores.shape != (1, *shape) or not np.isfinite(scores).all():
         raise ValueError
+    return probe

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from .activations import Activations
-from .inputs import DataError, TaskName, as_features
+from .inputs import DataError, TaskName, features_at
 from .results import Result
 from .scores import MEASURES, R2_MEASURES
 from .training import ProbeSpec, Task, candidates, default_probe
@@ -102,10 +102,7 @@ def sweep(
         groups, texts = activations._grouping(groups, split), activations._texts
     results: dict[str, dict[Any, Any]] = {name: {} for name in choices}
     for site, values in activations.items():
-        try:
-            x = as_features(values)
-        except DataError as error:
-            raise DataError(f"At {site}: {error}") from None
+        x = features_at(site, values)
         shared = shared or Task(y, len(x), types, groups, seed, controls, split, task, texts)
         if len(x) != len(shared.y):
             raise DataError(

@@ -132,7 +132,7 @@ class Task:
             scores.r2(true, predicted) if self.is_regression else float(np.mean(predicted == true))
         )
 
-    def chosen(self, x: Features, probes: Sequence[BaseEstimator]) -> tuple[Any, float]:
+    def choose_probe(self, x: Features, probes: Sequence[BaseEstimator]) -> tuple[Any, float]:
         """The fitted probe that does best on validation, and its score there."""
         train, validation = x[self.train], x[self.validation]
         fitted = [clone(probe).fit(train, self.y[self.train]) for probe in probes]
@@ -141,7 +141,7 @@ class Task:
 
     def fit(self, x: Features, probes: Sequence[BaseEstimator]) -> Any:
         """Choose among the probes, then give each control task the chosen settings."""
-        probe, validation = self.chosen(x, probes)
+        probe, validation = self.choose_probe(x, probes)
         train, test = x[self.train], x[self.test]
         predicted = probe.predict(test)
 

@@ -83,7 +83,7 @@ def estimates(trials: Mapping[str, pd.DataFrame], is_regression: bool) -> pd.Dat
     if text is not None:
         tables.append(judge.alone(text.predicted).assign(condition=TEXT))
 
-    if "near_copy" in test and 0 < (new := test["near_copy"].isna().to_numpy()).sum() < len(test):
+    if 0 < (new := test["near_copy"].isna().to_numpy()).sum() < len(test):
         predicted = np.array(best(fits, fits["probe"].iloc[0]).predicted)[new]
         tables.append(Scorer(test[new], is_regression).alone(predicted).assign(condition=UNCOPIED))
     for row in trials.get("erasure", pd.DataFrame()).itertuples():

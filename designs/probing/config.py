@@ -69,7 +69,7 @@ class ProbingConfig(Study):
         """The first linear probe, as fitted at the site where it did best on validation."""
         import numpy as np
 
-        from bridgelens.probes.storage import PROBES, restore
+        from bridgelens.probes.storage import restore
 
         from .analysis import best
 
@@ -77,9 +77,6 @@ class ProbingConfig(Study):
         if name is None:
             return None
         row = best(trials["probes"], name)
-        probe = PROBES["regression" if self.task == "regression" else name](
-            **json.loads(row.settings)
-        )
+        kind = "regression" if self.task == "regression" else name
         weights = {"coef_": np.array(row.coef), "intercept_": np.array(row.intercept)}
-        restore(probe, weights, row.get("classes"))
-        return row.site, probe
+        return row.site, restore(kind, json.loads(row.settings), weights, row.get("classes"))

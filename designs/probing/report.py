@@ -140,14 +140,14 @@ def _finding(
 
 def _gates(chosen: Any, train: pd.DataFrame, test: pd.DataFrame) -> list[Gate]:
     def inputs(rows: pd.DataFrame) -> pd.Series:
-        return rows["chat"].fillna(rows["text"]) if "chat" in rows else rows["text"]
+        return rows["chat"].fillna(rows["text"])
 
     shared = test["group"].isin(train["group"])
     values = {
         "recurrence": chosen.recurrence,
         "unseen": 1 - inputs(test).isin(inputs(train)).mean(),
         "groups": test["group"].nunique(),
-        "uncopied": test["near_copy"].isna().mean() if "near_copy" in test else None,
+        "uncopied": test["near_copy"].isna().mean(),
         "apart": 1 - shared.mean() if shared.any() else None,  # only a test file can part a group
     }
     return [
@@ -195,7 +195,7 @@ def _samples(study: ProbingConfig, train: pd.DataFrame, test: pd.DataFrame) -> I
         shown = errors[["line", "text", "label", "predicted"]]
         yield Section(f"The chosen probe's {which} errors", table=shown)
 
-    if "near_copy" in test and len(copies := test.dropna(subset="near_copy")):
+    if len(copies := test.dropna(subset="near_copy")):
         first, texts = (
             copies.drop_duplicates("text").head(12),
             train.groupby("line")["text"].first(),

@@ -14,7 +14,7 @@ from sklearn.dummy import DummyClassifier
 from bridgelens import Model, probes
 from bridgelens.probes.baselines import CONTEXT, text_predictions
 from bridgelens.probes.erasing import NothingToErase
-from bridgelens.probes.inputs import DataError, as_features
+from bridgelens.probes.inputs import features_at
 from bridgelens.probes.training import Task, candidates
 
 from ..study import Artifact, Stage
@@ -75,15 +75,15 @@ class Trials:
     def _probes(self, model: Model, shares: Sequence[int], _: Artifacts) -> Rows:
         sites = list(self._activations(model))
         return [
-            self._fitted(model, site, name)
+            self._probe_row(model, site, name)
             for depth, site in enumerate(sites)
             if depth * SHARES // len(sites) in shares
             for name in dict.fromkeys(self.study.probes)
         ]
 
-    def _fitted(self, model: Model, site: str, name: str) -> dict[str, Any]:
+    def _probe_row(self, model: Model, site: str, name: str) -> dict[str, Any]:
         task, choices = self.task, candidates(name, self.seed, self.study.task)
-        x = _features(self._activations(model), site)
+        x = features_at(site, self._activations(model)[site])
         result = task.fit(x, choices)
         probe, is_linear = result.probe, name != "mlp"
         row: dict[str, Any] = {"probe": name, "site": site}
@@ -98,8 +98,8 @@ class Trials:
         row["coef"] = probe.coef_.tolist() if is_linear else None
         row["intercept"] = probe.intercept_.tolist() if is_linear else None
         if self.study.baselines:
-            blank = _features(self._activations(model, untrained=True), site)
-            baseline, _ = task.chosen(blank, choices)
+            blank = features_at(site, self._activations(model, untrained=True)[site])
+            baseline, _ = task.choose_probe(blank, choices)
             row["untrained_predicted"] = baseline.predict(blank[task.test]).tolist()
             if name == "logistic":  # An MLP would take ten times its own time.
                 row |= {"bits": self._bits(x, probe), "untrained_bits": self._bits(blank, baseline)}
@@ -137,7 +137,7 @@ class Trials:
         # The eraser leaves nothing in the training split by construction, so a new probe is fitted
         # on the validation split.
         x, choices = activations[site], candidates(None, self.seed, study.task)
-        probe, _ = task.chosen(x, choices)
+        probe, _ = task.choose_probe(x, choices)
 
         def read(values: np.ndarray) -> list[Any]:
             fitted = clone(probe).fit(values[task.validation], task.y[task.validation])
@@ -146,10 +146,3 @@ class Trials:
         row = {"site": site, "rank": len(found.edge.subspace)}
         row |= {"predicted_before": read(x), "predicted_after": read(found.edge.erased(x).numpy())}
         return [row | {name: values.tolist() for name, values in found.effects.items()}]
-
-
-def _features(activations: probes.Activations, site: str) -> np.ndarray:
-    try:
-        return as_features(activations[site])
-    except DataError as error:
-        raise DataError(f"At {site}: {error}") from None
