@@ -372,10 +372,8 @@ def _codes(clusters: ArrayLike | None, valued: np.ndarray) -> list[Codes]:
 
 def _within(found: Estimate, least: float = -inf, most: float = inf) -> Estimate:
     """The estimate, with its interval cut to the values that are possible."""
-    least, most = (
-        min(least, found.estimate),
-        max(most, found.estimate),
-    )  # It may be off by rounding.
+    # The estimate itself may lie outside them by rounding.
+    least, most = min(least, found.estimate), max(most, found.estimate)
     low, high = np.clip([found.low, found.high], least, most).tolist()
     return replace(found, low=low, high=high)
 

@@ -23,9 +23,10 @@ from bridgelens.designs.chats import turns_thinking_on
 from bridgelens.errors import day, suggestion
 from bridgelens.tools.identity import digest, plain
 
+from ..datasets.cells import MAX_DEPTH
 from ..datasets.items import Reading, read_items, takes_items
 from ..datasets.sources import is_data
-from ..datasets.tables import MAX_DEPTH, read_text
+from ..datasets.tables import read_text
 from ..utils.model_names import normalise
 from . import studies
 

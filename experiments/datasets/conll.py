@@ -88,8 +88,8 @@ def _columns(
     named = [text, label or str(width)]
     if len(set(named) & set(numbers)) < 2:
         raise BridgelensError(
-            f"{source} has {width} column{'s' * (width > 1)} and no header. It needs one of words "
-            "and another of labels: give --text and --label their numbers, from 1."
+            f"{source} has {width} column{'s' if width > 1 else ''} and no header. It needs one of "
+            "words and another of labels: give --text and --label their numbers, from 1."
         )
     word, tag = (int(name) - 1 for name in named)
     if others := [str(n) for n in range(1 + is_numbered, width + 1) if str(n) not in named]:

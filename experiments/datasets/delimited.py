@@ -110,7 +110,7 @@ def _unpad(body: str, separator: str, everywhere: bool) -> str:
     separator if the header has it too. Other spaces are the cell's own."""
     if not (everywhere or ' "' in body):
         return body
-    padding = '(?: *+(?=")' + f"|(?<=[{separator}]) " * everywhere + ")"
+    padding = '(?: *+(?=")' + (f"|(?<=[{separator}]) " if everywhere else "") + ")"
     return re.sub(rf"(?<![^{separator}\n]){padding}({_QUOTED})?", r"\1", body)
 
 

@@ -74,9 +74,9 @@ class _File(NamedTuple):
     unread: Sequence[str] = ()
 
     def __str__(self) -> str:
-        read_as = f", read as {self.source.encoding}," * bool(self.source.encoding)
+        read_as = f", read as {self.source.encoding}," if self.source.encoding else ""
         label = self.columns.get("label", "")
-        of = (f" of column {label}" if label.isdecimal() else f" of {label!r}") * bool(label)
+        of = (f" of column {label}" if label.isdecimal() else f" of {label!r}") if label else ""
         return f"{self.source.name}{read_as} has {len(self.examples)} examples{of}. {self.how}"
 
 
@@ -249,7 +249,7 @@ def _describe(columns: dict[str, str], example: Example) -> str:
     types = f"the column {columns['type']!r}" if "type" in columns else "the labelled words"
     groups = "the texts, whatever their case, spacing and punctuation"
     groups = f"the column {columns['group']!r}" if "group" in columns else groups
-    chat = "The texts are chats, probed in the assistant's last turn. " * bool(example.chat)
+    chat = "The texts are chats, probed in the assistant's last turn. " if example.chat else ""
     span = f"The column {columns['span']!r} says where to probe. " if "span" in columns else ""
     control = f"Types are {types}." if example.type else "There are no types; --types names them."
     return f"{chat}{span}{control} Groups are {groups}."

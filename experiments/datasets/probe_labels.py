@@ -11,6 +11,7 @@ from typing import Any
 from bridgelens import BridgelensError
 from bridgelens.designs.probing import Example
 
+from ..utils.differences import with_commas
 from .amounts import Amounts
 from .sources import DataSource
 
@@ -98,8 +99,7 @@ def is_heading(labels: Sequence[Any], classes: Collection[str]) -> bool:
 
 
 def _list_labels(labels: Iterable[str]) -> str:
-    names = [f"{name!r:.40}" for name, _ in Counter(labels).most_common()]
-    return ", ".join(names[:10]) + f" and {len(names) - 10} more" * (len(names) > 10)
+    return with_commas([f"{name!r:.40}" for name, _ in Counter(labels).most_common()], most=10)
 
 
 def require_one_spelling(files: Iterable[tuple[DataSource, Sequence[Example]]], field: str) -> None:
@@ -113,7 +113,7 @@ def require_one_spelling(files: Iterable[tuple[DataSource, Sequence[Example]]], 
         for name, line in lines.items():
             other, where, at = first.setdefault(key(name), (name, source, line))
             if other != name:
-                place = f"{where.unit} {at}" + f" of {where.name}" * (where is not source)
+                place = f"{where.unit} {at}" + ("" if where is source else f" of {where.name}")
                 problem = f"the {field} {name!r} looks like {other!r} on {place}."
                 raise source.error(line, f"{problem} Spell them alike, or less alike.")
 

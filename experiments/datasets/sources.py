@@ -12,7 +12,7 @@ from typing import Any
 
 from bridgelens import BridgelensError
 
-from ..utils.differences import bullets
+from ..utils.differences import bullets, with_commas
 
 MAX_BYTES = 200 * 2**20
 MAX_CELLS = 20_000_000
@@ -159,9 +159,8 @@ class DataSource:
                 f"{bullets(told, len(told))}"
             )
         if names := [f"{name!r:.40}" for name in unread]:
-            more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
-            listed = ", ".join(names[:_MOST_NAMED])
-            self.notes.append(f"These columns of {self.name} were not read: {listed}{more}.")
+            listed = with_commas(names, _MOST_NAMED)
+            self.notes.append(f"These columns of {self.name} were not read: {listed}.")
 
     def _counted(self, kept: int) -> str:
         count = len(self.faults)

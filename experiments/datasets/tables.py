@@ -11,36 +11,30 @@ from typing import TYPE_CHECKING, Any
 from bridgelens import BridgelensError
 from bridgelens.designs.literals import literal
 
-from .cells import MAX_DEPTH, Pairs, clean
+from .cells import Pairs, clean
 from .headers import Wanted, column_name
-from .sources import JSON_SUFFIXES, DataSource, line_error
+from .sources import JSON_SUFFIXES, DataSource
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-__all__ = ["MAX_DEPTH", "column_name", "line_error", "read_table", "read_text"]
-
 
 def read_table(
-    path: str | Path,
-    columns: Sequence[str] = (),
-    *,
-    may_be_empty: Collection[str] = (),
-    encoding: str | None = None,
+    path: str | Path, columns: Sequence[str] = (), *, encoding: str | None = None
 ) -> DataFrame:
     """A table in which every row is sound, with each row's line as its index.
 
-    `columns` must be there, in any letter case, and filled in every row unless listed in
-    `may_be_empty`. They come back first, named as asked; the file's other columns follow, named
-    by `column_name`. Cells are stripped text, so "NA" and "007" stay as they are, and an empty
-    cell is "". No-break spaces become plain ones. A list stays a list.
+    `columns` must be there, in any letter case, and filled in every row. They come back first,
+    named as asked; the file's other columns follow, named by `column_name`. Cells are stripped
+    text, so "NA" and "007" stay as they are, and an empty cell is "". No-break spaces become plain
+    ones. A list stays a list.
     """
     source = DataSource(path, encoding, strict=True)
     table = tidy(source, as_written(source, columns))
     asked = {column: column_name(column) for column in columns}
     names = asked | {name: name for name in table if name not in asked.values()}
     table = table[list(names.values())].set_axis(list(names), axis=1)
-    table = filled_rows(source, table, {c: c for c in columns if c not in may_be_empty})
+    table = filled_rows(source, table, {c: c for c in columns})
     source.finish(len(table))
     return table
 

@@ -10,7 +10,8 @@ import pandas as pd
 
 from bridgelens import BridgelensError
 
-from ..datasets.tables import column_name, line_error, read_table
+from ..datasets.sources import line_error
+from ..datasets.tables import column_name, read_table
 from ..store.folder import lock_folder
 from ..utils import files
 from .run import Run

@@ -19,6 +19,11 @@ def bullets(lines: Sequence[str], most: int = 12) -> str:
     return "".join(f"\n  {line}" for line in [*lines[:most], *more])
 
 
+def with_commas(names: Sequence[str], most: int) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
 def _differing(path: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         old, new = dict(enumerate(old)), dict(enumerate(new))

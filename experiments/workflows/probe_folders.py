@@ -47,7 +47,7 @@ def fitted_on(settings: Mapping[str, Any]) -> tuple[dict[str, str], str]:
     }
     if "span" in columns or re.search("its own type|the labelled words", source):
         return columns, "parts of texts"
-    return columns, "whole texts" * ("There are no types" in source)
+    return columns, "whole texts" if "There are no types" in source else ""
 
 
 def _runs(paths: Any) -> Iterator[tuple[Path, Manifest]]:

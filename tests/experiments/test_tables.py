@@ -107,10 +107,6 @@ def test_a_single_column_keeps_its_commas(read):
     assert list(read("text\nYes, it is\n", columns=["text"])["text"]) == ["Yes, it is"]
 
 
-def test_a_column_may_be_allowed_empty_cells(read):
-    assert list(read("text,label\na,\nb,x\n", may_be_empty=["label"])["label"]) == ["", "x"]
-
-
 @pytest.mark.parametrize("separator", delimited.SEPARATORS)
 def test_whatever_the_csv_module_writes_is_read_back(tmp_path, separator):
     rng = random.Random(0)
