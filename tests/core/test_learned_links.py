@@ -11,6 +11,7 @@ from sklearn.linear_model import Ridge
 
 import bridgelens as bl
 from bridgelens.links import assigned, entries, queries
+from bridgelens.links.fuser import _BLEND
 
 NAMES = ["Sam", "Kim", "Lee"]
 CARDS = [
@@ -167,7 +168,7 @@ def test_a_fuser_with_a_full_blend_takes_the_sources_entries_as_far_as_they_reac
     fuser = bl.Fuser.blank(llama[1], llama[1], 8)
     link, expected = bl.Rewrite("B", "A", fuser), scores(llama[1], bl.Rewrite("B", "A", taken))
     differ(scores(llama[1], link), expected)
-    fuser.blend.data.fill_(2 / fuser._BLEND)  # A blank fuser weights each change by a half.
+    fuser.blend.data.fill_(2 / _BLEND)  # A blank fuser weights each change by a half.
     close(scores(llama[1], link), expected)
 
 
