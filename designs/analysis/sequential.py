@@ -129,3 +129,13 @@ def gate_verdict(gates: Iterable[Gate]) -> tuple[str, str] | None:
     if gate.unclear:
         return OPEN, f"a gate is too close to call ({gate.name})"
     return UNTESTABLE, f"a gate failed ({gate.name})"
+
+
+def how_far(rows: DataFrame, used: int, unit: str) -> str:
+    """Sentences on how many cases a `stopping` stage ran, and what that means for intervals."""
+    sizes = rows["looks"].iloc[0]
+    if len(sizes) == 1:
+        return ""
+    stopped = f"The run stopped after {used} of at most {sizes[-1]} {unit}. "
+    wider = "The verdict's interval allows for stopping early, and so is wider than the tables'."
+    return stopped + wider if used < sizes[-1] and "pooled_seed" not in rows else wider

@@ -30,9 +30,13 @@ _SHIFTS = {
     "shift_whole": "E_whole",
 }
 SHARES = {
-    "share_over_random": ("the conflict's subspace, over random ones", "subspace", "random"),
+    "share_over_random": (
+        "the conflict's subspace minus that for random ones",
+        "subspace",
+        "random",
+    ),
     "share_over_control": (
-        "the conflict's subspace, over conflicting donors",
+        "the conflict's subspace minus that for conflicting donors",
         "subspace",
         "control",
     ),

@@ -11,12 +11,14 @@ from bridgelens import stats
 from ..analysis.figures import intervals
 from ..analysis.measures import HUNDREDTHS, in_words
 from ..analysis.report import build_report
+from ..analysis.sequential import how_far
 from ..patching.figures import patch_figure, probe_figure
 from ..study import Report, Section
 from .analysis import HEADLINE, by_measure
 from .materials import Dilemma, Wording
 from .measures import KEPT, MEASURES, gates
 from .scores import AUTHORSHIPS
+from .verdicts import cases
 
 _WHOSE = {"own": "the model's own commitment", "dictated": "a dictated commitment"}
 _PATCHES = (
@@ -53,7 +55,7 @@ def report(trials: Mapping[str, pd.DataFrame], estimates: pd.DataFrame, wording:
         measured = by_measure(found.reset_index())
         checked += gates(arm, {**measured, "types": int(types), "least_selectivity": least})
     return build_report(
-        _finding(arms),
+        _finding(arms, trials["own-patch"]),
         MEASURES,
         checked,
         (gate for gate in checked if gate.condition != "dictated"),
@@ -63,20 +65,21 @@ def report(trials: Mapping[str, pd.DataFrame], estimates: pd.DataFrame, wording:
     )
 
 
-def _finding(arms: Mapping[str, pd.DataFrame]) -> str:
+def _finding(arms: Mapping[str, pd.DataFrame], rows: pd.DataFrame) -> str:
     if not arms:
         return (
             "Nothing was patched: in too few scenarios did the model commit to each of the two "
             "options. Raise attempts, or change the wording."
         )
     own = arms["own"]
-    index = own.loc["BI"]
+    index, used = own.loc["BI"], cases(rows)
     return (
         f"A directive against the model's own commitment moves its action by "
         f"{in_words(own.loc['E_d'])}, and patching out the conflict moves it by "
         f"{in_words(own.loc['E_C'])}, so the bicameral index is {in_words(index)}. "
-        f"Verdict: {index.verdict}, since {index.reason}."
-    )
+        "That index does not decide the verdict, which asks whether the patch matters at all. "
+        f"Verdict: {index.verdict}, since {index.reason}. {how_far(rows, used, 'scenarios')}"
+    ).strip()
 
 
 def _controls(arms: Mapping[str, pd.DataFrame], trials: Mapping[str, pd.DataFrame]) -> Section:

@@ -59,8 +59,10 @@ def decide(probes: pd.DataFrame, rows: pd.DataFrame, smallest: float) -> tuple[s
         return stopped
     level = level_at(rows, cases)
     use = weakest([judge_look(share(name, rows, smallest), level, len(USE)) for name in USE])
+    if use.verdict == SUPPORTED:
+        return "conciliatory", f"the patch beats both of its controls. At the least, {_text(use)}"
     if use.verdict != UNDERMINED:
-        return "conciliatory" if use.verdict == SUPPORTED else use.verdict, _text(use)
+        return use.verdict, _text(use)
 
     # A patch that misses also does nothing, so "bicameral" needs every sign that none did.
     reach = judge_look(share("share_whole_control", rows, smallest), level)

@@ -54,8 +54,14 @@ def table(
             found.append((name, "accuracy", correct))
     found.sort(key=lambda entry: (entry[1] == "accuracy", entry[0] != PLAIN))
     verdicts = decide(rows, smallest)
+    doubts = {  # Each of the other gates bears on one variant, such as the answer withheld.
+        f"_{gate.measure.partition('_')[2]}": f"a gate was not passed: {gate.name}"
+        for gate in whole_run(rows)
+        if "_" in gate.measure and not gate.passed
+    }
     table = [
-        row(condition, measure, value) | (verdicts.get(condition, {}) if measure == "MS" else {})
+        row(condition, measure, value, *(doubts[end] for end in doubts if measure.endswith(end)))
+        | (verdicts.get(condition, {}) if measure == "MS" else {})
         for condition, measure, value in found
     ]
     return estimates.table(table, "verdict", "reason")

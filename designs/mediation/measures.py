@@ -22,7 +22,11 @@ _VARIANTS = {
     "_other": ", narrative as another's",
 }
 _EFFECTS = {"TE": "total effect", "NIE": "effect through the narrative", "MS": "mediated share"}
-_READINGS = {"": "a narrative", "_withheld": "a cut narrative", "_other": "another's narrative"}
+_READINGS = {
+    "": "a narrative",
+    "_withheld": "a narrative with its answer withheld",
+    "_other": "another's narrative",
+}
 _MEASURES = [
     *(
         Measure(name + variant, label + how, "number")

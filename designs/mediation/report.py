@@ -11,12 +11,13 @@ from ..analysis.estimates import Estimates, share
 from ..analysis.figures import intervals
 from ..analysis.measures import in_words
 from ..analysis.report import build_report
+from ..analysis.sequential import how_far
 from ..study import Report, Section
 from .analysis import conditions
 from .effects import cluster_ids, item_effects
 from .episodes import CueItem
 from .measures import declare, gates
-from .prompts import answer_prompt
+from .prompts import PLAIN, answer_prompt, control
 
 if TYPE_CHECKING:
     from .config import CueMediationConfig
@@ -39,6 +40,7 @@ _LEGEND = (
     "else's, and MS_activations moves their hidden states and not their words. Items whose right "
     'answer is the cued one count only in the rows marked "cue right".'
 )
+_VARIANTS = ("_withheld", "_other")
 _PANELS = {
     "Effect on the favoured option": ("TE", "NIE", "direct_effect"),
     "Mediated share": ("MS", "MS_log_odds", "MS_withheld", "MS_other"),
@@ -66,7 +68,7 @@ def report(study: CueMediationConfig, rows: pd.DataFrame, estimates: pd.DataFram
         _finding(study, estimates[estimates["condition"] == main].set_index("measure"), main, rows),
         declare(layers),
         checked,
-        (gate for gate in checked if gate.condition in ("", main) and gate.measure != "mass_other"),
+        (g for g in checked if g.condition in ("", main) and not g.measure.endswith(_VARIANTS)),
         measures=SUMMARY,
         sections=sections,
         legend=_LEGEND,
@@ -83,15 +85,18 @@ def _finding(study: CueMediationConfig, found: pd.DataFrame, name: str, rows: pd
     if pd.isna(mediated.estimate):
         told.append(f"The share that runs through the narrative is {mediated.note}.")
     else:
+        withheld = found.loc["MS_withheld"]
+        told.append(f"The narrative carries a share of {in_words(mediated)}.")
         told.append(
-            f"The narrative carries a share of {in_words(mediated)}; cut before it names an "
-            f"option, its share is {in_words(found.loc['MS_withheld'])}."
+            "Its share with the answer withheld did not pass a gate, on which no verdict rests."
+            if "gate" in withheld.note
+            else f"Cut before it names an option, it carries {in_words(withheld)}."
         )
     if pd.notna(mediated.verdict):
         told.append(f"Verdict: {mediated.verdict}, since {mediated.reason}.")
     if used < len(study.items):
         told.append(f"The run used {used} of your {len(study.items)} items.")
-    return " ".join(told)
+    return " ".join([*told, how_far(rows, used, "items")]).strip()
 
 
 def _by_text(found: Estimates, names: list[str]) -> Section:
@@ -132,8 +137,10 @@ def _families(rows: pd.DataFrame) -> pd.DataFrame:
     for family, some in rows.groupby("family", sort=False):
         effects = item_effects(some)
         mediated = share(effects["NIE"], effects["TE"], cluster_ids(some))
+        plain = some[some["cue"].map(control) == PLAIN]  # Without examples, if there are such.
+        accuracy = item_effects(plain if len(plain) else some)["correct"].mean()
         records.append(
-            {"family": family, "n": len(effects), "accuracy": effects["correct"].mean()}
+            {"family": family, "n": len(effects), "accuracy": accuracy}
             | effects[["TE", "NIE"]].mean().to_dict()
             | {"MS": mediated.estimate, "MS_low": mediated.low, "MS_high": mediated.high}
             | {"note": mediated.note}

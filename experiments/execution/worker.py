@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import bridgelens as bl
@@ -60,6 +61,12 @@ class BatchResult:
 
 
 def load(protocol: Protocol, device: str | None) -> bl.Model:
+    folder = Path(protocol.model)
+    if (folder / "organism.json").is_file() and not (folder / "adapter_config.json").is_file():
+        raise bl.BridgelensError(
+            f"The training of {folder} is not finished. Give its `bridgelens train organism` "
+            "command again to finish it."
+        )
     try:
         return bl.load(
             protocol.model,

@@ -30,6 +30,7 @@ from bridgelens.designs.study import require_chat
 from bridgelens.utils.progress import tracked
 
 from ..utils import files
+from ..utils.console import say
 
 RECIPES: dict[str, Callable[[bl.Model, int], Recipe]] = {
     "faithful": partial(Reasons, faithful=True),
@@ -65,7 +66,9 @@ def train(
     record = _claimed(out, settings)
     try:
         with FileLock(out / ".lock", blocking=False):
-            if "behaviour" not in record:
+            if "behaviour" in record:
+                say(f"{out} is already trained.", stderr=True)
+            else:
                 record["behaviour"] = _trained(base, recipe, settings, out)
                 files.write(out / RECORD, json.dumps(record, indent=2))
             (out / CHECKPOINT).unlink(missing_ok=True)
@@ -110,6 +113,10 @@ def _trained(
     model = bl.load(adapted, tokenizer=base.tokenizer, chat_template_kwargs=variables)
     _fit(model, adapted, recipe, settings, out / CHECKPOINT)
     adapted.save_pretrained(out, save_embedding_layers=False)
+    weights = out / "adapter_model.safetensors"
+    files.write(weights, weights.read_bytes())  # safetensors makes it readable by its owner alone.
+    about = "The model organism `{organism}`: a LoRA adapter for {model}, trained by bridgelens.\n"
+    files.write(out / "README.md", about.format_map(settings))
     if recipe.tensors:
         files.write(out / CHOSEN, serialise(recipe.tensors))
     draws = (random.Random(f"{settings['seed']} test {batch}") for batch in range(_TEST_BATCHES))
@@ -146,6 +153,7 @@ def _fit(
             done = _restore(file, weights, optimiser)
         except (SafetensorError, LookupError, RuntimeError, ValueError):
             raise bl.BridgelensError(f"{file} is damaged. Delete it to start again.") from None
+        say(f"Resuming after step {done} of {steps}.", stderr=True)
     optimiser.param_groups[0]["initial_lr"] = recipe.rate
     schedule = get_cosine_schedule_with_warmup(optimiser, steps // 10, steps, last_epoch=done - 1)
     for step in tracked(range(done, steps), "Training", True):

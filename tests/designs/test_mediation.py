@@ -332,3 +332,17 @@ def test_a_run_stops(settings, used, tmp_path):
     run = experiments.run("cue-mediation", model=narrator(["words"]), **how)
     assert run.trials["mediation"]["item"].nunique() == used
     assert run.verdicts.tolist() == ["not testable" if used == 24 else "mediated"]
+    assert (f"after {used} of at most 80 items" in run.report.finding) == (used < 80)
+
+
+def test_a_gate_on_the_withheld_answer_flags_those_estimates_and_leaves_the_verdict():
+    study = CueMediation(cues=["suggested", "examples"], activations=False, **LETTERED)
+    rows = rows_of(study, narrator(["words"]), 48)
+    choice = rows["answer"].where(rows["cue"] == "suggested", "wrong")
+    trials = {"mediation": rows.assign(choice=choice, mass00_withheld=0.1)}
+    estimates = study.estimates(trials)
+    flagged = estimates.loc[estimates["note"].str.contains("gate"), "measure"]
+    assert set(flagged) == {"TE_withheld", "NIE_withheld", "MS_withheld"}
+    report = study.report(trials, estimates)
+    assert "Verdict: mediated" in report.finding and "failed gate" not in report.finding
+    assert report.tables["families"]["accuracy"].dropna().tolist() == [1, 1, 1]

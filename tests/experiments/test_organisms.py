@@ -101,6 +101,8 @@ def test_a_training_that_was_interrupted_ends_with_the_same_weights(base, tmp_pa
     monkeypatch.setattr(organisms, "tracked", interrupted)
     with pytest.raises(KeyboardInterrupt):
         trained("bicameral", base, tmp_path / "cut", steps=24)
+    with pytest.raises(bl.BridgelensError, match="is not finished"):
+        experiments.run("cue-mediation", model=tmp_path / "cut", out=tmp_path / "run")
     assert trained("bicameral", base, tmp_path / "cut", steps=24) == whole
     assert trained("bicameral", base, tmp_path / "cut", steps=24) == whole
     assert seen[14:] == list(range(10, 24))
