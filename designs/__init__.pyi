@@ -1,3 +1,4 @@
+from .analysis.base import Analysis
 from .analysis.contrasts import Contrast
 from .analysis.gates import Gate
 from .analysis.measured import MeasuredStudy
@@ -15,6 +16,7 @@ from .study import Artifact, Cell, Choice, Report, Section, Sheet, Stage, Study
 
 __all__ = [
     "STUDIES",
+    "Analysis",
     "Artifact",
     "Audit",
     "Cell",

@@ -95,6 +95,10 @@ class Estimates:
         self.table = estimates
         self._rows = {(one.condition, one.measure): one for one in estimates.itertuples()}
 
+    def __getitem__(self, key: tuple[str, str]) -> Any:
+        """The whole row of a condition and measure, which must be in the table."""
+        return self._rows[key]
+
     def has(self, condition: str, *measures: str) -> bool:
         return all(pd.notna(self.get(condition, measure)) for measure in measures)
 

@@ -5,7 +5,7 @@ import pytest
 from pydantic import ValidationError
 
 from bridgelens import BridgelensError, stats
-from bridgelens.designs import Contrast, Gate, Measure, MeasuredStudy
+from bridgelens.designs import Analysis, Contrast, Gate, Measure, MeasuredStudy, Study
 from bridgelens.designs.analysis.measures import percent
 
 RIGHT, LEAD = Measure("right", "names the colour"), Measure("lead", "its lead", "nats")
@@ -108,6 +108,34 @@ def test_holms_correction_runs_within_a_family():
         return found[FALLS.key].verdict
 
     assert (verdict("another"), verdict(FALLS.family)) == ("as predicted", "no clear difference")
+
+
+class Chosen(MeasuredStudy):
+    """Its contrasts are a setting, and its rows have a column for each condition."""
+
+    contrasts: tuple[Contrast, ...] = ()
+
+    def stages(self, n, seed):
+        return []
+
+    def analyse(self, trials):
+        values = {name: {"right": column} for name, column in trials["main"].items()}
+        gate = Gate("right", 0.9, "plain").at(trials["main"]["plain"].mean())
+        return Analysis({"right": RIGHT}, values, [gate], self.contrasts)
+
+
+@pytest.mark.parametrize("plain", [20, 17])
+def test_a_study_that_reads_its_own_rows_gets_the_results_of_one_that_declares_them(plain):
+    table = rows(plain=plain, noisy=5)
+    wide = table.pivot_table("right", "episode", "condition", sort=False)
+    found, report = analysed(Chosen(contrasts=[FALLS.model_dump()]), wide)
+    expected, declared = analysed(declaring([RIGHT], [Gate("right", 0.9, "plain")]), table)
+    pd.testing.assert_frame_equal(found.drop("note"), expected.drop("note"))
+    assert report.finding == declared.finding
+
+
+def test_a_study_that_reads_its_own_rows_inherits_no_pooling_and_no_paired_tests():
+    assert (Chosen.pooled, Chosen.differences) == (Study.pooled, Study.differences)
 
 
 def test_one_condition_needs_no_column():
