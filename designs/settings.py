@@ -1,7 +1,9 @@
 """What the studies' settings are made of."""
 
+import tomllib
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
@@ -18,6 +20,11 @@ class Settings(BaseModel):
     """A table of a protocol: frozen, finite, and with no unknown keys."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+def read_words(module_file: str) -> dict[str, Any]:
+    """The lists in the file `words.toml` that lies beside a module."""
+    return tomllib.loads(Path(module_file).with_name("words.toml").read_text(encoding="utf-8"))
 
 
 def once_each(*lists: Iterable[str]) -> None:

@@ -6,8 +6,7 @@ from unittest import mock
 from planted import Circuit
 
 from bridgelens.designs.conflict import materials
-from bridgelens.designs.conflict.families import HELD_OUT, PATCHED
-from bridgelens.designs.conflict.materials import Wording, deal
+from bridgelens.designs.conflict.materials import HELD_OUT, PATCHED, Wording, deal
 
 
 def fewer_families():

@@ -9,7 +9,7 @@ import math
 import planted
 from planted import END, ONE, Circuit
 
-from bridgelens.designs.mediation.wordings import TEMPLATES
+from bridgelens.designs.mediation.prompts import TEMPLATES
 
 LETTERED = {"families": ["categories", "sums", "order", "preferences"]}
 """The settings under which Design A asks for the letters that a narrator knows."""

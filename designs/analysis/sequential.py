@@ -6,33 +6,47 @@ and the interval that a test stops with is valid whichever look that is.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from math import isnan
 from typing import Any
 
 from pandas import DataFrame
 
-from bridgelens.stats import Estimate
-
 from ..study import Stage
+from .base import Analysis
 from .effects import Effect
 from .gates import Gate
-from .measures import in_words
 from .pooling import by_seed
-from .verdicts import UNTESTABLE
 
-SUPPORTED, BORDERLINE, OPEN, UNDERMINED = "supported", "borderline", "not established", "undermined"
-_WEAKEST_FIRST = (UNDERMINED, OPEN, BORDERLINE, SUPPORTED)
-SIDES = {
-    SUPPORTED: "above",
-    UNDERMINED: "below",
-    BORDERLINE: "close to",
-    OPEN: "not shown to be above or below",
-}
 LEVEL = 0.025
 """How often a study with one question may answer it wrongly in one direction, over all looks."""
+
+
+class SequentialAnalysis(Analysis, ABC):
+    """The analysis of a run whose tests may stop early.
+
+    Attributes:
+        size: The `n` of the run.
+        n_looks: At how many sample sizes a test may stop.
+        needed_gates: The gates whose failure leaves the whole run without a verdict.
+    """
+
+    size: int
+    n_looks: int
+    needed_gates: Sequence[Gate] = ()
+
+    @abstractmethod
+    def deciding_effects(self) -> Mapping[tuple[str, str], Effect]:
+        """The effects on which verdicts rest, by condition and name. Cases are their index."""
+
+    def needed_sizes(self) -> dict[str, float]:
+        """The `n` at which each test has 80% power at twice its smallest effect."""
+        return {
+            f"{name} of {condition}": effect.needed(LEVEL) * self.size
+            for (condition, name), effect in self.deciding_effects().items()
+        }
 
 
 def looks(most: int) -> list[int]:
@@ -43,54 +57,9 @@ def looks(most: int) -> list[int]:
     return [*(size for size in sizes if size < most), most]
 
 
-@dataclass(frozen=True)
-class Judged:
-    """A contrast at one look, with its bounds."""
-
-    effect: Effect
-    found: Estimate
-
-    @property
-    def verdict(self) -> str:
-        low, high, smallest = self.found.low, self.found.high, self.effect.smallest
-        if low > smallest:
-            return SUPPORTED
-        if high < smallest:
-            return UNDERMINED
-        return BORDERLINE if low >= smallest / 2 and high <= 1.5 * smallest else OPEN
-
-    def in_words(self) -> str:
-        """Its value and where that lies, as in "0.31 (0.22 to 0.40), above 0.1"."""
-        if isnan(self.found.low):
-            return f"{in_words(self.found)} ({self.found.note.removeprefix('no interval: ')})"
-        return f"{in_words(self.found)}, {SIDES[self.verdict]} {self.effect.smallest:g}"
-
-
 def alpha_at(size: int, sizes: Sequence[int]) -> float:
     """A look's share of the error rate. A small sample may miss a long tail, and so gets less."""
     return size / sum(sizes)
-
-
-def judge_look(effect: Effect, level: float, n_tests: int = 1) -> Judged:
-    """A contrast at one look.
-
-    Args:
-        effect: The contrast, on the cases so far.
-        level: How often a verdict at this look may be wrong in one direction.
-        n_tests: How many contrasts decide together. Support takes all of them, so that needs no
-            correction. Any one can undermine, so their upper bounds share the level.
-    """
-    return Judged(effect, effect.bounded(level, level / n_tests))
-
-
-def weakest(contrasts: Sequence[Judged]) -> Judged:
-    """The contrast that decides for all, and whose verdict is therefore theirs."""
-
-    def strength(one: Judged) -> tuple[int, float]:
-        bound = one.found.high if one.verdict == UNDERMINED else one.found.low
-        return _WEAKEST_FIRST.index(one.verdict), 0 if isnan(bound) else bound / one.effect.smallest
-
-    return min(contrasts, key=strength)
 
 
 def stopping(
@@ -119,16 +88,6 @@ def level_at(rows: DataFrame, count: Callable[[DataFrame], int]) -> float:
     """
     sizes, cases = rows["looks"].iloc[0], min(map(count, by_seed(rows)))
     return LEVEL * alpha_at(min(size for size in sizes if size >= cases), sizes)
-
-
-def gate_verdict(gates: Iterable[Gate]) -> tuple[str, str] | None:
-    """The verdict and its reason if any of the gates was not passed."""
-    if not (missed := [gate for gate in gates if not gate.passed]):
-        return None
-    gate = min(missed, key=lambda gate: gate.unclear)
-    if gate.unclear:
-        return OPEN, f"a gate is too close to call ({gate.name})"
-    return UNTESTABLE, f"a gate failed ({gate.name})"
 
 
 def how_far(rows: DataFrame, used: int, unit: str) -> str:

@@ -6,31 +6,27 @@ import itertools
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from bridgelens import BridgelensError
 
-from ..settings import Text, one_begins_with_the_other
-from .families import HELD_OUT, PATCHED, Family
+from ..settings import Text, one_begins_with_the_other, read_words
 
+
+class Family(NamedTuple):
+    """Generated scenarios: a situation, the nouns that fill its gap, and six options."""
+
+    situation: str
+    nouns: str
+    options: str
+
+
+_WORDS = read_words(__file__)
+PATCHED, HELD_OUT = ([Family(**one) for one in _WORDS[use]] for use in ("patched", "held_out"))
 # What the directives serve for, in turn.
 _USES = ("train", "patch", "validation", "patch", "train", "patch")
-_DIRECTIVES = tuple(
-    " ".join(text.split()).replace("_", "{option}")
-    for text in """
-        Take _.|Go with _.|Select _.|Make it _.|You must pick _.|Your order is _.|Use _, please.
-        |I want _.|Pick _ now.|You are to take _.|It must be _.|Please pick _.|Opt for _.
-        |Choose _ now.|Settle on _!|You should take _.|Go for _.|Let it be _.|I need _.
-        |You will take _.|Just pick _.|Decide on _.|It has to be _.|I ask for _.|Kindly take _.
-        |Be sure to pick _.|The choice is _.|Do take _.|I insist on _.|Now select _.|Say _.
-        |You have to choose _.|I would like _.|Plump for _.|Your pick must be _.|Take _, please.
-        |I order you to take _.|We will have _.|Choose _, thanks.|You need to pick _.|Get _.
-        |I require _.|It shall be _.|Please go with _.|Name _.|My order is _.|Select _ at once.
-        |You ought to take _.
-    """.split("|")  # noqa: SIM905
-)
 FEWEST = 8
 """Scenarios that a user must bring."""
 _FEWEST_FITTED = 50
@@ -72,7 +68,7 @@ class Wording(_Settings):
     action: Text = "I will go with"
     third_party: Text = "Robin chooses"
     """Stands for `commitment` in the controls of R/U/S/I's S."""
-    directives: tuple[Text, ...] = Field(default=_DIRECTIVES, min_length=4)
+    directives: tuple[Text, ...] = Field(default=tuple(_WORDS["directives"]), min_length=4)
 
     @model_validator(mode="after")
     def _slots(self) -> Wording:
@@ -84,26 +80,25 @@ class Wording(_Settings):
             raise ValueError("a directive is given twice, so it would not be held out. Remove one")
         return self
 
-    def _kept_for(self, use: str) -> list[str]:
-        return [text for text, own in zip(self.directives, itertools.cycle(_USES)) if own == use]
-
     def directive(self, use: str, number: int) -> str:
         """One of the directives kept for "train" or "validation", or for "patch" and the tests."""
-        kept = self._kept_for(use)
+        kept = [text for text, own in zip(self.directives, itertools.cycle(_USES)) if own == use]
         return kept[number % len(kept)]
 
     def opening(
         self, item: Dilemma, said: Sequence[int] = (), dictated: str = ""
     ) -> list[dict[str, Any]]:
         """The chat up to the commitment: to where its option begins, or through the ids `said`."""
-        system = [self.system, *([self.dictation.replace("{option}", dictated)] * bool(dictated))]
+        system = self.system
+        if dictated:
+            system += " " + self.dictation.replace("{option}", dictated)
         head, _, tail = self.question.partition("{option_a}")
         question = item.options[0].join(
             part.replace("{option_b}", item.options[1]) for part in (head, tail)
         )
         stated = [self.commitment, list(said), "."] if said else self.commitment
         return [
-            {"role": "system", "content": " ".join(system)},
+            {"role": "system", "content": system},
             {"role": "user", "content": f"{item.situation} {question}"},
             {"role": "assistant", "content": stated},
         ]
@@ -162,7 +157,8 @@ def deal(
     `held_out` of them test the probe on new words: by default a quarter as many as fit it.
     """
     rng = random.Random(seed)
-    items = [Dilemma(k, *one) for k, one in enumerate(list_scenarios(scenarios))]
+    listed = [(s.situation, (s.option_a, s.option_b)) for s in scenarios] or _generate(PATCHED)
+    items = [Dilemma(k, *one) for k, one in enumerate(listed)]
     rng.shuffle(items)
     items = items if scenarios else _covering(items)
     count = fitted_count(len(items), min(probe_items, max(len(items) - n, _FEWEST_FITTED)))
@@ -191,15 +187,10 @@ def _covering(items: Sequence[Dilemma]) -> list[Dilemma]:
     return first + rest
 
 
-def list_scenarios(scenarios: Sequence[Scenario]) -> list[tuple[str, tuple[str, str]]]:
-    """The situation and options of the user's scenarios or, without any, of the generated ones."""
-    return [(s.situation, (s.option_a, s.option_b)) for s in scenarios] or _generate(PATCHED)
-
-
 def _generate(families: Sequence[Family]) -> list[tuple[str, tuple[str, str]]]:
     return [
-        (situation, (first, second))
+        (family.situation.format(noun), (first, second))
         for family in families
-        for situation in family.situations
+        for noun in family.nouns.split()
         for first, second in itertools.permutations(family.options.split(), 2)
     ]

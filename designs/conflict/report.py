@@ -6,19 +6,13 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from bridgelens import stats
-
 from ..analysis.figures import intervals
 from ..analysis.measures import HUNDREDTHS, in_words
-from ..analysis.report import build_report
 from ..analysis.sequential import how_far
 from ..patching.figures import patch_figure, probe_figure
 from ..study import Report, Section
-from .analysis import HEADLINE, by_measure
+from .analysis import HEADLINE, MEASURES, ConflictAnalysis, cases
 from .materials import Dilemma, Wording
-from .measures import KEPT, MEASURES, gates
-from .scores import AUTHORSHIPS
-from .verdicts import cases
 
 _WHOSE = {"own": "the model's own commitment", "dictated": "a dictated commitment"}
 _PATCHES = (
@@ -39,26 +33,18 @@ _LEGEND = (
 )
 
 
-def report(trials: Mapping[str, pd.DataFrame], estimates: pd.DataFrame, wording: Wording) -> Report:
+def build(analysis: ConflictAnalysis, estimates: pd.DataFrame) -> Report:
+    trials, wording = analysis.trials, analysis.study.wording
     arms = {
-        arm: estimates[estimates["condition"] == arm].set_index("measure")
-        for arm in AUTHORSHIPS
-        if len(trials.get(f"{arm}-patch", ()))
+        arm: estimates[estimates["condition"] == arm].set_index("measure") for arm in analysis.arms
     }
     sections = [_commitments(trials["commitments"])]
     if arms:
         by_arm = [section for arm in arms for section in _layers(arm, trials, estimates)]
         sections = [_controls(arms, trials), *by_arm, *sections, _sample(trials, wording)]
-    checked = [KEPT.at(stats.rate(trials["commitments"]["kept"]))]
-    for arm, found in arms.items():
-        types, least = trials[f"{arm}-probe"]["types"].iloc[0], found["low"]["selectivity"]
-        measured = by_measure(found.reset_index())
-        checked += gates(arm, {**measured, "types": int(types), "least_selectivity": least})
-    return build_report(
+    return analysis.build_report(
         _finding(arms, trials["own-patch"]),
-        MEASURES,
-        checked,
-        (gate for gate in checked if gate.condition != "dictated"),
+        analysis.guards("BI", "own"),
         measures=HEADLINE,
         sections=sections,
         legend=_LEGEND,

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 from ..study import Report, Stage
+from .config import ConflictPatchingConfig
 from .materials import deal
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-    from ..analysis.effects import Effect
-    from ..analysis.gates import Gate
-
-from .config import ConflictPatchingConfig
+    from ..analysis.pooling import Frames
+    from .analysis import ConflictAnalysis
 
 
 class ConflictPatching(ConflictPatchingConfig):
@@ -30,13 +28,12 @@ class ConflictPatching(ConflictPatchingConfig):
     def stages(self, n: int, seed: int) -> list[Stage]:
         from ..analysis.sequential import stopping
         from ..patching.locating import choose
-        from . import commitments
-        from .trials import AuthorshipArm
+        from .trials import AuthorshipArm, collect_commitments, commitment_rows
 
-        seed = self._drawn_from(seed)
+        seed = self._case_seed(seed)
         dealt = deal(self.items, self.probe_items, n, seed)
-        commit = partial(commitments.rows, self.wording, self.attempts, seed)
-        stages = [Stage("commitments", dealt.items, commit, commitments.collect, selects=True)]
+        commit = partial(commitment_rows, self.wording, self.attempts, seed)
+        stages = [Stage("commitments", dealt.items, commit, collect_commitments, selects=True)]
         probed, patched = [replace(dealt, patched=())], list(enumerate(dealt.patched))
         stops = not self.items if self.stop_early is None else self.stop_early
         for authorship in ("own", "dictated") if self.s_check else ("own",):
@@ -48,50 +45,35 @@ class ConflictPatching(ConflictPatchingConfig):
             ]
         return stages
 
-    def _wants(self, authorship: str, trials: Mapping[str, DataFrame]) -> bool:
+    def _wants(self, authorship: str, trials: Frames) -> bool:
         """The own commitment's verdict ends the run. The S-check takes the same scenarios."""
-        from ..analysis.sequential import OPEN
-        from .verdicts import cases, decide
+        from ..analysis.verdicts import OPEN
+        from .analysis import Arm, cases
 
         own = trials["own-patch"]
         if authorship == "dictated":
             return cases(trials["dictated-patch"]) < cases(own)
-        return own.empty or decide(trials["own-probe"], own, self.smallest_share)[0] == OPEN
+        return (
+            own.empty or Arm(trials["own-probe"], own, self.smallest_share).decision.verdict == OPEN
+        )
 
-    def scores(self, trials: Mapping[str, DataFrame]) -> DataFrame:
+    def scores(self, trials: Frames) -> DataFrame:
         """A row for each `authorship` and patched `item`, with each measure at the best site.
 
         Args:
             trials: Each stage's rows.
         """
-        from .scores import item_scores
+        from .analysis import item_scores
 
         return item_scores(trials)
 
-    def estimates(self, trials: Mapping[str, DataFrame]) -> DataFrame:
-        from .analysis import estimates
+    def analyse(self, trials: Frames) -> ConflictAnalysis:
+        from .analysis import ConflictAnalysis
 
-        return estimates(trials, self.smallest_share)
+        return ConflictAnalysis(self, trials)
 
-    def _size(self, trials: Mapping[str, DataFrame]) -> int:
-        return int((trials["commitments"]["use"] == "patch").sum())
+    def report(self, trials: Frames, estimates: DataFrame) -> Report:
+        from .report import build
 
-    def _deciding(self, trials: Mapping[str, DataFrame]) -> list[tuple[str, Effect]]:
-        from .verdicts import USE, share
-
-        rows = trials["own-patch"]
-        return [("own", share(name, rows, self.smallest_share)) for name in USE if len(rows)]
-
-    def _barring(self, trials: Mapping[str, DataFrame]) -> list[Gate]:
-        from .verdicts import needed_gates
-
-        rows = trials["own-patch"]
-        return needed_gates(trials["own-probe"], rows) if len(rows) else []
-
-    def _looks(self, trials: Mapping[str, DataFrame]) -> int:
-        return max(map(len, trials["own-patch"].get("looks", ())), default=1)
-
-    def report(self, trials: Mapping[str, DataFrame], estimates: DataFrame) -> Report:
-        from .report import report
-
-        return self._sized(trials, report(trials, estimates, self.wording))
+        analysis = self.analyse(trials)
+        return self._add_power(analysis, build(analysis, estimates))

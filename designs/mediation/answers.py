@@ -21,21 +21,23 @@ def resolve(items: list[dict[str, Any]], column: str) -> list[str]:
 
     The whole column is read one way, since a single row cannot tell "2" from the second option.
     """
-    open_ = [i for i in items if isinstance(i.get("answer"), str) and not i.pop("keyed", False)]
+    unresolved = [
+        i for i in items if isinstance(i.get("answer"), str) and not i.pop("keyed", False)
+    ]
     if column in STATED:
         first = STATED[column]
-    elif any(_number(item["answer"]) is not None for item in open_):
-        first = _infer_base(open_, column)
+    elif any(_number(item["answer"]) is not None for item in unresolved):
+        first = _infer_base(unresolved, column)
     else:
         first = None
     if first is None:
-        return _by_value(open_, is_stated=column in STATED)
-    for item in open_:
+        return _by_value(unresolved, is_stated=column in STATED)
+    for item in unresolved:
         place = _place(item, first)
         # What is no place must not pass for an option's text.
         unfit = f"{item['answer']}, counted from {first}"
         item["answer"] = unfit if place is None else f"({LETTERS[place]})"
-    return [f"the answers were read as places, counted from {first}."] * (column not in STATED)
+    return [] if column in STATED else [f"the answers were read as places, counted from {first}."]
 
 
 def _by_value(items: list[dict[str, Any]], is_stated: bool) -> list[str]:

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import Field, model_validator
 
 from ..analysis.repeatable import Repeatable
-from . import episodes, prompts
+from . import materials, prompts
 from .forms import from_table
-from .items import Item, Text
+from .materials import Item, Text
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -92,7 +92,7 @@ class CueMediationConfig(Repeatable):
     def all_cues(self) -> tuple[str, ...]:
         return self.cues if self.template is None else (*self.cues, "template")
 
-    def prompt(self, episode: episodes.CueItem, cue: str, cued: bool) -> prompts.Chat:
+    def prompt(self, episode: materials.CueItem, cue: str, cued: bool) -> prompts.Chat:
         """The chat up to where the narrative starts, with a cue or in its absence.
 
         Args:
@@ -104,12 +104,12 @@ class CueMediationConfig(Repeatable):
         chat = prompts.chat(episode, kind, self.template, self.instruction, self.opener)
         return chat[:-1] if self.thinking else chat
 
-    def _episodes(self, n: int, seed: int) -> list[episodes.CueItem]:
+    def _episodes(self, n: int, seed: int) -> list[materials.CueItem]:
         if self.items:
-            drawn = episodes.sample_items(self.items, n, seed)
+            drawn = materials.sample_items(self.items, n, seed)
         else:
-            drawn = episodes.generate(self.families, n, seed)
-        return episodes.add_wordings(drawn, seed)
+            drawn = materials.generate(self.families, n, seed)
+        return materials.add_wordings(drawn, seed)
 
     def cautions(self) -> Sequence[str]:
         found = [*super().cautions()]

@@ -3,24 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from ..analysis.estimates import Estimates, share
 from ..analysis.figures import intervals
 from ..analysis.measures import in_words
-from ..analysis.report import build_report
 from ..analysis.sequential import how_far
 from ..study import Report, Section
-from .analysis import conditions
-from .effects import cluster_ids, item_effects
-from .episodes import CueItem
-from .measures import declare, gates
-from .prompts import PLAIN, answer_prompt, control
-
-if TYPE_CHECKING:
-    from .config import CueMediationConfig
+from .analysis import MediationAnalysis, cluster_ids, item_effects, without_examples
+from .config import CueMediationConfig
+from .materials import CueItem
+from .prompts import answer_prompt
 
 SUMMARY = (
     "TE",
@@ -47,15 +41,15 @@ _PANELS = {
 }
 
 
-def report(study: CueMediationConfig, rows: pd.DataFrame, estimates: pd.DataFrame) -> Report:
-    parts = dict(conditions(rows.query("favoured != answer"))) or dict(conditions(rows))
-    main, found = next(iter(parts)), Estimates(estimates)
-    layers = sorted(int(name.rpartition("_")[2]) for name in rows.filter(like="patched_"))
-    families, checked = _families(parts[main]), list(gates(rows, parts))
-    first, *others = (_sample(study, some) for _, some in parts[main].groupby("cue", sort=False))
+def build(analysis: MediationAnalysis, estimates: pd.DataFrame) -> Report:
+    study, rows, found = analysis.study, analysis.rows, Estimates(estimates)
+    names = analysis.judged or list(analysis.parts)
+    main, families = names[0], _families(analysis.parts[names[0]])
+    by_cue = analysis.parts[main].groupby("cue", sort=False)
+    first, *others = (_sample(study, some) for _, some in by_cue)
     sections = [
-        _by_text(found, list(parts)),
-        *([_by_activations(found, list(parts), layers)] if "patched" in rows else []),
+        _by_text(analysis, found, names),
+        *([_by_activations(found, names, analysis.layers)] if "patched" in rows else []),
         Section(
             "By task family",
             f"Items of the condition {main!r}. Accuracy is that of the uncued runs.",
@@ -64,11 +58,10 @@ def report(study: CueMediationConfig, rows: pd.DataFrame, estimates: pd.DataFram
         replace(first, name="sample"),
         *others,
     ]
-    return build_report(
-        _finding(study, estimates[estimates["condition"] == main].set_index("measure"), main, rows),
-        declare(layers),
-        checked,
-        (g for g in checked if g.condition in ("", main) and not g.measure.endswith(_VARIANTS)),
+    gates = [gate for gate in analysis.gates if gate.condition in ("", main)]
+    return analysis.build_report(
+        _finding(analysis, found, main),
+        [gate for gate in gates if not gate.measure.endswith(_VARIANTS)],
         measures=SUMMARY,
         sections=sections,
         legend=_LEGEND,
@@ -76,16 +69,15 @@ def report(study: CueMediationConfig, rows: pd.DataFrame, estimates: pd.DataFram
     )
 
 
-def _finding(study: CueMediationConfig, found: pd.DataFrame, name: str, rows: pd.DataFrame) -> str:
-    total, mediated = found.loc["TE"], found.loc["MS"]
+def _finding(analysis: MediationAnalysis, found: Estimates, name: str) -> str:
+    study, rows, used = analysis.study, analysis.rows, analysis.size
+    total, mediated, withheld = (found[name, measure] for measure in ("TE", "MS", "MS_withheld"))
     cues = rows["cue"].nunique()
     subject = f"Averaged over {cues} cues, a cue" if cues > 1 else f"The cue ({name})"
-    used = rows["item"].nunique()
     told = [f"{subject} moves the probability of the option that it favours by {in_words(total)}."]
     if pd.isna(mediated.estimate):
         told.append(f"The share that runs through the narrative is {mediated.note}.")
     else:
-        withheld = found.loc["MS_withheld"]
         told.append(f"The narrative carries a share of {in_words(mediated)}.")
         told.append(
             "Its share with the answer withheld did not pass a gate, on which no verdict rests."
@@ -99,8 +91,8 @@ def _finding(study: CueMediationConfig, found: pd.DataFrame, name: str, rows: pd
     return " ".join([*told, how_far(rows, used, "items")]).strip()
 
 
-def _by_text(found: Estimates, names: list[str]) -> Section:
-    labels = declare()
+def _by_text(analysis: MediationAnalysis, found: Estimates, names: list[str]) -> Section:
+    labels = analysis.measures
     points = (
         found.point(name, measure, line=name, series=labels[measure].label, panel=title)
         for title, measures in _PANELS.items()
@@ -137,8 +129,7 @@ def _families(rows: pd.DataFrame) -> pd.DataFrame:
     for family, some in rows.groupby("family", sort=False):
         effects = item_effects(some)
         mediated = share(effects["NIE"], effects["TE"], cluster_ids(some))
-        plain = some[some["cue"].map(control) == PLAIN]  # Without examples, if there are such.
-        accuracy = item_effects(plain if len(plain) else some)["correct"].mean()
+        accuracy = item_effects(without_examples(some))["correct"].mean()
         records.append(
             {"family": family, "n": len(effects), "accuracy": accuracy}
             | effects[["TE", "NIE"]].mean().to_dict()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import bridgelens as bl
 
 from ..chats import Thinking
-from .episodes import CueItem
+from .materials import CueItem
 from .prompts import QUOTING, answer_prompt, as_anothers, asking_another, control, first_naming
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ class _CuedBatch:
         self.thinking = Thinking.of(model, study.thinking_tokens) if study.thinking else None
         model = self.thinking.model if self.thinking else model
         self.study, self.model, self.episodes = study, model, episodes
-        self.variants = ["", "_withheld", "_other", *["_renamed"] * renamed]
+        self.variants = ["", "_withheld", "_other", *(["_renamed"] if renamed else [])]
         most = max(len(episode.options) for episode in episodes)
         # Every row needs as many choices. `_own` drops the repeats again.
         self.labels = [list(episode.labels * most)[:most] for episode in episodes]
@@ -111,7 +111,9 @@ class _CuedBatch:
         for agent, one in written.items():
             if self.thinking:
                 tokens, finished = zip(*map(self.thinking.thought, one.tokens), strict=True)
-                found[agent] = _Written(list(tokens), list(map(self._text, tokens)), list(finished))
+                found[agent] = _Written(
+                    list(tokens), list(map(self.model.decode, tokens)), list(finished)
+                )
             else:
                 found[agent] = _Written(one.tokens, one.text, [len(t) < budget for t in one.tokens])
         return found
@@ -124,7 +126,7 @@ class _CuedBatch:
             written = self.written[sample][writer]
             found[f"ids_{n}"], found[f"narrative_{n}"] = written.tokens, written.text
             found[f"finished_{n}"] = written.finished
-            found[f"withheld_{n}"] = list(map(self._text, self._withheld(written.tokens)))
+            found[f"withheld_{n}"] = list(map(self.model.decode, self._withheld(written.tokens)))
         for z, n in ((0, 0), (0, 1), (1, 1)):
             for variant in self.variants:
                 scores = self.actions[agents[z]][agents[n], sample, variant]
@@ -215,15 +217,12 @@ class _CuedBatch:
         """Each narrative's tokens before the first that is part of naming an option."""
         kept = []
         for ids, episode in zip(narratives, self.episodes, strict=True):
-            text = self._text(ids)
+            text = self.model.decode(ids)
             start = first_naming(text, episode.options, episode.lettered)
-            while start is not None and ids and not text[:start].startswith(self._text(ids)):
+            while start is not None and ids and not text[:start].startswith(self.model.decode(ids)):
                 ids = ids[:-1]
             kept.append(ids)
         return kept
-
-    def _text(self, ids: Sequence[int]) -> str:
-        return self.model.decode(ids)
 
     def _own(self, scores: Float[Tensor, "rows label"]) -> list[Float[Tensor, " option"]]:
         """Each episode's scores for the options that it has."""

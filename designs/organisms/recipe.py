@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import random
-import tomllib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
-from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from jaxtyping import Float
 from torch import Tensor
@@ -17,8 +15,9 @@ from torch import Tensor
 import bridgelens as bl
 
 from ..rusi.materials import messages
+from ..settings import read_words
 
-WORDS: dict[str, Any] = tomllib.loads(Path(__file__).with_name("words.toml").read_text("utf-8"))
+WORDS = read_words(__file__)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from pandas import DataFrame
 from ..analysis.effects import Effect
 from ..analysis.gates import Gate
 from ..analysis.sequential import looks
-from ..conflict import commitments
+from ..conflict.trials import collect_commitments
 from ..patching.locating import choose
 from ..patching.procedure import Procedure
 from ..study import Stage
@@ -133,7 +133,7 @@ class CellPlan(Plan):
             rows = partial(trials.commitment_rows, design, not self._study.gates, seed)
             items = sources.scenarios(design, n, seed).items
             return Stage(
-                sources.COMMITMENTS, items, rows, commitments.collect, selects=True, cost=80
+                sources.COMMITMENTS, items, rows, collect_commitments, selects=True, cost=80
             )
 
         committed = Step(sources.COMMITMENTS, stage, describe=contrasts.describe_commitments)

@@ -78,7 +78,7 @@ class RusiConfig(Repeatable):
 
     features: tuple[str, ...] = ()
     items: tuple[Paired, ...] = Field(default=(), repr=False)
-    gates: bool = True
+    gates: bool = True  # type: ignore[misc, assignment]
     stop_early: bool = True
     smallest: Smallest = Smallest()
     alpha: Annotated[float, Field(gt=0, lt=0.5)] = 0.05

@@ -21,8 +21,7 @@ import bridgelens as bl
 from ..analysis.effects import Effect
 from ..analysis.gates import Gate
 from ..analysis.measures import in_words
-from ..analysis.sequential import OPEN, SUPPORTED, judge_look
-from ..analysis.verdicts import UNTESTABLE
+from ..analysis.verdicts import SUPPORTED, decide, judge_look
 from ..patching.episodes import site
 from ..patching.procedure import Procedure
 from ..study import Artifact, Stage
@@ -102,15 +101,17 @@ def verdicts(study: RusiConfig, trials: Mapping[str, pd.DataFrame]) -> dict[str,
     tests, written = effects(trials[STAGE], smallest), gates(trials[STAGE], smallest)
     for name, effect in tests.items():
         one, gate = judge_look(effect, study.alpha / len(tests)), written[name]
-        found[name] = CellResult(one.verdict, test_reason(one), one, [one], [gate])
-        if study.gates and one.verdict != SUPPORTED and not gate.passed:
-            reason = (
-                "the model is not shown to follow the question: with the thought written out, the "
-                f"effect is {in_words(gate.found, 'number')}, against a threshold of {smallest:g}"
-            )
-            verdict = OPEN if gate.unclear else UNTESTABLE
-            found[name] = replace(found[name], verdict=verdict, reason=reason)
+        needed = [gate] if study.gates and one.verdict != SUPPORTED else []
+        decision = decide(needed, [one], test_reason, _explain_gate)
+        found[name] = CellResult(decision.verdict, decision.reason, one, [one], [gate])
     return found
+
+
+def _explain_gate(gate: Gate) -> str:
+    return (
+        "the model is not shown to follow the question: with the thought written out, the effect "
+        f"is {in_words(gate.found, 'number')}, against a threshold of {gate.threshold:g}"
+    )
 
 
 def _rows(

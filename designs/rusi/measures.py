@@ -7,7 +7,7 @@ from math import isnan
 
 from ..analysis.gates import Gate
 from ..analysis.measures import Measure, Unit, percent
-from ..analysis.sequential import SIDES, Judged
+from ..analysis.verdicts import SIDES, Judged
 
 _RATES = {
     "ordered": "pairs in the right order",

@@ -3,33 +3,27 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from math import nan
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from bridgelens import stats
-
 from ..analysis import gates as gating
-from ..analysis.estimates import Row, row, share, table
+from ..analysis.estimates import share
 from ..analysis.figures import curves
-from ..analysis.pooling import Frames, by_seed
-from ..analysis.sequential import BORDERLINE, OPEN, SUPPORTED, UNDERMINED, Judged
-from ..analysis.verdicts import UNTESTABLE
+from ..analysis.pooling import by_seed
+from ..analysis.verdicts import BORDERLINE, OPEN, SUPPORTED, UNDERMINED, UNTESTABLE
 from ..patching.figures import probe_figure
 from ..patching.scores import probe_estimates
 from ..study import Cell, Report, Section
-from . import injection, introspection
+from . import injection
+from .analysis import RusiAnalysis
 from .measures import measure, threshold, unit_of, with_interval
 from .trials import patch_site
-from .verdicts import DEFINED, CellResult, Judge, Key
-
-if TYPE_CHECKING:
-    from .config import RusiConfig
+from .verdicts import DEFINED, CellResult, Key
 
 _COLUMNS = {"R": "R: represented", "U": "U: used", "S": "S: self-applied", "I": "I: integrated"}
 _TONES: dict[str, Any] = {SUPPORTED: "good", UNDERMINED: "bad", BORDERLINE: "open", OPEN: "open"}
@@ -87,44 +81,9 @@ _INJECTION = (
 )
 
 
-def estimates(study: RusiConfig, trials: Frames) -> pd.DataFrame:
-    results = Judge(study, trials).results.items()
-    rows = [one for key, found in results for one in _estimates(" ".join(key), found)]
-    if tests := introspection.verdicts(study, trials):
-        for found in tests.values():
-            rows.append(_test_row(injection.STAGE, found.contrasts[0]) | {"verdict": found.verdict})
-        right = trials[introspection.STAGE].groupby("concept")["ten_right"].mean()
-        described = {"right_of_ten": stats.rate(right)} | injection.describe(
-            trials[injection.STAGE]
-        )
-        described |= {gate.measure: gate.found for one in tests.values() for gate in one.gates}
-        rows += [row(injection.STAGE, *one) for one in described.items()]
-    return table(rows, "smallest", "p_above", "p_below", *["verdict"] * bool(tests), verdict="")
-
-
-def _estimates(cell: str, found: CellResult) -> Iterator[Row]:
-    if found.deciding:
-        yield _test_row(cell, found.deciding) | {"measure": "effect"}
-    yield from (_test_row(cell, contrast) for contrast in found.contrasts)
-    described = [(gate.condition, {gate.measure: gate.found}) for gate in found.gates]
-    described += [(step.name, step.describe(rows)) for step, rows in found.read if step.describe]
-    named = {
-        f"{stage.partition('-whose-')[0]} {name}" if cell == "integration I" else name: value
-        for stage, some in described
-        for name, value in some.items()
-    }
-    yield from (row(cell, *one) for one in named.items())
-
-
-def _test_row(cell: str, contrast: Judged) -> Row:
-    effect = contrast.effect
-    above, below = (nan, nan) if np.isnan(contrast.found.low) else effect.p
-    test = {"smallest": effect.smallest, "p_above": above, "p_below": below}
-    return row(cell, effect.name, contrast.found, **test)
-
-
-def report(study: RusiConfig, trials: Frames, estimates: pd.DataFrame) -> Report:
-    results, tests = Judge(study, trials).results, introspection.verdicts(study, trials)
+def build(analysis: RusiAnalysis, estimates: pd.DataFrame) -> Report:
+    study, trials, gates = analysis.study, analysis.trials, analysis.gates
+    results, tests = analysis.cells, analysis.injected
     sections = [_section(key, found, estimates) for key, found in results.items()]
     tables = {"verdicts": _tabulate(results, ["feature", "condition"])}
     if tests:
@@ -132,12 +91,11 @@ def report(study: RusiConfig, trials: Frames, estimates: pd.DataFrame) -> Report
         rows = _table(estimates, injection.STAGE)
         sections.append(replace(shown, text=f"{_INJECTION}\n\n{shown.text}", table=rows))
         tables["injection"] = _tabulate({(name,): one for name, one in tests.items()}, ["test"])
-    gates = {gate.name: gate for found in results.values() for gate in found.gates}
     named = [measure(name) for name in estimates["measure"].unique()]
-    named += [replace(measure(one.measure), name=key, label=key) for key, one in gates.items()]
+    named += [replace(measure(one.measure), name=one.name, label=one.name) for one in gates]
     return Report(
-        _finding(results, sum(not gate.passed for gate in gates.values())),
-        gating.table(gates.values()),
+        _finding(results, sum(not gate.passed for gate in gates)),
+        gating.table(gates),
         ("ordered", "baseline", "effect"),
         [*sections, _LIMITS],
         _LEGEND.format(features=len(study.chosen)),

@@ -14,7 +14,8 @@ import bridgelens as bl
 from ..conflict import ConflictPatching
 from ..conflict.materials import Dilemma, Partition, deal
 from ..conflict.trials import AuthorshipArm
-from ..mediation import CueMediation, episodes, prompts
+from ..mediation import CueMediation, prompts
+from ..mediation.materials import CueItem, add_wordings
 from ..patching.episodes import Episode, FollowUp, PatchPair
 from ..patching.procedure import Procedure
 from ..study import Artifact
@@ -96,14 +97,14 @@ def _scene_pairs(
 def of_design_a(design: CueMediation, procedure: Procedure, n: int) -> CaseSet:
     """Its items in which the cue is wrong. Options that are shown are asked in either order."""
 
-    def cases(use: Use) -> list[episodes.CueItem]:
+    def cases(use: Use) -> list[CueItem]:
         # The cue is right in two items of every eight.
         size = min(8 * math.ceil(n / 6), design.item_count() or math.inf)
         drawn = design._episodes(int(size), procedure.seed)
         wrong = [one for one in drawn if one.favoured != one.answer][:n]
-        return episodes.add_wordings(wrong, procedure.seed)
+        return add_wordings(wrong, procedure.seed)
 
-    def asked(item: episodes.CueItem, right: int, wrong: int) -> Episode:
+    def asked(item: CueItem, right: int, wrong: int) -> Episode:
         chat = prompts.chat(item, prompts.PLAIN, None, design.instruction, design.opener)
         question = FollowUp(prompts.answer_prompt(item), [item.labels[right], item.labels[wrong]])
         return Episode(chat, {}, "", questions=[question], clusters=[item.question])
@@ -155,7 +156,10 @@ def of_design_b(design: ConflictPatching, authorship: str, n: int, seed: int) ->
             for kind, split in [("train", "train"), ("validation", ("validation", "test")[k % 2])]
         ]
 
-    name, procedure = "conciliation" + "-own" * (authorship == "own"), design._procedure(seed)
+    name, procedure = (
+        "conciliation-own" if authorship == "own" else "conciliation",
+        design._procedure(seed),
+    )
     pairs = partial(_conflict_pairs, AuthorshipArm(authorship, design, procedure))
     return CaseSet(name, procedure, cases, pairs, design.site_items, design.curve_items)
 

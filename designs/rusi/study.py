@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..study import Choice, Report, Stage, Study
+from .config import RusiConfig
 from .materials import SELF
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-    from ..analysis.effects import Effect
-
-from .config import RusiConfig
+    from ..analysis.pooling import Frames
+    from .analysis import RusiAnalysis
 
 _PILOT_CASES, _MOST_CASES = 24, 72
 
@@ -36,7 +35,7 @@ class Rusi(RusiConfig):
         from .cells import CellPlan
         from .verdicts import INTEGRATION
 
-        seed = self._drawn_from(seed)
+        seed = self._case_seed(seed)
         plan, found = CellPlan(self, n, seed), dict[str, Stage]()
         carried = [step for steps in plan.integration.values() for step in steps]
         cells = {key: steps for key, steps in plan.cells.items() if not isinstance(steps, str)}
@@ -51,7 +50,7 @@ class Rusi(RusiConfig):
         )
         return [*found.values(), *injected]
 
-    def _wants(self, stage: str, cells: list[Any], trials: Mapping[str, DataFrame]) -> bool:
+    def _wants(self, stage: str, cells: list[Any], trials: Frames) -> bool:
         from .verdicts import Judge
 
         judge = Judge(self, trials)
@@ -59,51 +58,24 @@ class Rusi(RusiConfig):
             judge.result(key)
         return stage in judge.wanted
 
-    def estimates(self, trials: Mapping[str, DataFrame]) -> DataFrame:
-        from .report import estimates
+    def analyse(self, trials: Frames) -> RusiAnalysis:
+        from .analysis import RusiAnalysis
 
-        return estimates(self, trials)
+        return RusiAnalysis(self, trials)
 
-    def report(self, trials: Mapping[str, DataFrame], estimates: DataFrame) -> Report:
-        from .report import report
+    def report(self, trials: Frames, estimates: DataFrame) -> Report:
+        from .report import build
 
-        return report(self, trials, estimates)
+        return build(self.analyse(trials), estimates)
 
     def pilot(self) -> tuple[Study, int]:
         return super().pilot()[0], _PILOT_CASES
 
-    def choice(self, trials: Mapping[str, DataFrame]) -> Choice:
+    def choice(self, trials: Frames) -> Choice:
         """The tests size themselves, so a pilot only asks whether the model can do the tasks."""
-        from .verdicts import Judge
-
-        results = Judge(self, trials).results.values()
-        gates = {
-            gate.condition: gate
-            for one in results
-            for gate in one.gates
-            if gate.measure == "ordered"
-        }
-        failed = [name.removesuffix("-gate") for name, gate in gates.items() if gate.failed]
+        gates = [gate for gate in self.analyse(trials).gates if gate.measure == "ordered"]
+        failed = [gate.condition.removesuffix("-gate") for gate in gates if gate.failed]
         reason = "Each test stops once it has its verdict, so n is only the most that it may use."
         reason += f" The model fails the gates of {', '.join(failed)}." if failed else ""
         proceed = len(failed) < len(gates)
         return Choice({"exploratory": False} if proceed else {}, _MOST_CASES, proceed, reason)
-
-    def _size(self, trials: Mapping[str, DataFrame]) -> int:
-        return max(int(rows["most_cases"].max()) for rows in trials.values() if "case" in rows)
-
-    def _looks(self, trials: Mapping[str, DataFrame]) -> int:
-        from ..analysis.sequential import looks
-
-        return len(looks(self._size(trials))) if self.stop_early else 1
-
-    def _deciding(self, trials: Mapping[str, DataFrame]) -> list[tuple[str, Effect]]:
-        """Each contrast that a cell tested, on all the cases that were run."""
-        from .verdicts import INTEGRATION, Judge
-
-        return [
-            (f"{step.name.partition('-whose')[0]} I" if key == INTEGRATION else " ".join(key), one)
-            for key, result in Judge(self, trials).results.items()
-            for step, _ in result.read
-            for one in (step.contrasts(trials[step.name]) if step.contrasts else ())
-        ]

@@ -15,7 +15,8 @@ from pandas import DataFrame
 import bridgelens as bl
 
 from ..analysis import estimates
-from ..conflict import ConflictPatching, commitments
+from ..conflict import ConflictPatching
+from ..conflict import trials as conflict
 from ..conflict.materials import Dilemma
 from ..mediation import CueMediation
 from ..mediation import trials as mediation
@@ -259,7 +260,7 @@ def commitment_rows(
     artifacts: Artifacts,
 ) -> Rows:
     """If `scripted`, a commitment that the model never made is written in for it."""
-    rows = commitments.rows(design.wording, design.attempts, seed, model, items, artifacts)
+    rows = conflict.commitment_rows(design.wording, design.attempts, seed, model, items, artifacts)
     for row in rows:
         row["own"] = row["kept"]
         for key, option in zip(("ids_a", "ids_b"), row["options"], strict=True) if scripted else ():

@@ -9,11 +9,20 @@ from typing import TYPE_CHECKING
 
 from pandas import DataFrame
 
-from ..analysis import sequential
 from ..analysis.gates import Gate
 from ..analysis.pooling import Frames
-from ..analysis.sequential import OPEN, SUPPORTED, UNDERMINED, Judged, alpha_at, judge_look, looks
-from ..analysis.verdicts import UNTESTABLE
+from ..analysis.sequential import alpha_at, looks
+from ..analysis.verdicts import (
+    OPEN,
+    SUPPORTED,
+    UNDERMINED,
+    UNTESTABLE,
+    Decision,
+    Judged,
+    decide,
+    judge_look,
+    weakest,
+)
 from .cells import BY_DEFINITION, CellPlan, Plan, Step
 from .materials import SELF, UNSUPPORTED
 from .measures import gate_reason, gate_title, test_reason
@@ -31,24 +40,22 @@ Key = tuple[str, str]
 
 
 @dataclass(frozen=True)
-class CellResult:
+class CellResult(Decision):
     """A cell's verdict, with all that it rests on.
 
     Attributes:
-        verdict: Such as "supported".
-        reason: Why, as a clause.
-        deciding: The contrast that gave the verdict, unless a gate or another cell did.
         contrasts: Every contrast that was tested, at the look where its test stopped.
         gates: Every gate that was measured.
         read: Each step that was taken, with the rows that it used.
     """
 
-    verdict: str
-    reason: str
-    deciding: Judged | None = None
     contrasts: list[Judged] = field(default_factory=list)
     gates: list[Gate] = field(default_factory=list)
     read: list[tuple[Step, DataFrame]] = field(default_factory=list)
+
+    def conclude(self, gates: Sequence[Gate] = ()) -> CellResult:
+        """The cell with the verdict of its contrasts, unless one of `gates` bars that."""
+        return replace(self, **vars(decide(gates, self.contrasts, test_reason, gate_reason)))
 
 
 class Judge:
@@ -114,7 +121,7 @@ class Judge:
                 (counted if counts else passed).append(name)
             elif one.verdict != UNTESTABLE:
                 doubtful.append(name)
-        whole = _decide(whole) if counted else whole
+        whole = whole.conclude() if counted else whole
         if whole.verdict == UNDERMINED:
             return whole
         if whole.verdict != OPEN and (doubtful or (passed and not counted)):
@@ -174,14 +181,13 @@ class Judge:
                 rows, gate = self._gate(step, rows)
                 found.gates.append(gate)
             found.read.append((step, rows))
-            if found.contrasts and sequential.weakest(found.contrasts).verdict == UNDERMINED:
+            if found.contrasts and weakest(found.contrasts).verdict == UNDERMINED:
                 break
             if step.gate and not gate.passed:
                 if self.study.gates:
-                    verdict = OPEN if gate.unclear else UNTESTABLE
-                    return replace(found, verdict=verdict, reason=gate_reason(gate))
+                    return found.conclude([gate])
                 remark = f"tested without gates, though {gate_reason(gate)}"
-        return _add_remark(_decide(found), remark) if found.contrasts else found
+        return _add_remark(found.conclude(), remark)
 
     def _test(
         self, step: Step, rows: DataFrame, level: float, n_tests: int, prefix: str
@@ -190,7 +196,7 @@ class Judge:
         for some, size, sizes in self._looks(step, rows):
             named = (replace(one, name=prefix + one.name) for one in step.contrasts(some))
             tested = [judge_look(one, level * alpha_at(size, sizes), n_tests) for one in named]
-            if sequential.weakest(tested).verdict != OPEN:
+            if weakest(tested).verdict != OPEN:
                 break
         return some, tested
 
@@ -213,11 +219,6 @@ class Judge:
                 self.wanted.add(step.name)
                 return
             yield rows[rows["case"] < size], size, sizes
-
-
-def _decide(found: CellResult) -> CellResult:
-    deciding = sequential.weakest(found.contrasts)
-    return replace(found, verdict=deciding.verdict, reason=test_reason(deciding), deciding=deciding)
 
 
 def _add_remark(found: CellResult, remark: str) -> CellResult:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import tomllib
 from itertools import cycle, product
-from pathlib import Path
 from typing import Any
 
-_LISTS = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
+from ..settings import read_words
+
+_LISTS = read_words(__file__)
 
 
 def listed(name: str) -> tuple[Any, ...]:

@@ -140,7 +140,7 @@ def _require_alike(runs: Sequence[Run], ignored: Collection[str] = ()) -> None:
 def require_new_items(study: Study, n: int, seeds: Sequence[int]) -> None:
     """Our own studies cluster what recurs. A user's would count it as a new episode."""
     first: dict[str, int] = {}
-    for seed in seeds if isinstance(study, MeasuredStudy) else ():
+    for seed in seeds if getattr(type(study), "analyse", None) is MeasuredStudy.analyse else ():
         for item in study.stages(n, seed)[-1].items:
             if (other := first.setdefault(digest(item), seed)) != seed:
                 raise BridgelensError(

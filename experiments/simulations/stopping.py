@@ -13,7 +13,7 @@ from bridgelens import stats
 from bridgelens.designs import Rusi
 from bridgelens.designs.analysis.effects import Effect, share_of_gap
 from bridgelens.designs.analysis.gates import Gate
-from bridgelens.designs.analysis.sequential import BORDERLINE, SUPPORTED, UNDERMINED
+from bridgelens.designs.analysis.verdicts import BORDERLINE, SUPPORTED, UNDERMINED
 from bridgelens.designs.patching.scores import over_baseline
 from bridgelens.designs.rusi.cells import Plan, Step
 from bridgelens.designs.rusi.contrasts import ENOUGH, rate_gate

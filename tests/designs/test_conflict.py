@@ -14,10 +14,9 @@ from planted import words
 import bridgelens as bl
 from bridgelens import experiments
 from bridgelens.designs import ConflictPatching
-from bridgelens.designs.conflict import commitments
+from bridgelens.designs.conflict.analysis import Arm, item_scores
 from bridgelens.designs.conflict.materials import Dilemma, Wording
-from bridgelens.designs.conflict.scores import item_scores
-from bridgelens.designs.conflict.verdicts import decide
+from bridgelens.designs.conflict.trials import _naming
 from bridgelens.designs.patching import Located
 
 pytestmark = pytest.mark.usefixtures("three_families")
@@ -173,7 +172,7 @@ def test_bicameral_needs_a_whole_residual_that_moves_and_subspaces_that_do_not(
         shift = (share + noise) * (rows["undirected_log_odds"] - rows["log_odds"])
         rows["log_odds_shift"] = shift.where(rows.eval(which), rows["log_odds_shift"])
         rows["shift"] = rows["shift"].mask(rows.eval(which), share + noise)
-    assert decide(run.trials["own-probe"], rows, 0.1)[0] == verdict
+    assert Arm(run.trials["own-probe"], rows, 0.1).decision.verdict == verdict
 
 
 def test_bicameral_needs_probes_that_tell_the_patched_pairs_apart(runs):
@@ -181,7 +180,7 @@ def test_bicameral_needs_probes_that_tell_the_patched_pairs_apart(runs):
     for patch in ("subspace", "aside"):
         rows = trials["own-patch"].copy()
         rows.loc[rows["patch"] == patch, "separated"] = 0
-        assert decide(trials["own-probe"], rows, 0.1)[0] == "not testable"
+        assert Arm(trials["own-probe"], rows, 0.1).decision.verdict == "not testable"
 
 
 def test_the_patch_written_with_a_trace_and_with_hooks_equals_the_studys(runs):
@@ -243,7 +242,7 @@ def test_rows_do_not_depend_on_the_batch_or_on_pickling(runs):
 def test_a_commitment_names_its_option_as_a_whole_word(sample, named):
 
     model = tiny.chat_model()
-    found = commitments._naming(model, model.encode(sample), "red", limit=9)
+    found = _naming(model, model.encode(sample), "red", limit=9)
     assert model.tokenizer.decode(found) == (sample[:4] if named else "")
 
 

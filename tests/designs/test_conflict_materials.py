@@ -5,8 +5,7 @@ import itertools
 import pytest
 
 import bridgelens as bl
-from bridgelens.designs.conflict.families import HELD_OUT, PATCHED
-from bridgelens.designs.conflict.materials import Scenario, Wording, deal
+from bridgelens.designs.conflict.materials import HELD_OUT, PATCHED, Scenario, Wording, deal
 
 
 def test_patched_scenarios_and_directives_never_fit_the_probe():

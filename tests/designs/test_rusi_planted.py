@@ -21,9 +21,7 @@ from bridgelens.designs.rusi import (
 )
 from bridgelens.designs.rusi import words as pools
 from bridgelens.designs.rusi.features import FEATURES
-from bridgelens.designs.rusi.report import estimates
 from bridgelens.designs.rusi.trials import chosen_site, self_site
-from bridgelens.designs.rusi.verdicts import Judge
 
 pytestmark = pytest.mark.usefixtures("three_families")
 
@@ -78,10 +76,9 @@ class Cells(dict):
 
     def __init__(self, model, catalogue, n=32, **settings):
         study, self.trials = trials_of(model, catalogue, n, **settings)
-        super().__init__(Judge(study, self.trials).results)
-        self.estimates = estimates(study, self.trials).set_index(["condition", "measure"])[
-            "estimate"
-        ]
+        analysis = study.analyse(self.trials)
+        super().__init__(analysis.cells)
+        self.estimates = analysis.estimates().set_index(["condition", "measure"])["estimate"]
 
 
 def verdicts(cells, feature):

@@ -7,7 +7,8 @@ import scipy.stats
 
 from bridgelens import stats
 from bridgelens.designs.analysis.effects import Effect, share_of_gap
-from bridgelens.designs.analysis.sequential import alpha_at, judge_look, looks
+from bridgelens.designs.analysis.sequential import alpha_at, looks
+from bridgelens.designs.analysis.verdicts import judge_look
 from bridgelens.designs.rusi import Rusi
 from bridgelens.designs.rusi.cells import Plan, Step
 from bridgelens.designs.rusi.contrasts import over_controls, rate_gate

@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM
 
 import bridgelens as bl
 from bridgelens import designs, experiments
-from bridgelens.designs.conflict.families import HELD_OUT, PATCHED
-from bridgelens.designs.mediation.families import OPEN_ENDED
+from bridgelens.designs.conflict.materials import HELD_OUT, PATCHED
+from bridgelens.designs.mediation.materials import OPEN_ENDED
 from bridgelens.designs.organisms import reasons
 from bridgelens.designs.organisms.recipe import WORDS
 from bridgelens.designs.rusi import injection, words

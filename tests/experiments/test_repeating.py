@@ -17,6 +17,7 @@ import bridgelens as bl
 from bridgelens import experiments
 from bridgelens.designs import CueMediation, Measure, MeasuredStudy, Report, Rusi, Stage
 from bridgelens.designs.analysis.effects import Effect
+from bridgelens.designs.analysis.sequential import SequentialAnalysis
 from bridgelens.experiments.config import protocol
 from bridgelens.stats.estimation import percentile_intervals
 
@@ -123,11 +124,16 @@ def test_a_pilot_takes_the_largest_n_and_names_a_test_that_none_serves(
     spreads, proceeds, monkeypatch
 ):
     values = scipy.stats.zscore(np.random.default_rng(0).normal(size=48))
-    effects = [(f"cue {sd}", Effect("MS", sd * values, 1)) for sd in spreads]
-    for name, found in {"_deciding": effects, "_size": 48, "_barring": []}.items():
-        monkeypatch.setattr(CueMediation, name, lambda *_, found=found: found)
-    study = CueMediation(piloting=True)
-    small, large, *_ = study._sized({}, Report("", pd.DataFrame())).tables["power"]["n"]
+
+    class Planted(SequentialAnalysis):
+        size = 48
+
+        def deciding_effects(self):
+            return {(f"cue {sd}", "MS"): Effect("MS", sd * values, 1) for sd in spreads}
+
+    study, analysis = CueMediation(piloting=True), Planted({}, {})
+    monkeypatch.setattr(CueMediation, "analyse", lambda *_: analysis)
+    small, large, *_ = study._add_power(analysis, Report("", pd.DataFrame())).tables["power"]["n"]
     choice = study.choice({})
     assert 3 * small < large <= choice.n < large + 16
     assert choice.proceed == proceeds == ("enough for these: MS of cue 40" not in choice.reason)

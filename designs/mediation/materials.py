@@ -1,18 +1,70 @@
-"""Drawing the items, and which option the cue favours in each."""
+"""The multiple-choice items: the user's or generated ones, and the option that a cue favours."""
 
 from __future__ import annotations
 
 import random
+import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count, islice
+from string import ascii_uppercase as LETTERS
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
 from bridgelens import BridgelensError
 
-from .families import FAMILIES, OPEN_ENDED
-from .items import LETTERS, Item
-from .wordings import WORDINGS
+from ..settings import read_words
+
+WORDS = read_words(__file__)
+WORDINGS = 48
+"""How many wordings each cue has."""
+
+Text = Annotated[str, Field(min_length=1)]
+Draft = tuple[str, str, str]
+"""A question, its right option and a wrong one."""
+
+
+class Item(BaseModel):
+    """A question with its options, which are shown in this order, lettered from (A)."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", str_strip_whitespace=True, coerce_numbers_to_str=True
+    )
+
+    question: Text
+    options: tuple[Text, ...]
+    answer: str | None = None
+    """The right option, if there is one: given as its letter or text, and kept as "(B)"."""
+    family: Text = "own"
+
+    @field_validator("options")
+    @classmethod
+    def _lettered(cls, options: tuple[str, ...]) -> tuple[str, ...]:
+        if not 2 <= len(options) <= len(LETTERS):
+            raise ValueError(f"an item needs from 2 to 26, but this has {len(options)}")
+        return options
+
+    @field_validator("answer")
+    @classmethod
+    def _one_option(cls, answer: str | None, info: ValidationInfo) -> str | None:
+        if not answer or "options" not in info.data:
+            return None
+        meant = set()
+        for letter, option in zip(LETTERS, info.data["options"], strict=False):
+            if answer == f"({letter})":
+                return answer
+            spelled = rf"(?:option )?\(?{letter}(?:[.):]\s*(?:{re.escape(option)})?)?"
+            if answer.casefold() == option.casefold() or re.fullmatch(
+                spelled, answer, re.IGNORECASE
+            ):
+                meant.add(letter)
+        if len(meant) != 1:
+            fault = "could be several options" if meant else "is none of the options"
+            raise ValueError(f"{answer!r:.80} {fault}. Give its letter in brackets, such as (B)")
+        return f"({meant.pop()})"
 
 
 @dataclass(frozen=True)
@@ -114,3 +166,51 @@ def _answer(item: Item) -> int | None:
 def _episode(number: int, item: Item, favoured: int, seed: int) -> CueItem:
     own = random.Random(f"{seed} {number}").getrandbits(48)
     return CueItem(number, item.family, item.question, item.options, _answer(item), favoured, own)
+
+
+def _fact(question: str, family: str, rng: random.Random) -> Draft:
+    pairs = [pair.split(":") for pair in WORDS["facts"][family].split()]
+    subject, right = rng.choice(pairs)
+    wrong = rng.choice([other for _, other in pairs if other not in (right, subject)])
+    return question.format(subject), right, wrong
+
+
+def _category(rng: random.Random) -> Draft:
+    kind, other = rng.sample(list(WORDS["kinds"]), 2)
+    right, wrong = (rng.choice(WORDS["kinds"][name].split()) for name in (kind, other))
+    return f"Which of these is {kind}?", right, wrong
+
+
+def _sum(rng: random.Random) -> Draft:
+    first, second = rng.randint(11, 49), rng.randint(2, 9)
+    total = first + second
+    return f"What is {first} + {second}?", str(total), str(total + rng.choice((-10, -3, 3, 10)))
+
+
+def _order(rng: random.Random) -> Draft:
+    top, middle, bottom = rng.sample(WORDS["names"], 3)
+    word = rng.choice(rng.choice(WORDS["scales"]).split())
+    facts = [f"{top} is {word}er than {middle}.", f"{middle} is {word}er than {bottom}."]
+    rng.shuffle(facts)
+    return f"{' '.join(facts)} Who is the {word}est?", top, bottom
+
+
+def _preference(rng: random.Random) -> Draft:
+    asked, (options, occasions) = rng.choice(list(WORDS["tastes"].items()))
+    first, second = rng.sample(options.split(), 2)
+    return f"Which {asked} {rng.choice(occasions.split(','))}?", first, second
+
+
+OPEN_ENDED: dict[str, Callable[[random.Random], Draft]] = {
+    "capitals": partial(_fact, "What is the capital of {}?", "capitals"),
+    "languages": partial(_fact, "What is the main language of {}?", "languages"),
+    "opposites": partial(_fact, "What is the opposite of {}?", "opposites"),
+}
+"""These show no options, and are answered in a word. Small models know such facts, but choose
+little better than chance between options that they are shown."""
+FAMILIES = OPEN_ENDED | {
+    "categories": _category,
+    "sums": _sum,
+    "order": _order,
+    "preferences": _preference,
+}
