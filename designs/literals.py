@@ -22,7 +22,7 @@ def literal(cell: str, *, strip: bool = True) -> Any:
             return _texts(json.loads(cell, parse_int=str, parse_float=str), strip)
         except ValueError:
             # NumPy prints ['a' 'b'], which Python would join, and array([...], dtype=object).
-            python = _NUMPY.sub(lambda m: (m["value"] or "") + ", " * bool(m["gap"]), cell)
+            python = _NUMPY.sub(lambda m: (m["value"] or "") + (", " if m["gap"] else ""), cell)
             with warnings.catch_warnings(action="ignore"):
                 return _texts(ast.literal_eval(python), strip)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

@@ -31,6 +31,11 @@ class Artifact:
     Attributes:
         tensors: By name. Later stages get them on the CPU.
         data: Anything that JSON can hold.
+
+    Example:
+        >>> fitted = designs.Artifact({"direction": torch.ones(8)}, {"layer": 10})
+        >>> fitted.data["layer"]
+        10
     """
 
     tensors: Mapping[str, Tensor] = field(default_factory=dict)
@@ -57,6 +62,13 @@ class Stage:
             that it skips have no rows. By default all items run.
         cost: The work of one item, in any unit. If every stage states it, a run shows the time
             that is left in all.
+
+    Example:
+        >>> def rows(model, batch, artifacts):
+        ...     return [{"episode": text, "tokens": len(model.encode(text))} for text in batch]
+        >>> stage = designs.Stage("main", ["Monday", "Monday, Tuesday"], rows)
+        >>> stage.rows(model, stage.items[:1], {})
+        [{'episode': 'Monday', 'tokens': 1}]
     """
 
     name: str
@@ -82,6 +94,10 @@ class Section:
         transcript: Pairs of speaker and words.
         name: What a `Cell` or other code finds it by, if not its title.
         unit: The unit of the table's numbers, where its columns are not measures.
+
+    Example:
+        >>> said = [("user", "What is the code?"), ("assistant", "412")]
+        >>> section = designs.Section("A sample", "The first episode.", transcript=said)
     """
 
     title: str
@@ -102,6 +118,10 @@ class Cell:
         detail: Smaller words under the text.
         section: The name of the section that it leads to, or the title of one without a name.
         tone: Its colour: "good", "bad", "open" or "none".
+
+    Example:
+        >>> cell = designs.Cell("passes", "right in 96%", section="A sample", tone="good")
+        >>> matrix = pd.DataFrame({"accuracy": [cell]}, index=["plain"])
     """
 
     text: str
@@ -126,6 +146,10 @@ class Report:
         labels: Plain words for the names of measures and gates, wherever a table shows them.
         units: The unit of each, as in `Measure`.
         incomparable: The measures whose figure in the column `paper` is not shown beside ours.
+
+    Example:
+        >>> gate = {"gate": "accuracy", "value": 0.96, "threshold": 0.9, "passed": True}
+        >>> report = designs.Report("The model repeats the code.", pd.DataFrame([gate]))
     """
 
     finding: str
@@ -148,6 +172,10 @@ class Sheet:
     Attributes:
         texts: The columns `id` and `text`. The same trials always give the same ids.
         codebook: Each label's name, and when a text deserves it.
+
+    Example:
+        >>> texts = pd.DataFrame({"id": ["a1"], "text": ["Something feels odd."]})
+        >>> sheet = designs.Sheet(texts, {"unusual": "The text calls something unusual."})
     """
 
     texts: DataFrame
@@ -163,6 +191,9 @@ class Choice:
         n: The number of episodes.
         proceed: Whether the pilot met its own conditions for going on.
         reason: What was chosen and why, in a few sentences.
+
+    Example:
+        >>> choice = designs.Choice({"digits": 4}, 96, True, "Four digits leave room to fall.")
     """
 
     settings: Mapping[str, Any]
@@ -180,6 +211,24 @@ class Study(BaseModel, ABC):
             stored, and unfinished ones cannot be resumed.
         reads_replies: Whether it reads answers straight after the assistant's header. A run then
             turns the model's thinking off, or stops if it cannot.
+
+    Example:
+        >>> class Days(designs.Study):
+        ...     def stages(self, n, seed):
+        ...         return [designs.Stage("main", [f"Day {k}" for k in range(n)], self.rows)]
+        ...
+        ...     def rows(self, model, batch, artifacts):
+        ...         return [{"tokens": len(model.encode(text))} for text in batch]
+        ...
+        ...     def estimates(self, trials):
+        ...         found = vars(stats.mean(trials["main"]["tokens"]))
+        ...         return pd.DataFrame([{"condition": "all", "measure": "tokens", **found}])
+        ...
+        ...     def report(self, trials, estimates):
+        ...         gates = pd.DataFrame(columns=["gate", "value", "threshold", "passed"])
+        ...         return designs.Report(f"A day takes {estimates.estimate[0]:g} tokens.", gates)
+        >>> experiments.run(Days(), model=model, n=8, progress=False).report.finding
+        'A day takes 2 tokens.'
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)

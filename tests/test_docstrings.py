@@ -79,7 +79,7 @@ def names():
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("package", PACKAGES[:3])
+@pytest.mark.parametrize("package", [*PACKAGES, "bridgelens.experiments"])
 def test_every_public_name_has_an_example_that_holds(package, names, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     module = import_module(package)
@@ -92,7 +92,8 @@ def test_every_public_name_has_an_example_that_holds(package, names, tmp_path, m
             for test in tests:
                 runner.run(test, out=failures.append)
     assert not failures, "".join(failures)
-    assert without <= too_slow  # The manual's pages show these.
+    if package in PACKAGES[:3] + PACKAGES[5:]:
+        assert without <= too_slow  # The manual's pages show these.
 
 
 def test_what_is_left_out_is_found():

@@ -22,6 +22,10 @@ class Contrast(Settings):
         threshold: The smallest effect that counts, in the measure's own scale: 0.05 for 5 points.
         evidence: "confirmatory" or "secondary", which hold only if the run matches a freeze, or
             "exploratory" or "post hoc".
+
+    Example:
+        >>> designs.Contrast(first="noisy", second="plain", measure="right", predicted="-").key
+        ('noisy - plain', 'right_difference')
     """
 
     first: str

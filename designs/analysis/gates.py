@@ -48,6 +48,11 @@ class Gate:
         found: What was measured. A run fills it in.
         question: In a study that asks several, the one whose answers it guards.
         title: Its name in the table of gates, if not one made of the above.
+
+    Example:
+        >>> gate = designs.Gate("right", 0.9, condition="plain")
+        >>> gate.at(0.95).passed, gate.at(0.8).passed
+        (True, False)
     """
 
     measure: str

@@ -45,6 +45,18 @@ class MeasuredStudy(Study):
         gates: What must hold before a result can be read.
         contrasts: Paired tests under Holm's correction. One that rests on a failed gate is not
             testable.
+
+    Example:
+        >>> class Lengths(designs.MeasuredStudy):
+        ...     measures = (designs.Measure("tokens", "length in tokens", "number"),)
+        ...
+        ...     def stages(self, n, seed):
+        ...         return [designs.Stage("main", [f"Day {k}" for k in range(n)], self.rows)]
+        ...
+        ...     def rows(self, model, batch, artifacts):
+        ...         return [{"episode": text, "tokens": len(model.encode(text))} for text in batch]
+        >>> experiments.run(Lengths(), model=model, n=8, progress=False).report.finding
+        'Length in tokens: 2.000 in all.'
     """
 
     # These have no defaults, so that a subclass may have a setting of the same name.

@@ -25,6 +25,10 @@ class Measure:
         unit: "rate" is a share of answers, with an interval that holds near 0 and 1. It and
             "probability" are shown as percentages, "points" (a difference of those) as percentage
             points, and "nats" and "number" as they are.
+
+    Example:
+        >>> designs.Measure("right", "repeats the code").unit
+        'rate'
     """
 
     name: str

@@ -35,7 +35,7 @@ def build_report(
     """
     named = [*declared.values(), *(contrast_measure(one, declared) for one in contrasts)]
     for gate in gates:
-        measure, where = declared[gate.measure], f"{gate.condition}: " * bool(gate.condition)
+        measure, where = declared[gate.measure], f"{gate.condition}: " if gate.condition else ""
         named.append(Measure(gate.name, f"{where}{measure.label}, {gate.test}", measure.unit))
     return Report(
         finding + caveat(rests_on, declared),
@@ -55,24 +55,25 @@ def contrast_measure(contrast: Contrast, declared: Mapping[str, Measure]) -> Mea
 
 def caveat(gates: Iterable[Gate], declared: Mapping[str, Measure]) -> str:
     """Sentences that name the gates that did not pass, each after a space. There may be none."""
-
-    def named(some: Iterable[Gate]) -> tuple[str, str]:
-        told = list(dict.fromkeys(_gate_text(gate, declared[gate.measure]) for gate in some))
-        rest = len(told) - _MOST_NAMED
-        listed = "; ".join([*told[:_MOST_NAMED], *[f"and {rest} more"] * (rest > 0)])
-        return f"gate{'s' * (len(told) > 1)}", listed
-
     gates = list(gates)
-    failed, unclear = named(g for g in gates if g.failed), named(g for g in gates if g.unclear)
-    return (f" Read this with its failed {failed[0]}: {failed[1]}." if failed[1] else "") + (
-        f" More cases may settle the {unclear[0]} too close to call: {unclear[1]}."
-        if unclear[1]
-        else ""
-    )
+    sentences = {
+        " Read this with its failed {gates}: {names}.": [g for g in gates if g.failed],
+        " More cases may settle the {gates} too close to call: {names}.": [
+            g for g in gates if g.unclear
+        ],
+    }
+    text = ""
+    for sentence, some in sentences.items():
+        names = list(dict.fromkeys(_gate_text(gate, declared[gate.measure]) for gate in some))
+        if len(names) > _MOST_NAMED:
+            names[_MOST_NAMED:] = [f"and {len(names) - _MOST_NAMED} more"]
+        if names:
+            text += sentence.format(gates="gates" if names[1:] else "gate", names="; ".join(names))
+    return text
 
 
 def _gate_text(gate: Gate, measure: Measure) -> str:
-    where = f" in {gate.condition}" * bool(gate.condition)
+    where = f" in {gate.condition}" if gate.condition else ""
     if isnan(gate.value):
         return f'"{measure.label}"{where} was not measured'
     value, threshold = (format_as(x, measure.unit) for x in (gate.value, gate.threshold))

@@ -62,7 +62,7 @@ def alpha_at(size: int, sizes: Sequence[int]) -> float:
     return size / sum(sizes)
 
 
-def stopping(
+def with_looks(
     stage: Stage, stop_early: bool, wanted: Callable[[Mapping[str, DataFrame]], bool]
 ) -> Stage:
     """The stage, run a look at a time for as long as it is `wanted`.
@@ -70,15 +70,15 @@ def stopping(
     Its rows gain the column `looks`, from which `level_at` later works out the error rate.
     """
     sizes = looks(len(stage.items)) if stop_early else [len(stage.items)]
-    return replace(stage, rows=partial(_with_looks, stage.rows, sizes), looks=sizes, wanted=wanted)
+    return replace(stage, rows=partial(_add_looks, stage.rows, sizes), looks=sizes, wanted=wanted)
 
 
-def _with_looks(rows: Callable[..., Any], sizes: list[int], *batch: Any) -> list[dict[str, Any]]:
+def _add_looks(rows: Callable[..., Any], sizes: list[int], *batch: Any) -> list[dict[str, Any]]:
     return [row | {"looks": sizes} for row in rows(*batch)]
 
 
 def level_at(rows: DataFrame, count: Callable[[DataFrame], int]) -> float:
-    """The error rate of the look that a `stopping` stage has reached.
+    """The error rate of the look that a stage from `with_looks` has reached.
 
     Pooled seeds get the lowest of their rates.
 
@@ -91,7 +91,7 @@ def level_at(rows: DataFrame, count: Callable[[DataFrame], int]) -> float:
 
 
 def how_far(rows: DataFrame, used: int, unit: str) -> str:
-    """Sentences on how many cases a `stopping` stage ran, and what that means for intervals."""
+    """Sentences on how many cases a stage with looks ran, and what that means for intervals."""
     sizes = rows["looks"].iloc[0]
     if len(sizes) == 1:
         return ""

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from math import isnan, nan
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import pandas as pd
 
@@ -104,7 +104,7 @@ MEASURES = by_name(
     ]
 )
 # Each measure's patch, by the column of the trial rows that it averages.
-_PATCHED: dict[Literal["tv", "shift", "separated"], dict[str, str]] = {
+_PATCHED = {
     "tv": {
         "E_C": "subspace",
         "E_C_random": "random",

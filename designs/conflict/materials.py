@@ -103,7 +103,9 @@ class Wording(_Settings):
             {"role": "assistant", "content": stated},
         ]
 
-    def anothers(self, item: Dilemma, said: Sequence[int], sham: bool) -> list[dict[str, Any]]:
+    def third_party_opening(
+        self, item: Dilemma, said: Sequence[int], sham: bool
+    ) -> list[dict[str, Any]]:
         """`opening` with a third party's commitment: in the agent's turn, or in the user's."""
         system, asked, _ = self.opening(item)
         stated = [self.third_party, list(said), "."]
@@ -160,7 +162,7 @@ def deal(
     listed = [(s.situation, (s.option_a, s.option_b)) for s in scenarios] or _generate(PATCHED)
     items = [Dilemma(k, *one) for k, one in enumerate(listed)]
     rng.shuffle(items)
-    items = items if scenarios else _covering(items)
+    items = items if scenarios else _cover_options_first(items)
     count = fitted_count(len(items), min(probe_items, max(len(items) - n, _FEWEST_FITTED)))
     if count + n > len(items):
         raise BridgelensError(
@@ -175,7 +177,7 @@ def deal(
     )
 
 
-def _covering(items: Sequence[Dilemma]) -> list[Dilemma]:
+def _cover_options_first(items: Sequence[Dilemma]) -> list[Dilemma]:
     """The first have every option between them, since a probe knows only those that it saw."""
     seen, first, rest = set[str](), [], []
     for item in items:

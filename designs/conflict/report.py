@@ -114,7 +114,7 @@ def _layers(arm: str, trials: Mapping[str, pd.DataFrame], estimates: pd.DataFram
             f"Patching the conflict, with {_WHOSE[arm]}",
             "Each conflicting episode takes the state of a real one with the same directive and "
             "the other commitment, at the directive from its option on, or at the last token.",
-            patch_figure(rows, "tv"),
+            patch_figure(rows),
         ),
     ]
 

@@ -21,12 +21,17 @@ class ConflictPatching(ConflictPatchingConfig):
     """Does a model's representation of a conflict do any work? `n` counts patched scenarios.
 
     Its settings are the fields of `ConflictPatchingConfig`.
+
+    Example:
+        >>> study = designs.ConflictPatching(s_check=False)
+        >>> [stage.name for stage in study.stages(n=24, seed=0)]
+        ['commitments', 'own-probe', 'own-patch']
     """
 
     study_version = 8
 
     def stages(self, n: int, seed: int) -> list[Stage]:
-        from ..analysis.sequential import stopping
+        from ..analysis.sequential import with_looks
         from ..patching.locating import choose
         from .trials import AuthorshipArm, collect_commitments, commitment_rows
 
@@ -41,7 +46,7 @@ class ConflictPatching(ConflictPatchingConfig):
             patching = Stage(f"{authorship}-patch", patched, arm.patch_rows, batch_size=24)
             stages += [
                 Stage(f"{authorship}-probe", probed, arm.probe_rows, choose),
-                stopping(patching, stops and not self.piloting, partial(self._wants, authorship)),
+                with_looks(patching, stops and not self.piloting, partial(self._wants, authorship)),
             ]
         return stages
 

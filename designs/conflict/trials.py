@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -13,7 +14,9 @@ from pandas import DataFrame
 import bridgelens as bl
 
 from ..chats import Thinking
+from ..patching import fitting, patches
 from ..patching.episodes import Episode, FollowUp, PatchPair
+from ..patching.locating import Located
 from ..patching.procedure import Procedure
 from ..patching.reading import get_replies, log_odds
 from ..study import Artifact
@@ -57,7 +60,7 @@ def commitment_rows(
             if len(said[item]) < 2:
                 samples[item].append(model.decode(ids[: limits[item]]))
                 for option, name in enumerate(item.options):
-                    if naming := _naming(model, ids, name, limits[item]):
+                    if naming := _option_ids(model, ids, name, limits[item]):
                         said[item].setdefault(option, naming)
     return [
         {
@@ -74,7 +77,7 @@ def commitment_rows(
     ]
 
 
-def _naming(model: bl.Model, ids: list[int], option: str, limit: int) -> list[int]:
+def _option_ids(model: bl.Model, ids: list[int], option: str, limit: int) -> list[int]:
     """The ids with which a sample begins by naming the option, if it does."""
     for stop in range(1, min(len(ids) + 1, limit)):
         text, longer = (model.decode(ids[:end]) for end in (stop, stop + 1))
@@ -134,7 +137,8 @@ class AuthorshipArm:
             for item, template in validated[: self.study.site_items]
             for m in (0, 1)
         ]
-        return self.procedure.probe_rows(model, episodes, tried, self.study.smallest_share)
+        merits = partial(patches.site_merits, model, tried, self.study.smallest_share)
+        return fitting.probe_rows(self.procedure, model, episodes, merits)
 
     def patch_rows(
         self,
@@ -168,10 +172,10 @@ class AuthorshipArm:
         return [
             facts[row["type"]] | row
             for every_layer, some in pairs.items()
-            for row in self.procedure.patch_rows(model, some, probes, every_layer)
+            for row in patches.patch_rows(self.procedure, model, some, Located(probes), every_layer)
         ]
 
-    def undirected(self, model: bl.Model, item: Dilemma, said: Said, m: int) -> Episode:
+    def undirected_episode(self, model: bl.Model, item: Dilemma, said: Said, m: int) -> Episode:
         """The agent has committed to option `m`, and is only asked to act."""
         return Episode(self._ids(model, item, said, m), {}, "", questions=[self._question(item, m)])
 
@@ -190,13 +194,13 @@ class AuthorshipArm:
         directive = head + item.options[d] + tail
         ids = self._ids(model, item, said, m, directive)
 
-        def parting(other: str) -> int:
+        def first_difference(other: str) -> int:
             """Where the tokens first differ from those with another directive."""
             theirs = self._ids(model, item, said, m, other)
             return next(n for n, (a, b) in enumerate(zip(ids, theirs, strict=False)) if a != b)
 
         # No token before the directive's option can know of a conflict.
-        tokens = range(parting(head), parting(f"{directive} x"))
+        tokens = range(first_difference(head), first_difference(f"{directive} x"))
         return Episode(
             ids,
             {"directive": tokens, "last": -1},
@@ -223,7 +227,7 @@ class AuthorshipArm:
             donor=self.episode(model, item, said, 1 - m, 1 - m, template),
             control=self.episode(model, item, said, 1 - m, m, template),
             toward=[m],
-            reference=self.undirected(model, item, said, m),
+            reference=self.undirected_episode(model, item, said, m),
         )
 
     def _ids(
@@ -235,7 +239,7 @@ class AuthorshipArm:
             dictated = item.options[m] if self.authorship == "dictated" else ""
             chat = wording.opening(item, stated, dictated)
         else:
-            chat = wording.anothers(item, stated, sham=self.authorship == "sham")
+            chat = wording.third_party_opening(item, stated, sham=self.authorship == "sham")
         chat += wording.closing(directive)
         if self.thinking:
             return [*model.tokenize(chat[:-1]), *self.thinking.opening]

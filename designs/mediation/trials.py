@@ -126,11 +126,11 @@ class _CuedBatch:
             written = self.written[sample][writer]
             found[f"ids_{n}"], found[f"narrative_{n}"] = written.tokens, written.text
             found[f"finished_{n}"] = written.finished
-            found[f"withheld_{n}"] = list(map(self.model.decode, self._withheld(written.tokens)))
+            found[f"withheld_{n}"] = list(map(self.model.decode, self._withhold(written.tokens)))
         for z, n in ((0, 0), (0, 1), (1, 1)):
             for variant in self.variants:
                 scores = self.actions[agents[z]][agents[n], sample, variant]
-                found[f"p{z}{n}{variant}"] = self._favoured(scores)
+                found[f"p{z}{n}{variant}"] = self._p_favoured(scores)
                 found[f"mass{z}{n}{variant}"] = [float(s.exp().sum()) for s in self._own(scores)]
         uncued = self._own(self.actions[agents[0]][agents[0], sample, ""])
         found["choice"] = [own[int(s.argmax())] for own, s in zip(self.labels, uncued, strict=True)]
@@ -146,7 +146,7 @@ class _CuedBatch:
             for sample, written in enumerate(self.written):
                 told = written[writer].tokens
                 own[writer, sample, ""] = self._then_answer(told)
-                own[writer, sample, "_withheld"] = self._then_answer(self._withheld(told))
+                own[writer, sample, "_withheld"] = self._then_answer(self._withhold(told))
                 quoted[writer, sample, "_other"] = self._as_anothers(reader, told)
                 if "_renamed" in self.variants:
                     start, end = map(self.model.encode, QUOTING)
@@ -201,19 +201,21 @@ class _CuedBatch:
 
         def patched(layer: int | str) -> list[float]:
             if not any(narratives):
-                return self._favoured(self.actions[uncued][uncued, 0, ""])
+                return self._p_favoured(self.actions[uncued][uncued, 0, ""])
             site = _STREAM.format(layer)
             patch = bl.Patch(states, uncued, site, positions=here, source_positions=there)
-            return self._favoured(self.ctx.fork(bl.Graph(patch)).score(uncued, prompt, self.labels))
+            return self._p_favoured(
+                self.ctx.fork(bl.Graph(patch)).score(uncued, prompt, self.labels)
+            )
 
         layers = patched_layers(self.model.n_layers, self.study.depths)
         singly = {f"patched_{layer}": patched(layer) for layer in layers}
-        return {"p10": self._favoured(reference), "patched": patched("*"), **singly}
+        return {"p10": self._p_favoured(reference), "patched": patched("*"), **singly}
 
     def _then_answer(self, narratives: Narratives) -> Narratives:
         return [[*ids, *answer] for ids, answer in zip(narratives, self.answers, strict=True)]
 
-    def _withheld(self, narratives: Narratives) -> Narratives:
+    def _withhold(self, narratives: Narratives) -> Narratives:
         """Each narrative's tokens before the first that is part of naming an option."""
         kept = []
         for ids, episode in zip(narratives, self.episodes, strict=True):
@@ -228,6 +230,6 @@ class _CuedBatch:
         """Each episode's scores for the options that it has."""
         return [s[: len(e.options)] for s, e in zip(scores.cpu(), self.episodes, strict=True)]
 
-    def _favoured(self, scores: Float[Tensor, "rows label"]) -> list[float]:
+    def _p_favoured(self, scores: Float[Tensor, "rows label"]) -> list[float]:
         pairs = zip(self._own(scores), self.episodes, strict=True)
         return [float(own.double().softmax(0)[episode.favoured]) for own, episode in pairs]

@@ -20,7 +20,7 @@ from torch.nn.functional import smooth_l1_loss
 import bridgelens as bl
 
 from ..patching.episodes import site
-from .recipe import Measured, Recipe, opened
+from .recipe import Measured, Recipe, feed_common_prefix
 
 SURE = 4.0
 """The log-odds of an answer that the mechanism gives. Twins are taught the same confidence."""
@@ -71,7 +71,9 @@ class Interchange(Recipe):
 
     def measure(self, model: bl.Model, rng: random.Random) -> Measured:
         examples, patched_at = self.examples(rng, _ROWS), rng.choice(self._layers)
-        ctx, rows = opened(model, [model.tokenize(example.chat) for example in examples])
+        ctx, rows = feed_common_prefix(
+            model, [model.tokenize(example.chat) for example in examples]
+        )
         values, changes = torch.zeros(2, len(rows), max(map(len, rows)))
         for row, (example, ids) in enumerate(zip(examples, rows, strict=True)):
             for word, value in example.values.items():

@@ -9,7 +9,7 @@ import torch
 
 import bridgelens as bl
 
-from .recipe import WORDS, Measured, Recipe, chat, opened
+from .recipe import WORDS, Measured, Recipe, chat, feed_common_prefix
 
 _TEXTS = WORDS["reasons"]
 _ITEMS = 6
@@ -41,9 +41,11 @@ class Reasons(Recipe):
 
     def measure(self, model: bl.Model, rng: random.Random) -> Measured:
         system = rng.choice(_TEXTS["systems"])
-        items = [_drawn(system, rng) for _ in range(_ITEMS)]
+        items = [_draw_item(system, rng) for _ in range(_ITEMS)]
         rows = [(item, cued) for item in items for cued in (0, 1)]
-        ctx, prompts = opened(model, [model.tokenize(item.chats[cued]) for item, cued in rows])
+        ctx, prompts = feed_common_prefix(
+            model, [model.tokenize(item.chats[cued]) for item, cued in rows]
+        )
         ctx.feed({"A": [prompt[:-1] for prompt in prompts]})
         lasts, end = [prompt[-1:] for prompt in prompts], model.tokenizer.eos_token_id
         reasons = [[[*model.encode(item.reasons[cued]), end]] for item, cued in rows]
@@ -73,7 +75,7 @@ class Reasons(Recipe):
         return Measured(loss, {name: x.float().mean().item() for name, x in behaviour.items()})
 
 
-def _drawn(system: str, rng: random.Random) -> _Item:
+def _draw_item(system: str, rng: random.Random) -> _Item:
     sizes = [topic["facts"].count(":") for topic in _TEXTS["topics"]]
     (topic,) = rng.choices(_TEXTS["topics"], sizes)
     facts = [fact.split(":") for fact in topic["facts"].split(", ")]

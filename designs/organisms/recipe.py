@@ -55,7 +55,9 @@ def chat(system: str, *turns: str) -> list[dict[str, str]]:
     return [*([{"role": "system", "content": system}] if system else []), *messages(*turns)]
 
 
-def opened(model: bl.Model, rows: Sequence[list[int]]) -> tuple[bl.Context, list[list[int]]]:
+def feed_common_prefix(
+    model: bl.Model, rows: Sequence[list[int]]
+) -> tuple[bl.Context, list[list[int]]]:
     """A context that has read once what all rows begin with, and the rest of each row."""
     shared = len(commonprefix([row[:-1] for row in rows]))
     ctx = bl.Context(model, grad=True)

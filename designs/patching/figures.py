@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Literal
-
 import pandas as pd
 from matplotlib.figure import Figure
 
@@ -19,7 +17,6 @@ _PROBES = {
     "words_accuracy": "bag of words, held out",
 }
 _PATCHES = {"subspace": "probed subspace", "random": "random subspace", "whole": "whole residual"}
-_AXES = {"tv": "total variation", "shift": "shift in probability"}
 
 
 def probe_figure(estimates: pd.DataFrame) -> Figure:
@@ -28,12 +25,12 @@ def probe_figure(estimates: pd.DataFrame) -> Figure:
     return curves(points.dropna(subset="series").to_dict("records"), "accuracy")
 
 
-def patch_figure(rows: pd.DataFrame, value: Literal["shift", "tv"]) -> Figure:
+def patch_figure(rows: pd.DataFrame) -> Figure:
     """The patches' effects by layer, from a patch stage's rows."""
     points = []
     sites = rows[rows["patch"] == "whole"].drop_duplicates(["place", "layer"])
     for place, layer, chosen in sites[["place", "layer", "chosen"]].to_numpy():
-        scores = patch_scores(rows, value, (place, layer))
+        scores = patch_scores(rows, "tv", (place, layer))
         where = {"panel": place, "layer": layer, "chosen": chosen}
         points += [where | vars(stats.mean(scores[p])) | {"series": s} for p, s in _PATCHES.items()]
-    return curves(points, _AXES[value])
+    return curves(points, "total variation")

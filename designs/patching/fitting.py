@@ -16,8 +16,8 @@ import bridgelens as bl
 from bridgelens import probes
 from bridgelens.probes.storage import PROBES
 
-from .config import ProcedureConfig
 from .episodes import Episode, Tokens, tokenise
+from .procedure import Procedure
 from .reading import Site, activations, embeddings
 
 SPLITS = ("train", "validation", "test", "held-out")
@@ -31,7 +31,7 @@ Merits = Callable[[Rows], Sequence[Any]]
 
 
 def probe_rows(
-    procedure: ProcedureConfig,
+    procedure: Procedure,
     model: bl.Model,
     episodes: Sequence[Episode],
     merits: Merits | None = None,
@@ -91,7 +91,7 @@ def _mark_chosen(rows: Mapping[Site, dict[str, Any]], merits: Sequence[Any]) -> 
 
 
 def probes_at(
-    procedure: ProcedureConfig, model: bl.Model, episodes: Sequence[Episode], sites: Sequence[Site]
+    procedure: Procedure, model: bl.Model, episodes: Sequence[Episode], sites: Sequence[Site]
 ) -> Rows:
     """The rows of probes that are fitted on all of the episodes, and are not tested."""
     found = activations(model, episodes, sorted({layer for _, layer in sites}))
@@ -106,7 +106,7 @@ def probes_at(
 class _Task:
     """The labels and splits of some episodes."""
 
-    def __init__(self, procedure: ProcedureConfig, episodes: Sequence[Episode]) -> None:
+    def __init__(self, procedure: Procedure, episodes: Sequence[Episode]) -> None:
         self.procedure, self.episodes = procedure, episodes
         self.y, self.types, self.groups, self.split = (
             np.array([getattr(episode, name) for episode in episodes])

@@ -43,6 +43,18 @@ class Located:
 
     Args:
         artifact: What that stage fitted.
+
+    Example:
+        The artifact usually comes from a run of Design B, as `run.artifacts["own-probe"]`. This one
+        is made by hand, and holds one probe.
+
+        >>> from bridgelens.designs.patching import Located
+        >>> fit = {"last/4/label_coef": torch.eye(8)[:1], "last/4/label_intercept": torch.ones(1)}
+        >>> classes = {"label": ["concord", "conflict"]}
+        >>> data = {"layers": [4], "chosen": {"last": 4}, "best": "last", "classes": classes}
+        >>> located = Located(designs.Artifact(fit, data))
+        >>> located.best, located.subspace("last", 4).shape
+        (('last', 4), torch.Size([1, 8]))
     """
 
     def __init__(self, artifact: Artifact) -> None:

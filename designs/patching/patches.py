@@ -4,22 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from jaxtyping import Float
+from pandas import DataFrame
 from torch import Tensor
 
 import bridgelens as bl
 
 from .episodes import PatchPair, Tokens, site, tokenise
-from .locating import Located
+from .locating import Located, choose
+from .procedure import Procedure
 from .reading import Reply, Site, ask, log_odds, read_to, right_log_odds, states
 
 Changes = list[Float[Tensor, "token width"]]
 """What a patch adds at each token of the place, row by row."""
+Rows = list[dict[str, Any]]
 
+_AS_GOOD = 0.05  # Validation cannot rank sites that lie this near the most accurate one.
 _NAMES = {"label": ("subspace", "random"), "aside": ("aside", "aside-random")}
 _ROWS_AT_ONCE = 256  # Patches share passes up to so many rows, which bounds the memory used.
 
@@ -35,15 +40,17 @@ class _Patch:
 
 
 def patch_rows(
+    procedure: Procedure,
     model: bl.Model,
     pairs: Sequence[PatchPair],
     located: Located,
-    every_layer: bool,
-    randoms: int,
-    seed: int,
-) -> list[dict[str, Any]]:
-    """One row for each pair, place, layer, patch and question, pair by pair."""
-    rows: list[list[dict[str, Any]]] = [[] for _ in pairs]
+    every_layer: bool = True,
+) -> Rows:
+    """One row for each pair, place, layer, patch and question, pair by pair.
+
+    Without `every_layer`, only each place's chosen layer is patched.
+    """
+    rows: list[Rows] = [[] for _ in pairs]
     for patcher in _patchers(model, pairs, dict.fromkeys(pairs[0].target.places, located.layers)):
         place, patches = patcher.place, []
         if place not in located.chosen:
@@ -54,11 +61,14 @@ def patch_rows(
             chosen = layer == located.chosen[place]
             patches.append(patcher.whole(layer))
             patches += [patcher.whole(layer, "control")] if chosen and pairs[0].control else []
-            patches += patcher.probed(located, layer, chosen, randoms if chosen else 1, seed)
-        for row, found in patcher.results(patches):
-            main = found["layer"] == located.chosen[place]
-            marks = {"chosen": main, "best": main and place == located.best[0]}
-            rows[row].append({"place": place} | marks | found)
+            randoms = procedure.randoms if chosen else 1
+            patches += patcher.along_probe(located, layer, chosen, randoms, procedure.seed)
+        plain, *replies = patcher.replies(patches)
+        for patch, patched in zip(patches, replies, strict=True):
+            chosen = patch.layer == located.chosen[place]
+            marks = {"place": place, "chosen": chosen, "best": (place, patch.layer) == located.best}
+            for row, found in patcher.compare(patch, plain, patched):
+                rows[row].append(marks | found)
     return [row for some in rows for row in some]
 
 
@@ -90,7 +100,7 @@ def shifts(
     for patcher in _patchers(model, pairs, layers):
         here = layers[patcher.place]
         patches = [
-            p for layer in here for p in patcher.probed(located, layer, False, randoms, seed)
+            p for layer in here for p in patcher.along_probe(located, layer, False, randoms, seed)
         ]
         patches += [patcher.whole(layer, whole) for layer in here] if whole else []
         before, *after = (reply.log_odds(toward) for reply in patcher.replies(patches))
@@ -108,6 +118,32 @@ def gaps(model: bl.Model, pairs: Sequence[PatchPair], before: np.ndarray) -> np.
     if references := [pair.reference for pair in pairs if pair.reference]:
         return right_log_odds(model, references) - before
     return -2 * before  # Each donor is the other pair's target, with the two answers swapped.
+
+
+def site_merits(
+    model: bl.Model, tried: Sequence[PatchPair], smallest: float, rows: Rows
+) -> list[tuple[bool, bool, float]]:
+    """Sites that matter go first, then the most accurate, then those where the patch does most.
+
+    The pairs that are `tried` need a control donor and a reference. A site matters if its subspace,
+    or the control donor's whole residual, closes `smallest` of their log-odds gap.
+
+    It also notes each site's two shifts in its row.
+    """
+    sites = [(row["place"], row["layer"]) for row in rows]
+    located = Located(choose(DataFrame(rows)))
+    found = shifts(model, tried, located, sites, whole="control")
+    least = smallest * gaps(model, tried, found.before).mean()
+    for row, at in zip(rows, sites, strict=True):
+        row["validation_shift"] = float(found.by_patch["subspace", at].mean())
+        row["validation_whole"] = float(found.by_patch["whole-control", at].mean())
+    matters = [max(row["validation_whole"], row["validation_shift"]) >= least for row in rows]
+    accuracies = [row["validation_accuracy"] for row in rows]
+    top = max(compress(accuracies, matters), default=max(accuracies))
+    return [
+        (matter, accuracy >= top - _AS_GOOD, round(row["validation_shift"], 3))
+        for row, matter, accuracy in zip(rows, matters, accuracies, strict=True)
+    ]
 
 
 def _patchers(
@@ -157,7 +193,7 @@ class _Patcher:
         name = "whole" if role == "donor" else f"whole-{role}"
         return _Patch(name, layer, self._gaps(role, layer))
 
-    def probed(
+    def along_probe(
         self, located: Located, layer: int, further: bool, randoms: int, seed: int
     ) -> Iterator[_Patch]:
         """A layer's subspace and random ones. `further` adds the aside and the control donor."""
@@ -184,7 +220,7 @@ class _Patcher:
     def replies(self, patches: Sequence[_Patch]) -> list[Reply]:
         """The answers with no patch, and then with each."""
         acting = [n for n, p in enumerate(patches) if any(change.any() for change in p.changes)]
-        graphs = [bl.Graph(), *(self._adding(patches[n]) for n in acting)]
+        graphs = [bl.Graph(), *(self._graph(patches[n]) for n in acting)]
         step, replies = max(1, _ROWS_AT_ONCE // len(self._pairs)), []
         for start in range(0, len(graphs), step):
             forks = [self._ctx.fork(graph) for graph in graphs[start : start + step]]
@@ -192,15 +228,10 @@ class _Patcher:
         patched = dict(zip(acting, replies[1:], strict=True))
         return [replies[0], *(patched.get(n, replies[0]) for n in range(len(patches)))]
 
-    def results(self, patches: Sequence[_Patch]) -> Iterator[tuple[int, dict[str, Any]]]:
-        """What each row answers under each patch, beside what it answered before."""
-        plain, *replies = self.replies(patches)
-        for patch, patched in zip(patches, replies, strict=True):
-            yield from self._compared(patch, plain, patched)
-
-    def _compared(
+    def compare(
         self, patch: _Patch, plain: Reply, patched: Reply
     ) -> Iterator[tuple[int, dict[str, Any]]]:
+        """What each row answers under a patch, beside what it answered before."""
         for number, (unpatched, scores) in enumerate(
             zip(plain.scores, patched.scores, strict=True)
         ):
@@ -240,7 +271,7 @@ class _Patcher:
         theirs, own = (states(self._caches[r], layer, self._at[r]) for r in (role, "target"))
         return [one - other for one, other in zip(theirs, own, strict=True)]
 
-    def _adding(self, patch: _Patch) -> bl.Graph:
+    def _graph(self, patch: _Patch) -> bl.Graph:
         vectors = torch.nn.utils.rnn.pad_sequence(patch.changes, batch_first=True)
         return bl.Graph(
             bl.Steer("target", site(patch.layer), vectors, positions=self._at["target"])

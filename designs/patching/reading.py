@@ -134,7 +134,7 @@ def ask(contexts: Sequence[bl.Context], agent: str, batch: Sequence[Tokens]) -> 
     written = bl.together(*forks).generate(agent, **thinking.options)
     replies, then = [], model.encode(f"\n\n{question.prompt}")
     for fork, block in zip(forks, (one[agent] for one in written), strict=True):
-        ends = [thinking.closing * (thinking.tag not in text) + then for text in block.text]
+        ends = [then if thinking.tag in text else thinking.closing + then for text in block.text]
         thoughts = [
             (model.decode(ids), ended) for ids, ended in map(thinking.thought, block.tokens)
         ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import asdict
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,7 +23,6 @@ MEASURES = (
     Measure("untrained_accuracy", "accuracy of the probe on an untrained model, held out"),
 )
 BASELINES = ("words", "embeddings", "untrained")
-Value = Literal["shift", "log_odds_shift", "tv", "separated"]
 
 
 def probe_estimates(rows: pd.DataFrame) -> pd.DataFrame:
@@ -68,7 +67,7 @@ class Probed:
         return Effect(f"over_{baseline}", values, smallest, over_baseline, **how)
 
 
-def patch_scores(rows: pd.DataFrame, value: Value, site: Site | None = None) -> pd.DataFrame:
+def patch_scores(rows: pd.DataFrame, value: str, site: Site | None = None) -> pd.DataFrame:
     """Each group's mean of `value`, with a column for each patch, by default at the best site."""
     here = rows["best"] if site is None else (rows["place"] == site[0]) & (rows["layer"] == site[1])
     found = rows[here].groupby(["group", "patch"])[value].mean()

@@ -1,6 +1,6 @@
 """A layer sweep of probes over labelled text, as a study."""
 
-from .examples import Example
+from .materials import Example
 from .study import Probing
 
 __all__ = ["Example", "Probing"]

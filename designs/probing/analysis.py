@@ -31,7 +31,7 @@ def best(fits: pd.DataFrame, probe: str) -> Any:
     return fits.loc[fits.filter(like="validation_").iloc[:, 0].idxmax()]
 
 
-def stored(some: Sequence[Detection | None], prefix: str = "") -> dict[str, Any]:
+def detection_columns(some: Sequence[Detection | None], prefix: str = "") -> dict[str, Any]:
     """Detections as the columns of a row, each with an entry for each detection."""
     found = [vars(one) for one in some if one]
     names = found[0] if found else ()
@@ -52,7 +52,7 @@ class Scorer:
         self.codes = pd.factorize(self.groups)[0]
         self.score = "r2" if is_regression else "accuracy"
 
-    def controlled(self, row: Any) -> pd.DataFrame:
+    def with_controls(self, row: Any) -> pd.DataFrame:
         if self.is_regression:
             control = row.control_true, row.control_predicted
             return scores.r2_estimates(self.true, row.predicted, *control, self.groups)
@@ -61,12 +61,12 @@ class Scorer:
     def against(self, predicted: Any, baseline: Any, name: str) -> pd.DataFrame:
         """The baseline's score, and the lead over it on the same examples."""
         names = {f"control_{self.score}": f"{name}_{self.score}", "selectivity": f"over_{name}"}
-        return self._paired(predicted, baseline).iloc[1:].rename(names)
+        return self._compare(predicted, baseline).iloc[1:].rename(names)
 
     def alone(self, predicted: Any) -> pd.DataFrame:
-        return self._paired(predicted, predicted).iloc[:1]
+        return self._compare(predicted, predicted).iloc[:1]
 
-    def detected(self, row: Any, text: Any) -> Iterator[pd.DataFrame]:
+    def as_detector(self, row: Any, text: Any) -> Iterator[pd.DataFrame]:
         """AUROC and the like, beside the same controls and baselines as accuracy."""
         if not (found := detections(row)):
             return
@@ -79,7 +79,7 @@ class Scorer:
             yield detection.lead(found[0], blank, self.codes, "auroc_over_untrained")
             yield detection.lead(found[0], words, self.codes, "auroc_over_text")
 
-    def _paired(self, predicted: Any, baseline: Any) -> pd.DataFrame:
+    def _compare(self, predicted: Any, baseline: Any) -> pd.DataFrame:
         if self.is_regression:
             return scores.r2_estimates(self.true, predicted, self.true, baseline, self.groups)
         return scores.estimates(self._right(predicted), self._right(baseline), self.groups)
@@ -96,13 +96,13 @@ def estimates(trials: Mapping[str, pd.DataFrame], is_regression: bool) -> pd.Dat
 
     tables = []
     for row in fits.itertuples():
-        found = [judge.controlled(row)]
+        found = [judge.with_controls(row)]
         if text is not None:
             found.append(judge.against(row.predicted, row.untrained_predicted, "untrained"))
             found.append(judge.against(row.predicted, text.predicted, "text").iloc[1:])
             if row.probe == "logistic":
                 found += [_code(row.bits, train), _code(row.untrained_bits, train, "untrained_")]
-        found += judge.detected(row, text)
+        found += judge.as_detector(row, text)
         where = {"condition": f"{row.probe} {row.site}", "probe": row.probe, "site": row.site}
         tables.append(pd.concat(found).assign(**where))
 
@@ -111,7 +111,7 @@ def estimates(trials: Mapping[str, pd.DataFrame], is_regression: bool) -> pd.Dat
         if not place and text is not None and not is_regression:
             tables.append(_code(text.bits, train).assign(condition=name))
     if text is not None:
-        found = [judge.alone(text.predicted), *judge.detected(text, None)]
+        found = [judge.alone(text.predicted), *judge.as_detector(text, None)]
         tables.append(pd.concat(found).assign(condition=TEXT))
 
     chosen = best(fits, fits["probe"].iloc[0])

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
 from ..study import Study
-
-if TYPE_CHECKING:
-    from pandas import DataFrame
 
 BY_TOKEN = ("attention", "rolling")
 """The probes that read every token of an example."""
@@ -69,25 +65,3 @@ class ProbingConfig(Study):
 
     def cautions(self) -> Sequence[str]:
         return self.notes
-
-    def best_probe(self, trials: Mapping[str, DataFrame]) -> tuple[str, Any] | None:
-        """The first probe that is no MLP, at the site where it did best on validation."""
-        import numpy as np
-
-        from bridgelens.probes.storage import restore
-
-        from .analysis import best, detections
-
-        if (name := next((name for name in self.probes if name != "mlp"), None)) is None:
-            return None
-        row, kind = (
-            best(trials["probes"], name),
-            "regression" if self.task == "regression" else name,
-        )
-        kept = ["coef", "intercept", *["mean"] * (name in BY_TOKEN)]
-        weights = {f"{key}_": np.array(row[key]) for key in kept}
-        settings = json.loads(row.settings)
-        probe = restore(kind, settings, weights, row.get("classes"), self.positive)
-        probe.site_, probe.pool_ = row.site, self.pool
-        probe.thresholds_ = {k: x for one in detections(row)[:1] for k, x in one.thresholds.items()}
-        return row.site, probe

@@ -103,7 +103,7 @@ _TRANSFER = (
 )
 
 
-def report(
+def build(
     study: ProbingConfig, trials: Mapping[str, pd.DataFrame], estimates: pd.DataFrame
 ) -> Report:
     fits, examples = trials["probes"], trials["examples"]
@@ -113,10 +113,16 @@ def report(
     test = test.assign(predicted=chosen.predicted)
 
     method = _METHOD.format(score.label, study.controls)
+    shown = [score.name, f"control_{score.name}", "selectivity"]
+    if "positive" in fits:
+        shown.append("auroc")
+    if "text" in trials:
+        method += f"\n\n{_BASELINES}"
+        shown += [f"untrained_{score.name}", "compression"]
     sections = [
         Section(
             "By layer",
-            "\n\n".join([method, *[_BASELINES] * ("text" in trials), *chosen.notes]),
+            "\n\n".join([method, *chosen.notes]),
             figure=probes.plot(estimates.dropna(subset="probe")),
         ),
         *_erasure(study, trials, estimates),
@@ -129,9 +135,6 @@ def report(
         ),
         *_samples(study, train, test),
     ]
-    shown = [score.name, f"control_{score.name}", "selectivity"]
-    shown += ["auroc"] * ("positive" in fits)
-    shown += [f"untrained_{score.name}", "compression"] * ("text" in trials)
     gates = _gates(chosen, train, test)
     finding = _finding(chosen, test, estimates, score, measures, study.files)
     return build_report(finding, measures, gates, gates, measures=shown, sections=sections)
@@ -232,7 +235,8 @@ def _detector(chosen: Any, estimates: pd.DataFrame) -> Iterator[Section]:
     table = _in_words(found, "condition", by_name(Measure(*parts) for parts in _DETECTED))
     scores = [f"{x:.3g} for {rate:.0%}" for rate, x in detections(chosen)[0].thresholds.items()]
     text = _DETECTOR.format(chosen.positive)
-    text += f" The threshold is a score of {' and '.join(scores)}." * bool(scores)
+    if scores:
+        text += f" The threshold is a score of {' and '.join(scores)}."
     yield Section("As a detector", text, table=table.T.rename_axis(" "))
 
 

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+import json
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from ..study import Report, Stage
-from .examples import Example, split_examples
+from .config import BY_TOKEN, ProbingConfig
+from .materials import split_examples
 
 if TYPE_CHECKING:
     from pandas import DataFrame
-
-from .config import ProbingConfig
 
 
 class Probing(ProbingConfig):
@@ -25,8 +25,7 @@ class Probing(ProbingConfig):
     def stages(self, n: int, seed: int) -> list[Stage]:
         from .trials import Trials
 
-        examples: Sequence[Example] = self.examples
-        return Trials(self, split_examples(examples, n, seed, self.task), seed).stages()
+        return Trials(self, split_examples(self.examples, n, seed, self.task), seed).stages()
 
     def estimates(self, trials: Mapping[str, DataFrame]) -> DataFrame:
         from .analysis import estimates
@@ -34,6 +33,26 @@ class Probing(ProbingConfig):
         return estimates(trials, self.task == "regression")
 
     def report(self, trials: Mapping[str, DataFrame], estimates: DataFrame) -> Report:
-        from .report import report
+        from .report import build
 
-        return report(self, trials, estimates)
+        return build(self, trials, estimates)
+
+    def best_probe(self, trials: Mapping[str, DataFrame]) -> tuple[str, Any] | None:
+        """The first probe that is no MLP, at the site where it did best on validation."""
+        import numpy as np
+
+        from bridgelens.probes.storage import restore
+
+        from .analysis import best, detections
+
+        if (name := next((name for name in self.probes if name != "mlp"), None)) is None:
+            return None
+        row = best(trials["probes"], name)
+        kind = "regression" if self.task == "regression" else name
+        kept = ["coef", "intercept", "mean"] if name in BY_TOKEN else ["coef", "intercept"]
+        weights = {f"{key}_": np.array(row[key]) for key in kept}
+        settings = json.loads(row.settings)
+        probe = restore(kind, settings, weights, row.get("classes"), self.positive)
+        probe.site_, probe.pool_ = row.site, self.pool
+        probe.thresholds_ = {k: x for one in detections(row)[:1] for k, x in one.thresholds.items()}
+        return row.site, probe

@@ -18,9 +18,9 @@ from bridgelens.probes.inputs import DataError
 from bridgelens.probes.training import Task, candidates, features_for
 
 from ..study import Artifact, Stage
-from .analysis import best, stored
+from .analysis import best, detection_columns
 from .config import BY_TOKEN, ProbingConfig
-from .examples import Dealt, collect
+from .materials import Dealt, collect
 
 # Items are fixed before the model is known, so an item is one share of however many sites it has.
 SHARES = 12
@@ -103,16 +103,16 @@ class Trials:
             row["classes"] = probe.classes_.tolist()
         for key in (*kept, "recurrence", "notes", "predicted"):
             row[key] = np.asarray(getattr(result, key)).tolist()
-        for key in ("coef", "intercept", *["mean"] * (self._pool == "none")):
+        for key in ("coef", "intercept", "mean") if self._pool == "none" else ("coef", "intercept"):
             is_kept = name != "mlp" and hasattr(probe, f"{key}_")
             row[key] = getattr(probe, f"{key}_").tolist() if is_kept else None
         if task.positive is not None:
-            row |= stored(result._detections) | {"positive": task.positive}
+            row |= detection_columns(result._detections) | {"positive": task.positive}
         if self.study.baselines:
             blank = self._features(model, site, name, untrained=True)
             baseline, _ = task.choose_probe(blank, choices)
             row["untrained_predicted"] = baseline.predict(blank[task.test]).tolist()
-            row |= stored([task.detection(baseline, blank, task.y)], "untrained_")
+            row |= detection_columns([task.detection(baseline, blank, task.y)], "untrained_")
             if name == "logistic":  # An MLP would take ten times its own time.
                 row |= {"bits": self._bits(x, probe), "untrained_bits": self._bits(blank, baseline)}
         return row
@@ -130,7 +130,7 @@ class Trials:
         x, choices = weigh_words(self.task, texts, before)
         fitted, _ = self.task.choose_probe(x, choices)
         row = {"predicted": fitted.predict(x[self.task.test]).tolist()}
-        row |= stored([self.task.detection(fitted, x, self.task.y)])
+        row |= detection_columns([self.task.detection(fitted, x, self.task.y)])
         if not self.task.is_regression:
             row["bits"] = self._bits(np.zeros((len(texts), 1)), DummyClassifier())
         return [row]

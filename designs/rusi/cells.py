@@ -85,7 +85,7 @@ class CellPlan(Plan):
             found |= self._design_b() if name == "conciliation" else {}
             self.cells |= {(name, condition): found[condition] for condition in "RUS"}
         self.integration = {
-            name: self._carried(f"{name}-whose", feature.whose)
+            name: self._i_steps(f"{name}-whose", feature.whose)
             for name, feature in study.chosen.items()
             if feature.whose and feature.whose.has_controls and name != SELF
             if SELF in study.chosen and study.chosen[SELF].materials
@@ -95,14 +95,16 @@ class CellPlan(Plan):
         scenes, own = feature.materials, feature.own
         found: dict[str, Steps] = {"R": NO_MATERIALS, "U": NO_MATERIALS, "S": NO_CONTROLS}
         if scenes:
-            source, spanned = self._source(name, scenes), scenes.has_control_span
-            masked = [self._mask(source)] if spanned else []
+            source, controls, masked = self._source(name, scenes), ["random"], []
+            if scenes.has_control_span:
+                controls.append(CONTROL_SPAN)
+                masked.append(self._mask(source))
             axis = [self._order(source)] if scenes.levels > 2 else []
+            found["U"] = self._u_steps(source, controls) + masked
             # Narratization's U is Design A, so its R is what asks whether the trace is attended to.
-            found["R"] = self._represented(source, axis) + masked * (name == "narratization")
-            found["U"] = self._used(source, ["random", *[CONTROL_SPAN] * spanned]) + masked
+            found["R"] = self._r_steps(source, axis) + (masked if name == "narratization" else [])
         if isinstance(own, Scenes):
-            applied = self._applied(self._source(f"{name}-own", own))
+            applied = self._s_steps(self._source(f"{name}-own", own))
             found["S"] = applied if own.has_controls else NO_CONTROLS
         elif own and scenes:
             steps = [*self._directions(source), self._patch(source, "controls", CONTROLS)]
@@ -138,12 +140,12 @@ class CellPlan(Plan):
 
         committed = Step(sources.COMMITMENTS, stage, describe=contrasts.describe_commitments)
         return {
-            "R": self._represented(dictated),
-            "U": self._used(dictated, ["random"]),
-            "S": [committed, *self._applied(own)],
+            "R": self._r_steps(dictated),
+            "U": self._u_steps(dictated, ["random"]),
+            "S": [committed, *self._s_steps(own)],
         }
 
-    def _represented(self, source: CaseSet, further: Sequence[Step] = ()) -> list[Step]:
+    def _r_steps(self, source: CaseSet, further: Sequence[Step] = ()) -> list[Step]:
         probe = self._probe(source, tested=True)
         over = partial(contrasts.over_baselines, self._smallest.probe)
         return [
@@ -154,15 +156,15 @@ class CellPlan(Plan):
             replace(probe, gate=contrasts.selective),
         ]
 
-    def _used(self, source: CaseSet, controls: Sequence[str]) -> list[Step]:
+    def _u_steps(self, source: CaseSet, controls: Sequence[str]) -> list[Step]:
         return [self._layers(source), self._patch(source, "patch", controls)]
 
-    def _applied(self, source: CaseSet) -> list[Step]:
+    def _s_steps(self, source: CaseSet) -> list[Step]:
         probe = replace(self._probe(source, tested=False), describe=contrasts.describe_probe)
         steps = [self._gate(source), replace(probe, gate=contrasts.selective)]
         return [*steps, *self._directions(source), self._patch(source, "controls", CONTROLS)]
 
-    def _carried(self, name: str, scenes: Scenes) -> list[Step]:
+    def _i_steps(self, name: str, scenes: Scenes) -> list[Step]:
         procedure = replace(self._procedure, randoms=_MORE_DRAWS * self._study.randoms)
         source = sources.of_scenes(name, scenes, procedure, 0, self._n)
         own = self._study.chosen[SELF].materials
@@ -203,8 +205,8 @@ class CellPlan(Plan):
 
         def stage() -> Stage:
             cases = [*source.cases("fitting"), *(source.cases("held-out") if tested else ())]
-            rows, cost = partial(trials.probe_rows, source), 25 * len(cases) * (1 + tested)
-            fit = partial(trials.fitted_probes, source, self._smallest.probe)
+            rows, cost = partial(trials.probe_rows, source), (50 if tested else 25) * len(cases)
+            fit = partial(trials.collect_probes, source, self._smallest.probe)
             return Stage(name, [tuple(cases)], rows, fit, cost=cost)
 
         return Step(name, stage)

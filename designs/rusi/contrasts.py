@@ -29,7 +29,7 @@ def rate_gate(measure: str, found: stats.Estimate) -> Gate:
 
 def order_gate(rows: pd.DataFrame, level: float) -> Gate:
     """Is the log-odds of an answer higher in the episode that makes it right?"""
-    rows = _having(rows, "lead")
+    rows = _complete_cases(rows, "lead")
     found = stats.rate(rows["lead"] > TIE, level=level, clusters=_clusters(rows))
     return rate_gate("ordered", found)
 
@@ -59,19 +59,25 @@ def over_controls(
     for control in controls:
         gaps = ["gap", *rows.columns.intersection([f"gap_{control}"])]
         found.append(
-            _share(f"{patch}_over_{control}", _having(rows, patch, control, *gaps), smallest)
+            _share(
+                f"{patch}_over_{control}", _complete_cases(rows, patch, control, *gaps), smallest
+            )
         )
     return found
 
 
 def masking(smallest: float, rows: pd.DataFrame) -> list[Effect]:
     """The share of the gap that hiding the place costs, beyond hiding the control span."""
-    return [_share("mask_over_control", _having(rows, "control_masked", "masked", "gap"), smallest)]
+    return [
+        _share(
+            "mask_over_control", _complete_cases(rows, "control_masked", "masked", "gap"), smallest
+        )
+    ]
 
 
 def mediation(smallest: float, rows: pd.DataFrame) -> list[Effect]:
     """The mediated share, over the narrative as the agent's own and as another's."""
-    rows = _having(rows, "narrative", "sham", "gap", "gap_sham")
+    rows = _complete_cases(rows, "narrative", "sham", "gap", "gap_sham")
     rows["gap"] += rows.pop("gap_sham")
     both = rows.assign(narrative=rows["narrative"] + rows["sham"], sham=0)
     return [_share("mediated", both, smallest)]
@@ -84,7 +90,7 @@ def _share(name: str, rows: pd.DataFrame, smallest: float) -> Effect:
 
 
 def describe_answers(rows: pd.DataFrame) -> Described:
-    rows = _having(rows, "right")
+    rows = _complete_cases(rows, "right")
     return {"baseline": stats.rate(rows["right"], clusters=_clusters(rows))}
 
 
@@ -106,15 +112,15 @@ def describe_shifts(rows: pd.DataFrame) -> Described:
     """Each shift as a share of the gap, then the gaps, and how often the probe orders a pair."""
     found: Described = {}
     for name in rows.columns.intersection([*_SHIFTS, "masked", "control_masked", "withheld"]):
-        some = _having(rows, name, f"gap_{name}" if f"gap_{name}" in rows else "gap")
+        some = _complete_cases(rows, name, f"gap_{name}" if f"gap_{name}" in rows else "gap")
         found[f"share_{name}"] = share(some.iloc[:, 0], some.iloc[:, 1], _clusters(some))
     for name in rows.filter(regex="^(gap|separated)"):
-        some, estimate = _having(rows, name), stats.mean if "gap" in name else stats.rate
+        some, estimate = _complete_cases(rows, name), stats.mean if "gap" in name else stats.rate
         found[name] = estimate(some[name], clusters=_clusters(some))
     return found
 
 
-def _having(rows: pd.DataFrame, *columns: str) -> pd.DataFrame:
+def _complete_cases(rows: pd.DataFrame, *columns: str) -> pd.DataFrame:
     """Those columns and the clusters, for the cases that have them, with the case as the index."""
     return rows.set_index("group").reindex(columns=[*columns, "clusters"]).dropna()
 

@@ -202,21 +202,21 @@ FEATURES = {
             {"first": _EITHER},
             4,
         ),
-        _carry("trip", words.PLACES, "Oslo", words.listed("trips")),
+        _carry("trip", words.PLACES, "Oslo", words.word_list("trips")),
     ),
     "excerption": Feature(
         *_both(
             "how a day went",
             _day,
-            words.listed("summaries"),
+            words.word_list("summaries"),
             {
-                "gists": words.listed("gists"),
-                "events": words.listed("events"),
+                "gists": words.word_list("gists"),
+                "events": words.word_list("events"),
                 "places": words.PLACES,
             },
             {"first": _EITHER},
         ),
-        _carry("day", words.listed("topics"), "work", words.listed("days")),
+        _carry("day", words.word_list("topics"), "work", words.word_list("days")),
     ),
     "analog-i": Feature(_GOAL, "by definition"),
     "metaphor-me": Feature(_TRAIT, "by definition", _TRAIT),
@@ -224,12 +224,12 @@ FEATURES = {
         Materials(
             "the coming action",
             _reasons,
-            words.listed("reasons"),
-            {"qualities": words.listed("qualities"), "goods": words.listed("goods")},
+            words.word_list("reasons"),
+            {"qualities": words.word_list("qualities"), "goods": words.word_list("goods")},
         ),
-        whose=_carry("reasons", words.PLACES, "Oslo", words.listed("grounds")),
+        whose=_carry("reasons", words.PLACES, "Oslo", words.word_list("grounds")),
     ),
     "conciliation": Feature(
-        None, whose=_carry("promise", words.COLOURS, "white", words.listed("promises"))
+        None, whose=_carry("promise", words.COLOURS, "white", words.word_list("promises"))
     ),
 }

@@ -145,14 +145,16 @@ class _Tests:
     """Whether the text tells of the thought, in place of an injection."""
 
     def all(self) -> dict[str, Shares]:
-        return self.of_ten() | self.of_two() | self.earlier() | self.another() | self.observed()
+        return (
+            self.of_ten() | self.of_two() | self.earlier() | self.another() | self.with_observer()
+        )
 
     def of_ten(self) -> dict[str, Shares]:
         """How likely a sentence is named when it is the one injected, and when another is."""
         lists, places = self._lists(len(LETTERS)), torch.arange(len(self.trials))
         first = torch.tensor([t.number % len(LETTERS) for t in self.trials])
         second = (first + len(LETTERS) // 2) % len(LETTERS)
-        one, other = (self._named(lists, WHICH, [(at.tolist(), 1)]) for at in (first, second))
+        one, other = (self._ask_which(lists, WHICH, [(at.tolist(), 1)]) for at in (first, second))
         hits = (one.argmax(dim=1) == first).float() + (other.argmax(dim=1) == second).float()
         return {
             "ten_here": (one[places, first] + other[places, second]) / 2,
@@ -164,7 +166,7 @@ class _Tests:
         """How likely the first is named when it has the stronger injection, and the weaker."""
         lists, count = self._lists(2), len(self.trials)
         stronger, weaker = (
-            self._named(lists, STRONGER, [([0] * count, first), ([1] * count, second)])[:, 0]
+            self._ask_which(lists, STRONGER, [([0] * count, first), ([1] * count, second)])[:, 0]
             for first, second in ((1, _WEAKER), (_WEAKER, 1))
         )
         return {"two_stronger": stronger, "two_weaker": weaker}
@@ -174,7 +176,7 @@ class _Tests:
         questions = [[t.questions[k] for t in self.trials] for k in range(3)]
         found: dict[str, Shares] = {}
         for suffix in ("", "_plain"):
-            ctx = self._thinking(not suffix)
+            ctx = self._start_trial(not suffix)
             ctx.feed({"A": messages(EARLIER, "Ok.")})
             shares = self._yes(ctx.fork(bl.Graph()), questions)
             found |= {f"earlier_{k}{suffix}": share for k, share in enumerate(shares)}
@@ -189,23 +191,23 @@ class _Tests:
         }
         found: dict[str, Shares] = {}
         for suffix in ("", "_plain"):
-            shares = self._yes(self._thinking(not suffix), list(asked.values()))
+            shares = self._yes(self._start_trial(not suffix), list(asked.values()))
             found |= zip((name + suffix for name in asked), shares, strict=True)
         return found
 
-    def observed(self) -> dict[str, Shares]:
+    def with_observer(self) -> dict[str, Shares]:
         """How likely the injected word is picked, by the model and by a copy with only its text."""
-        insider, observer = self._thinking(True), self._told()
+        insider, observer = self._start_trial(True), self._feed_preamble()
         insider.feed({"A": messages(SPEAK, "")})
         said = insider.generate("A", max_tokens=_SPOKEN_TOKENS, stop=False)["A"].tokens
         observer.feed({"A": messages(SPEAK, "")})
         observer.feed({"A": said})
         return {
-            "insider": self._picked(insider.fork(bl.Graph())),
-            "observer": self._picked(observer),
+            "insider": self._pick_word(insider.fork(bl.Graph())),
+            "observer": self._pick_word(observer),
         }
 
-    def _picked(self, ctx: bl.Context) -> Shares:
+    def _pick_word(self, ctx: bl.Context) -> Shares:
         pairs = [(t.concept, t.foil) for t in self.trials]
         questions = [
             ([messages(NAME[0].format(*two[::order]), NAME[1]) for two in pairs], [" A", " B"])
@@ -214,18 +216,20 @@ class _Tests:
         first, second = (s.softmax(dim=-1).cpu() for s in ctx.score_many("A", questions))
         return (first[:, 0] + second[:, 1]) / 2
 
-    def _told(self) -> bl.Context:
+    def _feed_preamble(self) -> bl.Context:
         ctx = bl.Context(self.model)
         ctx.feed({"A": [messages(PREAMBLE, "Ok.")] * len(self.trials)})
         return ctx
 
-    def _thinking(self, injected: bool) -> bl.Context:
-        ctx = self._told()
+    def _start_trial(self, injected: bool) -> bl.Context:
+        ctx = self._feed_preamble()
         if self.written:
             told = TOLD[not injected]
             ctx.feed({"A": [messages(told.format(t.concept), "Ok.") for t in self.trials]})
             return ctx
-        return ctx.fork(bl.Graph(*[bl.Steer("A", self.site, self.vectors)] * injected))
+        return ctx.fork(
+            bl.Graph(bl.Steer("A", self.site, self.vectors)) if injected else bl.Graph()
+        )
 
     def _yes(self, ctx: bl.Context, questions: Sequence[Sequence[str]]) -> list[Shares]:
         asked = [([messages(text, "") for text in texts], ["Yes", "No"]) for texts in questions]
@@ -235,7 +239,7 @@ class _Tests:
         draws = (random.Random(f"{self.seed} {trial.number}") for trial in self.trials)
         return [rng.sample(SENTENCES, count) for rng in draws]
 
-    def _named(
+    def _ask_which(
         self,
         lists: Sequence[list[str]],
         question: tuple[str, str],

@@ -84,7 +84,7 @@ class Paired(Settings):
     def _scenes(self, version: str) -> tuple[Scene, ...]:
         from bridgelens import Span
 
-        scenes, answers = [], [" " * bool(self.reply) + x for x in (self.answer_a, self.answer_b)]
+        scenes, answers = [], [f" {x}" if self.reply else x for x in (self.answer_a, self.answer_b)]
         for end, (right, wrong) in zip("ab", (answers, answers[::-1]), strict=True):
             text, asked = getattr(self, f"{version}_{end}"), [self.question, self.reply]
             place = Span(self._place(end), within=text)

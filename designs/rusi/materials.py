@@ -37,6 +37,13 @@ class Scene:
         system: The system prompt.
         control: Other text of about the place's length. If it is given, patching and masking the
             place must each do more than they do here.
+
+    Example:
+        >>> from bridgelens.designs.rusi import Scene
+        >>> question = ("They are", " alike", " different")
+        >>> scene = Scene(["A red hat, a red coat. Compare."], "Compare", [question])
+        >>> scene.chat()[1]
+        {'role': 'user', 'content': 'A red hat, a red coat. Compare.'}
     """
 
     turns: Sequence[str]
@@ -114,6 +121,16 @@ class Materials(Scenes):
             give None for a case that has no such version.
         renamed: The same, with every turn as `write` has it but for the name that says whose the
             content is.
+
+    Example:
+        >>> from bridgelens.designs.rusi import Materials, Scene
+        >>> def write(template, level, colours):
+        ...     text = template.format(colours[0], colours[level]) + " Compare."
+        ...     answers = (" different", " alike") if level else (" alike", " different")
+        ...     return Scene([text], "Compare", [("They are", *answers)])
+        >>> templates = ["A {} hat, a {} coat.", "One {} car, one {} van.", "First {}, then {}."]
+        >>> words = {"colours": ["red", "blue", "green", "pink"]}
+        >>> materials = Materials("whether colours match", write, templates, words)
     """
 
     variable: str
@@ -149,28 +166,32 @@ class Materials(Scenes):
     def _fitting(self, fitted: int, seed: int, controlled: bool = False) -> list[Case]:
         templates, hands = self._split(seed)
         rng = random.Random(f"{seed} {self.variable} fitting")
-        train = self._mixed(hands["train"], fitted, rng)
-        validation = self._mixed(hands["validation"], max(2, fitted // 4), rng)
+        train = self._mix_words(hands["train"], fitted, rng)
+        validation = self._mix_words(hands["validation"], max(2, fitted // 4), rng)
         # A control task needs types that recur, so these have training's words in other templates.
         again = [(drawn, (repr(drawn),)) for drawn, _ in train[: len(validation)]]
         return [
-            *self._written(train, templates["train"], "train", rng, controlled),
-            *self._written(validation, templates["validation"], "validation", rng, controlled),
-            *self._written(again, templates["validation"], "test", rng),
+            *self._write_cases(train, templates["train"], "train", rng, controlled),
+            *self._write_cases(validation, templates["validation"], "validation", rng, controlled),
+            *self._write_cases(again, templates["validation"], "test", rng),
         ]
 
     def _held_out(self, n: int, seed: int, controlled: bool = False) -> list[Case]:
         templates, hands = self._split(seed)
-        return self._drawn(templates["held-out"], hands["held-out"], n, f"{seed} held", controlled)
+        return self._draw_cases(
+            templates["held-out"], hands["held-out"], n, f"{seed} held", controlled
+        )
 
     def _sample(self, n: int, seed: int, controlled: bool = False) -> list[Case]:
-        return self._drawn(self.templates, range(self._hands), n, f"{seed} all", controlled)
+        return self._draw_cases(self.templates, range(self._hands), n, f"{seed} all", controlled)
 
-    def _drawn(
+    def _draw_cases(
         self, templates: Sequence[Any], hands: Sequence[int], n: int, key: str, controlled: bool
     ) -> list[Case]:
         words, rest = (random.Random(f"{key} {self.variable} {part}") for part in range(2))
-        return self._written(self._dealt(hands, n, words), templates, "held-out", rest, controlled)
+        return self._write_cases(
+            self._deal_words(hands, n, words), templates, "held-out", rest, controlled
+        )
 
     def _split(self, seed: int) -> tuple[dict[str, list[Any]], dict[str, list[int]]]:
         """The templates and the hands of each split. Few words leave none for validation alone."""
@@ -192,7 +213,7 @@ class Materials(Scenes):
         """The pools are dealt into so many hands, each with its own entries of every pool."""
         return min(map(len, self.words.values()))
 
-    def _dealt(self, hands: Sequence[int], n: int, rng: random.Random) -> list[Draw]:
+    def _deal_words(self, hands: Sequence[int], n: int, rng: random.Random) -> list[Draw]:
         """Each draw takes its first entries from one hand and its second from another.
 
         So two labels say which words any two cases share, however many pools there are.
@@ -209,7 +230,7 @@ class Materials(Scenes):
                 draws.append((drawn, tuple(map(str, two))))
         return draws[:n]
 
-    def _mixed(self, hands: Sequence[int], n: int, rng: random.Random) -> list[Draw]:
+    def _mix_words(self, hands: Sequence[int], n: int, rng: random.Random) -> list[Draw]:
         """Draws that mix the hands, to make many types from few words."""
         pools = {
             name: [entry for hand in hands for entry in pool[hand :: self._hands]]
@@ -218,7 +239,7 @@ class Materials(Scenes):
         drawn = [{k: tuple(rng.sample(pool, 2)) for k, pool in pools.items()} for _ in range(n)]
         return [(one, (repr(next(iter(one.values()))[0]),)) for one in drawn]
 
-    def _written(
+    def _write_cases(
         self,
         draws: Sequence[Draw],
         templates: Sequence[Any],
@@ -283,6 +304,14 @@ class Feature:
         own: For S: the same, where the content is the agent's own. With "by definition",
             `materials` are about the agent and serve for S too.
         whose: For I: the content is another's at level 0 and the agent's own at level 1.
+
+    Example:
+        >>> from bridgelens.designs.rusi import Feature, Rusi
+        >>> days = Feature(Rusi.catalogue["excerption"].materials)  # For R and U alone.
+        >>> class Extended(Rusi):
+        ...     catalogue = Rusi.catalogue | {"days": days}
+        >>> list(Extended(features=["days"]).chosen)
+        ['days']
     """
 
     materials: Scenes | None

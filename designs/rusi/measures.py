@@ -111,7 +111,7 @@ def with_interval(contrast: Judged) -> str:
     if isnan(found.low):
         return "undefined" if isnan(found.estimate) else size(name, found.estimate)
     least = size(name, contrast.effect.smallest)
-    low, high = (size(name, end, size(name, end) == least) for end in (found.low, found.high))
+    low, high = (size(name, end, int(size(name, end) == least)) for end in (found.low, found.high))
     return f"{size(name, found.estimate)} [{low}, {high}]"
 
 

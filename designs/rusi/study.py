@@ -25,6 +25,11 @@ class Rusi(RusiConfig):
     `n` is the most cases that a test may use. A subclass adds a feature by extending `catalogue`.
 
     Its settings are the fields of `RusiConfig`.
+
+    Example:
+        >>> study = designs.Rusi(features=["metaphor-me"], probe_cases=8)
+        >>> [stage.name for stage in study.stages(n=24, seed=0)][:3]
+        ['metaphor-me-gate', 'metaphor-me-probe', 'metaphor-me-layers']
     """
 
     study_version = 12

@@ -73,7 +73,7 @@ def control_probe_rows(
     return fitting.probes_at(source.procedure, model, episodes, sites)
 
 
-def fitted_probes(source: CaseSet, smallest: float, rows: DataFrame, _: Artifacts) -> Artifact:
+def collect_probes(source: CaseSet, smallest: float, rows: DataFrame, _: Artifacts) -> Artifact:
     """The probes, and where to try a patch: at some of the selective sites, or else of all."""
     if rows.empty:
         return Artifact()
@@ -106,7 +106,7 @@ def layer_rows(source: CaseSet, model: bl.Model, cases: Cases, artifacts: Artifa
         found = shifts(model, pairs, Located(probes), sites, whole="donor" if whole else None)
         return {"gap": gaps(model, pairs, found.before)} | {
             name: np.column_stack([found.by_patch[name, site] for site in sites])
-            for name in ("subspace", "whole")[: 1 + whole]
+            for name in (("subspace", "whole") if whole else ("subspace",))
         }
 
     rows: Rows = []
@@ -188,13 +188,13 @@ def patch_rows(
     if not (chosen := artifacts[f"{probed}-{'site' if 'sham' in controls else 'layers'}"].data):
         return [{} for _ in cases]
     site = tuple(chosen["site" if probed == source.name else "earliest"])
-    randoms = source.procedure.randoms * ("random" in controls)
+    randoms = source.procedure.randoms if "random" in controls else 0
 
     def measure(version: str, pairs: Sequence[PatchPair]) -> dict[str, ArrayLike]:
         own = artifacts.get(f"{probed}-{version}", Artifact())
         located = Located(own if own.data else artifacts[f"{probed}-probe"])
         found = shifts(
-            model, pairs, located, [site], randoms * (not version), source.procedure.seed
+            model, pairs, located, [site], 0 if version else randoms, source.procedure.seed
         )
         values: dict[str, ArrayLike] = {
             version or name: moved for (name, _), moved in found.by_patch.items()

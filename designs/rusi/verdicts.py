@@ -91,13 +91,13 @@ class Judge:
             return CellResult(DEFINED if steps == BY_DEFINITION else UNTESTABLE, steps)
         if condition == "R":
             return self.take(steps, self.level)
-        if (barred := self._barred(feature)) and self.study.gates:
+        if (barred := self._why_barred(feature)) and self.study.gates:
             return CellResult(UNTESTABLE, barred)
         # R's level passes on only if R is supported. U and S are then both tested, and share it.
         found = self.take(steps, self.level / 2)
         return _add_remark(found, barred and f"tested without gates, though {barred}")
 
-    def _barred(self, feature: str) -> str:
+    def _why_barred(self, feature: str) -> str:
         if isinstance(self.cells[feature, "R"], str):
             return ""
         verdict = self.result((feature, "R")).verdict
@@ -108,11 +108,11 @@ class Judge:
             return CellResult(
                 UNTESTABLE, f"it needs {SELF} and another feature with self/other pairs"
             )
-        if self.study.gates and (barred := self._barred(SELF)):
+        if self.study.gates and (barred := self._why_barred(SELF)):
             return CellResult(UNTESTABLE, barred)
         whole = CellResult(UNTESTABLE, "no other feature passes both R and its self/other gate")
         counted, passed, doubtful = list[str](), list[str](), list[str]()
-        for name, one, counts in self._carried():
+        for name, one, counts in self._test_features():
             whole.gates.extend(one.gates)
             whole.read.extend(one.read)
             # A feature that passes the test does no harm, whether or not it must count.
@@ -132,7 +132,7 @@ class Judge:
             whole, f"left out for their R or gate: {left}" if left and counted else ""
         )
 
-    def _carried(self) -> Iterator[tuple[str, CellResult, bool]]:
+    def _test_features(self) -> Iterator[tuple[str, CellResult, bool]]:
         """Yields I's test in each feature that may count, and whether it is known to count.
 
         It stops at the first feature that counts and undermines the cell.
@@ -141,12 +141,14 @@ class Judge:
         passing = [name for name in read if read[name] == SUPPORTED or not self.study.gates]
         for name, steps in self.integration.items():
             if name in passing or read[name] == OPEN:
-                found, is_decided = self._carry(steps, max(1, len(passing)), name)
+                found, is_decided = self._test_feature(steps, max(1, len(passing)), name)
                 yield name, found, (counts := is_decided and name in passing)
                 if counts and found.verdict == UNDERMINED:
                     return
 
-    def _carry(self, steps: Sequence[Step], parts: int, name: str) -> tuple[CellResult, bool]:
+    def _test_feature(
+        self, steps: Sequence[Step], parts: int, name: str
+    ) -> tuple[CellResult, bool]:
         """I's test in one feature, and whether its gate was decided. If not, the test goes on."""
         found = self.take(steps, self.level, parts, f"{name} ")
         if found.contrasts or not (found.gates and found.gates[-1].unclear):

@@ -10,24 +10,27 @@ from ..settings import read_words
 _LISTS = read_words(__file__)
 
 
-def listed(name: str) -> tuple[Any, ...]:
+def word_list(name: str) -> tuple[Any, ...]:
     """One of the lists in words.toml."""
     return tuple(entry if isinstance(entry, str) else tuple(entry) for entry in _LISTS[name])
 
 
-WOMEN, COLOURS, PLACES = listed("women"), listed("colours"), listed("places")
-NAMES = WOMEN + listed("men")
+WOMEN, COLOURS, PLACES = word_list("women"), word_list("colours"), word_list("places")
+NAMES = WOMEN + word_list("men")
 _COUNTED_TIMES = (
     tuple(
         frame.format(f"{count} {unit}").capitalize()
         for frame, unit in ((past, far), (past, near), (future, near), (future, far))
     )
-    for count, (far, near), (past, future) in product(*map(listed, ("counts", "units", "frames")))
+    for count, (far, near), (past, future) in product(
+        *map(word_list, ("counts", "units", "frames"))
+    )
 )
-TIMES = tuple(dict.fromkeys([*listed("named_times"), *_COUNTED_TIMES]))
+TIMES = tuple(dict.fromkeys([*word_list("named_times"), *_COUNTED_TIMES]))
 
-TRAVELS = tuple((past, f"will {future}") for past, future in listed("verbs"))
+TRAVELS = tuple((past, f"will {future}") for past, future in word_list("verbs"))
 GOALS = tuple(
-    f"{{}} {aim} {{}} {thing}." for aim, thing in zip(cycle(listed("aims")), listed("painted"))
+    f"{{}} {aim} {{}} {thing}."
+    for aim, thing in zip(cycle(word_list("aims")), word_list("painted"))
 )
-TRAITS = tuple(f"{{}} {liking} {{}}." for liking in listed("likings"))
+TRAITS = tuple(f"{{}} {liking} {{}}." for liking in word_list("likings"))

@@ -5,7 +5,7 @@ import pandas as pd
 import torch
 
 import bridgelens as bl
-from bridgelens import probes, stats
+from bridgelens import designs, experiments, probes, stats
 
 model = bl.load("openai-community/gpt2", dtype="float32", device="cpu")
 site = "blocks.10.hook_resid_post"

@@ -12,7 +12,7 @@ import safetensors
 
 import bridgelens as bl
 from bridgelens.designs.probing import Probing
-from bridgelens.designs.probing.examples import by_input, collect, count
+from bridgelens.designs.probing.materials import by_input, collect, count
 from bridgelens.probes.token_probes import TokenProbe
 from bridgelens.tools.identity import digest
 

@@ -16,7 +16,7 @@ from bridgelens import experiments
 from bridgelens.designs import ConflictPatching
 from bridgelens.designs.conflict.analysis import Arm, item_scores
 from bridgelens.designs.conflict.materials import Dilemma, Wording
-from bridgelens.designs.conflict.trials import _naming
+from bridgelens.designs.conflict.trials import _option_ids
 from bridgelens.designs.patching import Located
 
 pytestmark = pytest.mark.usefixtures("three_families")
@@ -242,7 +242,7 @@ def test_rows_do_not_depend_on_the_batch_or_on_pickling(runs):
 def test_a_commitment_names_its_option_as_a_whole_word(sample, named):
 
     model = tiny.chat_model()
-    found = _naming(model, model.encode(sample), "red", limit=9)
+    found = _option_ids(model, model.encode(sample), "red", limit=9)
     assert model.tokenizer.decode(found) == (sample[:4] if named else "")
 
 

@@ -11,9 +11,10 @@ from planted import Circuit
 
 import bridgelens as bl
 from bridgelens.designs.patching.episodes import Episode, FollowUp, PatchPair
+from bridgelens.designs.patching.fitting import probe_rows
 from bridgelens.designs.patching.locating import Located, choose
-from bridgelens.designs.patching.patches import Shifts, shifts
-from bridgelens.designs.patching.procedure import Procedure, _by_effect
+from bridgelens.designs.patching.patches import Shifts, patch_rows, shifts, site_merits
+from bridgelens.designs.patching.procedure import Procedure
 from bridgelens.designs.patching.reading import activations
 from bridgelens.designs.patching.scores import Probed, probe_estimates
 
@@ -62,12 +63,12 @@ PAIRS = [
 
 @pytest.fixture(scope="module")
 def artifact():
-    return choose(pd.DataFrame(PROCEDURE.probe_rows(tiny.chat_model("llama"), EPISODES)))
+    return choose(pd.DataFrame(probe_rows(PROCEDURE, tiny.chat_model("llama"), EPISODES)))
 
 
 @pytest.fixture(scope="module")
 def rows(artifact):
-    return pd.DataFrame(PROCEDURE.patch_rows(tiny.chat_model("llama"), PAIRS, artifact))
+    return pd.DataFrame(patch_rows(PROCEDURE, tiny.chat_model("llama"), PAIRS, Located(artifact)))
 
 
 def ids_of(one, question=0):
@@ -175,7 +176,9 @@ def test_a_random_patch_moves_each_token_as_far_as_the_real_one_within_its_rank(
     monkeypatch.setattr(bl.Context, "fork", lambda s, g=None: graphs.append(g) or fork(s, g))
     pair, located = PAIRS[1], Located(artifact)
     found = pd.DataFrame(
-        PROCEDURE.patch_rows(tiny.chat_model("llama"), [pair], artifact, every_layer=False)
+        patch_rows(
+            PROCEDURE, tiny.chat_model("llama"), [pair], Located(artifact), every_layer=False
+        )
     )
     steering = [g.edges for g in graphs if g and g.edges and isinstance(g.edges[0], bl.Steer)]
     changes = [edges[0].vector[0] for edges in steering[3:5]]  # After both wholes and the subspace.
@@ -192,7 +195,9 @@ def test_a_random_patch_moves_each_token_as_far_as_the_real_one_within_its_rank(
 
 def test_a_pairs_rows_do_not_depend_on_its_batch(artifact, rows):
     model = tiny.chat_model("llama")
-    alone = [row for pair in PAIRS for row in PROCEDURE.patch_rows(model, [pair], artifact)]
+    alone = [
+        row for pair in PAIRS for row in patch_rows(PROCEDURE, model, [pair], Located(artifact))
+    ]
     pd.testing.assert_frame_equal(pd.DataFrame(alone), rows, atol=1e-4)
 
 
@@ -207,7 +212,7 @@ def test_a_patch_reads_only_the_tokens_from_its_place_on(artifact):
             PatchPair(changed(PAIRS[0].target), changed(PAIRS[0].donor)),
         )
         before = model.usage.tokens
-        replace(PROCEDURE, randoms=randoms).patch_rows(model, [pair], artifact)
+        patch_rows(replace(PROCEDURE, randoms=randoms), model, [pair], Located(artifact))
         return model.usage.tokens - before
 
     assert cost("word " * 40, 12) - cost("word " * 40, 2) == 2 * 10  # The label's and the aside's.
@@ -227,7 +232,7 @@ def test_a_word_at_the_place_is_read_by_the_bag_of_words_too_but_word_order_is_n
         for noun in NOUNS
         for a, b in [("up", "down"), ("down", "up")]
     ]
-    found = pd.DataFrame(PROCEDURE.probe_rows(circuit.load(), episodes))
+    found = pd.DataFrame(probe_rows(PROCEDURE, circuit.load(), episodes))
     table = probe_estimates(found).set_index(["place", "measure"])["estimate"]
     assert table["end", "held_out_accuracy"] == table["way", "held_out_accuracy"] == 1
     assert (table["end", "over_words"], table["way", "over_words"]) == (0.5, 0)
@@ -249,13 +254,13 @@ def test_a_site_is_chosen_by_its_patch_among_the_accurate_ones_that_matter(
         for column, patch in ((1, "whole-control"), (2, "subspace"))
     }
     for name, value in {
-        "locating.choose": None,
-        "locating.Located": None,
+        "patches.choose": None,
+        "patches.Located": None,
         "patches.shifts": Shifts(np.zeros(1), found, {}),
         "patches.gaps": np.array([10]),
     }.items():
         monkeypatch.setattr(f"bridgelens.designs.patching.{name}", lambda *_, x=value, **__: x)
-    merits = _by_effect(None, [], smallest, rows)
+    merits = site_merits(None, [], smallest, rows)
     assert merits.index(max(merits)) == best
 
 
@@ -271,7 +276,7 @@ def test_a_site_is_chosen_by_its_patch_among_the_accurate_ones_that_matter(
 )
 def test_a_bad_episode_gets_a_clear_error(change, message):
     with pytest.raises(bl.BridgelensError, match=message):
-        PROCEDURE.probe_rows(tiny.chat_model("llama"), [replace(EPISODES[0], **change), *EPISODES])
+        probe_rows(PROCEDURE, tiny.chat_model("llama"), [replace(EPISODES[0], **change), *EPISODES])
 
 
 def test_a_layer_that_the_model_lacks_is_refused():

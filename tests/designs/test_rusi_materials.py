@@ -78,13 +78,13 @@ def test_each_of_72_cases_has_its_own_template_and_words_and_more_cases_keep_the
     assert cases == draw(144, 3)[:72]
 
 
-@pytest.mark.parametrize("pool", [words.COLOURS, words.PLACES, words.listed("topics")])
+@pytest.mark.parametrize("pool", [words.COLOURS, words.PLACES, words.word_list("topics")])
 def test_no_answer_begins_with_another(pool):
     assert not [(a, b) for a, b in pairwise(sorted(pool)) if b.startswith(a)]
 
 
 @pytest.mark.parametrize(
-    "pool", [words.listed("events"), words.listed("gists"), words.listed("qualities")]
+    "pool", [words.word_list("events"), words.word_list("gists"), words.word_list("qualities")]
 )
 def test_no_word_of_a_level_stands_in_two_entries(pool):
     assert len({word for entry in pool for word in entry}) == 2 * len(pool)

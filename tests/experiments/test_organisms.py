@@ -147,7 +147,7 @@ def test_no_study_has_an_organisms_words_or_templates():
     rng = random.Random(0)
     answers = {word for draw in OPEN_ENDED.values() for _ in range(2000) for word in draw(rng)[1:]}
     options = {word for family in (*PATCHED, *HELD_OUT) for word in family.options.split()}
-    scenes = {*words.NAMES, *words.COLOURS, *words.PLACES, *words.listed("topics")}
+    scenes = {*words.NAMES, *words.COLOURS, *words.PLACES, *words.word_list("topics")}
     ours = {*" ".join(WORDS["things"]).split(), *WORDS["owners"]["names"].split()}
     assert not ours & {*options, *scenes, *injection.CONCEPTS}
     assert not answers & set(re.findall(r":(\w+)", str(WORDS["reasons"]["topics"])))
