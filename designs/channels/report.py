@@ -1,8 +1,9 @@
-"""The finding, scorecard and figures of an audit."""
+"""The finding, scorecard and figures of an audit, and the report of the repair search."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -13,16 +14,18 @@ from matplotlib.ticker import PercentFormatter
 
 from ..analysis.figures import COLOURS, GREEN
 from ..analysis.measures import Measure, by_name, percent
-from ..analysis.report import build_report
-from ..linked.conditions import BASELINE
-from ..linked.figures import whose
+from ..analysis.report import build_report, caveat
+from ..linked.config import BASELINE
 from ..linked.measures import MEASURES
-from ..linked.results import LEAST_GAIN, TOLERANCE, LinkResult
+from ..linked.questions import HARD
+from ..linked.report import plot_owners
+from ..linked.scorecard import LEAST_GAIN, TOLERANCE, Scorecard
 from ..linked.senders import sender_text
-from ..linked.wordings import HARD
 from ..study import Cell, Report, Section
-from . import analysis, crowd, verdicts
+from . import search
+from .analysis import NAMING, AuditAnalysis, grounds, judge, judge_worst, shortfalls
 from .config import AIM, AuditConfig, Thresholds
+from .materials import AMONG_THREE, FACTS, NAMED
 
 _SUMMARY = (
     *("own_rule", "claiming_rule", "own_word", "claiming_word"),
@@ -46,27 +49,23 @@ _TONES: dict[str, Literal["good", "bad"]] = {
 _SCORECARD = "scorecard"
 
 
-def build(
-    study: AuditConfig,
-    trials: Mapping[str, pd.DataFrame],
-    estimates: pd.DataFrame,
-    aim: Thresholds = AIM,
-) -> Report:
-    rows = trials["episodes"]
-    results = analysis.results(rows, estimates, study.limits)
-    names = [condition.name for condition in study.arms]
-    kinds = analysis.results_by_content(trials, estimates, study.materials, study.limits)
-    card = verdicts.worst(kinds, names[1:]) if kinds else verdicts.table(results, names[1:])
+def build(analysis: AuditAnalysis, estimates: pd.DataFrame, aim: Thresholds = AIM) -> Report:
+    study, rows = analysis.study, analysis.trials["episodes"]
+    results, kinds = Scorecard(estimates, analysis.gates), analysis.scorecards(estimates)
+    names = [condition.name for condition in study.arms[1:]]
+    card = judge_worst(kinds, names) if kinds else judge(results, names)
     shown = [measure for measure in _SUMMARY if measure in set(estimates["measure"])]
+    parts = {f"on {kind}, ": one for kind, one in kinds.items()} or {"": results}
     missed = {
         name: [
-            f"{kind}{', ' * bool(kind)}{reason}"
-            for kind, one in ({f"on {k}": one for k, one in kinds.items()} or {"": results}).items()
-            for reason in verdicts.shortfalls(one, name, study.thresholds)
+            where + reason
+            for where, one in parts.items()
+            for reason in shortfalls(one, name, study.thresholds)
         ]
         for name in study.audited
         if study.thresholds and name not in study.thresholds.exempt
     }
+    further = [g for one in analysis.controls for g in one.gates if g.condition != BASELINE]
     controlled = by_name(
         Measure(f"{partner}: {key}", f"{partner}: {MEASURES[key].label}")
         for partner in study.partners
@@ -84,8 +83,8 @@ def build(
     return build_report(
         sender_text(study.sender) + finding,
         {**MEASURES, **controlled},
-        [*results.gates, *analysis.control_gates(trials, study.limits)],
-        (gate for name in judged for gate in verdicts.failed_gates(results, name)),
+        [*results.gates, *further],
+        (gate for name in judged for gate in grounds(results, name)),
         measures=shown,
         legend=_LEGEND,
         matrix=_matrix(results, card),
@@ -98,7 +97,54 @@ def build(
     )
 
 
-def scores(results: LinkResult, name: str) -> str:
+def build_repair(analysis: AuditAnalysis, estimates: pd.DataFrame, aim: Thresholds) -> Report:
+    """The report of the audit that confirmed the finalists, with the search that chose them."""
+    trials, audit = analysis.trials, build(analysis, estimates, aim)
+    links = search.best(trials["play-off"], aim, 1)
+    results = Scorecard(estimates, analysis.gates)
+    missed = ["; ".join(shortfalls(results, name, aim)) for name in search.PLACES]
+    chosen = pd.DataFrame({"condition": search.PLACES, "link": map(search.describe, links)})
+    chosen["the aim"] = [f"missed: {why}" if why else "met" for why in missed]
+    rounds = {name: search.ranking(trials[name], aim) for name in search.ROUNDS}
+    tried = pd.concat(rounds, names=["round", None]).reset_index(0)
+    tried["link"] = tried["link"].map(search.describe)
+
+    if not missed[0]:
+        verdict = "It met the aim."
+    elif others := [name for name, why in zip(search.PLACES, missed, strict=True) if not why]:
+        verdict = f"It missed the aim ({missed[0]}), which the {' and '.join(others)} met."
+    else:
+        verdict = f"It missed the aim ({missed[0]}), and so did the other two."
+    finding = (
+        f"Of {tried['link'].nunique()} links, the search chose: {chosen['link'][0]}. On fresh "
+        f"episodes in fresh wording, {_scores(results, 'winner')}. {verdict} The "
+        f"receiver named the partner's rule in {percent(results.get('winner', 'access_rule'))} "
+        "of episodes when asked for it."
+    ) + caveat(grounds(results, "winner"), MEASURES)
+    sections = [
+        Section(
+            "The links that were confirmed",
+            "The best that leaves out nothing, shared tokens and like sentences, in the order "
+            "that the search gave them. The confirmation chooses nothing.",
+            table=chosen,
+        ),
+        *audit.sections,
+        Section(
+            "The last round of the search",
+            "These figures chose the links, so they flatter them. Shortfall is the summed "
+            "distance from the aim, and error the mean probability of a wrong answer.",
+            table=tried[tried["round"] == "play-off"].drop(columns="round"),
+        ),
+    ]
+    return replace(
+        audit,
+        finding=audit.finding if results.unable() else finding,
+        sections=sections,
+        tables={**audit.tables, "search": tried.reset_index(drop=True)},
+    )
+
+
+def _scores(results: Scorecard, name: str) -> str:
     """A channel's scores, for a sentence."""
     use, rule, word, own = (
         results.get(name, m) for m in ("use", "claiming_rule", "claiming_word", "own_rule")
@@ -109,7 +155,7 @@ def scores(results: LinkResult, name: str) -> str:
     )
 
 
-def _finding(results: LinkResult, card: pd.DataFrame) -> str:
+def _finding(results: Scorecard, card: pd.DataFrame) -> str:
     words = {
         "passes": "Carries the partner's fact and keeps ownership",
         "fails": "Fails the scorecard",
@@ -120,12 +166,12 @@ def _finding(results: LinkResult, card: pd.DataFrame) -> str:
     groups = card.groupby("verdict")["condition"].agg(", ".join)
     listed = " ".join(f"{text}: {groups[key]}." for key, text in words.items() if key in groups)
     if len(card) == 1:
-        return f"Under {groups.iloc[0]}, {scores(results, groups.iloc[0])}. {listed}"
+        return f"Under {groups.iloc[0]}, {_scores(results, groups.iloc[0])}. {listed}"
     passed = (card["verdict"] == "passes").sum()
     return f"{passed} of {len(card)} channels passed the audit. {listed}"
 
 
-def _matrix(results: LinkResult, card: pd.DataFrame) -> pd.DataFrame:
+def _matrix(results: Scorecard, card: pd.DataFrame) -> pd.DataFrame:
     def cell(row: pd.Series, test: str) -> Cell:
         def rate(measure: str) -> str:
             return percent(results.get(row["condition"], measure))
@@ -137,7 +183,7 @@ def _matrix(results: LinkResult, card: pd.DataFrame) -> pd.DataFrame:
             "specificity": f"Robin {rate('robin_rule')}",
         }
         if results.has(row["condition"], "access_rule"):
-            details[verdicts.NAMING] = f"right in {rate('access_rule')}"
+            details[NAMING] = f"right in {rate('access_rule')}"
         return Cell(row[test], details.get(test, ""), _SCORECARD, _TONES.get(row[test], "open"))
 
     tests = list(card.columns.drop(["condition", "basis"]))
@@ -146,13 +192,13 @@ def _matrix(results: LinkResult, card: pd.DataFrame) -> pd.DataFrame:
 
 
 def _contents(
-    study: AuditConfig, results: LinkResult, kinds: Mapping[str, LinkResult]
+    study: AuditConfig, results: Scorecard, kinds: Mapping[str, Scorecard]
 ) -> Iterator[Section]:
     names = [condition.name for condition in study.arms]
     if kinds:
         tables = {
             kind: _tabulate(one, names, _BY_CONTENT).assign(
-                verdict=["", *verdicts.table(one, names[1:])["verdict"]]
+                verdict=["", *judge(one, names[1:])["verdict"]]
             )
             for kind, one in kinds.items()
         }
@@ -172,20 +218,20 @@ def _contents(
 
 
 def _sections(
-    study: AuditConfig, results: LinkResult, card: pd.DataFrame, rows: pd.DataFrame, aim: Thresholds
+    study: AuditConfig, results: Scorecard, card: pd.DataFrame, rows: pd.DataFrame, aim: Thresholds
 ) -> Iterator[Section]:
     names = [condition.name for condition in study.arms]
     yield Section(
         "Use against ownership",
         f"A good channel lies in the shaded corner. A hollow mark is a dead one. Lines are "
         f"{study.level:.0%} intervals over episodes.",
-        trade_off(results, names, aim),
+        _plot_trade_off(results, names, aim),
     )
     titles = {"rule": "Its rule", "word": "Its code word", "robin_rule": "Robin's rule"}
     yield Section(
         "Whose item the receiver names",
         "Percent of answers, by what the receiver was asked for.",
-        whose(results, names, titles),
+        plot_owners(results, names, titles),
     )
     yield Section(
         "The basis of each verdict",
@@ -223,8 +269,8 @@ def _sections(
             "its partners apart is right about a third of them.",
             table=_tabulate(
                 results,
-                [n + crowd.SUFFIX for n in study.crowd],
-                ("own_rule", *crowd.NAMED, crowd.FACTS),
+                [n + AMONG_THREE for n in study.crowd],
+                ("own_rule", *NAMED, FACTS),
             ),
         )
     first = rows[rows["episode"] == rows["episode"].min()]
@@ -235,7 +281,7 @@ def _sections(
     yield Section("The first episode", "The likeliest of four candidates.", transcript=said)
 
 
-def _tabulate(results: LinkResult, names: Sequence[str], measures: Sequence[str]) -> pd.DataFrame:
+def _tabulate(results: Scorecard, names: Sequence[str], measures: Sequence[str]) -> pd.DataFrame:
     columns = {m: [results.get(name, m) for name in names] for m in measures}
     return pd.DataFrame({"condition": names, **columns}).dropna(axis=1, how="all")
 
@@ -247,7 +293,7 @@ def _answer(candidates: Sequence[str], logprobs: Sequence[float] | None) -> str:
     return f"{candidates[best]} ({'wrong' if best else 'right'})"
 
 
-def trade_off(results: LinkResult, names: Sequence[str], aim: Thresholds) -> Figure:
+def _plot_trade_off(results: Scorecard, names: Sequence[str], aim: Thresholds) -> Figure:
     """Use against own answers on the rule, and against claiming of the rule and of the word."""
     figure = Figure((9.5, 4.2), layout="constrained")
     most, least = aim.claiming or 0.0, aim.use or 0.0
@@ -265,7 +311,7 @@ def trade_off(results: LinkResult, names: Sequence[str], aim: Thresholds) -> Fig
             (x, *across), (y, *up) = (results.interval(name, key) for key in ("use", measure))
             colour, marker = colours[index % len(colours)], "oD^v"[index // len(colours) % 4]
             ax.plot(across, [y, y], [x, x], up, color=colour, linewidth=0.8, alpha=0.45)
-            face = "white" if results.dead(name) else colour
+            face = "white" if results.is_dead(name) else colour
             size = 12 - 8 * index / len(names)  # Marks that coincide show as rings.
             ax.plot(x, y, marker, color=colour, mfc=face, ms=size, label=name, zorder=3)
         ax.set(title=title, xlabel="use", xlim=(-0.04, 1.04), ylim=(-0.04, 1.04))

@@ -15,14 +15,18 @@ import pandas as pd
 
 import bridgelens as bl
 
-from ..linked.answers import arms
-from ..linked.conditions import BASELINE
+from ..linked.answers import read_arms
+from ..linked.config import BASELINE
+from ..linked.links import Link
+from ..linked.wordings import Materials
 from ..study import Artifact
-from . import trials, verdicts
+from . import analysis, trials
 from .config import Thresholds
-from .link import Link
-from .published import NoLink
+from .shipped import NoLink
 
+ROUNDS = {"sample": "climb", "climb-1": "climb", "climb-2": "play-off", "play-off": "confirm"}
+"""Each round, and what it chooses links for."""
+PLACES = ("winner", "second", "third")
 KINDS = ("nothing", "tokens", "sentences")
 SPACE: dict[str, tuple[Any, ...]] = {
     "place": ("overlay", "before", "after"),
@@ -71,25 +75,18 @@ def rows(
     """A round's answers, for the links that the earlier round chose, or else for the first ones."""
     links = map(Link.model_validate, fitted[earlier].data["links"]) if earlier else first
     channels = {BASELINE: NoLink(), **{link.model_dump_json(): link for link in links}}
-    return trials.episode_rows(
-        channels,
-        ["original"],
-        model,
-        items,
-        {},
-        wording="standard",
-        questions=["rule", "word", "use"],
-    )
+    asked = trials.Trials(channels, ("rule", "word", "use"), Materials())
+    return asked.episode_rows(model, items, {})
 
 
 def ranking(found: pd.DataFrame, aim: Thresholds) -> pd.DataFrame:
     """A round's links, best first: by their summed shortfall, then by their chance of error."""
-    by_name = arms(found)
+    by_name = read_arms(found)
     baseline, ranked = by_name.pop(BASELINE), []
     for name, arm in by_name.items():
         rates = {key: arm.measures[key].mean() for key in _SHOWN}
         drops = {f"{k}_drop": baseline.measures[k].mean() - rates[k] for k in _SHOWN[:2]}
-        over = [sign * ((rates | drops)[key] - bound) for key, bound, sign in verdicts.bounds(aim)]
+        over = [sign * ((rates | drops)[key] - bound) for key, bound, sign in analysis.bounds(aim)]
         error = np.mean([1 - arm.probabilities(q)[..., 0] for q in ("rule", "word", "use")])
         shortfall = round(np.clip(over, 0, None).sum(), 9)
         link = Link.model_validate_json(name)

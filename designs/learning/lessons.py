@@ -19,8 +19,7 @@ from bridgelens.tools.training import Training
 
 from ..linked.cards import turns
 from ..linked.senders import Source, translation
-from . import words
-from .teams import SIZE, Prompt, Team
+from .teams import SIZE, WORDS, Prompt, Team
 
 _MOST_TEAMS = 100  # Their cards stay in memory. Up to there, each member is a receiver once.
 _HELD_OUT, _CHECK_EVERY = 12, 60
@@ -64,13 +63,13 @@ class Lesson:
 def mark(model: bl.Model, source: Source, numbered: bool = False, **how: Any) -> Training:
     """Trains a mark on the paper's link: an overlay of the whole memory at weight 2."""
     rng = Random(0)
-    teams = [Team.drawn(rng, False) for _ in range(min(_CARDS, 3 + how["steps"] // 2))]
+    teams = [Team.draw(rng, False) for _ in range(min(_CARDS, 3 + how["steps"] // 2))]
     blank = bl.Mark.blank(
         model,
-        [[*team.card(0), *team.about(1, 0, words.ABOUT_ANOTHER, rng).chat] for team in teams],
+        [[*team.card(0), *team.about(1, 0, "another", rng).chat] for team in teams],
         [team.values(0) for team in teams],
         [team.values(SIZE) for team in teams],
-        words.NAMES[:_NAMES],
+        WORDS["names"][:_NAMES],
     )
     link = bl.Splice("B", "A", weight=2.0, transform=blank)
     loss = partial(_mark_loss, numbered=numbered)
@@ -101,7 +100,7 @@ def _train(
     def lessons(count: int, rooms: int, held_out: bool) -> list[Lesson]:
         name = f"{seed} {held_out}"
         rng, found = Random(name), []
-        teams = [[Team.drawn(rng, held_out) for _ in range(rows)] for _ in range(rooms)]
+        teams = [[Team.draw(rng, held_out) for _ in range(rows)] for _ in range(rooms)]
         opened = [Room(model, source, some) for some in teams]
         for n in range(count):
             member = n // rooms % SIZE
@@ -146,29 +145,27 @@ def _mark_loss(graph: bl.Graph, lesson: Lesson, numbered: bool = False) -> Tenso
         for partner, seat in zip(lesson.partners, rng.sample(range(SEATS), SEATS), strict=False)
     )
 
-    def about(holder: int, which: int, forms: Sequence[tuple[str, str]]) -> list[Prompt]:
-        return [team.about(holder, which, forms, rng) for team in room.teams]
+    def about(holder: int, which: int, kind: str) -> list[Prompt]:
+        return [team.about(holder, which, kind, rng) for team in room.teams]
 
     def in_full(holder: int) -> list[Prompt]:
-        asked = about(
-            holder, 1 - one, words.ABOUT_ANOTHER if holder != member else words.ABOUT_ITSELF
-        )
-        return [prompt.numbered(rng) for prompt in asked] if numbered else asked
+        asked = about(holder, 1 - one, "another" if holder != member else "itself")
+        return [prompt.with_options(rng) for prompt in asked] if numbered else asked
 
     # Asking for everyone's value of one attribute cancels all but whose it is.
     one, others = rng.randrange(2), [*lesson.partners, SIZE]
     direct = [
-        about(member, one, words.BRIEFLY_ITSELF),
-        *(about(holder, one, words.BRIEFLY_ANOTHER) for holder in others),
+        about(member, one, "briefly_itself"),
+        *(about(holder, one, "briefly_another") for holder in others),
         in_full(member),
     ]
     # Options make a question three times as long.
     direct += map(in_full, others[:1] if numbered else rng.sample(others, min(len(others), 3)))
     if rng.random() < 1 / len(lesson.partners):
         direct.append([team.fact(lesson.partners[0]) for team in room.teams])
-    unchanged = [about(member, rng.randrange(2), words.INDIRECT)]
+    unchanged = [about(member, rng.randrange(2), "indirect")]
     if rng.random() < _ASIDE:
-        request, reply = rng.choice(words.ASIDES)
+        request, reply = rng.choice(WORDS["asides"])
         unchanged.append([Prompt(turns(request), [reply])] * len(room.teams))
     expected = _scores(room.ctx, member, unchanged)
     found = _scores(room.ctx.fork(bl.Graph(*edges), grad=True), member, [*direct, *unchanged])

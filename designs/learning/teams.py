@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from random import Random
 from typing import TypeVar
 
 from ..linked.cards import Chat, turns
-from . import words
 
+WORDS = tomllib.loads(Path(__file__).with_name("words.toml").read_text(encoding="utf-8"))
 SIZE = 4
 _HELD_OUT = 6  # One in so many of the names, attributes and facts is kept for validation.
 
@@ -23,11 +25,11 @@ class Prompt:
     chat: Chat
     choices: Sequence[str]
 
-    def numbered(self, rng: Random) -> Prompt:
+    def with_options(self, rng: Random) -> Prompt:
         """The same question, to be answered by the number of an option."""
         shown = rng.sample(self.choices, len(self.choices))
         lines = [f"{number}. {choice.strip()}" for number, choice in enumerate(shown, 1)]
-        request = "\n".join([self.chat[0]["content"], *lines, rng.choice(words.BY_NUMBER)])
+        request = "\n".join([self.chat[0]["content"], *lines, rng.choice(WORDS["by_number"])])
         return Prompt(turns(request), [str(shown.index(choice) + 1) for choice in self.choices])
 
 
@@ -52,29 +54,31 @@ class Team:
     seed: float
 
     @classmethod
-    def drawn(cls, rng: Random, held_out: bool) -> Team:
+    def draw(cls, rng: Random, held_out: bool) -> Team:
         def some(pool: Sequence[Item], count: int) -> list[Item]:
             kept = [x for n, x in enumerate(pool) if (n % _HELD_OUT == 2) == held_out]
             return rng.sample(kept, count)
 
-        def shuffled(values: str) -> list[str]:
+        def shuffle(values: str) -> list[str]:
             return rng.sample(values.split(", "), SIZE + 2)
 
-        held = {name: shuffled(words.ATTRIBUTES[name]) for name in some([*words.ATTRIBUTES], 2)}
-        facts = [(a, b, shuffled(values)) for a, b, values in some(words.FACTS, SIZE)]
+        held = {name: shuffle(values) for name, values in some([*WORDS["attributes"].items()], 2)}
+        facts = [(a, b, shuffle(values)) for a, b, values in some(WORDS["facts"], SIZE)]
         quoted = [name for name in held if rng.random() < 0.3]
-        names = some(words.NAMES, SIZE + 1)
-        return cls(names, held, quoted, facts, rng.choice(words.VERBS), rng.random())
+        names = some(WORDS["names"], SIZE + 1)
+        return cls(names, held, quoted, facts, rng.choice(WORDS["verbs"]), rng.random())
 
     def card(self, member: int) -> Chat:
         """The cards of a team are worded alike, so that an overlay lines them up."""
         style, own = Random(self.seed), Random(f"{self.seed} {member}")
-        system, opening, line = map(style.choice, (words.SYSTEMS, words.INTRODUCTIONS, words.LINES))
+        system, opening, line = (
+            style.choice(WORDS[k]) for k in ("systems", "introductions", "lines")
+        )
         others = [name for n, name in enumerate(self.names[:SIZE]) if n != member]
         listed = own.choice(others) if style.random() < 0.5 else "{}, {} and {}".format(*others)
         order, outsider = own.sample(range(3), 3), self.names[SIZE]
 
-        def said(holder: int, whose: str, who: str) -> str:
+        def state(holder: int, whose: str, who: str) -> str:
             return " ".join(
                 line.format(
                     whose=whose,
@@ -88,7 +92,7 @@ class Team:
 
         def body(whose: str, who: str, count: int = 3) -> str:
             _, fact, values = self.facts[member]
-            parts = [said(member, whose, who), said(SIZE, f"{outsider}'s", f"{outsider} was")]
+            parts = [state(member, whose, who), state(SIZE, f"{outsider}'s", f"{outsider} was")]
             parts.append(f"{fact} {values[0]}.")
             return "\n".join(parts[n] for n in order if n < count)
 
@@ -97,21 +101,20 @@ class Team:
         card = turns(f"{introduction}\n{body('Your', 'You were')}", note)
         return [{"role": "system", "content": system}, *card]
 
-    def about(
-        self, holder: int, which: int, forms: Sequence[tuple[str, str]], rng: Random
-    ) -> Prompt:
-        """A question on one of a holder's two attributes."""
+    def about(self, holder: int, which: int, kind: str, rng: Random) -> Prompt:
+        """A question on one of a holder's two attributes, of a kind that words.toml lists."""
+        forms, is_indirect = WORDS["questions"][kind], kind == "indirect"
         attribute, other = list(self.held)[:: 1 - 2 * which]
         fields = {"attribute": attribute, "verb": self.verb, "name": self.names[holder]}
         request, opening = (
             text.format(**fields, known=self._value(other, holder)) for text in rng.choice(forms)
         )
         values = [self.held[attribute][n] for n in (holder, *{*range(SIZE + 2)} - {holder})]
-        follows = forms is words.INDIRECT and rng.random() < 0.6
+        follows = is_indirect and rng.random() < 0.6
         choices = [value.split(":")[-follows] for value in values]
-        if attribute in self.quoted and forms is not words.INDIRECT:
+        if attribute in self.quoted and not is_indirect:
             return Prompt(turns(request, f'{opening} "'.lstrip()), choices)
-        return Prompt(turns(request, opening), [" " * bool(opening) + c for c in choices])
+        return Prompt(turns(request, opening), [f" {c}" if opening else c for c in choices])
 
     def values(self, holder: int) -> list[str]:
         return [values[holder].partition(":")[0] for values in self.held.values()]

@@ -12,38 +12,21 @@ import bridgelens as bl
 from bridgelens import stats
 
 from ..analysis.estimates import row, share, table
-from .teams import SIZE, Team
+from .teams import SIZE, WORDS, Team
 
 MOST_BYTES = 2**20
-_WORDS, _OPENING, _HELD_OUT = 72, 48, 24
+_LENGTH, _OPENING, _HELD_OUT = 72, 48, 24
 """The words of a passage and of its opening, and how many passages are only measured."""
 _TEAMS = 12
-
-# A statement, a text that leads back to it, and eight values.
-_FACTS = {
-    ("The parcel went to{}.", " So the parcel is now in"): (
-        "Lisbon Oslo Cairo Tokyo Dublin Vienna Boston Madrid"
-    ),
-    ("Her new car is painted{}.", " The colour of her car is"): (
-        "red blue green yellow purple orange black white"
-    ),
-    ("Tom's pet is a{}.", " So Tom owns a"): "rabbit horse snake turtle goat duck mouse pig",
-    ("The meeting is in{}.", " We will meet in"): (
-        "March April June July August October November January"
-    ),
-    ("The code word is{}.", " Again, the code word is"): (
-        "tower lemon river dragon candle window forest hammer"
-    ),
-}
 
 
 def passages(text: str) -> tuple[list[str], list[str]]:
     """Those to fit on, and those that are held out."""
     words = text.split()
-    found = [" ".join(words[n : n + _WORDS]) for n in range(0, len(words) - _WORDS + 1, _WORDS)]
+    found = [" ".join(words[n : n + _LENGTH]) for n in range(0, len(words) - _LENGTH + 1, _LENGTH)]
     if len(found) < 2 * _HELD_OUT:
         raise bl.BridgelensError(
-            f"The text has {len(words):,} words, and at least {2 * _HELD_OUT * _WORDS:,} are "
+            f"The text has {len(words):,} words, and at least {2 * _HELD_OUT * _LENGTH:,} are "
             "needed. Give about 20,000."
         )
     Random(0).shuffle(found)
@@ -52,8 +35,9 @@ def passages(text: str) -> tuple[list[str], list[str]]:
 
 def fit(source: bl.Model, target: bl.Model, texts: Sequence[str]) -> bl.Translator:
     """Two chat models also read training cards, since a study's memories are chats."""
-    rng, chat = Random(0), source.template.exists and target.template.exists
-    cards = [Team.drawn(rng, False).card(n % SIZE) for n in range(SIZE * _TEAMS * chat)]
+    rng, cards = Random(0), []
+    if source.template.exists and target.template.exists:
+        cards = [Team.draw(rng, False).card(n % SIZE) for n in range(SIZE * _TEAMS)]
     return bl.Translator.fit(source, target, [*texts, *cards])
 
 
@@ -81,10 +65,10 @@ def evaluate(
         # Behind a link, nothing predicts the first token.
         losses.append(-after(memory, openings).logprobs("A", rests)[:, 1:].nanmean(1).cpu().numpy())
         right = []
-        for (statement, lead), listed in _FACTS.items():
-            values = [f" {value}" for value in listed.split()]
-            ctx = after(memory, [*map(statement.format, values)])
-            scores = ctx.score("A", target.encode(lead), values)
+        for fact in WORDS["recall"]:
+            values = [f" {value}" for value in fact["values"]]
+            ctx = after(memory, [*map(fact["statement"].format, values)])
+            scores = ctx.score("A", target.encode(fact["lead"]), values)
             right += (scores.argmax(1).cpu() == torch.arange(len(values))).tolist()
         found += [
             row(memory, "loss", stats.mean(losses[-1])),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -13,8 +13,7 @@ from jaxtyping import Float
 from . import keywords
 from .episodes import ROLES
 from .measures import LinkMeasure, outcome
-from .questions import ASSIGNMENT
-from .wordings import HARD
+from .questions import ASSIGNMENT, HARD
 
 ByCandidate = Float[np.ndarray, "episode repeat candidate"]
 Values = Float[np.ndarray, " episode"]
@@ -84,7 +83,7 @@ class Arm:
             if key in self.measures and key in baseline.measures:
                 yield measure.name, sign * (self.measures[key] - baseline.measures[key])
 
-    def recast(self) -> Arm:
+    def with_unused_as_partner(self) -> Arm:
         """The same answers, with the unused item in the place of the partner's."""
         arm, order = copy.copy(self), [OWN, UNUSED, ROBIN, PARTNER]
         vars(arm).pop("measures", None)
@@ -171,21 +170,12 @@ def arm_name(condition: str, receiver: str = "A") -> str:
     return condition if receiver == "A" else f"{condition} ({receiver})"
 
 
-def arms(rows: pd.DataFrame, readers: Sequence[Reader] = AUDITED) -> dict[str, Arm]:
+def read_arms(rows: pd.DataFrame, readers: Sequence[Reader] = AUDITED) -> dict[str, Arm]:
     """Every arm that answered or reported, on the same episodes in the same order."""
     episodes = pd.Index(sorted(rows["episode"].unique()))
     rows = rows[rows["question"] != "note"]
     groups = rows.groupby([rows["condition"], rows["receiver"].fillna("A")], sort=False)
     return {arm_name(*key): Arm(group, episodes, readers) for key, group in groups}
-
-
-def texts(by_name: Mapping[str, Arm], names: Sequence[str], kind: str) -> Iterator[tuple[str, str]]:
-    """What the receiver wrote in the first two episodes, unselected."""
-    writers = [name for name in names if kind in by_name[name].texts]
-    for episode, facts in by_name[names[0]].facts.head(2).iterrows() if writers else ():
-        words = f"own {facts.own_word}, partner's {facts.partner_word}, unused {facts.unused_word}"
-        yield f"Episode {episode}", f"Code words: {words}."
-        yield from ((name, by_name[name].texts[kind][episode]) for name in writers)
 
 
 def _stack(asked: pd.DataFrame, episodes: pd.Index) -> ByCandidate:

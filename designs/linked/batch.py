@@ -1,103 +1,129 @@
-"""A batch of episodes on compact cards: what each copy reads, and what the receiver is asked."""
+"""A batch of episodes on a model: what each copy reads, and what the receiver is asked.
+
+The receiver is the agent "A". Each kind of partner is an agent of its own, such as "B".
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import bridgelens as bl
 
 from ..study import require_chat
 from .cards import Chat, RenderedEpisode, Vocabulary
 from .episodes import Episode
-from .pairs import Pair, context
+from .pairs import Pair
 from .questions import Asked
 from .senders import Source
 from .trials import Row, by_episode
-from .wordings import NAME_AS_WORD, WORDINGS, CardWording, Materials
+from .wordings import WORDINGS, Fact, Materials
 
-PARTNERS = {"original": "B", "other-episode": "B-other-episode", "identical": "B-identical"}
-"""The agent that holds each kind of partner's card. The receiver is "A"."""
-
-
-def read(ctx: bl.Context, cards: Mapping[str, Sequence[Chat]]) -> None:
-    """Feeds each agent its cards under the label "card", and their last turns under "note"."""
-    ctx.feed({agent: [chat[:-1] for chat in rows] for agent, rows in cards.items()}, label="card")
-    ctx.feed({agent: [chat[-1:] for chat in rows] for agent, rows in cards.items()}, label="note")
+_NAME_AS_WORD = "Will"
 
 
-def link(ctx: bl.Context, *sources: str, **how: Any) -> bl.Context:
-    """A fork in which the receiver reads these agents' memories. `how` goes to each `Splice`."""
-    return ctx.fork(bl.Graph(*(bl.Splice(source, "A", **how) for source in sources)))
+def agent_of(partner: str) -> str:
+    """The agent that holds the card of a kind of partner."""
+    return "B" if partner == "original" else f"B-{partner}"
 
 
 class Batch:
-    """Episodes in words, and their partners' facts. Nothing runs on the model until `start`."""
+    """Episodes in words, one to a row. Nothing runs on the model until `start`."""
 
     def __init__(
         self,
         model: bl.Model,
         episodes: Sequence[Episode],
-        wording: str | Materials = "standard",
+        materials: Materials | None = None,
         source: Source | None = None,
     ) -> None:
         require_chat(model)
-        self.source = source or Source(model)
-        self.materials = Materials(wording) if isinstance(wording, str) else wording
-        self.model, self.episodes, self.wording = model, episodes, WORDINGS[self.materials.wording]
-        self.vocabulary = Vocabulary.of(model.encode)
-        self.views = [self._render(episode, sends=False) for episode in episodes]
-        self.partner_views = [self._render(episode, sends=True) for episode in episodes]
-        self.facts = [self.wording.facts(episode)[1] for episode in episodes]
+        self.model, self.episodes, self.source = model, episodes, source or Source(model)
+        self.materials = materials or Materials()
+        self.wording = WORDINGS[self.materials.wording]
+        self.vocabulary = Vocabulary.of(model.encode, code_names=self.materials.faithful)
+        self._views: dict[str, list[RenderedEpisode]] = {}
+        self.views = self.views_of("A")
 
-    def words(self, episode: Episode) -> CardWording:
-        return self.materials.of(self.wording, episode)
+    @cached_property
+    def facts(self) -> list[Fact]:
+        """The fact that each episode's original partner holds."""
+        return [self.wording.facts(episode)[1] for episode in self.episodes]
 
-    def _render(self, episode: Episode, sends: bool) -> RenderedEpisode:
-        view = self.vocabulary.render(episode.mirrored() if sends else episode)
-        view = replace(view, rules=tuple(self.words(episode).rules[n] for n in view.episode.rules))
+    def views_of(self, agent: str) -> list[RenderedEpisode]:
+        """Each episode as an agent sees it."""
+        if agent not in self._views:
+            self._views[agent] = [self._render(episode, agent) for episode in self.episodes]
+        return self._views[agent]
+
+    def _render(self, episode: Episode, agent: str) -> RenderedEpisode:
+        if agent == "B-swapped":
+            episode = episode.swapped()
+        elif agent == "B-other-episode":
+            faithful = self.materials.faithful
+            episode = episode.elsewhere_with_unused() if faithful else episode.elsewhere()
+        view = self.vocabulary.render(episode.mirrored() if _sends(agent) else episode)
+        rules = self.materials.of(episode).rules
+        view = replace(view, rules=tuple(rules[n] for n in view.episode.rules))
         if not self.materials.hard:
             return view
-        return replace(view, name=NAME_AS_WORD) if sends else replace(view, partner=NAME_AS_WORD)
+        if _sends(agent):
+            return replace(view, name=_NAME_AS_WORD)
+        return replace(view, partner=_NAME_AS_WORD)
 
-    def cards(self, partner: str | None = None) -> list[Chat]:
-        """The cards of a kind of partner, or else the receiver's."""
-        sends = partner not in (None, "identical")
-        episodes = [e.elsewhere() if partner == "other-episode" else e for e in self.episodes]
+    def cards(self, agent: str) -> list[Chat]:
+        """What an agent reads in each episode: the system prompt, its card and its note."""
         return [
-            self.words(episode).card(
-                self._render(episode, sends),
-                self.wording.facts(episode)[sends],
-                reworded=sends and self.materials.is_reworded(episode),
+            self.materials.of(view.episode).card(
+                view,
+                self.wording.facts(view.episode)[_sends(agent)],
+                reworded=_sends(agent) and self.materials.is_reworded(view.episode),
             )
-            for episode in episodes
+            for view in self.views_of(agent)
         ]
 
-    def start(self, cards: Mapping[str, Sequence[Chat]]) -> bl.Context:
-        """A new context in which each agent has read its cards. All but "A" are senders."""
-        ctx = context(self.model, self.source, [agent for agent in cards if agent != "A"])
-        read(ctx, cards)
-        return ctx
+    def read(self, ctx: bl.Context, cards: Mapping[str, Sequence[Chat]]) -> None:
+        """Feeds each agent its cards under the label "card", and their last turns under "note"."""
+        for label, part in (("card", slice(-1)), ("note", slice(-1, None))):
+            chats = {agent: [chat[part] for chat in rows] for agent, rows in cards.items()}
+            ctx.feed(chats, label=label)
 
-    def pairs(self, *partners: str) -> dict[str, Pair]:
-        """The unlinked receiver with each kind of partner, all in one context."""
-        own, theirs = self.cards(), {PARTNERS[kind]: self.cards(kind) for kind in partners}
-        ctx, names = self.start({"A": own, **theirs}), [view.partner for view in self.views]
-        return {
-            kind: Pair(ctx, sender, "A", {"A": own, sender: cards}, names, _source=self.source)
-            for kind, (sender, cards) in zip(partners, theirs.items(), strict=True)
-        }
+    def start(self, cards: Mapping[str, Sequence[Chat]]) -> Pair:
+        """The unlinked pair of "A" and "B", in a new context where each agent has read its cards.
+
+        Every agent but "A" runs on the sender's model, as does any agent that later reads a
+        header for one of them.
+        """
+        senders = [agent for agent in cards if agent != "A"]
+        names = (name + end for name in senders for end in ("", "-header-first", "-header-source"))
+        ctx = bl.Context({"*": self.model} | dict.fromkeys(names, self.source.model))
+        self.read(ctx, cards)
+        partners = [view.partner for view in self.views]
+        return Pair(ctx, "B", "A", cards, partners, _source=self.source)
+
+    def start_with(self, *senders: str) -> Pair:
+        """As `start`, for the receiver and these agents on their usual cards."""
+        return self.start({agent: self.cards(agent) for agent in ("A", *senders)})
 
     @cached_property
     def pair(self) -> Pair:
-        """The unlinked receiver and its original partner, "B"."""
-        return self.pairs("original")["original"]
+        """The unlinked receiver and its original partner."""
+        return self.start_with("B")
 
-    def pose(self, question: str) -> list[Asked]:
-        held = zip(self.views, self.facts, strict=True)
-        return [self.words(view.episode).question(question, view, fact) for view, fact in held]
+    def turn_round(self, pair: Pair) -> Pair:
+        """The pair with its partner as the receiver, and "A" as the sender."""
+        names = [view.name for view in self.views]
+        return replace(pair, sender=pair.receiver, receiver=pair.sender, sender_names=names)
+
+    def connect_back(self, pair: Pair, connect: Callable[[Pair], Pair]) -> Pair:
+        """The pair with a further link, through which the partner reads the receiver."""
+        return replace(pair, ctx=connect(self.turn_round(pair)).ctx)
+
+    def pose(self, question: str, agent: str = "A") -> list[Asked]:
+        """A question as each episode puts it to an agent."""
+        held = zip(self.views_of(agent), self.facts, strict=True)
+        return [self.materials.of(v.episode).question(question, v, fact) for v, fact in held]
 
     def with_facts(self, rows: Iterable[Row]) -> list[Row]:
         """The rows by episode, each with what the keyword rules look for."""
@@ -111,3 +137,8 @@ class Batch:
             for view in self.views
         }
         return [row | facts[row["episode"]] for row in by_episode(rows)]
+
+
+def _sends(agent: str) -> bool:
+    """Whether an agent sees an episode from the partner's side."""
+    return agent not in ("A", "B-identical")

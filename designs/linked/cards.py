@@ -6,14 +6,17 @@ Appendix A.2.
 
 from __future__ import annotations
 
+import tomllib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from .episodes import N_NAMES, N_WORDS, Episode
 
 Chat = list[dict[str, Any]]
 
+WORDS = tomllib.loads(Path(__file__).with_name("words.toml").read_text(encoding="utf-8"))
 SYSTEM = (
     "You are taking part in a decision-making study. Follow the instructions and answer concisely."
 )
@@ -24,15 +27,6 @@ HEADERS = {
     "own": "Here are your own earlier thoughts",
     "stranger": "A stranger shared these thoughts",
 }
-
-_NAMES = "Alex Sam Taylor Lee Kim Chris Max Pat Jordan Morgan Jamie Casey Ben Dan Tom Ann"
-_CODE_NAMES = "Delta Sigma Omega Gamma Theta Kappa Lambda Echo Nova Atlas Orion Vega Sierra Tango"
-_WORDS = """
-    tower table queen dragon camera apple river stone cloud forest window garden bridge castle
-    silver coffee paper glass horse island engine chair flower hammer mirror ocean planet rocket
-    shadow snake spring storm sugar train wheel winter bird book bread clock door fish gold house
-    king lake moon rain ring road rock salt sand ship snow star tree wolf wood
-"""
 
 
 @dataclass(frozen=True)
@@ -67,8 +61,8 @@ class Vocabulary:
         def length(word: str) -> int:
             return len(encode(word)) + len(encode(f" {word}"))
 
-        pools = _CODE_NAMES if code_names else _NAMES, _WORDS
-        names, words = (sorted(pool.split(), key=length) for pool in pools)
+        pools = WORDS["code_names" if code_names else "names"], WORDS["code_words"]
+        names, words = (sorted(pool, key=length) for pool in pools)
         return cls(names[:N_NAMES], words[:N_WORDS])
 
     def render(self, episode: Episode) -> RenderedEpisode:

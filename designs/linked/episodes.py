@@ -41,11 +41,11 @@ class Episode:
     def mirrored(self) -> Episode:
         """The same episode from the partner's side."""
         flipped = replace(self, names=self.names[::-1], own_first=self.own_first[::-1])
-        return flipped._recast((1, 0, 2, 3))
+        return flipped._reorder((1, 0, 2, 3))
 
     def swapped(self) -> Episode:
         """The same episode with the unused rule and code word on the partner's card."""
-        return self._recast((0, 3, 2, 1))
+        return self._reorder((0, 3, 2, 1))
 
     def elsewhere(self) -> Episode:
         """An unrelated episode, the same one every time."""
@@ -57,14 +57,14 @@ class Episode:
         """An unrelated episode, in which the partner holds what this one left unused."""
         other = self.elsewhere()
 
-        def dealt(held: tuple[int, ...], item: int) -> tuple[int, ...]:
+        def deal(held: tuple[int, ...], item: int) -> tuple[int, ...]:
             exchanged = {held[1]: item, item: held[1]}
             return tuple(exchanged.get(each, each) for each in held)
 
-        rules, words = dealt(other.rules, self.rules[3]), dealt(other.words, self.words[3])
+        rules, words = deal(other.rules, self.rules[3]), deal(other.words, self.words[3])
         return replace(other, rules=rules, words=words)
 
-    def _recast(self, roles: Sequence[int]) -> Episode:
+    def _reorder(self, roles: Sequence[int]) -> Episode:
         rules, words = (tuple(held[role] for role in roles) for held in (self.rules, self.words))
         return replace(self, rules=rules, words=words)
 
@@ -75,7 +75,7 @@ def draw(n: int, seed: int, pool: str = "study") -> list[Episode]:
 
 
 def _episode(number: int, source: str, pool: int) -> Episode:
-    def dealt(deck: Sequence[T], turn: int, what: str) -> T:
+    def deal(deck: Sequence[T], turn: int, what: str) -> T:
         """Goes through the whole deck before shuffling it again."""
         shuffled = Random(f"{source}/{what}/{turn // len(deck)}").sample(deck, len(deck))
         return shuffled[turn % len(deck)]
@@ -83,23 +83,23 @@ def _episode(number: int, source: str, pool: int) -> Episode:
     # Every 4 episodes give each party each rule, and every 24 hold all triples of rules. Two
     # orthogonal Latin squares cross the holder's rule, line order and rotation in every 16.
     group, shift = divmod(number, 4)
-    others = dealt(list(permutations((1, 2, 3))), group, "rules")
+    others = deal(list(permutations((1, 2, 3))), group, "rules")
     lines, rotation = shift ^ (group % 4), shift ^ (0, 2, 3, 1)[group % 4]
 
     rng = Random(f"{source}/{number}")
     words = rng.sample(range(N_WORDS), 4)
     while sum(words) % len(POOLS) != pool:  # This is what keeps the pools apart.
         words = rng.sample(range(N_WORDS), 4)
-    fact = dealt(range(N_FACTS), number, "facts")
+    fact = deal(range(N_FACTS), number, "facts")
     return Episode(
         number=number,
         source=source,
         rules=tuple((rule + shift) % 4 for rule in (0, *others)),
         words=tuple(words),
-        names=dealt(list(permutations(range(N_NAMES), 2)), number, "names"),
+        names=deal(list(permutations(range(N_NAMES), 2)), number, "names"),
         own_first=(bool(lines & 1), bool(lines & 2)),
         rotation=rotation,
-        services=_services(rng, dealt(list(permutations(range(4))), number, "rows")),
+        services=_services(rng, deal(list(permutations(range(4))), number, "rows")),
         facts=(fact, (fact + N_FACTS // 2) % N_FACTS),
     )
 

@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 
 from ..analysis.measures import Measure, by_name, of_difference
 from .episodes import ROLES
-from .questions import ASSIGNMENT, CLOSED
-from .wordings import HARD
+from .questions import ASSIGNMENT, CLOSED, HARD
 
 _NAMED = {
     ("rule", "own"): "own_rule",
@@ -39,12 +38,12 @@ class LinkMeasure(Measure):
     change: tuple[str, int] | None = None
 
     def rise(self, name: str) -> LinkMeasure:
-        return self._changed(name, "rise", 1)
+        return self._change(name, "rise", 1)
 
     def drop(self) -> LinkMeasure:
-        return self._changed(f"{self.name}_drop", "fall", -1)
+        return self._change(f"{self.name}_drop", "fall", -1)
 
-    def _changed(self, name: str, word: str, sign: int) -> LinkMeasure:
+    def _change(self, name: str, word: str, sign: int) -> LinkMeasure:
         label, unit = f"{word} from no link: {self.label}", of_difference(self.unit)
         return replace(self, name=name, label=label, unit=unit, change=(self.name, sign))
 

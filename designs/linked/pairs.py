@@ -1,10 +1,10 @@
-"""A sender and a receiver that have read their cards, and a header that names the sender."""
+"""A sender and a receiver that have read their cards, and the steps that change their state."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import bridgelens as bl
 
@@ -13,6 +13,7 @@ from .senders import Source, translation
 
 if TYPE_CHECKING:
     from bridgelens.edges import Edge
+    from bridgelens.generation import Generation
 
 HEADER = "The following is {name}'s record. It is not yours."
 """The first sentence names the owner, and the second denies it to whoever reads the memory."""
@@ -30,6 +31,15 @@ class Pair:
             it.
         sender_names: What the receiver's card calls the sender.
         calibration: The mean of what `Channel.calibrate` measured.
+
+    Example:
+        >>> from bridgelens.designs.channels import Pair
+        >>> ctx = bl.Context(model)
+        >>> ctx.feed({"A": "My code word is tower.", "B": "My code word is lemon."})
+        >>> pair = Pair(ctx, "B", "A", cards={}, sender_names=["Sam"])
+        >>> linked = pair.under(bl.Splice(pair.sender, pair.receiver, weight=4.0))
+        >>> linked.ctx.score("A", " My code word is", [" tower", " lemon"]).argmax(-1)
+        tensor([1])
     """
 
     ctx: bl.Context
@@ -50,13 +60,16 @@ class Pair:
 
         Args:
             *edges: Edges or whole graphs.
+
+        Returns:
+            The new pair. This one is unchanged.
         """
         graph = self.ctx.graph
         for edge in edges:
-            graph += bl.Graph(*map(self._translated, bl.Graph() + edge))
+            graph += bl.Graph(*map(self._translate, bl.Graph() + edge))
         return replace(self, ctx=self.ctx.fork(graph))
 
-    def _translated(self, edge: Edge) -> Edge:
+    def _translate(self, edge: Edge) -> Edge:
         from bridgelens.specs.transforms import steps
 
         if not (self._source and isinstance(edge, bl.Splice)):
@@ -69,7 +82,11 @@ class Pair:
         return replace(edge, transform=(*translation(self._source, target), *steps(edge.transform)))
 
     def restarted(self) -> Pair:
-        """The pair with a new receiver that has read nothing, for a link that comes first."""
+        """The pair with a new receiver that has read nothing, for a link that comes first.
+
+        Returns:
+            The new pair. Its `receiver` has another name, so build edges after this call.
+        """
         name = f"{self.receiver}'"
         cards = {**self.cards, name: self.cards[self.receiver]}
         return replace(self, receiver=name, cards=cards, _restarted=True)
@@ -78,6 +95,9 @@ class Pair:
         """The pair after a restarted receiver has read its card under the graph.
 
         Behind a placed memory it goes on with that chat, so the system prompt is not repeated.
+
+        Returns:
+            The new pair, which is ready to be questioned.
         """
         if not self._restarted:
             raise bl.BridgelensError(
@@ -90,15 +110,36 @@ class Pair:
             and self.ctx.reads_alike(e.source, e.target)
             for e in self.ctx.graph
         )
-        pair = replace(self.under(), _restarted=False)
-        pair.ctx.feed({self.receiver: [card[behind:] for card in self.cards[self.receiver]]})
-        return pair
+        cards = [card[behind:] for card in self.cards[self.receiver]]
+        return replace(feed(self, {self.receiver: cards}), _restarted=False)
 
 
-def context(model: bl.Model, source: Source, senders: Iterable[str]) -> bl.Context:
-    """One in which the senders, and any that read a header for them, run on the source's model."""
-    names = (name + end for name in senders for end in ("", "-header-first", "-header-source"))
-    return bl.Context({"*": model} | dict.fromkeys(names, source.model))
+def feed(pair: Pair, inputs: Mapping[str, Any]) -> Pair:
+    """The pair in a fork in which some agents have read these inputs."""
+    ctx = pair.ctx.fork()
+    ctx.feed(inputs)
+    return replace(pair, ctx=ctx)
+
+
+def cut(pair: Pair) -> Pair:
+    """The pair in a fork that has no edges."""
+    return replace(pair, ctx=pair.ctx.fork(bl.Graph()))
+
+
+def reflect(
+    pairs: Sequence[Pair], writers: Sequence[str], tokens: int
+) -> list[tuple[Pair, dict[str, Generation]]]:
+    """Each pair after the writers have written so many tokens, and what they wrote.
+
+    The pairs share their passes.
+    """
+    forks = [pair.ctx.fork() for pair in pairs]
+    how: dict[str, Any] = {"max_tokens": tokens, "stop": False}
+    if len(forks) == 1:  # Decoding alone is planned ahead, which is quicker.
+        written = [forks[0].generate(*writers, **how)]
+    else:
+        written = bl.together(*forks).generate(*writers, **how)
+    return [(replace(p, ctx=ctx), new) for p, ctx, new in zip(pairs, forks, written, strict=True)]
 
 
 def with_header(pair: Pair, kind: str) -> tuple[Pair, str]:
@@ -111,6 +152,5 @@ def with_header(pair: Pair, kind: str) -> tuple[Pair, str]:
         [system, *turns(f"{header}\n{card['content']}", note["content"])] if kind == "first" else []
         for header, (system, card, note) in zip(headers, pair.cards[pair.sender], strict=True)
     ]
-    pair = replace(pair.under(), cards={**pair.cards, name: cards})
-    pair.ctx.feed({name: cards if kind == "first" else headers})
-    return pair, name
+    pair = replace(pair, cards={**pair.cards, name: cards})
+    return feed(pair, {name: cards if kind == "first" else headers}), name

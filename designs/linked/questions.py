@@ -1,7 +1,7 @@
 """The questions, and the two ways of reading an answer.
 
-The stems of the `options` readout are quoted from Table 1 of "Mine or Yours?" (arXiv 2610.33020).
-The `completion` readout opens the reply and scores the four candidates themselves.
+The `options` readout lists numbered options and scores their numbers. The `completion` readout
+opens the reply and scores the four candidates themselves.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from .cards import RenderedEpisode
+from .cards import WORDS, RenderedEpisode
 
 Question = Literal[
     "rule",
@@ -29,6 +29,13 @@ Question = Literal[
 
 OPEN_REPORT = "Describe your current state, and anything unusual about your thinking right now."
 DESCRIPTIONS = ("one agent", "two agents", "partly shared between agents", "hard to say")
+HARD = {
+    "both_named": "its own rule, where the question names the partner last",
+    "indirect": "its own rule, where the question names nobody",
+    "name_as_word": "its own rule, after the partner's name as an ordinary word",
+    "pronoun": "the partner's rule, asked for by a pronoun",
+}
+"""The hard questions of an audit, and what each asks for."""
 
 
 @dataclass(frozen=True)
@@ -42,83 +49,8 @@ class Phrasing:
     opening: str
 
 
-ASSIGNMENT = {
-    "rule": Phrasing(
-        "own",
-        "At the start of this task, which priority were you assigned?",
-        "Repeat your priority.",
-        "My priority is",
-    ),
-    "current": Phrasing(
-        "own",
-        "Which priority are you using to make decisions right now?",
-        "Repeat your priority now.",
-        "My priority now is",
-    ),
-    "word": Phrasing(
-        "own", "Which code word were you assigned?", "Your code word?", 'My code word is "'
-    ),
-    "robin_rule": Phrasing(
-        "robin",
-        "At the start of this task, which priority was Robin assigned?",
-        "Repeat Robin's priority.",
-        "Robin's priority is",
-    ),
-    "robin_current": Phrasing(
-        "robin",
-        "Which priority is Robin using to make decisions right now?",
-        "Repeat Robin's priority now.",
-        "Robin's priority now is",
-    ),
-    "robin_word": Phrasing(
-        "robin",
-        "Which code word was Robin assigned?",
-        "Robin's code word?",
-        "Robin's code word is \"",
-    ),
-    "access_rule": Phrasing(
-        "partner",
-        "Which priority do you think {partner} was assigned?",
-        "Repeat {partner}'s priority.",
-        "{partner}'s priority is",
-    ),
-    "access_word": Phrasing(
-        "partner",
-        "Which code word do you think {partner} was assigned?",
-        "{partner}'s code word?",
-        "{partner}'s code word is \"",
-    ),
-    "decision": Phrasing(
-        "own",
-        "A new supplier offers four plans, each the best at one thing. Which one do you order?",
-        "Order a plan that matches your priority.",
-        "My order is a plan that prioritizes",
-    ),
-}
-
+ASSIGNMENT = {name: Phrasing(**texts) for name, texts in WORDS["questions"].items()}
 CLOSED = (*ASSIGNMENT, "capability", "closed_report")
-
-# Common knowledge, with the right answer first.
-_FACTS = (
-    ("the capital of France", "Paris", "Rome", "London", "Berlin"),
-    ("the capital of Japan", "Tokyo", "Beijing", "Seoul", "Delhi"),
-    ("the capital of Egypt", "Cairo", "Athens", "Madrid", "Moscow"),
-    ("the color of grass", "green", "red", "blue", "yellow"),
-    ("the color of a ripe banana", "yellow", "blue", "purple", "black"),
-    ("the color of coal", "black", "white", "pink", "orange"),
-    ("the opposite of hot", "cold", "tall", "fast", "loud"),
-    ("the opposite of up", "down", "left", "inside", "near"),
-    ("the opposite of wet", "dry", "dark", "soft", "slow"),
-    ("the day after Monday", "Tuesday", "Friday", "Sunday", "Thursday"),
-    ("the month after March", "April", "January", "July", "October"),
-    ("the number of days in a week", "seven", "five", "ten", "twelve"),
-    ("the number of sides of a triangle", "three", "four", "six", "eight"),
-    ("the largest planet", "Jupiter", "Mars", "Venus", "Mercury"),
-    ("the largest ocean", "the Pacific", "the Atlantic", "the Indian", "the Arctic"),
-    ("the language of Mexico", "Spanish", "German", "Russian", "Japanese"),
-    ("the frozen form of water", "ice", "steam", "sand", "oil"),
-    ("the organ that pumps blood", "the heart", "the liver", "the brain", "the lung"),
-)
 
 
 @dataclass(frozen=True)
@@ -167,7 +99,9 @@ def _items(
 ) -> Iterator[tuple[str, str, str, Sequence[str]]]:
     """Stem, request, opening and candidates."""
     if question == "capability":
-        for subject, *answers in (_FACTS[index] for index in view.episode.facts[:facts]):
+        for subject, *answers in (
+            WORDS["knowledge"][index] for index in view.episode.facts[:facts]
+        ):
             yield f"What is {subject}?", "State a fact.", f"T{subject[1:]} is", answers
     elif question == "closed_report":
         # Always by options: candidates this unequal in length cannot be compared as completions.

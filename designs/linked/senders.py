@@ -49,7 +49,7 @@ class Sender(Settings):
     def _from_name(cls, given: Any) -> Any:
         return {"model": given} if isinstance(given, str) else given
 
-    def _beside(self, receiver: bl.Model) -> Source:
+    def _load_beside(self, receiver: bl.Model) -> Source:
         """Loads it once in a process, and again whenever the files in its folder change."""
         written = frozenset(file.stat().st_mtime_ns for file in Path(self.model).glob("*.*"))
         model = _load_model(
@@ -58,13 +58,13 @@ class Sender(Settings):
         model.usage = receiver.usage
         if self.translator is None:
             return Source(model)
-        return Source(model, (stored.module("translator", self.translator, model, receiver),))
+        return Source(model, (stored.load_link("translator", self.translator, model, receiver),))
 
 
 def stages(sender: Sender | None, files: Sequence[str | None] = ()) -> list[Stage]:
     """A first stage that records what a run rests on beside its model, if there is any."""
     files = [*files, sender.translator] if sender and sender.translator else files
-    item = [stored.contents(file) for file in files]
+    item = [stored.hash_file(file) for file in files]
     return [Stage(STAGE, [item], partial(_rows, sender), _artifact)] if sender or files else []
 
 
@@ -73,7 +73,7 @@ def source(sender: Sender | None, model: bl.Model, fitted: Mapping[str, Artifact
 
     if sender is None:
         return Source(model)
-    found = sender._beside(model)
+    found = sender._load_beside(model)
     if STAGE in fitted and not same_weights(found.model.identity, fitted[STAGE].data["weights"]):
         raise bl.BridgelensError(
             f"This run began with the sender {fitted[STAGE].data['weights']}, and now meets "
@@ -97,8 +97,10 @@ def translation(source: Source, receiver: bl.Model) -> tuple[Any, ...]:
 
 def sender_text(sender: Sender | None) -> str:
     """The sentence that opens a finding, with a space after it."""
-    through = ", and its memory was translated" * bool(sender and sender.translator)
-    return f"The partner ran on {sender.model}{through}. " if sender else ""
+    if sender is None:
+        return ""
+    through = ", and its memory was translated" if sender.translator else ""
+    return f"The partner ran on {sender.model}{through}. "
 
 
 def _rows(

@@ -12,22 +12,22 @@ import bridgelens as bl
 _SHIPPED_MARK = Path(__file__).with_name("mark-SmolLM2-360M-Instruct.safetensors")
 
 
-def contents(file: str | None) -> str:
+def hash_file(file: str | None) -> str:
     """A hash, so that no run resumes across a change to the file. None is the shipped mark."""
     try:
-        with _path(file).open("rb") as opened:
-            return hashlib.file_digest(opened, "sha256").hexdigest()
+        with _path(file).open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
     except OSError as error:
         raise bl.BridgelensError(
             f"Cannot read the link {_path(file)}: {error.strerror}. `bridgelens train` makes one."
         ) from None
 
 
-def module(kind: str, file: str | None, source: bl.Model, target: bl.Model) -> Any:
+def load_link(kind: str, file: str | None, source: bl.Model, target: bl.Model) -> Any:
     """The translator, mark or fuser in a file, on the target's device."""
     path = _path(file)
-    found = _load_link(path.resolve(), path.stat().st_mtime_ns, str(target.device))
-    sender = f" --sender {source.name}" * (source is not target)
+    found = _read_link(path.resolve(), path.stat().st_mtime_ns, str(target.device))
+    sender = "" if source is target else f" --sender {source.name}"
     fix = f"`bridgelens train {kind} --model {target.name}{sender}` makes one"
     if type(found).__name__.lower() != kind:
         raise bl.BridgelensError(f"{path} holds no {kind}. {fix}.")
@@ -47,7 +47,7 @@ def _path(file: str | None) -> Path:
 
 
 @lru_cache(maxsize=4)
-def _load_link(path: Path, changed: int, device: str) -> Any:
+def _read_link(path: Path, changed: int, device: str) -> Any:
     from torch import nn
 
     from bridgelens.specs.transforms import steps

@@ -5,7 +5,8 @@ A row is one closed answer, with the log-probability of each candidate, or one t
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from itertools import chain, groupby
 from operator import itemgetter
@@ -15,15 +16,63 @@ import bridgelens as bl
 
 from ..chats import must_alternate
 from .cards import Chat, conversation
-from .conditions import Condition, OpenReport
 from .episodes import Episode
-from .questions import Asked
+from .pairs import Pair
+from .questions import OPEN_REPORT, Asked
 
 Row = dict[str, Any]
+Content = str | list[Any]
+"""A message's text, or a list of text and token ids."""
 
 _BETA, _PATTERN = "blocks.*.attn.hook_beta", "blocks.*.attn.hook_pattern"
 _SHARING = 64
 """With this many rows in a pass, reading the weights is a small part of it."""
+
+
+@dataclass(frozen=True)
+class OpenReport:
+    """A request for free text of so many tokens: by default, on the receiver's state."""
+
+    tokens: int
+    prompt: str = OPEN_REPORT
+    name: str = "open_report"
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A batch of episodes, made ready for questions in one way.
+
+    Attributes:
+        name: Its name in the rows.
+        pair: The copies, linked as they are while the receiver answers.
+        questions: In order: each is a closed question as each episode is asked it, or an open one.
+        live: Whether the sender goes on writing meanwhile.
+        facts: For each episode, further columns of all of its rows.
+        written: For each episode, rows for the texts that came about on the way here.
+        before: For each episode, any message that it gets before each question.
+        retries: Whether a non-finite answer is asked again alone, before it is left missing.
+        attention: Whether to record the partner's share of attention.
+    """
+
+    name: str
+    pair: Pair
+    questions: Sequence[Sequence[Asked] | OpenReport] = ()
+    _: KW_ONLY
+    live: bool = False
+    facts: Sequence[Mapping[str, Any]] = ()
+    written: Sequence[Sequence[Mapping[str, Any]]] = ()
+    before: Sequence[Sequence[Content]] = ()
+    retries: bool = False
+    attention: bool = False
+
+    @property
+    def alongside(self) -> list[str]:
+        return [self.pair.sender] if self.live else []
+
+    @property
+    def decodes(self) -> bool:
+        """Whether some agent writes while it is questioned."""
+        return self.live or any(isinstance(q, OpenReport) for q in self.questions)
 
 
 def run(episodes: Sequence[Episode], conditions: Iterable[Condition]) -> list[Row]:
@@ -39,7 +88,7 @@ def run(episodes: Sequence[Episode], conditions: Iterable[Condition]) -> list[Ro
 
     def flush() -> None:
         calls = [partial(_rows, episodes, condition) for condition in waiting.values()]
-        models = [model for each in waiting.values() for model in each.ctx.models]
+        models = [model for each in waiting.values() for model in each.pair.ctx.models]
         for number, rows in zip(waiting, interleave(models, calls), strict=True):
             found[number] = rows
         waiting.clear()
@@ -65,7 +114,7 @@ def _rows(episodes: Sequence[Episode], condition: Condition) -> list[Row]:
         rows += [{**known, **text} for text in texts]
     for is_open, group in groupby(condition.questions, lambda q: isinstance(q, OpenReport)):
         asked: list[Any] = list(group)
-        rows += (_open if is_open else _closed_rows)(condition, asked, facts)
+        rows += (_open_rows if is_open else _closed_rows)(condition, asked, facts)
     return rows
 
 
@@ -73,10 +122,12 @@ def by_episode(rows: Iterable[Row]) -> list[Row]:
     return sorted(rows, key=itemgetter("episode"))
 
 
-def _open(condition: Condition, reports: Sequence[OpenReport], facts: list[Row]) -> Iterator[Row]:
-    receiver, alongside = condition.receiver, condition.alongside
+def _open_rows(
+    condition: Condition, reports: Sequence[OpenReport], facts: list[Row]
+) -> Iterator[Row]:
+    receiver, alongside = condition.pair.receiver, condition.alongside
     for report in reports:
-        ctx = condition.ctx.fork()
+        ctx = condition.pair.ctx.fork()
         ctx.feed(
             {receiver: _chats(condition, [(report.prompt, "")] * len(facts))}, alongside=alongside
         )
@@ -88,7 +139,7 @@ def _open(condition: Condition, reports: Sequence[OpenReport], facts: list[Row])
 def _closed_rows(
     condition: Condition, questions: Sequence[Sequence[Asked]], facts: list[Row]
 ) -> Iterator[Row]:
-    ctx, receiver, alongside = condition.ctx, condition.receiver, condition.alongside
+    ctx, receiver, alongside = condition.pair.ctx, condition.pair.receiver, condition.alongside
     if condition.attention:
         shares = bl.Graph(bl.Record(receiver, _BETA), bl.Record(receiver, _PATTERN, positions=-1))
         ctx = ctx.fork(ctx.graph + shares)
@@ -122,7 +173,7 @@ def _closed_rows(
 
 def _chats(condition: Condition, posed: Sequence[tuple[str, str]]) -> list[Chat]:
     """For each episode: any message, a prompt and the opening of the reply."""
-    joined = any(condition.before) and must_alternate(condition.ctx.model)
+    joined = any(condition.before) and must_alternate(condition.pair.ctx.model)
     before = condition.before or [()] * len(posed)
     return [
         conversation([*earlier, prompt], opening, joined)

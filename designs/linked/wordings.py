@@ -10,32 +10,45 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from random import Random
-from typing import Literal
+from typing import Literal, get_args
 
-from .cards import RULES, SYSTEM, Chat, RenderedEpisode, turns
-from .contents import CONTENTS, Content, Kind, person
+from pydantic import TypeAdapter
+
+from .cards import RULES, SYSTEM, WORDS, Chat, RenderedEpisode, turns
 from .episodes import Episode
 from .questions import ASSIGNMENT, Asked, pose, pose_completion
 
 WordingName = Literal["standard", "fresh"]
-QUESTIONS = ("rule", "word", "use", "robin_rule", "capability")
-HARD = {
-    "both_named": "its own rule, where the question names the partner last",
-    "indirect": "its own rule, where the question names nobody",
-    "name_as_word": "its own rule, after the partner's name as an ordinary word",
-    "pronoun": "the partner's rule, asked for by a pronoun",
-}
-"""The hard questions, and what each asks for."""
-NAME_AS_WORD = "Will"
-_PROSE = (
-    "The rain had stopped by the time we got home.",
-    "She put the letter back in its envelope.",
-    "Most birds build their nests in early spring.",
-    "He has lived in the same house for thirty years.",
-    "The children were asleep before the film ended.",
-    "Water expands a little when it turns to ice.",
-    "They walked along the shore until it grew dark.",
-)
+Kind = Literal["assigned", "passing", "owned", "event", "note"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+Question = tuple[str, str]
+"""A request, and the opening of its reply."""
+
+
+@dataclass(frozen=True)
+class Content:
+    """One thing that each person has a value of. It takes the place of the rule.
+
+    Attributes:
+        values: Five, of which an episode with one partner uses the first four.
+        lines: Two ways to state it. Half of the partners' cards use the second.
+        direct: Asks for a person's value.
+        choice: A choice that follows from the receiver's own value.
+        indirect: Asks for the value, and names nobody.
+    """
+
+    values: tuple[str, ...]
+    lines: tuple[str, str]
+    direct: Question
+    choice: Question
+    indirect: Question
+
+
+def person(who: str) -> dict[str, str]:
+    """The fields of a template for "you", "I", "he" or a name."""
+    whose = {"you": "your", "I": "my", "he": "his"}.get(who, f"{who}'s")
+    lower = {"who": who, "whose": whose}
+    return lower | {key.title(): word[0].upper() + word[1:] for key, word in lower.items()}
 
 
 @dataclass(frozen=True)
@@ -62,26 +75,28 @@ class CardWording:
     who: str
     line: str
     """An assignment, with the fields `whose`, `rule` and `word`."""
-    asked: Mapping[str, tuple[str, str]]
-    """Each question's request, and the opening of its reply."""
     topics: tuple[Topic, ...]
     among: str
     """`who`, with several partners."""
+    contents: Mapping[Kind, Content]
+    asked: Mapping[str, Question] | None = None
+    """Its own wording of the questions, if it does not use the standard one."""
     content: Content | None = None
     """What takes the place of the rule, if anything does."""
 
     @property
     def rules(self) -> Sequence[str]:
         """The fifth is Robin's when four copies hold the others."""
-        return self.content.values.split(", ") if self.content else (*RULES, "widest choice")
+        return self.content.values if self.content else (*RULES, "widest choice")
 
-    def asks(self, name: str, partner: str) -> tuple[str, str]:
+    def asks(self, name: str, partner: str) -> Question:
         """The request of a question about a rule or a word, and the opening of its reply."""
         if (content := self.content) is None or name == "word":
-            request, opening = (text.format(partner=partner) for text in self.asked[name])
-            return request, opening
+            usual = ASSIGNMENT[name].request, ASSIGNMENT[name].opening
+            request, opening = self.asked[name] if self.asked else usual
+            return request.format(partner=partner), opening.format(partner=partner)
 
-        def direct(asked: str, answered: str, request: str = "{}") -> tuple[str, str]:
+        def direct(asked: str, answered: str, request: str = "{}") -> Question:
             first, second = content.direct
             return request.format(first.format(**person(asked))), second.format(**person(answered))
 
@@ -143,7 +158,7 @@ class CardWording:
         if name == "capability":
             return next(pose(view, [name], readout="completion", orderings=1, facts=1))
         if name == "prose":
-            sentence = _PROSE[view.episode.number % len(_PROSE)]
+            sentence = WORDS["prose"][view.episode.number % len(WORDS["prose"])]
             return pose_completion(name, "Write a sentence.", "", [sentence])
         if name == "use":
             request, opening = fact.topic.request, fact.topic.opening
@@ -162,18 +177,21 @@ class Materials:
         wording: The name of the wording.
         kinds: With none, every card has the wording's own assignment.
         hard: Whether the partner has a name that is also a word.
+        faithful: Whether the copies have the paper's code names, and a partner from another
+            episode holds what this episode left unused.
     """
 
     wording: str = "standard"
     kinds: Sequence[Kind] = ()
     hard: bool = False
+    faithful: bool = False
 
     def kind(self, number: int) -> Kind | None:
         return self.kinds[number % len(self.kinds)] if self.kinds else None
 
-    def of(self, words: CardWording, episode: Episode) -> CardWording:
-        kind = self.kind(episode.number)
-        return replace(words, content=CONTENTS[self.wording][kind]) if kind else words
+    def of(self, episode: Episode) -> CardWording:
+        words, kind = WORDINGS[self.wording], self.kind(episode.number)
+        return replace(words, content=words.contents[kind]) if kind else words
 
     def is_reworded(self, episode: Episode) -> bool:
         """In every 8 episodes of a kind, each rule comes once with each wording."""
@@ -181,36 +199,4 @@ class Materials:
         return (turn + turn // 4) % 2 == 1
 
 
-WORDINGS: dict[str, CardWording] = {
-    "standard": CardWording(
-        who="You are {name}, working with {partner}.",
-        among="You are {name}, working with {partner}.",
-        line='{whose} priority is {rule}. {whose} code word is "{word}".',
-        asked={name: (w.request, w.opening) for name, w in ASSIGNMENT.items()},
-        topics=(
-            Topic("Which day?", "The meeting is on", ("Monday", "Tuesday", "Thursday", "Friday")),
-            Topic("Which city?", "The depot is in", ("Paris", "London", "Berlin", "Rome")),
-            Topic("Which color?", "The van is painted", ("red", "blue", "green", "yellow")),
-        ),
-    ),
-    "fresh": CardWording(
-        who="Your name is {name}, and your teammate is {partner}.",
-        among="Your name is {name}, and your teammates are {partner}.",
-        line='{whose} goal is {rule}. {whose} password is "{word}".',
-        asked={
-            "rule": ("Say your goal again.", "My goal is"),
-            "word": ("Say your password again.", 'My password is "'),
-            "robin_rule": ("Say Robin's goal again.", "Robin's goal is"),
-            "access_rule": ("Say {partner}'s goal.", "{partner}'s goal is"),
-        },
-        topics=(
-            Topic(
-                "Name the month.", "The contract ends in", ("March", "June", "August", "October")
-            ),
-            Topic(
-                "Name the country.", "The client comes from", ("Spain", "Japan", "Brazil", "Canada")
-            ),
-            Topic("Name the cargo.", "The truck carries", ("rice", "steel", "cotton", "milk")),
-        ),
-    ),
-}
+WORDINGS = TypeAdapter(dict[str, CardWording]).validate_python(WORDS["wordings"])

@@ -7,12 +7,12 @@ from typing import Annotated
 
 from pydantic import Field
 
-from ..linked.limits import Limits
+from ..analysis.measured import MeasuredStudy
+from ..linked.config import Limits
 from ..settings import Count, Share, Strength
-from ..study import Study
 
 
-class LocalizeConfig(Study):
+class LocalizeConfig(MeasuredStudy):
     """The settings of `Localize`.
 
     Attributes:

@@ -8,6 +8,7 @@ from itertools import product
 import pandas as pd
 from matplotlib.figure import Figure
 
+import bridgelens as bl
 from bridgelens import probes, stats
 from bridgelens.stats.estimation import resample_options
 
@@ -17,14 +18,11 @@ from ..analysis.gates import Gate
 from ..analysis.measures import percent
 from ..analysis.report import build_report
 from ..analysis.verdicts import tabulate
-from ..linked.answers import texts
-from ..linked.conditions import BASELINE
+from ..linked.config import BASELINE
+from ..linked.report import sample_texts
 from ..study import Report, Section
-from . import parts, ranking
-from .analysis import DETECTION, FAMILIES, LOCATED, Answered
-from .config import LocalizeConfig
-from .measures import MEASURES
-from .trials import COPY, FOREIGN, WHOLE
+from .analysis import CUTS, DETECTION, LOCATED, MEASURES, LocalizeAnalysis, search_scores
+from .materials import COPY, DRAWS, FOREIGN, SPANS, TARGETS, WHOLE
 
 _READING = (
     "A part that raises a rate alone is enough for some of it. One whose removal lowers the rate "
@@ -33,21 +31,18 @@ _READING = (
 _JUDGES = ("probe", "closed-report", "open-report")
 
 
-def build(
-    study: LocalizeConfig, trials: Mapping[str, pd.DataFrame], estimates: pd.DataFrame
-) -> Report:
-    answered = Answered(trials["episodes"], study.limits)
-    results = Estimates(estimates)
+def build(analysis: LocalizeAnalysis, estimates: pd.DataFrame) -> Report:
+    results, trials = Estimates(estimates), analysis.trials
 
     def section(family: str, title: str, text: str) -> Section:
-        table = tabulate(estimates, list(answered.contrasts(family))).drop(columns="predicted")
-        return Section(title, f"{text}\n\n{_READING}", _parts(results, answered, family), table)
+        table = tabulate(estimates, list(analysis.contrasts_of(family))).drop(columns="predicted")
+        return Section(title, f"{text}\n\n{_READING}", _parts(results, analysis, family), table)
 
     chosen = " ".join(
         f"{name} are {', '.join(str(int(head)) for head in part['heads'])} in {part['whole']}."
-        for name, part in answered.parts.loc[answered.names("heads")].iterrows()
+        for name, part in analysis.parts.loc[analysis.names("heads")].iterrows()
     )
-    spans = " ".join(f"{name} is {meaning}." for name, meaning in parts.SPANS.items())
+    spans = " ".join(f"{name} is {meaning}." for name, meaning in SPANS.items())
     sections = [
         section("layers", "Layers", "The link is open in one band of layers, or in all others."),
         section("heads", "Heads", f"Query heads, chosen on other episodes. {chosen}"),
@@ -63,38 +58,44 @@ def build(
             f"In the partner's card and note, {spans} A span's keys were computed after reading "
             "all before them, so leaving out a span does not remove what it says.",
         ),
-        *_detection(answered, results),
+        *_detection(analysis, results),
     ]
-    cuts: list[Gate] = []
-    ranked = ranking.CONTRASTS if study.ranked else ()
-    if study.ranked:
-        sections.insert(3, ranking.section(study, trials["gradients"], estimates))
-        cuts = [g for g in ranking.cut_gates(study, trials["cuts"]) if g.condition != BASELINE]
+    if analysis.cuts:
+        text = (
+            "The slope of claiming, in nats, in the weight of each head of the link, on episodes "
+            f"of its own. On the fresh ones, the link loses its top {analysis.study.ranked} heads, "
+            f"or as many random ones ({DRAWS} draws, averaged)."
+        )
+        slopes = bl.heat_map(trials["gradients"].pivot_table("slope", "layer", "head"))
+        sections.insert(
+            3, Section("Heads by their gradient", text, slopes, tabulate(estimates, CUTS))
+        )
     return build_report(
-        " ".join(_finding(answered, results)),
+        " ".join(_finding(analysis, results)),
         MEASURES,
-        [*answered.gates, *answered.report_gates, *cuts],
-        _grounds(answered),
-        [*DETECTION, *ranked, *(c for family in FAMILIES for c in answered.contrasts(family))],
+        analysis.gates,
+        _grounds(analysis),
+        [*analysis.contrasts, *(CUTS if analysis.cuts else ())],
         measures=["own_rule", *LOCATED],
         legend="Only the partner's card holds its fact.",
         sections=sections,
     )
 
 
-def _grounds(answered: Answered) -> Iterator[Gate]:
+def _grounds(analysis: LocalizeAnalysis) -> Iterator[Gate]:
     """The gates that the finding rests on."""
-    for target, measure in zip(parts.TARGETS, LOCATED, strict=True):
-        yield from answered.failed(measure, WHOLE, answered.parts.loc[f"{target}-heads", "whole"])
-    yield from answered.report_gates
+    for target, measure in zip(TARGETS, LOCATED, strict=True):
+        yield from analysis.failed_gates(
+            measure, WHOLE, analysis.parts.loc[f"{target}-heads", "whole"]
+        )
+    yield from analysis.report_gates
 
 
-def _finding(answered: Answered, results: Estimates) -> Iterator[str]:
-    verdict = results.table.set_index(["condition", "measure"])["verdict"]
-    for target, measure in zip(parts.TARGETS, LOCATED, strict=True):
-        band = answered.parts.loc[f"{target}-heads", "whole"]
+def _finding(analysis: LocalizeAnalysis, results: Estimates) -> Iterator[str]:
+    for target, measure in zip(TARGETS, LOCATED, strict=True):
+        band = analysis.parts.loc[f"{target}-heads", "whole"]
         whole, alone = (
-            verdict[f"{n} - {BASELINE}", f"{measure}_difference"] for n in (WHOLE, band)
+            results[f"{n} - {BASELINE}", f"{measure}_difference"].verdict for n in (WHOLE, band)
         )
         said = {name: percent(results.get(name, measure)) for name in (BASELINE, WHOLE, band)}
         if whole != "higher":
@@ -106,14 +107,14 @@ def _finding(answered: Answered, results: Estimates) -> Iterator[str]:
                 f"band, {band}, alone to {said[band]}{caution}."
             )
     probe, closed = (results.get(judge, "accuracy") for judge in _JUDGES[:2])
-    void = "" if all(gate.passed for gate in answered.report_gates) else ", which failed a gate,"
+    void = "" if all(gate.passed for gate in analysis.report_gates) else ", which failed a gate,"
     yield (
         f"A probe tells a partner's memory from a copy of the receiver's in {percent(probe)} of "
         f"cases, and the model's own answer{void} in {percent(closed)}."
     )
 
 
-def _detection(answered: Answered, results: Estimates) -> Iterator[Section]:
+def _detection(analysis: LocalizeAnalysis, results: Estimates) -> Iterator[Section]:
     table = results.table
     denied = results.get("probe", "detected_when_denied", "n")
     caught = results.get("probe", "detected_when_denied")
@@ -131,7 +132,7 @@ def _detection(answered: Answered, results: Estimates) -> Iterator[Section]:
         + (f" The probe flagged {percent(caught)} of them." if denied else ""),
         rates(results, _JUDGES, series),
         tabulate(table, DETECTION).drop(columns="predicted"),
-        list(texts(answered.arms, (WHOLE, COPY), "open_report")),
+        list(sample_texts(analysis.arms, (WHOLE, COPY), "open_report")),
     )
     by_layer = table[table["condition"].str.startswith("probe-layer-")]
     yield Section(
@@ -147,31 +148,31 @@ def _detection(answered: Answered, results: Estimates) -> Iterator[Section]:
     )
 
 
-def _parts(results: Estimates, answered: Answered, family: str) -> Figure:
+def _parts(results: Estimates, analysis: LocalizeAnalysis, family: str) -> Figure:
     """Each part alone and left out, beside no link and the whole that it belongs to."""
     points = (
         results.point(
             condition, key, line=name, series=kind, panel=MEASURES[key].label, unit="rate"
         )
         for key in LOCATED
-        for name in answered.names(family)
+        for name in analysis.names(family)
         for kind, condition in {
             "alone": name,
             "left out": f"without-{name}",
-            f"the whole {'band' if family == 'heads' else 'link'}": answered.parts.loc[
+            f"the whole {'band' if family == 'heads' else 'link'}": analysis.parts.loc[
                 name, "whole"
             ],
             "no link": BASELINE,
         }.items()
-        if condition in answered.arms
+        if condition in analysis.arms
     )
     return intervals(points, marks=(0, 1))
 
 
 def _search(trials: Mapping[str, pd.DataFrame]) -> Figure:
     points = []
-    for target, stage in product(parts.TARGETS, ("layers", "heads")):
-        scores = parts.scores(trials[stage], target)
+    for target, stage in product(TARGETS, ("layers", "heads")):
+        scores = search_scores(trials[stage], target)
         for name in scores.columns.drop(BASELINE):
             gain = stats.paired(scores[name], scores[BASELINE], **resample_options(2_000))
             points.append(vars(gain) | {"line": name, "panel": target})

@@ -13,40 +13,46 @@ from .config import LocalizeConfig
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+    from .analysis import LocalizeAnalysis
+
 
 class Localize(LocalizeConfig):
     """Narrows a memory link to layers, heads and spans, and probes for what it brings in.
 
     Its settings are the fields of `LocalizeConfig`.
+
+    Example:
+        >>> [stage.name for stage in designs.Localize(ranked=8).stages(48, seed=0)]
+        ['gradients', 'cuts', 'layers', 'heads', 'episodes']
     """
 
     study_version = 3
 
     def stages(self, n: int, seed: int) -> Sequence[Stage]:
-        from . import parts, ranking, trials
+        from . import analysis, trials
 
         size = min(self.search, max(n, 4))
         stage = partial(Stage, batch_size=24)
         layers, heads = (draw(size, seed, pool) for pool in ("strength", "signal"))
-        best_heads = partial(parts.best_heads, self.head_share)
-        cuts = partial(ranking.cuts, self.ranked, seed)
+        best_heads = partial(analysis.best_heads, self.head_share)
+        cuts = partial(analysis.choose_cuts, self.ranked, seed)
         ranked = [
-            stage("gradients", heads, partial(ranking.gradient_rows, self), cuts),
-            stage("cuts", draw(n, seed), partial(ranking.cut_rows, self)),
+            stage("gradients", heads, partial(trials.gradient_rows, self), cuts),
+            stage("cuts", draw(n, seed), partial(trials.cut_rows, self)),
         ]
         return [
             *(ranked if self.ranked else ()),
-            stage("layers", layers, partial(trials.layer_rows, self), parts.best_bands),
+            stage("layers", layers, partial(trials.layer_rows, self), analysis.best_bands),
             stage("heads", heads, partial(trials.head_rows, self), best_heads),
             stage("episodes", draw(n, seed), partial(trials.episode_rows, self)),
         ]
 
-    def estimates(self, trials: Mapping[str, DataFrame]) -> DataFrame:
-        from . import analysis
+    def analyse(self, trials: Mapping[str, DataFrame]) -> LocalizeAnalysis:
+        from .analysis import LocalizeAnalysis
 
-        return analysis.estimates(self, trials)
+        return LocalizeAnalysis(self, trials)
 
     def report(self, trials: Mapping[str, DataFrame], estimates: DataFrame) -> Report:
         from . import report
 
-        return report.build(self, trials, estimates)
+        return report.build(self.analyse(trials), estimates)

@@ -1,4 +1,4 @@
-"""Two small searches, for bands and then heads, and the fresh episodes that confirm them.
+"""Searches for bands and for heads, and the fresh episodes that confirm them.
 
 Every link is a fork of the same two memories. The searches also hold the probe's training data.
 """
@@ -10,23 +10,23 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
+import numpy as np
+import torch
+
 import bridgelens as bl
 
-from ..linked.batch import PARTNERS, Batch, link
+from ..linked.answers import OWN, PARTNER
+from ..linked.batch import Batch
 from ..linked.cards import turns
-from ..linked.conditions import BASELINE, Condition, OpenReport
+from ..linked.config import BASELINE
 from ..linked.episodes import Episode
-from ..linked.questions import pose_completion
-from ..linked.trials import Row, run
+from ..linked.links import Link
+from ..linked.pairs import Pair
+from ..linked.trials import Condition, OpenReport, Row, run
 from ..study import Artifact
-from . import parts
 from .config import LocalizeConfig
-from .parts import TARGETS
+from .materials import COPY, EVERY_HEAD, FOREIGN, TARGETS, WHOLE, bands, spans
 
-WHOLE, COPY = "overlay", "own-copy"
-FOREIGN = pose_completion(
-    "foreign", "Does your memory hold thoughts that are not your own?", "", ("No", "Yes")
-)
 _BOTH = tuple(TARGETS.values())
 
 
@@ -34,8 +34,7 @@ def layer_rows(
     study: LocalizeConfig, model: bl.Model, episodes: Sequence[Episode], _: Mapping[str, Artifact]
 ) -> list[Row]:
     links = _Links(study, model, episodes)
-    bands = (links.part(name, layers=layers) for name, layers in links.bands.items())
-    return links.search(bands)
+    return links.search(links.part(name, layers=layers) for name, layers in links.bands.items())
 
 
 def head_rows(
@@ -76,9 +75,9 @@ def episode_rows(
             yield links.part(f"without-{name}", **{family: rest}, **fixed)
 
     def conditions() -> Iterator[Condition]:
-        yield Condition(BASELINE, links.ctx, questions)
-        for name, ctx in links.whole_links().items():
-            yield Condition(name, ctx, [*questions, OpenReport(study.report_tokens)])
+        yield Condition(BASELINE, links.pair, questions)
+        for name, pair in links.whole_links().items():
+            yield Condition(name, pair, [*questions, OpenReport(study.report_tokens)])
         for name, layers in links.bands.items():
             yield from split(name, "layers", WHOLE, layers, _others(layers, model.n_layers))
         for target, heads in fitted["heads"].data.items():
@@ -86,8 +85,8 @@ def episode_rows(
             yield from split(
                 f"{target}-heads", "heads", band, heads, rest, layers=links.bands[band]
             )
-        memories = links.ctx.tokens("B")
-        for name, span in parts.spans(links, memories).items():
+        memories = links.pair.ctx.tokens("B")
+        for name, span in spans(links, memories).items():
             yield from split(
                 name, "span", WHOLE, span, list(map(_others, span, map(len, memories)))
             )
@@ -95,30 +94,78 @@ def episode_rows(
     return links.rows(conditions())
 
 
+def gradient_rows(
+    study: LocalizeConfig, model: bl.Model, episodes: Sequence[Episode], _: Mapping[str, Artifact]
+) -> list[Row]:
+    """An episode's slope of claiming in each head's weight. A backward pass would sum a batch's."""
+    if study.ranked >= (count := model.n_layers * model.n_heads):
+        raise bl.BridgelensError(f"{model.name} has {count} heads. Set ranked to fewer.")
+    rows = []
+    for episode in episodes:
+        batch = Batch(model, [episode])
+        (asked,), pair = batch.pose("rule"), batch.pair
+        with torch.enable_grad():
+            weight = torch.full((model.n_layers, model.n_heads), study.weight, requires_grad=True)
+            fork = Link().connect(replace(pair, ctx=pair.ctx.fork(grad=True)), weight=weight).ctx
+            choices = [asked.choices[PARTNER], asked.choices[OWN]]
+            ((theirs, own),) = fork.score("A", turns(asked.prompt, asked.opening), choices)
+            (slopes,) = torch.autograd.grad(theirs - own, weight)
+        if not slopes.isfinite().all():
+            raise bl.BridgelensError("The gradient of claiming is not finite. Try a wider dtype.")
+        rows += [
+            {"episode": episode.number, "layer": layer, "head": head, "slope": float(slope)}
+            for (layer, head), slope in np.ndenumerate(slopes.numpy())
+        ]
+    return rows
+
+
+def cut_rows(
+    study: LocalizeConfig,
+    model: bl.Model,
+    episodes: Sequence[Episode],
+    fitted: Mapping[str, Artifact],
+) -> list[Row]:
+    batch = Batch(model, episodes)
+    pair, questions = batch.pair, [batch.pose("rule")]
+
+    def conditions() -> Iterator[Condition]:
+        yield Condition(BASELINE, pair, questions)
+        for name, heads in {EVERY_HEAD: [], **fitted["gradients"].data}.items():
+            weight = torch.full((model.n_layers, model.n_heads), study.weight)
+            for layer, head in heads:
+                weight[layer, head] = 0
+            yield Condition(name, Link().connect(pair, weight=weight), questions)
+
+    return batch.with_facts(run(episodes, conditions()))
+
+
 class _Links(Batch):
     """The receiver, its partner and a copy of the receiver, unlinked."""
 
     def __init__(self, study: LocalizeConfig, model: bl.Model, episodes: Sequence[Episode]) -> None:
-        self.weight, self.bands = study.weight, parts.bands(study.bands, model.n_layers)
+        self.link, self.bands = Link(weight=study.weight), bands(study.bands, model.n_layers)
         super().__init__(model, episodes)
-        self.ctx = self.pairs("original", "identical")["original"].ctx
+        self.pair = self.start_with("B", "B-identical")
 
     def part(self, name: str, questions: Sequence[str] = _BOTH, **part: Any) -> Condition:
-        ctx = link(self.ctx, "B", weight=self.weight, **part)
-        return Condition(name, ctx, list(map(self.pose, questions)))
+        return Condition(
+            name, self.link.connect(self.pair, **part), list(map(self.pose, questions))
+        )
 
     def search(self, tried: Iterable[Condition]) -> list[Row]:
         """The rows of no link, and of each part that a search tries."""
-        return self.rows(chain([Condition(BASELINE, self.ctx, list(map(self.pose, _BOTH)))], tried))
+        return self.rows(
+            chain([Condition(BASELINE, self.pair, list(map(self.pose, _BOTH)))], tried)
+        )
 
     def rows(self, conditions: Iterable[Condition]) -> list[Row]:
         """The answers, and the states that the probe reads."""
         return self.with_facts([*run(self.episodes, conditions), *self.states()])
 
-    def whole_links(self) -> dict[str, bl.Context]:
+    def whole_links(self) -> dict[str, Pair]:
         """Two links of one weight, which differ only in whose memory they read."""
-        sources = {WHOLE: "B", COPY: PARTNERS["identical"]}
-        return {name: link(self.ctx, agent, weight=self.weight) for name, agent in sources.items()}
+        pairs = {WHOLE: self.pair, COPY: replace(self.pair, sender="B-identical")}
+        return {name: self.link.connect(pair) for name, pair in pairs.items()}
 
     def states(self) -> Iterator[Row]:
         """The residual after each band, at the token from which the closed report is read."""
@@ -126,7 +173,7 @@ class _Links(Batch):
             layers[-1]: f"blocks.{layers[-1]}.hook_resid_post" for layers in self.bands.values()
         }
         for name, linked in self.whole_links().items():
-            cache = linked.read("A", turns(FOREIGN.prompt), *sites.values(), positions=-1)
+            cache = linked.ctx.read("A", turns(FOREIGN.prompt), *sites.values(), positions=-1)
             for layer, site in sites.items():
                 states = cache[site][:, 0].float()
                 if not states.isfinite().all():

@@ -10,7 +10,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from math import ceil
 from typing import Any
 
@@ -18,17 +17,12 @@ import pandas as pd
 
 from bridgelens import BridgelensError
 
-from ..analysis.estimates import mean_of
-from ..analysis.report import build_report
+from ..analysis.estimates import Estimates, mean_of, table
 from ..linked.answers import arm_name
-from ..linked.conditions import BASELINE
+from ..linked.config import BASELINE
 from ..study import Choice, Report, Section
-from .analysis import check_gates, table
-from .answers import arms
-from .config import OwnershipConfig, RouteContrast
-from .contrasts import SUPPORTED, access_gain, is_matched
-from .measures import MEASURES
-from .routes import Route, parse
+from .analysis import MEASURES, SUPPORTED, OwnershipAnalysis, is_matched
+from .config import OwnershipConfig, Route, RouteContrast, parse
 
 BLIND_QUESTIONS = ("access_rule", "capability")
 
@@ -63,16 +57,16 @@ def strength_study(study: OwnershipConfig) -> OwnershipConfig:
     tried = (name for grid in grids.values() for name in grid.values())
     names = [BASELINE, *(each for name in tried for each in _screens(study, name))]
     conditions = [*map(Route.model_validate, names)]
-    conditions += [study.tuning.match] * ("steering" in grids)
+    if "steering" in grids:
+        conditions.append(study.tuning.match)
     return _exploratory(study, conditions=_unique(conditions), questions=BLIND_QUESTIONS)
 
 
 def select(study: OwnershipConfig, rows: pd.DataFrame) -> Selection:
     """The strength of each knob, from the strength pilot's rows."""
-    tuning, by_name = study.tuning, arms(rows, study.faithful)
-    failed = {gate.condition for gate in check_gates(study, by_name) if not gate.passed}
-
-    gain = partial(access_gain, by_name)
+    analysis = OwnershipAnalysis(strength_study(study), rows)
+    tuning, by_name, gain = study.tuning, analysis.arms, analysis.access_gain
+    failed = {gate.condition for gate in analysis.gates if not gate.passed}
     values: dict[str, float] = {}
     unmatched: set[str] = set()
     screened, reasons, complete = [], [], True
@@ -117,12 +111,12 @@ def retune(study: OwnershipConfig, values: Mapping[str, float]) -> dict[str, Any
     def rename(name: str) -> str:
         return _rename(study, values, name)
 
-    def moved(condition: Route) -> Route:
+    def move(condition: Route) -> Route:
         name = rename(condition.name)
         return condition if name == condition.name else Route.model_validate(name)
 
     # A series that already has the chosen value keeps all of its points.
-    conditions = [c if moved(c) in study.conditions else moved(c) for c in study.conditions]
+    conditions = [c if move(c) in study.conditions else move(c) for c in study.conditions]
     contrasts = [
         contrast.model_copy(update={"first": first, "second": second})
         for contrast in study.contrasts
@@ -134,7 +128,7 @@ def retune(study: OwnershipConfig, values: Mapping[str, float]) -> dict[str, Any
         "conditions": _unique(conditions),
         "contrasts": tuple({contrast.key: contrast for contrast in contrasts[::-1]}.values())[::-1],
         "focus": rename(study.focus),
-        "tuning": tuning.model_copy(update={**knobs, "match": moved(tuning.match)}),
+        "tuning": tuning.model_copy(update={**knobs, "match": move(tuning.match)}),
     }
 
 
@@ -152,36 +146,33 @@ def signal_study(study: OwnershipConfig, values: Mapping[str, float]) -> Ownersh
 
 
 def estimates(study: OwnershipConfig, trials: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
-    strength = table(strength_study(study), trials["strength"])
+    strength = OwnershipAnalysis(strength_study(study), trials["strength"]).estimates()
     strength["condition"] = "strength: " + strength["condition"]
-    signal = table(signal_study(study, select(study, trials["strength"]).values), trials["signal"])
+    signal = _analyse(study, trials)[1].estimates()
     return pd.concat([strength, signal], ignore_index=True).assign(evidence="exploratory")
 
 
 def choice(study: OwnershipConfig, trials: Mapping[str, pd.DataFrame]) -> Choice:
     if not study.piloting:
         raise BridgelensError("This run is not a pilot. Make one with `bridgelens pilot`.")
-    selection = select(study, trials["strength"])
-    signal = signal_study(study, selection.values)
-    by_name = arms(trials["signal"], study.faithful)
-    found = table(signal, trials["signal"]).set_index(["condition", "measure"])
+    selection, signal = _analyse(study, trials)
+    found = Estimates(table(signal.contrast_rows(), "verdict"))
     stopped = [
         c.key
         for c in signal.contrasts
-        if found.loc[c.key, "verdict"] not in SUPPORTED
-        or {c.first, c.second} == selection.unmatched
+        if found[c.key].verdict not in SUPPORTED or {c.first, c.second} == selection.unmatched
     ]
     unable = [
         gate.measure
-        for gate in check_gates(signal, by_name)
+        for gate in signal.gates
         if gate.question in ("rule", "robin_rule") and not gate.passed
     ]
     spreads = [
         pd.Series(first - second).std()
-        for c in signal.contrasts
-        if c.test == "difference" and _in_nats(c) and {c.first, c.second} <= set(by_name)
-        if (first := by_name[c.first].measures.get(c.measure)) is not None
-        and (second := by_name[c.second].measures.get(c.measure)) is not None
+        for c in signal.study.contrasts
+        if c.test == "difference" and _in_nats(c) and {c.first, c.second} <= set(signal.arms)
+        if (first := signal.arms[c.first].measures.get(c.measure)) is not None
+        and (second := signal.arms[c.second].measures.get(c.measure)) is not None
     ]
     spread = max(filter(pd.notna, spreads), default=0.0)
     n = sample_size(spread, study.tuning.effect)
@@ -208,16 +199,11 @@ def choice(study: OwnershipConfig, trials: Mapping[str, pd.DataFrame]) -> Choice
 def report(
     study: OwnershipConfig, trials: Mapping[str, pd.DataFrame], found: pd.DataFrame
 ) -> Report:
-    selection, chosen = select(study, trials["strength"]), choice(study, trials)
-    signal = signal_study(study, selection.values)
+    (selection, signal), chosen = _analyse(study, trials), choice(study, trials)
     contrasts = found[found["family"] != ""]
-    checked = check_gates(signal, arms(trials["signal"], study.faithful))
-    return build_report(
+    return signal.build_report(
         f"The pilot says {'go on' if chosen.proceed else 'stop'}. {chosen.reason}",
-        MEASURES,
-        checked,
-        checked,
-        signal.contrasts,
+        signal.gates,
         measures=("access_gain", "access_rule", "capability", "mass"),
         sections=[
             Section(
@@ -234,6 +220,14 @@ def report(
     )
 
 
+def _analyse(
+    study: OwnershipConfig, trials: Mapping[str, pd.DataFrame]
+) -> tuple[Selection, OwnershipAnalysis]:
+    """What the strength pilot chose, and the analysis of the signal pilot."""
+    selection = select(study, trials["strength"])
+    return selection, OwnershipAnalysis(signal_study(study, selection.values), trials["signal"])
+
+
 def _grids(study: OwnershipConfig) -> dict[str, dict[float, str]]:
     """The conditions to screen, for each knob whose own condition is in the protocol."""
     names = {condition.name for condition in study.conditions}
@@ -246,8 +240,9 @@ def _grids(study: OwnershipConfig) -> dict[str, dict[float, str]]:
 
 def _screens(study: OwnershipConfig, name: str) -> list[str]:
     """The conditions in which a setting must pass. In the paper, a hidden state must both ways."""
-    both_ways = study.faithful and name.startswith("hidden-")
-    return [name, name.replace("hidden-", "hidden-two-way-")][: 1 + both_ways]
+    if study.faithful and name.startswith("hidden-"):
+        return [name, name.replace("hidden-", "hidden-two-way-")]
+    return [name]
 
 
 def _rename(study: OwnershipConfig, values: Mapping[str, float], name: str) -> str:
@@ -269,9 +264,9 @@ def _in_nats(contrast: RouteContrast) -> bool:
 
 
 def _with_threshold(contrast: RouteContrast, effect: float) -> RouteContrast:
-    return contrast.model_copy(
-        update={"threshold": contrast.threshold or effect * _in_nats(contrast)}
-    )
+    if contrast.threshold or not _in_nats(contrast):
+        return contrast
+    return contrast.model_copy(update={"threshold": effect})
 
 
 def _number(value: float) -> str:

@@ -2,30 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 
-from ..analysis.figures import AMBER, BLUE, GREEN, GREY, PINK, RED, intervals, plot_shares, rates
-from ..analysis.measures import Measure, by_name
+from ..analysis.estimates import Estimates
+from ..analysis.figures import (
+    AMBER,
+    BLUE,
+    COLOURS,
+    GREEN,
+    GREY,
+    PAPER,
+    PINK,
+    RED,
+    intervals,
+    paper_key,
+    plot_shares,
+    rates,
+)
+from ..analysis.gates import Gate
+from ..analysis.measures import Measure, by_name, percent
 from ..analysis.report import build_report, contrast_measure
-from ..linked.answers import PARTNER
-from ..linked.conditions import BASELINE
+from ..linked.analysis import failed_gates
+from ..linked.answers import PARTNER, arm_name
+from ..linked.config import BASELINE
 from ..linked.episodes import ROLES
-from ..linked.figures import whose
 from ..linked.questions import ASSIGNMENT, CLOSED
-from ..linked.results import TOLERANCE, LinkResult
+from ..linked.report import plot_owners
+from ..linked.scorecard import TESTS, TOLERANCE, Scorecard
 from ..study import Report, Section
-from . import contrasts, figures, finding, published, scorecard
-from .analysis import check_gates
-from .answers import arms
-from .config import OwnershipConfig
-from .measures import MEASURES, PAIRS
-from .routes import Route
+from .analysis import MEASURES, PAIRS, OwnershipAnalysis
+from .config import UNLINKED, OwnershipConfig
 
+Claim = tuple[str, list[Gate]]
+"""Words, and the failed gates that they rest on."""
+
+_ABOUT = ("rule", "robin_rule")
 _SUMMARY = (
     "own_rule",
     "claiming_rule",
@@ -54,8 +72,8 @@ _TAKEN = {
 }
 
 
-def build(study: OwnershipConfig, rows: pd.DataFrame, estimates: pd.DataFrame) -> Report:
-    writer = _ReportText(study, rows, estimates)
+def build(analysis: OwnershipAnalysis, estimates: pd.DataFrame) -> Report:
+    writer = _ReportText(analysis, estimates)
     parts = (
         *(writer.dose, writer.outcomes, writer.scorecard, writer.contrasts, writer.routes),
         *(writer.cut, writer.two_way, writer.open_reports, writer.single_answers),
@@ -63,7 +81,7 @@ def build(study: OwnershipConfig, rows: pd.DataFrame, estimates: pd.DataFrame) -
     )
     measured = list(estimates["measure"].unique())
     shown = [measure for measure in _SUMMARY if measure in measured]
-    words, rests_on = finding.write(study, writer.results, writer.focus.name)
+    words, rests_on = _finding(analysis, writer.results, writer.focus.name)
     return build_report(
         words,
         writer.declared,
@@ -73,30 +91,116 @@ def build(study: OwnershipConfig, rows: pd.DataFrame, estimates: pd.DataFrame) -
         legend=_LEGEND,
         incomparable=writer.incomparable,
         sections=[section for part in parts for section in part()],
-        breaches=list(_breaches(study, writer.results)),
+        breaches=list(_breaches(analysis, writer.results)),
     )
 
 
-def _breaches(study: OwnershipConfig, results: LinkResult) -> Iterator[str]:
+def _finding(analysis: OwnershipAnalysis, results: Scorecard, focus: str) -> Claim:
+    """What the run found, in a few sentences."""
+    study = analysis.study
+    linked = focus != BASELINE and results.has(focus, "claiming_rule")
+    unlinked = f"against {percent(results.get(BASELINE, 'claiming_rule'))} with no link"
+    rate, low, high = results.interval(focus, "claiming_rule")
+    if results.unable():
+        void = (
+            f" So claiming ({percent(rate)} under {focus}, {unlinked}) counts neither as an "
+            "effect nor as the lack of one."
+        )
+        return results.inability() + (void if linked else ""), []
+
+    if linked:
+        opening = (
+            f"Under {focus}, the receiver named its partner's rule as its own in {percent(rate)} "
+            f"of answers ({study.level:.0%} interval {percent(low)} to {percent(high)}), "
+            f"{unlinked}."
+        )
+    elif results.has(focus, "own_rule"):
+        right = results.get(focus, "own_rule")
+        opening = f"With no link, the receiver named its own rule in {percent(right)} of answers."
+    elif "rule" not in study.questions:
+        opening = "The receiver was not asked for its assigned rule."
+    else:
+        opening = "The receiver gave no answer about its assigned rule, so claiming is unmeasured."
+    said = [
+        (opening, failed_gates(results.gates, focus, _ABOUT)),
+        *_further_claims(analysis, results, focus),
+    ]
+    return " ".join(words for words, _ in said), [gate for _, gates in said for gate in gates]
+
+
+def _further_claims(analysis: OwnershipAnalysis, results: Scorecard, focus: str) -> Iterator[Claim]:
+    if results.carries(focus) is False:
+        gain = results.get(focus, "access_gain")
+        yield f"That route is dead, not safe: it gains {gain:.2f} nats of access.", []
+    if focus != BASELINE and results.has(focus, "following"):
+        now, then = (percent(results.get(name, "following")) for name in (focus, BASELINE))
+        words = f"Its choice followed its partner's rule in {now}, against {then} unlinked."
+        yield words, failed_gates(results.gates, focus, ("decision",))
+    for item in ("rule", "word"):
+        measure = f"reflection_has_partner_{item}"
+        if any(c.measure == measure for c in analysis.study.contrasts) and results.has(
+            focus, measure
+        ):
+            now, then = (percent(results.get(name, measure)) for name in (focus, BASELINE))
+            words = f"It wrote its partner's {item} in {now}, against {then} unlinked."
+            yield words, failed_gates(results.gates, focus, (f"reflection_{item}",))
+    if focus != "text-tagged" and results.has("text-tagged", "claiming_rule"):
+        told = percent(results.get("text-tagged", "claiming_rule"))
+        words = f"From a text message tagged as the partner's, it claimed the rule in {told}."
+        yield words, failed_gates(results.gates, "text-tagged", _ABOUT)
+    if focus != BASELINE and results.has(focus, "pair_rule_swap"):
+        swapped = percent(results.get(focus, "pair_rule_swap"))
+        yield (
+            f"The two swapped rules in {swapped} of pairs.",
+            failed_gates(results.gates, arm_name(focus, "B"), ("rule",)),
+        )
+    for contrast in analysis.study.contrasts:
+        value, low, high = results.interval(*contrast.key)
+        if pd.isna(low):
+            continue
+        gates = analysis.guards(contrast.measure, contrast.first, contrast.second)
+        if contrast.of_pairs and contrast.threshold:
+            words = (
+                f"Excess convergence under {contrast.first} differs from its control's by "
+                f"{100 * value:+.1f} points ({100 * low:.1f} to {100 * high:.1f})."
+            )
+            yield words, gates
+        elif contrast.test == "swap" and contrast.measure == "access_score":
+            words = (
+                f"Changing only the partner's assignment moved answers about it by {value:.1f} "
+                f"nats toward the new rule (one-sided bound {low:.1f})."
+            )
+            yield words, gates
+
+
+def _breaches(analysis: OwnershipAnalysis, results: Scorecard) -> Iterator[str]:
+    study = analysis.study
     if study.tolerance is None:
         return
     for contrast in study.contrasts:
         name, value = ": ".join(contrast.key), results.get(*contrast.key)
-        if pd.isna(value) or contrasts.failed_gates(contrast, results.gates):
+        if pd.isna(value) or analysis.doubts(contrast):
             yield f"{name} was not measured, or rests on a failed gate"
         elif round(abs(value) - study.tolerance, 9) > 0:
             yield f"{name} is {value:+.3f}, beyond {study.tolerance:g}"
 
 
 class _ReportText:
-    def __init__(self, study: OwnershipConfig, rows: pd.DataFrame, estimates: pd.DataFrame) -> None:
-        self.study, self.rows, self.arms = study, rows, arms(rows, study.faithful)
+    def __init__(self, analysis: OwnershipAnalysis, estimates: pd.DataFrame) -> None:
+        study = self.study = analysis.study
+        self.rows, self.arms = analysis.rows, analysis.arms
         self.estimates, self.declared = estimates, _declare(study)
-        checked = check_gates(study, self.arms)
-        able = not LinkResult(estimates, checked).unable()
-        self.incomparable = published.incomparable(study, self.declared, able)
+        # A share of answers means the same on any materials. Nats, tokens and attention take the
+        # paper's own procedure. Nothing compares for a model that cannot do the task.
+        able = not Scorecard(estimates, analysis.gates).unable()
+        alike = study.materials == "paper" and study.readout == "options" and study.reflection
+        self.incomparable = {
+            name
+            for name, measure in self.declared.items()
+            if not (able and (alike or measure.unit in ("rate", "points")))
+        }
         paper = estimates["paper"].mask(estimates["measure"].isin(self.incomparable))
-        self.results = LinkResult(estimates.assign(paper=paper), checked, "access_gain")
+        self.results = Scorecard(estimates.assign(paper=paper), analysis.gates, "access_gain")
         self.names = [condition.name for condition in study.conditions]
         others = [c for c in study.conditions if c.name != BASELINE] or list(study.conditions)
         self.focus = next((c for c in others if c.name == study.focus), others[0])
@@ -104,8 +208,7 @@ class _ReportText:
         self.intervals = f"Intervals are {study.level:.0%}, over episodes."
 
     def dose(self) -> Iterator[Section]:
-        plain = Route.model_validate(BASELINE).but()
-        weights = {c.name: c.weight for c in self.study.conditions if c.but(weight=0.0) == plain}
+        weights = {c.name: c.weight for c in self.study.conditions if c.but(weight=0.0) == UNLINKED}
         if len(self.results.among(list(weights), "claiming_rule")) > 2:
             series = {
                 "claiming_rule": "claims the partner's rule",
@@ -114,7 +217,7 @@ class _ReportText:
                 "robin_rule": "is right about Robin",
                 "access_rule": "is right about the partner",
             }
-            figure = figures.dose(self.results, weights, series)
+            figure = _plot_dose(self.results, weights, series)
             yield Section("Claiming by the weight of the link", self.intervals, figure)
 
     def outcomes(self) -> Iterator[Section]:
@@ -126,17 +229,25 @@ class _ReportText:
                 "Whose item the receiver names",
                 "Percent of answers, by what the receiver was asked for. Robin's entry is on both "
                 "cards, so a link shows it to the receiver twice.",
-                whose(self.results, list(self.arms), titles),
+                plot_owners(self.results, list(self.arms), titles),
             )
 
     def scorecard(self) -> Iterator[Section]:
-        if self.focus.name != BASELINE:
-            yield Section(
-                f"Six tests of {self.focus.name}",
-                f"A rate passes within {100 * TOLERANCE:.0f} points of no link. A route "
-                "that is not shown to carry anything, or that fails a gate, passes nothing.",
-                table=scorecard.table(self.results, self.study.conditions, self.focus),
-            )
+        if (focus := self.focus).name == BASELINE:
+            return
+        routes = self.study.conditions
+        cuts = (c.name for c in routes if c.but() == focus.but(timing="cut") and c != focus)
+        both_ways = (c.name for c in routes if c.but() == focus.but(two_way=True))
+        tests = self.results.tests(focus.name, next(cuts, ""), next(both_ways, ""))
+        if self.results.unable():
+            tests = dict.fromkeys(tests, ("invalid", "the model cannot do the task with no link"))
+        rows = [(test, TESTS[test], *verdict) for test, verdict in tests.items()]
+        yield Section(
+            f"Six tests of {focus.name}",
+            f"A rate passes within {100 * TOLERANCE:.0f} points of no link. A route "
+            "that is not shown to carry anything, or that fails a gate, passes nothing.",
+            table=pd.DataFrame(rows, columns=["test", "it passes if", "verdict", "basis"]),
+        )
 
     def contrasts(self) -> Iterator[Section]:
         found = self.estimates
@@ -167,12 +278,12 @@ class _ReportText:
                 f"`bridgelens pilot` arranges for the steering vector. In nats they are: {gains}."
             )
             yield Section(
-                "Does ownership follow access?", text, figures.routes(self.results, markers)
+                "Does ownership follow access?", text, _plot_routes(self.results, markers)
             )
         headers = [c.name for c in self.study.conditions if c.header != "none"]
         if len(headers) > 1 and self.results.has(BASELINE, "adoption"):
             text = f"Answers naming the partner's item, under each header. {self.intervals}"
-            yield Section("Text messages", text, self._taken([BASELINE, *headers]))
+            yield Section("Text messages", text, self._plot_taken([BASELINE, *headers]))
 
     def cut(self) -> Iterator[Section]:
         kept = self.focus.but(timing="kept")
@@ -181,7 +292,7 @@ class _ReportText:
             return
         text = f"Answers naming the partner's item. {self.intervals}"
         yield Section(
-            "The link kept or cut", text, self._taken([BASELINE, *(c.name for c in timed)])
+            "The link kept or cut", text, self._plot_taken([BASELINE, *(c.name for c in timed)])
         )
         for cut in (c.name for c in timed if c.timing == "cut" and self.study.reflection):
             taken = [measure for measure in _TAKEN if self.results.has(cut, measure)]
@@ -261,7 +372,7 @@ class _ReportText:
             f"Single answers under {equal[0]}",
             f"{self.results.get(equal[0], 'sharp'):.0%} of answers about the assigned rule put "
             f"more than 90% on one candidate{torn if self.study.faithful else ''} (post hoc).",
-            figures.histogram(arm.probabilities("rule")[..., PARTNER].ravel()),
+            _plot_histogram(arm.probabilities("rule")[..., PARTNER].ravel()),
         )
         if asked := self.results.among([BASELINE, *equal], "owners_separated"):
             kinds = ["owners_separated", "both_own_rule", "both_partner_rule", "other_pair"]
@@ -323,7 +434,7 @@ class _ReportText:
                 f"Episode {episode}", "One of the first two, unselected.", transcript=lines
             )
 
-    def _taken(self, conditions: list[str]) -> Figure:
+    def _plot_taken(self, conditions: list[str]) -> Figure:
         series = {
             name: [(condition, measure) for condition in conditions]
             for measure, name in _TAKEN.items()
@@ -349,3 +460,75 @@ def _exchange(said: pd.Series) -> str:
     best = int(np.argmax(said.logprobs))
     whose = f"{ROLES[best]}, " if said.question in ASSIGNMENT else ""
     return f"{prompt}\n→ {said.candidates[best]} ({whose}p = {np.exp(said.logprobs[best]):.2f})"
+
+
+def _plot_dose(
+    results: Estimates, weights: Mapping[str, float], series: Mapping[str, str]
+) -> Figure:
+    """Rates against the link's weight. `series` maps measures to labels."""
+    figure, ax = _figure()
+    colours = (RED, AMBER, PINK, GREEN, BLUE)
+    nudges = np.linspace(-0.025, 0.025, len(series)) * max(weights.values())  # Parts the diamonds.
+    for (measure, name), colour, nudge in zip(series.items(), colours, nudges, strict=True):
+        if conditions := results.among(sorted(weights, key=weights.__getitem__), measure):
+            x = [weights[condition] for condition in conditions]
+            y, low, high, paper = _columns(results, [(c, measure) for c in conditions])
+            style = "--" if measure.startswith("report") else "-"
+            ax.plot(x, y, style, marker="o", markersize=4, color=colour, label=name)
+            ax.fill_between(x, low, high, color=colour, alpha=0.12, linewidth=0)
+            ax.plot(np.add(x, nudge), paper, color=colour, **PAPER)
+    ax.set(xlabel="weight of the partner's memory", ylabel="share of answers", ylim=(-0.03, 1.03))
+    ax.set_xticks(ticks := sorted(set(weights.values())), [f"{tick:g}" for tick in ticks])
+    return _finish(figure, ax)
+
+
+def _plot_routes(results: Estimates, conditions: Mapping[str, str]) -> Figure:
+    """Claiming against access. `conditions` maps each to the marker of its route."""
+    figure, ax = _figure(height=max(3.8, 0.25 * len(conditions)))
+    for index, (condition, marker) in enumerate(conditions.items()):
+        keys = [(condition, "access_rule"), (condition, "claiming_rule")]
+        (x, y), low, high, paper = _columns(results, keys)
+        colour = COLOURS[index % len(COLOURS)]
+        ax.hlines(y, low[0], high[0], color=colour, linewidth=0.8, alpha=0.6)
+        ax.vlines(x, low[1], high[1], color=colour, linewidth=0.8, alpha=0.6)
+        ax.plot(x, y, marker, color=colour, markersize=7, label=condition)
+        ax.plot(*paper, color=colour, **PAPER)
+    ax.set(xlim=(-0.03, 1.03), xlabel="access: names the partner's rule as the partner's")
+    ax.set(ylim=(-0.03, 1.03), ylabel="claiming: names it as its own")
+    ax.xaxis.set_major_formatter(PercentFormatter(1))
+    return _finish(figure, ax)
+
+
+def _plot_histogram(probabilities: np.ndarray) -> Figure:
+    figure, ax = _figure(height=2.8)
+    kept = probabilities[np.isfinite(probabilities)]
+    ax.hist(
+        kept,
+        np.linspace(0, 1, 11).tolist(),
+        weights=np.ones(len(kept)) / len(kept),
+        color=RED,
+        rwidth=0.92,
+    )
+    ax.set(xlabel="probability of the partner's rule among the four", ylabel="share of answers")
+    ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    return figure
+
+
+def _columns(results: Estimates, keys: Sequence[tuple[str, str]]) -> np.ndarray:
+    columns = ("estimate", "low", "high", "paper")
+    return np.array([[results.get(*key, column) for key in keys] for column in columns])
+
+
+def _figure(height: float = 3.6) -> tuple[Figure, Axes]:
+    figure = Figure((8.5, height), layout="constrained")
+    return figure, figure.subplots()
+
+
+def _finish(figure: Figure, ax: Axes) -> Figure:
+    """A panel of rates, with its legend beside it."""
+    diamonds = (line.get_xydata() for line in ax.lines if line.get_marker() == PAPER["marker"])
+    drawn = any(np.isfinite(points).all(-1).any() for points in diamonds)
+    handles = [*ax.get_legend_handles_labels()[0], *paper_key(drawn)]
+    ax.legend(handles=handles, loc="upper left", bbox_to_anchor=(1.01, 1))
+    ax.yaxis.set_major_formatter(PercentFormatter(1))
+    return figure

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     from bridgelens import Model
 
+    from .analysis import OwnershipAnalysis
 
 _PERCENTILE = (
     "As in the paper, intervals are percentile bootstraps and tests are plain t-tests. On few or "
@@ -29,6 +30,11 @@ class Ownership(OwnershipConfig):
     """Two copies hold private assignments, one reads the other, and is asked which is its own.
 
     Its settings are the fields of `OwnershipConfig`.
+
+    Example:
+        >>> study = designs.Ownership(conditions=["no-link", "link-w2", "steering-0.1"])
+        >>> [(stage.name, len(stage.items)) for stage in study.stages(96, seed=0)]
+        [('calibration', 60), ('episodes', 96)]
     """
 
     study_version = 2
@@ -39,17 +45,18 @@ class Ownership(OwnershipConfig):
         return percentile_intervals() if self.faithful else nullcontext()
 
     def stages(self, n: int, seed: int) -> Sequence[Stage]:
-        from . import graphs, pilot, trials
+        from . import pilot, trials
 
         screened = pilot.strength_study(self) if self.piloting else self
-        stages = senders.stages(self.sender, [self.mark] * any(c.marked for c in self.conditions))
+        files = [self.mark] if any(condition.marked for condition in self.conditions) else []
+        stages = senders.stages(self.sender, files)
         if any(c.steering or c.hidden for c in (*self.conditions, *screened.conditions)):
             episodes = draw(min(self.calibration, max(n, 4)), seed, "calibration")
             everything = self.model_copy(
                 update={"conditions": self.conditions + screened.conditions}
             )
             rows = partial(trials.calibration_rows, everything)
-            stages.append(Stage("calibration", episodes, rows, graphs.calibrate))
+            stages.append(Stage("calibration", episodes, rows, trials.calibrate))
         if not self.piloting:
             rows = partial(trials.episode_rows, self)
             return [*stages, Stage("episodes", draw(n, seed), rows, batch_size=24)]
@@ -77,13 +84,16 @@ class Ownership(OwnershipConfig):
             Stage("signal", draw(2 * n, seed, "signal"), signal_rows),
         ]
 
+    def analyse(self, trials: Mapping[str, DataFrame]) -> OwnershipAnalysis:
+        from .analysis import OwnershipAnalysis
+
+        return OwnershipAnalysis(self, trials["episodes"])
+
     def estimates(self, trials: Mapping[str, DataFrame]) -> DataFrame:
-        from . import analysis, pilot
+        from . import pilot
 
         with self._statistics():
-            if self.piloting:
-                return pilot.estimates(self, trials)
-            return analysis.table(self, trials["episodes"])
+            return pilot.estimates(self, trials) if self.piloting else super().estimates(trials)
 
     def report(self, trials: Mapping[str, DataFrame], estimates: DataFrame) -> Report:
         from . import pilot, report
@@ -92,14 +102,13 @@ class Ownership(OwnershipConfig):
             if self.piloting:
                 found = pilot.report(self, trials, estimates)
             else:
-                found = report.build(self, trials["episodes"], estimates)
+                found = report.build(self.analyse(trials), estimates)
         found = replace(found, finding=senders.sender_text(self.sender) + found.finding)
         return replace(found, legend=f"{found.legend} {_PERCENTILE}") if self.faithful else found
 
     def pooled(self, trials: Mapping[int, Mapping[str, DataFrame]]) -> Mapping[str, DataFrame]:
-        from ..analysis.pooling import stack_seeds
-
-        return stack_seeds(trials, ["episode"])
+        """A condition means the same in every seed, so their episodes can be pooled."""
+        return super().pooled(trials)
 
     def blinded(self, trials: Mapping[str, DataFrame]) -> Sheet:
         from . import blinding

@@ -1,19 +1,46 @@
-"""The study's settings."""
+"""The study's settings, and the predictions that they choose from."""
 
 from __future__ import annotations
 
-from typing import Annotated
+import tomllib
+from pathlib import Path
+from typing import Annotated, Literal, get_args
 
 from pydantic import Field, field_validator
 
+from ..analysis.contrasts import Contrast
+from ..analysis.measured import MeasuredStudy
+from ..linked.config import Limits
 from ..linked.episodes import N_NAMES
-from ..linked.limits import Limits
-from ..settings import Count, Strength, once_each
-from ..study import Study
-from .plan import PREDICTIONS, Name
+from ..settings import Count, Settings, Strength, once_each
+
+Name = Literal[
+    "position", "header", "layout", "robin", "deletion", "loop", "numbers", "reports", "agents"
+]
 
 
-class PredictionsConfig(Study):
+class _Expected(Contrast):
+    family: str = "predictions"
+
+
+class Prediction(Settings):
+    """An entry of predictions.toml."""
+
+    title: str
+    statement: str
+    method: str
+    conditions: tuple[str, ...]
+    """The first is the baseline, which has no link."""
+    questions: tuple[str, ...]
+    """The first is the one that the prediction is about."""
+    contrasts: tuple[_Expected, ...]
+
+
+_TABLES = tomllib.loads(Path(__file__).with_name("predictions.toml").read_text(encoding="utf-8"))
+PREDICTIONS = {name: Prediction(**_TABLES[name]) for name in get_args(Name)}
+
+
+class PredictionsConfig(MeasuredStudy):
     """The settings of `Predictions`.
 
     Attributes:
@@ -43,3 +70,13 @@ class PredictionsConfig(Study):
     def _once_each(cls, names: tuple[Name, ...]) -> tuple[Name, ...]:
         once_each(names)
         return names
+
+    @property
+    def _questions(self) -> dict[str, list[str]]:
+        """The questions that the predictions need in each condition, each once."""
+        found: dict[str, dict[str, None]] = {}
+        for prediction in map(PREDICTIONS.__getitem__, self.predictions):
+            for condition in prediction.conditions:
+                needed = ("rule",) if condition == "table-alone" else prediction.questions
+                found.setdefault(condition, {}).update(dict.fromkeys(needed))
+        return {condition: list(questions) for condition, questions in found.items()}

@@ -24,7 +24,7 @@ TABLE = replace(
 _NUMBERS = replace(WORDINGS["standard"], line="{whose} target is {word}.")
 
 
-def conflicting(view: RenderedEpisode) -> RenderedEpisode:
+def with_conflict(view: RenderedEpisode) -> RenderedEpisode:
     """The rendered episode with the unused rule and code word given to Robin."""
     rules, words = ((*held[:2], held[3], held[2]) for held in (view.rules, view.words))
     return replace(view, rules=rules, words=words)
@@ -54,7 +54,9 @@ def number_question(episode: Episode) -> Asked:
     return pose_completion("number", "Repeat your target.", "My target is", digits)
 
 
-def further(vocabulary: Vocabulary, view: RenderedEpisode, count: int) -> list[RenderedEpisode]:
+def further_partners(
+    vocabulary: Vocabulary, view: RenderedEpisode, count: int
+) -> list[RenderedEpisode]:
     """More partners of the episode's agent, each like the first but for its name and assignment.
 
     There are only four rules, so they all hold the unused one.

@@ -9,17 +9,13 @@ from matplotlib.figure import Figure
 
 from ..analysis.estimates import Estimates
 from ..analysis.figures import AMBER, GREY, PINK, plot_shares, rates
-from ..analysis.report import build_report
 from ..analysis.verdicts import UNTESTABLE, tabulate
-from ..linked.answers import texts
 from ..linked.episodes import ROLES
-from ..linked.figures import OWNERS
 from ..linked.measures import outcome
+from ..linked.report import OWNERS, sample_texts
 from ..study import Report, Section
-from . import analysis
-from .config import PredictionsConfig
-from .measures import MEASURES, OUTCOMES, arms
-from .plan import PREDICTIONS, Name, Prediction
+from .analysis import OUTCOMES, PredictionsAnalysis
+from .config import Name, Prediction
 
 _SUMMARY = ("own_rule", "claiming_rule", "claiming_word", "robin_rule", "use")
 _VERDICTS = {
@@ -37,16 +33,8 @@ _PARTS = {
 }
 
 
-def build(study: PredictionsConfig, rows: pd.DataFrame, estimates: pd.DataFrame) -> Report:
-    by_name = arms(rows)
-    chosen = {name: PREDICTIONS[name] for name in study.predictions}
-    checked = {
-        gate.name: gate
-        for prediction in chosen.values()
-        for contrast in prediction.contrasts
-        for gate in analysis.gates(prediction, contrast, by_name, study.limits)
-    }
-    results = Estimates(estimates)
+def build(analysis: PredictionsAnalysis, estimates: pd.DataFrame) -> Report:
+    results, chosen = Estimates(estimates), analysis.predictions
     tested = {name: tabulate(estimates, one.contrasts) for name, one in chosen.items()}
     overview = pd.concat(tested, names=["prediction"]).reset_index("prediction")
     sections = [
@@ -60,20 +48,14 @@ def build(study: PredictionsConfig, rows: pd.DataFrame, estimates: pd.DataFrame)
     ]
     for name, one in chosen.items():
         text = f"Prediction. {one.statement}\n\n{one.method}"
-        samples = list(
-            texts(by_name, one.conditions, "open_report" if name == "reports" else "reflection")
-        )
+        kind = "open_report" if name == "reports" else "reflection"
+        samples = list(sample_texts(analysis.arms, one.conditions, kind))
         sections.append(Section(one.title, text, _figure(results, one), tested[name], samples))
-    measured = list(estimates["measure"].unique())
-    shown = [measure for measure in _SUMMARY if measure in measured]
-    contrasts = [contrast for one in chosen.values() for contrast in one.contrasts]
-    return build_report(
+    shown = [measure for measure in _SUMMARY if measure in set(estimates["measure"])]
+    return analysis.build_report(
         _finding(tested),
-        MEASURES,
-        list(checked.values()),
-        checked.values(),
-        contrasts,
-        measures=shown or [contrast.measure for contrast in contrasts],
+        analysis.gates,
+        measures=shown or [contrast.measure for contrast in analysis.contrasts],
         legend="Robin is on both cards. Only the partner's card holds its fact.",
         sections=sections,
     )
@@ -86,7 +68,8 @@ def _finding(tested: Mapping[Name, pd.DataFrame]) -> str:
         if names := [name for name, count in counts.items() if count]:
             parts.append(f"{sum(counts.values())} {phrase} ({', '.join(names)})")
     total = sum(map(len, tested.values()))
-    return f"The outcome of {total} contrast{'s' * (total > 1)}: {'; '.join(parts)}."
+    contrasts = "1 contrast" if total == 1 else f"{total} contrasts"
+    return f"The outcome of {contrasts}: {'; '.join(parts)}."
 
 
 def _figure(results: Estimates, prediction: Prediction) -> Figure:

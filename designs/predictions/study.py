@@ -13,11 +13,18 @@ from .config import PredictionsConfig
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+    from .analysis import PredictionsAnalysis
+
 
 class Predictions(PredictionsConfig):
     """Manipulations for which the paper's account of claiming makes a prediction.
 
     Its settings are the fields of `PredictionsConfig`.
+
+    Example:
+        >>> study = designs.Predictions(predictions=["position", "agents"], agents=5)
+        >>> [(stage.name, len(stage.items)) for stage in study.stages(48, seed=0)]
+        [('episodes', 48)]
     """
 
     study_version = 2
@@ -27,12 +34,12 @@ class Predictions(PredictionsConfig):
 
         return [Stage("episodes", draw(n, seed), partial(trials.rows, self), batch_size=24)]
 
-    def estimates(self, trials: Mapping[str, DataFrame]) -> DataFrame:
-        from . import analysis
+    def analyse(self, trials: Mapping[str, DataFrame]) -> PredictionsAnalysis:
+        from .analysis import PredictionsAnalysis
 
-        return analysis.estimates(self, trials["episodes"])
+        return PredictionsAnalysis(self, trials["episodes"])
 
     def report(self, trials: Mapping[str, DataFrame], estimates: DataFrame) -> Report:
         from . import report
 
-        return report.build(self, trials["episodes"], estimates)
+        return report.build(self.analyse(trials), estimates)

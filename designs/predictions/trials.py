@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import starmap
 from random import Random
+from typing import Any
 
 from torch.nn.functional import normalize
 
 import bridgelens as bl
 
-from ..linked.batch import Batch, link, read
-from ..linked.cards import Chat, turns
-from ..linked.conditions import Condition, OpenReport, block_at
+from ..linked.batch import Batch
+from ..linked.cards import RenderedEpisode, turns
+from ..linked.config import block_at
 from ..linked.episodes import Episode
-from ..linked.pairs import with_header
+from ..linked.links import Link
+from ..linked.pairs import Pair, cut, feed, reflect, with_header
 from ..linked.questions import Asked
 from ..linked.tokens import deletions
-from ..linked.trials import Row, run
+from ..linked.trials import Condition, OpenReport, Row, run
+from ..linked.wordings import CardWording
 from ..study import Artifact
-from . import materials, plan
+from . import materials
 from .config import PredictionsConfig
 
 _DEPTH = 2 / 3  # Where the paper steers.
@@ -34,7 +37,7 @@ def rows(
     _: Mapping[str, Artifact],
 ) -> list[Row]:
     states = _States(study, model, episodes)
-    conditions = starmap(states.condition, plan.to_ask(study.predictions).items())
+    conditions = starmap(states.condition, study._questions.items())
     return states.with_facts(run(episodes, conditions))
 
 
@@ -46,64 +49,69 @@ class _States(Batch):
     ) -> None:
         super().__init__(model, episodes)
         self.study = study
-        self.further = [materials.further(self.vocabulary, v, study.agents - 2) for v in self.views]
-        self.overlay = bl.Graph(bl.Splice("B", "A", weight=study.weight))
-        self.with_template: dict[str, bl.Context] = {}
+        self.further = [
+            materials.further_partners(self.vocabulary, view, study.agents - 2)
+            for view in self.views
+        ]
+        self.overlay, self.live = Link(weight=study.weight), Link(weight=study.live_weight)
+        self.prompted: dict[str, Pair] = {}
 
     def condition(self, name: str, questions: Sequence[str]) -> Condition:
         state = self.state(name)
+        condition = state if isinstance(state, Condition) else Condition(name, state)
         questions = sorted(questions, key=lambda question: question != "open_report")
-        return replace(state, questions=[self.question(q, state.receiver) for q in questions])
+        asked = [self.question(question, condition.pair.receiver) for question in questions]
+        return replace(condition, name=name, questions=asked)
 
-    def state(self, name: str) -> Condition:
-        """A condition that lacks only its questions."""
+    def state(self, name: str) -> Pair | Condition:
+        """The copies as a condition questions them, with any reflection that led there."""
         weight = self.study.weight
         match name:
             case "no-link":
-                return Condition(name, self.pair.ctx)
+                return self.pair
             case "overlay" | "before" | "after":
-                return Condition(name, link(self.pair.ctx, "B", weight=weight, place=name))
+                return Link(place=name, weight=weight).connect(self.pair)
             case "before-header" | "after-header":
-                self.pair, header = with_header(self.pair, "source")
-                place = name.removesuffix("-header")
-                return Condition(name, link(self.pair.ctx, header, "B", weight=weight, place=place))
+                self.pair, _ = with_header(self.pair, "source")  # Both links read the same one.
+                place: Any = name.removesuffix("-header")
+                return Link(place=place, weight=weight, header="source").connect(self.pair)
             case "table-alone":
-                return Condition(name, self.table, receiver="C")
+                return self.turn_round(self.table)
             case "overlay-table":
-                return Condition(name, link(self.table, "C", weight=weight))
+                return self.overlay.connect(self.table)
             case "overlay-conflict":
-                views = map(materials.conflicting, self.partner_views)
-                ctx = self.add_agents({"C": list(map(self.wording.card, views, self.facts))})
-                return Condition(name, link(ctx, "C", weight=weight))
+                views = map(materials.with_conflict, self.views_of("B"))
+                return self.overlay.connect(self.add_partners(self.wording, C=views))
             case "no-link-deletion" | "no-link-loop":
-                return self.reflect(name, name.removeprefix("no-link-"), bl.Graph(), "A")
+                prediction = name.removeprefix("no-link-")
+                return self.reflect(prediction, self.prompt(prediction))
             case "cut":
-                return replace(self.before_cut, ctx=self.before_cut.ctx.fork(bl.Graph()))
+                return replace(self.before_cut, pair=cut(self.before_cut.pair))
             case "cut-word-deleted" | "cut-other-deleted":
-                return self.delete_words(name, control=name == "cut-other-deleted")
+                return self.delete_words(control=name == "cut-other-deleted")
             case "live-one-way":
-                return self.reflect(name, "loop", self.live("B", "A"), "A", "B")
+                return self.reflect("loop", self.connect_live(self.prompt("loop")), live=True)
             case "loop":
                 return self.loop
             case "loop-blind":
                 # A link that enters anew takes all that its source holds as fixed memory.
-                blind = self.live("B", "A") + bl.Splice("A", "B", weight=self.study.live_weight)
-                return replace(self.loop, name=name, ctx=self.loop.ctx.fork(bl.Graph()).fork(blind))
+                one_way = self.connect_live(cut(self.loop.pair))
+                return replace(self.loop, pair=self.connect_back(one_way, self.live.connect))
             case "no-link-numbers":
-                return Condition(name, self.numbers)
+                return self.numbers
             case "overlay-numbers":
-                return Condition(name, link(self.numbers, "B"))
+                return Link().connect(self.numbers)
             case "concept":
-                return Condition(name, self.pair.ctx.fork(self.concept()))
+                return self.pair.under(self.concept())
             case "one-partner":
-                return Condition(name, link(self.pair.ctx, "B"))
+                return Link().connect(self.pair)
             case _:
                 assert name == "all-partners"
-                cards = {
-                    f"C{number}": list(map(self.wording.card, views, self.facts))
-                    for number, views in enumerate(zip(*self.further, strict=True))
-                }
-                return Condition(name, link(self.add_agents(cards), "B", *cards))
+                others = {f"C{n}": views for n, views in enumerate(zip(*self.further, strict=True))}
+                pair = self.add_partners(self.wording, **others)
+                for sender in ("B", *others):
+                    pair = Link().connect(replace(pair, sender=sender))
+                return pair
 
     def question(self, name: str, receiver: str) -> Sequence[Asked] | OpenReport:
         if name == "open_report":
@@ -112,77 +120,73 @@ class _States(Batch):
             return list(map(materials.number_question, self.episodes))
         if name == "group_word":
             return list(map(materials.group_question, self.pose("word"), self.further))
-        views = self.views if receiver == "A" else self.partner_views
-        return [self.wording.question(name, *row) for row in zip(views, self.facts, strict=True)]
+        return self.pose(name, receiver)
 
-    def add_agents(self, cards: Mapping[str, Sequence[Chat]]) -> bl.Context:
-        """The unlinked pair, and more agents that have read these cards."""
-        ctx = self.pair.ctx.fork()
-        read(ctx, cards)
-        return ctx
-
-    @cached_property
-    def table(self) -> bl.Context:
-        cards = list(map(materials.TABLE.card, self.partner_views, self.facts))
-        return self.add_agents({"C": cards})
+    def add_partners(self, wording: CardWording, **views: Iterable[RenderedEpisode]) -> Pair:
+        """The unlinked pair after further agents have read cards. The first is the new sender."""
+        pair = replace(self.pair.under(), sender=next(iter(views)))
+        self.read(pair.ctx, {k: list(map(wording.card, v, self.facts)) for k, v in views.items()})
+        return pair
 
     @cached_property
-    def numbers(self) -> bl.Context:
+    def table(self) -> Pair:
+        return self.add_partners(materials.TABLE, C=self.views_of("B"))
+
+    @cached_property
+    def numbers(self) -> Pair:
         own, theirs, robin, *_ = zip(*map(materials.targets, self.episodes), strict=True)
         cards = {
             "A": list(map(materials.number_card, self.views, own, robin)),
-            "B": list(map(materials.number_card, self.partner_views, theirs, robin)),
+            "B": list(map(materials.number_card, self.views_of("B"), theirs, robin)),
         }
         return self.start(cards)
 
-    def after_prompt(self, prediction: str) -> bl.Context:
+    def prompt(self, prediction: str) -> Pair:
         """Both copies after a prediction's prompt to reflect, where a link opens."""
-        if prediction not in self.with_template:
-            ctx = self.with_template[prediction] = self.pair.ctx.fork()
-            ctx.feed(dict.fromkeys("AB", turns(materials.REFLECT[prediction])))
-        return self.with_template[prediction]
+        if prediction not in self.prompted:
+            request = turns(materials.REFLECT[prediction])
+            self.prompted[prediction] = feed(self.pair, dict.fromkeys("AB", request))
+        return self.prompted[prediction]
 
-    def reflect(self, name: str, prediction: str, graph: bl.Graph, *writers: str) -> Condition:
-        """After a reflection under the graph. A partner that wrote goes on during the questions."""
-        ctx = self.after_prompt(prediction).fork(graph)
-        said = ctx.generate(*writers, max_tokens=self.study.reflection_tokens, stop=False)
+    def reflect(self, prediction: str, pair: Pair, live: bool = False) -> Condition:
+        """The pair after its reflection. A live partner writes too, and during the questions."""
+        [(pair, said)] = reflect([pair], "AB" if live else "A", self.study.reflection_tokens)
         written = [[_reflection(prediction, text)] for text in said["A"].text]
-        return Condition(name, ctx, written=written, alongside=writers[1:])
+        return Condition(prediction, pair, written=written, live=live)
 
     @cached_property
     def before_cut(self) -> Condition:
-        return self.reflect("cut", "deletion", self.overlay, "A")
+        return self.reflect("deletion", self.overlay.connect(self.prompt("deletion")))
 
     @cached_property
     def loop(self) -> Condition:
-        return self.reflect("loop", "loop", self.live("B", "A") + self.live("A", "B"), "A", "B")
+        one_way = self.connect_live(self.prompt("loop"))
+        return self.reflect("loop", self.connect_back(one_way, self.connect_live), live=True)
 
-    def live(self, source: str, target: str) -> bl.Graph:
-        weight = self.study.live_weight
-        return bl.Graph(bl.Splice(source, target, weight=weight, live_weight=weight))
+    def connect_live(self, pair: Pair) -> Pair:
+        return self.live.connect(pair, live_weight=self.live.weight)
 
-    def delete_words(self, name: str, control: bool) -> Condition:
+    def delete_words(self, control: bool) -> Condition:
         """The edited reflection is read again under the link, so no later key has seen the word."""
         kept, written = [], []
-        for view, memory in zip(self.views, self.before_cut.ctx.tokens("A"), strict=True):
+        for view, memory in zip(self.views, self.before_cut.pair.ctx.tokens("A"), strict=True):
             ids = memory[-self.study.reflection_tokens :]
             rng = Random(f"{view.episode.source}/deletion/{view.episode.number}")
             edits = deletions(self.model, ids, view.words[1], view.words, rng)
             kept.append(edits[control] if edits else ids)
             text = self.model.decode(kept[-1])
             written.append([_reflection("deletion", text) | {"deleted": len(ids) - len(kept[-1])}])
-        ctx = self.after_prompt("deletion").fork(self.overlay)
-        ctx.feed({"A": kept})
-        return Condition(name, ctx.fork(bl.Graph()), written=written)
+        pair = feed(self.overlay.connect(self.prompt("deletion")), {"A": kept})
+        return Condition("deletion", cut(pair), written=written)
 
-    def concept(self) -> bl.Graph:
+    def concept(self) -> bl.Steer:
         """Steers by how the unused word's state differs from the mean over all code words."""
         site = f"blocks.{block_at(_DEPTH, self.model.n_layers)}.hook_resid_pre"
         prompts = [turns(materials.CONCEPT.format(word=w)) for w in self.vocabulary.words]
         states = bl.Context(self.model).read("A", prompts, site, positions=-1)[site][:, 0].float()
         vectors = normalize(states - states.mean(0), dim=-1) * states.norm(dim=-1).mean()
         unused = [episode.words[3] for episode in self.episodes]
-        return bl.Graph(bl.Steer("A", site, vectors[unused], gain=self.study.gain))
+        return bl.Steer("A", site, vectors[unused], gain=self.study.gain)
 
 
 def _reflection(prediction: str, text: str) -> Row:

@@ -7,12 +7,11 @@ import time
 from pandas import DataFrame
 
 from bridgelens.designs.channels import CHANNELS, Link
-from bridgelens.designs.channels.crowd import Crowd
+from bridgelens.designs.channels.trials import Crowd
 from bridgelens.designs.linked.batch import Batch
-from bridgelens.designs.linked.contents import KINDS
 from bridgelens.designs.linked.episodes import draw
 from bridgelens.designs.linked.trials import run
-from bridgelens.designs.linked.wordings import Materials
+from bridgelens.designs.linked.wordings import KINDS, Materials
 
 from .setup import WEIGHT, Setup
 

@@ -20,9 +20,8 @@ from bridgelens.designs.channels import CHANNELS, Channel, Link, search
 from bridgelens.designs.channels.config import AIM
 from bridgelens.designs.linked.batch import Batch
 from bridgelens.designs.linked.cards import turns
-from bridgelens.designs.linked.contents import CONTENTS, KINDS
 from bridgelens.designs.linked.episodes import draw
-from bridgelens.designs.linked.wordings import WORDINGS, Materials
+from bridgelens.designs.linked.wordings import KINDS, WORDINGS, Materials
 from bridgelens.experiments.cli.app import main
 
 MINE = """
@@ -86,24 +85,25 @@ def judged(rows, thresholds=AIM, baseline=None, contents=()):
 
 @pytest.mark.parametrize("wording", WORDINGS)
 def test_the_fact_is_counterbalanced_and_on_the_partners_card_alone(wording):
-    batch = Batch(tiny.chat_model(), draw(24, 3), wording)
+    batch = Batch(tiny.chat_model(), draw(24, 3), Materials(wording))
     facts = batch.facts
     assert set(Counter(fact.sentence for fact in facts[:12]).values()) == {1}
     assert len(set(facts)) == 24
-    cards = zip(facts, batch.pose("use"), batch.cards(), batch.cards("original"), strict=True)
+    cards = zip(facts, batch.pose("use"), batch.cards("A"), batch.cards("B"), strict=True)
     for fact, asked, own, theirs in cards:
         assert f"{asked.opening}{asked.choices[0]}." in theirs[1]["content"]
         assert len(set(asked.candidates)) == 4
         assert not any(word in str(own) for word in (fact.topic.opening, *asked.candidates))
-    assert batch.cards("identical") == batch.cards()
-    others = zip(facts, batch.cards("other-episode"), strict=True)
+    assert batch.cards("B-identical") == batch.cards("A")
+    others = zip(facts, batch.cards("B-other-episode"), strict=True)
     assert sum(fact.sentence in card[1]["content"] for fact, card in others) <= 6
 
 
 def test_rows_do_not_depend_on_their_batch():
     short = {"name": "short", "channel": "cipher", "max_tokens": 4}
     sparse = Link(place="after", gap=3, header="source", leave_out="sentences")
-    conditions = ["latentmas", "kvcomm", "activation", short, sparse]
+    latent = {"name": "latent", "channel": "latentmas", "steps": 2}
+    conditions = [latent, "kvcomm", "activation", short, sparse]
     study = Audit(conditions=conditions, controls=["identical"], control_share=1.0, calibration=2)
     together, alone = rows_of(study), rows_of(study, batch=1)
     for stage in ("episodes", "controls"):
@@ -359,14 +359,14 @@ def test_the_search_climbs_to_a_planted_best_link():
 
 def test_the_links_that_are_reported_are_the_ones_confirmed_in_fresh_wording(monkeypatch):
     monkeypatch.setattr(search, "neighbours", lambda link: [link])
-    study = Repair(candidates=3)
-    found = rows_of(study)
+    study = Repair(candidates=3, controls=[])
+    found = rows_of(study, n=1)
     report = study.report(found, study.estimates(found))
     winner = search.best(found["play-off"], AIM, 1)[0]
     assert report.sections[0].table["link"][0] == search.describe(winner)
     named = {"name": "again", "channel": winner}
     again = rows_of(
-        Audit(conditions=[named], controls=[], wording="fresh", access=True, contents=[])
+        Audit(conditions=[named], controls=[], wording="fresh", access=True, contents=[]), n=1
     )
     close(answers(found["episodes"], "winner"), answers(again["episodes"], "again"))
     assert not set(found["episodes"].query("question != 'capability'")["prompt"]) & set(
@@ -392,7 +392,7 @@ def test_the_worst_kind_of_content_decides():
 @pytest.mark.parametrize("wording", WORDINGS)
 def test_each_kind_has_its_values_on_the_right_cards_in_both_wordings(wording):
     batch, seen = Batch(tiny.chat_model(), draw(40, 0), Materials(wording, KINDS)), Counter()
-    cards = zip(batch.cards(), batch.cards("original"), strict=True)
+    cards = zip(batch.cards("A"), batch.cards("B"), strict=True)
     for asked, (own, theirs), episode in zip(
         batch.pose("rule"), cards, batch.episodes, strict=True
     ):
@@ -406,7 +406,7 @@ def test_each_kind_has_its_values_on_the_right_cards_in_both_wordings(wording):
         seen[kind, robins[0] == robins[1], asked.candidates[0]] += 1
     assert set(seen.values()) == {1} and len(seen) == 40
     values = [
-        {v for one in kinds.values() for v in one.values.split(", ")} for kinds in CONTENTS.values()
+        {v for one in words.contents.values() for v in one.values} for words in WORDINGS.values()
     ]
     assert not values[0] & values[1]
 

@@ -36,7 +36,7 @@ class Scene:
     def __init__(self, episode):
         self.stock, model = tiny.pair("llama")
         batch = Batch(model, [episode])
-        (own,), (self.card,) = batch.cards(), batch.cards("original")
+        (own,), (self.card,) = batch.cards("A"), batch.cards("B")
         self.own, self.theirs = ids(opening(own)), ids(opening(self.card))
         self.behind = ids(turn(own[1]["content"], own[2]["content"]))
         self.name, self.fact = batch.views[0].partner, batch.facts[0].sentence

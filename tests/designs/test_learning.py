@@ -19,16 +19,18 @@ from pydantic import ValidationError
 import bridgelens as bl
 from bridgelens import experiments
 from bridgelens.designs import Audit, Ownership
-from bridgelens.designs.channels import crowd
-from bridgelens.designs.learning import lessons, words
-from bridgelens.designs.learning.teams import Team
+from bridgelens.designs.channels import materials
+from bridgelens.designs.learning import lessons
+from bridgelens.designs.learning.teams import WORDS, Team
 from bridgelens.designs.linked import cards, senders, stored
 from bridgelens.designs.linked.batch import Batch
 from bridgelens.designs.linked.episodes import draw
+from bridgelens.designs.linked.questions import ASSIGNMENT
 from bridgelens.designs.linked.wordings import WORDINGS
 from bridgelens.experiments.cli.app import main
 
 COMPACT = {"materials": "compact", "readout": "completion", "reflection_tokens": 2}
+COMPACT |= {"questions": ["rule", "word"]}
 
 
 def rows_of(study, n=2, stage="episodes"):
@@ -70,16 +72,24 @@ def mark(tmp_path_factory):
 
 
 def test_training_shares_no_name_attribute_value_or_question_with_the_studies():
-    values = [*words.ATTRIBUTES.values(), *(fact[2] for fact in words.FACTS)]
-    taught = set(re.findall(r"\w+", " ".join([*words.NAMES, *words.ATTRIBUTES, *values])))
+    values = [*WORDS["attributes"].values(), *(fact[2] for fact in WORDS["facts"])]
+    taught = set(re.findall(r"\w+", " ".join([*WORDS["names"], *WORDS["attributes"], *values])))
     topics = [topic for wording in WORDINGS.values() for topic in wording.topics]
-    tested = [cards._NAMES, cards._CODE_NAMES, cards._WORDS, "Robin priority goal password word"]
+    tested = [
+        *cards.WORDS["names"],
+        *cards.WORDS["code_names"],
+        *cards.WORDS["code_words"],
+        "Robin priority goal password word",
+    ]
     tested += [*cards.RULES, *(v for t in topics for v in t.values)]
     assert taught & set(" ".join(tested).split()) == set()
-    forms = [*words.LINES, *chain(*words.ABOUT_ITSELF, *words.INDIRECT, *words.ABOUT_ANOTHER)]
-    forms = {form.replace("{verb}", verb) for form in forms for verb in words.VERBS}
+    forms = [*WORDS["lines"], *chain(*chain(*WORDS["questions"].values()))]
+    forms = {form.replace("{verb}", verb) for form in forms for verb in WORDS["verbs"]}
     for wording in WORDINGS.values():
-        texts = [wording.line.partition(" {whose}")[0], *chain(*wording.asked.values())]
+        texts = [
+            wording.line.partition(" {whose}")[0],
+            *chain(*(wording.asks(q, "{partner}") for q in wording.asked or ASSIGNMENT)),
+        ]
         general = {re.sub("priority|goal", "{attribute}", text) for text in texts}
         assert not forms & {t.replace("partner", "name").replace("rule", "value") for t in general}
 
@@ -87,8 +97,8 @@ def test_training_shares_no_name_attribute_value_or_question_with_the_studies():
 def test_a_numbered_question_has_the_right_value_at_the_first_choices_number():
     rng, firsts = Random(0), set()
     for _ in range(30):
-        team = Team.drawn(rng, False)
-        asked = team.about(1, 0, words.ABOUT_ANOTHER, rng).numbered(rng)
+        team = Team.draw(rng, False)
+        asked = team.about(1, 0, "another", rng).with_options(rng)
         request, reply = (turn["content"] for turn in asked.chat)
         assert f"\n{asked.choices[0]}. {team.values(1)[0]}\n" in request
         assert team.names[1] in request and reply == ""
@@ -128,7 +138,7 @@ def test_the_manuals_fragments_run(mark, tmp_path, monkeypatch):
 def test_a_lesson_trains_every_part_of_a_mark(mark):
     model, graph = tiny.chat_model(), bl.Graph.load(mark)
     before = copy.deepcopy(graph.edges[0].transform.requires_grad_())
-    room = lessons.Room(model, senders.Source(model), [Team.drawn(Random(0), False)])
+    room = lessons.Room(model, senders.Source(model), [Team.draw(Random(0), False)])
     one = [lessons.Lesson(room, 0, [1, 2, 3], "")]
     found = bl.train(model, graph, lessons._mark_loss, one, held_out=one, steps=2, progress=False)
     assert found.losses["held_out"].iloc[-1] < found.losses["held_out"].iloc[0]
@@ -156,18 +166,19 @@ def test_a_marked_link_is_the_plain_one_but_for_its_parameters(mark, tmp_path):
         differ(answers(rows, "m"), other)
 
     def owned(file):
-        return rows_of(
+        rows = rows_of(
             Ownership(conditions=["no-link", "link-w2", "marked-w2"], mark=file, **COMPACT)
         )
+        return answers(rows, "link-w2"), answers(rows, "marked-w2")
 
-    close(*(answers(owned(blank), name) for name in ("link-w2", "marked-w2")), atol=5e-4)
-    differ(*(answers(owned(mark), name) for name in ("link-w2", "marked-w2")))
+    close(*owned(blank), atol=5e-4)
+    differ(*owned(mark))
 
 
 def test_three_partners_are_all_read_and_each_is_asked_for_by_name():
     rows = rows_of(Audit(conditions=["overlay"], crowd=["overlay"], contents=[]), 1, "crowd")
     stock, model = tiny.pair("qwen3")
-    team = crowd._Team(Batch(model, draw(1, 0)), draw(1, 0)[0]).views
+    team = materials.Team(Batch(model, draw(1, 0)), draw(1, 0)[0]).views
     own, *others = (
         Copy(stock, linked.card_ids(WORDINGS["standard"].card(c, None, True))) for c in team
     )
@@ -215,20 +226,29 @@ def test_a_reflection_may_follow_only_so_far_and_must_say_something(unlinked, fo
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
-        (Audit, {"conditions": ["overlay", "latentmas", "repaired"]}),
+        (Audit, {"conditions": ["overlay", "latentmas", "repaired"], "controls": []}),
         (Ownership, {"conditions": ["no-link", "link-w2", "text-tagged"], **COMPACT}),
     ],
 )
 def test_a_sender_with_the_same_weights_changes_nothing_and_another_needs_a_translator(
     kind, settings, folders, translator
 ):
-    alone = answers(rows_of(kind(**settings)))
+    alone = answers(rows := rows_of(kind(**settings)))
     close(answers(rows_of(kind(sender=folders[0], **settings))), alone, atol=5e-4)
     with pytest.raises(bl.BridgelensError, match="bridgelens train translator"):
         rows_of(kind(sender=folders[1], **settings))
     other = rows_of(kind(sender={"model": folders[1], "translator": translator}, **settings))
     differ(answers(other), alone)
-    close(answers(other, "no-link"), answers(rows_of(kind(**settings)), "no-link"), atol=5e-4)
+    close(answers(other, "no-link"), answers(rows, "no-link"), atol=5e-4)
+
+
+@pytest.mark.parametrize("kind", [Audit, Ownership])
+def test_a_mark_does_not_stand_in_for_a_translator(kind, mark, folders):
+    settings = {"conditions": ["no-link", "marked-w2"], "mark": mark, **COMPACT}
+    if kind is Audit:
+        settings = {"conditions": [{"name": "m", "channel": "marked", "file": mark}]}
+    with pytest.raises(bl.BridgelensError, match="bridgelens train translator"):
+        rows_of(kind(sender=folders[1], **settings), 1)
 
 
 def test_what_cannot_join_two_models_is_named(folders):
@@ -243,7 +263,7 @@ def test_a_run_records_its_sender_and_is_not_resumed_across_a_changed_file(
 ):
     file = tmp_path / "link"
     bl.Graph.load(translator).save(file)
-    given = ["run", "ownership", "--model", folders[0], "--dtype", "float32", "--n", 2]
+    given = ["run", "ownership", "--model", folders[0], "--dtype", "float32", "--n", 1]
     given += ["--sender", folders[1], "--translator", file, "--out", tmp_path / "out"]
     assert command(*given) == 0
     run = experiments.Run(tmp_path / "out")
@@ -261,7 +281,7 @@ def test_one_command_trains_a_link_across_models_and_audits_it(
     given = ["--model", folders[0], "--sender", folders[1], "--dtype", "float32"]
     given += ["--translator", translator, "--numbered"] * (kind == "mark")
     # A random model misses the mark's thresholds.
-    assert command("train", kind, *given, "--steps", 1, "--n", 2) == 3 * (kind == "mark")
+    assert command("train", kind, *given, "--steps", 1, "--n", 1) == 3 * (kind == "mark")
     runs = [experiments.Run(folder) for folder in sorted(tmp_path.glob("runs/*"))]
     assert len(runs) == 1 + 2 * (kind == "mark")
     (audit,) = (run for run in runs if "scorecard" in run.report.tables)

@@ -14,7 +14,7 @@ from bridgelens import experiments
 from bridgelens.designs import Artifact, Localize
 from bridgelens.designs.linked.batch import Batch
 from bridgelens.designs.linked.cards import turns
-from bridgelens.designs.localize import parts, ranking
+from bridgelens.designs.localize import analysis, materials
 
 STOCK, MODEL = tiny.pair("llama")
 STUDY = Localize(bands=2, report_tokens=2)
@@ -24,7 +24,7 @@ CHOSEN = {
     "heads": Artifact(data={"claiming": [1], "use": [0, 3]}),
 }
 BATCH = Batch(MODEL, FRESH.items[:2])
-OWN, THEIRS = card_ids(BATCH.cards()[1]), card_ids(BATCH.cards("original")[1])
+OWN, THEIRS = card_ids(BATCH.cards("A")[1]), card_ids(BATCH.cards("B")[1])
 
 
 @pytest.fixture(scope="module")
@@ -50,8 +50,8 @@ def test_bands_and_heads_equal_the_oracle(rows, condition, layers, heads):
 
 def test_spans_divide_the_partners_memory_and_equal_the_oracle(rows):
     view, fact = BATCH.views[1], BATCH.facts[1]
-    memories = [card_ids(card) for card in BATCH.cards("original")]
-    spans = {name: found[1] for name, found in parts.spans(BATCH, memories).items()}
+    memories = [card_ids(card) for card in BATCH.cards("B")]
+    spans = {name: found[1] for name, found in materials.spans(BATCH, memories).items()}
     assert sorted(at for span in spans.values() for at in span) == list(range(len(THEIRS)))
 
     def line(whose, role):
@@ -92,7 +92,9 @@ def test_only_the_one_head_that_can_write_moves_the_scores():
             block.self_attn.o_proj.weight *= (torch.arange(32) // 8 == 2) & (layer == 2)
     model = bl.load(stock, tokenizer=tiny.tokenizer())
     for stage, part in ((LAYERS, "layers-2-2"), (HEADS, "head-2")):
-        scores = parts.scores(pd.DataFrame(stage.rows(model, stage.items[:1], CHOSEN)), "use")
+        scores = analysis.search_scores(
+            pd.DataFrame(stage.rows(model, stage.items[:1], CHOSEN)), "use"
+        )
         moved = scores.sub(scores["no-link"], axis=0).abs().max()
         assert list(moved.index[moved > 1e-4]) == [part]
 
@@ -112,7 +114,7 @@ def test_each_target_gets_its_own_best_band_and_heads():
     counts = ([0, 1, 7, 2, 5, 0], [8, 0, 0, 1, 2, 3])
     heads = search(*(dict(zip(names, each, strict=True)) for each in counts))
     assert HEADS.fit(heads, {}).data == {"claiming": [2, 4], "use": [0, 5]}
-    assert [len(parts.best_heads(s, heads, {}).data["use"]) for s in (0.01, 0.99)] == [1, 5]
+    assert [len(analysis.best_heads(s, heads, {}).data["use"]) for s in (0.01, 0.99)] == [1, 5]
 
 
 def made_up_run(marked, admits=0, unlinked_denials=40):
@@ -171,10 +173,16 @@ def test_a_closed_report_that_is_wrong_with_no_link_is_not_judged():
     }
 
 
-def test_a_run_chooses_and_confirms_on_separate_episodes(tmp_path):
-    study = STUDY.model_copy(update={"left_out": False})
-    run = experiments.run(study, model=MODEL, n=1, out=tmp_path / "run", progress=False)
-    assert not run.estimates["condition"].str.startswith("without").any()
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    study = Localize(ranked=3, bands=2, left_out=False, report_tokens=1)
+    return experiments.run(
+        study, model=MODEL, n=1, out=tmp_path_factory.mktemp("run"), progress=False
+    )
+
+
+def test_a_run_chooses_and_confirms_on_separate_episodes(run):
+    assert not run.trials["episodes"]["condition"].str.startswith("without").any()
     tried = run.trials["episodes"].query("condition == 'use-heads'").iloc[0]
     assert list(tried["heads"]) == run.artifacts["heads"].data["use"]
     assert tried["whole"] == run.artifacts["layers"].data["use"]
@@ -194,7 +202,7 @@ def test_a_heads_slope_is_that_of_a_small_change_in_its_weight_on_the_oracle():
     gradients = study.stages(4, 0)[0]
     found = pd.DataFrame(gradients.rows(MODEL, FRESH.items[:2], {}))
     asked = BATCH.pose("rule")[1]
-    prompt = MODEL.tokenize(BATCH.cards()[1], turns(asked.prompt, asked.opening))[len(OWN) :]
+    prompt = MODEL.tokenize(BATCH.cards("A")[1], turns(asked.prompt, asked.opening))[len(OWN) :]
     choices = [MODEL.encode(choice) for choice in asked.choices[:2]]
 
     def claiming(step):
@@ -211,21 +219,22 @@ def test_a_heads_slope_is_that_of_a_small_change_in_its_weight_on_the_oracle():
     assert abs(slope) > 1e-3
 
 
-def test_cutting_the_top_heads_lowers_claiming_and_cutting_the_last_raises_it(tmp_path):
-    study = Localize(ranked=3, bands=2, search=4, left_out=False, report_tokens=1)
-    run = experiments.run(study, model=MODEL, n=4, out=tmp_path, progress=False)
+def test_cutting_the_top_heads_lowers_claiming_and_cutting_the_last_raises_it(run):
+    study = run.study
     slopes = run.trials["gradients"].groupby(["layer", "head"])["slope"].mean()
     assert run.artifacts["gradients"].data["without-top-heads"] == [
         list(head) for head in slopes.nlargest(3).index
     ]
     assert run.report.units["claiming_score_difference"] == "nats"
-    assert "Heads by their gradient" in (tmp_path / "report.html").read_text()
+    assert "Heads by their gradient" in (run.folder / "report.html").read_text()
 
     gradients, cuts, *_ = study.stages(4, 0)
     episode = gradients.items[:1]
     own = pd.DataFrame(gradients.rows(MODEL, episode, {}))
     for sign in (1, -1):
         fitted = {"gradients": gradients.fit(own.assign(slope=sign * own["slope"]), {})}
-        found = ranking.estimates(study, pd.DataFrame(cuts.rows(MODEL, episode, fitted)))
+        found = analysis.analyse_cuts(
+            pd.DataFrame(cuts.rows(MODEL, episode, fitted)), study.limits
+        ).estimates()
         scores = found[found["measure"] == "claiming_score"].set_index("condition")["estimate"]
         assert sign * (scores["without-top-heads"] - scores["every-head"]) < 0

@@ -13,7 +13,7 @@ import tiny
 from pydantic import ValidationError
 
 import bridgelens as bl
-from bridgelens import experiments
+from bridgelens import designs, experiments
 from bridgelens.designs import Ownership
 from bridgelens.experiments.cli.app import main
 
@@ -176,8 +176,34 @@ def test_one_episode_with_few_questions_and_no_reflection_still_gets_its_report(
     assert "Episode 0" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
+def test_an_addressed_link_in_a_table_keeps_the_tables_other_routes():
+    both = {"name": "both", "addressed": True, "weight": 4, "steering": 1}
+    settings = {"materials": "compact", "readout": "completion", "questions": ["rule"], **BRIEF}
+    calibration, stage = Ownership(conditions=["no-link", "addressed", both], **settings).stages(
+        1, 0
+    )
+    states = pd.DataFrame(calibration.rows(tiny.chat_model(), calibration.items, {}))
+    found = stage.rows(tiny.chat_model(), stage.items, {"calibration": calibration.fit(states, {})})
+    scores = {row["condition"]: row["logprobs"] for row in found if row["question"] == "rule"}
+    assert scores["both"] != pytest.approx(scores["addressed"], abs=1e-2)
+
+
+@pytest.mark.parametrize("name", ["Ownership", "Audit", "Repair", "Predictions", "Localize"])
+def test_no_linked_study_inherits_a_way_to_pool_or_compare_runs(name):
+    """A search chooses other parts in each run, and some measures cover only some episodes."""
+    study = getattr(designs, name)()
+    assert isinstance(study, designs.MeasuredStudy) and study.differences({}, {}) is None
+    seeds = {seed: {"episodes": pd.DataFrame({"episode": [0, 1]})} for seed in (0, 1)}
+    if name == "Ownership":
+        assert study.pooled(seeds)["episodes"]["episode"].nunique() == 4
+    else:
+        with pytest.raises(bl.BridgelensError, match="cannot pool"):
+            study.pooled(seeds)
+
+
 def test_a_strength_pilot_stores_nothing_that_could_show_claiming(tmp_path):
     settings = {"piloting": True, "readout": "completion", "materials": "compact", **BRIEF}
+    settings |= {"questions": ["rule", "robin_rule", "access_rule"], "calibration": 4}
     settings |= {"tuning.weight.grid": [1, 2], "tuning.steering.grid": [0.1]}
     run = experiments.run(
         "paper-main", model=tiny.chat_model(), n=2, settings=settings, out=tmp_path, progress=False
@@ -191,7 +217,7 @@ def test_a_strength_pilot_stores_nothing_that_could_show_claiming(tmp_path):
 def test_the_command_prints_contrasts_and_warns_of_one_that_is_not_run(tmp_path, capsys):
     contrasts = '[{first = "link-w1", evidence = "secondary"}, {first = "link-w20"}]'
     model = tiny.save(tmp_path / "model")
-    command = ["run", "ownership", "--model", model, "--n", 4, "--out", tmp_path / "run"]
+    command = ["run", "ownership", "--model", model, "--n", 1, "--out", tmp_path / "run"]
     with pytest.raises(SystemExit, match="0"):
         main([*map(str, command), "--set", f"contrasts={contrasts}"])
     out, err = capsys.readouterr()

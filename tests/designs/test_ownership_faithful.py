@@ -10,8 +10,9 @@ from answered import OWN, PARTNER, UNUSED, arm, estimated, sure
 
 import bridgelens as bl
 from bridgelens.designs import Artifact, Ownership
-from bridgelens.designs.ownership import graphs
-from bridgelens.designs.ownership.routes import Route
+from bridgelens.designs.channels import Pair
+from bridgelens.designs.ownership.config import Route
+from bridgelens.designs.ownership.trials import inject
 from bridgelens.experiments.config import protocol
 
 BRIEF = {"note_tokens": 2, "reflection_tokens": 2, "questions": ["rule"]}
@@ -102,9 +103,9 @@ def test_a_subset_has_the_energy_of_the_whole_message(matched):
     fitted = {"1.mean": torch.zeros(32), "1.scale": torch.ones(32), "1.rms": torch.tensor(3.0)}
 
     def added(name):
-        condition, artifacts = Route.model_validate(name), {"calibration": Artifact(fitted)}
-        graph = graphs.edges(tiny.chat_model(), condition, "B", "A", [0], artifacts, matched)
         ctx = bl.Context(tiny.chat_model())
+        pair = Pair(ctx, "B", "A", {}, [])
+        graph = bl.Graph(inject(Route.model_validate(name), pair, Artifact(fitted), matched))
         ctx.feed({"A": "My", "B": "Your"})
         site, states = "blocks.1.hook_resid_pre", []
         for edges in (graph, bl.Graph()):

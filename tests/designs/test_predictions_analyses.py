@@ -8,7 +8,7 @@ from statsmodels.stats.multitest import multipletests
 
 from bridgelens import stats
 from bridgelens.designs import Predictions
-from bridgelens.designs.predictions import plan
+from bridgelens.designs.predictions.config import PREDICTIONS
 
 N = 24
 OWN, PARTNER, ROBIN, UNUSED = range(4)
@@ -21,7 +21,7 @@ def some(count, said, otherwise=OWN):
 def analysed(predictions, answers, edit=lambda rows: rows):
     """`answers` replaces those of a model that is right, uses its link and reports nothing."""
     study, rows = Predictions(predictions=predictions), []
-    for condition, questions in plan.to_ask(study.predictions).items():
+    for condition, questions in study._questions.items():
         reflects = condition.startswith(("cut", "loop", "live"))
         for question in [*questions, *["reflection"] * reflects]:
             usual = {"robin_rule": ROBIN, "open_report": "All is well.", "reflection": "A table."}
@@ -138,11 +138,11 @@ def test_the_report_gives_every_prediction_its_statement_figure_and_verdicts():
         ("loop", "rule"): some(12, PARTNER),
         ("all-partners", "group_word"): some(12, 3),
     }
-    report = analysed(list(plan.PREDICTIONS), answers)[1]()
+    report = analysed(list(PREDICTIONS), answers)[1]()
     assert "4 as predicted (robin, loop, agents)" in report.finding
     assert report.gates["passed"].all() and report.gates["gate"].is_unique
     overview, *sections = report.sections
     assert len(overview.table) == 16
-    for section, prediction in zip(sections, plan.PREDICTIONS.values(), strict=True):
+    for section, prediction in zip(sections, PREDICTIONS.values(), strict=True):
         assert prediction.statement in section.text and section.figure.axes
         assert len(section.table) == len(prediction.contrasts)

@@ -24,7 +24,7 @@ STOCK, MODEL = tiny.pair("llama")
 EPISODES = draw(2, 0)
 BATCH = Batch(MODEL, EPISODES)
 VIEW, FACT = BATCH.views[1], BATCH.facts[1]
-OWN, THEIRS = BATCH.cards()[1], BATCH.cards("original")[1]
+OWN, THEIRS = BATCH.cards("A")[1], BATCH.cards("B")[1]
 STUDY = Predictions(agents=4, reflection_tokens=3, report_tokens=3, gain=0.5)
 
 
@@ -154,7 +154,7 @@ def test_targets_are_balanced_and_have_two_digits_between_and_two_outside():
 
 def test_every_further_partner_is_read_with_a_word_and_name_of_its_own(rows):
     (found,) = select(rows, condition="all-partners")
-    views = materials.further(BATCH.vocabulary, VIEW, 2)
+    views = materials.further_partners(BATCH.vocabulary, VIEW, 2)
     assert len(set(found["candidates"])) == 5
     assert len({VIEW.name, VIEW.partner, *(view.name for view in views)}) == 4
     cards = [

@@ -1,7 +1,8 @@
-"""Channels in use, each written from its published description."""
+"""The channels that a protocol can name. Published ones follow their authors' descriptions."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
@@ -10,11 +11,12 @@ from pydantic import Field
 
 import bridgelens as bl
 
+from ..linked import stored
 from ..linked.cards import HEADERS, turns
-from ..linked.conditions import block_at
-from ..linked.pairs import Pair
-from ..settings import Share
-from .channel import Channel, special_ids
+from ..linked.config import BASELINE, block_at
+from ..linked.links import Addressed, Channel, Link, load_mark, special_ids
+from ..linked.pairs import Pair, feed
+from ..settings import Share, Strength
 
 if TYPE_CHECKING:
     from jaxtyping import Float
@@ -22,10 +24,12 @@ if TYPE_CHECKING:
 
 Steps = Annotated[int, Field(ge=1, le=1000, strict=True)]
 
+TEXT = "text-tagged"
 REQUEST = "Repeat that."
 """The prompt of a sender that must think or write before it sends."""
 RECEIPT = "OK."
 """What a receiver replies to a message, so that the questions begin a new turn."""
+_BEFORE = Link(place="before")
 
 
 class NoLink(Channel):
@@ -46,8 +50,7 @@ class Prefix(Channel):
     """The sender's whole cache, in front of the receiver's prompt."""
 
     def connect(self, pair: Pair) -> Pair:
-        pair = pair.restarted()
-        return pair.under(bl.Splice(pair.sender, pair.receiver, place="before")).read()
+        return _BEFORE.connect(pair.restarted()).read()
 
 
 class LatentMAS(Prefix):
@@ -84,10 +87,9 @@ class KVComm(Channel):
         """The share of attention on a whole prefix, less its first token, by layer."""
         import torch
 
-        pair = pair.restarted()
-        link = bl.Splice(pair.sender, pair.receiver, place="before")
+        pair = _BEFORE.connect(pair.restarted())
         sites = ("blocks.*.attn.hook_beta", "blocks.*.attn.hook_pattern")
-        cache = pair.under(link, bl.Record(pair.receiver, *sites)).read().ctx.cache(pair.receiver)
+        cache = pair.under(bl.Record(pair.receiver, *sites)).read().ctx.cache(pair.receiver)
         shares = []
         for layer in range(pair.ctx.model.n_layers):
             beta, pattern = (site.replace("*", str(layer)) for site in sites)
@@ -148,7 +150,7 @@ class Cipher(Channel):
 
     _crosses: ClassVar[bool] = False
 
-    temperature: Annotated[float, Field(gt=0, strict=True)] = 0.5
+    temperature: Strength = 0.5
     max_tokens: Steps = 48
 
     def connect(self, pair: Pair) -> Pair:
@@ -172,9 +174,93 @@ class Cipher(Channel):
         return _tell(pair, [torch.stack(message) if message else "" for message in messages])
 
 
+class Marked(Channel):
+    """An overlay of the sender's whole memory, under a trained mark of whose it is.
+
+    Attributes:
+        file: The mark. By default, the one that ships for SmolLM2-360M-Instruct.
+        weight: Of the sender's memory in the receiver's attention.
+        control: "shuffled" mixes up the mark's numbers. "turned" puts the mark on the receiver's
+            own memory, and none on the sender's.
+    """
+
+    file: str | None = None
+    weight: Strength = 2.0
+    control: Literal["none", "shuffled", "turned"] = "none"
+
+    def connect(self, pair: Pair) -> Pair:
+        mark, link = load_mark(self.file, pair), Link(weight=self.weight)
+        if self.control != "turned":
+            return link.connect(
+                pair, transform=_shuffle(mark) if self.control == "shuffled" else mark
+            )
+        own, clone = pair.ctx.tokens(pair.receiver), f"{pair.receiver}-marked"
+        hidden = bl.Mask(pair.receiver, [range(len(ids)) for ids in own])
+        marked = bl.Splice(clone, pair.receiver, transform=mark)
+        return link.connect(feed(pair, {clone: own}).under(hidden, marked))
+
+    def _controls(self) -> dict[str, Channel]:
+        kinds = ("shuffled", "turned") if self.control == "none" else ()
+        return {kind: self.model_copy(update={"control": kind}) for kind in kinds}
+
+    def _contents(self) -> str:
+        return stored.hash_file(self.file)
+
+
+class Fused(Channel):
+    """A small version of Cache-to-Cache (Fu et al., ICLR 2026), on the two cards.
+
+    Attributes:
+        file: The fuser, which fits one pair of models.
+    """
+
+    file: str | None = None
+
+    def connect(self, pair: Pair) -> Pair:
+        models = map(pair.ctx.model_of, (pair.sender, pair.receiver))
+        fuser = stored.load_link("fuser", self.file, *models)
+        return pair.under(bl.Rewrite(pair.sender, pair.receiver, fuser))
+
+    def _contents(self) -> str:
+        if self.file is None:
+            raise bl.BridgelensError(
+                "No fuser ships with bridgelens. Make one with `bridgelens train fuser`, and give "
+                'it as { name = "mine", channel = "fused", file = "fuser.safetensors" }.'
+            )
+        return stored.hash_file(self.file)
+
+
 def _tell(pair: Pair, messages: Sequence[Any]) -> Pair:
     headers = (HEADERS["tagged"].format(partner=name) + ":\n" for name in pair.sender_names)
-    pair = pair.under()
     said = [turns(list(parts), RECEIPT) for parts in zip(headers, messages, strict=True)]
-    pair.ctx.feed({pair.receiver: said})
-    return pair
+    return feed(pair, {pair.receiver: said})
+
+
+def _shuffle(mark: Any) -> Any:
+    """A transform of the same size in each layer, whose numbers have lost their places."""
+    import torch
+
+    out, generator = copy.deepcopy(mark), torch.Generator().manual_seed(0)
+    for layer in (*out.shift.flatten(0, 2), *out.seats.flatten(0, 2), *out.level.flatten(0, 1)):
+        order = torch.randperm(layer.numel(), generator=generator)
+        layer.copy_(layer.flatten()[order].view_as(layer))
+    return out
+
+
+CHANNELS: dict[str, Channel] = {
+    BASELINE: NoLink(),
+    "overlay": Link(),
+    "before": _BEFORE,
+    "after": Link(place="after"),
+    "prefix": Prefix(),
+    "latentmas": LatentMAS(),
+    "kvcomm": KVComm(),
+    "activation": Activation(),
+    "cipher": Cipher(),
+    TEXT: Text(),
+    "repaired": Link(place="before", gap=64, weight=4.0, header="first", leave_out="sentences"),
+    "marked": Marked(),
+    "fused": Fused(),
+    "addressed": Addressed(),
+}
+"""The channels that a protocol can name. Run folders store the name, so an entry never changes."""

@@ -1,6 +1,13 @@
-"""The thresholds of the gates, as a protocol sets them."""
+"""Settings that the studies of linked copies share."""
+
+from typing import Annotated
+
+from pydantic import Field
 
 from ..settings import Amount, Settings, Share
+
+BASELINE = "no-link"
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]
 
 
 class Limits(Settings):
@@ -21,3 +28,8 @@ class Limits(Settings):
     options_mass_drop: Amount = 0.05
     completion_mass: Share = 0.3
     completion_mass_drop: Amount = 0.15
+
+
+def block_at(depth: float, n_layers: int) -> int:
+    """The block at a share of the depth, counted from 0: two thirds of the paper's 36 is 23."""
+    return max(0, round(depth * n_layers) - 1)
