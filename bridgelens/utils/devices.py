@@ -32,6 +32,13 @@ def take_at(x: Tensor, *arrays: Int[np.ndarray, " entry"]) -> Tensor:
     return x.index_select(0, at[0]) if len(at) == 1 else x[at]
 
 
+def take_along(x: Tensor, at: Int[np.ndarray, "..."], dim: int) -> Tensor:
+    """As `take_along_dim`, which is many times slower where it must broadcast the indices."""
+    shape = [*x.shape]
+    shape[dim] = at.shape[dim]
+    return x.gather(dim, send(at, x.device).expand(shape))
+
+
 def picker(at: Int[np.ndarray, " entry"], device: torch.device) -> Tensor | slice:
     """Indices that are ready for `pick_rows`. A run of neighbours needs no copy."""
     is_range = (np.diff(at) == 1).all()

@@ -98,6 +98,47 @@ def test_faster_products_equal_plain_ones_and_are_taken_off_again(monkeypatch, l
     close(found, layer(x).detach(), atol=1e-5)
 
 
+needs_onednn = pytest.mark.skipif(not cpu_optimisations.wide_product(), reason="needs AVX-512")
+
+
+@needs_onednn
+@pytest.mark.parametrize("layer", [torch.nn.Linear(300, 256), Conv1D(256, 300)])
+def test_a_faster_product_with_frozen_weights_has_the_plain_ones_gradients(monkeypatch, layer):
+    monkeypatch.setattr(cpu_optimisations, "mkl_on_amd", lambda: True)
+    x = torch.randn(2, 3, 300, generator=torch.manual_seed(0), requires_grad=True)
+    faster = cpu_optimisations.faster_products([layer.requires_grad_(False)])[layer]
+
+    def gradients(forward):
+        y = forward(x).mul_(2)
+        (first,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        (second,) = torch.autograd.grad(first.sum(), x, retain_graph=True)
+        (flat,) = torch.autograd.grad(forward(x).sum(), x)
+        (several,) = torch.autograd.grad(y, x, torch.stack([y, y.sin()]), is_grads_batched=True)
+        return torch.stack([first, second, flat, *several]).detach()
+
+    assert "Frozen" in faster(x).grad_fn.name()
+    close(gradients(faster), gradients(layer), atol=1e-4)
+
+
+@needs_onednn
+def test_attention_by_onednn_agrees_with_the_flash_kernel(llama, monkeypatch):
+    graph = bl.Graph(bl.Splice("B", "A", weight=2), bl.Record("A", "blocks.*.attn.hook_beta"))
+    calls, attend = [], kernel.attend_with_onednn
+
+    def scored():
+        ctx = bl.Context(llama[1])
+        ctx.feed({"A": [[5, 6, 7], [8]], "B": [[9], [10, 11, 12, 13]]})
+        scores, cache = ctx.fork(graph).score("A", list(range(20, 60)), [[3], [4]], cache=True)
+        return torch.cat([scores.flatten(), *(x.flatten() for x in cache.values())])
+
+    expected = scored()
+    monkeypatch.setattr(kernel, "attend_with_onednn", lambda *a: calls.append(a) or attend(*a))
+    for name, value in {"mkl_on_amd": lambda: True, "_FEWEST_SCORES": 0, "_MOST_SCORES": 0}.items():
+        monkeypatch.setattr(cpu_optimisations, name, value)
+    close(scored(), expected)
+    assert calls
+
+
 @pytest.mark.parametrize("tokens", [1, 3])
 def test_a_bfloat16_product_is_rounded_once_and_leaves_onednn_on(monkeypatch, tokens):
     monkeypatch.setattr(cpu_optimisations, "mkl_on_amd", lambda: True)

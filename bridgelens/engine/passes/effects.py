@@ -16,7 +16,7 @@ from torch import Tensor
 from ...errors import BridgelensError
 from ...models.backend import Scoring
 from ...models.sites import Sites, by_key, kind_of, no_key, site_name
-from ...utils.devices import send, take_at
+from ...utils.devices import send, take_along, take_at
 from ..state.edge import EdgeState, Recorder
 from ..state.gradients import Origin
 from ..state.kv_cache import Kept
@@ -243,22 +243,22 @@ def _weights_at(
     slots[order] = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
     picked = np.zeros((len(q), slots.max() + 1), dtype=np.int64)
     picked[rows, slots] = columns
-    at = send(picked, q.device)[:, None, :, None]
-    some = kernel.KeyBlocks(reading.keys, reading.values, reading.bias.take_along_dim(at, dim=2))
-    weights = kernel.weights(q.take_along_dim(at, dim=2), some, scoring)
+    at = picked[:, None, :, None]
+    some = kernel.KeyBlocks(reading.keys, reading.values, take_along(reading.bias, at, 2))
+    weights = kernel.weights(take_along(q, at, 2), some, scoring)
     return take_at(weights.transpose(1, 2), rows, slots)
 
 
 def _compact(weights: Float[Tensor, "... head key"], listed: np.ndarray) -> Tensor:
     """Moves each token's listed keys to the front: padding and other branches leave no gaps."""
     order = np.argsort(~listed, axis=-1, stable=True)[..., None, : listed.sum(axis=-1).max()]
-    return weights.take_along_dim(send(order, weights.device), dim=-1)
+    return take_along(weights, order, -1)
 
 
 def _spread(weights: Float[Tensor, "... head key"], listed: np.ndarray, fill: float) -> Tensor:
     """Undoes `_compact`. Weight that an edit put on padding or on later tokens is dropped."""
-    place = send((listed.cumsum(axis=-1) - 1).clip(min=0), weights.device)
-    spread = weights.take_along_dim(place.unsqueeze(-2), dim=-1)
+    place = (listed.cumsum(axis=-1) - 1).clip(min=0)
+    spread = take_along(weights, place[..., None, :], -1)
     return spread.where(send(listed, weights.device).unsqueeze(-2), fill)
 
 

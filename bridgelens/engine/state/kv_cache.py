@@ -332,4 +332,5 @@ def look_up(
 
 def widen(x: Tensor, size: int, fill: float = 0) -> Tensor:
     """Pads the last axis: patterns differ in their number of keys."""
-    return torch.nn.functional.pad(x, (0, size - x.shape[-1]), value=fill)
+    missing = size - x.shape[-1]
+    return torch.nn.functional.pad(x, (0, missing), value=fill) if missing else x

@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from ...models.sites import by_key, no_key
-from ...utils.devices import index, send, take_at
+from ...utils.devices import index, pick_rows, picker, send, take_along, take_at
 from .gradients import Gradients, Origin, Reader
 from .kv_cache import Kept, widen
 
@@ -37,8 +37,9 @@ def pad_kept(
         at, shape = torch.cat([cells, feature[None]]), (*layout.positions.shape, width)
         found = torch.sparse_coo_tensor(at, sparse.values(), shape, check_invariants=False)
         return found.coalesce(), torch.from_numpy(layout.positions)
-    values = torch.cat([widen(part.values.to_dense(), width) for part in kept]).to(device)
-    values = layout.aligned(take_at(values, tokens), tokens, no_key(site))
+    parts = [widen(part.values.to_dense(), width) for part in kept]
+    values = (torch.cat(parts) if parts[1:] else parts[0]).to(device)
+    values = layout.aligned(pick_rows(values, picker(tokens, device)), tokens, no_key(site))
     whole = values.new_zeros(*layout.positions.shape, *values.shape[1:])
     whole[index(whole, layout.row[tokens], layout.column[tokens])] = values
     whole = gradients.watched(layout.turned(whole))
@@ -88,7 +89,7 @@ class _Layout:
         column = np.arange((self._own[self.row] + self._index).max() + 1)
         source = np.where(column < own, column, column - own + spliced)
         real = (column < spliced) | ((column >= own) & (column <= own + self._index[tokens, None]))
-        found = x.take_along_dim(send(source * real, x.device)[:, None], dim=-1)
+        found = take_along(x, (source * real)[:, None], -1)
         return found.where(send(real, x.device)[:, None], fill)
 
     def take_gradient(

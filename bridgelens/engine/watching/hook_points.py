@@ -15,6 +15,12 @@ from ...models.backend import hook_tables
 from ...models.sites import Sites, on_demand
 
 
+def named_point(site: str) -> HookPoint:
+    point = HookPoint()
+    point.name = site
+    return point
+
+
 class HookPoints(HookedRootModule):
     hook_dict: dict[str, HookPoint]
 
@@ -91,8 +97,7 @@ class HookPoints(HookedRootModule):
     def point(self, site: str) -> HookPoint:
         """That of a module's site is made when it is first named."""
         if site not in self.points:
-            self.points[site] = self.mod_dict[site] = HookPoint()
-            self.points[site].name = site
+            self.points[site] = self.mod_dict[site] = named_point(site)
         return self.points[site]
 
     def hooked(self) -> Iterator[tuple[str, HookPoint]]:

@@ -19,6 +19,8 @@ class Observers:
     def __init__(self, models: Models, grad: bool = False) -> None:
         self._models, self._grad = models, grad
         self._roots: dict[str, Any] = {}
+        self._of_edges: dict[tuple[str, str], Any] = {}
+        """The points that `Hook` edges get. Making a whole root would take as long as a pass."""
         self.trace: Any = None
 
     def root(self, agent: str) -> Any:
@@ -65,7 +67,10 @@ class Observers:
         self, agent: str, site: str, fn: Callable[..., object]
     ) -> tuple[Any, Callable[[Tensor], object]]:
         """The hook point of a `Hook` edge, and its function with that point filled in."""
-        point = self.root(agent).point(site)
+        from .hook_points import named_point
+
+        point = self._of_edges.get((agent, site)) or named_point(site)
+        self._of_edges[agent, site] = point
         try:
             named = "hook" in inspect.signature(fn).parameters
         except ValueError:
