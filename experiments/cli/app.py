@@ -3,7 +3,7 @@
 import io
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version as installed_version
 from typing import Annotated, Any
 
@@ -13,7 +13,8 @@ from typer.core import TyperCommand
 import bridgelens as bl
 
 from ..utils.console import say
-from . import calibrating, folders, probing, protocols, running, training
+from . import folders, probing, protocols, running, training
+from .options import expand_groups
 
 INTERRUPTED = 130
 
@@ -32,33 +33,32 @@ class _Command(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-class _App(Typer):
-    def command(self, name: str | None = None, **options: Any) -> Any:
-        return super().command(name, cls=_Command, **options)
+def _group(commands: Mapping[str, Callable[..., None]], **settings: Any) -> Typer:
+    group = Typer(no_args_is_help=True, **settings)
+    for name, command in commands.items():
+        group.command(name, cls=_Command)(expand_groups(command))
+    return group
 
 
-app = _App(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(running.run)
-app.command("list")(protocols.list_)
-app.command()(protocols.show)
-app.command()(folders.report)
-app.command()(folders.compare)
-app.command()(running.check)
-app.command()(calibrating.calibrate)
-app.command()(running.pilot)
-app.command()(protocols.freeze)
-app.command()(probing.probe)
-app.command()(probing.apply)
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "run": running.run,
+    "list": protocols.list_,
+    "show": protocols.show,
+    "report": folders.report,
+    "compare": folders.compare,
+    "check": running.check,
+    "calibrate": running.calibrate,
+    "pilot": running.pilot,
+    "freeze": protocols.freeze,
+    "probe": probing.probe,
+    "apply": probing.apply,
+}
+_TRAIN = {name: getattr(training, name) for name in ("mark", "fuser", "translator", "organism")}
+_LABELS: dict[str, Any] = {"export": folders.export_labels, "import": folders.import_labels}
 
-train = _App(no_args_is_help=True, help="Train a link between models, or a model organism.")
-for command in (training.mark, training.fuser, training.translator, training.organism):
-    train.command()(command)
-app.add_typer(train, name="train")
-
-labels = _App(no_args_is_help=True, help="Have open reports labelled blind by someone else.")
-labels.command("export")(folders.export_labels)
-labels.command("import")(folders.import_labels)
-app.add_typer(labels, name="labels")
+app = _group(_COMMANDS, add_completion=False, pretty_exceptions_enable=False)
+app.add_typer(_group(_TRAIN), name="train", help="Train a link between models, or an organism.")
+app.add_typer(_group(_LABELS), name="labels", help="Have generated texts labelled blind.")
 
 
 def main(args: Sequence[str] | None = None) -> None:

@@ -1,6 +1,4 @@
-"""From a command's flags to the settings that they override."""
-
-from __future__ import annotations
+"""The flags that change a protocol."""
 
 import json
 from collections import Counter
@@ -8,36 +6,68 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from typer import Option
 
 from bridgelens import BridgelensError
 
 from ..config import protocol as protocols
 from ..config import studies
 from ..datasets.items import COLUMNS, ENCODING, OPTIONS, column_pairs
+from . import options
 
 
 @dataclass(frozen=True)
 class Overrides:
-    """`--set`, and the flags that are short for it."""
+    """The flags for a protocol's top-level keys, then `--set` and those that are short for it."""
 
-    assignments: Sequence[str] | None = None
-    no_gates: bool = False
-    features: Sequence[str] | None = None
-    items: Path | None = None
-    encoding: str | None = None
-    columns: Sequence[str] | None = None
-    sender: str | None = None
-    translator: Path | None = None
+    seed: options.Seed = None
+    dtype: options.Dtype = None
+    chat_template_kwargs: options.TemplateKwargs = None
+    date: options.Date = None
+    assignments: Annotated[
+        list[str] | None,
+        Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="Override a setting: a dotted key and a TOML value. Repeat it for more.",
+        ),
+    ] = None
+    no_gates: Annotated[bool, Option("--no-gates", help="Short for --set gates=false.")] = False
+    features: Annotated[
+        list[str] | None,
+        Option("--feature", metavar="NAME", help="An entry of the setting `features`. Repeat it."),
+    ] = None
+    items: Annotated[
+        Path | None, Option(metavar="FILE", help="Your own items: --set items=FILE.")
+    ] = None
+    encoding: options.Encoding = None
+    columns: Annotated[
+        list[str] | None,
+        Option(
+            "--column",
+            metavar="OURS=THEIRS",
+            help="Read a column of the items under our name, as in question=stem. Repeat it.",
+        ),
+    ] = None
+    sender: options.Sender = None
+    translator: options.Translator = None
+
+    def top_level(self) -> dict[str, Any]:
+        keys = {"seed": self.seed, "dtype": self.dtype, "date": self.date}
+        return keys | {"chat_template_kwargs": template_kwargs(self.chat_template_kwargs)}
 
     def settings(self) -> dict[str, Any]:
         each = (protocols.assignments([text]) for text in self.assignments or ())
         given = [("--set", *pair) for setting in each for pair in setting.items()]
         return _merge([*given, *((flag, *pair) for flag, pair in self._shorthands().items())])
 
-    def plan(self, source: str, **options: Any) -> protocols.Plan:
+    def plan(self, source: str, **keys: Any) -> protocols.Plan:
+        """`keys` are the top-level keys for which the command has flags of its own."""
+        keys |= self.top_level()
         for flag, (key, _) in self._shorthands().items():
-            protocol, files = protocols.read(source, **options)
+            protocol, files = protocols.read(source, **keys)
             near = [file.parent for file in files if file.parent != protocols.SHIPPED]
             key = "items" if key in OPTIONS else key.partition(".")[0]
             if key not in studies.find(protocol.study, near).model_fields:
@@ -45,7 +75,7 @@ class Overrides:
                     f"{flag} gives the setting {key!r}, which the study {protocol.study} does not "
                     "have. Leave it out: `bridgelens show` prints a protocol's settings."
                 )
-        return protocols.plan(source, self.settings(), **options)
+        return protocols.plan(source, self.settings(), **keys)
 
     def _shorthands(self) -> dict[str, tuple[str, Any]]:
         given: dict[str, tuple[str, Any]] = {}
@@ -116,7 +146,7 @@ def _variables(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
 
 def _merge(given: Sequence[tuple[str, str, Any]]) -> dict[str, Any]:
     """The settings from each flag's key and value. No two may give a setting or a part of it."""
-    keys = [(flag, protocols._steps(key)) for flag, key, _ in given]
+    keys = [(flag, protocols.split_key(key)) for flag, key, _ in given]
     for (first, one), (second, other) in combinations(keys, 2):
         if (shared := one[: len(other)]) == other[: len(one)]:
             raise BridgelensError(

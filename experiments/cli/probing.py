@@ -1,5 +1,6 @@
 """The commands `probe` and `apply`, which hand their flags to the workflows by name."""
 
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -12,29 +13,35 @@ from . import options, terminal
 from .overrides import template_kwargs
 
 
-def _column(flag: str, help: str) -> object:
-    return Option(flag, metavar="COLUMN", help=help)
+def _column(help: str) -> object:
+    return Option(metavar="COLUMN", help=help)
 
 
 File = Annotated[
     Path, Argument(metavar="FILE", help="CSV, TSV, JSON, JSON Lines, Parquet, xlsx or CoNLL.")
 ]
-Text = Annotated[str | None, _column("--text", "The texts or chats. Default: text, or messages.")]
-Label = Annotated[str | None, _column("--label", "The labels. Default: label, or in CoNLL-U upos.")]
-Span = Annotated[
-    str | None, _column("--span", "The part of the text to probe. Default: span, if it exists.")
-]
-Start = Annotated[str | None, _column("--start", "The span's first character. Default: start.")]
-KeepSpaces = Annotated[
-    bool, Option("--keep-spaces", help="Let the model read the spaces around each text.")
-]
-Decimal = Annotated[
-    str | None, Option(metavar="MARK", help='The decimal mark in the labels: "." or ",".')
-]
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """The flags that say how both commands read a file."""
+
+    text: Annotated[str | None, _column("The texts or chats. Default: text, or messages.")] = None
+    label: Annotated[str | None, _column("The labels. Default: label, or in CoNLL-U upos.")] = None
+    span: Annotated[str | None, _column("The part of the text to probe. Default: span.")] = None
+    start: Annotated[str | None, _column("The span's first character. Default: start.")] = None
+    encoding: options.Encoding = None
+    keep_spaces: Annotated[
+        bool, Option("--keep-spaces", help="Let the model read the spaces around each text.")
+    ] = False
+    decimal: Annotated[
+        str | None, Option(metavar="MARK", help='The decimal mark in the labels: "." or ",".')
+    ] = None
 
 
 def probe(
     data: File,
+    *,
     model: options.Model = "openai-community/gpt2",
     test: Annotated[
         list[Path] | None,
@@ -42,28 +49,22 @@ def probe(
             metavar="FILE", help="A file to test on. Repeat it for more. Default: a fifth of FILE."
         ),
     ] = None,
-    text: Text = None,
-    label: Label = None,
-    span: Span = None,
-    start: Start = None,
+    reading: _Reading,
     types: Annotated[
-        str | None, _column("--types", "What control labels follow. Default: type, or the span.")
+        str | None, _column("What control labels follow. Default: type, or the span.")
     ] = None,
     groups: Annotated[
-        str | None, _column("--groups", "What a split keeps whole. Default: group, or the text.")
+        str | None, _column("What a split keeps whole. Default: group, or the text.")
     ] = None,
-    encoding: options.Encoding = None,
-    keep_spaces: KeepSpaces = False,
-    decimal: Decimal = None,
     task: Annotated[
         str | None, Option(help="classification or regression. Default: from the labels.")
     ] = None,
     positive: Annotated[
         str | None, Option(metavar="LABEL", help="The class to detect. Default: the second of two.")
     ] = None,
-    site: Annotated[
+    sites: Annotated[
         list[str] | None,
-        Option(help="A site to probe. Repeat it for more. Default: embeddings and every layer."),
+        Option("--site", help="A site to probe. Repeat it. Default: embeddings and every layer."),
     ] = None,
     probes: Annotated[
         list[str] | None,
@@ -81,24 +82,21 @@ def probe(
     erase: Annotated[
         int, Option(help="Erase the label, against this many random edits. 0 leaves it out.")
     ] = 5,
-    n: Annotated[int | None, Option("--n", help="Sample this many texts. Default: all.")] = None,
+    n: Annotated[int | None, Option(help="Sample this many texts. Default: all.")] = None,
     seed: options.Seed = None,
     dtype: options.Dtype = None,
     out: options.Out = None,
-    device: options.Device = None,
     revision: options.Revision = None,
     chat_template_kwargs: options.TemplateKwargs = None,
     date: options.Date = None,
-    memory: options.Memory = None,
-    workers: options.Workers = None,
-    ray: options.Ray = None,
+    hardware: options.Hardware,
 ) -> None:
     """Probe every layer for the labels in your file, beside control tasks and baselines."""
     flags = dict(locals())
     from ..workflows import probe_runs
 
+    flags |= asdict(flags.pop("reading")) | asdict(flags.pop("hardware"))
     flags["model"] = model or probe_runs.DEFAULT_MODEL
-    flags["sites"] = flags.pop("site")
     flags["chat_template_kwargs"] = template_kwargs(chat_template_kwargs)
     result = probe_runs.probe(**flags)
     terminal.show_run(result)
@@ -109,6 +107,7 @@ def probe(
 def apply(
     probe: Annotated[Path, Argument(metavar="PROBE", help="A probe's file, or its run folder.")],
     data: File,
+    *,
     out: Annotated[Path, Option(metavar="FILE", help="The CSV to write.")] = Path(
         "predictions.csv"
     ),
@@ -117,13 +116,7 @@ def apply(
     pool: Annotated[
         str | None, Option(help="last, first, mean or max. Default: the run's.")
     ] = None,
-    text: Text = None,
-    label: Label = None,
-    span: Span = None,
-    start: Start = None,
-    encoding: options.Encoding = None,
-    keep_spaces: KeepSpaces = False,
-    decimal: Decimal = None,
+    reading: _Reading,
     device: options.Device = None,
     allow_other_weights: Annotated[
         bool,
@@ -131,12 +124,12 @@ def apply(
     ] = False,
 ) -> None:
     """Write a saved probe's predictions for new text, and score them if it has labels."""
-    flags = {name: value for name, value in locals().items() if name != "out"}
+    flags = {name: value for name, value in locals().items() if name not in ("out", "reading")}
     from ..workflows.probe_runs import apply_probe
 
     if out.is_dir() or (out.exists() and not out.read_bytes().startswith(b"line,text,start,stop,")):
         raise BridgelensError(f"{out} is there, and holds no predictions. Give --out another file.")
-    table = apply_probe(**flags)
+    table = apply_probe(**flags, **asdict(reading))
     files.write(out, files.csv_text(table))
     if "label" in table:
         from bridgelens.probes.scores import r2

@@ -1,7 +1,7 @@
-"""The commands that load a model."""
+"""The commands that run a study, or check a model or the statistics."""
 
 import shlex
-from dataclasses import replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,78 +9,70 @@ from typer import Argument, Exit, Option
 
 import bridgelens as bl
 
-from ..execution.resources import Resources
+from ..config.protocol import Plan
 from ..utils import files
-from ..utils.console import say
+from ..utils.console import say, warn
 from . import options, terminal
 from .overrides import Overrides, checkpoints, template_kwargs
 
 BREACHED = 3
-_AllowChangedCode = Annotated[
-    bool, Option("--allow-changed-code", help="Keep rows that your study made before an edit.")
-]
+
+
+@dataclass(frozen=True)
+class Running(options.Hardware):
+    """The flags of `run` and `pilot` that may change when a run is resumed."""
+
+    batch_size: Annotated[int | None, Option(help="The number of items in a batch.")] = None
+    allow_changed_code: Annotated[
+        bool, Option("--allow-changed-code", help="Keep rows that your study made before an edit.")
+    ] = False
+
+    def plan(self, protocol: str, overrides: Overrides, **keys: Any) -> Plan:
+        plan = overrides.plan(protocol, batch_size=self.batch_size, **keys)
+        return self.adjust(plan, self.batch_size, self.allow_changed_code)
 
 
 def run(
     protocol: options.Protocol,
-    models: options.Models = None,
+    *,
+    models: Annotated[
+        list[str] | None,
+        Option("--model", help="A hub name or a folder. Repeat it to compare models."),
+    ] = None,
+    revisions: Annotated[
+        list[str] | None,
+        Option("--revision", help="The model's commit, branch or tag. Repeat it to compare them."),
+    ] = None,
     n: options.N = None,
-    seed: options.Seed = None,
-    seeds: options.Seeds = None,
-    dtype: options.Dtype = None,
+    seeds: Annotated[
+        str | None,
+        Option(
+            metavar="COUNT|LIST",
+            help="Repeat the study and pool it: on so many seeds from --seed on, or on 1,2,5.",
+        ),
+    ] = None,
     out: options.Out = None,
-    device: options.Device = None,
-    revisions: options.Revisions = None,
-    chat_template_kwargs: options.TemplateKwargs = None,
-    date: options.Date = None,
-    batch_size: options.BatchSize = None,
-    memory: options.Memory = None,
-    workers: options.Workers = None,
-    ray: options.Ray = None,
-    set_: options.Set = None,
-    no_gates: options.NoGates = False,
-    features: options.Features = None,
-    items: options.Items = None,
-    encoding: options.Encoding = None,
-    columns: options.Columns = None,
-    sender: options.Sender = None,
-    translator: options.Translator = None,
-    allow_changed_code: _AllowChangedCode = False,
+    overrides: Overrides,
+    resources: Running,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Only print the tokens, memory and time to expect.")
     ] = False,
 ) -> None:
     """Run a protocol and write its report. The same command again resumes."""
-    resources = Resources(device, memory, workers, ray)
-    overrides = Overrides(set_, no_gates, features, items, encoding, columns, sender, translator)
-    given: dict[str, Any] = {
-        "n": n,
-        "seed": seed,
-        "dtype": dtype,
-        "date": date,
-        "batch_size": batch_size,
-    }
-    given["chat_template_kwargs"] = template_kwargs(chat_template_kwargs)
     plans = [
-        replace(
-            resources.applied(
-                overrides.plan(protocol, model=model, revision=at, **given), batch_size
-            ),
-            allow_changed_code=allow_changed_code,
-        )
-        for model, at in checkpoints(models or (), revisions or ())
+        resources.plan(protocol, overrides, model=model, revision=revision, n=n)
+        for model, revision in checkpoints(models or (), revisions or ())
     ]
     from ..workflows.seeds import parse_seeds
     from ..workflows.several_models import run_each, write_comparison
 
     several = None if seeds is None else parse_seeds(seeds, plans[0].protocol.seed)
-    if seeds and "," in seeds and seed is not None:
+    if seeds and "," in seeds and overrides.seed is not None:
         raise bl.BridgelensError("--seed and a list in --seeds both name the seeds. Keep one.")
     if dry_run:
         from ..workflows.forecasting import predict
 
-        for note in plans[0].reading.notes if plans[0].reading else ():
-            say(note, "yellow", stderr=True)
+        warn(*plans[0].notes)
         for plan in plans:
             say(plan.protocol.model, "bold")
             terminal.show_forecast(predict(plan, resources))
@@ -102,52 +94,25 @@ def run(
 
 def pilot(
     protocol: options.Protocol,
+    *,
     model: options.Model = None,
-    n: Annotated[int | None, Option("--n", help="The pilot's episodes.")] = None,
-    seed: options.Seed = None,
-    dtype: options.Dtype = None,
+    revision: options.Revision = None,
+    n: Annotated[int | None, Option(help="The pilot's episodes.")] = None,
     out: options.Out = None,
     write: Annotated[
         Path | None,
         Option(metavar="FILE", help="The protocol to write. Default: PROTOCOL-MODEL.toml."),
     ] = None,
-    device: options.Device = None,
-    revision: options.Revision = None,
-    chat_template_kwargs: options.TemplateKwargs = None,
-    date: options.Date = None,
-    batch_size: options.BatchSize = None,
-    memory: options.Memory = None,
-    workers: options.Workers = None,
-    ray: options.Ray = None,
-    set_: options.Set = None,
-    features: options.Features = None,
-    items: options.Items = None,
-    encoding: options.Encoding = None,
-    columns: options.Columns = None,
-    sender: options.Sender = None,
-    translator: options.Translator = None,
-    allow_changed_code: _AllowChangedCode = False,
+    overrides: Overrides,
+    resources: Running,
 ) -> None:
     """Choose a protocol's settings and sample size for a model, and write a ready protocol."""
-    resources = Resources(device, memory, workers, ray)
-    plan = Overrides(set_, False, features, items, encoding, columns, sender, translator).plan(
-        protocol,
-        model=model,
-        seed=seed,
-        dtype=dtype,
-        revision=revision,
-        chat_template_kwargs=template_kwargs(chat_template_kwargs),
-        date=date,
-        batch_size=batch_size,
-    )
-    plan = resources.applied(plan, batch_size)
+    plan = resources.plan(protocol, overrides, model=model, revision=revision)
     from ..workflows.pilot import pilot_plan, write_ready
     from ..workflows.writer import execute
 
     path = write or plan.home / f"{plan.name}-{files.slug(plan.protocol.model)}.toml"
-    piloted = execute(
-        replace(pilot_plan(plan, n), allow_changed_code=allow_changed_code), out, resources
-    )
+    piloted = execute(pilot_plan(plan, n), out, resources)
     terminal.show_run(piloted)
     choice = write_ready(plan, piloted, path)
     if choice.reason not in piloted.report.finding:
@@ -169,8 +134,6 @@ def check(
     date: options.Date = None,
 ) -> None:
     """Check that bridgelens computes exactly on a model. Exits with 1 if a check fails."""
-    from ..reporting.display import grid
-
     loaded = bl.load(
         model,
         dtype=None if dtype == "auto" else dtype,
@@ -180,8 +143,27 @@ def check(
         date=date,
     )
     checks = bl.check(loaded)
-    terminal.show(grid(checks))
+    terminal.show_table(checks)
     if failed := (checks["status"] == "failed").sum():
         raise bl.BridgelensError(
             f"{failed} of {len(checks)} checks failed. Do not rely on results from {model}."
+        )
+
+
+def calibrate(
+    samples: Annotated[
+        int, Option(min=100, max=10**6, help="Simulated samples for each test's error rate.")
+    ] = 10_000,
+    seed: Annotated[int, Option(min=0, help="Seeds the simulations.")] = 0,
+) -> None:
+    """Simulate how often intervals cover and tests err. Exits with 1 if a limit is missed."""
+    from ..simulations.calibration import simulate
+
+    table = simulate(samples, seed)
+    shown = table[["found", "limit"]].map("{:.2%}".format)
+    terminal.show_table(table.assign(**shown))
+    if missed := int((~table["passed"]).sum()):
+        raise bl.BridgelensError(
+            f"{missed} of {len(table)} checks missed their limit. With few samples that may be "
+            "chance: raise --samples."
         )

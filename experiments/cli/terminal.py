@@ -54,6 +54,12 @@ def show(grid: Grid) -> None:
         console.print(table, "")
 
 
+def show_table(table: DataFrame) -> None:
+    from ..reporting.display import grid
+
+    show(grid(table))
+
+
 def show_run(run: Run) -> None:
     from ..reporting import display
     from ..reporting.matrices import Matrix
@@ -67,7 +73,7 @@ def show_run(run: Run) -> None:
     if (tests := display.tests(run)).rows:
         show(tests)
     if len(run.seeds) > 1 and len(by_seed := run.report.tables["seeds"]):
-        show(display.grid(by_seed))
+        show_table(by_seed)
     gates, frozen = display.gate_verdict(run), display.freeze_verdict(run)
     say(f"{gates.text}.", _TONES[gates.tone])
     if (failed := display.gates(run, passed=False)).rows:

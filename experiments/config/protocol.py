@@ -88,6 +88,11 @@ class Plan:
     """Whether a folder's rows may be kept although the study's code has changed since."""
 
     @property
+    def notes(self) -> list[str]:
+        """What the user must hear about how the file of items was read."""
+        return self.reading.notes if self.reading else []
+
+    @property
     def home(self) -> Path:
         """Where files that go with the protocol lie: beside the user's own, or else here."""
         return self.path.parent if self.path and self.path.parent != SHIPPED else Path()
@@ -151,7 +156,7 @@ def plan(
     else:
         given = overridden(protocol.settings, settings or {}, kind)
         if is_data(file := given.get("items")) and takes_items(kind):
-            overruled = any(_steps(key) == ["items"] for key in settings or ())
+            overruled = any(split_key(key) == ["items"] for key in settings or ())
             homes = (f.parent for f, layer in own.items() if "items" in layer.get("settings", ()))
             home = Path() if overruled else next(homes, SHIPPED)
             file = _within(home, file) if isinstance(file, str | os.PathLike) else file
@@ -191,7 +196,7 @@ def overridden(
     result = copy.deepcopy(dict(settings))
     fields = kind.model_fields if kind else {}
     for key, value in changes.items():
-        steps = _steps(key)
+        steps = split_key(key)
         first = steps[0]
         if first in Protocol.model_fields and first not in fields:
             raise BridgelensError(
@@ -219,7 +224,7 @@ def overridden(
     return result
 
 
-def _steps(key: str) -> list[str]:
+def split_key(key: str) -> list[str]:
     try:
         node: Any = _toml(f"{key} = 0")
     except ValueError:

@@ -71,7 +71,8 @@ def _columns(
             if len(cells := [cell.strip() for cell in line.split(separator)]) == width
             or not re.match(r"#(?: |$)", line)  # A word may be "#", or a hashtag.
         ]
-        blocks += [rows] * bool(rows)
+        if rows:
+            blocks.append(rows)
     is_numbered = width > 2 and all(rows[0][1][0] == "1" for rows in blocks)
     if width == 1 and usual is not None:
         return [[(number, cells[0], "") for number, cells in rows] for rows in blocks], ""
@@ -164,8 +165,8 @@ def _treebank(source: DataSource, lines: list[tuple[int, str]]) -> list[Sentence
         except ValueError as error:
             source.leave_out(number, str(error))
         else:
-            sentences += [sentence] * bool(sentence)
-    return sentences
+            sentences.append(sentence)
+    return list(filter(None, sentences))
 
 
 def _blocks(lines: list[tuple[int, str]]) -> Iterator[list[tuple[int, str]]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Sequence
-from statistics import median_low
+from statistics import median_low, mode
 from string import ascii_uppercase
 from typing import TYPE_CHECKING
 
@@ -18,7 +18,7 @@ MAX_TITLE_ROWS = 50
 SAMPLED_ROWS = 200
 
 Rows = Sequence[tuple[int, Sequence[str]]]
-"""A file's opening rows, each with its place."""
+"""Rows of text, each with its place in the file."""
 Wanted = Sequence[str | tuple[str, ...]]
 """The columns that show where the header is. A tuple has several names, of which any will do."""
 
@@ -63,7 +63,7 @@ def fullest(rows: Rows) -> tuple[tuple[int, int], int]:
 
 def is_headless(rows: Rows, wanted: Wanted) -> bool:
     """Whether the first of these rows is data, though it stands where the header would."""
-    cells = [[cell.strip() for cell in row] for _, row in rows if "".join(row).strip()]
+    cells = [_strip(row) for _, row in rows if "".join(row).strip()]
     if not cells or naming(rows[:1], wanted) is not None:
         return False
     if not wanted:
@@ -72,43 +72,60 @@ def is_headless(rows: Rows, wanted: Wanted) -> bool:
     return by_number and not all(cell.isdecimal() for cell in cells[0] if cell)
 
 
-def to_table(source: DataSource, grid: DataFrame, wanted: Wanted, *, headless: bool) -> DataFrame:
-    """A table from a grid of text that starts at its header, or at its first row if it has none."""
+def to_table(source: DataSource, rows: Rows, wanted: Wanted, *, headless: bool) -> DataFrame:
+    """A table from rows of text that start at its header, or at its first row if it has none."""
     import pandas as pd
 
-    bare = pd.DataFrame({k: [c.strip() for c in grid[k].tolist()] for k in grid}, dtype=object)
-    cells = bare.to_numpy()
-    filled = (cells != "").any(axis=1)
-    grid, cells = grid[filled], cells[filled]
-    if grid.empty:
-        return grid
-    header = cells[0].tolist()
+    if not (rows := [row for row in rows if "".join(row[1]).strip()]):
+        return pd.DataFrame()
     if headless:
+        width = mode(len(cells) for _, cells in rows)
+        names = [str(number) for number in range(1, width + 1)]
         source.notes.append(
             f"{source.name} was read as having no header, with its columns numbered from 1."
         )
-        grid = grid.set_axis([str(number) for number in range(1, len(header) + 1)], axis=1)
-        asked = grid.columns.isin([name for some in choices(wanted) for name in some])
-        return grid.loc[:, (cells != "").any(axis=0) | asked]
+    else:
+        names, rows, width = _split_header(source, rows)
 
+    kept, named = {}, len(names)
+    for line, cells in rows:
+        if len(cells) == width and (width == named or not "".join(cells[named:]).strip()):
+            kept[line] = cells[:named]
+        else:
+            model = "the usual row" if headless else "the header"
+            source.leave_out(
+                line,
+                f"{model} has {width if len(cells) == named else named} columns but this row has "
+                f"{len(cells)}. Give it one cell for each, and put quotes around a cell that holds "
+                "the separator.",
+            )
+    table = pd.DataFrame(list(kept.values()), list(kept), names, dtype=object)
+    if headless:
+        asked = {name for some in choices(wanted) for name in some}
+        names = [name for name in names if name in asked or "".join(table[name]).strip()]
+    return table[list(filter(None, names))]
+
+
+def _split_header(source: DataSource, rows: Rows) -> tuple[list[str], Rows, int]:
+    """The columns' names up to the last that has one, the other rows, and the width they need."""
+    line, header = rows[0]
     try:
         names = column_names(header)
     except ValueError as error:
-        raise source.error(grid.index[0], str(error)) from None
-    named = max(place for place, name in enumerate(names) if name) + 1
-    shifted = (cells[:, named:] != "").any(axis=1)
-    for line in grid.index[shifted]:
-        source.leave_out(line, count_error(named, len(names)))
+        raise source.error(line, str(error)) from None
+    named = max(place for place, name in enumerate(names, 1) if name)
     # Files that were joined end to end repeat their header.
-    grid = grid[~shifted & (cells != cells[0]).any(axis=1)].set_axis(names, axis=1)
-    return grid[list(filter(None, names))]
+    words = _strip(header[:named])
+    rows = [row for row in rows if words[0] not in row[1][0] or _strip(row[1][:named]) != words]
+    # A separator may end every row, or the header alone. In some rows only, it may hide cells that
+    # have shifted.
+    widths = {len(cells) for _, cells in rows}
+    is_even = len(widths) == 1 and min(widths) >= named
+    return names[:named], rows, min(widths) if is_even else len(header)
 
 
-def count_error(columns: int, cells: int, model: str = "the header") -> str:
-    return (
-        f"{model} has {columns} columns but this row has {cells}. Give it one cell for each, "
-        "and put quotes around a cell that holds the separator."
-    )
+def _strip(cells: Sequence[str]) -> list[str]:
+    return [cell.strip() for cell in cells]
 
 
 def _ends_in_answers(rows: list[list[str]]) -> bool:

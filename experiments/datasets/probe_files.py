@@ -123,16 +123,11 @@ def read_labelled(
             )
         examples = examples + [example._replace(held_out=number) for example in file.examples]
     notes = [note for file in files for note in file.source.notes]
-    told = " ".join(f"{'The test split is given: ' * (n == 1)}{x}" for n, x in enumerate(files))
+    tests = " ".join(map(str, files[1:]))
+    told = f"{first} The test split is given: {tests}" if tests else str(first)
     names = [file.source.name for file in files]
     names = [f"{x} ({n})" if names.count(x) > 1 else x for n, x in enumerate(names, start=1)]
     return Labelled(examples, told, notes, str(task), first.columns, first.form, names)
-
-
-def read_examples(data: Any, *columns: Any, **options: Any) -> tuple[list[Example], str]:
-    """One file's examples, and sentences that say how they were read. The rest is a `Layout`."""
-    found = read_labelled(data, None, Layout(*columns, **options))
-    return found.examples, found.source
 
 
 def _form(example: Example) -> tuple[bool, bool]:
@@ -168,7 +163,7 @@ def _table(source: DataSource, layout: Layout) -> _File:
     rows = len({*written.index, *source.faults})
     labels = written["label"].tolist() if "label" in columns else [""] * len(written)
     cells = list(unpack(written["text"].tolist(), labels, source.suffix in JSON_SUFFIXES))
-    if any(_is_stored_number(label) for _, label in cells):
+    if any(_is_stored_number(label) for _, label in cells if type(label) is not str):
         source.decimal = "."
     written[["text", "label"]] = pd.DataFrame(cells, written.index, dtype=object)
     table = tables.tidy(source, written, spaces=("text", "span") if layout.keep_spaces else ())
@@ -201,7 +196,7 @@ def _columns(source: DataSource, layout: Layout) -> tuple[pd.DataFrame, dict[str
         named.setdefault("label", "label")
         roles = ["text", "span", "type", "group", "start"]
     else:
-        roles = ["text", "label", *["span", "start"] * (not fitted.form.startswith("whole"))]
+        roles = ["text", "label", *([] if fitted.form.startswith("whole") else ["span", "start"])]
     usual = {role: tables.column_name(name) for role, name in (fitted or Fitted()).columns.items()}
     names = {
         role: (usual.get(role, role), *(_TEXTS if role == "text" else [role])) for role in roles
@@ -231,7 +226,8 @@ def _examples(source: DataSource, table: Any, written: list[Any], layout: Layout
         if _lost_spaces(text, row["text"]):
             spaced.append(line)
     source.require_few_faults(len(rows))
-    if odd := next((row[0] for row in rows if _form(row[0]) != _form(rows[0][0])), None):
+    form = _form(rows[0][0])
+    if odd := next((row[0] for row in rows if _form(row[0]) != form), None):
         raise source.error(odd.line, "give lists of words, or chats, in every row or in none.")
     if spaced:
         source.notes.append(

@@ -76,7 +76,7 @@ def examples_in(line: int, row: dict[str, Any], written: Any, needs_labels: bool
             f"there are {len(text)} words and {len(label)} labels. Give one each, and no span."
         )
     is_text = all(type(cell) is str for cell in (*text, *label))
-    if not (is_text and all(map(str.strip, text + label * needs_labels))):
+    if not (is_text and all(map(str.strip, text + label if needs_labels else text))):
         raise ValueError("a word or label is empty, or is more than one value. Correct it.")
     words = [(line, word, tag) for word, tag in zip(text, label, strict=True)]
     return list(of_words(words, row.get("type"), row.get("group")))

@@ -51,7 +51,7 @@ def as_written(source: DataSource, wanted: Wanted = ()) -> DataFrame:
     The `wanted` columns show where the header is. Those that have one name must be there, or
     within `reach`.
     """
-    from . import delimited, records, workbooks
+    from . import delimited, records
 
     data = source.bytes() if source.path else b""
     if not source.path:
@@ -59,6 +59,8 @@ def as_written(source: DataSource, wanted: Wanted = ()) -> DataFrame:
     elif data.startswith(b"PAR1") and (data.endswith(b"PAR1") or source.suffix == ".parquet"):
         table = records.from_parquet(source, data)
     elif data.startswith(b"PK\x03\x04"):
+        from . import workbooks  # openpyxl is slow to import.
+
         table = workbooks.read(source, data, wanted)
     elif data.startswith((b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"\xff\xff\xff\xff", b"ARROW1")):
         raise BridgelensError(

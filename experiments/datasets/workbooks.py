@@ -5,8 +5,10 @@ from __future__ import annotations
 import io
 import warnings
 import zipfile
+from collections.abc import Iterable
 from typing import Any
 
+import openpyxl
 import pandas as pd
 
 from bridgelens import BridgelensError
@@ -20,28 +22,26 @@ def read(source: DataSource, data: bytes, wanted: headers.Wanted) -> pd.DataFram
     """The first sheet that names the wanted columns, or else the first that holds a table."""
     source.unit = "row"
     try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        with zipfile.ZipFile(file := io.BytesIO(data)) as archive:
             source.require_unpacked(sum(part.file_size for part in archive.infolist()))
         with warnings.catch_warnings(action="ignore"):  # openpyxl's, about styles
-            file = pd.ExcelFile(io.BytesIO(data), engine="openpyxl")
-            sheets = {sheet.title: _cells(sheet) for sheet in file.book.worksheets}
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
+            sheets = {sheet.title: _filled_cells(sheet) for sheet in book.worksheets}
     except BridgelensError:
         raise
     except Exception as error:  # whatever the zip, XML and workbook readers raise
         raise BridgelensError(
             f"{source} is a damaged workbook, or an archive ({error}). Save it as CSV or xlsx."
         ) from None
-    source.require_cells(sum(sheet.size for sheet in sheets.values()))
 
-    ranked = []
-    for name, sheet in sheets.items():
-        rows = list(enumerate(sheet.head(headers.SAMPLED_ROWS).map(as_text).to_numpy().tolist()))
-        start = headers.naming(rows, wanted)
-        (agreeing, _), guess = headers.fullest(rows)
-        ranked.append((start is None, agreeing < 2, name, guess if start is None else start, rows))
-    _, _, name, start, rows = min(ranked, key=lambda sheet: sheet[:2])
-    header = rows[start : start + 1]
-    alike = [n for _, _, n, at, its in ranked if header and its[at:] and its[at][1] == header[0][1]]
+    found = []
+    for name, cells in sheets.items():
+        rows = _as_rows(source, cells)
+        named = headers.naming(rows, wanted)
+        (agreeing, _), guess = headers.fullest(rows[: headers.SAMPLED_ROWS])
+        found.append((named is None, agreeing < 2, name, rows, named or guess))
+    _, _, name, rows, start = min(found, key=lambda sheet: sheet[:2])
+    alike = [n for _, _, n, its, at in found if rows and dict(its).get(at) == dict(rows)[start]]
     if alike[1:]:
         raise BridgelensError(
             f"The sheets {alike[0]!r} and {alike[1]!r} of {source} have the same columns, and only "
@@ -49,37 +49,33 @@ def read(source: DataSource, data: bytes, wanted: headers.Wanted) -> pd.DataFram
         )
     if len(sheets) > 1:
         source.notes.append(f"Of the {len(sheets)} sheets of {source.name}, {name!r} was read.")
-    headless = headers.is_headless(rows[start:], wanted)
-    start = 0 if headless else start
-    with file, warnings.catch_warnings(action="ignore"):
-        _note_formats(source, file.book[name], start)
-    cells = sheets[name].to_numpy().tolist()
-    grid = pd.DataFrame([[as_text(cell) for cell in row] for row in cells], dtype=object)
-    grid = grid.set_axis(range(1, len(grid) + 1)).iloc[start:]
-    return headers.to_table(source, grid, wanted, headless=headless)
+    below = [row for row in rows if row[0] >= start]
+    headless = headers.is_headless(below[: headers.SAMPLED_ROWS], wanted)
+    _note_formats(source, (cell for cell in sheets[name] if headless or cell.row >= start))
+    return headers.to_table(source, rows if headless else below, wanted, headless=headless)
 
 
-def _cells(sheet: Any) -> pd.DataFrame:
-    """With errors such as #N/A as empty. The parser of pandas 2.2 takes 1 after TRUE for TRUE."""
+def _filled_cells(sheet: Any) -> list[Any]:
+    """Errors such as #N/A count as empty. The parser of pandas 2.2 takes 1 after TRUE for TRUE."""
     sheet.reset_dimensions()  # Some programs state them wrongly.
-    filled = {
-        cell.row: {c.column: c.value for c in row if c.value is not None and c.data_type != "e"}
-        for row in sheet.rows
-        if (cell := next((c for c in row if c.value is not None), None))
-    }
-    width = max((max(row, default=0) for row in filled.values()), default=0)
-    rows = (filled.get(number, {}) for number in range(1, max(filled, default=0) + 1))
-    return pd.DataFrame([[row.get(n + 1, "") for n in range(width)] for row in rows], dtype=object)
+    return [c for row in sheet.rows for c in row if c.value is not None and c.data_type != "e"]
 
 
-def _note_formats(source: DataSource, sheet: Any, start: int) -> None:
+def _as_rows(source: DataSource, cells: list[Any]) -> headers.Rows:
+    numbers, width = {cell.row for cell in cells}, max((cell.column for cell in cells), default=0)
+    source.require_cells(len(numbers) * width)
+    rows = {number: [""] * width for number in sorted(numbers)}
+    for cell in cells:
+        rows[cell.row][cell.column - 1] = as_text(cell.value)
+    return list(rows.items())
+
+
+def _note_formats(source: DataSource, cells: Iterable[Any]) -> None:
     """A spreadsheet shows 0.1 as 10%, but stores the two apart."""
     formatted = (
         cell
-        for row in sheet.iter_rows(min_row=start + 1)
-        for cell in row
-        if not isinstance(cell.value, str | bool | None)
-        and cell.number_format not in ("General", "@")
+        for cell in cells
+        if not isinstance(cell.value, str | bool) and cell.number_format not in ("General", "@")
     )
     if first := next(formatted, None):
         source.notes.append(

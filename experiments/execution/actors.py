@@ -17,7 +17,7 @@ from bridgelens import BridgelensError
 from bridgelens.designs import Artifact
 
 from ..store.manifest import Outline, changed_items, outlines
-from ..utils.console import Logger
+from ..utils.console import inform, warn
 from ..utils.differences import bullets, differences
 from . import places
 from .cluster import Claim
@@ -49,9 +49,9 @@ class Actors(Pool):
     """No worker is given a batch before it has shown that it holds what the first one does."""
 
     def __init__(
-        self, job: Job, claims: Sequence[Claim], outline: Sequence[Outline], logger: Logger
+        self, job: Job, claims: Sequence[Claim], outline: Sequence[Outline], progress: bool
     ) -> None:
-        self._job, self._claims, self._outline, self._logger = job, claims, outline, logger
+        self._job, self._claims, self._outline, self._progress = job, claims, outline, progress
         self._class = ray.remote(max_concurrency=2)(_Actor)  # a batch, and how far it is
         self._places: dict[int, Any] = {}
         self._actors: dict[int, Any] = {}
@@ -62,11 +62,11 @@ class Actors(Pool):
 
     def start(self) -> None:
         places.patience()  # A bad value is refused now, and not when the last node has gone.
-        found = places.free_now(self._claims) or places.wait_for_room(self._claims, self._logger)
+        found = places.free_now(self._claims) or places.wait_for_room(self._claims)
         self._places = dict(enumerate(found))
         if len(found) < len(self._claims):
-            self._logger.warn(f"Ray has room for {len(found)} of {len(self._claims)} workers now.")
-        self._logger.say(f"Loading {self._job.protocol.model} on {len(found)} Ray worker(s)")
+            warn(f"Ray has room for {len(found)} of {len(self._claims)} workers now.")
+        inform(f"Loading {self._job.protocol.model} on {len(found)} Ray worker(s)", self._progress)
         for worker in self._places:
             self._hire(worker)
         while self._starting:
@@ -74,9 +74,10 @@ class Actors(Pool):
         first = next(iter(self._setups.values()))
         # One that lost its node while it loaded is given no batch, but keeps its number.
         self.setups = [self._setups.get(worker, first) for worker in range(len(found))]
-        self._logger.say(
+        inform(
             f"Every worker holds the weights {first.weights!s:.12}, in {first.dtype} on "
-            f"{first.device.partition(':')[0]}"
+            f"{first.device.partition(':')[0]}",
+            self._progress,
         )
 
     def stop(self) -> None:
@@ -126,7 +127,7 @@ class Actors(Pool):
     def _hire(self, worker: int) -> None:
         place = self._places[worker]
         if less := places.shortfall(self._claims[worker], place):
-            self._logger.warn(f"Worker {worker + 1} gets {less} that it would have on a free Ray.")
+            warn(f"Worker {worker + 1} gets {less} that it would have on a free Ray.")
         cores, gpus = (int(place.bundle_specs[0].get(kind, 0)) for kind in ("CPU", "GPU"))
         job = replace(self._job, device=self._job.device or ("cuda" if gpus else None))
         there = PlacementGroupSchedulingStrategy(place)
@@ -147,10 +148,10 @@ class Actors(Pool):
         self._dismiss(worker)
         claim = self._claims[worker]
         if (found := places.free_now([claim])) or not self._actors:
-            self._places[worker] = (found or places.wait_for_room([claim], self._logger))[0]
+            self._places[worker] = (found or places.wait_for_room([claim]))[0]
             self._hire(worker)
         else:
-            self._logger.warn(
+            warn(
                 f"Worker {worker + 1} has lost its node, and no other has room. Going on with "
                 f"{len(self._actors)}."
             )
@@ -162,7 +163,7 @@ class Actors(Pool):
                 f"A worker died {_MOST_FAILED_STARTS} times while loading the model. If memory is "
                 f"short, lower --workers. Ray says: {death.reason}"
             )
-        self._logger.warn(f"Worker {worker + 1} died. Another takes its place.")
+        warn(f"Worker {worker + 1} died. Another takes its place.")
         ray.kill(self._actors[worker])
         self._hire(worker)
 

@@ -18,7 +18,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from bridgelens import BridgelensError
 
-from ..utils.console import Logger
+from ..utils.console import warn
 from .resources import Resources
 
 Claim = dict[str, int]
@@ -38,7 +38,7 @@ _NO_HTTP = {"http_proxy": "http://", "no_proxy": "localhost"}
 
 
 @contextmanager
-def connect(resources: Resources, logger: Logger) -> Iterator[list[Claim]]:
+def connect(resources: Resources) -> Iterator[list[Claim]]:
     """A claim for each worker. A Ray that the caller has started is used, and left running."""
     if resources.device not in (None, "cpu", "cuda", "mps", "auto"):
         raise BridgelensError(
@@ -62,7 +62,7 @@ def connect(resources: Resources, logger: Logger) -> Iterator[list[Claim]]:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         wanted = claims(nodes, resources.workers, resources.device)
         if not is_local and resources.device in (None, "auto") and "GPU" not in wanted[0]:
-            logger.warn(
+            warn(
                 "No node of this Ray has a GPU, so the run is on CPUs. Give --device cuda to wait "
                 "for one, or --device cpu if you mean this."
             )

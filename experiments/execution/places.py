@@ -14,7 +14,7 @@ from ray.util.placement_group import PlacementGroup
 
 from bridgelens import BridgelensError
 
-from ..utils.console import Logger
+from ..utils.console import warn
 from .cluster import Claim
 
 _WAIT, _DEFAULT_WAIT = "BRIDGELENS_RAY_WAIT", "300"
@@ -36,11 +36,11 @@ def free_now(claims: Sequence[Claim]) -> list[PlacementGroup]:
     return [place] if share else []
 
 
-def wait_for_room(claims: Sequence[Claim], logger: Logger) -> list[PlacementGroup]:
+def wait_for_room(claims: Sequence[Claim]) -> list[PlacementGroup]:
     """What is free once there is the least that a worker can run on."""
     least, deadline = dict.fromkeys(claims[0], 1), time.monotonic() + patience()
     needed = " and ".join(f"1 {kind}" for kind in least)
-    logger.warn(f"Waiting up to {patience():g} s for {needed} on one node. {_stock(least)}")
+    warn(f"Waiting up to {patience():g} s for {needed} on one node. {_stock(least)}")
     while (left := deadline - time.monotonic()) > 0 and (place := _reserve(least, left)):
         if least == claims[0]:
             return [place, *(free_now(claims[1:]) if claims[1:] else [])]

@@ -10,12 +10,12 @@ from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, TextColumn
 
 from bridgelens.designs import Stage
 from bridgelens.utils.progress import SECONDS_BETWEEN_LOG_LINES
 
-from ..utils.console import Logger
+from ..utils.console import inform
 
 SECONDS_BETWEEN_LOOKS = 0.5
 
@@ -52,74 +52,53 @@ class Clock:
 class Bar:
     """Within a batch it counts tokens, and moves by what an item has cost so far."""
 
-    def __init__(self, logger: Logger, name: str, total: int, left: int, clock: Clock) -> None:
-        self._clock = clock
-        self._logger, self._name, self._total, self._done = logger, name, total, total - left
-        self._items = self._tokens = 0
-        self._logged, self._lock = time.monotonic(), threading.Lock()
-        console = Console(stderr=True)
-        self._drawn = console.is_interactive or console.is_jupyter
-        self._bar = Progress(
-            *(TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()),
-            TimeRemainingColumn(elapsed_when_finished=True),
-            TextColumn("{task.fields[suffix]}"),
-            console=console,
-            refresh_per_second=2,
-            speed_estimate_period=float("inf"),  # one batch can outlast any window
-        )
-        self._task = self._bar.add_task(name, total=total, completed=self._done, suffix="left")
-        self._bar.advance(self._task, 0)  # the speed is measured from the first sample on
-
-    @contextmanager
-    def shown(self, under_way: Callable[[], float]) -> Iterator[Bar]:
-        """`under_way` gives the tokens that unfinished batches have read."""
-        if self._logger.quiet or self._done == self._total:
-            yield self
-            return
-        ended = threading.Event()
-
-        def watch() -> None:
-            while not ended.wait(SECONDS_BETWEEN_LOOKS):
-                self._show(under_way())
-
-        watcher = threading.Thread(target=watch, daemon=True)
-        with self._bar if self._drawn else nullcontext():
-            watcher.start()
-            try:
-                yield self
-            finally:
-                ended.set()
-                watcher.join()
+    def __init__(self, name: str, total: int, left: int, clock: Clock) -> None:
+        self._name, self._total, self._left, self._clock = name, total, left, clock
+        self._started, self._reached = time.monotonic(), 0.0
+        self._finished = (0, 0)
+        """The items and tokens of the batches that have ended. Another thread reads the pair."""
 
     def advance(self, items: int, tokens: int) -> None:
         """A batch has ended."""
-        with self._lock:
-            is_first = not self._items
-            self._done += items
-            self._items += items
-            self._tokens += tokens
-            self._clock.advance(items)
-        self._show(0, at_once=is_first)
+        self._clock.advance(items)
+        self._finished = self._finished[0] + items, self._finished[1] + tokens
 
-    def _show(self, tokens: float, at_once: bool = False) -> None:
-        with self._lock:
-            state = self._bar.tasks[0]
-            if state.finished:
-                return
-            finished = self._done == self._total
-            guess = self._done + (tokens * self._items / self._tokens if self._tokens else 0)
-            reached = self._total if finished else min(guess, self._total - 0.01)
-            if reached > state.completed:  # Idle samples would push the start out of rich's window.
-                self._bar.advance(self._task, reached - state.completed)
-            if finished:
-                self._bar.update(self._task, completed=self._total)
-            read = f"{self._tokens + tokens:,.0f} tokens read"
-            suffix = "taken" if finished else f"left, {read}"
-            self._bar.update(self._task, suffix=f"{suffix}{self._clock}")
-            due = finished or at_once or time.monotonic() > self._logged + SECONDS_BETWEEN_LOG_LINES
-            if due and not self._drawn:
-                self._logged = time.monotonic()
-                seconds = state.elapsed if finished else state.time_remaining
-                clock = f"{timedelta(seconds=round(seconds or 0))} {state.fields['suffix']}"
-                news = read if seconds is None else clock
-                self._logger.say(f"{self._name}: {int(state.completed)}/{self._total}, {news}")
+    def status(self, under_way: float) -> tuple[float, str]:
+        """The items that are done, and the same in words, given the unfinished batches' tokens."""
+        (items, tokens), seconds = self._finished, time.monotonic() - self._started
+        words = f"{tokens + under_way:,.0f} tokens read"
+        if items == self._left:
+            self._reached, words = items, f"{timedelta(seconds=round(seconds))} taken"
+        elif items:
+            guess = items * (1 + under_way / tokens) if tokens else items
+            self._reached = max(self._reached, min(guess, self._left - 0.01))
+            to_go = timedelta(seconds=round(seconds * (self._left / self._reached - 1)))
+            words = f"{to_go} left, {words}"
+        done = self._total - self._left + self._reached
+        return done, f"{self._name}: {int(done)}/{self._total}, {words}{self._clock}"
+
+    @contextmanager
+    def show(self, under_way: Callable[[], float]) -> Iterator[None]:
+        """Show the status from another thread for as long as the block lasts."""
+        console, ended = Console(stderr=True), threading.Event()
+        is_drawn = console.is_interactive or console.is_jupyter
+        columns = BarColumn(), TextColumn("{task.description}", markup=False)
+        bar = Progress(*columns, console=console, refresh_per_second=2)
+        task = bar.add_task(self._name, total=self._total)
+
+        def watch() -> None:
+            is_over, pause = False, SECONDS_BETWEEN_LOOKS if is_drawn else SECONDS_BETWEEN_LOG_LINES
+            while not is_over:
+                is_over = ended.wait(pause)
+                done, words = self.status(0 if is_over else under_way())
+                bar.update(task, completed=done, description=words)
+                inform(words, not is_drawn)
+
+        watcher = threading.Thread(target=watch, daemon=True)
+        with bar if is_drawn else nullcontext():
+            watcher.start()
+            try:
+                yield
+            finally:
+                ended.set()
+                watcher.join()

@@ -36,13 +36,13 @@ class Resources:
     def uses_ray(self) -> bool:
         return self.workers is not None or self.ray is not None
 
-    def applied(self, plan: Plan, batch_size: int | None) -> Plan:
-        """`--memory` overrides the batch size in a protocol's file."""
-        if self.memory is not None and batch_size is not None:
-            raise BridgelensError("--memory and --batch-size both size the batches. Keep one.")
-        if self.memory is None:
-            return plan
-        return replace(plan, protocol=plan.protocol.model_copy(update={"batch_size": None}))
+    def adjust(self, plan: Plan, batch_size: int | None, allow_changed_code: bool) -> Plan:
+        """The plan as it is to be run. `--memory` overrides the batch size in a protocol's file."""
+        if self.memory is not None:
+            if batch_size is not None:
+                raise BridgelensError("--memory and --batch-size both size the batches. Keep one.")
+            plan = replace(plan, protocol=plan.protocol.model_copy(update={"batch_size": None}))
+        return replace(plan, allow_changed_code=allow_changed_code)
 
     @cached_property
     def budget(self) -> int | None:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from bridgelens import BridgelensError
 from bridgelens.designs import Artifact
 
-from ..utils.console import Logger
+from ..utils.console import warn
 from .pool import Died, Pool
 from .sizing import Sizer
 from .worker import BatchResult
@@ -23,7 +23,6 @@ def batches(
     gaps: Iterable[range],
     sizers: Sequence[Sizer],
     artifacts: Mapping[str, Artifact],
-    logger: Logger,
 ) -> Iterator[tuple[range, BatchResult]]:
     """Batches that cover the gaps of stage `number`, as they end."""
     waiting = deque(gaps)
@@ -60,9 +59,7 @@ def batches(
             else:
                 sizer = sizers[worker]
                 sizer.halve(len(span))
-                logger.warn(
-                    f"Memory ran out on a batch of {len(span)}. Going on with {sizer.size}."
-                )
+                warn(f"Memory ran out on a batch of {len(span)}. Going on with {sizer.size}.")
             if waiting and waiting[0].start == span.stop:
                 span = range(span.start, waiting.popleft().stop)
             waiting.appendleft(span)

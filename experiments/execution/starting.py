@@ -11,7 +11,7 @@ from bridgelens.designs import Stage
 
 from ..config.protocol import Plan
 from ..store.manifest import Outline
-from ..utils.console import Logger
+from ..utils.console import inform
 from .pool import OwnProcess, Pool
 from .resources import Resources
 from .worker import Worker, load
@@ -24,12 +24,12 @@ def start_pool(
     outline: Sequence[Outline],
     resources: Resources,
     model: bl.Model | None,
-    logger: Logger,
+    progress: bool,
 ) -> Iterator[Pool]:
     """The pool that `resources` ask for, with its model loaded."""
     if not resources.uses_ray:
         if model is None:
-            logger.say(f"Loading {plan.protocol.model}")
+            inform(f"Loading {plan.protocol.model}", progress)
             model = load(plan.protocol, resources.device)
         else:
             model = model.with_template(plan.protocol.chat_template_kwargs, plan.protocol.date)
@@ -46,8 +46,8 @@ def start_pool(
     from .job import Job
 
     job = Job.of(plan, resources.device)
-    with connect(resources, logger) as claims:
-        actors = Actors(job, claims, outline, logger)
+    with connect(resources) as claims:
+        actors = Actors(job, claims, outline, progress)
         try:
             actors.start()
             yield actors

@@ -36,6 +36,13 @@ class Grid:
     codes: Mapping[int, str] = field(default_factory=dict)
     """The code name of each column that is headed by a plain label."""
 
+    @classmethod
+    def of(cls, rows: Sequence[Mapping[str, Entry]], numeric: Collection[str] = ()) -> Grid:
+        """A table from rows with the same keys. A column that has no text is left out."""
+        header = [name for name in next(iter(rows), ()) if any(row[name].text for row in rows)]
+        cells = [[row[name] for name in header] for row in rows]
+        return cls(header, cells, [name in numeric for name in header])
+
 
 @dataclass(frozen=True)
 class Terms:
@@ -163,18 +170,16 @@ def tests(run: Reportable) -> Grid:
     columns = ["condition", "measure", "estimate", "low", "high", "note", "verdict", "paper"]
     found = terms.compared(run.estimates).reindex(columns=columns).to_dict("records")
     judged = [row for row in found if text(row["verdict"])]
-    paper = any(text(row["paper"]) for row in judged)
     rows = [
-        [
-            Entry(row["condition"], terms.title(row["measure"])),
-            estimate(row, terms),
-            *[_cell(row["paper"], terms.units.get(row["measure"], ""))] * paper,
-            Entry(row["verdict"], row["note"]),
-        ]
+        {
+            "condition": Entry(row["condition"], terms.title(row["measure"])),
+            "estimate": estimate(row, terms),
+            "paper": _cell(row["paper"], terms.units.get(row["measure"], "")),
+            "verdict": Entry(row["verdict"], row["note"]),
+        }
         for row in judged
     ]
-    header = ["condition", "estimate", *["paper"] * paper, "verdict"]
-    return Grid(header, rows, [False, True, *[True] * paper, False])
+    return Grid.of(rows, numeric=["estimate", "paper"])
 
 
 def gates(run: Reportable, *, passed: bool) -> Grid:

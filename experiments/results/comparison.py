@@ -104,21 +104,17 @@ class Comparison:
         if self.paired is None:
             return None
         rows = [
-            [
-                Entry(row["condition"], self.terms.title(row["measure"])),
-                *([Entry(row["runs"])] if len(self.runs) > 2 else []),
-                display.estimate(row, self.terms, is_difference=True),
-                Entry(str(row["n"])),
-                Entry(display.text(row["p_holm"])),
-                Entry(row["verdict"], row["note"]),
-            ]
+            {
+                "condition": Entry(row["condition"], self.terms.title(row["measure"])),
+                "runs": Entry(row["runs"] if len(self.runs) > 2 else ""),
+                "difference": display.estimate(row, self.terms, is_difference=True),
+                "cases": Entry(str(row["n"])),
+                "Holm's p": Entry(display.text(row["p_holm"])),
+                "verdict": Entry(row["verdict"], row["note"]),
+            }
             for row in self.paired.to_dict("records")
         ]
-        words = ["condition", *["runs"] * (len(self.runs) > 2)]
-        numbers = ["difference", "cases", "Holm's p"]
-        return Grid(
-            [*words, *numbers, "verdict"], rows, [False] * len(words) + [True] * 3 + [False]
-        )
+        return Grid.of(rows, numeric=["difference", "cases", "Holm's p"])
 
     @property
     def paired_title(self) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import operator
 import os
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -159,11 +158,5 @@ def open_run(folder: str | Path, study: type[Study] | Study | str | None = None)
 
 def _listing(file: Path) -> tuple[int, list[str]]:
     """The format of a pooled.json, and the folders that it lists."""
-    try:
-        listing = json.loads(file.read_bytes())
-        version, places = operator.index(listing["format"]), list(map(os.fspath, listing["runs"]))
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise BridgelensError(f"{file} is damaged. Give the run's command again.") from None
-    if not 1 <= version <= FORMAT:
-        raise BridgelensError(f"{file} has format {version!r}. Upgrade bridgelens.")
-    return version, places
+    with files.open_json(file, FORMAT, "Give the run's command again.") as listing:
+        return listing["format"], list(map(os.fspath, listing["runs"]))

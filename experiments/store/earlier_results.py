@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import html
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,20 @@ def read_earlier_results(folder: Path, is_frozen: bool) -> Results | None:
         told = re.fullmatch(_DEPARTURES, cautions.pop(0), re.DOTALL) if cautions else None
         departures = told[1].split("; ") if told else ["unknown, since report.html is missing"]
     return Results(estimates, report, labelled, cautions, departures)
+
+
+def read_probe_columns(settings: Mapping[str, Any]) -> tuple[dict[str, str], str]:
+    """A probe run's columns and form. The first release has them only in a sentence."""
+    if "form" in settings:
+        return settings["columns"], settings["form"]
+    source = settings.get("source", "")
+    patterns = {"label": r"examples of '(.+?)'\.", "span": r"The column '(.+?)' says where"}
+    columns = {
+        role: m[1] for role, pattern in patterns.items() if (m := re.search(pattern, source))
+    }
+    if "span" in columns or re.search("its own type|the labelled words", source):
+        return columns, "parts of texts"
+    return columns, "whole texts" if "There are no types" in source else ""
 
 
 def _csv(file: Path) -> pd.DataFrame | None:

@@ -21,6 +21,7 @@ from bridgelens.tools.identity import digest
 from ..config import studies, study_code
 from ..config.protocol import Protocol
 from ..datasets.items import Reading
+from ..utils.files import open_json
 
 STAGE_NAME = r"[A-Za-z0-9][A-Za-z0-9_-]*"
 LIBRARIES = (
@@ -103,19 +104,9 @@ class ProtocolFile(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        try:
-            data = json.loads(path.read_bytes())
-        except (ValueError, RecursionError) as error:
-            raise BridgelensError(f"{path} is damaged: {error}. Restore it from a copy.") from None
-        if not (isinstance(data, dict) and "protocol_hash" in data):
-            raise BridgelensError(f"{path} was not written by bridgelens. Use another folder.")
-        newest = cls.model_fields["format"].default
-        if data.get("format") not in range(1, newest + 1):
-            raise BridgelensError(
-                f"{path} has format {data.get('format')!r}, and this bridgelens reads up to "
-                f"format {newest}. Upgrade bridgelens."
-            )
-        return studies.validate(cls, data, str(path))
+        fix = "Restore it from a copy, or use another folder."
+        with open_json(path, cls.model_fields["format"].default, fix) as data:
+            return studies.validate(cls, data, str(path))
 
     def text(self) -> str:
         return json.dumps(self.model_dump(), indent=2, ensure_ascii=False) + "\n"

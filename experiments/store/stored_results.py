@@ -11,9 +11,10 @@ from typing import Any
 
 import pandas as pd
 
-from bridgelens import BridgelensError
 from bridgelens.designs import Cell, Report
 from bridgelens.tools.identity import plain
+
+from ..utils.files import open_json
 
 RESULTS = "results.json"
 FORMAT = 1
@@ -70,13 +71,11 @@ def results_text(results: Results, rows_hash: str) -> str:
 
 def read_results(path: Path, rows_hash: str) -> Results | None:
     """The results in a results.json, or None if they come from other rows than these."""
-    try:
-        data = json.loads(path.read_bytes())
-        if data["format"] != FORMAT:
-            raise BridgelensError(
-                f"{path} has format {data['format']!r}, and this bridgelens reads format "
-                f"{FORMAT}. Upgrade bridgelens."
-            )
+    fix = (
+        "Restore it from a copy. If the study's version has not changed, `bridgelens report` can "
+        "also write it again from the rows."
+    )
+    with open_json(path, FORMAT, fix) as data:
         if data["rows_hash"] != rows_hash:
             return None
         report = Report(
@@ -88,13 +87,6 @@ def read_results(path: Path, rows_hash: str) -> Results | None:
         labelled = {name: _table(table) for name, table in data["labelled"].items()}
         estimates = _table(data["estimates"])
         return Results(estimates, report, labelled, data["cautions"], data["departures"])
-    except BridgelensError:
-        raise
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise BridgelensError(
-            f"{path} is damaged ({error!r}). Restore it from a copy. If the study's version has "
-            "not changed, `bridgelens report` can also write it again from the rows."
-        ) from None
 
 
 def _table_data(table: pd.DataFrame) -> dict[str, Any]:

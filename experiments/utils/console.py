@@ -24,15 +24,12 @@ def say_indented(words: str, style: str = "") -> None:
     say(textwrap.indent(textwrap.fill(words, max(20, Console().width - 2)), "  "), style)
 
 
-class Logger:
-    """News of a run under way, on standard error. When quiet, it gives only warnings."""
-
-    def __init__(self, quiet: bool) -> None:
-        self.quiet = quiet
-
-    def say(self, words: str) -> None:
-        if not self.quiet:
-            say(words, stderr=True)
-
-    def warn(self, words: str) -> None:
+def warn(*warnings: str) -> None:
+    for words in warnings:
         say(words, "yellow", stderr=True)
+
+
+def inform(words: str, shown: bool = True) -> None:
+    """News of work that is under way, which the user may have turned off."""
+    if shown:
+        say(words, stderr=True)

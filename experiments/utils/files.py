@@ -1,8 +1,11 @@
-"""Writing files: whole or not at all, and with text that stays text."""
+"""Our own files: written whole or not at all, with text that stays text, and read back."""
 
 from __future__ import annotations
 
+import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +36,26 @@ def write_new(contents: dict[Path, str], fix: str) -> None:
             raise BridgelensError(f"{path} is already there, with other content. {fix}")
     for path, text in contents.items():
         write(path, text)
+
+
+@contextmanager
+def open_json(path: Path, newest: int, fix: str) -> Iterator[Any]:
+    """The data of a JSON file whose `format` is at most `newest`.
+
+    If the block fails to find what it expects in them, the file is reported as damaged.
+    """
+    try:
+        data = json.loads(path.read_bytes())
+        if not 1 <= data["format"] <= newest:
+            raise BridgelensError(
+                f"{path} has format {data['format']!r}, and this bridgelens reads up to format "
+                f"{newest}. Upgrade bridgelens."
+            )
+        yield data
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise BridgelensError(
+            f"{path} is damaged, or was not written by bridgelens ({error!r}). {fix}"
+        ) from None
 
 
 def csv_text(table: DataFrame) -> str:

@@ -45,13 +45,3 @@ def changed_folders(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]
     return [
         f"the files in the {role}'s folder" for role in old if new.get(role, old[role]) != old[role]
     ]
-
-
-def spellings(model: str) -> list[str]:
-    """The names under which an earlier run may have had this model, its own first."""
-    if not os.path.isdir(model):  # noqa: PTH112 (it takes a name that is too long)
-        return [model]
-    whole, names = Path(model).absolute(), [model]
-    if whole.is_relative_to(Path.cwd()):
-        names += [str(near := whole.relative_to(Path.cwd())), f"./{near}"]
-    return list(dict.fromkeys([*names, str(whole)]))

@@ -21,7 +21,7 @@ from ..execution.starting import start_pool
 from ..execution.worker import BatchResult
 from ..store import rows
 from ..store.manifest import outlines
-from ..utils import console
+from ..utils.console import inform, warn
 
 SAMPLE = 4
 COLUMNS = ("stage", "items", "batch_size", "tokens", "memory", "seconds")
@@ -29,15 +29,14 @@ COLUMNS = ("stage", "items", "batch_size", "tokens", "memory", "seconds")
 
 def predict(plan: Plan, resources: Resources) -> pd.DataFrame:
     """A row for each stage. `memory` is the peak on any one device in bytes, with the model."""
-    protocol, logger = plan.protocol, console.Logger(quiet=False)
+    protocol = plan.protocol
     stages = plan.study.stages(protocol.n, protocol.seed)
-    for caution in plan.study.cautions():
-        logger.warn(caution)
+    warn(*plan.study.cautions())
     artifacts: dict[str, Artifact] = {}
     found = []
-    with start_pool(plan, stages, outlines(stages), resources, None, logger) as pool:
+    with start_pool(plan, stages, outlines(stages), resources, None, progress=True) as pool:
         for number, stage in enumerate(stages):
-            logger.say(f"Sampling stage {stage.name}")
+            inform(f"Sampling stage {stage.name}")
             count = len(stage.items)
             sizer = sizers(stage, count, pool.setups, protocol.batch_size, resources.budget)[0]
             sample = _Sample(pool, number, stage, artifacts, sizer)

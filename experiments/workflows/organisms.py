@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 from pandas import DataFrame
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save as serialise
@@ -29,8 +28,10 @@ from bridgelens.designs.organisms.recipe import Recipe
 from bridgelens.designs.study import require_chat
 from bridgelens.utils.progress import tracked
 
+from ..store.folder import lock_folder
 from ..utils import files
-from ..utils.console import say
+from ..utils.console import inform
+from ..utils.differences import bullets, differences
 
 RECIPES: dict[str, Callable[[bl.Model, int], Recipe]] = {
     "faithful": partial(Reasons, faithful=True),
@@ -63,43 +64,32 @@ def train(
     source = str(Path(base.name).resolve()) if Path(base.name).is_dir() else base.name
     settings = {"format": _FORMAT, "organism": name, "model": source, "revision": base.revision}
     settings |= {"seed": seed, "steps": steps or recipe.steps}
-    record = _claimed(out, settings)
-    try:
-        with FileLock(out / ".lock", blocking=False):
-            if "behaviour" in record:
-                say(f"{out} is already trained.", stderr=True)
-            else:
-                record["behaviour"] = _trained(base, recipe, settings, out)
-                files.write(out / RECORD, json.dumps(record, indent=2))
-            (out / CHECKPOINT).unlink(missing_ok=True)
-    except Timeout:
-        raise bl.BridgelensError(f"Another process is training into {out}. Wait for it.") from None
+    record = _claim_folder(out, settings)
+    with lock_folder(out):
+        if "behaviour" in record:
+            inform(f"{out} is already trained.")
+        else:
+            record["behaviour"] = _train_adapter(base, recipe, settings, out)
+            files.write(out / RECORD, json.dumps(record, indent=2))
+        (out / CHECKPOINT).unlink(missing_ok=True)
     return record["behaviour"]
 
 
-def _claimed(out: Path, settings: dict[str, Any]) -> dict[str, Any]:
+def _claim_folder(out: Path, settings: dict[str, Any]) -> dict[str, Any]:
     """The folder's record, which is begun if the folder is new. Any other folder is refused."""
     fix = "Give --out a new folder."
     if not (out / RECORD).exists():
         if out.exists() and (out.is_file() or any(out.iterdir())):
             raise bl.BridgelensError(f"{out} is not an empty folder or an organism's. {fix}")
         files.write(out / RECORD, json.dumps(settings, indent=2))
-    try:
-        record = dict(json.loads((out / RECORD).read_bytes()))
-    except (TypeError, ValueError):
-        raise bl.BridgelensError(f"{out / RECORD} is damaged. {fix}") from None
-    changed = [
-        f"{key} ({record.get(key)} there, {value} here)"
-        for key, value in settings.items()
-        if record.get(key) != value
-    ]
-    if changed:
-        what = " and ".join(changed)
-        raise bl.BridgelensError(f"{out} holds a training that differs in its {what}. {fix}")
+    with files.open_json(out / RECORD, _FORMAT, fix) as record:
+        changes = differences({key: record.get(key) for key in settings}, settings)
+    if changes:
+        raise bl.BridgelensError(f"{out} holds a training that differs:{bullets(changes)}\n{fix}")
     return record
 
 
-def _trained(
+def _train_adapter(
     base: bl.Model, recipe: Recipe, settings: dict[str, Any], out: Path
 ) -> dict[str, float]:
     """Writes the adapter, and returns how it behaves."""
@@ -143,17 +133,14 @@ def _fit(
 ) -> None:
     """Each step's batch depends on the seed and the step alone, so resuming changes nothing."""
     weights = [weight for weight in adapted.parameters() if weight.requires_grad]
-    optimiser, steps, done = (
-        torch.optim.Adam(weights, recipe.rate, fused=True),
-        settings["steps"],
-        0,
-    )
+    optimiser = torch.optim.Adam(weights, recipe.rate, fused=True)
+    steps, done = settings["steps"], 0
     if file.exists():
         try:
             done = _restore(file, weights, optimiser)
         except (SafetensorError, LookupError, RuntimeError, ValueError):
             raise bl.BridgelensError(f"{file} is damaged. Delete it to start again.") from None
-        say(f"Resuming after step {done} of {steps}.", stderr=True)
+        inform(f"Resuming after step {done} of {steps}.")
     optimiser.param_groups[0]["initial_lr"] = recipe.rate
     schedule = get_cosine_schedule_with_warmup(optimiser, steps // 10, steps, last_epoch=done - 1)
     for step in tracked(range(done, steps), "Training", True):

@@ -21,7 +21,7 @@ def pilot_plan(plan: Plan, n: int | None) -> Plan:
         "settings": studies.settings_of(study),
     }
     protocol = studies.validate(Protocol, plan.protocol.model_dump() | changes, "The pilot")
-    return Plan(f"{plan.name}-pilot", protocol, study)
+    return Plan(f"{plan.name}-pilot", protocol, study, allow_changed_code=plan.allow_changed_code)
 
 
 def write_ready(plan: Plan, pilot: Run, path: Path) -> Choice:

@@ -6,8 +6,10 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import numpy as np
+import pandas as pd
 import safetensors
 
 import bridgelens as bl
@@ -18,14 +20,12 @@ from bridgelens.tools.identity import digest
 
 from ..config import studies
 from ..datasets.probe_files import Fitted, Layout, read_labelled
-from ..utils import console
-from .probe_folders import begin_run, fitted_on
-
-if TYPE_CHECKING:
-    from pandas import DataFrame
-
-    from ..results.run import Run
-    from ..store.manifest import Manifest
+from ..results.run import Run
+from ..store.earlier_results import read_probe_columns
+from ..store.folder import MANIFEST
+from ..store.manifest import Manifest
+from ..utils.console import inform, warn
+from .runner import run
 
 DEFAULT_MODEL = "openai-community/gpt2"
 _ORIGIN = "bridgelens.fitted_on"
@@ -99,14 +99,8 @@ def probe(
     if found.task == "regression":
         given.setdefault("probes", ["ridge"])
     study = studies.validate(Probing, given, "The command")
-    logger = console.Logger(quiet=not options.get("progress", True))
-
-    from .runner import run
-
-    options |= {"model": model, "n": count(found.examples) if n is None else n}
-    study, options["out"] = begin_run(study, options)
-    logger.say(study.source)
-    result = run(study, **options)
+    inform(study.source, options.get("progress", True))
+    result = run(study, model=model, n=count(found.examples) if n is None else n, **options)
     if best := study.best_probe(result.trials):
         origin = result.manifest.model_dump_json(include={"model", "dtype", "fingerprint"})
         path = result.folder / f"{best[0]}.safetensors"
@@ -130,7 +124,7 @@ def apply_probe(
     decimal: str | None = None,
     device: str | None = None,
     allow_other_weights: bool = False,
-) -> DataFrame:
+) -> pd.DataFrame:
     """A saved probe's prediction for each example, with each class's probability if it has them.
 
     Args:
@@ -152,9 +146,6 @@ def apply_probe(
         allow_other_weights: Whether to allow a model other than the one the probe was fitted on,
             as when testing whether it transfers to a fine-tuned model.
     """
-    import numpy as np
-    import pandas as pd
-
     path, made = _find_probe(Path(probe).expanduser())
     fitted, settings = bl.probes.load(path), made.protocol.settings if made else {}
     site, pool = site or (made and path.stem), pool or settings.get("pool")  # type: ignore[assignment]
@@ -165,12 +156,11 @@ def apply_probe(
         )
     keep_spaces = keep_spaces or settings.get("keep_spaces", False)
     classes = {str(name): name for name in getattr(fitted, "classes_", np.array([])).tolist()}
-    known = Fitted(*fitted_on(settings), classes=list(classes))
+    known = Fitted(*read_probe_columns(settings), classes=list(classes))
     layout = Layout(text, label, span, None, None, start, keep_spaces, decimal, known)
     task = "classification" if classes else "regression"
-    found, logger = read_labelled(data, None, layout, encoding, task), console.Logger(quiet=False)
-    for note in found.notes:
-        logger.warn(note)
+    found = read_labelled(data, None, layout, encoding, task)
+    warn(*found.notes)
 
     origin = made.model_dump(include={"model", "dtype", "fingerprint"}) if made else _origin(path)
     loaded = _load_model(model, made, path, device, origin.get("dtype"))
@@ -207,9 +197,6 @@ def saved_probes(folder: Path) -> list[Path]:
 
 def _find_probe(path: Path) -> tuple[Path, Manifest | None]:
     """A probe's file, and the run that made it if it lies in that run's folder."""
-    from ..store.folder import MANIFEST
-    from ..store.manifest import Manifest
-
     if path.is_dir():
         if len(found := saved_probes(path)) != 1:
             raise bl.BridgelensError(f"{path} holds {len(found)} probes. Name a probe's file.")

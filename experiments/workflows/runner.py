@@ -5,7 +5,6 @@ from __future__ import annotations
 import datetime
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -88,5 +87,5 @@ def run(
     planned = plan(
         protocol, settings, model=model, chat_template_kwargs=variables, date=date, **options
     )
-    planned = replace(planned, allow_changed_code=allow_changed_code)
-    return execute(resources.applied(planned, batch_size), out, resources, held, progress)
+    planned = resources.adjust(planned, batch_size, allow_changed_code)
+    return execute(planned, out, resources, held, progress)

@@ -4,22 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from bridgelens import BridgelensError
 from bridgelens.tools.identity import digest
 
 from ..config.protocol import Plan
 from ..execution.resources import Resources
+from ..results.comparison import Comparison
 from ..results.pooled import POOLED
 from ..results.run import Run
 from ..store.folder import MANIFEST
 from ..utils import files
 from .seeds import run_seeds
 from .writer import execute
-
-if TYPE_CHECKING:
-    from ..results.comparison import Comparison
 
 
 def run_each(
@@ -41,8 +38,6 @@ def run_each(
 
 def write_comparison(runs: Sequence[Run], out: Path | None) -> tuple[Comparison, Path]:
     """Write compare.html, and differences.csv if the study has paired tests."""
-    from ..results.comparison import Comparison
-
     name = (
         f"{files.slug(runs[0].manifest.name)}-compared-{digest([r.folder.name for r in runs])[:8]}"
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 from pandas import DataFrame
@@ -24,9 +25,10 @@ from ..results.run import Run
 from ..store import freezing, rows
 from ..store.folder import Folder, lock_folder
 from ..store.manifest import Attempt, Manifest, outlines
-from ..utils import console, files
+from ..utils import files
+from ..utils.console import inform, warn
 from ..utils.differences import bullets
-from ..utils.model_names import folder_hashes, spellings
+from ..utils.model_names import folder_hashes
 from . import resuming
 
 
@@ -43,7 +45,7 @@ def execute(
     The time that is shown as left includes so many `runs_after` this one.
     """
     path = default_folder(plan) if out is None else Path(out).expanduser()
-    writer = _Writer(plan, path, resources, console.Logger(quiet=not progress), runs_after)
+    writer = _Writer(plan, path, resources, progress, runs_after)
     if not writer.stored():  # before the lock, whose file would be a change to the folder
         freezing.require_match(plan)
     with lock_folder(path):
@@ -59,26 +61,20 @@ def execute(
 
 
 def default_folder(plan: Plan) -> Path:
-    """Another spelling of a model's folder leads to the same run folder, if that exists."""
-    name = f"{files.slug(plan.name)}-{files.slug(plan.protocol.model)}"
-    protocols = (
-        plan.protocol.model_copy(update={"model": m}) for m in spellings(plan.protocol.model)
-    )
-    folders = [Path("runs", f"{name}-{protocol.hash()[:8]}") for protocol in protocols]
-    return next(filter(Path.exists, folders), folders[0])
+    model, protocol = files.slug(plan.protocol.model), plan.protocol.hash()[:8]
+    return Path("runs", f"{files.slug(plan.name)}-{model}-{protocol}")
 
 
 class _Writer:
     def __init__(
-        self, plan: Plan, path: Path, resources: Resources, logger: console.Logger, runs_after: int
+        self, plan: Plan, path: Path, resources: Resources, progress: bool, runs_after: int
     ) -> None:
         self.runs_after = runs_after
-        self.plan, self.path, self.resources, self.logger = plan, path, resources, logger
+        self.plan, self.path, self.resources, self.progress = plan, path, resources, progress
         self.stages = plan.study.stages(plan.protocol.n, plan.protocol.seed)
         self.outline = outlines(self.stages)
         self.model_hashes = folder_hashes(plan.study._other_models())
-        for caution in [*(plan.reading.notes if plan.reading else ()), *plan.study.cautions()]:
-            logger.warn(caution)
+        warn(*plan.notes, *plan.study.cautions())
 
     def stored(self) -> Manifest | None:
         """The manifest of this run, if the folder holds it."""
@@ -97,17 +93,16 @@ class _Writer:
         else:
             plan = resuming.pin_plan(plan, manifest)
             with start_pool(
-                plan, self.stages, self.outline, self.resources, model, self.logger
+                plan, self.stages, self.outline, self.resources, model, self.progress
             ) as pool:
                 folder = self._tidied(self._manifest(manifest, pool.setups[0], model is not None))
                 if not finished:
-                    self.logger.say(f"{'Resuming' if manifest else 'Running into'} {path}")
-                    for note in folder.manifest.thinking_note:
-                        self.logger.warn(note)
+                    inform(f"{'Resuming' if manifest else 'Running into'} {path}", self.progress)
+                    warn(*folder.manifest.thinking_note)
                     folder.write_manifest()
                     self._fill(folder, pool)
         if finished:
-            self.logger.say(f"{path} already holds every row.")
+            inform(f"{path} already holds every row.", self.progress)
 
     def _manifest(self, stored: Manifest | None, setup: Placement, held: bool) -> Manifest:
         protocol, study = self.plan.protocol, self.plan.study
@@ -148,7 +143,7 @@ class _Writer:
         for stage in manifest.stages:
             if discarded := folder.discard_unsound(stage):
                 where, names = self.path / "discarded", bullets([f.name for f in discarded])
-                self.logger.warn(f"Moved damaged or outdated shards to {where}:{names}")
+                warn(f"Moved damaged or outdated shards to {where}:{names}")
         return folder
 
     def _fill(self, folder: Folder, pool: Pool) -> None:
@@ -192,9 +187,8 @@ class _Writer:
         left = sum(map(len, gaps))
         asked = self.plan.protocol.batch_size, self.resources.budget
         sized = sizers(stage, left, pool.setups, *asked)
-        with Bar(self.logger, stage.name, size, left, clock).shown(pool.under_way) as bar:
-            for span, batch in scheduling.batches(
-                pool, number, stage.name, gaps, sized, artifacts, self.logger
-            ):
+        bar = Bar(stage.name, size, left, clock)
+        with bar.show(pool.under_way) if self.progress and left else nullcontext():
+            for span, batch in scheduling.batches(pool, number, stage.name, gaps, sized, artifacts):
                 folder.write_shard(outline, span, batch.parquet)
                 bar.advance(len(span), batch.tokens)

@@ -19,7 +19,6 @@ from bridgelens.experiments.execution.pool import Died, Pool
 from bridgelens.experiments.execution.resources import Resources
 from bridgelens.experiments.execution.sizing import Sizer, sizers
 from bridgelens.experiments.execution.worker import BatchResult, Placement, Worker
-from bridgelens.experiments.utils.console import Logger
 from bridgelens.experiments.workflows.forecasting import predict
 
 RUN = ("run", "toy.toml", "--out", "out")
@@ -176,7 +175,7 @@ class Unreliable(Pool):
 
     def done(self, gaps):
         sized = [Sizer(8, 8) for _ in range(3)]
-        found = scheduling.batches(self, 0, "main", gaps, sized, {}, Logger(quiet=True))
+        found = scheduling.batches(self, 0, "main", gaps, sized, {})
         return sorted(item for span, _ in found for item in span)
 
 

@@ -19,7 +19,6 @@ from bridgelens.designs import Stage
 from bridgelens.designs.chats import answering
 from bridgelens.experiments.config import protocol
 from bridgelens.experiments.execution import progress
-from bridgelens.experiments.utils.console import Logger
 from bridgelens.models import template
 
 SAMPLE = Path(__file__).with_name("samples") / "shipped-v1.zip"
@@ -148,15 +147,14 @@ def test_a_bad_flag_is_refused_with_its_fix(command, flag, value, message):
 
 
 def test_progress_moves_within_a_batch_and_within_a_pass(tmp_path, monkeypatch):
-    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LOOKS", 0.001)
-    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LOG_LINES", 0)
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LOG_LINES", 0.001)
     lines, moved = [], []
-    monkeypatch.setattr(progress.Logger, "say", lambda _, words: lines.append(words))
+    monkeypatch.setattr(progress, "inform", lambda words, shown: lines.append(words))
     stock = tiny.hf("qwen3")
     model = bl.load(stock, tokenizer=tiny.tokenizer())
 
     def wait_for_news(*_):
-        if any(line.startswith("Running") for line in lines):
+        if (tmp_path / "manifest.json").exists():
             count = len(lines) + 2
             while len(lines) < count:
                 time.sleep(0.001)
@@ -171,14 +169,15 @@ def test_progress_moves_within_a_batch_and_within_a_pass(tmp_path, monkeypatch):
     assert {line.split()[1] for line in moved} > {"0/8,", "4/8,", "5/8,"}
 
 
-def test_the_time_left_counts_all_of_a_long_first_batch(monkeypatch, capsys):
-    clock = [0.0]
-    monkeypatch.setattr("rich.console.monotonic", lambda: clock[0])
-    bar = progress.Bar(Logger(quiet=False), "episodes", 48, 48, progress.Clock([], 0))
-    for clock[0] in range(1, 1801):
-        bar._show(clock[0])
-    bar.advance(16, 1800)
-    assert "16/48, 1:00:00 left" in capsys.readouterr().err
+def test_the_time_left_counts_all_of_a_long_first_batch(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(progress.time, "monotonic", lambda: now[0])
+    bar = progress.Bar("episodes", 50, 48, progress.Clock([], 0))
+    now[0] = 1800
+    assert bar.status(1000) == (2, "episodes: 2/50, 1,000 tokens read")
+    bar.advance(16, 1000)
+    assert "18/50, 1:00:00 left" in bar.status(0)[1]
+    assert "26/50, 0:30:00 left" in bar.status(500)[1]
 
 
 def test_the_whole_time_left_counts_later_stages_and_runs_and_drops_with_a_skip(monkeypatch):

@@ -8,7 +8,7 @@ from item_files import SAVED, saved
 
 from bridgelens import BridgelensError
 from bridgelens.experiments.config import protocol
-from bridgelens.experiments.datasets.probe_files import read_examples
+from bridgelens.experiments.datasets.probe_files import Layout, read_labelled
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +53,7 @@ def damaged(content, rng):
                 "t.conll": "a\tO\nb\tB-X\n\nc\tO\n",
                 "c.jsonl": '{"messages": [{"role": "user", "content": "a"}], "label": 1.5}\n' * 3,
             },
-            lambda name: read_examples(Path(name)),
+            lambda name: read_labelled(Path(name), None, Layout()),
         ),
     ],
     ids=["protocols", "items", "examples"],

@@ -112,7 +112,7 @@ def test_a_training_that_was_interrupted_ends_with_the_same_weights(base, tmp_pa
 def test_a_folder_of_another_training_or_of_other_files_is_left_alone(base, tmp_path):
     trained("detector", base, tmp_path / "mine", steps=1)
     before = {file: file.read_bytes() for file in tmp_path.glob("mine/*")}
-    with pytest.raises(bl.BridgelensError, match=r"seed \(0 there, 1 here\)"):
+    with pytest.raises(bl.BridgelensError, match="seed: 0 -> 1"):
         trained("detector", base, tmp_path / "mine", steps=1, seed=1)
     with pytest.raises(bl.BridgelensError, match="not an empty folder"):
         trained("detector", base, tmp_path, steps=1)

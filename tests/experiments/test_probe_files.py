@@ -5,7 +5,7 @@ import pytest
 from item_files import SAMPLES
 
 from bridgelens import BridgelensError
-from bridgelens.experiments.datasets.probe_files import Layout, read_examples, read_labelled
+from bridgelens.experiments.datasets.probe_files import Layout, read_labelled
 
 
 def word(number, form, upos="X", feats="_"):
@@ -29,7 +29,8 @@ TREEBANK = (
 def read(tmp_path):
     def read(name, content, encoding="utf-8", **columns):
         (tmp_path / name).write_bytes(content.encode(encoding))
-        return read_examples(tmp_path / name, **columns)
+        found = read_labelled(tmp_path / name, None, Layout(**columns))
+        return found.examples, found.source
 
     return read
 

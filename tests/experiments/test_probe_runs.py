@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import bridgelens as bl
 from bridgelens import experiments
-from bridgelens.experiments.workflows import probe_folders
+from bridgelens.experiments.store.earlier_results import read_probe_columns
 
 QUICK = {"sites": "hook_embed", "controls": 1, "baselines": False, "erase": 0, "progress": False}
 CUES = ["apple", "river"] * 20
@@ -49,12 +49,11 @@ def test_tables_of_one_size_get_their_own_folders_and_a_classifier_means_classes
         experiments.apply_probe(first.folder, data)
 
 
-def test_a_run_goes_on_when_only_its_description_is_worded_otherwise():
-    for name in ("a.csv", "b.csv"):
-        DATA.to_csv(name)
+def test_the_same_command_finds_its_folder_again():
+    DATA.to_csv("d.csv")
     options = {"label": "word", "model": "tiny-model", "probes": "ridge", **QUICK}
-    first, second = (experiments.probe(name, **options) for name in ("a.csv", "b.csv"))
-    assert first.folder == second.folder != experiments.probe("b.csv", seed=1, **options).folder
+    first, again, other = (experiments.probe("d.csv", seed=k, **options) for k in (0, 0, 1))
+    assert first.folder == again.folder != other.folder
 
 
 def test_a_probe_is_applied_to_other_weights_only_when_that_is_asked_for(command):
@@ -88,7 +87,7 @@ def test_a_loaded_model_renders_chats_as_the_run_did():
 def test_the_first_release_named_its_columns_in_words():
     source = "d.csv has 8 examples of 'gold'. The column 'word' says where to probe. Types are..."
     expected = {"label": "gold", "span": "word"}, "parts of texts"
-    assert probe_folders.fitted_on({"source": source}) == expected
+    assert read_probe_columns({"source": source}) == expected
 
 
 @pytest.mark.draws

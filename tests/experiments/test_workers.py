@@ -34,11 +34,10 @@ import bridgelens as bl
 from bridgelens import experiments
 from bridgelens.designs.probing import Probing
 from bridgelens.experiments.config import protocol
-from bridgelens.experiments.datasets.probe_files import read_examples
+from bridgelens.experiments.datasets.probe_files import Layout, read_labelled
 from bridgelens.experiments.execution import actors, cluster, places
 from bridgelens.experiments.execution.cluster import confine_ray
 from bridgelens.experiments.execution.job import Job
-from bridgelens.experiments.utils.console import Logger
 
 RUN = ("run", "toy.toml", "--out", "out")
 MAIN = "from bridgelens.experiments.cli import main; main()"
@@ -152,7 +151,7 @@ def test_a_ray_that_would_not_keep_to_loopback_is_never_started(imported_first, 
     ids=lambda error: type(error).__name__,
 )
 def test_a_worker_is_replaced_however_ray_loses_it(error, monkeypatch):
-    pool, hired = actors.Actors(Mock(), [{"CPU": 1}], [], Logger(quiet=True)), []
+    pool, hired = actors.Actors(Mock(), [{"CPU": 1}], [], progress=False), []
     pool._actors, pool._calls = {0: Mock()}, {0: "a batch"}
     monkeypatch.setattr(pool, "_hire", hired.append)
     monkeypatch.setattr(ray, "wait", lambda calls, timeout: (calls, []))
@@ -244,8 +243,8 @@ class TestOnARunningRay:
         parts = {name: together.small(name) for name in together.PROTOCOLS}
         lines = [f"{word},{len(word) > 4}" for word in sorted(set(tiny.WORDS.split()))]
         Path("words.csv").write_text("\n".join(["text,label", *lines]))
-        examples, source = read_examples(Path("words.csv"), None, None, None, None, None)
-        parts["probe"] = Probing(examples=examples, source=source, probes=["ridge"], controls=1)
+        examples = read_labelled("words.csv", None, Layout()).examples
+        parts["probe"] = Probing(examples=examples, probes=["ridge"], controls=1)
         assert {protocol.read(name)[0].study for name in protocol.list_shipped()} == set(
             together.SMALL
         )
