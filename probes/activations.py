@@ -13,9 +13,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from bridgelens import BridgelensError
-
-from .inputs import DataError
+from .inputs import DataError, MissingKey
 from .sequences import Sequences
 from .store import EXAMPLES, Store
 from .tasks import within_parts
@@ -107,7 +105,7 @@ class Activations(Mapping[str, Any]):
 
     def __getitem__(self, site: str) -> Any:
         if site not in self:
-            raise _NoSuchSite(f"{site!r} was not collected. The sites are {', '.join(self)}.")
+            raise MissingKey(f"{site!r} was not collected. The sites are {', '.join(self)}.")
         matrix = self._store.matrix(site)
         if self._inputs.pool != "none":
             return matrix.to(torch.float32, copy=True).numpy()
@@ -125,7 +123,3 @@ class Activations(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"<Activations of {len(self.examples)} examples at {len(self)} sites>"
-
-
-class _NoSuchSite(BridgelensError, KeyError):
-    """A mapping must raise KeyError."""

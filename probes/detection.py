@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,7 @@ from sklearn.metrics import brier_score_loss, roc_auc_score, roc_curve
 
 from bridgelens import stats
 
-from .inputs import DataError
+from .inputs import DataError, MissingKey
 from .scores import exact_rate, grouped_mean, margin_of, table_of, widen
 
 PERCENTS = (1, 5)
@@ -40,6 +40,19 @@ def against_rest(scores: Float[np.ndarray, "example label"], classes: Any, posit
     if not (is_it := np.asarray(classes) == positive).any():  # A control task may lack the class.
         return np.full(len(scores), -1e3)
     return scores[:, is_it][:, 0] - scipy.special.logsumexp(scores[:, ~is_it], axis=1)
+
+
+class Thresholds(dict[float, float]):
+    """The score at which a probe flags an example, for each false-positive rate that has one."""
+
+    def __missing__(self, rate: Any) -> NoReturn:
+        known = f"thresholds only for the rates {list(self)}" if self else "no thresholds"
+        raise MissingKey(
+            f"This probe has {known}, and none for {rate!r}. Training sets one for 0.01 if the "
+            "validation split has at least 100 negative examples, and for 0.05 if it has 20. Train "
+            "on more negatives or, for another rate, call threshold_at(rate) on the result of "
+            "probes.train."
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,10 +94,10 @@ class Detection:
         return float(curve[2][curve[0] <= rate][-1])
 
     @property
-    def thresholds(self) -> dict[float, float]:
+    def thresholds(self) -> Thresholds:
         """For those of the usual rates that can be measured."""
         rates = (percent / 100 for percent in PERCENTS)
-        return {rate: self.threshold(rate) for rate in rates if not self.too_few(rate)}
+        return Thresholds({rate: self.threshold(rate) for rate in rates if not self.too_few(rate)})
 
     def terms(self) -> dict[str, tuple[Scores, str]]:
         """For each measure, numbers whose mean it is, and why there are none if so.

@@ -18,6 +18,12 @@ class DataError(BridgelensError, ValueError):
     """Bad data. It is also a ValueError, which is what scikit-learn expects of an estimator."""
 
 
+class MissingKey(BridgelensError, KeyError):
+    """A failed look-up. It is also a KeyError, which is what Python expects of a mapping."""
+
+    __str__ = BridgelensError.__str__  # A KeyError would put its message in quotes.
+
+
 def as_array(values: Any) -> Any:
     """A tensor as an array; anything else as it is."""
     if not isinstance(values, torch.Tensor):

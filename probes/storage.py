@@ -14,6 +14,7 @@ import safetensors.numpy
 from bridgelens import BridgelensError
 from bridgelens.utils.writing import write_whole
 
+from .detection import Thresholds
 from .estimators import LogisticProbe, MeanDifferenceProbe, MLPProbe, RidgeProbe
 from .inputs import positive_class
 from .regression import RegressionProbe
@@ -87,7 +88,7 @@ def load(path: str | Path) -> Any:
         parts = about["kind"], about["settings"], weights, about["classes"]
         probe = restore(*parts, about.get("positive"))
         probe.site_, probe.pool_ = about.get("site"), about.get("pool")
-        probe.thresholds_ = {float(rate): float(x) for rate, x in about.get("thresholds", ())}
+        probe.thresholds_ = Thresholds((float(k), float(x)) for k, x in about.get("thresholds", ()))
         return probe
     except OSError:
         raise BridgelensError(f"Cannot read {path}. Check the path.") from None

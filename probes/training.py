@@ -13,7 +13,7 @@ from sklearn.base import BaseEstimator, clone, is_classifier, is_regressor
 from sklearn.dummy import DummyClassifier, DummyRegressor
 
 from . import scores
-from .detection import Detection, positive_scores
+from .detection import Detection, Thresholds, positive_scores
 from .estimators import Features, LogisticProbe, MeanDifferenceProbe, MLPProbe, Probe, RidgeProbe
 from .inputs import DataError, TaskName, as_codes, as_features, as_targets, positive_class
 from .regression import RegressionProbe
@@ -172,12 +172,14 @@ class Task:
         """The fitted probe that does best on validation, and its score there."""
         train, validation = x[self.train], x[self.validation]
         shared = [] if shared is None else shared
-        fitted = [self._fitted(probe, train, self.y[self.train], shared) for probe in probes]
+        fitted = [self._fit_one(probe, train, self.y, shared) for probe in probes]
         found = [self.score(probe.predict(validation), self.validation) for probe in fitted]
         return fitted[np.argmax(found)], max(found)
 
-    def _fitted(self, probe: BaseEstimator, x: Features, y: np.ndarray, shared: list[Any]) -> Any:
-        """`shared` holds work that all fits to these activations can reuse."""
+    def _fit_one(self, probe: BaseEstimator, x: Features, y: np.ndarray, shared: list[Any]) -> Any:
+        """`x` has the training split alone. `shared` holds work that all fits to it can reuse."""
+        if len({*(y := y[self.train])}) == 1:  # Every type may happen to draw the same label.
+            probe = DummyRegressor() if self.is_regression else DummyClassifier()
         positive = self.positive if self.positive is not None and self.positive in y else None
         if isinstance(probe, Probe):
             fitted = clone(probe)
@@ -208,21 +210,8 @@ class Task:
         train, test = x[self.train], x[self.test]
         predicted, controls = probe.predict(test), [(probe, self.y)]
         if controlled:
-            # Every type may happen to draw the same label.
-            constant = DummyRegressor() if self.is_regression else DummyClassifier()
-            controls = [
-                (
-                    self._fitted(
-                        probe if len({*y[self.train]}) > 1 else constant,
-                        train,
-                        y[self.train],
-                        shared_work,
-                    ),
-                    y,
-                )
-                for y in self.controls
-            ]
-        probe.site_, probe.pool_, probe.thresholds_ = getattr(x, "site", None), None, {}
+            controls = [(self._fit_one(probe, train, y, shared_work), y) for y in self.controls]
+        probe.site_, probe.pool_, probe.thresholds_ = getattr(x, "site", None), None, Thresholds()
         control_true = np.stack([y[self.test] for _, y in controls])
         control_predicted = np.stack([fitted.predict(test) for fitted, _ in controls])
         true, score = self.y[self.test], self.score(predicted, self.test)
@@ -248,7 +237,7 @@ class Task:
             )
         control_correct = control_predicted == control_true
         detections = [self.detection(one, x, y) for one, y in [(probe, self.y), *controls]]
-        probe.thresholds_ = detections[0].thresholds if detections[0] else {}
+        probe.thresholds_ = detections[0].thresholds if detections[0] else Thresholds()
         return Result(
             accuracy=score,
             control_accuracy=float(control_correct.mean()),

@@ -99,7 +99,7 @@ def probe(
     flags["model"] = model or probe_runs.DEFAULT_MODEL
     flags["chat_template_kwargs"] = template_kwargs(chat_template_kwargs)
     result = probe_runs.probe(**flags)
-    terminal.show_run(result)
+    terminal.show_finding(result)
     for path in probe_runs.saved_probes(result.folder):
         terminal.say(f"Probe: {path}")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from datetime import timedelta
 from typing import TYPE_CHECKING
@@ -74,17 +75,31 @@ def show_run(run: Run) -> None:
         show(tests)
     if len(run.seeds) > 1 and len(by_seed := run.report.tables["seeds"]):
         show_table(by_seed)
-    gates, frozen = display.gate_verdict(run), display.freeze_verdict(run)
-    say(f"{gates.text}.", _TONES[gates.tone])
-    if (failed := display.gates(run, passed=False)).rows:
-        show(failed)
+    _show_checks(run)
+    frozen = display.freeze_verdict(run)
     say(f"{frozen.text}. {frozen.detail}", _TONES[frozen.tone] or "dim")
-    for caution in run.cautions:
-        say(caution, "yellow")
     say(f"\n{run.report.finding}\n", "bold")
     for breach in run.report.breaches:
         say(f"Threshold missed: {breach}", _TONES["bad"])
     say(f"Report: {run.folder / 'report.html'}")
+
+
+def show_finding(run: Run) -> None:
+    """A run without its tables: the finding, a sentence to a line, and what limits it."""
+    say("\n" + re.sub(r"(?<=\.) (?=[A-Z])", "\n", run.report.finding) + "\n", "bold")
+    _show_checks(run)
+    say(f"Report, with every site and baseline: {run.folder / 'report.html'}")
+
+
+def _show_checks(run: Run) -> None:
+    from ..reporting import display
+
+    gates = display.gate_verdict(run)
+    say(f"{gates.text}.", _TONES[gates.tone])
+    if (failed := display.gates(run, passed=False)).rows:
+        show(failed)
+    for caution in run.cautions:
+        say(caution, "yellow")
 
 
 def show_comparison(comparison: Comparison, estimates: bool = True) -> None:

@@ -48,7 +48,7 @@ def _list_in(cell: Any) -> list[Any] | None:
 def examples_in(line: int, row: dict[str, Any], written: Any, needs_labels: bool) -> list[Example]:
     """`written` is the text before it was tidied. A ValueError says what is wrong with the row."""
     text, label, chat = row["text"], row.get("label") or "", None
-    if not all(type(cell) is str for role, cell in row.items() if role not in ("text", "label")):
+    if len(row) > 2 and any(type(row[role]) is not str for role in row.keys() - {"text", "label"}):
         raise ValueError("a cell holds more than one value. Correct it.")
     if _is_chat(text):
         messages = _until_reply(text)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,9 @@ import pandas as pd
 import safetensors
 
 import bridgelens as bl
+from bridgelens.designs.analysis.measures import in_words
 from bridgelens.designs.probing import Probing
+from bridgelens.designs.probing.analysis import FILE
 from bridgelens.designs.probing.materials import by_input, collect, count
 from bridgelens.probes.token_probes import TokenProbe
 from bridgelens.tools.identity import digest
@@ -29,7 +31,8 @@ from .runner import run
 
 DEFAULT_MODEL = "openai-community/gpt2"
 _ORIGIN = "bridgelens.fitted_on"
-"""The key under which a probe's file names its model, so that a copy of the file still does."""
+"""The key under which a probe's file keeps its model and warnings, so that a copy has them too."""
+_MODEL = {"model", "dtype", "fingerprint"}
 
 
 def probe(
@@ -102,9 +105,12 @@ def probe(
     inform(study.source, options.get("progress", True))
     result = run(study, model=model, n=count(found.examples) if n is None else n, **options)
     if best := study.best_probe(result.trials):
-        origin = result.manifest.model_dump_json(include={"model", "dtype", "fingerprint"})
-        path = result.folder / f"{best[0]}.safetensors"
-        bl.probes.save(best[1], path, metadata={_ORIGIN: origin})
+        site, fitted = best
+        origin = result.manifest.model_dump(include=_MODEL)
+        origin["warnings"] = list(_threshold_warnings(result, study, site))
+        warn(*origin["warnings"])
+        path = result.folder / f"{site}.safetensors"
+        bl.probes.save(fitted, path, metadata={_ORIGIN: json.dumps(origin)})
     return result
 
 
@@ -162,7 +168,8 @@ def apply_probe(
     found = read_labelled(data, None, layout, encoding, task)
     warn(*found.notes)
 
-    origin = made.model_dump(include={"model", "dtype", "fingerprint"}) if made else _origin(path)
+    origin = _read_origin(path) | (made.model_dump(include=_MODEL) if made else {})
+    warn(*origin.get("warnings", ()))
     loaded = _load_model(model, made, path, device, origin.get("dtype"))
     if origin and not allow_other_weights:
         _require_weights(loaded, origin)
@@ -195,6 +202,22 @@ def saved_probes(folder: Path) -> list[Path]:
     return sorted(folder.glob("*hook_*.safetensors"))
 
 
+def _threshold_warnings(result: Run, study: Probing, site: str) -> Iterator[str]:
+    """Where a threshold of the saved probe flagged more test negatives than its rate allows."""
+    kind = next(name for name in study.probes if name != "mlp")
+    places = {f"{kind} {site}": "the test split"}
+    if kind == study.probes[0]:  # Only the first kind of probe is judged on each file apart.
+        places |= {f"{FILE} {number}": name for number, name in enumerate(study.files)}
+    for row in result.estimates.itertuples():
+        percent = row.measure.removeprefix("false_positives_at_")
+        if percent.isdecimal() and row.condition in places and row.estimate > int(percent) / 100:
+            yield (
+                f"When this probe was tested, its threshold for {percent}% false positives flagged "
+                f"{in_words(row, 'rate')} of the negatives of {places[row.condition]}. On such "
+                "data it may not keep its rate."
+            )
+
+
 def _find_probe(path: Path) -> tuple[Path, Manifest | None]:
     """A probe's file, and the run that made it if it lies in that run's folder."""
     if path.is_dir():
@@ -207,8 +230,8 @@ def _find_probe(path: Path) -> tuple[Path, Manifest | None]:
     return path, None
 
 
-def _origin(path: Path) -> dict[str, Any]:
-    """The model that a probe's file names, or nothing if it was not saved by a run."""
+def _read_origin(path: Path) -> dict[str, Any]:
+    """What a run noted in a probe's file, or nothing if it was not saved by a run."""
     with safetensors.safe_open(path, "numpy") as file:
         try:
             return dict(json.loads(file.metadata().get(_ORIGIN, "{}")))

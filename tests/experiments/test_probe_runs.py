@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import bridgelens as bl
 from bridgelens import experiments
+from bridgelens.experiments.cli import main
 from bridgelens.experiments.store.earlier_results import read_probe_columns
 
 QUICK = {"sites": "hook_embed", "controls": 1, "baselines": False, "erase": 0, "progress": False}
@@ -82,6 +83,38 @@ def test_a_loaded_model_renders_chats_as_the_run_did():
     tested = run.trials["examples"]["split"] == "test"
     applied = experiments.apply_probe(run.folder, data, model=model)["predicted"][tested]
     assert list(applied) == pytest.approx(list(run.trials["probes"]["predicted"][0]), abs=1e-3)
+
+
+def test_apply_repeats_the_warning_that_a_threshold_flagged_too_much(command):
+    def write(name, words, labels):
+        texts = [f"{n} {name} {word}" for n, word in enumerate(words)]
+        pd.DataFrame({"text": texts, "label": labels}).to_csv(f"{name}.csv", index=False)
+
+    write("train", CUES * 5, [1, 0] * 100)
+    write("alike", CUES, [1, 0] * 20)
+    write("shifted", ["apple"] * 10, 0)
+    flags = "--model tiny-model --site hook_embed --probe ridge --no-baselines --erase 0"
+    command("probe", "train.csv", "--test", "alike.csv", "--out", "good", *flags.split())
+    assert "may not keep its rate" not in command("apply", "good", "alike.csv")
+
+    tests = "--test alike.csv --test shifted.csv --out bad"
+    trained = command("probe", "train.csv", *tests.split(), *flags.split())
+    (warning,) = (line for line in trained.splitlines() if "shifted.csv. On such data" in line)
+    assert "for 5% false positives flagged 100" in warning
+    shutil.copy("bad/hook_embed.safetensors", "copy")
+    for given in ("bad", "copy --model tiny-model --site hook_embed --pool last"):
+        assert warning in command("apply", *given.split(), "alike.csv")
+
+
+def test_the_terminal_leads_with_the_finding_and_leaves_the_table_to_the_report(command, capsys):
+    DATA.assign(label=CUES, span=CUES).to_csv("d.csv")
+    flags = "d.csv --model tiny-model --probe ridge --no-baselines --erase 0 --out run"
+    with pytest.raises(SystemExit):
+        main(["probe", *flags.split()])
+    printed = capsys.readouterr().out.strip()
+    assert printed.startswith("The ridge probe does best on validation at hook_embed.\n")
+    assert len(printed.splitlines()) < 20 and "test groups" in printed  # a gate that failed
+    assert "blocks.2" not in printed and "blocks.2" in command("report", "run")
 
 
 def test_the_first_release_named_its_columns_in_words():

@@ -218,6 +218,9 @@ def test_a_monitor_keeps_to_the_agent_site_and_pooling_that_its_probe_knows(llam
     probes.save((result := swept.best()[1]).probe, tmp_path / "probe")
     probe = probes.load(tmp_path / "probe")
     assert probe.thresholds_ == {0.05: result.threshold_at(0.05)}
+    for one in (probe, result.probe):
+        with pytest.raises(KeyError, match=r"^This .* rates \[0.05\], and none for 0.01.* 100 neg"):
+            one.thresholds_[0.01]
 
     def scores(agent="A", **options):
         ctx = bl.Context(model, bl.Graph(probes.monitor(probe, agent, SITE, **options)))
