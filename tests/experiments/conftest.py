@@ -1,4 +1,3 @@
-import functools
 import shutil
 import sys
 from pathlib import Path
@@ -6,9 +5,14 @@ from types import SimpleNamespace
 
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
+from typer.main import get_command
 
+import bridgelens as bl
 from bridgelens import designs, experiments
-from bridgelens.experiments.cli.app import main
+from bridgelens.experiments.cli import app
+from bridgelens.experiments.execution import starting, worker
+from bridgelens.experiments.utils.model_names import folder_hashes
 
 SAMPLES = Path(__file__).with_name("samples")
 sys.path.append(str(SAMPLES))
@@ -21,6 +25,31 @@ def model_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     tiny.save(folder)
     return folder
+
+
+@pytest.fixture(autouse=True)
+def figures_without_layout(request, monkeypatch):
+    if not request.node.get_closest_marker("draws"):
+        for method in ("tight_layout", "savefig"):
+            monkeypatch.setattr(Figure, method, lambda *args, **options: None)
+
+
+_LOADED = {}
+
+
+@pytest.fixture(autouse=True)
+def each_folder_is_loaded_once(monkeypatch):
+    """Runs share a model if they load the same files in the same way."""
+
+    def load(protocol, device):
+        if not (files := folder_hashes({"model": protocol.model})):
+            return worker.load(protocol, device)
+        options = protocol.model_dump_json(exclude={"study", "n", "seed", "settings", "batch_size"})
+        if (key := (bl.load, files["model"], options, device)) not in _LOADED:
+            _LOADED[key] = worker.load(protocol, device)
+        return _LOADED[key]
+
+    monkeypatch.setattr(starting, "load", load)
 
 
 @pytest.fixture
@@ -66,14 +95,21 @@ def shipped_toy(toy, here, monkeypatch):
     (here / "toy.toml").write_text((here / "toy.toml").read_text().replace("toy_study:Toy", "toy"))
 
 
+@pytest.fixture(scope="session")
+def parser():
+    """Typer would build it again for each command."""
+    return get_command(app.app)
+
+
 @pytest.fixture
-def command(capsys):
+def command(parser, capsys, monkeypatch):
     """Give a command, check its exit status, and get all that it printed."""
+    monkeypatch.setattr(app, "app", parser)
 
     def give(*args, status=0):
         capsys.readouterr()
         with pytest.raises(SystemExit) as stop:
-            main([str(arg) for arg in args])
+            app.main([str(arg) for arg in args])
         out, err = capsys.readouterr()
         assert stop.value.code == status, out + err
         return out + err
@@ -81,18 +117,25 @@ def command(capsys):
     return give
 
 
-@pytest.fixture
-def assert_unbroken(toy, here):
-    """Check a folder's rows, as `Run` and as any Parquet reader see them, against a plain run."""
+@pytest.fixture(scope="session")
+def unbroken(model_folder, tmp_path_factory):
+    """The rows of a plain run of toy.toml."""
+    folder = tmp_path_factory.mktemp("unbroken")
+    file = shutil.copy(SAMPLES / "toy.toml", folder)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "path", sys.path.copy())
+        run = experiments.run(file, model=model_folder, out=folder / "out", progress=False)
+    return run.trials["main"]
 
-    @functools.cache
-    def unbroken():
-        return experiments.run("toy.toml", out="unbroken", progress=False).trials["main"]
+
+@pytest.fixture
+def assert_unbroken(unbroken, toy, here):
+    """Check a folder's rows, as `Run` and as any Parquet reader see them, against a plain run."""
 
     def check(out="out"):
         on_disk = pd.concat(map(pd.read_parquet, sorted((here / out).glob("trials/*main*"))))
         for rows in (experiments.Run(out).trials["main"], on_disk.reset_index(drop=True)):
-            pd.testing.assert_frame_equal(rows, unbroken(), atol=1e-4)
+            pd.testing.assert_frame_equal(rows, unbroken, atol=1e-4)
 
     return check
 

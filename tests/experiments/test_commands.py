@@ -5,10 +5,8 @@ from dataclasses import replace
 
 import pandas as pd
 import pytest
-from typer.main import get_command
 
 from bridgelens.designs import Cell
-from bridgelens.experiments.cli import app
 
 RUN = ("run", "toy.toml", "--out", "out")
 
@@ -62,10 +60,8 @@ def commands(group, *path):
         yield from commands(one, name) if hasattr(one, "commands") else [((*path, name), one)]
 
 
-def test_no_command_takes_a_single_valued_flag_twice(here, command, monkeypatch):
-    root = get_command(app.app)
-    monkeypatch.setattr(app, "app", root)  # Building it again for each flag would take seconds.
-    for path, one in commands(root):
+def test_no_command_takes_a_single_valued_flag_twice(parser, here, command):
+    for path, one in commands(parser):
         for option in one.params:
             if option.param_type_name == "option" and not option.multiple:
                 first, last = option.opts[0], (option.secondary_opts or option.opts)[0]

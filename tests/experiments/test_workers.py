@@ -10,7 +10,6 @@ import secrets
 import shutil
 import signal
 import socket
-import subprocess
 import sys
 import time
 from collections import Counter
@@ -38,6 +37,7 @@ from bridgelens.experiments.datasets.probe_files import Layout, read_labelled
 from bridgelens.experiments.execution import actors, cluster, places
 from bridgelens.experiments.execution.cluster import confine_ray
 from bridgelens.experiments.execution.job import Job
+from bridgelens.experiments.execution.worker import Placement
 
 RUN = ("run", "toy.toml", "--out", "out")
 MAIN = "from bridgelens.experiments.cli import main; main()"
@@ -51,7 +51,7 @@ def own_token():
         yield
 
 
-def mortal(toy, here, last_act=lambda: None):
+def mortal(toy, here):
     """The sample study as a notebook might extend it. Its first batch of `main` is fatal."""
 
     class Mortal(toy):
@@ -61,7 +61,6 @@ def mortal(toy, here, last_act=lambda: None):
                 (here / "died").touch(exist_ok=False)
             except FileExistsError:
                 return super().measure(model, batch, artifacts)
-            last_act()
             return os.kill(os.getpid(), signal.SIGKILL)
 
     return Mortal()
@@ -85,7 +84,7 @@ def test_a_dead_worker_is_replaced_and_ray_keeps_to_loopback(
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", watched)
         options = {"model": "tiny-model", "dtype": "float32", "n": 6, "seed": 3}
-        run = experiments.run(mortal(toy, here), **options, workers=2, out="out")
+        run = experiments.run(mortal(toy, here), **options, workers=1, out="out")
     assert not ray.is_initialized()
     printed = capsys.readouterr().err
     assert "Another takes its place" in printed
@@ -94,7 +93,7 @@ def test_a_dead_worker_is_replaced_and_ray_keeps_to_loopback(
     assert_unbroken()
 
     workers = {int(file.name.partition("-")[2]) for file in here.glob("worker-*")}
-    assert len(workers) >= 2 and os.getpid() not in workers
+    assert len(workers) == 2 and os.getpid() not in workers
     assert {file.read_text() for file in here.glob("worker-*")} == {
         f"{os.nice(0)} {getproxies().get('http')}"
     }
@@ -139,6 +138,16 @@ def test_a_ray_that_would_not_keep_to_loopback_is_never_started(imported_first, 
         experiments.run("toy.toml", workers=2)
 
 
+@pytest.fixture
+def pool(monkeypatch):
+    """A pool whose one worker has just ended a call. Ray is never started."""
+    pool = actors.Actors(Mock(), [{"CPU": 1}], [], progress=False)
+    pool._places, pool._actors, pool._calls = {0: Mock()}, {0: Mock()}, {0: "a call"}
+    monkeypatch.setattr(ray, "wait", lambda calls, timeout: (calls, []))
+    monkeypatch.setattr(ray, "kill", Mock())
+    return pool
+
+
 @pytest.mark.parametrize(
     "error",
     [
@@ -150,15 +159,27 @@ def test_a_ray_that_would_not_keep_to_loopback_is_never_started(imported_first, 
     ],
     ids=lambda error: type(error).__name__,
 )
-def test_a_worker_is_replaced_however_ray_loses_it(error, monkeypatch):
-    pool, hired = actors.Actors(Mock(), [{"CPU": 1}], [], progress=False), []
-    pool._actors, pool._calls = {0: Mock()}, {0: "a batch"}
-    monkeypatch.setattr(pool, "_hire", hired.append)
-    monkeypatch.setattr(ray, "wait", lambda calls, timeout: (calls, []))
+def test_a_worker_is_replaced_however_ray_loses_it(error, pool, monkeypatch):
+    monkeypatch.setattr(pool, "_hire", (hired := []).append)
     monkeypatch.setattr(ray, "get", Mock(side_effect=error))
-    monkeypatch.setattr(ray, "kill", Mock())
     assert pool.wait() == {0: actors.Died(" ".join(str(error).split()))}
     assert hired == [0]
+
+
+def test_a_fault_on_a_worker_reads_as_it_would_here(pool, monkeypatch):
+    error = ray.exceptions.RayTaskError("start", "A traceback", bl.BridgelensError("No model."))
+    monkeypatch.setattr(ray, "get", Mock(side_effect=error.as_instanceof_cause()))
+    with pytest.raises(bl.BridgelensError, match=r"^No model\.$"):
+        pool.wait()
+
+
+def test_a_new_worker_with_other_weights_is_given_nothing(pool, monkeypatch):
+    first = Placement(None, "float32", "ours", "", {}, {}, None, "host", "cpu", 0, 0)
+    pool._setups, pool._starting = {0: first}, {0}
+    monkeypatch.setattr(places, "is_lost", lambda place: False)
+    monkeypatch.setattr(ray, "get", lambda call: replace(first, weights="theirs"))
+    with pytest.raises(bl.BridgelensError, match=r"differs from the rest .*\n  weights: "):
+        pool.wait()
 
 
 def test_a_cluster_that_stops_answering_gets_a_message(toy, command, monkeypatch):
@@ -218,60 +239,6 @@ def test_a_killed_command_takes_its_worker_along_and_resumes(toy, here, command)
     assert experiments.Run("out").trials["main"]["number"].nunique() == 6
 
 
-class TestOnARunningRay:
-    @pytest.fixture(scope="class")
-    @classmethod
-    def address(cls, own_token):
-        cluster.start_local(1)
-        yield ray.get_runtime_context().gcs_address
-        ray.shutdown()
-
-    def test_the_command_joins_it_and_resumes(
-        self, address, batches, here, command, assert_unbroken
-    ):
-        batches.stop_after = 1
-        command(*RUN, status=130)
-        shutil.copy(sys.modules["toy_study"].__file__, here)
-        done = subprocess.run(
-            [sys.executable, "-c", MAIN, *RUN, "--ray", address], capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stderr
-        assert "on 1 Ray worker" in done.stderr and "Resuming" in done.stderr
-        assert_unbroken()
-
-    def test_every_shipped_study_gives_the_rows_that_it_gives_here(self, address, here):
-        parts = {name: together.small(name) for name in together.PROTOCOLS}
-        lines = [f"{word},{len(word) > 4}" for word in sorted(set(tiny.WORDS.split()))]
-        Path("words.csv").write_text("\n".join(["text,label", *lines]))
-        examples = read_labelled("words.csv", None, Layout()).examples
-        parts["probe"] = Probing(examples=examples, probes=["ridge"], controls=1)
-        assert {protocol.read(name)[0].study for name in protocol.list_shipped()} == set(
-            together.SMALL
-        )
-
-        study = together.Together(parts=parts, sizes={"probe": len(examples)})
-        options = {"model": together.save_model(here / "model"), "dtype": "float32", "n": 2}
-        alone = experiments.run(study, **options, out="alone").trials
-        sent = experiments.run(study, **options, ray=address, out="sent").trials
-        assert ray.is_initialized()
-        for stage, rows in alone.items():
-            assert len(rows), stage
-            pd.testing.assert_frame_equal(sent[stage], rows, atol=1e-4, obj=stage)
-
-    def test_a_worker_with_other_weights_is_given_nothing(self, address, toy, here):
-        tiny.hf("qwen3", seed=1).save_pretrained("other")
-        weights = [here / folder / "model.safetensors" for folder in ("other", "tiny-model")]
-        study = mortal(toy, here, lambda: Path.replace(*weights))
-        with pytest.raises(bl.BridgelensError, match=r"differs from the rest .*\n  weights: "):
-            experiments.run(study, model="tiny-model", n=6, workers=1, out="out")
-        assert len(list(here.glob("worker-*"))) == 1 and not list(here.glob("out/trials/main*"))
-
-    def test_a_fault_on_a_worker_reads_as_it_would_here(self, address, here, command):
-        assert "Error: Cannot load './none'" in command(
-            *RUN, "--model", "./none", "--workers", 1, "--dry-run", status=1
-        )
-
-
 def fatal_to(toy, node, raylet):
     """The sample study, whose first batch of `main` on that node takes the node down."""
 
@@ -286,6 +253,16 @@ def fatal_to(toy, node, raylet):
             return super().measure(model, batch, artifacts)
 
     return Fatal()
+
+
+@contextlib.contextmanager
+def taken(cores):
+    """Another program holds so many cores."""
+    others = [ray.util.placement_group([{"CPU": 1}]) for _ in range(cores)]
+    assert all(other.wait(30) for other in others)
+    yield
+    for other in others:
+        ray.util.remove_placement_group(other)
 
 
 class TestOnTwoNodes:
@@ -306,27 +283,47 @@ class TestOnTwoNodes:
         ray.shutdown()
         nodes.shutdown()
 
-    def test_a_run_takes_what_is_free_and_times_out_if_nothing_is(
-        self, nodes, toy, here, command, monkeypatch, assert_unbroken
-    ):
+    @pytest.fixture(autouse=True)
+    def little_patience(self, monkeypatch):
         monkeypatch.setenv("BRIDGELENS_RAY_WAIT", "1")
+        monkeypatch.setattr(places, "_AT_ONCE", 1)
+
+    def test_a_run_times_out_if_nothing_is_free(self, nodes, toy, command):
         said = command(*RUN, "--ray", "auto", "--device", "cuda", status=1)
         assert "Waiting up to 1 s for 1 CPU and 1 GPU" in said and "0 of 0 GPUs" in said
-        others = [ray.util.placement_group([{"CPU": 1}]) for _ in range(2)]
-        assert all(other.wait(30) for other in others)
-        said = command(*RUN, "--ray", "auto", status=1)
+        with taken(2):
+            said = command(*RUN, "--ray", "auto", status=1)
         assert "no node with 1 CPU free in 1 s. Free now: 0 of 2 CPUs" in said
-        ray.util.remove_placement_group(others.pop())
-        said = command(*RUN, "--ray", "auto")
-        ray.util.remove_placement_group(others.pop())
-        assert "room for 1 of 2 workers" in said and "so the run is on CPUs" in said
-        assert_unbroken()
 
-    def test_a_run_outlives_a_node(self, nodes, toy, here, capsys, assert_unbroken):
+    def test_what_is_free_resumes_every_shipped_study_to_the_same_rows(self, nodes, here, capsys):
+        parts = {name: together.small(name) for name in together.PROTOCOLS}
+        lines = [f"{word},{len(word) > 4}" for word in sorted(set(tiny.WORDS.split()))]
+        Path("words.csv").write_text("\n".join(["text,label", *lines]))
+        examples = read_labelled("words.csv", None, Layout()).examples
+        parts["probe"] = Probing(examples=examples, probes=["ridge"], controls=1)
+        assert {protocol.read(name)[0].study for name in protocol.list_shipped()} == set(
+            together.SMALL
+        )
+
+        study = together.Together(parts=parts, sizes={"probe": len(examples)})
+        options = {"model": together.save_model(here / "model"), "dtype": "float32", "n": 2}
+        alone = experiments.run(study, **options, out="out").trials
+        shutil.rmtree("out/trials")
+        with taken(1):
+            sent = experiments.run(study, **options, ray="auto", out="out").trials
+        said = capsys.readouterr().err
+        assert "room for 1 of 2 workers" in said and "so the run is on CPUs" in said
+        assert "Resuming" in said and ray.is_initialized()
+        for stage, rows in alone.items():
+            assert len(rows), stage
+            pd.testing.assert_frame_equal(sent[stage], rows, atol=1e-4, obj=stage)
+
+    def test_a_run_joins_by_address_and_outlives_a_node(self, nodes, toy, capsys, assert_unbroken):
+        ray.shutdown()
         [node] = nodes.worker_nodes
         study = fatal_to(toy, node.node_id, node.all_processes["raylet"][0].process.pid)
         options = {"model": "tiny-model", "dtype": "float32", "n": 6, "seed": 3, "device": "cpu"}
-        experiments.run(study, **options, ray="auto", out="out")
+        experiments.run(study, **options, ray=nodes.address, out="out")
         printed = capsys.readouterr().err
         assert "on 2 Ray worker" in printed and "no other has room. Going on with 1" in printed
         assert "on CPUs" not in printed
