@@ -48,6 +48,10 @@ def description_length(
         probe: A classifier with `predict_proba`, such as `result.probe`, whose settings are used.
             By default `LogisticProbe()`.
 
+    Returns:
+        The code's length in `bits`, that of a uniform code in `uniform_bits`, their ratio in
+        `compression`, and each block's cost in `blocks`.
+
     Example:
         >>> probes.description_length(x, y).compression > 2
         True

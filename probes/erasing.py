@@ -122,10 +122,16 @@ def erasure(
         split: As for `sweep`. The eraser is fitted on "train", and tried on "test".
         task: "classification" or "regression".
 
+    Returns:
+        The effects on the next token with their intervals in `estimates`, each test example's own
+        in `effects`, and the fitted eraser in `edge`.
+
     Example:
         >>> texts = [f"{n} and the {word}" for n in range(20) for word in ("dog", "dogs")]
         >>> activations = probes.collect(model, texts, site)
         >>> found = probes.erasure(model, activations, site, y[:40], randoms=2)
+        >>> found.effects["divergence"].shape  # The eraser and two controls, on 8 examples.
+        (3, 8)
     """
     if not (isinstance(activations, Activations) and (inputs := activations._inputs)):
         raise DataError("erasure needs the result of probes.collect. Else use probes.leace.")

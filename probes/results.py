@@ -89,6 +89,11 @@ class Result:
 
         Args:
             false_positive_rate: A share of the negative examples, such as 0.01.
+
+        Example:
+            >>> result = probes.train(x, y)
+            >>> result.threshold_at(0.05) == result.probe.thresholds_[0.05]
+            True
         """
         if why := self._detection.too_few(false_positive_rate):
             raise DataError(f"There is no threshold ({why}). Add examples, or raise the rate.")
@@ -99,6 +104,10 @@ class Result:
 
         Args:
             false_positive_rate: A share of the negative examples, such as 0.01.
+
+        Example:
+            >>> probes.train(x, y).recall_at(0.05)
+            1.0
         """
         threshold, found = self.threshold_at(false_positive_rate), self._detection
         return float(np.mean(found.scores[found.true] >= threshold))
@@ -109,6 +118,11 @@ class Result:
         Args:
             values: What divides the examples, with one value for each example of any split. For
                 lengths, give bins such as `pandas.qcut(lengths, 4)`.
+
+        Example:
+            >>> table = probes.train(x, y).by(["news"] * 100 + ["chat"] * 100)
+            >>> float(table.loc[("chat", "accuracy"), "estimate"])
+            1.0
         """
         found = self._detections[0] if self.positive is not None else None
 

@@ -27,14 +27,39 @@ _OF_THE_MODEL = dict.fromkeys(["model", "revision", "dtype", "chat_template_kwar
 
 
 def compare(*runs: Run | str | Path) -> pd.DataFrame:
-    """The estimates of several runs in one table, whose first column, `run`, tells them apart."""
+    """Put the estimates of several runs in one table.
+
+    Args:
+        *runs: Finished runs, or their folders.
+
+    Returns:
+        The rows of each run's `estimates`, after a first column, `run`, that tells them apart.
+
+    Example:
+        >>> runs = [experiments.run(Counting(), model=model, n=n, progress=False) for n in (4, 8)]
+        >>> experiments.compare(*runs)["n"].tolist()
+        [4, 8]
+    """
     return _compare(runs).estimates
 
 
 def paired_tests(*runs: Run | str | Path) -> pd.DataFrame:
-    """Paired tests of each later run against the first, if they differ in their model alone.
+    """Test each later run against the first, on the cases that both ran.
 
-    An estimate is the later run's less the first's, and `p_holm` is corrected over all rows.
+    Args:
+        *runs: Finished runs that differ in their model alone, or their folders.
+
+    Returns:
+        A row for each measure in each condition. Its `estimate` is the later run's minus the
+        first's, with an interval and a `p`. Its `verdict` follows `p_holm`, which is corrected
+        over all the rows.
+
+    Example:
+        >>> options = {"n": 16, "date": "2026-01-31", "progress": False}
+        >>> blank = experiments.run(Counting(), model=probes.untrained(model), out="a", **options)
+        >>> trained = experiments.run(Counting(), model=model, out="b", **options)
+        >>> experiments.paired_tests(blank, trained)["verdict"].tolist()
+        ['higher']
     """
     comparison = _compare(runs)
     if comparison.paired is None:

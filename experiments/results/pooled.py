@@ -115,7 +115,20 @@ class Pooled(Run):
 
 
 def pool(*runs: Run | str | Path) -> Run:
-    """Runs that differ in their seed alone, as one: its `estimates`, `verdicts` and `report`."""
+    """Analyse several seeds of one protocol together. Nothing is written.
+
+    Args:
+        *runs: Two or more finished runs that differ in their seed alone, or their folders.
+
+    Returns:
+        A `Run` whose `estimates`, `verdicts` and `report` rest on the cases of all the seeds.
+
+    Example:
+        >>> options = {"model": model, "n": 8, "progress": False}
+        >>> runs = [experiments.run(Counting(), seed=seed, **options) for seed in (0, 1)]
+        >>> experiments.pool(*runs).estimates["n"].tolist()
+        [16]
+    """
     pooled = Pooled([run if isinstance(run, Run) else Run(run) for run in runs])
     _require_alike(list(pooled.runs.values()))
     require_new_items(pooled.study, pooled.manifest.protocol.n, pooled.seeds)

@@ -43,6 +43,13 @@ class Run:
         folder: The folder that `bridgelens run` or `experiments.run` wrote.
         study: For a study of your own: its class, `"module:Class"`, or an instance with the
             run's settings. Only `study`, `recompute` and the report's sections need it.
+
+    Example:
+        >>> _ = experiments.run(Counting(), model=model, n=8, out="counting", progress=False)
+        >>> run = experiments.Run("counting")
+        >>> run.trials["main"]["episode"].tolist()
+        [0, 1, 2, 3, 4, 5, 6, 7]
+        >>> experiments.Run("counting", Counting).recompute()
     """
 
     def __init__(self, folder: str | Path, study: type[Study] | Study | str | None = None) -> None:

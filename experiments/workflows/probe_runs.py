@@ -86,6 +86,17 @@ def probe(
         erase: How many random edits the label's erasure is set against, or 0 for none.
         n: How many texts of `data` to sample. By default, all.
         options: Those of `experiments.run`, such as `seed`, `out` and `device`.
+
+    Returns:
+        The finished `Run`. Its folder also holds the best probe, in a file named after its site.
+
+    Example:
+        >>> texts = [f"{n} and the {word}" for n in range(20) for word in ("dog", "chair")]
+        >>> data = pd.DataFrame({"text": texts, "label": ["animal", "object"] * 20})
+        >>> quick = {"sites": site, "probes": "ridge", "baselines": False, "erase": 0}
+        >>> run = experiments.probe(data, model=model, progress=False, **quick)
+        >>> run.estimates[["condition", "measure", "estimate"]].values[0].tolist()
+        ['ridge blocks.10.hook_resid_post', 'accuracy', 1.0]
     """
     layout = Layout(text, label, span, types, groups, start, keep_spaces, decimal)
     listed = {"sites": sites, "probes": probes}
@@ -131,7 +142,7 @@ def apply_probe(
     device: str | None = None,
     allow_other_weights: bool = False,
 ) -> pd.DataFrame:
-    """A saved probe's prediction for each example, with each class's probability if it has them.
+    """Predict the labels of new examples with a saved probe, as `bridgelens apply` does.
 
     Args:
         probe: Its file, or the folder of the run that made it.
@@ -151,6 +162,20 @@ def apply_probe(
         device: Such as "cpu" or "cuda:1". By default the best present.
         allow_other_weights: Whether to allow a model other than the one the probe was fitted on,
             as when testing whether it transfers to a fine-tuned model.
+
+    Returns:
+        A row for each example, with its `line`, `text`, `start`, `stop`, any `label`, and the
+        `predicted` label. Further columns hold each class's probability, and whether the example
+        is flagged at each of the probe's thresholds.
+
+    Example:
+        >>> texts = [f"{n} and the {word}" for n in range(20) for word in ("dog", "chair")]
+        >>> data = pd.DataFrame({"text": texts, "label": ["animal", "object"] * 20})
+        >>> quick = {"sites": site, "probes": "ridge", "baselines": False, "erase": 0}
+        >>> run = experiments.probe(data, model=model, progress=False, **quick)
+        >>> new = pd.DataFrame({"text": ["50 and the dog"]})
+        >>> experiments.apply_probe(run.folder, new, model=model)["predicted"].tolist()
+        ['animal']
     """
     path, made = _find_probe(Path(probe).expanduser())
     fitted, settings = bl.probes.load(path), made.protocol.settings if made else {}

@@ -64,6 +64,14 @@ def run(
         allow_changed_code: Whether to keep the rows in that folder although you have changed your
             study's code since they were made. By default such a folder is refused.
         progress: Whether to show progress.
+
+    Returns:
+        The finished `Run`.
+
+    Example:
+        >>> run = experiments.run(Counting(), model=model, n=8, progress=False)
+        >>> run.estimates[["measure", "n"]].values.tolist()
+        [['lead', 8]]
     """
     resources = Resources(device, memory, workers, ray)
     held, variables = None, template_variables(chat_template_kwargs)
