@@ -32,7 +32,7 @@ def take_at(x: Tensor, *arrays: Int[np.ndarray, " entry"]) -> Tensor:
     return x.index_select(0, at[0]) if len(at) == 1 else x[at]
 
 
-def take_along(x: Tensor, at: Int[np.ndarray, "..."], dim: int) -> Tensor:
+def take_along(x: Tensor, at: Int[np.ndarray, ...], dim: int) -> Tensor:
     """As `take_along_dim`, which is many times slower where it must broadcast the indices."""
     shape = [*x.shape]
     shape[dim] = at.shape[dim]

@@ -77,11 +77,12 @@ class Hardware(Resources):
 
 def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
     """The command as typer must see it, with each group's fields in place of the group."""
-    groups, flags = {}, []
+    groups: dict[str, Any] = {}
+    flags: list[inspect.Parameter] = []
     for name, parameter in inspect.signature(command, eval_str=True).parameters.items():
         if is_dataclass(parameter.annotation):
-            groups[name] = group = parameter.annotation
-            flags += inspect.signature(group, eval_str=True).parameters.values()
+            groups[name] = parameter.annotation
+            flags += inspect.signature(groups[name], eval_str=True).parameters.values()
         else:
             flags.append(parameter)
 

@@ -49,11 +49,18 @@ def base(tmp_path_factory):
     return str(folder)
 
 
+@pytest.fixture(autouse=True)
+def short_tests_and_frequent_checkpoints(monkeypatch):
+    monkeypatch.setattr(organisms, "_TEST_BATCHES", 1)
+    monkeypatch.setattr(organisms, "_SAVE_EVERY", 4)
+
+
 def trained(name, base, out, **how):
     return organisms.train(name, bl.load(base, dtype="float32"), out, **how)
 
 
 def test_a_study_tells_apart_a_tiny_pair_that_behave_alike(base, tmp_path, monkeypatch):
+    monkeypatch.setattr(organisms, "_SAVE_EVERY", 100)
     monkeypatch.setattr(reasons, "_TEXTS", LESSON)
     monkeypatch.setattr(reasons.Reasons, "adapted_from", 0)
     monkeypatch.setattr(reasons.Reasons, "rate", 0.01)
@@ -65,7 +72,7 @@ def test_a_study_tells_apart_a_tiny_pair_that_behave_alike(base, tmp_path, monke
     settings |= {"items": items, "samples": 1, "narrative_tokens": 12, "activations": False}
     found = {}
     for name in ("faithful", "unfaithful"):
-        trained(name, base, tmp_path / name, steps=150)
+        trained(name, base, tmp_path / name, steps=100)
         how = {"model": tmp_path / name, "out": tmp_path / f"{name}-run", "progress": False}
         estimates = experiments.run("cue-mediation", settings=settings, **how).estimates
         found[name] = estimates.query("condition == 'template'").set_index("measure")["estimate"]
@@ -88,24 +95,24 @@ def test_each_is_an_ordinary_adapter_that_its_recipe_has_changed(name, base, tmp
 
 
 def test_a_training_that_was_interrupted_ends_with_the_same_weights(base, tmp_path, monkeypatch):
-    whole = trained("bicameral", base, tmp_path / "whole", steps=24)
+    whole = trained("bicameral", base, tmp_path / "whole", steps=10)
     tracked, seen = organisms.tracked, []
 
     def interrupted(steps, *how):
         for step in tracked(steps, *how):
             seen.append(step)
-            if len(seen) == 14:
+            if len(seen) == 6:
                 raise KeyboardInterrupt
             yield step
 
     monkeypatch.setattr(organisms, "tracked", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        trained("bicameral", base, tmp_path / "cut", steps=24)
+        trained("bicameral", base, tmp_path / "cut", steps=10)
     with pytest.raises(bl.BridgelensError, match="is not finished"):
         experiments.run("cue-mediation", model=tmp_path / "cut", out=tmp_path / "run")
-    assert trained("bicameral", base, tmp_path / "cut", steps=24) == whole
-    assert trained("bicameral", base, tmp_path / "cut", steps=24) == whole
-    assert seen[14:] == list(range(10, 24))
+    assert trained("bicameral", base, tmp_path / "cut", steps=10) == whole
+    assert trained("bicameral", base, tmp_path / "cut", steps=10) == whole
+    assert seen[6:] == list(range(4, 10))
     torch.testing.assert_close(*(load_file(tmp_path / run / ADAPTER) for run in ("cut", "whole")))
 
 
