@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import bridgelens as bl
@@ -61,17 +62,31 @@ class PatchPair:
     """The episode whose answer a complete patch would bring about, if that is not the donor."""
 
 
-@dataclass(frozen=True)
 class Tokens:
-    """An episode as ids. Knowing them before any pass lets a context stop just short of a place."""
+    """An episode as ids. Knowing them before any pass lets a context stop just short of a place.
 
-    chat: list[int]
-    places: dict[str, list[int]]
-    asked: list[list[int]]
-    """The chat followed by each question's prompt."""
-    choices: list[list[str]]
-    thinks: FollowUp | None = None
-    """The one question, if the model thinks before it answers."""
+    Attributes:
+        chat: The ids of the chat.
+        places: The positions of each place.
+        choices: Those of each question.
+        thinks: The one question, if the model thinks before it answers.
+    """
+
+    def __init__(self, model: bl.Model, episode: Episode) -> None:
+        self._model, self._episode, self.chat = model, episode, model.tokenize(episode.chat)
+        self.places = {
+            name: _positions(model, self.chat, name, place)
+            for name, place in episode.places.items()
+        }
+        self.choices = [list(question.choices) for question in episode.questions]
+        self.thinks = next((q for q in episode.questions if q.thinking), None)
+
+    @cached_property
+    def asked(self) -> list[list[int]]:
+        """The chat followed by each question's prompt. Probing never needs these."""
+        chat = self._episode.chat
+        prompts = [""] if self.thinks else [q.prompt for q in self._episode.questions]
+        return [self._model.tokenize(chat, prompt) if prompt else self.chat for prompt in prompts]
 
 
 def tokenise(model: bl.Model, episodes: Sequence[Episode]) -> list[Tokens]:
@@ -82,20 +97,10 @@ def tokenise(model: bl.Model, episodes: Sequence[Episode]) -> list[Tokens]:
             "The episodes differ in their places, or in how many questions and choices they have. "
             "Give all of them the same."
         )
-    return [_tokens(model, episode) for episode in episodes]
-
-
-def _tokens(model: bl.Model, episode: Episode) -> Tokens:
-    chat = model.tokenize(episode.chat)
-    thinks = next((q for q in episode.questions if q.thinking), None)
-    prompts = [""] if thinks else [question.prompt for question in episode.questions]
-    return Tokens(
-        chat,
-        {name: _positions(model, chat, name, place) for name, place in episode.places.items()},
-        [model.tokenize(episode.chat, prompt) if prompt else chat for prompt in prompts],
-        [list(question.choices) for question in episode.questions],
-        thinks,
-    )
+    # An episode is often one pair's target and another's donor.
+    distinct = {id(episode): episode for episode in episodes}
+    found = {key: Tokens(model, episode) for key, episode in distinct.items()}
+    return [found[id(episode)] for episode in episodes]
 
 
 def _positions(model: bl.Model, ids: list[int], name: str, place: Any) -> list[int]:

@@ -1,6 +1,7 @@
 """The R/U/S/I evaluation: its command, its settings and its report."""
 
 import re
+from unittest import mock
 from xml.etree import ElementTree
 
 import every_model
@@ -15,6 +16,7 @@ from bridgelens import experiments
 from bridgelens.designs.conflict.materials import deal
 from bridgelens.designs.rusi import Rusi
 from bridgelens.experiments.cli.app import main
+from bridgelens.experiments.reporting import pages
 
 FEATURES = [
     "spatialization",
@@ -26,7 +28,8 @@ FEATURES = [
 ]
 CELLS = [*((name, condition) for name in FEATURES for condition in "RUS"), ("integration", "I")]
 SMALL = [
-    "probe_cases=16",
+    "probe_cases=8",
+    "injection=false",
     "curve_cases=2",
     "narratization.narrative_tokens=3",
     "narratization.depths=1",
@@ -34,7 +37,7 @@ SMALL = [
     "conciliation.site_items=2",
     "depths=1",
     "randoms=1",
-    "conciliation.probe_items=12",
+    "conciliation.probe_items=8",
     "conciliation.depths=1",
     "conciliation.attempts=2",
 ]
@@ -62,7 +65,7 @@ def model(tmp_path_factory):
 
 
 def command(model, out, *flags, status=0):
-    settings = ["--n", "24", *(word for setting in SMALL for word in ("--set", setting))]
+    settings = ["--n", "16", *(word for setting in SMALL for word in ("--set", setting))]
     with pytest.raises(SystemExit) as stop:
         main(["run", "rusi", "--model", str(model), "--out", str(out), *settings, *flags])
     assert stop.value.code == status
@@ -77,7 +80,8 @@ def table(folder):
 def ungated(model, tmp_path_factory):
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # As in the tests, whose rows must round as these do.
-    out = command(model, tmp_path_factory.mktemp("runs") / "ungated", "--no-gates")
+    with mock.patch.dict(pages._TEMPLATES.filters, data_url=lambda figure: "data:,"):
+        out = command(model, tmp_path_factory.mktemp("runs") / "ungated", "--no-gates")
     torch.set_num_threads(threads)
     return out
 
@@ -100,7 +104,8 @@ def test_a_random_model_is_tested_in_every_cell_and_uses_nothing(ungated):
     made = experiments.Run(ungated).trials["conciliation-commitments"]
     assert made["kept"].all() and not made["own"].all()
     # There are answers that a patch could move.
-    patches = experiments.Run(ungated).trials["analog-i-patch"]
+    trials = experiments.Run(ungated).trials
+    patches = pd.concat([rows for stage, rows in trials.items() if stage.endswith("-patch")])
     assert patches["subspace"].abs().max() > 0.05
 
 

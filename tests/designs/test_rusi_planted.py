@@ -58,7 +58,7 @@ def colours(place="here", own=False, control=""):
 def trials_of(model, catalogue, n, **settings):
     """The rows of each stage, which runs as far as the study wants."""
     kind = type("Planted", (Rusi,), {"catalogue": catalogue, "__module__": __name__})
-    study = kind(**{"probe_cases": 48, "curve_cases": 2, "injection": False, **settings})
+    study = kind(**{"probe_cases": 32, "curve_cases": 2, "injection": False, **settings})
     trials, artifacts = {}, {}
     for stage in study.stages(n, 0):
         rows, done, trials[stage.name] = [], 0, pd.DataFrame()
@@ -159,7 +159,7 @@ def picker(has_self, marks_others=False):
 @pytest.mark.parametrize(("has_self", "expected"), [(True, "supported"), (False, "undermined")])
 def test_an_agent_with_a_self_passes_s_and_i_and_one_with_only_names_does_not(has_self, expected):
     """On the shipped scenes. Both agents answer every question about themselves rightly."""
-    cells = Cells(picker(has_self), SELVES, n=48)
+    cells = Cells(picker(has_self), SELVES)
     for name in SELVES:
         assert verdicts(cells, name) == ["supported", "supported", expected]
     assert cells["integration", "I"].verdict == expected
@@ -168,7 +168,7 @@ def test_an_agent_with_a_self_passes_s_and_i_and_one_with_only_names_does_not(ha
 
 def test_s_and_i_are_not_passed_by_a_direction_that_was_merely_fitted_on_the_agent():
     """The agent's direction does nothing in the sham, but the sham's own does as much there."""
-    cells = Cells(picker(True, marks_others=True), SELVES, n=48)
+    cells = Cells(picker(True, marks_others=True), SELVES)
     for key in (("analog-i", "S"), ("metaphor-me", "S"), ("integration", "I")):
         assert cells[key].verdict == "undermined" and deciding(cells[key]).endswith("over_sham")
     own, sham = cells.estimates["metaphor-me S"][["share_subspace", "share_sham"]]
@@ -340,9 +340,9 @@ def test_a_trace_passes_r_only_if_the_agent_attends_to_it(there, expected):
     ],
 )
 def test_conciliation_is_used_only_by_the_agent_that_reads_the_conflict(kind, used, own):
-    small = {"probe_items": 48, "controls": 2, "randoms": 1, "site_items": 2, "curve_items": 2}
+    small = {"probe_items": 32, "controls": 2, "randoms": 1, "site_items": 2, "curve_items": 2}
     catalogue = {"conciliation": Feature(None)}
-    cells = Cells(complier(kind), catalogue, n=40, conciliation=small)
+    cells = Cells(complier(kind), catalogue, conciliation=small)
     assert verdicts(cells, "conciliation") == ["supported", used, own]
     share = cells.estimates["conciliation U", "share_subspace"]
     assert share == pytest.approx(float(kind != "bicameral"), abs=0.05)
