@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import pandas as pd
 
+from bridgelens import BridgelensError
 from bridgelens.stats import Estimate
 from bridgelens.stats.estimation import resample_options
 
@@ -91,9 +92,20 @@ class Analysis:
         Args:
             contrast: One of the contrasts.
         """
-        first, second = (
-            self.values[c][contrast.measure] for c in (contrast.first, contrast.second)
-        )
+        sides = []
+        for name in (contrast.first, contrast.second):
+            if contrast.measure not in self.values.get(name, ()):
+                raise BridgelensError(
+                    f"A contrast needs {contrast.measure!r} in the condition {name!r}, but the "
+                    "analysis has no such values. The trial rows are kept."
+                )
+            sides.append(self.values[name][contrast.measure])
+        first, second = sides
+        if all(isinstance(x, pd.Series) for x in sides) and not first.index.equals(second.index):
+            raise BridgelensError(
+                f"The values of {contrast.first!r} and {contrast.second!r} have different indexes, "
+                "so they cannot be paired. List the same episodes in the same order in both."
+            )
         return pair_test(self.measures[contrast.measure], first, second, self.level)
 
     def row(self, condition: str, measure: str, found: Estimate) -> Row:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from math import isfinite, isnan, nan
 from typing import Any
@@ -14,7 +14,7 @@ from scipy.special import logit
 
 from bridgelens import stats
 from bridgelens.stats import Estimate
-from bridgelens.stats.estimation import FEWEST, resample_options
+from bridgelens.stats.estimation import FEWEST
 
 from ..study import COLUMNS
 from .measures import Measure
@@ -71,16 +71,6 @@ def share(part: ArrayLike, total: ArrayLike, clusters: Any = None) -> Estimate:
 def row(condition: str, measure: str, found: Estimate, *notes: str, **more: Any) -> Row:
     note = "; ".join(filter(None, [*notes, found.note]))
     return {"condition": condition, "measure": measure, **asdict(found), "note": note, **more}
-
-
-def measure_rows(
-    condition: str, values: Mapping[str, ArrayLike], declared: Mapping[str, Measure]
-) -> list[Row]:
-    """A row for each measure of a condition."""
-    how = resample_options(DESCRIPTIVE_RESAMPLES)
-    return [
-        row(condition, name, estimate(declared[name], some, **how)) for name, some in values.items()
-    ]
 
 
 def table(rows: Iterable[Row], *further: str, **defaults: Any) -> pd.DataFrame:

@@ -13,15 +13,14 @@ from math import isnan, nan
 from typing import Literal, TypeVar
 
 import pandas as pd
-from numpy.typing import ArrayLike
 
 from bridgelens import stats
 
 from .contrasts import Contrast
-from .effects import Effect, pair_test
-from .estimates import Row, row, table
+from .effects import Effect
+from .estimates import Row, row
 from .gates import Gate
-from .measures import Measure, in_words
+from .measures import in_words
 
 Side = Literal["above", "below", "unclear", "unknown"]
 Planned = TypeVar("Planned", bound=Contrast)
@@ -193,29 +192,6 @@ def judge_effects(
         more = {"evidence": contrast.evidence, "family": contrast.family, "verdict": verdict}
         rows.append(row(*contrast.key, effect.estimate, *notes, **more, p_holm=holm))
     return rows
-
-
-def estimate_table(
-    described: Sequence[Row],
-    values: Mapping[str, Mapping[str, ArrayLike]],
-    declared: Mapping[str, Measure],
-    doubts: Mapping[Contrast, Sequence[str]],
-) -> pd.DataFrame:
-    """A table of estimates: descriptive rows, then paired contrasts under the default rule.
-
-    Args:
-        described: The descriptive rows.
-        values: By condition and measure, a value for each episode.
-        declared: The measures by name.
-        doubts: Each contrast, with any reasons why it cannot be tested.
-    """
-    effects = {
-        c: pair_test(declared[c.measure], values[c.first][c.measure], values[c.second][c.measure])
-        for c in doubts
-    }
-    rows = [*described, *judge_effects(effects, doubts, Rule())]
-    further = ("evidence", "family", "verdict", "p", "p_holm")
-    return table(rows, *further, evidence="descriptive", family="", verdict="")
 
 
 def tabulate(estimates: pd.DataFrame, contrasts: Sequence[Contrast]) -> pd.DataFrame:

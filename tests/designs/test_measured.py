@@ -134,6 +134,18 @@ def test_a_study_that_reads_its_own_rows_gets_the_results_of_one_that_declares_t
     assert report.finding == declared.finding
 
 
+def test_a_contrast_without_values_is_explained():
+    with pytest.raises(BridgelensError, match="needs 'right' in the condition 'noisy'"):
+        Analysis({"right": RIGHT}, {"plain": {"right": [1, 0]}}, contrasts=[FALLS]).estimates()
+
+
+def test_values_in_different_orders_are_not_paired():
+    right = pd.Series([1, 0, 0])
+    values = {"plain": {"right": right}, "noisy": {"right": right[::-1]}}
+    with pytest.raises(BridgelensError, match="same episodes in the same order"):
+        Analysis({"right": RIGHT}, values, contrasts=[FALLS]).estimates()
+
+
 def test_a_study_that_reads_its_own_rows_inherits_no_pooling_and_no_paired_tests():
     assert (Chosen.pooled, Chosen.differences) == (Study.pooled, Study.differences)
 
