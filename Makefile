@@ -44,7 +44,7 @@ gpu:
 	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("$(NO_GPU)")'
 	$(GPU_PYTHON) -m pytest -m "not real" tests/core/test_devices.py tests/devices
 	$(BENCHMARK) sample --rows $(ROWS)
-	$(BENCHMARK) batch questions decoding forks growth ring steering addressed --repeats 1
+	$(BENCHMARK) --repeats 1
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

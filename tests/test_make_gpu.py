@@ -29,7 +29,7 @@ for name in bl.__all__:
     getattr(bl, name)
 import tiny
 standin._QWEN3_4B = {**tiny.GROUPED, "num_hidden_layers": 1, "head_dim": 8, "vocab_size": 2000}
-for name in ("sample", "batch", "questions", "decoding", "growth", "ring"):
+for name in command.Name:
     importlib.import_module(f"{command.__package__}.{name}")
 command.main(["forks"], command.RANDOM, rows=1, repeats=1)
 """

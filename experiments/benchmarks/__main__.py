@@ -22,9 +22,11 @@ class Name(StrEnum):
     forks = "forks"
     growth = "growth"
     ring = "ring"
+    everyday = "everyday"
     steering = "steering"
     addressed = "addressed"
     startup = "startup"
+    commands = "commands"
     sweep = "sweep"
     circuit = "circuit"
     probing = "probing"
@@ -38,7 +40,7 @@ class Dtype(StrEnum):
 def main(
     names: Annotated[list[Name] | None, typer.Argument(help="Default: all of them.")] = None,
     model: Annotated[
-        str, typer.Option(help=f"A hub name, a folder or {RANDOM}. The last three use GPT-2.")
+        str, typer.Option(help=f"A hub name, a folder or {RANDOM}. The last four use GPT-2.")
     ] = MODEL,
     dtype: Dtype = Dtype.float32,
     device: str = "cpu",
@@ -47,10 +49,8 @@ def main(
 ) -> None:
     """Times bridgelens and its peers in turn. `difference` is the largest from our numbers."""
     setup = Setup(model, dtype, device, rows, repeats)
-    downloading = Name.startup, Name.sweep, Name.circuit, Name.probing
-    offline = [name for name in Name if name not in downloading]
     try:
-        for name in names or (offline if model == RANDOM else Name):
+        for name in names or Name:
             module = import_module(f"{__package__}.{name}")
             print(f"\n{module.__doc__}", flush=True)
             print(module.benchmark(setup).to_string(float_format=_figure, na_rep=""))

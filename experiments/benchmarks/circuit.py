@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import replace
 from functools import partial
-from itertools import product
+from itertools import chain, product
 from typing import Any
 
 import torch
@@ -17,7 +16,6 @@ import bridgelens as bl
 
 from .race import race
 from .setup import Setup
-from .sweep import MODEL
 
 NAMES = [(" Mary", " John"), (" Tom", " James"), (" Dan", " Sid"), (" Martin", " Amy")]
 MOVERS = {9: [6, 9], 10: [0]}
@@ -31,7 +29,7 @@ _Z, _RESULT, _QUERY = (
 
 
 def benchmark(setup: Setup) -> DataFrame:
-    task = _CircuitTask(replace(setup, name=MODEL).model)
+    task = _CircuitTask(setup.on_gpt2(_PROMPT, *chain(*NAMES)).model)
     ways = {
         "attribution": (task.attribution, {"TransformerLens": task.lens_attribution}, {}),
         "edges": (task.edges, {}, {"TransformerLens": task.lens_edges}),

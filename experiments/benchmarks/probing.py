@@ -17,14 +17,13 @@ from bridgelens import probes
 
 from .race import race
 from .setup import Setup
-from .sweep import MODEL
 
 TEXTS, LENGTH, LAYER, BATCH = 512, 40, 1, 48
 _SITE = f"blocks.{LAYER}.hook_resid_post"
 
 
 def benchmark(setup: Setup) -> DataFrame:
-    setup = replace(setup, name=MODEL)
+    setup = setup.on_gpt2()
     ids = setup.ids(TEXTS, LENGTH)
     return concat(
         {
@@ -61,15 +60,14 @@ def _collect(setup: Setup, ids: Tensor) -> DataFrame:
 
 
 def _sweep(setup: Setup, ids: Tensor) -> DataFrame:
-    """Each token is an example, whose label is the number of letters in the token before it.
+    """Each token is an example, whose label says how common the token before it is.
 
     Both choose among three penalties and then fit three control tasks, at each of three layers.
     `difference` is between their test accuracies.
     """
     x = dict(probes.collect(setup.model, ids.tolist(), "blocks.1:4.hook_resid_post", at="tokens"))
     types, groups = ids.flatten().numpy(), np.arange(len(ids)).repeat(LENGTH)
-    letters = [len(setup.model.tokenizer.decode(token).strip()) for token in np.roll(types, 1)]
-    y = np.digitize(letters, [4, 6, 8])
+    y = np.digitize(np.roll(types, 1), [2_000, 6_000, 12_000])
     split = probes.grouped_split(y, groups)
 
     def ours() -> Tensor:

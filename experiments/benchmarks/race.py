@@ -35,17 +35,24 @@ Way = Callable[[], Tensor | Partial]
 
 
 def race(
-    model: bl.Model, ours: Way, peers: Mapping[str, Way], slow: Mapping[str, Way], repeats: int
+    model: bl.Model,
+    ours: Way,
+    peers: Mapping[str, Way],
+    slow: Mapping[str, Way],
+    repeats: int,
+    limit: bool = True,
 ) -> DataFrame:
     """The ways take turns, `repeats` times, and the `slow` ones run once.
 
     Each one's fastest time counts, since other work on the machine can only add to it. Its
-    memory is the most that it took on top of what was in use before.
+    memory is the most that it took on top of what was in use before. With `limit`, our linear
+    layers are also timed alone.
     """
     with torch.no_grad():
         with _Products(model) as products:  # This also warms up what all the ways share.
             expected = _time(ours)[0].values
-        ways = {OURS: ours, **({LIMIT: products.replay} if products.calls else {}), **peers}
+        alone = {LIMIT: products.replay} if limit and products.calls else {}
+        ways = {OURS: ours, **alone, **peers}
         seconds: dict[str, list[float]] = {name: [] for name in (*ways, *slow)}
         difference, peak, meter = {}, dict.fromkeys(seconds, 0), Meter(model)
         for name, way in [*list(ways.items()) * repeats, *slow.items()]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +17,7 @@ from . import standin
 from .stock import Copy
 
 MODEL, RANDOM = "HuggingFaceTB/SmolLM2-135M-Instruct", "random-qwen3-4b"
+GPT2 = "openai-community/gpt2"
 MEMORY, WEIGHT = 350, 2.0
 LINK = bl.Graph(bl.Splice("B", "A", weight=WEIGHT))
 
@@ -41,6 +42,10 @@ class Setup:
     def stock(self) -> Any:
         """The same weights, as the transformers model that the peers run."""
         return self.model.module
+
+    def on_gpt2(self, *texts: str) -> Setup:
+        """With the random model, GPT-2 is random too. Each word of `texts` is then one token."""
+        return replace(self, name=standin.gpt2_folder(texts).name if self.name == RANDOM else GPT2)
 
     @torch.no_grad()
     def memories(self) -> tuple[bl.Context, Copy, Copy]:

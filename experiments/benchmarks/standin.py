@@ -1,8 +1,10 @@
-"""A stand-in for the paper's model that needs no download: its shape, with random weights."""
+"""Stand-ins that need no download: the paper's model and GPT-2, with random weights."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cache
+from tempfile import TemporaryDirectory
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -23,6 +25,7 @@ _QWEN3_4B = {
     "head_dim": 128,
     "tie_word_embeddings": True,
 }
+_GPT2 = {"n_layer": 12, "n_head": 12, "n_embd": 768, "vocab_size": 50_257}
 _TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -38,7 +41,19 @@ def model(dtype: str, device: str) -> bl.Model:
     return bl.load(made.eval(), tokenizer=tokenizer())
 
 
-def tokenizer() -> PreTrainedTokenizerFast:
+@cache
+def gpt2_folder(texts: tuple[str, ...]) -> TemporaryDirectory[str]:
+    """A folder from which other processes can load it too. It lasts until this one ends."""
+    folder, words = TemporaryDirectory(), tokenizer(texts)
+    torch.manual_seed(0)
+    ends = dict.fromkeys(["bos_token_id", "eos_token_id"], words.eos_token_id)
+    config = AutoConfig.for_model("gpt2", **_GPT2, **ends)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder.name)
+    words.save_pretrained(folder.name)
+    return folder
+
+
+def tokenizer(more_texts: Sequence[str] = ()) -> PreTrainedTokenizerFast:
     """Each word of the study, and each digit, is one token: about what a large vocabulary gives."""
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.Sequence(
@@ -53,7 +68,7 @@ def tokenizer() -> PreTrainedTokenizerFast:
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    backend.train_from_iterator(_texts(), trainer)
+    backend.train_from_iterator([*_texts(), *more_texts], trainer)
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token="<|im_end|>", chat_template=_TEMPLATE
     )

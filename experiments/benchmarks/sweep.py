@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import redirect_stderr
 from dataclasses import replace
 from io import StringIO
+from itertools import chain
 from typing import Any
 
 import torch
@@ -18,7 +19,6 @@ import bridgelens as bl
 from .race import race
 from .setup import Setup
 
-MODEL = "openai-community/gpt2"
 PAIRS = {
     "usual pair": [
         "<|endoftext|>When John and Mary went to the shops, John gave the bag to",
@@ -32,8 +32,8 @@ PAIRS = {
 
 
 def benchmark(setup: Setup) -> DataFrame:
-    model = replace(setup, name=MODEL).model
-    envoy = NNsight(replace(setup, name=MODEL).stock)  # Wrapping changes a model for good.
+    setup = setup.on_gpt2(*chain(*PAIRS.values()))
+    model, envoy = setup.model, NNsight(replace(setup).stock)  # Wrapping changes a model for good.
     right, wrong = model.encode(" Mary John")
     bridge = model.bridge()
 

@@ -1,5 +1,7 @@
 """The benchmarks' peers give our numbers. No time is asserted."""
 
+import sys
+
 import pytest
 import tiny
 import torch
@@ -8,15 +10,20 @@ import bridgelens as bl
 from bridgelens.experiments.benchmarks import (
     addressed,
     batch,
+    circuit,
+    commands,
     decoding,
+    everyday,
     forks,
     growth,
+    probing,
     questions,
     race,
     ring,
     sample,
     standin,
     steering,
+    sweep,
 )
 from bridgelens.experiments.benchmarks.__main__ import main
 from bridgelens.experiments.benchmarks.setup import RANDOM, Setup
@@ -43,6 +50,48 @@ def test_steering_equals_a_stock_hook_and_nnsight(setup, monkeypatch):
         monkeypatch.setattr(steering, name, size)
     monkeypatch.setitem(steering.HYBRID, "num_hidden_layers", 4)
     assert (steering.benchmark(setup)["difference"] < 1e-4).sum() == 5
+
+
+def test_everyday_jobs_equal_stock_hooks(setup, monkeypatch):
+    monkeypatch.setattr(everyday, "SHAPES", [(2, 6)])
+    assert (everyday.benchmark(setup)["difference"] < 1e-4).sum() == 11
+
+
+@pytest.fixture
+def offline(monkeypatch):
+    """The benchmarks that use GPT-2, on a narrow random one."""
+    monkeypatch.setitem(standin._GPT2, "n_embd", 24)
+    monkeypatch.setitem(standin._GPT2, "vocab_size", 20_000)
+    return Setup(RANDOM, "float32", "cpu", 2, 1)
+
+
+def test_sweeps_and_circuits_equal_their_peers(offline, monkeypatch):
+    monkeypatch.setitem(standin._GPT2, "n_layer", 2)
+    monkeypatch.setattr(sweep, "PAIRS", {"one": sweep.PAIRS["no shared prefix"]})
+    monkeypatch.setattr(circuit, "MOVERS", {1: [6, 9]})
+    monkeypatch.setattr(circuit, "SENDERS", {"layer": [0], "head": [0, 5]})
+    assert (sweep.benchmark(offline)["difference"] < 2e-3).sum() == 2
+    assert (circuit.benchmark(offline)["difference"] < 1e-4).sum() == 3
+
+
+def test_collecting_and_probing_equal_their_peers(offline, monkeypatch):
+    monkeypatch.setitem(standin._GPT2, "n_layer", 4)
+    monkeypatch.setattr(probing, "TEXTS", 16)
+    assert (probing.benchmark(offline)["difference"] < 2e-3).sum() == 4
+
+
+def test_each_timed_command_succeeds(offline, monkeypatch):
+    def in_this_process(code, *arguments):
+        monkeypatch.setattr(sys, "argv", ["-c", *map(str, arguments)])
+        try:
+            exec(code, {})
+        except SystemExit as stop:
+            assert not stop.code
+
+    monkeypatch.setitem(standin._GPT2, "n_layer", 2)
+    for name, value in {"_python": in_this_process, "TEXTS": [60], "EPISODES": [2]}.items():
+        monkeypatch.setattr(commands, name, value)
+    assert commands.benchmark(offline).count().tolist() == [7, 6, 1]
 
 
 def test_three_ways_to_reach_partners_are_timed(setup):

@@ -251,6 +251,21 @@ class ForwardPass(Callbacks):
         return weights
 
     def recur(self, layer: int, x: Tokens, mixer: RecurrentMixer) -> Tokens:
+        first = self._parts[0]
+        if self._is_step and (states := first.effects.batch.agent.states.get(layer)):
+            y, first.states[layer] = mixer.run(x[:, None], states)
+            y = y[:, 0]
+        else:
+            y = self._recur_in_chains(layer, x, mixer)
+        for part in self._parts if self._store else ():
+            batch = part.effects.batch
+            if any(history[-1].said for history in batch.agent.histories):
+                cells = np.nonzero(batch.valid)
+                read = take_at(x, part.flat[cells])
+                part.mixer_inputs[layer] = Kept(cells[0], batch.index[cells], read, cells[0] * 0)
+        return y
+
+    def _recur_in_chains(self, layer: int, x: Tokens, mixer: RecurrentMixer) -> Tokens:
         paths, starts = [], list[Row]()
         for part in self._parts:
             batch = part.effects.batch
@@ -266,10 +281,6 @@ class ForwardPass(Callbacks):
             for seq in batch.seqs:
                 rows[seq.row] = ends.pop(0)
             part.states[layer] = gather(rows)
-            if any(history[-1].said for history in batch.agent.histories):
-                cells = np.nonzero(batch.valid)
-                read = take_at(x, part.flat[cells])
-                part.mixer_inputs[layer] = Kept(cells[0], batch.index[cells], read, cells[0] * 0)
         return y
 
     def attend(
