@@ -12,6 +12,7 @@ import pytest
 
 PACKAGES = [
     "bridgelens",
+    "bridgelens.experiments",
     "bridgelens.probes",
     "bridgelens.stats",
     *(f"bridgelens.designs{part}" for part in ("", ".channels", ".patching", ".rusi")),
@@ -79,7 +80,7 @@ def names():
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("package", [*PACKAGES, "bridgelens.experiments"])
+@pytest.mark.parametrize("package", PACKAGES)
 def test_every_public_name_has_an_example_that_holds(package, names, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     module = import_module(package)
@@ -92,8 +93,7 @@ def test_every_public_name_has_an_example_that_holds(package, names, tmp_path, m
             for test in tests:
                 runner.run(test, out=failures.append)
     assert not failures, "".join(failures)
-    if package in PACKAGES[:3] + PACKAGES[5:]:
-        assert without <= too_slow  # The manual's pages show these.
+    assert without <= too_slow  # The manual's pages show these.
 
 
 def test_what_is_left_out_is_found():
