@@ -70,7 +70,7 @@ class Probe(ClassifierMixin, BaseEstimator, ABC):
             positive: The class to detect, which is kept as `positive_`. Of two classes, it is by
                 default the second in sorted order.
         """
-        x, y = self._checked(X, y)
+        x, y = self._check_data(X, y)
         self.classes_, codes = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise DataError("There is only one class. A probe needs examples of two or more.")
@@ -111,7 +111,7 @@ class Probe(ClassifierMixin, BaseEstimator, ABC):
         best = self._all_scores(X).argmax(axis=1)
         return self.classes_[best]
 
-    def _checked(self, X: Any, y: Any) -> tuple[Any, np.ndarray]:
+    def _check_data(self, X: Any, y: Any) -> tuple[Any, np.ndarray]:
         x, y = validate(self, X, y, dtype=[np.float32, np.float64])
         try:
             check_classification_targets(y)

@@ -33,7 +33,7 @@ class OverlapIndex:
         counts = Counter(chain.from_iterable(distinct.values()))
         rarest_first = sorted(counts, key=lambda word: (counts[word], word))
         self._ranks = {word: rank for rank, word in enumerate(rarest_first)}
-        self._words = {place: self._ranked(words) for place, words in distinct.items() if words}
+        self._words = {place: self._rank_words(words) for place, words in distinct.items() if words}
         self._bits = {place: _bits(words) for place, words in self._words.items()}
         self._root = sorted(self._words, key=lambda place: (len(self._words[place]), place))
         self._splits: dict[Path, dict[int, list[int]]] = {}
@@ -41,7 +41,7 @@ class OverlapIndex:
 
     def closest(self, words: Iterable[str]) -> int:
         """The number of the text that shares the most with these words, or -1 if none is near."""
-        ranks = self._ranked({*words})
+        ranks = self._rank_words({*words})
         own, bits, size, spare = {*ranks}, _bits(ranks), len(ranks), _spare(ranks)
         least = bits.bit_count() - spare
         best, found, steps = NEAR - 1e-9, -1, _MOST_STEPS * size
@@ -63,7 +63,7 @@ class OverlapIndex:
                     heappush(nodes, (at - len(path), (*path, ranks[at]), branches[ranks[at]]))
         return found
 
-    def _ranked(self, words: set[str]) -> tuple[int, ...]:
+    def _rank_words(self, words: set[str]) -> tuple[int, ...]:
         return tuple(sorted([self._ranks.get(word, -1) for word in words]))
 
     def _split(self, path: Path, places: list[int]) -> dict[int, list[int]]:

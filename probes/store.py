@@ -93,7 +93,7 @@ class Store:
         self.layout.widths = {site: block.shape[1] for site, block in blocks.items()}
         firsts, counts = zip(*runs, strict=True)
         try:
-            file = self._opened()
+            file = self._open_file()
             for site, block in blocks.items():
                 if (stored := block.to("cpu", self._dtype)).isinf().sum() > block.isinf().sum():
                     raise DataError(f"{site} overflows {self.layout.dtype}. Use dtype='bfloat16'.")
@@ -132,7 +132,7 @@ class Store:
         sizes = self._sizes()
         return sum(map(sizes.__getitem__, itertools.takewhile(site.__ne__, sizes)))
 
-    def _opened(self) -> IO[bytes]:
+    def _open_file(self) -> IO[bytes]:
         if self._file is None:
             size = sum(self._sizes().values())
             if size <= self._max_bytes and not self._folder:

@@ -69,12 +69,12 @@ def grouped_split(
 
 def within_parts(groups: Any, split: Any) -> Any:
     """Default groups, each divided where the user's own split, if there is one, divides it."""
-    if split is None or np.shape(split) != np.shape(groups):  # `checked_split` refuses the latter
+    if split is None or np.shape(split) != np.shape(groups):  # `check_split` refuses the latter
         return groups
     return list(zip(groups, split, strict=True))
 
 
-def checked_split(split: Any, y: np.ndarray, groups: Int[np.ndarray, " example"]) -> np.ndarray:
+def check_split(split: Any, y: np.ndarray, groups: Int[np.ndarray, " example"]) -> np.ndarray:
     """A split that the user made, if a probe can be judged on it."""
     split = np.asarray(split).astype(str)
     if split.shape != y.shape or set(split) != set(PARTS):

@@ -37,7 +37,7 @@ class TokenProbe(SoftmaxProbe):
     def _pool(self, projected: Projected, real: Real, softness: float) -> Tensor:
         """Each example's scores. A `softness` above 0 lets all tokens have a gradient."""
 
-    def _checked(self, X: Any, y: Any) -> tuple[Any, np.ndarray]:
+    def _check_data(self, X: Any, y: Any) -> tuple[Any, np.ndarray]:
         x = Sequences.of(X)
         self.n_features_in_ = x.width
         return x, as_labels(y, len(x), is_part=True)

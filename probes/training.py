@@ -19,7 +19,7 @@ from .inputs import DataError, TaskName, as_codes, as_features, as_targets, posi
 from .regression import RegressionProbe
 from .results import RegressionResult, Result
 from .sequences import Sequences
-from .tasks import PARTS, checked_split, control_task, generator, grouped_split
+from .tasks import PARTS, check_split, control_task, generator, grouped_split
 from .texts import near_copies
 from .token_probes import AttentionProbe, RollingProbe, TokenProbe
 
@@ -150,7 +150,7 @@ class Task:
         self.groups = as_codes(groups, "groups", n)
         if split is None:
             split = grouped_split(self.y, self.groups, seed=seed, task=task)
-        self.split = checked_split(split, self.y, self.groups)
+        self.split = check_split(split, self.y, self.groups)
         self.train, self.validation, self.test = (self.split == part for part in PARTS)
         seeds = generator(seed, 2).integers(2**32, size=controls)
         self.controls = [control_task(self.y, self.types, seed=one, task=task) for one in seeds]

@@ -27,7 +27,7 @@ def show(
     keys = {"model": model, "revision": revision, "n": n}
     shown, _ = protocols.read(protocol, **keys, **overrides.top_level())
     if studies.is_own(shown.study):
-        settings = protocols.overridden(shown.settings, overrides.settings(), None)
+        settings = protocols.override_settings(shown.settings, overrides.settings(), None)
         shown = shown.model_copy(update={"settings": settings})
         say(f"Running this imports {shown.study}. Its settings are not checked here.", stderr=True)
     else:

@@ -154,7 +154,7 @@ def plan(
     if isinstance(source, Study) and not settings:
         study = source
     else:
-        given = overridden(protocol.settings, settings or {}, kind)
+        given = override_settings(protocol.settings, settings or {}, kind)
         if is_data(file := given.get("items")) and takes_items(kind):
             overruled = any(split_key(key) == ["items"] for key in settings or ())
             homes = (f.parent for f, layer in own.items() if "items" in layer.get("settings", ()))
@@ -189,7 +189,7 @@ def assignments(texts: Sequence[str], flag: str = "--set") -> dict[str, Any]:
     return settings
 
 
-def overridden(
+def override_settings(
     settings: Mapping[str, Any], changes: Mapping[str, Any], kind: type[Study] | None
 ) -> dict[str, Any]:
     """Settings with values put at dotted keys. A number in a key picks a list's entry."""

@@ -44,7 +44,7 @@ class Layout:
     fitted: Fitted | None = None
     """For a saved probe, whose columns are then the defaults. A label may then be missing: ""."""
 
-    def named(self) -> dict[str, str]:
+    def columns_by_role(self) -> dict[str, str]:
         """The columns that the user named, by their role."""
         names = {"text": self.text, "label": self.label, "span": self.span, "type": self.types}
         names |= {"group": self.groups, "start": self.start}
@@ -135,7 +135,7 @@ def _form(example: Example) -> tuple[bool, bool]:
 
 
 def _conll(source: DataSource, layout: Layout) -> _File:
-    if (named := layout.named()).keys() - {"text", "label"}:
+    if (named := layout.columns_by_role()).keys() - {"text", "label"}:
         raise BridgelensError("A CoNLL file has fixed columns. Choose only its --label.")
     usual = layout.fitted.columns if layout.fitted else None
     sentences, label = conll.read(source, named.get("text"), named.get("label"), usual)
@@ -191,7 +191,7 @@ def _is_stored_number(label: Any) -> bool:
 
 def _columns(source: DataSource, layout: Layout) -> tuple[pd.DataFrame, dict[str, str]]:
     """The table, and its column for each role: as named, as a saved probe had it, or as usual."""
-    fitted, named = layout.fitted, layout.named()
+    fitted, named = layout.fitted, layout.columns_by_role()
     if fitted is None:
         named.setdefault("label", "label")
         roles = ["text", "span", "type", "group", "start"]

@@ -89,7 +89,7 @@ class DataSource:
 
     def text(self, data: Any) -> str:
         """Its bytes as text, with "\\n" line ends."""
-        text = self._decoded(data) if data else ""
+        text = self._decode(data) if data else ""
         # Files that were joined end to end have a byte-order mark at the start of each part.
         text = text.replace("\r\n", "\n").replace("\r", "\n")
         text = re.sub("(?m)^\ufeff+", "", text) if "\ufeff" in text else text
@@ -100,7 +100,7 @@ class DataSource:
             raise BridgelensError(f"{self} is empty. Export it again.")
         return text
 
-    def _decoded(self, data: Any) -> str:
+    def _decode(self, data: Any) -> str:
         """By default as UTF-8, or as the UTF-16 or UTF-32 that the first bytes announce."""
         name = self._named_encoding or json.detect_encoding(data)
         try:
@@ -144,27 +144,27 @@ class DataSource:
     def refusal(self, kept: int) -> BridgelensError:
         (line, problem), *others = sorted(self.faults.items())
         if others or not self.strict:
-            problem += f"\n{self._counted(kept)} malformed, which is too many to leave out."
-        return self.error(line, problem + bullets(self._named(others), most=5))
+            problem += f"\n{self._count_faults(kept)} malformed, which is too many to leave out."
+        return self.error(line, problem + bullets(self._name_faults(others), most=5))
 
     def finish(self, kept: int, unread: Iterable[str] = ()) -> None:
         """Refuse the file, or note what was left out of it."""
         self.require_few_faults(kept)
         if faults := sorted(self.faults.items()):
-            told = self._named(faults[:_MOST_NAMED])
+            told = self._name_faults(faults[:_MOST_NAMED])
             if rest := ", ".join(str(line) for line, _ in faults[_MOST_NAMED:]):
                 told.append(f"and {self.unit}s {rest}.")
             self.notes.append(
-                f"In {self.name}, {self._counted(kept)} malformed and left out:"
+                f"In {self.name}, {self._count_faults(kept)} malformed and left out:"
                 f"{bullets(told, len(told))}"
             )
         if names := [f"{name!r:.40}" for name in unread]:
             listed = with_commas(names, _MOST_NAMED)
             self.notes.append(f"These columns of {self.name} were not read: {listed}.")
 
-    def _counted(self, kept: int) -> str:
+    def _count_faults(self, kept: int) -> str:
         count = len(self.faults)
         return f"{count} of the {count + kept} {self.counted} {'is' if count == 1 else 'are'}"
 
-    def _named(self, faults: Iterable[tuple[int, str]]) -> list[str]:
+    def _name_faults(self, faults: Iterable[tuple[int, str]]) -> list[str]:
         return [f"{self.unit} {line}: {problem}" for line, problem in faults]

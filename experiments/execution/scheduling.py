@@ -40,7 +40,7 @@ def batches(
         for worker, outcome in pool.wait().items():
             span = running.pop(worker)
             if isinstance(outcome, BatchResult):
-                sizers[worker].measured(len(span), outcome.peak_bytes, outcome.seconds)
+                sizers[worker].record_batch(len(span), outcome.peak_bytes, outcome.seconds)
                 yield span, outcome
                 continue
             if isinstance(outcome, Died):

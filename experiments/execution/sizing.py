@@ -29,7 +29,7 @@ class Sizer:
     _items: int = 0
     _peak: int = 1
 
-    def measured(self, items: int, peak_bytes: int, seconds: float) -> None:
+    def record_batch(self, items: int, peak_bytes: int, seconds: float) -> None:
         if self.budget is None:
             return
         # Allocators keep what the largest batch took, so a smaller one after it says nothing new.

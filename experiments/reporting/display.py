@@ -70,7 +70,7 @@ class Terms:
         label, code, _ = self.cell(name)
         return f"{label} ({code})" if code else label
 
-    def compared(self, table: pd.DataFrame) -> pd.DataFrame:
+    def hide_incomparable(self, table: pd.DataFrame) -> pd.DataFrame:
         """The table with only those of the paper's figures that compare with ours."""
         if not (self.incomparable and {"measure", "paper"} <= set(table)):
             return table
@@ -102,7 +102,7 @@ def grid(table: pd.DataFrame, terms: Terms = PLAIN, unit: str = "") -> Grid:
     if any(table.index.names) or table.index.dtype.kind not in "iu":
         names = [name or " " * (i + 1) for i, name in enumerate(table.index.names)]
         table = table.rename_axis(names).reset_index(allow_duplicates=True)
-    table = terms.compared(table)
+    table = terms.hide_incomparable(table)
     columns = [" ".join(map(str, c)) if isinstance(c, tuple) else str(c) for c in table.columns]
     numeric = [dtype.kind in "iuf" for dtype in table.dtypes]
     rows = []
@@ -168,7 +168,7 @@ def tests(run: Reportable) -> Grid:
     """The estimates to which the study gave a `verdict`, such as its contrasts."""
     terms = Terms.of([run.report])
     columns = ["condition", "measure", "estimate", "low", "high", "note", "verdict", "paper"]
-    found = terms.compared(run.estimates).reindex(columns=columns).to_dict("records")
+    found = terms.hide_incomparable(run.estimates).reindex(columns=columns).to_dict("records")
     judged = [row for row in found if text(row["verdict"])]
     rows = [
         {

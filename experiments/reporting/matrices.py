@@ -89,7 +89,7 @@ class Matrix:
         from matplotlib.figure import Figure
         from matplotlib.patches import Rectangle
 
-        def wrapped(text: str, inches: float) -> list[str]:
+        def wrap(text: str, inches: float) -> list[str]:
             width = max(8, int((inches - 0.16) / _LETTER))
             return [
                 part for line in printable(text).splitlines() for part in textwrap.wrap(line, width)
@@ -102,9 +102,9 @@ class Matrix:
             ax.text(left, 0.15, printable(head), va="center", size=8.5, weight="bold")
         for label, cells in self.rows:
             width = full / max(1, len(cells))
-            details = [wrapped(cell.detail, width) for cell in cells]
+            details = [wrap(cell.detail, width) for cell in cells]
             height = 0.3 + _LINE * max(map(len, details), default=0)
-            name = "\n".join(wrapped(label, _LABELS * 0.85))
+            name = "\n".join(wrap(label, _LABELS * 0.85))
             ax.text(0.04, top + height / 2, name, va="center", size=8.5, weight="bold")
             for column, (cell, lines) in enumerate(zip(cells, details, strict=True)):
                 left, (ground, ink) = _LABELS + column * width, _COLOURS[cell.tone]
@@ -123,19 +123,19 @@ class Matrix:
     def _latex(self) -> str:
         """A `tabular` that needs the package booktabs alone."""
 
-        def escaped(text: str) -> str:
+        def escape(text: str) -> str:
             return " ".join(text.translate(str.maketrans(_LATEX)).split())
 
         def entry(cell: Cell, columns: int) -> str:
             lines = "".join(
-                rf"\par {{\scriptsize {escaped(x)}\par}}" for x in cell.detail.splitlines()
+                rf"\par {{\scriptsize {escape(x)}\par}}" for x in cell.detail.splitlines()
             )
-            body = rf"\raggedright\textbf{{{escaped(cell.text)}}}{lines}"
+            body = rf"\raggedright\textbf{{{escape(cell.text)}}}{lines}"
             box = rf"\parbox[t]{{{0.76 * columns / len(self.heads):.3f}\linewidth}}{{{body}}}"
             return rf"\multicolumn{{{columns}}}{{l}}{{{box}}}" if columns > 1 else box
 
         rows = (
-            [f"{{{escaped(label)}}}", *(entry(c, len(self.heads) // len(cells)) for c in cells)]
+            [f"{{{escape(label)}}}", *(entry(c, len(self.heads) // len(cells)) for c in cells)]
             for label, cells in self.rows
         )
         return "\n".join(
@@ -144,7 +144,7 @@ class Matrix:
                 r"{\small\setlength{\tabcolsep}{3pt}",
                 rf"\begin{{tabular}}{{@{{}}{'l' * (len(self.heads) + 1)}@{{}}}}",
                 r"\toprule",
-                " & ".join(["", *map(escaped, self.heads)]) + r" \\ \midrule",
+                " & ".join(["", *map(escape, self.heads)]) + r" \\ \midrule",
                 " \\\\ \\addlinespace\n".join(map("\n  & ".join, rows)) + r" \\",
                 r"\bottomrule",
                 "\\end{tabular}}\n",

@@ -146,7 +146,7 @@ class Comparison:
         first, second, *more = self.runs
         return f"Paired differences: {'each model' if more else second} minus {first}"
 
-    def shown(self) -> pd.DataFrame:
+    def select_estimates(self) -> pd.DataFrame:
         """The measures that were asked for, or else those of the runs' summaries, in order."""
         summarised = (measure for run in self.runs.values() for measure in display.measures(run))
         order = dict.fromkeys(self._asked or summarised)
@@ -154,7 +154,7 @@ class Comparison:
 
     def tables(self) -> dict[str, Grid]:
         """For each measure, its conditions down and the runs across."""
-        by_measure = self.shown().groupby("measure", sort=False)
+        by_measure = self.select_estimates().groupby("measure", sort=False)
         return {
             self.terms.title(name): display.cross_table(rows, "run", list(self.runs), self.terms)
             for name, rows in by_measure
@@ -190,7 +190,7 @@ class Comparison:
             {key: row[key] for key in ("estimate", "low", "high")}
             | {"line": row["condition"], "series": row["run"]}
             | {"panel": self.terms.title(name), "unit": self.terms.units.get(name, "")}
-            for name, rows in self.shown().groupby("measure", sort=False)
+            for name, rows in self.select_estimates().groupby("measure", sort=False)
             for row in rows.to_dict("records")
         )
 

@@ -86,14 +86,14 @@ class Pooled(Run):
     def _rows_hash(self) -> str:
         return digest([run._rows_hash() for run in self.runs.values()])
 
-    def _labelled(self) -> dict[str, pd.DataFrame]:
+    def _estimate_labels(self) -> dict[str, pd.DataFrame]:
         return {}
 
     def _cautions(self) -> list[str]:
         return list(dict.fromkeys(one for run in self.runs.values() for one in run._cautions()))
 
-    def _reported(self, estimates: pd.DataFrame) -> Report:
-        pooled = super()._reported(estimates)
+    def _build_report(self, estimates: pd.DataFrame) -> Report:
+        pooled = super()._build_report(estimates)
         columns = {f"seed {seed}": run._computed.verdicts for seed, run in self.runs.items()}
         table = pd.DataFrame({"pooled": verdicts(pooled, estimates), **columns})
         firm = table[list(columns)].where(~table.isin(_OPEN))

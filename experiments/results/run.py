@@ -205,28 +205,32 @@ class Run:
     @cached_property
     def _results(self) -> Results:
         """The stored results. They are computed only if a run stopped before it stored any."""
-        stored = self._stored()
+        stored = self._read_stored()
         if stored is None:
             return self._computed
-        return replace(stored, report=replace(stored.report, sections=_Sections(self._drawn)))
+        return replace(
+            stored, report=replace(stored.report, sections=_Sections(self._draw_sections))
+        )
 
-    def _stored(self) -> Results | None:
+    def _read_stored(self) -> Results | None:
         if self._is_from_earlier_release:
             return read_earlier_results(self.folder, self.manifest.frozen is not None)
         file = self.folder / RESULTS
         return read_results(file, self._rows_hash()) if file.is_file() else None
 
-    def _drawn(self) -> Sequence[Section]:
+    def _draw_sections(self) -> Sequence[Section]:
         """The sections of a stored report, drawn from the rows and the stored estimates."""
         if self._obstacle:
             raise BridgelensError(f"The report's sections are in {self._page}. {self._obstacle}")
-        return self._reported(self.estimates).sections
+        return self._build_report(self.estimates).sections
 
     @cached_property
     def _computed(self) -> Results:
-        estimates = self._admitted(self.study.estimates(self.trials))
-        report = self._reported(estimates)
-        return Results(estimates, report, self._labelled(), self._cautions(), self._departures)
+        estimates = self._prepare_estimates(self.study.estimates(self.trials))
+        report = self._build_report(estimates)
+        return Results(
+            estimates, report, self._estimate_labels(), self._cautions(), self._departures
+        )
 
     @cached_property
     def _departures(self) -> list[str] | None:
@@ -257,24 +261,24 @@ class Run:
             cautions.append(f"The run was resumed on another setup ({'; '.join(changes)}).")
         return cautions
 
-    def _labelled(self) -> dict[str, pd.DataFrame]:
+    def _estimate_labels(self) -> dict[str, pd.DataFrame]:
         labelled = {}
         for path in sorted(self.folder.glob("labels/*.csv")):
             try:
                 estimates = self.study.unblinded(self.trials, read_table(path, ["id"]))
             except BridgelensError as error:
                 raise BridgelensError(f"{path} no longer fits the run; move it. {error}") from None
-            labelled[path.stem] = self._admitted(estimates)
+            labelled[path.stem] = self._prepare_estimates(estimates)
         return labelled
 
-    def _reported(self, estimates: pd.DataFrame) -> Report:
+    def _build_report(self, estimates: pd.DataFrame) -> Report:
         with figures.style():
             report = self.study.report(self.trials, estimates.copy())
         if len(report.gates):
             _require(report.gates, GATE_COLUMNS, "gates")
         return report
 
-    def _admitted(self, estimates: pd.DataFrame) -> pd.DataFrame:
+    def _prepare_estimates(self, estimates: pd.DataFrame) -> pd.DataFrame:
         """Estimates in the stored layout, none prespecified unless the run matched its freeze."""
         _require(estimates, COLUMNS, "estimates")
         table = estimates.reindex(columns=list(dict.fromkeys([*COLUMNS, "note", *estimates])))
@@ -296,7 +300,7 @@ class Run:
         The results of an earlier release stay as they are, and only outside labels are added.
         """
         is_kept = bool(self._reason_to_keep)
-        labelled = self._labelled() if is_kept else self._computed.labelled
+        labelled = self._estimate_labels() if is_kept else self._computed.labelled
         if labelled and not (is_kept and labelled.keys() == self.labelled.keys()):
             tables = [table.assign(labels=name) for name, table in labelled.items()]
             files.write(self.folder / "label-estimates.csv", files.csv_text(pd.concat(tables)))

@@ -30,15 +30,15 @@ def respell(model: Any, like: Any) -> str:
 def folder_hashes(models: Mapping[str, str]) -> dict[str, str]:
     """For each model that is a folder, a hash of its weights, configuration and tokenizer."""
 
-    def contents(file: Path) -> str:
+    def hash_file(file: Path) -> str:
         with file.open("rb") as opened:
             return hashlib.file_digest(opened, "sha256").hexdigest()
 
-    def hashed(folder: Path) -> str:
+    def hash_folder(folder: Path) -> str:
         files = (file for file in folder.iterdir() if file.suffix in _MODEL_FILES)
-        return digest({file.name: contents(file) for file in files if file.is_file()})
+        return digest({file.name: hash_file(file) for file in files if file.is_file()})
 
-    return {role: hashed(Path(name)) for role, name in models.items() if os.path.isdir(name)}  # noqa: PTH112
+    return {role: hash_folder(Path(name)) for role, name in models.items() if os.path.isdir(name)}  # noqa: PTH112
 
 
 def changed_folders(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:

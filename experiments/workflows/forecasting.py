@@ -98,7 +98,7 @@ class _Sample:
         cold = self._run(parts[0])
         halves = [self._run(part, keep=True) for part in parts]
         peak = max(half.peak_bytes for half in (cold, *halves))
-        sizer.measured(len(parts[0]), peak, halves[0].seconds)
+        sizer.record_batch(len(parts[0]), peak, halves[0].seconds)
         joined = [self._run(picked)] if len(picked) <= sizer.size else halves
         tokens, seconds = (
             _Cost.of(
@@ -115,7 +115,7 @@ class _Sample:
         sizes, left = [], count
         while left:
             sizes.append(size := min(left, sizer.size))
-            sizer.measured(size, round(size * item_bytes), seconds.batch(size))
+            sizer.record_batch(size, round(size * item_bytes), seconds.batch(size))
             left -= size
         workers = min(len(self._pool.setups), len(sizes))
         return {

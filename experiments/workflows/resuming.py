@@ -17,7 +17,7 @@ from ..utils.differences import bullets, differences
 from ..utils.model_names import changed_folders, respell
 
 
-def resumable(path: Path, plan: Plan, outline: Sequence[Outline]) -> Manifest | None:
+def find_resumable(path: Path, plan: Plan, outline: Sequence[Outline]) -> Manifest | None:
     """The manifest of this same run, or None for a free folder. Any other folder is refused."""
     manifest = stored_manifest(path)
     if manifest is None:

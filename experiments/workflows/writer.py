@@ -46,7 +46,7 @@ def execute(
     """
     path = default_folder(plan) if out is None else Path(out).expanduser()
     writer = _Writer(plan, path, resources, progress, runs_after)
-    if not writer.stored():  # before the lock, whose file would be a change to the folder
+    if not writer.find_manifest():  # before the lock, whose file would be a change to the folder
         freezing.require_match(plan)
     with lock_folder(path):
         started = time.monotonic()
@@ -76,9 +76,9 @@ class _Writer:
         self.model_hashes = folder_hashes(plan.study._other_models())
         warn(*plan.notes, *plan.study.cautions())
 
-    def stored(self) -> Manifest | None:
+    def find_manifest(self) -> Manifest | None:
         """The manifest of this run, if the folder holds it."""
-        if not (found := resuming.resumable(self.path, self.plan, self.outline)):
+        if not (found := resuming.find_resumable(self.path, self.plan, self.outline)):
             return None
         resuming.require_same_folders(self.path, found, self.model_hashes)
         resuming.require_same_code(self.path, found, self.plan)
@@ -86,16 +86,18 @@ class _Writer:
 
     def complete(self, model: bl.Model | None) -> None:
         """See that the folder holds every row and artifact. The caller holds the lock."""
-        plan, path, manifest = self.plan, self.path, self.stored()
+        plan, path, manifest = self.plan, self.path, self.find_manifest()
         finished = manifest is not None and resuming.is_finished(Folder(path, manifest))
         if manifest and finished and not (model or resuming.model_may_differ(manifest, plan)):
-            self._tidied(manifest)
+            self._discard_unsound(manifest)
         else:
             plan = resuming.pin_plan(plan, manifest)
             with start_pool(
                 plan, self.stages, self.outline, self.resources, model, self.progress
             ) as pool:
-                folder = self._tidied(self._manifest(manifest, pool.setups[0], model is not None))
+                folder = self._discard_unsound(
+                    self._manifest(manifest, pool.setups[0], model is not None)
+                )
                 if not finished:
                     inform(f"{'Resuming' if manifest else 'Running into'} {path}", self.progress)
                     warn(*folder.manifest.thinking_note)
@@ -138,7 +140,7 @@ class _Writer:
             reading=self.plan.reading,
         )
 
-    def _tidied(self, manifest: Manifest) -> Folder:
+    def _discard_unsound(self, manifest: Manifest) -> Folder:
         folder = Folder(self.path, manifest)
         for stage in manifest.stages:
             if discarded := folder.discard_unsound(stage):

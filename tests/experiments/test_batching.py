@@ -71,7 +71,7 @@ def test_a_gpu_is_filled_and_workers_on_one_cpu_share_its_memory():
         sizer, found = sizers(stage, left, setups, None, None)[0], []
         for _ in range(5):
             found.append(sizer.size)
-            sizer.measured(sizer.size, 20 * MB * sizer.size, seconds_an_item * sizer.size)
+            sizer.record_batch(sizer.size, 20 * MB * sizer.size, seconds_an_item * sizer.size)
         return found
 
     gpu = replace(cpu, device="cuda:0")
