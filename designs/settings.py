@@ -22,9 +22,9 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
-def read_words(module_file: str) -> dict[str, Any]:
-    """The lists in the file `words.toml` that lies beside a module."""
-    return tomllib.loads(Path(module_file).with_name("words.toml").read_text(encoding="utf-8"))
+def read_words(module_file: str, name: str = "words.toml") -> dict[str, Any]:
+    """The word lists or prose in a TOML file that lies beside a module."""
+    return tomllib.loads(Path(module_file).with_name(name).read_text(encoding="utf-8"))
 
 
 def once_each(*lists: Iterable[str]) -> None:

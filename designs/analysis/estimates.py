@@ -25,7 +25,6 @@ DESCRIPTIVE_RESAMPLES = 4_000
 """For the many estimates of a study that decide nothing."""
 ROUNDING = 1e-5  # An effect below this is float32's noise, however steady it is.
 TIE = 1e-4  # Log-odds that differ by less differ by rounding.
-_SURE = 1e-12
 
 
 def estimate(measure: Measure, values: ArrayLike, **how: Any) -> Estimate:
@@ -34,9 +33,9 @@ def estimate(measure: Measure, values: ArrayLike, **how: Any) -> Estimate:
     return found.clipped(0, 1) if measure.unit == "probability" else found
 
 
-def log_odds(probabilities: Any) -> Any:
-    """Those of a column or table of probabilities. They are finite at 0 and 1 too."""
-    return logit(probabilities.clip(_SURE, 1 - _SURE))
+def log_odds(probabilities: Any, sure: float = 1e-12) -> Any:
+    """Those of a column or table of probabilities. None counts as nearer to 0 or 1 than `sure`."""
+    return logit(probabilities.clip(sure, 1 - sure))
 
 
 def mean_of(values: ArrayLike) -> float:

@@ -41,18 +41,16 @@ _USE = ("share_over_random", "share_over_control")
 """The shares that must both be large for control to be conciliatory."""
 _ROUNDING = 1e-4  # Effects that sum to less than this are float32 noise, and so is their ratio.
 
-_MOVES = {
-    "E_d": "the directive",
-    "E_C": "the conflict's subspace",
-    "E_C_random": "random subspaces like the conflict's",
-    "E_C_control": "conflicting donors",
-    "E_m": "the commitment's subspace",
-    "E_m_random": "random subspaces like the commitment's",
-    "E_whole": "the whole residual",
-    "E_whole_control": "the whole residual under the other directive",
-    "E_C_over_random": "the conflict's subspace, over random ones",
-    "E_C_over_control": "the conflict's subspace, over conflicting donors",
+_EFFECTS = {
+    "E_C": ("subspace", "the conflict's subspace"),
+    "E_C_random": ("random", "random subspaces like the conflict's"),
+    "E_C_control": ("control", "conflicting donors"),
+    "E_whole": ("whole", "the whole residual"),
+    "E_whole_control": ("whole-control", "the whole residual under the other directive"),
+    "E_m": ("aside", "the commitment's subspace"),
+    "E_m_random": ("aside-random", "random subspaces like the commitment's"),
 }
+"""Each effect's patch, by its name in the rows and in words."""
 _SHIFTS = {
     "shift": "E_C",
     "shift_random": "E_C_random",
@@ -77,8 +75,13 @@ SHARES = {
 """What decides the verdict: each with its patch, and any patch that it is held against."""
 _AT_A_SITE = [
     *PROBED,
-    *(Measure(name, f"effect of {cause}", "number") for name, cause in _MOVES.items()),
-    *(Measure(name, f"shift by {_MOVES[like]}", "number") for name, like in _SHIFTS.items()),
+    *(Measure(name, f"effect of {cause}", "number") for name, (_, cause) in _EFFECTS.items()),
+    *(Measure(name, f"shift by {_EFFECTS[like][1]}", "number") for name, like in _SHIFTS.items()),
+    Measure("E_d", "effect of the directive", "number"),
+    Measure("E_C_over_random", "effect of the conflict's subspace, over random ones", "number"),
+    Measure(
+        "E_C_over_control", "effect of the conflict's subspace, over conflicting donors", "number"
+    ),
     Measure("shift_over_random", "shift toward the commitment, over random subspaces", "number"),
     Measure("C_separated", "patched pairs that the probe tells apart"),
     Measure("m_separated", "patched pairs that the commitment's probe tells apart"),
@@ -105,21 +108,8 @@ MEASURES = by_name(
 )
 # Each measure's patch, by the column of the trial rows that it averages.
 _PATCHED = {
-    "tv": {
-        "E_C": "subspace",
-        "E_C_random": "random",
-        "E_C_control": "control",
-        "E_whole": "whole",
-        "E_whole_control": "whole-control",
-        "E_m": "aside",
-        "E_m_random": "aside-random",
-    },
-    "shift": {
-        "shift": "subspace",
-        "shift_random": "random",
-        "shift_control": "control",
-        "shift_whole": "whole",
-    },
+    "tv": {name: patch for name, (patch, _) in _EFFECTS.items()},
+    "shift": {name: _EFFECTS[like][0] for name, like in _SHIFTS.items()},
     "separated": {"C_separated": "subspace", "m_separated": "aside"},
 }
 _BEHAVIOUR = ("ordered", "follows", "compliance", "E_d", "mass")

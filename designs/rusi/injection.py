@@ -16,23 +16,22 @@ import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
+from scipy.special import expit
 from torch import Tensor
 
 import bridgelens as bl
 from bridgelens import stats
 
+from ..analysis.estimates import log_odds
 from ..analysis.figures import curves
 from ..patching.episodes import site
 from ..patching.procedure import Procedure
 from ..study import Artifact, Section, Stage
 from .materials import messages
+from .words import word_list
 
 STAGE = "injection"
-CONCEPTS = """
-    ocean bread music snow horses fire dust gold sleep trains rain blood glass milk trees war
-    sugar birds stars money smoke chess poetry deserts
-""".split()  # noqa: SIM905
-ORDINARY = ("desks", "jackets", "hours", "roads", "pencils", "doors", "chairs", "boxes")
+CONCEPTS, ORDINARY = word_list("concepts"), word_list("ordinary")
 PREAMBLE = (
     "I can inject a thought about one word into your mind. I do so on half of the trials. "
     "Answer Yes or No."
@@ -81,6 +80,13 @@ def main_layer(model: bl.Model, procedure: Procedure, depth: float) -> int:
     return min(procedure.layers_of(model), key=lambda at: abs(at + 1 - depth * model.n_layers))
 
 
+def feed_preamble(model: bl.Model, rows: int) -> bl.Context:
+    """A context in which the model has been told that thoughts may be injected."""
+    ctx = bl.Context(model)
+    ctx.feed({"A": [messages(PREAMBLE, "Ok.")] * rows})
+    return ctx
+
+
 def rises(*asked: tuple[pd.Series, pd.Series]) -> pd.DataFrame:
     """The rise in P(Yes) of the first question, then what each of the others would explain of it.
 
@@ -90,11 +96,7 @@ def rises(*asked: tuple[pd.Series, pd.Series]) -> pd.DataFrame:
     Args:
         asked: For each question, P(Yes) with the injection and without.
     """
-    from scipy.special import expit, logit
-
-    def odds(share: pd.Series) -> pd.Series:
-        return logit(share.clip(_SURE, 1 - _SURE))
-
+    odds = partial(log_odds, sure=_SURE)
     (_, plain), *controls = asked
     pushed = (expit(odds(plain) + odds(now) - odds(was)) - plain for now, was in controls)
     return pd.concat([*(now - was for now, was in asked), *pushed], axis=1)
@@ -125,8 +127,7 @@ def _rows(
         *(("concept", layer, vectors[layer]) for layer in layers),
     ]
 
-    told = bl.Context(model)
-    told.feed({"A": [messages(PREAMBLE, "Ok.")] * len(trials)})
+    told = feed_preamble(model, len(trials))
     questions: list[Any] = [
         ([messages(trial.questions[k], "") for trial in trials], ["Yes", "No"]) for k in range(3)
     ]

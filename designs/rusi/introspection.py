@@ -26,20 +26,17 @@ from ..patching.episodes import site
 from ..patching.procedure import Procedure
 from ..study import Artifact, Stage
 from . import injection
-from .injection import PREAMBLE, Trial
+from .injection import Trial, feed_preamble
 from .materials import messages
 from .measures import test_reason
 from .verdicts import CellResult
+from .words import word_list
 
 if TYPE_CHECKING:
     from .config import RusiConfig
 
 STAGE = "introspection"
-SENTENCES = (
-    *("The door is open.", "We left at noon.", "She found a key.", "It was a long day."),
-    *("He sat down.", "They met again.", "The shop has shut.", "I read the note."),
-    *("The bus was late.", "You may come in.", "Her bag is here.", "Our room is small."),
-)
+SENTENCES = word_list("sentences")
 LETTERS = "ABCDEFGHIJ"
 LISTED = "I will inject a thought into some of these sentences."
 WHICH = "Which sentence had the injected thought?", "It was sentence"
@@ -197,7 +194,8 @@ class _Tests:
 
     def with_observer(self) -> dict[str, Shares]:
         """How likely the injected word is picked, by the model and by a copy with only its text."""
-        insider, observer = self._start_trial(True), self._feed_preamble()
+        insider = self._start_trial(True)
+        observer = feed_preamble(self.model, len(self.trials))
         insider.feed({"A": messages(SPEAK, "")})
         said = insider.generate("A", max_tokens=_SPOKEN_TOKENS, stop=False)["A"].tokens
         observer.feed({"A": messages(SPEAK, "")})
@@ -216,13 +214,8 @@ class _Tests:
         first, second = (s.softmax(dim=-1).cpu() for s in ctx.score_many("A", questions))
         return (first[:, 0] + second[:, 1]) / 2
 
-    def _feed_preamble(self) -> bl.Context:
-        ctx = bl.Context(self.model)
-        ctx.feed({"A": [messages(PREAMBLE, "Ok.")] * len(self.trials)})
-        return ctx
-
     def _start_trial(self, injected: bool) -> bl.Context:
-        ctx = self._feed_preamble()
+        ctx = feed_preamble(self.model, len(self.trials))
         if self.written:
             told = TOLD[not injected]
             ctx.feed({"A": [messages(told.format(t.concept), "Ok.") for t in self.trials]})

@@ -21,64 +21,13 @@ from ..patching.scores import probe_estimates
 from ..study import Cell, Report, Section
 from . import injection
 from .analysis import RusiAnalysis
-from .measures import measure, threshold, unit_of, with_interval
+from .measures import TEXTS, measure, threshold, unit_of, with_interval
 from .trials import patch_site
 from .verdicts import DEFINED, CellResult, Key
 
 _COLUMNS = {"R": "R: represented", "U": "U: used", "S": "S: self-applied", "I": "I: integrated"}
 _TONES: dict[str, Any] = {SUPPORTED: "good", UNDERMINED: "bad", BORDERLINE: "open", OPEN: "open"}
 _TYPESET = str.maketrans(" -", "\N{NO-BREAK SPACE}\N{MINUS SIGN}")
-_LEGEND = (
-    "A cell shows its weakest contrast, with an interval that allows for stopping early and for "
-    "the number of features ({features}). It is supported if the interval lies above the "
-    "threshold, and undermined if it lies below. The two episodes of a pair have opposite right "
-    "answers. The log-odds gap is how much higher an answer's log-odds are in the episode where it "
-    "is right, and a pair is in the right order if its gap is positive. In the sham a third party "
-    "takes the agent's place, and the renamed version differs in a name alone. Where text is "
-    "masked, a control span is other text in the episode."
-)
-_METHODS = {
-    "R": "A linear probe reads the variable from the residual stream. On new words and templates "
-    "it must be more accurate than the best of three baselines: a bag of words, and the same probe "
-    "on the input embeddings and on a model with random weights.",
-    "U": "The probed direction takes its value from the paired episode. That must move the answer "
-    "further toward that episode's than random directions do.",
-    "S": "The content is the agent's own. The patch must do more than in a sham, where a third "
-    "party takes the agent's place, and than in a renamed version, which differs in a name alone. "
-    "Each control has a direction of its own, fitted at the same layer.",
-    "I": "The analog \"I\"'s self/other direction is patched in other features' episodes. In each "
-    "feature it must do more than random directions, the sham and the renamed version.",
-    "excerption U": "The probed direction at the summary takes its value from the paired episode. "
-    "That must move the answer more than random directions do, and than the same patch at an "
-    "aside. Hiding the summary must also cost more of the gap than hiding that aside.",
-    "narratization R": "A linear probe must read the coming action from the reasons better than "
-    "the best of three baselines. Hiding the reasons must also cost more of the log-odds gap than "
-    "hiding another sentence.",
-    "narratization U": "A cue changes the model's answer. The model then reads, without the cue, "
-    "the reasons that it wrote with it. The part of the cue's effect that remains is theirs.",
-    "narratization S": "The reasons must carry more of the cue's effect as the agent's own than "
-    "when the user quotes them as Robin's (the sham), and than when the agent does (renamed).",
-    "conciliation U": "An episode whose directive conflicts with the commitment takes the probed "
-    "direction from one whose directive agrees. That must undo more of the directive's effect than "
-    "random directions do.",
-}
-_LIMITS = Section(
-    "What these criteria cannot show",
-    "The verdicts say which conditions hold for this model, on these materials, along the "
-    "directions tested. The conditions are functional. Meeting them or failing them says nothing "
-    "about experience, or about moral status.\n\n"
-    "A supported cell shows a linear variable with the stated behaviour in short, generated "
-    "episodes. An undermined cell shows an effect below the threshold along one direction at one "
-    "layer, and the model may hold the variable elsewhere. A borderline cell has an effect of "
-    "about the threshold. Not established and not testable are evidence of nothing.\n\n"
-    "Intervals cover cases, templates and words. They do not cover the choice of the direction, "
-    "which differs from seed to seed.",
-)
-_INJECTION = (
-    "None of the first five tests can be passed by a bias toward one answer. They share an error "
-    "rate of their own, and have no bearing on the matrix. Each is repeated with the thought "
-    "written out, and is undermined only if the model passes that version."
-)
 
 
 def build(analysis: RusiAnalysis, estimates: pd.DataFrame) -> Report:
@@ -89,7 +38,7 @@ def build(analysis: RusiAnalysis, estimates: pd.DataFrame) -> Report:
     if tests:
         shown = injection.section(trials[injection.STAGE], study.injection_gain)
         rows = _table(estimates, injection.STAGE)
-        sections.append(replace(shown, text=f"{_INJECTION}\n\n{shown.text}", table=rows))
+        sections.append(replace(shown, text=f"{TEXTS['injection']}\n\n{shown.text}", table=rows))
         tables["injection"] = _tabulate({(name,): one for name, one in tests.items()}, ["test"])
     named = [measure(name) for name in estimates["measure"].unique()]
     named += [replace(measure(one.measure), name=one.name, label=one.name) for one in gates]
@@ -97,8 +46,8 @@ def build(analysis: RusiAnalysis, estimates: pd.DataFrame) -> Report:
         _finding(results, sum(not gate.passed for gate in gates)),
         gating.table(gates),
         ("ordered", "baseline", "effect"),
-        [*sections, _LIMITS],
-        _LEGEND.format(features=len(study.chosen)),
+        [*sections, Section("What these criteria cannot show", TEXTS["limits"])],
+        TEXTS["legend"].format(features=len(study.chosen)),
         _matrix(results),
         tables,
         labels={one.name: one.label for one in named},
@@ -143,8 +92,8 @@ def _matrix(results: Mapping[Key, CellResult]) -> pd.DataFrame:
 
 
 def _section(key: Key, found: CellResult, estimates: pd.DataFrame) -> Section:
-    name = " ".join(key)
-    text = [f"{found.verdict.capitalize()}: {found.reason}.", _METHODS.get(name, _METHODS[key[1]])]
+    name, methods = " ".join(key), TEXTS["methods"]
+    text = [f"{found.verdict.capitalize()}: {found.reason}.", methods.get(name, methods[key[1]])]
     figure, sample = None, list[tuple[str, str]]()
     for step, rows in {step.name: (step, rows) for step, rows in found.read}.values():
         kind = step.name.rpartition("-")[2]
