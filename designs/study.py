@@ -273,7 +273,7 @@ class Study(BaseModel, ABC):
         """The user's own modules that `stages` imports. They may lie beside the protocol."""
         return ()
 
-    def _other_models(self) -> Mapping[str, str]:
+    def other_models(self) -> Mapping[str, str]:
         """The hub name or folder of each model that the study loads for itself, by its role."""
         return {}
 

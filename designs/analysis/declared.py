@@ -31,11 +31,7 @@ class DeclaredAnalysis(Analysis):
         for name in (*named, *(gate.condition for gate in gates if gate.condition)):
             if name not in values:
                 raise _fault(f"No row has the condition {name!r}. They have {', '.join(values)}")
-        # A steady difference as small as rounding would pass the test.
-        planned = [
-            c.model_copy(update={"threshold": max(c.threshold, ROUNDING)}) for c in contrasts
-        ]
-        super().__init__(by_name(measures), values, contrasts=planned)
+        super().__init__(by_name(measures), values, contrasts=contrasts)
         self.is_global: list[bool] = []
         for gate in gates:
             for name in [gate.condition] if gate.condition else values:

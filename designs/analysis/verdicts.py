@@ -18,7 +18,7 @@ from bridgelens import stats
 
 from .contrasts import Contrast
 from .effects import Effect
-from .estimates import Row, row
+from .estimates import ROUNDING, Row, row
 from .gates import Gate
 from .measures import in_words
 
@@ -170,9 +170,10 @@ class Rule:
         if side == "unclear":
             floored = contrast.predicted == "-" and effect.control <= self.floor
             return "no room to fall" if floored else "no clear difference"
-        if contrast.predicted == ("-" if side == "above" else "+"):
+        is_rounding = abs(found.estimate) < ROUNDING  # If it is steady, it passes the test.
+        if contrast.predicted == ("-" if side == "above" else "+") and not is_rounding:
             return "against the prediction"
-        if abs(found.estimate) < contrast.threshold:
+        if abs(found.estimate) < contrast.threshold or is_rounding:
             return "short of the threshold"
         return self.unpredicted[side == "below"] if contrast.predicted == "none" else "as predicted"
 

@@ -270,7 +270,7 @@ class AuditConfig(MeasuredStudy):
     def modules(self) -> Sequence[str]:
         return [condition.module for condition in self.conditions if condition.module]
 
-    def _other_models(self) -> Mapping[str, str]:
+    def other_models(self) -> Mapping[str, str]:
         return {"sender": self.sender.model} if self.sender else {}
 
 

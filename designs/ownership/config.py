@@ -374,7 +374,7 @@ class OwnershipConfig(MeasuredStudy):
             if name not in run
         ]
 
-    def _other_models(self) -> Mapping[str, str]:
+    def other_models(self) -> Mapping[str, str]:
         return {"sender": self.sender.model} if self.sender else {}
 
     def _gives_unused(self, condition: Route) -> bool:

@@ -21,7 +21,7 @@ from .setup import RANDOM, Setup
 
 TEXTS, EPISODES = (100, 2000), (2, 16)
 WORDS = "red old small cold green new large warm house tree river road stone bird door field"
-_PROBING = {"probes": "logistic", "baselines": False, "erase": 0}
+_PROBING: dict[str, Any] = {"probes": "logistic", "baselines": False, "erase": 0}
 _MAIN = "from bridgelens.experiments.cli.app import main; main()"
 
 _PEER = """
@@ -57,7 +57,7 @@ def benchmark(setup: Setup) -> DataFrame:
     found: dict[str, dict[str, float]] = {}
 
     def job(name: str, command: list[Any], call: Callable[[], object], *peer: Any) -> None:
-        ways = {"command": partial(_python, _MAIN, *command), "Python call": call}
+        ways: dict[str, Any] = {"command": partial(_python, _MAIN, *command), "Python call": call}
         if peer:
             ways["transformers and scikit-learn"] = partial(_python, *peer)
         found[name] = {kind: _seconds(way) for kind, way in ways.items()}

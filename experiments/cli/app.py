@@ -1,5 +1,7 @@
 """The list of commands, and how their errors are shown."""
 
+import atexit
+import gc
 import io
 import sys
 from collections import Counter
@@ -63,6 +65,10 @@ app.add_typer(_group(_LABELS), name="labels", help="Have generated texts labelle
 
 def main(args: Sequence[str] | None = None) -> None:
     """Run a command. A fault in the input ends in one message and the exit status 1."""
+    if args is None:
+        # The collector would spend over two seconds on the objects that the libraries import.
+        gc.set_threshold(20_000)
+        atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # A locale's encoding may lack a character.
             encoding = stream.encoding if stream.isatty() else "utf-8"

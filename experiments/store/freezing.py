@@ -54,7 +54,7 @@ def _as_it_stands(plan: Plan) -> Frozen:
         stages=outlines(study.stages(protocol.n, protocol.seed)),
         code_hash=study_code.code_digest(type(study)),
         helpers_hash=study_code.helpers_digest(study),
-        model_hashes=folder_hashes({"model": protocol.model, **study._other_models()}),
+        model_hashes=folder_hashes({"model": protocol.model, **study.other_models()}),
     )
 
 

@@ -73,7 +73,7 @@ class _Writer:
         self.plan, self.path, self.resources, self.progress = plan, path, resources, progress
         self.stages = plan.study.stages(plan.protocol.n, plan.protocol.seed)
         self.outline = outlines(self.stages)
-        self.model_hashes = folder_hashes(plan.study._other_models())
+        self.model_hashes = folder_hashes(plan.study.other_models())
         warn(*plan.notes, *plan.study.cautions())
 
     def find_manifest(self) -> Manifest | None:

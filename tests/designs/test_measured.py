@@ -210,7 +210,8 @@ def test_steady_values_pass_an_interval_gate_and_rounding_is_no_effect():
     rises = Contrast(first="noisy", second="plain", measure="lead", predicted="+")
     study = declaring(gates=[Gate("lead", 0, test="with an interval above")], contrasts=[rises])
     table = rows(plain=20, noisy=20)
-    for step, verdict in ((1e-7, "short of the threshold"), (1e-2, "as predicted")):
+    verdicts = {1e-7: "short of the threshold", -1e-7: "short of the threshold"}
+    for step, verdict in (verdicts | {1e-2: "as predicted"}).items():
         lead = 5 + step * (table["condition"] == "noisy") * (1 + table["episode"] / 100)
         found, report = analysed(study, table.assign(lead=lead))
         assert report.gates["passed"].all() and found[rises.key].verdict == verdict
