@@ -17,7 +17,7 @@ from sklearn.metrics import brier_score_loss, roc_auc_score, roc_curve
 from bridgelens import stats
 
 from .inputs import DataError, MissingKey
-from .scores import exact_rate, grouped_mean, margin_of, table_of, widen
+from .scores import grouped_mean, grouped_rate, margin_of, no_surer_than_perfect, table_of, widen
 
 PERCENTS = (1, 5)
 """The false-positive rates that tables show."""
@@ -157,9 +157,10 @@ def _missing(why: str) -> stats.Estimate:
 def _estimate(name: str, terms: Scores, why: str, true: Any, groups: Any) -> stats.Estimate:
     if why:
         return _missing(why)
-    if name == "auroc" and np.ptp(terms) == 0 and terms[0] in (0, 1):
-        # No pair is out of order, and so many pairs are independent of each other.
+    if name == "auroc":  # So many pairs are independent of each other.
         pairs = min(len(np.unique(groups[side])) for side in (true, ~true))
-        return stats.rate(np.full(pairs, terms[0]))
+        if np.ptp(terms) == 0 and terms[0] in (0, 1):
+            return stats.rate(np.full(pairs, terms[0]))
+        return no_surer_than_perfect(grouped_mean(terms, groups), pairs)
     known = ~np.isnan(terms)
-    return (exact_rate if "_at_" in name else grouped_mean)(terms[known], groups[known])
+    return (grouped_rate if "_at_" in name else grouped_mean)(terms[known], groups[known])

@@ -12,6 +12,7 @@ import scipy.stats
 from jaxtyping import Float, Int
 
 from bridgelens import stats
+from bridgelens.stats.estimation import FEWEST
 
 from .inputs import DataError, as_array, as_codes
 
@@ -47,8 +48,8 @@ def estimates(correct: Any, control_correct: Any, groups: Any = None) -> pd.Data
     control = controls.mean(axis=0)
     margin = margin_of(controls.mean(axis=1))
     found = [
-        widen(_rate(real, groups), 0, 0, 1),
-        widen(_rate(control, groups), margin, 0, 1),
+        widen(grouped_rate(real, groups), 0, 0, 1),
+        widen(grouped_rate(control, groups), margin, 0, 1),
         widen(grouped_mean(real - control, groups), margin, -1, 1),
     ]
     return table_of(found, MEASURES)
@@ -137,20 +138,23 @@ def grouped_mean(
     return _of_groups(stats.bootstrap(sums, lambda means: means[0] / means[1]))
 
 
-def _rate(
+def grouped_rate(
     values: Float[np.ndarray, " example"], groups: Int[np.ndarray, " example"]
 ) -> stats.Estimate:
-    """Where all groups score alike, as when a probe is always right, the interval is exact."""
-    shares = np.bincount(groups, values) / np.bincount(groups)
-    return stats.rate(shares) if np.ptp(shares) == 0 else grouped_mean(values, groups)
+    """A share of examples, with an interval that also holds near 0 and 1. `n` counts groups."""
+    count = len(np.unique(groups))
+    if count == len(values):
+        return stats.rate(values)
+    if count < FEWEST:
+        return grouped_mean(values, groups)
+    return no_surer_than_perfect(replace(stats.rate(values, clusters=groups), n=count), count)
 
 
-def exact_rate(
-    values: Float[np.ndarray, " example"], groups: Int[np.ndarray, " example"]
-) -> stats.Estimate:
-    """Clopper and Pearson's interval, if each example is a group of its own."""
-    groups = np.unique(groups, return_inverse=True)[1]
-    return stats.rate(values) if groups.max() + 1 == len(values) else _rate(values, groups)
+def no_surer_than_perfect(found: stats.Estimate, units: int) -> stats.Estimate:
+    """A score that is nearly perfect cannot rule out more than a perfect one would."""
+    bound = stats.rate(np.ones(units)).low
+    low, high = np.minimum(found.low, bound), np.maximum(found.high, 1 - bound)
+    return replace(found, low=float(low), high=float(high))
 
 
 def widen(

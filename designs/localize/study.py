@@ -26,7 +26,7 @@ class Localize(LocalizeConfig):
         ['gradients', 'cuts', 'layers', 'heads', 'episodes']
     """
 
-    study_version = 3
+    study_version = 4
 
     def stages(self, n: int, seed: int) -> Sequence[Stage]:
         from . import analysis, trials

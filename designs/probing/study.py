@@ -20,7 +20,7 @@ class Probing(ProbingConfig):
     Its settings are the fields of `ProbingConfig`.
     """
 
-    study_version = 4
+    study_version = 5
 
     def stages(self, n: int, seed: int) -> list[Stage]:
         from .trials import Trials

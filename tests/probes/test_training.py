@@ -142,7 +142,7 @@ def test_intervals_resample_groups_as_scipy_does():
         found = probes.estimates(correct, control, groups).loc["selectivity"]
     assert [found.low, found.high] == pytest.approx(expected.confidence_interval, abs=0.01)
     nearly = probes.estimates(groups > 0, control, groups).loc["accuracy"]
-    assert nearly.low < nearly.estimate < nearly.high == 1
+    assert nearly.low < nearly.estimate < nearly.high < 1
     assert found.n == 80
 
 
@@ -230,3 +230,17 @@ def test_a_sweep_names_the_site_that_is_at_fault(layers):
         probes.sweep({"early": x, "late": x * np.nan}, **data, probes="ridge")
     with pytest.raises(BridgelensError, match="late has 5 examples"):
         probes.sweep({"early": x, "late": x[:5]}, **data, probes="ridge")
+
+
+def test_the_interval_of_an_accuracy_covers_when_whole_groups_fail_and_no_error_raises_it():
+    rng, groups = np.random.default_rng(0), np.arange(8).repeat(10)
+
+    def accuracy(correct):
+        return probes.estimates(correct, [correct], groups).loc["accuracy"]
+
+    chances = np.where(rng.random((100, 8)) < 0.12, 0.1, 0.98)
+    found = [accuracy(rng.random(80) < chance[groups]) for chance in chances]
+    truth = 0.12 * 0.1 + 0.88 * 0.98
+    assert np.mean([one["low"] <= truth <= one["high"] for one in found]) >= 0.95
+    lows = [accuracy(np.arange(80) >= errors)["low"] for errors in range(20)]
+    assert max(lows) == lows[0] == pytest.approx(0.025 ** (1 / 8))
