@@ -1,5 +1,6 @@
 """On one device, or split over two, the core, the probes and the studies give the CPU's numbers."""
 
+import nnsight
 import numpy as np
 import pinned
 import pytest
@@ -133,6 +134,109 @@ def test_a_caches_analyses_and_gradients(model):
     same(model, work)
 
 
+def test_a_logit_lens_through_the_bridge(model):
+    def work(model):
+        cache = bl.Context(model).read("A", INPUTS["A"], EVERY, "blocks.2.hook_resid_post")
+        bridge = model.bridge()
+        stream = cache.accumulated_resid(apply_ln=True, pos_slice=0)
+        return stream.to(bridge.W_U.device) @ bridge.W_U, model.embeddings
+
+    same(model, work)
+
+
+def test_a_circuit_is_found_and_tested():
+    """It needs an autograd thread for its device, which only the first stand-in device has."""
+    task = {
+        "clean": [[5, 6, 7, 8], [9, 7]],
+        "corrupted": [[5, 16, 7, 8], [3, 7]],
+        "answers": (3, 4),
+    }
+
+    def work(model):
+        edges = bl.edge_attribution(model, steps=1, **task).sort_values(["source", "target"])
+        kept = bl.faithfulness(model, edges=edges[::2], **task)
+        return torch.tensor(edges["score"].tolist()), torch.tensor(kept)
+
+    same(on(FIRST), work)
+
+
+def test_a_subspace_is_trained(model):
+    def work(model):
+        ctx = bl.Context(model)
+        ctx.feed(INPUTS)
+
+        def loss(graph, token):
+            fork = ctx.fork(graph, grad=True)
+            fork.feed({"B": [token]})
+            return fork.score("A", [token], [[7], [8]]).diff()
+
+        patch = bl.Patch("B", "A", SITE, positions=-1, subspace=RAMP.clone().requires_grad_())
+        done = bl.train(model, bl.Graph(patch), loss, [5], held_out=[5], steps=2, progress=False)
+        return done.graph.edges[0].subspace, loss(done.graph, 6)
+
+    same(model, work)
+
+
+@pytest.mark.parametrize("error", [True, False])
+def test_an_sae_that_stays_on_the_cpu(model, error):
+    torch.manual_seed(0)
+    sae, features = torch.nn.Module(), f"{SITE}.hook_sae_acts_post"
+    sae.encode, sae.decode = torch.nn.Linear(32, 8), torch.nn.Linear(8, 32)
+
+    def work(model):
+        ctx = bl.Context(model, bl.Graph(bl.SAE("A", SITE, sae, error=error)))
+        found = ctx.read("A", INPUTS["A"], features, positions=-1)[features]
+        turned_up = bl.Ablate("A", features, units=2, to=found[0, 0, 2] + 5, positions=1)
+        return found, ctx.fork(ctx.graph + turned_up).logits("A", INPUTS["A"])
+
+    same(model, work)
+
+
+def test_chats_and_edges_that_select_their_text(model, tmp_path):
+    def said(role, *texts):
+        return [text and [{"role": role, "content": text}] for text in texts]
+
+    def work(model):
+        vectors = bl.steering_vector(model, ["apple"], ["river"], "blocks.1:.hook_resid_pre")
+        lemon = bl.Role("tool") & bl.Span("lemon", missing="skip")
+        graph = bl.Graph(
+            bl.Steer("A", SITE, vectors[SITE], positions=lemon),
+            bl.Ablate("A", SITE, subspace=vectors[SITE], to=vectors[SITE], positions=slice(1, 3)),
+            bl.Mask("A", bl.Span(["tower", "needle"]), positions=-1, layers=[1, 2]),
+        )
+        graph.save(tmp_path / "graph")
+        assert bl.Graph.load(tmp_path / "graph") == graph
+        ctx = bl.Context(model, graph)
+        ctx.feed({"A": said("user", "The tower", "A silver needle"), "B": "My word is lemon."})
+        ctx.feed({"A": said("tool", None, "A lemon")})
+        written = ctx.generate("A", max_tokens=2, stop=False)["A"]
+        asked = ctx.fork(bl.addressed("A", {"B": "Robin"})).score("A", " Robin's", [" lemon"])
+        return torch.tensor(written.logprobs), asked
+
+    same(model, work)
+
+
+def test_live_links_under_hooks_and_a_trace(model):
+    def silence_head(z, hook):
+        z[:, :, 3] = 0
+
+    def work(model):
+        ctx = bl.Context(model)
+        ctx.feed(INPUTS)
+        loop = ctx.fork(bl.Graph(*(bl.Splice(*ends, live_weight=1) for ends in ("BA", "AB"))))
+        beside = loop.score("A", [5, 6], [[7, 8]], alongside=["B"])
+        with loop.hooks("A").hooks(fwd_hooks=[("blocks.1.attn.hook_z", silence_head)]):
+            hooked = loop.score("A", [5], [[7]])
+        with loop.trace(loop.generate, "B", "A", max_tokens=2, stop=False) as tracer:
+            sent = nnsight.save([])
+            for _ in tracer.iter[:2]:
+                sent.append(tracer["B"].blocks[2].hook_resid_post.output)
+                tracer["A"].blocks[1].hook_resid_post.output += 0.1 * sent[-1]
+        return beside, hooked, *sent, loop.logits("A")
+
+    same(model, work)
+
+
 def by_place(keys, values, index, row):
     return keys, values * (index + row)[:, None, None, None]
 
@@ -161,7 +265,9 @@ def test_placed_memories_rewrites_hooks_modules_and_grids(model):
             ctx, lambda n: edges[n], lambda fork: fork.score("A", [5, 6], [[7]])[:, 0], n=range(10)
         )
         vector = bl.steering_vector(model, INPUTS["A"], INPUTS["B"], SITE)
-        return torch.tensor(table["value"]), vector
+        noise = bl.Steer("A", "hook_embed", RAMP.expand(2, 2, 32).flip(2), positions=[0, 1])
+        noised = bl.Context(model, bl.Graph(noise)).logprobs("A", INPUTS["B"])
+        return torch.tensor(table["value"]), vector, noised.nan_to_num()
 
     same(model, work)
 
@@ -217,8 +323,30 @@ def test_probes(model):
         result = probes.train(found[SITE], labels, probe="ridge")
         erased = probes.erasure(model, found, SITE, labels, split=result.split)
         blank = probes.collect(probes.untrained(model), texts, SITE, at="tokens")[SITE]
-        numbers = found[SITE], result.accuracy, erased.estimates["estimate"], blank
+        patch = bl.Patch("B", "A", SITE, positions=-1, subspace=result.subspace)
+        ctx = bl.Context(model, bl.Graph(patch, bl.Record("A", SITE, positions=-1)))
+        ctx.feed({"A": texts[0], "B": texts[-1]})
+        is_river = result.probe.predict(ctx.cache("A")[SITE][:, 0]) == "river"
+        numbers = found[SITE], result.accuracy, erased.estimates["estimate"], blank, is_river
         return [torch.tensor(np.array(x)) for x in numbers]
+
+    same(model, work, atol=0.01)
+
+
+def test_a_probe_of_chats_monitors_a_generation(model, tmp_path):
+    labels = ["apple", "river"] * 20
+    chats = [
+        [{"role": "user", "content": word}, {"role": "assistant", "content": f"{label} {word}"}]
+        for word, label in zip(tiny.WORDS.split(), labels, strict=False)
+    ]
+
+    def work(model):
+        out = tmp_path / model.device.type
+        found = probes.collect(model, chats, SITE, at="message", pool="none", out=out)[SITE]
+        probe = probes.train(found, labels, probe="rolling", positive="apple", controls=1).probe
+        ctx = bl.Context(model, bl.Graph(probes.monitor(probe, "A", SITE, stop_above=1e9)))
+        ctx.feed({"A": [chat[:1] for chat in chats[:2]]})
+        return [torch.tensor(ctx.generate("A", max_tokens=4, stop=False)["A"].scores)]
 
     same(model, work, atol=0.01)
 
