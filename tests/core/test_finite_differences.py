@@ -15,6 +15,7 @@ PROMPT, CHOICES = [[5, 6, 7], [8, 9, 5]], [[3], [4, 5]]
 SIGNS = torch.tensor([[1.0, -0.5], [-0.7, 1.2]])
 LINK = bl.Splice("B", "A", weight=2)
 STEP = 0.02
+SIZES = [STEP, -STEP, STEP / 2, -STEP / 2]
 
 
 def smooth(family):
@@ -23,9 +24,9 @@ def smooth(family):
     return bl.load(tiny.hf(family, num_experts_per_tok=4)) if is_routed else tiny.chat_model(family)
 
 
-def fed(model, *edges):
+def fed(model, *edges, copies=1):
     ctx = bl.Context(model, bl.Graph(*edges))
-    ctx.feed({"A": OWN, "B": OTHER})
+    ctx.feed({"A": OWN * copies, "B": OTHER * copies})
     return ctx
 
 
@@ -34,10 +35,9 @@ def sites_of(model, layer):
     return [name for name in names if not name.startswith("blocks") or f".{layer}." in name]
 
 
-def assert_slope(gradient, direction, measure, where):
-    """`measure(size)` is the result after a move of that size along `direction`."""
-    with torch.no_grad():
-        wide, narrow = ((measure(h) - measure(-h)) / (2 * h) for h in (STEP, STEP / 2))
+def assert_slope(gradient, direction, results, where):
+    """`results` are those after a move along `direction` by each of the `SIZES`."""
+    wide, narrow = (results[0] - results[1]) / (2 * STEP), (results[2] - results[3]) / STEP
     expected = float(4 * narrow - wide) / 3  # Richardson's extrapolation.
     assert float((gradient * direction).sum()) == pytest.approx(expected, rel=0.02, abs=1e-3), where
     return abs(expected) > 1e-2
@@ -57,6 +57,7 @@ def idle_edits(model, site):
 
 def check_every_site(model, seed):
     rng, base, told = random.Random(seed), fed(model), []
+    for_each_size = fed(model, copies=len(SIZES))
     torch.manual_seed(seed)
     sites = sites_of(model, rng.randrange(model.n_layers))
     for site in sites:
@@ -73,15 +74,13 @@ def check_every_site(model, seed):
             direction[1] = 0  # The shorter row's keys lie in other columns for a hook.
             gradient, direction = gradient[..., : 4 + 4 + 3], direction[..., : 4 + 4 + 3]
 
-        def measure(size, site=site, direction=direction):
-            def move(x, hook):
-                x[..., : direction.shape[-1]] += size * direction
+        def move(x, hook, direction=direction):
+            x[..., : direction.shape[-1]] += torch.cat([size * direction for size in SIZES])
 
-            moved = base.fork(bl.Graph(LINK, bl.Hook("A", site, move)))
-            moved.feed({"A": PROMPT})
-            return (moved.logits("A").log_softmax(-1)[:, 3:5] * SIGNS).sum()
-
-        told.append(assert_slope(gradient, direction, measure, site))
+        moved = for_each_size.fork(bl.Graph(LINK, bl.Hook("A", site, move)))
+        moved.feed({"A": PROMPT * len(SIZES)})
+        logs = moved.logits("A").log_softmax(-1)[:, 3:5].unflatten(0, (len(SIZES), -1))
+        told.append(assert_slope(gradient, direction, (logs * SIGNS).sum((1, 2)), site))
     assert sum(told) >= len(sites) - 2
 
 
@@ -181,13 +180,9 @@ def test_the_gradient_of_every_tensor_that_an_edge_can_hold(seed, is_idle):
                 + gradient / gradient.norm().clamp(min=1e-9) * gradient.numel() ** 0.5
             )
             direction /= direction.norm()
-
-            def measure(size, place=place, direction=direction, make=make, values=values):
-                return result(
-                    make(*values[:place], values[place] + size * direction, *values[place + 1 :])
-                )
-
-            told.append(assert_slope(gradient, direction, measure, (edge, place)))
+            before, value, after = values[:place], values[place], values[place + 1 :]
+            results = [result(make(*before, value + size * direction, *after)) for size in SIZES]
+            told.append(assert_slope(gradient, direction, results, (edge, place)))
     assert sum(told) >= len(told) / 3
 
 

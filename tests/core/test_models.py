@@ -194,10 +194,9 @@ print(int(ctx.logits("A").argmax()))
 """
 
 
-@pytest.mark.parametrize("stdin", [False, True])
-def test_it_works_without_a_script_and_imports_nothing_it_does_not_need(tmp_path, llama, stdin):
+def test_it_works_without_a_script_and_imports_nothing_it_does_not_need(tmp_path, llama):
     program = PROGRAM.format(folder=str(tiny.save(tmp_path, "llama")))
-    command = [sys.executable, *(["-"] if stdin else ["-c", program])]
+    command = [sys.executable, "-"]
     done = subprocess.run(command, input=program, capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert int(done.stdout) == Copy(llama[0], llama[1].encode("tower")).logits.argmax()

@@ -49,30 +49,38 @@ def outcomes(case, forks):
     ]
 
 
-@pytest.mark.parametrize("in_buckets", [False, True])
-def test_forks_that_share_their_lower_layers_equal_each_alone(case, in_buckets, monkeypatch):
+def test_forks_that_share_their_lower_layers_equal_each_alone(case, monkeypatch):
     # A shared pass that fails would otherwise be run again fork by fork, unnoticed.
     monkeypatch.setattr(interleaving, "suppress", nullcontext)
-    if in_buckets:
-        monkeypatch.setattr(buckets, "_GAP", 1)
-        monkeypatch.setattr(buckets, "_MANY", 1)
-    ctx, graphs = bl.Context(case.model), case.graphs()
-    ctx.feed(case.first)
+    graphs = case.graphs()
     own = [graph for graph in graphs if not any(isinstance(e, bl.Patch) for e in graph.edges)]
     questions = [(case.second["A"], [[3], [3, 4]]), (case.second["B"], [[4, 3, 5]])]
 
     def read(fork):
         return fork.logits("A", case.second["A"])[..., 3].sum(dim=1)
 
-    def results(groups, own_groups):
+    def start():
+        ctx = bl.Context(case.model)
+        ctx.feed(case.first)
+        return ctx
+
+    def results(ctx, groups, own_groups):
         found = [each for group in groups for each in outcomes(case, [*map(ctx.fork, group)])]
         for group in own_groups:
             asked = bl.together(*map(ctx.fork, group)).score_many("A", questions, cache=True)
             found += [[[scores, *cache.values()] for scores, cache in each] for each in asked]
         return found
 
-    shared = results([graphs], [own])
-    table = bl.grid(ctx, lambda n: own[n], read, n=range(len(own)))
-    monkeypatch.setattr(case.model, "_joins_late", False)
-    close(shared, results([[graph] for graph in graphs], [[graph] for graph in own]))
-    close(torch.tensor(table["value"]).float(), torch.cat([read(ctx.fork(g)) for g in own]))
+    with monkeypatch.context() as patch:
+        patch.setattr(case.model, "_joins_late", False)
+        ctx = start()
+        alone = results(ctx, [[graph] for graph in graphs], [[graph] for graph in own])
+        read_alone = torch.cat([read(ctx.fork(graph)) for graph in own])
+    for in_buckets in (False, True):
+        if in_buckets:
+            monkeypatch.setattr(buckets, "_GAP", 1)
+            monkeypatch.setattr(buckets, "_MANY", 1)
+        ctx = start()
+        close(results(ctx, [graphs], [own]), alone)
+        table = bl.grid(ctx, lambda n: own[n], read, n=range(len(own)))
+        close(torch.tensor(table["value"]).float(), read_alone)

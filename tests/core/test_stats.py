@@ -178,7 +178,8 @@ def test_a_ratio_resamples_both_of_its_means_together():
     assert "undefined" in stats.bootstrap(np.c_[above, 0 * below], lambda m: m[0] / m[1]).note
 
 
-def test_holm_agrees_with_statsmodels():
+def test_holm_agrees_with_statsmodels(monkeypatch):
+    monkeypatch.setattr("gc.collect", lambda: 0)  # statsmodels calls it each time, which is slow.
     rng = np.random.default_rng(0)
     for size in range(1, 12):
         p = (rng.uniform(size=size) ** 3).round(2)

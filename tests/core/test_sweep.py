@@ -18,14 +18,22 @@ CASES = [
 ]
 
 
-def by_hooks(bridge, site, by, shape):
-    """Each cell and row as its own TransformerLens run."""
-    total, high, low = torch.zeros(shape), 0, 0
+def unpatched_runs(bridge):
+    """Each row's clean cache, and the summed metric of the clean and of the corrupted prompts."""
+    caches, high, low = [], 0, 0
     for clean, corrupted, (right, wrong) in zip(CLEAN, CORRUPTED, ANSWERS, strict=True):
         logits, cache = bridge.run_with_cache(torch.tensor([clean]))
+        caches.append(cache)
         high += logits[0, -1, right] - logits[0, -1, wrong]
         logits = bridge(torch.tensor([corrupted]))
         low += logits[0, -1, right] - logits[0, -1, wrong]
+    return caches, high, low
+
+
+def by_hooks(bridge, site, by, shape, caches, high, low):
+    """Each cell and row as its own TransformerLens run."""
+    total = torch.zeros(shape)
+    for cache, corrupted, (right, wrong) in zip(caches, CORRUPTED, ANSWERS, strict=True):
         for layer in range(shape[0]):
             name = f"blocks.{layer}.{'attn.' * (len(site) == 1)}hook_{site}"
 
@@ -44,9 +52,10 @@ def by_hooks(bridge, site, by, shape):
 @torch.no_grad()
 def test_every_sweep_equals_transformerlens_hooks(family):
     _, model = family
+    unpatched = unpatched_runs(model.bridge())
     for site, by in CASES:
         grid = bl.sweep(model, CLEAN, CORRUPTED, site, answers=ANSWERS, by=by)
-        expected = by_hooks(model.bridge(), site, by, grid.shape)
+        expected = by_hooks(model.bridge(), site, by, grid.shape, *unpatched)
         np.testing.assert_allclose(grid, expected, atol=2e-4, rtol=1e-4)
         assert expected.abs().max() > 0.01
 
