@@ -22,6 +22,7 @@ from .engine.state.kv_cache import Kept
 from .engine.state.padding import pad_kept
 from .errors import BridgelensError
 from .model import Model
+from .models.places import normalise
 from .models.sites import by_key, site_name
 
 
@@ -136,9 +137,8 @@ class Cache(ActivationCache):
             return found
         # `apply_ln=True` asks for the final norm's scale, which follows from its input.
         cfg = self.model.cfg
-        x = self[site_name("resid_post", cfg.n_layers - 1)].float()
-        x = x - x.mean(dim=-1, keepdim=True) if cfg.normalization_type.startswith("LN") else x
-        return (x.square().mean(dim=-1, keepdim=True) + cfg.eps).sqrt()
+        x = self[site_name("resid_post", cfg.n_layers - 1)]
+        return normalise(x, cfg.normalization_type.startswith("LN"), cfg.eps)[1]
 
     accumulated_resid = _on_real_tokens(ActivationCache.accumulated_resid)
     apply_ln_to_stack = _on_real_tokens(ActivationCache.apply_ln_to_stack)
@@ -199,7 +199,8 @@ class Cache(ActivationCache):
         """Where the residual was recorded, its parts must add up to it."""
         layer = self._decomposition_layer(layer)
         sites = [site_name("resid_pre", layer)]
-        sites += [site_name("resid_post", layer - 1)] * (layer == self._model.n_layers)
+        if layer == self._model.n_layers:
+            sites.append(site_name("resid_post", layer - 1))
         for site in {site_name("resid_mid", layer)} if mlp_input else sites:
             total = parts(layer, mlp_input).sum(dim=0) if site in self.cache_dict else None
             if total is not None and total.shape == self[site].shape:

@@ -227,7 +227,7 @@ class Context:
         audit.check_upstream(state, agent)
         assert held.logits is not None
         warn_of_nan(held.logits, f"The logits of {agent!r}")
-        return state.gradients.watched(held.logits.clone())
+        return state.gradients.track_backward(held.logits.clone())
 
     @_call
     def logprobs(self, agent: str, input: Any) -> Float[Tensor, "rows position"]:
@@ -348,7 +348,7 @@ class Context:
         if not agents:
             raise BridgelensError("Name who generates, as in ctx.generate('A', max_tokens=20).")
         cuts = {"top_k": top_k, "top_p": top_p, "min_p": min_p}
-        sampler = Sampler.checked(
+        sampler = Sampler.from_options(
             temperature, repetition_penalty, logits_processor, stop_strings, **cuts
         )
         logprobs: dict[str, list[Tensor]] = {}
@@ -454,7 +454,7 @@ class Context:
         for start, asked in groups.values():
             answers = scoring.score(start, agent, list(asked.values()), partners, cache)
             for (place, question), (scores, kept) in zip(asked.items(), answers, strict=True):
-                warn_of_nan(state.gradients.watched(scores), f"The scores of {agent!r}")
+                warn_of_nan(state.gradients.track_backward(scores), f"The scores of {agent!r}")
                 recorded = cache and _cache(start, agent, question.histories, kept, held)
                 results[place] = (scores, recorded) if cache else scores
         return [results[place] for place in range(len(pairs))]
@@ -538,7 +538,7 @@ class Context:
         state = self._begin_reading(agent)
         found = read(state, agent, arguments.rows(state, agent, given))
         self._check_hooks(state, agent)
-        return state.gradients.watched(found)
+        return state.gradients.track_backward(found)
 
     def _begin(self) -> State:
         """Readies the models for a call, and returns a copy of the state for it to work on."""
@@ -553,7 +553,7 @@ class Context:
 
     @staticmethod
     def _check_hooks(state: State, agent: str) -> None:
-        for name in state.observers.hooked():
+        for name in state.observers.agents_with_hooks():
             if agent not in upstream(state, name):
                 state.agent(name)
 

@@ -1,13 +1,13 @@
 """The kinds of edge. Each file holds all that one kind does."""
 
-from ..engine.state.edge import Edge
+from ..engine.state.edge import Edge as Edge
 from .ablate import Ablate
 from .addressed import Addressed
 from .erase import Erase
 from .hook import Hook
 from .inject import Inject
 from .mask import Mask
-from .monitor import Monitor
+from .monitor import Monitor as Monitor
 from .patch import Patch
 from .patch_state import PatchState
 from .record import Record
@@ -32,21 +32,3 @@ KINDS = (
     Steer,
 )
 """Those that a saved graph may name."""
-
-__all__ = [
-    "SAE",
-    "Ablate",
-    "Addressed",
-    "Edge",
-    "Erase",
-    "Hook",
-    "Inject",
-    "Mask",
-    "Monitor",
-    "Patch",
-    "PatchState",
-    "Record",
-    "Rewrite",
-    "Splice",
-    "Steer",
-]

@@ -14,12 +14,12 @@ from ..models.sites import Sites
 from ..specs.fields import Indices
 from ..specs.frozen import as_list, whole
 from ..specs.positions import Positions
-from .given import Giving
-from .replacing import Replacing
+from .given import ValueEditor
+from .replacing import PartEditor
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Ablate(Giving, Replacing):
+class Ablate(ValueEditor, PartEditor):
     """Sets an activation to `to`: all of it, some units or heads, or its part in a subspace.
 
     Args:
@@ -70,5 +70,5 @@ class Ablate(Giving, Replacing):
             values = x.new_full(x.shape, self.to)
         else:
             values = self._values(bound, effects, x).to(x).expand_as(x)
-        new = self._replaced(x.flatten(0, 1), values.flatten(0, 1)).view(x.shape)
+        new = self._replace_part(x.flatten(0, 1), values.flatten(0, 1)).view(x.shape)
         return effects.where_marked(bound, new, x)

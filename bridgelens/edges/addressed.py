@@ -78,7 +78,7 @@ class Addressed(Splice):
         self, models: Models, chunks: Mapping[str, int], extended: Mapping[str, Sites]
     ) -> EdgeState:
         bound = super()._bind(models, chunks, extended)
-        with self._named():
+        with self._prefix_errors():
             bound.model.text.tokenizer  # noqa: B018
         return _Routed(**vars(bound))
 
@@ -96,16 +96,16 @@ class Addressed(Splice):
     def _marks(self, bound: EdgeState, state: State, seq: TokenSeq) -> Int[np.ndarray, " token"]:
         """0 with nobody mentioned, and -1 with someone else. After this partner's name, it is one
         more than the place where the turn began."""
-        marks, own = np.full(seq.stop, -1), length(self._held(bound, seq.history))
+        marks, own = np.full(seq.stop, -1), length(self._own_past(bound, seq.history))
         first = max(int(state.agents[self.target].lengths[seq.row]), own)
         words = tuple(for_row(x, seq.row) for x in self.names), self.self_words, self.pronouns
-        ids, starts = (
-            ids_of(seq.history),
-            [*_turns(bound.model.text, seq.history, first), seq.stop],
-        )
+        ids = ids_of(seq.history)
+        starts = [*_turns(bound.model.text, seq.history, first), seq.stop]
         for start, stop in pairwise(starts):
             if (begin := max(start, first)) < (stop := min(stop, seq.stop)):
-                whom = _mentioned(bound.model.text, tuple(ids[start:stop]), begin - start, words)
+                whom = _last_mentions(
+                    bound.model.text, tuple(ids[start:stop]), begin - start, words
+                )
                 marks[begin:stop] = np.select(
                     [whom == self.seat, whom == _NOBODY], [1 + start, 0], -1
                 )
@@ -120,13 +120,9 @@ class Addressed(Splice):
         places = zip(batch.rows, columns(link.segments, "index"), strict=True)
         is_new, is_own = np.stack([bound.sorted[n].take(at, 1, mode="clip") for n, at in places], 1)
         weight, is_named = float(self.weight), (marks > 0)[..., None]
-        named, unnamed = (
-            np.where(is_new | is_own, weight, FAINT),
-            np.where(is_new & ~is_own, NEW_WEIGHT, FAINT),
-        )
-        logs = np.where(
-            is_named, np.log(named / weight)[:, None], np.log(unnamed / weight)[:, None]
-        )
+        named = np.log(np.where(is_new | is_own, weight, FAINT) / weight)
+        unnamed = np.log(np.where(is_new & ~is_own, NEW_WEIGHT, FAINT) / weight)
+        logs = np.where(is_named, named[:, None], unnamed[:, None])
 
         def own_bias(index: KeyIndex) -> Float[np.ndarray, "rows query key"]:
             """The first token keeps its weight, because heads rest their attention on it."""
@@ -135,7 +131,7 @@ class Addressed(Splice):
 
         return replace(link, bias=link.bias + logs.astype(np.float32), own_bias=own_bias)
 
-    def _held(self, bound: EdgeState, history: History) -> History:
+    def _own_past(self, bound: EdgeState, history: History) -> History:
         """What the target held when the link was added or, if nothing, its first input."""
         return history[: max(bound.since[self.target], 1)]
 
@@ -144,7 +140,7 @@ class Addressed(Splice):
         self, bound: Any, state: State, batch: AgentBatch, theirs: Sequence[Segment]
     ) -> Iterator[tuple[int, Bool[np.ndarray, "2 token"]]]:
         own = [segment.of_rows(batch.rows) for segment in batch.agent.segments]
-        pasts = [self._held(bound, batch.agent.histories[row]) for row in batch.rows]
+        pasts = [self._own_past(bound, batch.agent.histories[row]) for row in batch.rows]
         fixed = [fixed_part(bound, state.agents[self.source].histories[row]) for row in batch.rows]
         index, own_index = columns(theirs, "index"), columns(own, "index")
         sent, held = (
@@ -161,14 +157,14 @@ class Addressed(Splice):
 
 def _about_self(text: Text, ids: Sequence[int], words: tuple[str, ...]) -> Bool[np.ndarray, " n"]:
     """Whether each token is in a sentence that has one of the words."""
-    spelling, pattern = _spelled(text, ids), _patterns((), words, ())[0]
+    spelling, pattern = _spell(text, ids), _patterns((), words, ())[0]
     sentences = list(_SENTENCE.finditer(spelling.text))
     has = [bool(pattern.search(sentence[0])) for sentence in sentences]
     ends = [sentence.end() for sentence in sentences]
     return np.array([*has, False])[np.searchsorted(ends, spelling.finished)]
 
 
-def _spelled(text: Text, ids: Sequence[int]) -> Spelling:
+def _spell(text: Text, ids: Sequence[int]) -> Spelling:
     """An embedding has no text, and counts as a full stop."""
     blank = text.ids(" .")[-1] if EMBEDDING in ids else 0
     return text.spell([blank if token == EMBEDDING else token for token in ids])
@@ -177,15 +173,14 @@ def _spelled(text: Text, ids: Sequence[int]) -> Spelling:
 def _cosines(model: Loaded, segments: Sequence[Segment], real: np.ndarray, cut: int) -> np.ndarray:
     """Between the tokens before `cut` and the others: `[rows, first, others]`, over the layers."""
     sites, device = model._backend.sites, model.device
-    layers = [n for n in sites.attending if sites.by_layer[n].keys_from == n]
-    layers, total = layers[len(layers) // 4 :], torch.zeros((), device=device)
+    layers, total = sites.storing[len(sites.storing) // 4 :], torch.zeros((), device=device)
     back, shares = send(-columns(segments, "position"), device), send(real, device).float()
     shares = (shares / shares.sum(dim=1, keepdim=True))[:, None]
     for layer in layers:
         # Values stand in for keys whose dependence on position cannot be undone.
         parts = [(s.keys if model._rotation.can_turn else s.values)[layer] for s in segments]
         x: Tensor = torch.cat(parts, dim=2).to(device).float()
-        x = model._rotation.turned_at(layer, x, back) if model._rotation.can_turn else x
+        x = model._rotation.rotate_layer(layer, x, back) if model._rotation.can_turn else x
         x = x.transpose(1, 2).flatten(2)
         x = normalize(x - shares @ x, dim=-1)
         total = total + x[:, :cut] @ x[:, cut:].mT
@@ -205,21 +200,24 @@ def _turns(text: Text, history: History, first: int) -> list[int]:
             told = {n for role in ("user", "tool") for n in chunk.said.tokens_of(role)}
             starts += [at + n for n in told if n - 1 not in told and n < len(chunk.ids)]
         elif chunk.kind == "fed" and not is_chat:
-            before = _spelled(text, ids_of(history[:number])[-3:]).text
-            starts += [at] * before.rstrip(" \"')”").endswith((".", "!", "\n", "。"))
+            before = _spell(text, ids_of(history[:number])[-3:]).text
+            if before.rstrip(" \"')”").endswith((".", "!", "\n", "。")):
+                starts.append(at)
         if starts and min(starts) <= first:
             return sorted(starts)
     return sorted({0, *starts})
 
 
 @lru_cache(maxsize=4096)
-def _mentioned(text: Text, ids: tuple[int, ...], first: int, words: Any) -> Int[np.ndarray, " n"]:
+def _last_mentions(
+    text: Text, ids: tuple[int, ...], first: int, words: Any
+) -> Int[np.ndarray, " n"]:
     """Whom a turn has last mentioned at each token from `first` on.
 
     No token depends on later ones, so a word counts as soon as it could be whole. "I" thus counts
     for one token even if the next makes it "India".
     """
-    spelling = _spelled(text, ids)
+    spelling = _spell(text, ids)
     whole, ending, meanings, longest = _patterns(*words)
     ends, states = [-1], [(_NOBODY, _NOBODY)]
 

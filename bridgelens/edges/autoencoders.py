@@ -62,7 +62,9 @@ class Autoencoder:
     def encode(self, x: Float[Tensor, "token ..."]) -> Features:
         for weight in self.module.parameters():
             set_attribute(weight, "requires_grad", False)
-        x = self._moved(x if getattr(self.module, "hook_z_reshaping_mode", False) else x.flatten(1))
+        x = self._to_weights(
+            x if getattr(self.module, "hook_z_reshaping_mode", False) else x.flatten(1)
+        )
         found = self.module.encode(x)
         if self.library == "sparsify":
             return x.new_zeros(len(x), self.module.num_latents).scatter(1, found[1], found[0].to(x))
@@ -71,15 +73,15 @@ class Autoencoder:
     def decode(self, features: Features) -> Tensor:
         """It must follow `encode` of the same tokens, whose norms sae-lens keeps meanwhile."""
         if self.library == "sparsify":  # Its own decoder takes only the k largest features.
-            return self._moved(features) @ self.module.W_dec + self.module.b_dec
-        return self.module.decode(self._moved(features))
+            return self._to_weights(features) @ self.module.W_dec + self.module.b_dec
+        return self.module.decode(self._to_weights(features))
 
     def skip(self, x: Float[Tensor, "token ..."]) -> Tensor | float:
         """What a skip transcoder adds to its output."""
         matrix = getattr(self.module, "W_skip", None) if self.library else None
-        return 0.0 if matrix is None else self._moved(x.flatten(1)) @ matrix.mT
+        return 0.0 if matrix is None else self._to_weights(x.flatten(1)) @ matrix.mT
 
-    def _moved(self, x: Tensor) -> Tensor:
+    def _to_weights(self, x: Tensor) -> Tensor:
         return x.to(next(self.module.parameters(), x))
 
     def _fields(self) -> dict[str, Any]:

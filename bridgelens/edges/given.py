@@ -15,7 +15,7 @@ from ..models.sites import Sites
 from ..utils.devices import take_at
 
 
-class Giving(Editor):
+class ValueEditor(Editor):
     """Its tensor has the site's shape or last axis. Before the site's shape it may have an axis of
     rows, and after that one of the selected tokens. An axis of length 1 serves all."""
 
@@ -25,7 +25,7 @@ class Giving(Editor):
     def _tensor(self) -> Tensor:
         raise NotImplementedError
 
-    def _leading(self, bound: EdgeState) -> tuple[int, ...]:
+    def _leading_shape(self, bound: EdgeState) -> tuple[int, ...]:
         """Its numbers of rows and of tokens, as far as it has them."""
         return tuple(self._tensor.shape[: -len(bound.known.shape(next(iter(bound.sites))))])
 
@@ -39,11 +39,11 @@ class Giving(Editor):
             )
 
     def _rows(self, bound: EdgeState) -> list[int]:
-        return [*super()._rows(bound), *self._leading(bound)[:1]]
+        return [*super()._rows(bound), *self._leading_shape(bound)[:1]]
 
     def _marks(self, bound: EdgeState, state: State, seq: TokenSeq) -> Int[np.ndarray, " token"]:
         """Which of the values for single tokens each token takes."""
-        count = (*self._leading(bound), 1, 1)[1]
+        count = (*self._leading_shape(bound), 1, 1)[1]
         if count == 1:
             return super()._marks(bound, state, seq)
         chosen = seq.selected(bound)

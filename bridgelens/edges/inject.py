@@ -57,7 +57,7 @@ class Inject(Editor):
         return self.source
 
     def _sites(self, sites: Sites, of_source: Sites) -> dict[str, str]:
-        return sites.paired(self.read, self.write, of_source)
+        return sites.pair_sites(self.read, self.write, of_source)
 
     def _check(self, sites: Sites, site: str) -> None:
         sites.require_width(self.read)
@@ -83,7 +83,7 @@ class Inject(Editor):
             kept[site] = (Kept(rows, source.lengths - 1, last, rows * 0),)
         return replace(bound, kept=kept)
 
-    def _shown(self, chosen: Sequence[int], count: int, of_source: bool) -> Sequence[int]:
+    def _listed_tokens(self, chosen: Sequence[int], count: int, of_source: bool) -> Sequence[int]:
         return range(max((chosen[0] if chosen else count) - 1, 0), count) if of_source else chosen
 
     def _edit(self, bound: EdgeState, effects: Effects, site: str, x: Activations) -> Activations:

@@ -22,7 +22,7 @@ from ..specs.fields import CHECKS, Check, Indices, Transform, check_name
 from ..specs.positions import Positions, Span
 from ..specs.transforms import run_transform
 from ..utils.devices import index, send, take_at
-from .replacing import Replacing
+from .replacing import PartEditor
 from .stored import Stored, read_cache
 
 Flags = Bool[np.ndarray, " token"]
@@ -35,7 +35,7 @@ def _agent_or_cache(name: str, value: Any) -> Any:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Patch(Replacing):
+class Patch(PartEditor):
     """Replaces the target's activation with the source's, or only its part in `subspace`.
 
     Args:
@@ -82,7 +82,7 @@ class Patch(Replacing):
         return self._source
 
     def _sites(self, sites: Sites, of_source: Sites) -> dict[str, str]:
-        return sites.paired(self.source_site or self.site, self.site, of_source)
+        return sites.pair_sites(self.source_site or self.site, self.site, of_source)
 
     def _check(self, sites: Sites, site: str) -> None:
         self._check_part(sites, site)
@@ -97,14 +97,14 @@ class Patch(Replacing):
                     f"{read} is {list(found)} and {site} is {list(wanted)}. Give a transform."
                 )
             if self._source is None:
-                held = tuple(self._stored(read).values.shape[2:])
+                held = tuple(self._cached_site(read).values.shape[2:])
                 fits = held[:1] == found[:1] and len(held) == 2 if by_key(read) else held == found
                 if self.transform is None and not fits:
                     raise BridgelensError(
                         f"the cache's {read} is {list(held)}, so of another model."
                     )
 
-    def _stored(self, site: str) -> Stored:
+    def _cached_site(self, site: str) -> Stored:
         for part in self.source:
             if part.site == site:
                 return part
@@ -170,7 +170,7 @@ class Patch(Replacing):
         wanted = marks[rows, columns]
         read = bound.sites[site]
         if self._source is None:
-            new = self._stored(read).look_up(rows, wanted)
+            new = self._cached_site(read).look_up(rows, wanted)
         else:
             new = look_up(bound.kept.get(read, ()), rows, wanted, no_key(read))
         if new is None and self._source == self.target:
@@ -192,7 +192,7 @@ class Patch(Replacing):
             shape = (*grid.shape[:2], *(grid if by_key(site) else x).shape[2:])
             new = require_shape(f"What the transform of {self} gave", mapped, shape).to(x)[cells]
         new = widen(new.to(x.dtype), old.shape[-1], no_key(site))
-        return x.index_put(index(x, rows, columns), self._replaced(old, new))
+        return x.index_put(index(x, rows, columns), self._replace_part(old, new))
 
     def _refuse(self, reason: str) -> NoReturn:
         raise BridgelensError(f"{self}: {reason}")

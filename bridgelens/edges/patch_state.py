@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import ClassVar
 
@@ -46,18 +46,11 @@ class PatchState(Rewriter):
         **CHECKS,
         "weight": lambda name, value: held_tensor(name, value, 0),
     }
-    _lasting = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.source == self.target:
             raise BridgelensError(f"PatchState joins two agents, but both are {self.source!r}.")
-
-    def _needs_source(self, first: bool) -> bool:
-        return False
-
-    def _shown(self, chosen: Sequence[int], count: int, of_source: bool) -> Sequence[int]:
-        return range(count)
 
     def _check_source(self, bound: EdgeState) -> None:
         sites = bound.model._backend.sites
@@ -71,8 +64,8 @@ class PatchState(Rewriter):
         if not alike(bound.source_model, bound.model):
             raise BridgelensError("its two agents run on models that are built differently.")
 
-    def _rewritten(self, bound: EdgeState, target: Agent, source: Agent) -> Agent:
-        def mixed(own: Tensor, other: Tensor) -> Tensor:
+    def _rewrite(self, bound: EdgeState, target: Agent, source: Agent) -> Agent:
+        def mix(own: Tensor, other: Tensor) -> Tensor:
             weight = self._on(own.device).weight
             return ((1 - weight) * own.float() + weight * other.to(own.device).float()).to(
                 own.dtype
@@ -80,6 +73,6 @@ class PatchState(Rewriter):
 
         states = dict(target.states)
         for layer in as_list(self.layers) or states:
-            states[layer] = {k: mixed(x, source.states[layer][k]) for k, x in states[layer].items()}
+            states[layer] = {k: mix(x, source.states[layer][k]) for k, x in states[layer].items()}
         prefix_id = new_prefix_ids(len(target.lengths))
         return replace(target, states=states, replay=None, prefix_id=prefix_id)

@@ -54,7 +54,8 @@ class Record(Recorder):
     def _sites(self, sites: Sites, of_source: Sites) -> dict[str, str]:
         names = [name for pattern in self.sites for name in sites.expand(pattern)]
         # Without the positional part, a decomposition of the residual would not add up.
-        names += [POS_EMBED] * (EMBED in names and POS_EMBED in sites.names)
+        if EMBED in names and POS_EMBED in sites.names:
+            names.append(POS_EMBED)
         return {name: name for name in names}
 
     def _reads_and_writes(self, source: str, target: str) -> tuple[str, str]:

@@ -18,7 +18,7 @@ from ..specs.frozen import whole
 from ..utils.devices import send
 
 
-class Replacing(Editor):
+class PartEditor(Editor):
     """An edge with the fields `heads` and `subspace`, and perhaps `units`."""
 
     heads: Any
@@ -34,7 +34,7 @@ class Replacing(Editor):
         if self.subspace is not None and whole(self.subspace).shape[-1] != width:
             raise BridgelensError(f"the subspace must be [rank, width of {site}].")
 
-    def _replaced(
+    def _replace_part(
         self, old: Float[Tensor, "token ..."], new: Float[Tensor, "token ..."]
     ) -> Float[Tensor, "token ..."]:
         """`old`, with the edge's part taken from `new`."""

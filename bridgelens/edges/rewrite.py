@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import NamedTuple
 
@@ -53,14 +53,6 @@ class Rewrite(Rewriter):
     _: KW_ONLY
     layers: Indices = None
 
-    _lasting = False
-
-    def _needs_source(self, first: bool) -> bool:
-        return False
-
-    def _shown(self, chosen: Sequence[int], count: int, of_source: bool) -> Sequence[int]:
-        return range(count)
-
     def _fitted_to(self, bound: EdgeState) -> list[tuple[Loaded, str]]:
         fitted = zip(
             (bound.source_model, bound.model), getattr(self.fn, "trained_for", ()), strict=False
@@ -83,7 +75,7 @@ class Rewrite(Rewriter):
                 f"below {first}. Leave them out."
             )
 
-    def _rewritten(self, bound: EdgeState, target: Agent, source: Agent) -> Agent:
+    def _rewrite(self, bound: EdgeState, target: Agent, source: Agent) -> Agent:
         index = columns(target.segments, "index")
         own_columns, other_columns = index >= 0, columns(source.segments, "index") >= 0
         layers = [_layer_memory(target, layer) for layer in range(len(target.segments[0].keys))]

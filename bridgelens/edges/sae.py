@@ -142,7 +142,7 @@ class SAE(Editor):
         before = self.sae.encode(read.flatten(0, 1))
         after = before.unflatten(0, x.shape[:2])
         after = effects.edit(name, after) if name in effects.editors else after
-        effects.keep(name, partial(_kept, after))
+        effects.keep(name, partial(_take_features, after))
         if not self.error:
             return self.sae.decode(after.flatten(0, 1)).flatten(1) + self.sae.skip(
                 read.flatten(0, 1)
@@ -163,7 +163,7 @@ class SAE(Editor):
         return x.mean(dim=-1, keepdim=True) if any("LayerNorm" in name for name in kinds) else 0.0
 
 
-def _kept(features: Activations, cells: tuple[np.ndarray, np.ndarray]) -> Tensor:
+def _take_features(features: Activations, cells: tuple[np.ndarray, np.ndarray]) -> Tensor:
     found = take_at(features, *cells)
     return found if found.requires_grad else found.to_sparse()
 

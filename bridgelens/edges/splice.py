@@ -182,7 +182,7 @@ class Splice(Linker):
         held = fixed_part(bound, history)
         return {"history": history if self._live else held, "end": length(held)}
 
-    def _settled(self, bound: EdgeState, history: History) -> int | None:
+    def _fixed_length(self, bound: EdgeState, history: History) -> int | None:
         return None if self._live else length(fixed_part(bound, history))
 
     _place = staticmethod(place_all)

@@ -12,11 +12,11 @@ from ..engine.passes.effects import Activations, Effects, by_row
 from ..engine.state.edge import EdgeState
 from ..specs.frozen import whole
 from ..specs.positions import Positions
-from .given import Giving
+from .given import ValueEditor
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Steer(Giving):
+class Steer(ValueEditor):
     """Adds `gain * vector` at a site.
 
     Args:

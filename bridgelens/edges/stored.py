@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..engine.state.kv_cache import Kept, look_up
 from ..errors import BridgelensError, suggestion
-from ..models.sites import by_key, matching, no_key
+from ..models.sites import by_key, match_sites, no_key
 from ..specs.frozen import Value
 from ..utils.devices import take_at
 
@@ -47,7 +47,7 @@ class Stored(Value):
 def read_cache(cache: Any, pattern: str) -> tuple[Stored, ...]:
     """What any `ActivationCache` holds at the sites that `pattern` names."""
     found = []
-    for site in matching(pattern, cache.cache_dict):
+    for site in match_sites(pattern, cache.cache_dict):
         values = cache.cache_dict[site].to_dense()
         values = values if cache.has_batch_dim else values[None]
         values = values.transpose(1, 2) if by_key(site) else values

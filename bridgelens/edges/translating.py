@@ -33,7 +33,7 @@ def unrotate(model: Loaded, segment: Segment) -> tuple[Entries, Entries]:
     def entries(layers: Sequence[Tensor]) -> Entries:
         return torch.stack([x.to(device).transpose(1, 2)[cells].float() for x in layers], dim=1)
 
-    keys = model._rotation.turned(floats, send(-segment.position[rows], device))
+    keys = model._rotation.rotate(floats, send(-segment.position[rows], device))
     return entries(keys), entries(segment.values)
 
 
@@ -62,7 +62,7 @@ def translate(bound: EdgeState, segment: Segment, shift: PerRow) -> Segment:
         return grid.permute(2, 0, 3, 1, 4).unbind()
 
     position = segment.position + shift[:, None]
-    turned = target._rotation.turned(
+    turned = target._rotation.rotate(
         layers("keys", keys), send(position[segment.rows], keys.device)
     )
     held = replace(segment, keys=turned, values=layers("values", values), position=position)

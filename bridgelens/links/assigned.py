@@ -24,7 +24,7 @@ def fit_readouts(
     others: Sequence[Sequence[str]],
 ) -> tuple[Float[Tensor, "2 layer head d"], Float[Tensor, " 2"], Float[Tensor, "layer head d"]]:
     """The two readouts, their biases, and the standard deviation of the KV caches' values."""
-    is_own, is_other = (_spelling(model, rows, values) for values in (own, others))
+    is_own, is_other = (_value_tokens(model, rows, values) for values in (own, others))
     if (is_own & is_other).any():
         raise BridgelensError("A text gives one value to its owner and to another. Change one.")
     keys, scale = _entries(model, rows)
@@ -34,7 +34,7 @@ def fit_readouts(
     return readout, bias, scale
 
 
-def _spelling(
+def _value_tokens(
     model: Model, rows: Sequence[list[int]], values: Sequence[Sequence[str]]
 ) -> Bool[Tensor, " token"]:
     """Which tokens spell one of their row's values as whole words. No row's first is counted."""

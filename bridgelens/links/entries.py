@@ -15,7 +15,7 @@ from ..engine.state.state import State
 from ..model import Model
 from ..models.restoring import restoring
 
-Memory = Float[Tensor, "token layer entry"]
+FlatEntries = Float[Tensor, "token layer entry"]
 """Each token's keys and values in a layer, side by side."""
 
 _BATCH = 1024
@@ -34,7 +34,7 @@ def batches(sizes: Sequence[int]) -> Iterator[list[int]]:
 
 
 @restoring
-def memories_of(model: Model, rows: list[list[int]]) -> list[Memory]:
+def memories_of(model: Model, rows: list[list[int]]) -> list[FlatEntries]:
     state = State.on(model)
     state.spread([len(rows)], "The texts")
     model._attach()
@@ -45,5 +45,5 @@ def memories_of(model: Model, rows: list[list[int]]) -> list[Memory]:
     return list(tokens[np.argsort(owners, stable=True)].split([*map(len, rows)]))
 
 
-def side_by_side(keys: Entries, values: Entries) -> Memory:
+def side_by_side(keys: Entries, values: Entries) -> FlatEntries:
     return torch.cat([keys.flatten(2), values.flatten(2)], dim=2)

@@ -70,21 +70,14 @@ class Fuser(nn.Module):
         """
         if not (isinstance(source, Model) and isinstance(target, Model)):
             raise BridgelensError("Fuser.blank takes two models from bl.load.")
-        theirs, own = (
-            m._backend.sites.common_layer().key_heads * m._backend.sites.common_layer().key_width
-            for m in (source, target)
-        )
+        layers = [model._backend.sites.common_layer() for model in (source, target)]
+        theirs, own = (layer.key_heads * layer.key_width for layer in layers)
+        heads, generator = layers[1].key_heads, torch.Generator().manual_seed(0)
         shape, hidden = (target.n_layers, 2), integer("hidden", hidden, least=1)
-        first = torch.randn(
-            *shape, own + theirs, hidden, generator=torch.Generator().manual_seed(0)
-        )
-        second = torch.zeros(*shape, hidden, own + target._backend.sites.common_layer().key_heads)
+        first = torch.randn(*shape, own + theirs, hidden, generator=generator)
+        second = torch.zeros(*shape, hidden, own + heads)
         gates, models = torch.full(shape[:1], _OPEN), (source.identity, target.identity)
-        blend = (
-            torch.zeros(*shape, target._backend.sites.common_layer().key_heads)
-            if alike(source, target)
-            else None
-        )
+        blend = torch.zeros(*shape, heads) if alike(source, target) else None
         return cls(first / (own + theirs) ** 0.5, second, gates, models, blend).to(target.device)
 
     def forward(self, own: Memory, other: Memory, layer: int) -> tuple[Tensor, Tensor]:

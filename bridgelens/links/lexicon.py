@@ -63,7 +63,7 @@ def embed_tokens(source: Model, target: Model) -> Float[Tensor, "source_vocab wi
     if differ(source, target):
         spelt = len(source.tokenizer)
         texts = (source.text.decode([n]) if n < spelt else "" for n in ids)
-        ids = [[len(table), *target.text.continuing(text)][-1] for text in texts]
+        ids = [[len(table), *target.text.continuation_ids(text)][-1] for text in texts]
     table = torch.nn.functional.pad(
         torch.nn.functional.rms_norm(table, table.shape[1:]), (0, 0, 0, 1)
     )

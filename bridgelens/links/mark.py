@@ -16,7 +16,7 @@ from ..errors import BridgelensError, integer
 from ..model import Model
 from ..specs.transforms import steps
 from . import assigned
-from .queries import at_names, whitening
+from .queries import at_names, fit_whitening
 
 SEATS = 3
 _QUERIED = 12  # Texts whose queries are read.
@@ -113,7 +113,7 @@ class Mark(nn.Module):
         """
         rows = [model.tokenize(text) for text in split_rows(texts)]
         names = _check_names(names)
-        whiten, query = whitening(model, rows[:_QUERIED])
+        whiten, query = fit_whitening(model, rows[:_QUERIED])
         readout, bias, scale = assigned.fit_readouts(model, rows, own, others)
         each = at_names(model, names, whiten)
         called = each.mean(0)
@@ -192,12 +192,12 @@ class Mark(nn.Module):
         code = (_CODE * code * is_early).expand_as(name)
         to_values = torch.cat([code, _VALUE * self.shift[:, 1] * fade]) * self.scale
 
-        def marked(x: Entries, added: Float[Tensor, "name+3 layer head d"]) -> Entries:
+        def add_shifts(x: Entries, added: Float[Tensor, "name+3 layer head d"]) -> Entries:
             shifts = torch.einsum("tc,clhd->tlhd", kinds, added[-3:])
             return x + shifts.index_add(0, first, added[owners]).to(x.device)
 
         to_keys = torch.einsum("clhd,lhde->clhe", to_keys, self.whiten)
-        return marked(keys, to_keys), marked(values, to_values)
+        return add_shifts(keys, to_keys), add_shifts(values, to_values)
 
 
 def require_seats(edges: Sequence[Any]) -> None:

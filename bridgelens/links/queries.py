@@ -55,12 +55,12 @@ def queries_of(model: Model, rows: Sequence[list[int]]) -> list[Queries]:
     seen = _Listening(model, rows)
     model._attach()
     model._backend.run(seen)
-    unrotated = model._rotation.turned(seen.heard, -seen.positions)
+    unrotated = model._rotation.rotate(seen.heard, -seen.positions)
     queries = torch.stack(unrotated).permute(1, 3, 0, 2, 4)
     return [some[: len(ids)] for some, ids in zip(queries, rows, strict=True)]
 
 
-def whitening(
+def fit_whitening(
     model: Model, rows: list[list[int]]
 ) -> tuple[Float[Tensor, "layer head d d"], Float[Tensor, "layer head d"]]:
     """What makes a key head's queries alike in all directions, and their whitened mean.
@@ -98,7 +98,7 @@ def at_names(
 
 def _rotate(model: Model, queries: Queries, by: Int[Tensor, " token"]) -> Queries:
     layers = queries.permute(1, 2, 0, 3)[:, None].unbind()
-    return torch.cat(model._rotation.turned(layers, by[None])).permute(2, 0, 1, 3)
+    return torch.cat(model._rotation.rotate(layers, by[None])).permute(2, 0, 1, 3)
 
 
 def _by_key_head(model: Model, queries: Queries) -> Float[Tensor, "token layer key_head group d"]:

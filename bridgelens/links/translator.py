@@ -17,7 +17,7 @@ from ..errors import BridgelensError, integer, is_integer, number
 from ..model import Model
 from ..utils.progress import tracked
 from . import lexicon
-from .entries import Memory, batches, memories_of, side_by_side
+from .entries import FlatEntries, batches, memories_of, side_by_side
 
 _MOST_GAIN = 2.0  # An output that can hardly be predicted would be all noise at its full spread.
 
@@ -133,12 +133,10 @@ class Translator(nn.Module):
             )
             tokens = lexicon.nearest(theirs[:, 0].chunk(2, dim=1)[1], known).to(target.device)
             sums.add([*theirs.to(target.device).unbind(1), embedded[tokens]], ours)
-        weight, (*inputs, (mean, scale)), outputs = sums.solved(ridge)
+        weight, (*inputs, (mean, scale)), outputs = sums.solve(ridge)
         outputs = torch.cat([outputs, torch.stack(first).sum(0, keepdim=True) / len(rows)])
-        heads, models = (
-            target._backend.sites.common_layer().key_heads,
-            (source.identity, target.identity),
-        )
+        heads = target._backend.sites.common_layer().key_heads
+        models = source.identity, target.identity
         tables = known.to(target.device), embedded.sub_(mean).div_(scale).bfloat16()
         bias = torch.zeros_like(outputs[0])
         return cls(weight, bias, layers, torch.stack(inputs, 1), outputs, heads, models, *tables)
@@ -159,10 +157,8 @@ class Translator(nn.Module):
             tokens = lexicon.nearest(values[:, 0].flatten(1).to(self.known), self.known)
             last.append(self.embedded[tokens].to(x))
         parts = zip(self._layers, self.weight.unbind(), strict=True)
-        y = torch.stack(
-            [torch.cat([*(inputs[n] for n in read), *last], 1) @ weight for read, weight in parts],
-            1,
-        )
+        by_layer = [torch.cat([*(inputs[n] for n in read), *last], 1) @ w for read, w in parts]
+        y = torch.stack(by_layer, 1)
         y = (self.outputs[0] + self.outputs[1] * (y + self.bias)).to(keys.device)
         if index is not None:
             y = y.where(index[:, None, None] > 0, self.outputs[2].to(y))
@@ -178,7 +174,7 @@ class _Sums:
         self._origins: list[Tensor] = []
         self._sums: dict[object, Any] = {}
 
-    def add(self, inputs: Sequence[Float[Tensor, "token input"]], outputs: Memory) -> None:
+    def add(self, inputs: Sequence[Float[Tensor, "token input"]], outputs: FlatEntries) -> None:
         if not len(outputs):
             return
         # Sums about the first batch's mean lose little in float32.
@@ -195,7 +191,7 @@ class _Sums:
     def _add(self, name: object, part: Tensor) -> None:
         self._sums[name] = self._sums[name].add_(part) if name in self._sums else part
 
-    def solved(self, ridge: float) -> tuple[Tensor, list[Tensor], Tensor]:
+    def solve(self, ridge: float) -> tuple[Tensor, list[Tensor], Tensor]:
         """The weights, and the mean and standard deviation of each input and of the outputs."""
         sums, count = self._sums, self._count
         moments = (sums[place] / count for place in range(len(self._origins)))

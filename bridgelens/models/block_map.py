@@ -49,7 +49,7 @@ class Finder:
         self.places[self.name(kind)] = Place(module, side, shape, through)
         return True
 
-    def scaled(
+    def scaled_view(
         self, kind: str, module: nn.Module, scale: float, plus: nn.Module | None = None
     ) -> None:
         """Adds a site that is a multiple of a module's output, or of its sum with another's."""
@@ -104,7 +104,7 @@ class BlockMap(Finder):
         seen = (x for call in self._calls for x in (call.input, call.output))
         self._seen = {*map(key, seen), key(self._whole.output)} - {None}
         self.attention = self._find_attention(recurrent)
-        self._mixed = self._following(self.attention or recurrent)
+        self._mixed = self._calls_through(self.attention or recurrent)
         self._scale, self._norm = 1.0, self._norm_before(self.attention or recurrent)
         mlp = getattr(block, "mlp", None) or getattr(block, "feed_forward", None)
         self._mlp = watch.calls.get(mlp) if isinstance(mlp, nn.Module) else None
@@ -112,6 +112,7 @@ class BlockMap(Finder):
         self.mlp = mlp if is_plain else None
 
         self._residual(getattr(config, "altup_active_idx", None))
+        self._width = self.places[self.name("in")].shape[-1]
         self.description = self._heads(config) if self.attention else Layer()
         self._neurons()
 
@@ -121,7 +122,7 @@ class BlockMap(Finder):
             return next((module for module in modules if module in self.watch.attention), None)
         return next((m for m in modules if re.search("Att(n|ention)$", type(m).__name__)), None)
 
-    def _following(self, module: nn.Module | None) -> list[Call]:
+    def _calls_through(self, module: nn.Module | None) -> list[Call]:
         """The calls inside a module, its own, and those that only pass its output on, as a norm."""
         if module not in self.watch.calls:
             return []
@@ -153,11 +154,8 @@ class BlockMap(Finder):
                 )
                 self.places[self.name(kind)] = Place(block, side, shape[1:], through)  # type: ignore[arg-type]
             self.view("attn_out", self._mixed[-1].module, "output")
-            self.view(
-                "mlp_out",
-                self._following(self._mlp.module if self._mlp else None)[-1].module,
-                "output",
-            )
+            last = self._calls_through(self._mlp.module if self._mlp else None)[-1]
+            self.view("mlp_out", last.module, "output")
 
     def _sums(self, start: Tensor) -> None:
         """Finds what the mixer and the MLP add, by trying sums until one equals a tensor seen."""
@@ -166,7 +164,7 @@ class BlockMap(Finder):
         others = [call for call in self._calls if call not in self._mixed]
         if mixed := self._addend(start, self._mixed):
             mixer, self._scale = mixed.calls[0].module, mixed.scale
-            self.scaled("attn_out", mixer, mixed.scale)
+            self.scaled_view("attn_out", mixer, mixed.scale)
             later = self._calls[self._calls.index(mixed.calls[0]) + 1 :]
             if not (added := self._addend(mixed.total, later)):
                 return
@@ -186,7 +184,7 @@ class BlockMap(Finder):
 
     def _mlp_side(self, read: Tensor, calls: list[Call], added: _Addend) -> None:
         plus = added.calls[0].module if added.calls[1:] else None
-        self.scaled("mlp_out", added.calls[-1].module, added.scale, plus)
+        self.scaled_view("mlp_out", added.calls[-1].module, added.scale, plus)
         first = next((call for call in calls if key(call.input) == key(read)), None)
         if first and self.norm("ln2", first):
             self.view("mlp_in", first.module, "input")
@@ -221,7 +219,7 @@ class BlockMap(Finder):
         else:
             heads = getattr(config, "num_attention_heads", None) or 1
             key_heads = getattr(config, "num_key_value_heads", None) or heads
-            width = value_width = self.places[self.name("in")].shape[-1] // heads
+            width = value_width = self._width // heads
         if self._norm and self.name("ln1.out") in self.places:
             self.view("attn.in", attention, "input")
         shapes = {"q": (heads, width), "k": (key_heads, width), "v": (key_heads, value_width)}
@@ -231,7 +229,7 @@ class BlockMap(Finder):
             last = inside[-1].module
             is_linear = "Norm" not in type(last).__name__ and [*last.parameters()]
             if is_linear and self.view("z", last, "input", (heads, value_width)):
-                name, shape = self.name("result"), (heads, self.places[self.name("in")].shape[-1])
+                name, shape = self.name("result"), (heads, self._width)
                 through = places.head_results(name, heads, last, self._scale)
                 self.places[name] = Place(last, "output", shape, through, INSIDE, (last, "input"))
         return Layer(heads, key_heads, width, value_width)
@@ -243,21 +241,18 @@ class BlockMap(Finder):
         given = key(self.watch.calls[attention].input)
         norm = self._norm.module if self._norm else nn.Identity()
         reads_residual = self.name("ln1.out") in self.places or given == key(self._whole.input)
-        for kind, module, split, which in self._packed(attention, shapes, values):
+        for kind, module, split, which in self._find_projections(attention, shapes, values):
             shape, name = shapes[kind], self.name(kind)
             whole = partial(places.part, split=split, which=which) if split else lambda inner: inner
             self.places[name] = Place(module, "output", shape, whole(places.view(name, shape)))
             if reads_residual and key(self.watch.calls[module].input) == given:
-                name, shape = (
-                    self.name(f"{kind}_input"),
-                    (shape[0], self.places[self.name("in")].shape[-1]),
-                )
+                name, shape = self.name(f"{kind}_input"), (shape[0], self._width)
                 pick = partial(_pick, split, which)
                 through = whole(places.head_inputs(name, shape, norm, module, pick))
                 needs: Any = self._block, "input"
                 self.places[name] = Place(module, "output", shape, through, INSIDE, needs)
 
-    def _packed(
+    def _find_projections(
         self, attention: nn.Module, shapes: dict[str, Any], values: Tensor | None
     ) -> Iterator[tuple[str, nn.Module, places.Split | None, int]]:
         """Yields each of q, k and v, its module, how that output splits, and which part it is."""
@@ -273,10 +268,9 @@ class BlockMap(Finder):
             kind, size = name.removesuffix("_proj"), output.shape[-1]
             if name in FUSED and size == sum(sizes.values()) and values is not None:
                 in_blocks = partial(torch.split, split_size_or_sections=[*sizes.values()], dim=-1)
-                splits: list[places.Split] = [
-                    in_blocks,
-                    *([by_head] if sizes["q"] == sizes["k"] else []),
-                ]
+                splits: list[places.Split] = [in_blocks]
+                if sizes["q"] == sizes["k"]:
+                    splits.append(by_head)
                 for split in (s for s in splits if key(s(output)[2]) == key(values)):
                     yield from ((each, module, split, n) for n, each in enumerate("qkv"))
                     break

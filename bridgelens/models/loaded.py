@@ -147,7 +147,7 @@ class Loaded:
             >>> model.encode(" Tuesday")
             [3431]
         """
-        return self.text.continuing(text)
+        return self.text.continuation_ids(text)
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text that the ids add to other text, with any space that they begin with.
@@ -203,7 +203,8 @@ class Loaded:
     @property
     def rounding_note(self) -> str:
         """What an error about other weights must add for this model's dtype."""
-        return " In float16 the same weights may count as others." * (self.dtype == torch.float16)
+        is_half = self.dtype == torch.float16
+        return " In float16 the same weights may count as others." if is_half else ""
 
     def require_identity(self, wanted: str, or_else: str = "") -> None:
         """Raises an error unless these are the weights that something was fitted to.

@@ -58,7 +58,7 @@ class ModelMap:
             self.places |= mapped.places
         entry = self.places[site_name("in", 0)]
         by_layer = tuple(map(self._describe, range(len(self.stack))))
-        named = self._named(by_layer, has_rotary=hasattr(model.get_decoder(), "rotary_emb"))
+        named = self._site_shapes(by_layer, has_rotary=hasattr(model.get_decoder(), "rotary_emb"))
         self.sites = Sites(entry.shape[-1], by_layer, named, *self._modules(model), obstacle)
         tables = (c for c in watch.calls.values() if isinstance(c.module, nn.Embedding))
         self.rereads_ids = any(
@@ -85,7 +85,7 @@ class ModelMap:
         scales = [x for x in vars(model.get_decoder()).values() if type(x) is float and x != 0]
         scale = next((x for x in scales if key(tokens * x) == key(start)), 1.0)
         self.after_embed = partial(torch.mul, scale)
-        found.scaled("embed", self._embed, scale)
+        found.scaled_view("embed", self._embed, scale)
         for call in (call for call in calls.values() if call.is_simple):
             if key(call.input) == key(tokens) != key(call.output) == key(start):
                 self.after_embed = call.module.forward
@@ -110,7 +110,7 @@ class ModelMap:
         keys = [key(heard[b.attention].k) if b.attention in heard else None for b in self._blocks]
         return replace(described, keys_from=keys.index(keys[layer]))
 
-    def _named(self, by_layer: tuple[Layer, ...], has_rotary: bool) -> dict[str, Shape]:
+    def _site_shapes(self, by_layer: tuple[Layer, ...], has_rotary: bool) -> dict[str, Shape]:
         shapes = {name: place.shape for name, place in self.places.items()}
         for n, layer in enumerate(by_layer):
             if layer.keys_from is not None:
@@ -163,6 +163,6 @@ class ModelMap:
     def _place(self, name: str, module: nn.Module, side: Side, axes: Shape, shape: Shape) -> Place:
         through = places.view(name, shape, axes)
         if side == "output" and self._watch.calls[module].is_router:
-            through = places.routed(through, module)
+            through = places.router_output(through, module)
             return Place(module, side, shape, through, places.INSIDE, (module, "input"), True)
         return Place(module, side, shape, through)

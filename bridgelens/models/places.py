@@ -184,7 +184,7 @@ def inside_norm(names: tuple[str, str], norm: nn.Module, centres: bool, eps: flo
     return through
 
 
-def routed(inner: Through, router: nn.Module) -> Through:
+def router_output(inner: Through, router: nn.Module) -> Through:
     """A router's first tensor. The experts that it has chosen by it must be chosen again."""
 
     def through(visit: Visit, output: tuple[Any, ...], given: Tensor) -> tuple[Any, ...]:

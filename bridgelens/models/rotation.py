@@ -76,9 +76,9 @@ class Rotation:
 
     def move(self, keys: Sequence[Keys], shift: Int[Tensor, " rows"]) -> tuple[Keys, ...]:
         self.require_movable()
-        return self.turned(keys, shift[:, None])
+        return self.rotate(keys, shift[:, None])
 
-    def turned(
+    def rotate(
         self, keys: Sequence[Keys], by: Int[Tensor, "rows position_or_1"]
     ) -> tuple[Keys, ...]:
         """With no rotary positions, as in GPT-2, keys have no rotation to put on or take off."""
@@ -89,12 +89,12 @@ class Rotation:
                 "No rotation explains how this model's keys depend on position, so they cannot go "
                 "through a transform. Link it to a model like itself, with none."
             )
-        return tuple(self.turned_at(layer, k, by) for layer, k in enumerate(keys))
+        return tuple(self.rotate_layer(layer, k, by) for layer, k in enumerate(keys))
 
     @property
     def can_turn(self) -> bool:
         return self.exact or not self._is_rotary
 
-    def turned_at(self, layer: int, keys: Keys, by: Int[Tensor, "rows position_or_1"]) -> Keys:
+    def rotate_layer(self, layer: int, keys: Keys, by: Int[Tensor, "rows position_or_1"]) -> Keys:
         turn = self._turns[layer]
         return turn(keys.float(), by).to(keys.dtype) if turn else keys

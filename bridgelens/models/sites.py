@@ -134,7 +134,7 @@ def on_demand(site: str) -> bool:
     return kind_of(site) == MODULE or KINDS[kind_of(site)].on_demand
 
 
-def matching(pattern: str, sites: Iterable[str]) -> list[str]:
+def match_sites(pattern: str, sites: Iterable[str]) -> list[str]:
     """The sites that `pattern` names. `*` stands for every layer, and `2:5` for layers 2 to 4."""
     if not (layers := re.search(r"\.(?:\*|(\d*):(\d*))\.", pattern)):
         return [site for site in sites if site == pattern]
@@ -287,15 +287,17 @@ class Sites:
             return [pattern]
         if (stop := re.search(r":(\d+)\.", pattern)) and int(stop[1]) > self.layers:
             raise BridgelensError(f"{pattern} goes past this model's {self.layers} layers.")
-        if found := matching(pattern, self.modules if kind_of(pattern) == MODULE else self.named):
+        if found := match_sites(
+            pattern, self.modules if kind_of(pattern) == MODULE else self.named
+        ):
             return found
         raise BridgelensError(self._why_absent(pattern))
 
     def _why_absent(self, pattern: str) -> str:
-        if refused := matching(pattern, self.refused):
+        if refused := match_sites(pattern, self.refused):
             return f"{pattern} cannot be a site, since {self.refused[refused[0]]}."
         if (kind := kind_of(pattern)) != MODULE:
-            having = [layer_of(site) for site in matching(KINDS[kind].name, self.named)]
+            having = [layer_of(site) for site in match_sites(KINDS[kind].name, self.named)]
             if not having:
                 return f"This model has no {pattern}: {KINDS[kind].absent}."
             if ":" not in pattern and (layer := layer_of(pattern)) < self.layers:
@@ -309,15 +311,23 @@ class Sites:
                 f"{pattern} is a site only if the graph has a bl.SAE edge for it, on that agent. "
                 "To collect features, call ctx.read on a context with such a graph."
             )
+        sides = (f"{pattern}.{side}" for side in ("output", "input"))
+        if meant := [site for site in sides if match_sites(site, self.modules)]:
+            return (
+                f"{pattern} is a module, and a site is a module's output or its input. Write "
+                f"{' or '.join(map(repr, meant))}."
+            )
         known = self.modules if pattern.endswith((".input", ".output")) else self.named
         near = "" if _OF_TRANSFORMER_LENS.search(pattern) else suggestion(pattern, known)
+        if not (near or "hook_" in pattern):
+            near = suggestion(f"{pattern}.output", self.modules)
         general = sorted({KINDS[kind_of(site)].name for site in self.named})
         return (
             f"This model has no site {pattern!r}.{near} Its layers are 0 to {self.layers - 1}. A "
             f"site is a module's path with .input or .output, or one of {', '.join(general)}."
         )
 
-    def paired(self, read: str, write: str, source: Sites) -> dict[str, str]:
+    def pair_sites(self, read: str, write: str, source: Sites) -> dict[str, str]:
         """Each site that `write` names, with its site of `read`: the only one, or its layer's."""
         reads, writes = source.expand(read), self.expand(write)
         if 1 not in (len(reads), len(writes)) and len(reads) != len(writes):

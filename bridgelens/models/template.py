@@ -103,7 +103,7 @@ class Template:
         tokens = Environment().lex(str(self.source or ""))
         return {text.strip("'\"") for _, kind, text in tokens if kind in ("name", "string")}
 
-    def abridged(self, chat: Sequence[Message]) -> tuple[Message, ...]:
+    def abridge(self, chat: Sequence[Message]) -> tuple[Message, ...]:
         """The chat without those exchanges in its middle that cannot affect any later text.
 
         Rendering a whole chat at every turn would take time in proportion to the square of its

@@ -69,7 +69,7 @@ class Text:
         """
         return ids if ids[: len(self._prefix)] == self._prefix else self._prefix + ids
 
-    def continuing(self, text: str, **options: bool) -> list[int]:
+    def continuation_ids(self, text: str, **options: bool) -> list[int]:
         """Later text. Some tokenizers would put a space before it, unless something precedes it."""
         for anchor, start in self._anchors.items():
             ids = self.ids(anchor + text, **options)

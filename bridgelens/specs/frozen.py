@@ -59,21 +59,19 @@ class Value:
         if not self._tensors:
             return self
 
-        def moved(part: Any) -> Any:
+        def move(part: Any) -> Any:
             if _is_tensor(part):
                 return send(whole(part).float(), device)
             if isinstance(part, tuple):
-                return tuple(map(moved, part))
+                return tuple(map(move, part))
             return part._on(device, occasion) if isinstance(part, Value) else part
 
         valid_for = (occasion or object()) if self._can_change else self._versions
-        ready, key = (
-            vars(self).setdefault("_ready", {}),
-            (device, torch.is_inference_mode_enabled()),
-        )
+        ready = vars(self).setdefault("_ready", {})
+        key = device, torch.is_inference_mode_enabled()
         if key not in ready or ready[key][0] != valid_for:
             made = object.__new__(type(self))
-            vars(made).update({k: moved(part) for k, part in self._fields().items()}, _tensors=())
+            vars(made).update({k: move(part) for k, part in self._fields().items()}, _tensors=())
             ready[key] = valid_for, made
         return ready[key][1]
 

@@ -40,12 +40,8 @@ class Combined(Selector):
             raise BridgelensError(
                 "None cannot be combined with a selector. For all, use slice(None)."
             )
-        self._set(
-            **{
-                name: frozen_positions("A part", getattr(self, name))
-                for name in ("first", "second")
-            }
-        )
+        self._set(first=frozen_positions("A part", self.first))
+        self._set(second=frozen_positions("A part", self.second))
 
     def __repr__(self) -> str:
         return f"({self.first!r} {self.operator} {self.second!r})"
@@ -62,9 +58,8 @@ class Slice(Selector):
     def __post_init__(self) -> None:
         for name, value in self._fields().items():
             if value is not None:
-                self._set(
-                    **{name: integer(f"A slice's {name}", value, 1 if name == "step" else None)}
-                )
+                least = 1 if name == "step" else None
+                self._set(**{name: integer(f"A slice's {name}", value, least)})
 
     def __repr__(self) -> str:
         return repr(slice(self.start, self.stop, self.step))

@@ -115,7 +115,9 @@ def _require_width(transform: Value, state: Tensor, width: int) -> None:
 
 def steps(transform: Any) -> tuple[Any, ...]:
     """An edge's `transform` is none, one, or several in order."""
-    return transform if isinstance(transform, tuple) else (transform,) * (transform is not None)
+    if transform is None:
+        return ()
+    return transform if isinstance(transform, tuple) else (transform,)
 
 
 def run_transform(transform: Any, x: Tensor) -> Tensor:

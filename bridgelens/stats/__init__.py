@@ -21,7 +21,7 @@ from numpy.typing import ArrayLike
 
 from ..errors import BridgelensError
 from .estimation import FEWEST, PERCENTILE, Estimate, Method, add_note, estimate_with_spread
-from .intervals import Floats, ceiling, clopper_pearson, episode_weight, gaffke
+from .intervals import Floats, clopper_pearson, episode_weight, gaffke, highest_rate
 
 __all__ = ["Estimate", "bootstrap", "holm", "kappa", "mean", "paired", "rate"]
 
@@ -138,7 +138,7 @@ def rate(
     else:
         low, high = gaffke(kept, weight, tail), 1 - gaffke(1 - kept, weight, tail)
     if error and clusters is not None:
-        most = ceiling(error, tail)
+        most = highest_rate(error, tail)
         low, high = min(low, most), max(high, 1 - most)
     result = replace(result, low=low, high=high)
     return result if is_exact else add_note(result, "exact interval")

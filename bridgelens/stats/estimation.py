@@ -13,13 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..errors import BridgelensError
-from .intervals import (
-    Codes,
-    Floats,
-    Spread,
-    influences,
-    spread,
-)
+from .intervals import Codes, Floats, Spread, influences, spread
 
 Method = Literal["adjusted", "student", "percentile"]
 

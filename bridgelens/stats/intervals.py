@@ -157,7 +157,7 @@ def episode_weight(error: Spread, n: int, tail: float) -> float:
     return independent * float(stdtrit(n - 1, tail) / stdtrit(error.df, tail)) ** 2
 
 
-def ceiling(error: Spread, tail: float) -> float:
+def highest_rate(error: Spread, tail: float) -> float:
     """The highest rate that so few clusters can show.
 
     A sample that has no failing template looks independent. Were failures all in templates of their

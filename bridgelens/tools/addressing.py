@@ -51,6 +51,11 @@ def addressed(
     """
     if not (isinstance(partners, Mapping) and partners):
         raise BridgelensError("partners must give each agent's name, as in {'B': 'Paul'}.")
+    if any(agent == target for agent in partners):
+        raise BridgelensError(
+            f"{target!r} is the agent that reads, so it cannot be one of its own partners. List "
+            "only the other agents. To give it a name of its own, add that name to self_words."
+        )
     if not (isinstance(weight, Real) and 0 < weight < math.inf):
         raise BridgelensError(f"weight is {weight!r}. Give a number above 0.")
     names = tuple(_words(f"The name of {agent!r}", given) for agent, given in partners.items())

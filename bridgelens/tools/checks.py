@@ -95,15 +95,15 @@ class _Checks:
                 yield (
                     site,
                     f"TransformerLens{where}",
-                    partial(self.recorded, names, self.lens_cache),
+                    partial(self.record, names, self.lens_cache),
                 )
             else:
-                yield site, f"the same tokens in one feed{where}", partial(self.recorded, names, {})
+                yield site, f"the same tokens in one feed{where}", partial(self.record, names, {})
         by_hand = "the stock model's cache, edited by hand"
         masked = by_hand if self.sites.recurrent else "the stock model under a 4D mask"
         yield "Splice overlay", masked, partial(self.link, 0)
         yield "Splice offset", masked, partial(self.link, 3)
-        yield "Splice before", "the stock model on the joined inputs", self.joined
+        yield "Splice before", "the stock model on the joined inputs", self.link_before
         yield "Splice live", "the same KV cache as a fixed link", self.live
         where = f", in layers {self.sites.attending}" if self.sites.recurrent else ""
         yield "Mask", masked + where, self.mask
@@ -147,7 +147,7 @@ class _Checks:
             return {name: x for name, x in found.items() if name not in unreal}
         return {}
 
-    def recorded(self, names: list[str], reference: Mapping[str, Tensor]) -> Comparison:
+    def record(self, names: list[str], reference: Mapping[str, Tensor]) -> Comparison:
         ctx = Context(self.model, Graph(Record("A", *names)))
         reference = reference or ctx.read("A", self.own + self.more, *names)
         for part in (self.own, self.more):
@@ -165,13 +165,13 @@ class _Checks:
     def by_head(self, names: list[str]) -> Comparison:
         """Takes B's tokens at a site that has a part for each head, and at the whole it feeds."""
 
-        def patched(sites: Iterable[str]) -> Tensor:
+        def patch(sites: Iterable[str]) -> Tensor:
             ctx = Context(self.model, Graph(*(Patch("B", "A", site) for site in sites)))
             ctx.feed({"A": self.own, "B": self.other[:-1] + self.own[-1:]})
             return comparable(self.model, ctx.logits("A")[0])
 
         wholes = (site_name(_WHOLES[kind_of(name)], layer_of(name)) for name in names)
-        return patched(names), patched(wholes)
+        return patch(names), patch(wholes)
 
     def beta(self, beta: str) -> Comparison:
         pattern = site_name("pattern", layer_of(beta))
@@ -221,7 +221,7 @@ class _Checks:
         mask[-len(self.more) :, :n] = torch.tensor(2.0).log()
         return ours, self.stock(ids, [*range(offset, offset + n), *range(len(ids) - n)], mask)
 
-    def joined(self) -> Comparison:
+    def link_before(self) -> Comparison:
         ctx = self.base.fork(Graph(Splice("B", "C", place="before")))
         ctx.feed({"C": self.more})
         return comparable(self.model, ctx.logits("C")[0]), self.stock(self.other + self.more)

@@ -71,10 +71,10 @@ def edge_attribution(
         ['source', 'target', 'score']
     """
     shares = [0.0] if integer("steps", steps, least=1) == 1 else (np.arange(steps) + 0.5) / steps
-    task = _Task(model, clean, corrupted, answers, metric)
+    task = _PromptPairs(model, clean, corrupted, answers, metric)
     graph, scores = task.graph, torch.zeros(len(task.graph.sources), len(task.graph.targets))
     for batch in task.batches():
-        change = graph.written(batch.clean) - graph.written(batch.corrupted)
+        change = graph.stack_sources(batch.clean) - graph.stack_sources(batch.corrupted)
         gradients = dict.fromkeys(graph.readers, 0.0)
         for share in shares:
             toward = Steer("A", _START, change[:, :, 0], gain=share)
@@ -142,11 +142,11 @@ def faithfulness(
         >>> bl.faithfulness(model, clean, corrupted, edges, answers=answers) < 0.5
         True
     """
-    task = _Task(model, clean, corrupted, answers, metric)
+    task = _PromptPairs(model, clean, corrupted, answers, metric)
     graph, logits = task.graph, task.logits.clone()
     is_cut = torch.tensor(graph.exists & ~graph.marks(edges))
     for batch in task.batches():
-        ctx = batch.start.fork(Graph(*_cutting(graph, batch.corrupted, is_cut)))
+        ctx = batch.start.fork(Graph(*_cutting_hooks(graph, batch.corrupted, is_cut)))
         ctx.feed({"A": batch.ids["clean"]})
         logits[batch.rows] = ctx.logits("A")
     high, low = task.ends
@@ -154,9 +154,11 @@ def faithfulness(
     return (float(task.measure(logits)) - low) / (high - low)
 
 
-def _cutting(graph: _Graph, corrupted: Mapping[str, Tensor], is_cut: Tensor) -> Iterator[Edge]:
+def _cutting_hooks(
+    graph: _ResidualGraph, corrupted: Mapping[str, Tensor], is_cut: Tensor
+) -> Iterator[Edge]:
     """Hooks that note how each source differs from the corrupted run, and take cut edges out."""
-    changes = torch.zeros_like(graph.written(corrupted))
+    changes = torch.zeros_like(graph.stack_sources(corrupted))
 
     def note(sources: slice, x: Tensor, hook: Any) -> None:
         changes[:, :, sources] = _by_head(x.to(changes)) - _by_head(corrupted[hook.name])
@@ -181,7 +183,7 @@ class _Reader:
     """How many of the sources come before it."""
 
 
-class _Graph:
+class _ResidualGraph:
     """A model's sources and targets, and the sites at which they write and read."""
 
     def __init__(self, model: Model) -> None:
@@ -203,7 +205,9 @@ class _Graph:
                 self._write(out, f"MLP{layer}")
         self._read(end := site_name("resid_post", sites.layers - 1), "logits")
         # Differences between tokens leave out the biases, which belong to no head.
-        total, stream = (x.diff(dim=1) for x in (self.written(seen).sum(dim=2), seen[end].float()))
+        total, stream = (
+            x.diff(dim=1) for x in (self.stack_sources(seen).sum(dim=2), seen[end].float())
+        )
         if not relative_error(total, stream) <= tolerance(model):
             raise BridgelensError(_NO_SUM)
         self.exists = np.zeros((len(self.sources), len(self.targets)), dtype=bool)
@@ -243,7 +247,9 @@ class _Graph:
     def _read(self, site: str, name: str, sees: int | None = None) -> None:
         self.readers[site] = _Reader(self._add(self.targets, site, name), sees or len(self.sources))
 
-    def written(self, cache: Mapping[str, Tensor]) -> Float[Tensor, "rows position source width"]:
+    def stack_sources(
+        self, cache: Mapping[str, Tensor]
+    ) -> Float[Tensor, "rows position source width"]:
         return torch.cat([_by_head(cache[site]) for site in self.writers], dim=2)
 
     def marks(self, edges: Any) -> np.ndarray:
@@ -273,7 +279,7 @@ _NO_SUM = (
 
 
 @dataclass(frozen=True)
-class _Batch:
+class _PromptBatch:
     """Some pairs of prompts: a context that holds their common beginning, and the rest of them."""
 
     rows: Tensor
@@ -283,13 +289,11 @@ class _Batch:
     corrupted: Mapping[str, Tensor]
 
 
-class _Task:
+class _PromptPairs:
     def __init__(self, model: Model, clean: Any, corrupted: Any, answers: Any, metric: Any) -> None:
         self._empty, self._pairs = Context(model), prompt_pairs(model, clean, corrupted)
-        self.measure, self.graph = (
-            mean_metric(model, answers, metric, len(self._pairs)),
-            _Graph(model),
-        )
+        self.measure = mean_metric(model, answers, metric, len(self._pairs))
+        self.graph = _ResidualGraph(model)
         self.logits = torch.zeros(len(self._pairs), model._vocabulary, device=model.device)
         """After the corrupted prompts of the batches so far."""
         self._clean_logits = torch.zeros_like(self.logits)
@@ -299,7 +303,7 @@ class _Task:
         """The clean metric and the corrupted one, once all batches have been read."""
         return float(self.measure(self._clean_logits)), float(self.measure(self.logits))
 
-    def batches(self) -> Iterator[_Batch]:
+    def batches(self) -> Iterator[_PromptBatch]:
         """The tokens before a pair's first difference are read once, as no edge differs there."""
         longest = max(len(pair[0]) - prefix_length(pair) for pair in self._pairs)
         size = max(1, _NUMBERS // (longest * len(self.graph.sources) * self._empty.model.width))
@@ -307,19 +311,15 @@ class _Task:
             pairs, start = [self._pairs[row] for row in rows], self._empty.fork()
             cuts = list(map(prefix_length, pairs))
             if min(cuts):
-                start.feed(
-                    {"A": [list(ids[:cut]) for (ids, _), cut in zip(pairs, cuts, strict=True)]}
-                )
+                start.feed({"A": [p[0][:cut] for p, cut in zip(pairs, cuts, strict=True)]})
+            else:
+                cuts = [0] * len(pairs)
             ids, caches = {}, []
-            for side, (name, logits) in enumerate(
-                [("clean", self._clean_logits), ("corrupted", self.logits)]
-            ):
-                ids[name] = [
-                    list(p[side][cut if min(cuts) else 0 :])
-                    for p, cut in zip(pairs, cuts, strict=True)
-                ]
+            sides = {"clean": self._clean_logits, "corrupted": self.logits}
+            for side, (name, logits) in enumerate(sides.items()):
+                ids[name] = [list(p[side][cut:]) for p, cut in zip(pairs, cuts, strict=True)]
                 ctx = start.fork(Graph(Record("A", *self.graph.writers)))
                 ctx.feed({"A": ids[name]})
                 logits[rows] = ctx.logits("A")
                 caches.append(ctx.cache("A"))
-            yield _Batch(rows.to(self.logits.device), start, ids, *caches)
+            yield _PromptBatch(rows.to(self.logits.device), start, ids, *caches)

@@ -55,7 +55,7 @@ def grid(
     values = [_axis(name, given) for name, given in axes.items()]
     points = [dict(zip(axes, point, strict=True)) for point in product(*values)]
 
-    def measured(point: dict[str, Any]) -> list[Any]:
+    def measure_point(point: dict[str, Any]) -> list[Any]:
         try:
             made = graph(**point)
             return _values(measure(ctx.fork(Graph() + made)))
@@ -63,7 +63,7 @@ def grid(
             error.add_note(f"In bl.grid, at {point!r:.200}.")
             raise
 
-    results = interleave(ctx._state.models, (partial(measured, point) for point in points))
+    results = interleave(ctx._state.models, (partial(measure_point, point) for point in points))
     lines = [
         (*point.values(), row, value)
         for point, result in zip(points, results, strict=True)

@@ -193,7 +193,8 @@ def _statements(source: bytes) -> list[_Statement]:
         target = getattr(node, "targets", [getattr(node, "target", None)])[0]
         name = getattr(node, "name", None) or getattr(target, "id", "")
         calls = [re.split(r"\W", ast.unparse(d))[0] for d in getattr(node, "decorator_list", ())]
-        calls += [""] * (bool(target) and any(isinstance(n, ast.Call) for n in ast.walk(node)))
+        if target and any(isinstance(part, ast.Call) for part in ast.walk(node)):
+            calls.append("")
         found.append(_Statement(name, digest(None, repr(_tree(node)).encode()), None, (*calls,)))
     return found
 

@@ -253,7 +253,9 @@ def _spliced_names(ctx: Context, agent: str, site: str, row: int) -> list[str]:
     names = []
     for link in links:
         history = state.agents[link.edge.source].histories[row]
-        texts = link.source_model._token_texts(ids_of(history)[: link.edge._settled(link, history)])
+        texts = link.source_model._token_texts(
+            ids_of(history)[: link.edge._fixed_length(link, history)]
+        )
         names += [f"{link.source}: {text}" for text in texts]
     began = min(b.since[agent] for b in state.edges if b.target == agent and site in b.kept)
     fits = len(names) == count or (len(links) == 1 and len(names) > count)

@@ -138,7 +138,7 @@ class _Restore(Editor):
     def _edit(self, bound: EdgeState, effects: Effects, site: str, x: Activations) -> Activations:
         batch = effects.batch
         rows, columns = cells = np.nonzero(batch.marks[bound] >= 0)
-        heads = [batch.marks[bound][cells]] * self.by_head
+        heads = [batch.marks[bound][cells]] if self.by_head else []
         clean = take_at(x, rows, batch.index[cells] - batch.agent.lengths[rows], *heads)
         return x.index_put(index(x, rows, columns, *heads), clean)
 
@@ -199,10 +199,10 @@ def _patch_separately(
 
     def patch(cell: tuple[int, int]) -> Patch:
         layer, at = cell
-        where: Any = (
-            {"heads": at} if by_head else {"positions": [[at] * (at < len(r)) for r in clean]}
-        )
-        return Patch(cache, "A", site_name(kind, layer), **where)
+        if by_head:
+            return Patch(cache, "A", site_name(kind, layer), heads=at)
+        positions = [[at] if at < len(row) else [] for row in clean]
+        return Patch(cache, "A", site_name(kind, layer), positions=positions)
 
     def measure(fork: Context) -> list[float]:
         fork.feed({"A": corrupted})

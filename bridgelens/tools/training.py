@@ -137,7 +137,9 @@ def train(
             "need more steps, more varied batches or a lower rate.",
             stacklevel=2,
         )
-    return Training(run.kept(), DataFrame(run.losses, columns=["step", "training", "held_out"]))
+    return Training(
+        run.copy_graph(), DataFrame(run.losses, columns=["step", "training", "held_out"])
+    )
 
 
 def _cosine(done: float) -> float:
@@ -219,7 +221,7 @@ class _Run:
         round_, place = divmod(step, len(self._batches))
         return self._batches[_order(self._seed, round_, len(self._batches))[place]]
 
-    def _measured(self, batch: Any, *stream: int) -> Tensor:
+    def _compute_loss(self, batch: Any, *stream: int) -> Tensor:
         """With a `stream` of its own, it is a training step's."""
         for module in self._modules:
             module.training = bool(stream)
@@ -235,7 +237,7 @@ class _Run:
         return mean
 
     def step(self, step: int, rate: float) -> float:
-        found = self._measured(self._batch(step), step + 1)
+        found = self._compute_loss(self._batch(step), step + 1)
         self._optimiser.zero_grad()
         if found.requires_grad:
             found.backward(inputs=self._parameters)
@@ -251,7 +253,7 @@ class _Run:
         return found.item()
 
     def _held_out_loss(self) -> float:
-        return float(np.mean([self._measured(batch).item() for batch in self._held_out]))
+        return float(np.mean([self._compute_loss(batch).item() for batch in self._held_out]))
 
     def check(self, step: int, recent: Sequence[float], file: Path | None) -> None:
         found = self._held_out_loss()
@@ -266,7 +268,7 @@ class _Run:
             for parameter, value in zip(self._parameters, values, strict=True):
                 parameter.copy_(value)
 
-    def kept(self) -> Graph:
+    def copy_graph(self) -> Graph:
         edges = copy.deepcopy(self._make().edges)
         for edge, fits in zip(edges, self._fits, strict=True):
             vars(edge)["_fits"] = fits or edge._fits
@@ -277,7 +279,7 @@ class _Run:
         tensors, metadata = dict[str, Tensor](), dict[str, str]()
         self.put(self.best)
         with suppress(BridgelensError):  # A graph with functions is restored by resuming.
-            tensors, metadata = storage.encode_edges(self.kept().edges)
+            tensors, metadata = storage.encode_edges(self.copy_graph().edges)
         self.put(now)
         for place, parameter in enumerate(self._parameters):
             parts = {"now": now[place], "best": self.best[place], "start": self._start[place]}
@@ -285,7 +287,7 @@ class _Run:
             tensors |= {
                 f"{name}.{place}": x.cpu().contiguous().clone() for name, x in parts.items()
             }
-        first = self._measured(self._batches[0]).item()
+        first = self._compute_loss(self._batches[0]).item()
         state = {
             "format": _FORMAT,
             "settings": self.settings,
@@ -317,19 +319,19 @@ class _Run:
         ]
         places, given = range(len(self._parameters)), self._start
 
-        def kept(name: str) -> list[Tensor]:
+        def saved_values(name: str) -> list[Tensor]:
             return [tensors.get(f"{name}.{place}", given[place]) for place in places]
 
         if not changed:
             # Code and constant tensors have no hash, but they show in the losses.
-            self.put(kept("now"))
-            found = self._held_out_loss(), self._measured(self._batches[0]).item()
+            self.put(saved_values("now"))
+            found = self._held_out_loss(), self._compute_loss(self._batches[0]).item()
             expected = state["losses"][-1][2], state["first"]
             if not np.allclose(found, expected, self._tolerance, self._tolerance / 100):
                 changed.append("losses, so the loss function, a tensor or the batches have changed")
         fix = "Give this one another file."
         # An earlier call in this process has left the tensors at their best values.
-        starts = kept("start"), kept("best")
+        starts = saved_values("start"), saved_values("best")
         if not (changed or allow_other_start or any(all(map(_near, given, x)) for x in starts)):
             changed.append("starting values")
             fix += (
@@ -339,7 +341,7 @@ class _Run:
             self.put(given)
             what = " and ".join(changed)
             raise BridgelensError(f"{file} is of a training that differs in its {what}. {fix}")
-        self.best, self._start = kept("best"), kept("start")
+        self.best, self._start = saved_values("best"), saved_values("start")
         self.losses = list(map(tuple, state["losses"]))
         moments = {
             place: {name: tensors[f"{name}.{place}"] for name in _MOMENTS}

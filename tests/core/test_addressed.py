@@ -187,6 +187,7 @@ def test_it_reads_through_a_transform_and_leaves_the_first_input_alone():
         ({"B": ["a", "b"], "C": ["c", "d", "e"]}, {}, "one for each row"),
         (NAMES, {"weight": 0}, "above 0"),
         (NAMES, {"transform": {"D": None}}, "no partner"),
+        ({"A": "Kim", "B": "Sam"}, {}, "^'A' is the agent that reads, so it cannot be one of its"),
     ],
 )
 def test_bad_input_is_named(partners, options, message):

@@ -22,17 +22,17 @@ def check_input(state: State, agent: str, histories: Sequence[History]) -> None:
     first = len(histories[0]) == 1
     for bound in state.edges:
         if bound.source == agent and bound.edge._keeps == agent:
-            _require_match(state, bound, histories, of_source=True, spans_only=True)
+            _require_match(bound, histories, of_source=True, spans_only=True)
         if bound.target != agent:
             continue
         for side in bound.edge._target_sides:
-            _require_match(state, bound, histories, of_source=side, spans_only=True)
+            _require_match(bound, histories, of_source=side, spans_only=True)
         if bound.source and bound.edge._needs_source(first):
             _require_agent(state, bound, bound.source)
     for bound in state.acting(Linker, agent):
         if bound.source in state.agents:
             source = state.agents[bound.edge.source].histories
-            _require_match(state, bound, source, of_source=True, spans_only=bound.edge._live)
+            _require_match(bound, source, of_source=True, spans_only=bound.edge._live)
 
 
 def check_sampling_loop(state: State, agent: str, steps: int) -> None:
@@ -111,7 +111,7 @@ def check_result(
             _require_agent(state, bound, bound.source)
         if len(histories[0]) > bound.since[agent]:
             for side in bound.edge._target_sides:
-                _require_match(state, bound, histories, of_source=side, ahead=ahead)
+                _require_match(bound, histories, of_source=side, ahead=ahead)
             if isinstance(bound.edge, Hider):
                 _require_order(bound, histories, ahead)
             idle = scored and not ahead and bound.positions(of_source=False) == "generated"
@@ -124,21 +124,20 @@ def check_result(
                 )
             if bound.source and isinstance(bound.edge, Linker):
                 source = state.agents[bound.source].histories
-                _require_match(state, bound, source, of_source=True, ahead=ahead)
+                _require_match(bound, source, of_source=True, ahead=ahead)
 
 
 def check_recorded(state: State, agent: str, histories: Sequence[History]) -> None:
     for bound in state.acting(Recorder, agent):
-        _require_match(state, bound, histories, of_source=False)
+        _require_match(bound, histories, of_source=False)
 
 
 def _require_agent(state: State, bound: EdgeState, name: str) -> None:
-    with bound.edge._named():
+    with bound.edge._prefix_errors():
         state.agent(name)
 
 
 def _require_match(
-    state: State,
     bound: EdgeState,
     histories: Sequence[History],
     *,
@@ -176,7 +175,9 @@ def _require_some_row(bound: EdgeState, histories: Sequence[History], of_source:
         return
     parts = parts_of(bound.positions(of_source))
     has_tools = any(c.said and c.said.tokens_of("tool") for history in histories for c in history)
-    later = [Role("assistant"), "generated", *[Role("tool")] * (not has_tools)]
+    later = [Role("assistant"), "generated"]
+    if not has_tools:
+        later.append(Role("tool"))
     if not any(x in later or (isinstance(x, Span) and x.missing == "skip") for x in parts):
         raise BridgelensError(
             f"{bound.edge} selects no token in any row. An edge acts only on tokens that are "
@@ -195,7 +196,7 @@ def _require_part(
     spans_only: bool,
     ahead: int,
 ) -> None:
-    fixed = of_source and bound.edge._settled(bound, histories[0]) is not None
+    fixed = of_source and bound.edge._fixed_length(bound, histories[0]) is not None
     if positions is None or (positions == "generated" and not fixed):
         return
     if isinstance(positions, Span) and positions.missing == "skip":
@@ -203,11 +204,7 @@ def _require_part(
     agent = bound.source if of_source and bound.source else bound.target
     for row, history in enumerate(histories):
         recent = history[bound.since[agent] :]
-        if (
-            recent
-            and all(chunk.kind == SKIPPED or not chunk.ids for chunk in recent)
-            and any(c.kind == SKIPPED for c in recent)
-        ):
+        if not length(recent) and any(chunk.kind == SKIPPED for chunk in recent):
             continue
         if isinstance(positions, Role):
             if positions.role == "assistant" or any(chunk.said for chunk in history):
@@ -216,7 +213,7 @@ def _require_part(
         chosen = bound.select(history, row, of_source, positions)
         if spans_only and not isinstance(positions, Span):
             continue
-        known = bound.edge._settled(bound, history) if fixed else length(history) + ahead
+        known = bound.edge._fixed_length(bound, history) if fixed else length(history) + ahead
         reached = [token < known for token in chosen]
         if (any(reached) and (all(reached) or not fixed)) or (
             isinstance(positions, tuple) and not chosen
@@ -225,12 +222,8 @@ def _require_part(
         if ahead and not fixed and positions == history[-1].label:
             continue
         if isinstance(positions, Slice):
-            if (
-                ahead
-                and not fixed
-                and (positions.start or 0) < known
-                and (positions.stop or known) > length(history)
-            ):
+            start, stop = positions.start or 0, positions.stop or known
+            if ahead and not fixed and start < known and stop > length(history):
                 continue
             fix = f"It has {known} tokens."
         elif isinstance(positions, Span):

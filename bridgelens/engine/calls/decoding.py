@@ -46,7 +46,7 @@ class Decoder:
         if self.stop is False and (banned := model.stop_ids):
             logits = logits.index_fill(1, send(np.array(banned), logits.device), -torch.inf)
         if self.sampler.penalty or self.sampler.processors:
-            logits = self.sampler.processed(model, with_placed(state, name), logits)
+            logits = self.sampler.process_logits(model, with_placed(state, name), logits)
         best, picked = logits.max(dim=-1)
         if self.sampler.temperature:
             # Each draw has its own stream, so no row depends on the batch or on earlier calls.

@@ -42,7 +42,7 @@ def _side(state: State, bound: EdgeState, row: int, of_source: bool) -> str:
     history = state.agents[name].histories[row]
     ids = ids_of(history)
     selected = {i for i in bound.select(history, row, of_source) if i < len(ids)}
-    chosen = edge._shown(sorted(selected), len(ids), of_source)
+    chosen = edge._listed_tokens(sorted(selected), len(ids), of_source)
     runs = [[i for _, i in run] for _, run in groupby(enumerate(chosen), lambda p: p[1] - p[0])]
     shown = [f"{_range(run)} {_text(state.models[name], [ids[i] for i in run])}" for run in runs]
     if bound.positions(of_source) is None and not of_source and edge._lasting:

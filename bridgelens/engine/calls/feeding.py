@@ -15,7 +15,7 @@ from ..state.kv_cache import SKIPPED, Agent, Chunk, History, PerRow
 from ..state.state import State
 from . import decoding
 from .audit import check_input
-from .schedule import advance, in_feed, link_kinds, looping, waves
+from .schedule import advance, in_feed, in_live_cycles, link_kinds, waves
 
 SKIP = object()
 """Stands for a row that gets nothing in a feed."""
@@ -83,7 +83,7 @@ def read(
     movers = [*readers, *alongside]
     decoder = decoding.Decoder()
     for wave in waves(state, movers, in_feed(state)):
-        stepping = {*alongside, *looping(state, wave)}
+        stepping = {*alongside, *in_live_cycles(state, wave)}
         stepwise = [name for name in wave if name in stepping]
         whole = [name for name in wave if name not in stepwise]
         # Users' hooks see a whole input at once.

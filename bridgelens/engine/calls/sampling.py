@@ -30,7 +30,7 @@ class Sampler:
     stop_strings: Sequence[str] = ()
 
     @classmethod
-    def checked(
+    def from_options(
         cls,
         temperature: float,
         repetition_penalty: float | None,
@@ -58,7 +58,7 @@ class Sampler:
             raise BridgelensError(f"stop_strings must be text, none empty, not {stop_strings!r}.")
         return cls(temperature, penalty, processors, [*filter(None, filters)], strings)
 
-    def processed(self, model: Loaded, histories: Sequence[History], logits: Logits) -> Logits:
+    def process_logits(self, model: Loaded, histories: Sequence[History], logits: Logits) -> Logits:
         """The logits before the temperature. The penalty goes row by row, and sees no padding."""
         prompts, written = (
             [torch.tensor(real_ids(history[part]), dtype=torch.long) for history in histories]

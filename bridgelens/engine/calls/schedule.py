@@ -88,7 +88,7 @@ def in_feed(state: State) -> Test:
     return lambda b: follows(b) or (isinstance(b.edge, Linker) and not state.ready(b.source))
 
 
-def looping(state: State, agents: Collection[str]) -> set[str]:
+def in_live_cycles(state: State, agents: Collection[str]) -> set[str]:
     """Those of the agents that are in a cycle with a live edge, and so go a token at a time."""
     cycles = _cycles(_sources(state, in_feed(state), agents), agents)
     live = {

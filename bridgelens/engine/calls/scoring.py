@@ -20,7 +20,7 @@ from ..state.edge import Recorder
 from ..state.kv_cache import Chunk, History, Kept, length
 from ..state.state import State
 from . import audit, decoding, feeding
-from .schedule import follows, looping, place, upstream
+from .schedule import follows, in_live_cycles, place, upstream
 
 Recorded = dict[str, list[Kept]]
 Answer = tuple[Float[Tensor, "rows choices"], Recorded]
@@ -68,8 +68,8 @@ def score(
     for partner in partners:
         decoding.begin(state, partner)
     replies = name in upstream(state, name, follows, [name, *partners])
-    if state.plain or (replies and (partners or looping(state, [name]))):
-        if not state.plain and name in looping(state, [name, *partners]):
+    if state.plain or (replies and (partners or in_live_cycles(state, [name]))):
+        if not state.plain and name in in_live_cycles(state, [name, *partners]):
             _read_opening(state, name, questions, partners)
         return [_in_turn(state, name, question, partners) for question in questions]
 

@@ -59,7 +59,7 @@ def render(template: Template, messages: Sequence[Any], before: History, final: 
     start = len(held) if final else start
     opens = not start and not (before and before[0].said is None)
     old, now = (_parts(text, part[start:], slots, opens) for part in (held, whole))
-    return Change(old, now, Said(template.abridged(_append(chat, new)), tuple(slots), template))
+    return Change(old, now, Said(template.abridge(_append(chat, new)), tuple(slots), template))
 
 
 def _require_read(template: Template, message: Message) -> None:
@@ -78,7 +78,8 @@ def _so_far(history: History) -> tuple[list[Message], list[Any]]:
         return [], []
     chat = list(said.messages)
     if history[-1].said is None and _is_open(chat[-1]):
-        chat[-1] = _ending(chat[-1], _WRITTEN * (not chat[-1]["content"].endswith(_WRITTEN)))
+        if not chat[-1]["content"].endswith(_WRITTEN):
+            chat[-1] = _add_suffix(chat[-1], _WRITTEN)
     elif history[-1].said is None and _opens(chat):
         chat.append({"role": "assistant", "content": _WRITTEN})
     return chat, list(said.slots)
@@ -90,11 +91,14 @@ def _in_place(template: Template, chat: list[Message], new: list[Message]) -> li
     if not systems or all(message["role"] in _SYSTEM for message in chat):
         return new
     mark = f"{_SLOT}::"
-    marked = [_ending(message, mark * (place in systems)) for place, message in enumerate(new)]
-    marked += [_ASKED] * (len(new) - 1 in systems)
+    marked = [
+        _add_suffix(each, mark) if place in systems else each for place, each in enumerate(new)
+    ]
+    if len(new) - 1 in systems:
+        marked.append(_ASKED)
     before = ""
     with suppress(Refusal):
-        text = _render(template, [*chat[:-1], _ending(chat[-1], _MARK), *marked])
+        text = _render(template, [*chat[:-1], _add_suffix(chat[-1], _MARK), *marked])
         before = text.rpartition(_MARK)[0]
     if mark not in before:
         return new
@@ -144,7 +148,7 @@ def _extend_text(template: Template, held: str, chat: list[Message], new: list[M
     whole = _render(template, _append(chat, new), len(new))
     if whole.startswith(held) or all(message["role"] in _SYSTEM for message in chat):
         return whole
-    marked = [*chat[:-1], _ending(chat[-1], _MARK)]
+    marked = [*chat[:-1], _add_suffix(chat[-1], _MARK)]
     if _awaits(chat, new):
         later = [*chat[:-1], {**new[0], "content": _MARK + new[0]["content"]}, *new[1:]]
     else:
@@ -170,14 +174,16 @@ def _render(template: Template, chat: list[Message], new: int = 0) -> str:
             alone = template.apply(chat, False)
             if followed.startswith(alone) and len(chat) - 1 not in _find_dropped(template, chat):
                 return alone
-        marked = [*chat[:-1], _ending(last, _END), {**_ASKED, "content": _END}]
+        marked = [*chat[:-1], _add_suffix(last, _END), {**_ASKED, "content": _END}]
         return _render(template, marked).partition(_END)[0]
 
     chat = _readable(template, chat, new)
     if not _is_open(last):
         return template.apply(chat, _opens(chat))
     # As with `continue_final_message`, a template that trims messages trims this one too.
-    text, _, rest = template.apply([*chat[:-1], _ending(last, f"{_END} ")], False).partition(_END)
+    text, _, rest = template.apply([*chat[:-1], _add_suffix(last, f"{_END} ")], False).partition(
+        _END
+    )
     spaces = last["content"][len(last["content"].rstrip()) :]
     return text if rest.startswith(" ") else text.removesuffix(spaces)
 
@@ -221,22 +227,22 @@ def _find_dropped(template: Template, chat: list[Message]) -> list[int]:
     """The messages whose content, or one of whose tool calls, the template leaves out."""
     marks: list[tuple[int, str]] = []
 
-    def marked(place: int, text: str) -> str:
+    def add_marker(place: int, text: str) -> str:
         marks.append((place, mark := f"{_MARKER}{len(marks)}x"))
         return text + mark
 
-    def marked_call(place: int, call: Any) -> Any:
+    def mark_call(place: int, call: Any) -> Any:
         if not isinstance(call, Mapping):
-            return marked(place, call) if isinstance(call, str) else call
+            return add_marker(place, call) if isinstance(call, str) else call
         if isinstance(call.get("function"), Mapping):
-            return {**call, "function": marked_call(place, call["function"])}
-        return {**call, "name": marked(place, call["name"])} if "name" in call else call
+            return {**call, "function": mark_call(place, call["function"])}
+        return {**call, "name": add_marker(place, call["name"])} if "name" in call else call
 
     version = list(map(dict, chat))
     for place, message in enumerate(version):
-        message["content"] = message["content"] and marked(place, message["content"])
+        message["content"] = message["content"] and add_marker(place, message["content"])
         if message.get("tool_calls"):
-            message["tool_calls"] = [marked_call(place, call) for call in message["tool_calls"]]
+            message["tool_calls"] = [mark_call(place, call) for call in message["tool_calls"]]
     shown = set(re.findall(rf"{_MARKER}\d+x", template.apply(version, _opens(chat))))
     return [place for place, mark in marks if mark not in shown]
 
@@ -258,11 +264,11 @@ def _awaits(chat: Sequence[Message], new: Sequence[Message]) -> bool:
 
 
 def _append(chat: Sequence[Message], new: Sequence[Message]) -> list[Message]:
-    return [*chat[: len(chat) - _awaits(chat, new)], *new]
+    return [*chat[:-1], *new] if _awaits(chat, new) else [*chat, *new]
 
 
-def _ending(message: Message, ending: str) -> Message:
-    return {**message, "content": message["content"] + ending}
+def _add_suffix(message: Message, suffix: str) -> Message:
+    return {**message, "content": message["content"] + suffix}
 
 
 def _flatten(text: Text, message: Any, slots: list[Any]) -> Message:
@@ -280,7 +286,7 @@ def _flatten(text: Text, message: Any, slots: list[Any]) -> Message:
         return f"{_SLOT}{len(slots) - 1}{_SLOT}"
 
     def as_text(match: re.Match[str]) -> str:
-        return slot(text.continuing(match[0], split_special_tokens=True))
+        return slot(text.continuation_ids(match[0], split_special_tokens=True))
 
     content = message["content"]
     several = isinstance(content, list | tuple) and not all(map(is_integer, content))
@@ -305,7 +311,9 @@ def _parts(text: Text, rendered: str, slots: Sequence[Any], opens: bool) -> list
         if place % 2:
             parts.append(slots[int(stretch)])
         elif stretch:
-            parts.append(text.ids(stretch) if opens and not parts else text.continuing(stretch))
+            parts.append(
+                text.ids(stretch) if opens and not parts else text.continuation_ids(stretch)
+            )
     return parts
 
 

@@ -53,7 +53,7 @@ def encode(
     else:
         text = model.text
         if isinstance(row, str):
-            row = row and (text.continuing(row) if before else text.started(text.ids(row)))
+            row = row and (text.continuation_ids(row) if before else text.started(text.ids(row)))
         chunk = _join_parts(model, [row])
     if not chunk.ids:
         raise BridgelensError("An input is empty. Give each row at least one token.")
@@ -177,10 +177,8 @@ def _embeddings(model: Loaded, given: Tensor | np.ndarray) -> Tensor:
             "This model looks each token up again in every layer, so it cannot read embeddings. "
             "Feed tokens, and replace them at hook_embed with Ablate or Patch."
         )
-    x, width = (
-        torch.as_tensor(given).to(model.device, model.dtype, copy=True),
-        model._table.shape[1],
-    )
+    x = torch.as_tensor(given).to(model.device, model.dtype, copy=True)
+    width = model._table.shape[1]
     if x.ndim != 2 or x.shape[1] != width:
         raise BridgelensError(
             f"A row of embeddings must be [position, {width}], not {list(x.shape)}. "

@@ -23,8 +23,8 @@ from .selection import first_input_end, select
 class Edge(Value):
     """Frozen data that carries its own behaviour.
 
-    An edge acts through its role: `Editor`, `Link`, `Hider`, `Rewriter` or `Recorder`. The methods
-    here say what it reads and writes, and how it is checked, described and saved.
+    An edge acts through its role: `Editor`, `Linker`, `Hider`, `Rewriter` or `Recorder`. The
+    methods here say what it reads and writes, and how it is checked, described and saved.
     """
 
     _role: ClassVar[str] = ""
@@ -46,10 +46,6 @@ class Edge(Value):
             if check := self._checks.get(part.name):
                 name = f"{type(self).__name__}'s {part.name}"
                 self._set(**{part.name: check(name, getattr(self, part.name))})
-
-    @classmethod
-    def _from_fields(cls, **parts: Any) -> Self:
-        return cls(**parts)
 
     @property
     def _target(self) -> str:
@@ -119,7 +115,7 @@ class Edge(Value):
 
         `extended` has the sites of the agents to which edges have added some.
         """
-        with self._named():
+        with self._prefix_errors():
             if not self._role:
                 raise BridgelensError(
                     "the engine cannot run this kind of edge. Subclass one that it can, such as "
@@ -174,11 +170,11 @@ class Edge(Value):
         end = first_input_end(history, since)
         return {"history": history, "since": since, "end": end, "spans_in": ("fed",)}
 
-    def _settled(self, bound: EdgeState, history: History) -> int | None:
+    def _fixed_length(self, bound: EdgeState, history: History) -> int | None:
         """How many tokens it chooses among, if no later call can add to them."""
         return None
 
-    def _shown(self, chosen: Sequence[int], count: int, of_source: bool) -> Sequence[int]:
+    def _listed_tokens(self, chosen: Sequence[int], count: int, of_source: bool) -> Sequence[int]:
         """Which of an agent's `count` tokens a description lists, given those that it selects."""
         return chosen
 
@@ -187,7 +183,7 @@ class Edge(Value):
         return source, target
 
     @contextmanager
-    def _named(self) -> Iterator[None]:
+    def _prefix_errors(self) -> Iterator[None]:
         """Puts the edge in front of any refusal."""
         try:
             yield
@@ -217,8 +213,15 @@ class Rewriter(Edge):
     """The role of changing a stored KV cache, once, when both agents hold one."""
 
     _role = "edit"
+    _lasting = False
 
-    def _rewritten(self, bound: EdgeState, target: Agent, source: Agent) -> Agent:
+    def _needs_source(self, first: bool) -> bool:
+        return False
+
+    def _listed_tokens(self, chosen: Sequence[int], count: int, of_source: bool) -> Sequence[int]:
+        return range(count)
+
+    def _rewrite(self, bound: EdgeState, target: Agent, source: Agent) -> Agent:
         raise NotImplementedError
 
 
@@ -271,7 +274,7 @@ class EdgeState:
 
         With a `part` of its positions, those that this part selects.
         """
-        with self.edge._named():
+        with self.edge._prefix_errors():
             scope = self.edge._scope(self, history, of_source)
             text = (self.source_model if of_source else self.model).text
             return select(part or self.positions(of_source), row=row, text=text, **scope)

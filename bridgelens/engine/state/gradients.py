@@ -39,7 +39,7 @@ class Gradients:
         self._forks: WeakSet[Gradients] = WeakSet()
         """Those that the latest backward pass counts for."""
 
-    def watched(self, result: Tensor) -> Tensor:
+    def track_backward(self, result: Tensor) -> Tensor:
         """Makes any backward pass through a result count for this context."""
         if result.requires_grad:
             result.register_hook(lambda _: self._join())

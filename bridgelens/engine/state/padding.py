@@ -39,10 +39,10 @@ def pad_kept(
         return found.coalesce(), torch.from_numpy(layout.positions)
     parts = [widen(part.values.to_dense(), width) for part in kept]
     values = (torch.cat(parts) if parts[1:] else parts[0]).to(device)
-    values = layout.aligned(pick_rows(values, picker(tokens, device)), tokens, no_key(site))
+    values = layout.align_keys(pick_rows(values, picker(tokens, device)), tokens, no_key(site))
     whole = values.new_zeros(*layout.positions.shape, *values.shape[1:])
     whole[index(whole, layout.row[tokens], layout.column[tokens])] = values
-    whole = gradients.watched(layout.turned(whole))
+    whole = gradients.track_backward(layout.swap_head_axis(whole))
 
     ends = np.cumsum([len(part.rows) for part in kept])
     readers: list[tuple[Origin, Reader]] = []
@@ -78,10 +78,10 @@ class _Layout:
         """The column at which each row's own keys start."""
         np.maximum.at(self._own, self.row, self._spliced)
 
-    def turned(self, x: Tensor) -> Tensor:
+    def swap_head_axis(self, x: Tensor) -> Tensor:
         return x.transpose(1, 2) if by_key(self._site) else x
 
-    def aligned(self, x: Float[Tensor, "token ..."], tokens: Tokens, fill: float) -> Tensor:
+    def align_keys(self, x: Float[Tensor, "token ..."], tokens: Tokens, fill: float) -> Tensor:
         """Starts a row's own keys at one column, however many spliced ones its tokens saw."""
         if not by_key(self._site):
             return x
@@ -117,9 +117,9 @@ class _Layout:
         if cells is not None:
             counted = self.column[tokens] >= 0
             values = take_at(gradient.flatten(0, 1), cells[counted]).to(total.device)
-            self._add(total, tokens[counted], self.aligned(values, tokens[counted], 0))
+            self._add(total, tokens[counted], self.align_keys(values, tokens[counted], 0))
         whole.grad = total
         return True
 
     def _add(self, total: Tensor, tokens: Tokens, values: Tensor | float) -> None:
-        self.turned(total)[index(total, self.row[tokens], self.column[tokens])] += values
+        self.swap_head_axis(total)[index(total, self.row[tokens], self.column[tokens])] += values

@@ -130,7 +130,7 @@ class State:
             earlier.setdefault(bound.edge._resume_key, []).append(bound)
         edges, extended = list(edges), dict[str, Sites]()
         for edge in (edge for edge in edges if type(edge)._extend is not Edge._extend):
-            with edge._named():
+            with edge._prefix_errors():
                 sites = extended.get(edge._target) or self.models[edge._target]._backend.sites
                 extended[edge._target] = edge._extend(sites)
         self.edges = [edge._bind(self.models, chunks, extended) for edge in edges]
@@ -164,7 +164,7 @@ class State:
         or_else = " To use it here anyway, give bl.Context or fork allow_other_weights=True."
         needs = {need: b.edge for b in self.edges for need in b.edge._fitted_to(b)}
         for (model, identity), edge in needs.items() if not self.allow_other_weights else ():
-            with edge._named():
+            with edge._prefix_errors():
                 model.require_identity(identity, or_else)
 
     def in_force(self, name: str) -> dict[object, Any]:
@@ -185,7 +185,7 @@ class State:
         for bound in self.acting(Rewriter):
             if not bound.spent and {*bound.since} <= {*self.agents}:
                 target, source = self.agents[bound.target], self.agents[bound.edge.source]
-                self.agents[bound.target] = bound.edge._rewritten(bound, target, source)
+                self.agents[bound.target] = bound.edge._rewrite(bound, target, source)
                 self.update(bound, replace(bound, spent=True))
 
     def start_clock(self) -> None:

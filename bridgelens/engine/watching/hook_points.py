@@ -50,7 +50,7 @@ class HookPoints(HookedRootModule):
         )
 
     def add_hook(self, name: Any, *args: Any, **kwargs: Any) -> None:
-        for site in self._named(name):
+        for site in self._resolve_sites(name):
             super().add_hook(site, *args, **kwargs)
 
     def hooks(
@@ -61,18 +61,18 @@ class HookPoints(HookedRootModule):
         **kwargs: Any,
     ) -> Any:
         forward, backward = (
-            [(site, fn) for name, fn in given for site in self._named(name)]
+            [(site, fn) for name, fn in given for site in self._resolve_sites(name)]
             for given in (fwd_hooks, bwd_hooks)
         )
         return super().hooks(forward, backward, *args, **kwargs)
 
     def add_caching_hooks(self, names_filter: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return super().add_caching_hooks(self._named(names_filter), *args, **kwargs)
+        return super().add_caching_hooks(self._resolve_sites(names_filter), *args, **kwargs)
 
     def get_caching_hooks(self, names_filter: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return super().get_caching_hooks(self._named(names_filter), *args, **kwargs)
+        return super().get_caching_hooks(self._resolve_sites(names_filter), *args, **kwargs)
 
-    def _named(self, name: Any) -> list[str]:
+    def _resolve_sites(self, name: Any) -> list[str]:
         """As in TransformerLens a name may be a filter. It may also have `*` for every layer.
 
         A filter that passes every name leaves out the sites that are installed on demand.
@@ -84,7 +84,7 @@ class HookPoints(HookedRootModule):
             if len(found) == len(self.points):
                 found = [site for site in found if not on_demand(site)]
         else:
-            found = [site for each in name for site in self._named(each)]
+            found = [site for each in name for site in self._resolve_sites(each)]
         if not found:
             kinds = dict.fromkeys(re.sub(r"\d+", "N", site) for site in self.points)
             raise BridgelensError(
@@ -100,7 +100,7 @@ class HookPoints(HookedRootModule):
             self.points[site] = self.mod_dict[site] = named_point(site)
         return self.points[site]
 
-    def hooked(self) -> Iterator[tuple[str, HookPoint]]:
+    def points_with_hooks(self) -> Iterator[tuple[str, HookPoint]]:
         for site, point in self.points.items():
             if (point._backward_hooks or point._backward_pre_hooks) and not self._grad:
                 raise BridgelensError(
@@ -112,13 +112,13 @@ class HookPoints(HookedRootModule):
 
     def forward_hooks(self) -> Iterator[tuple[str, object]]:
         """Each function that the user gave, whether to TransformerLens or to torch."""
-        for site, point in self.hooked():
+        for site, point in self.points_with_hooks():
             given = {handle.hook.id: handle.user_hook for handle in point.fwd_hooks}
             for key, hook in (point._forward_pre_hooks | point._forward_hooks).items():
                 yield site, given.get(key, hook)
 
     def copy_to(self, other: HookPoints) -> None:
-        for site, point in self.hooked():
+        for site, point in self.points_with_hooks():
             copy = other.point(site)
             ours = {handle.hook.id: handle for handle in (*point.fwd_hooks, *point.bwd_hooks)}
             adders = (

@@ -30,9 +30,9 @@ class Observers:
             self._roots[agent] = HookPoints(self._models.sites(agent), self._grad)
         return self._roots[agent]
 
-    def hooked(self) -> list[str]:
+    def agents_with_hooks(self) -> list[str]:
         """The agents that have hooks."""
-        return [agent for agent, root in self._roots.items() if any(root.hooked())]
+        return [agent for agent, root in self._roots.items() if any(root.points_with_hooks())]
 
     def forward_hooks(self, agent: str) -> dict[object, str]:
         """A name for each, by a key that is the same in a fork."""
@@ -43,13 +43,13 @@ class Observers:
         """The same hooks, on hook points of its own."""
         fork = Observers(self._models, grad)
         fork.trace = self.trace
-        for agent in self.hooked():
+        for agent in self.agents_with_hooks():
             self._roots[agent].copy_to(fork.root(agent))
         return fork
 
     @property
     def active(self) -> bool:
-        return self._tracing or bool(self.hooked())
+        return self._tracing or bool(self.agents_with_hooks())
 
     def points(self, agent: str, named: Container[str]) -> Iterator[tuple[str, Any]]:
         """The hook points to call in a pass of `agent`, each with its site.
@@ -57,7 +57,7 @@ class Observers:
         Of the sites that are installed on demand, a trace gets those that an edge has `named`.
         """
         if agent in self._roots:
-            yield from self._roots[agent].hooked()
+            yield from self._roots[agent].points_with_hooks()
         if self.trace and self._tracing:
             for site, point in self.trace.root(agent).points.items():
                 if site in named or not on_demand(site):
