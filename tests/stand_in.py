@@ -232,6 +232,13 @@ def _copy_from(source, target, non_blocking=False):
     return target
 
 
+def _backward_on_one_thread(*args, **kwargs):
+    """`torch.inference_mode(False)` switches autograd's threads on again."""
+    with torch.autograd.set_multithreading_enabled(False):
+        return _BACKWARD(*args, **kwargs)
+
+
+_BACKWARD = torch.autograd.backward
 _KERNELS = torch.library.Library("aten", "IMPL")
 
 
@@ -239,6 +246,7 @@ def pytest_configure():
     backend_registration._setup_privateuseone_for_python_backend(NAME, _Backend())
     torch.accelerator.empty_cache = lambda: None
     torch.autograd.set_multithreading_enabled(False)  # These devices have no streams.
+    torch.autograd.backward = _backward_on_one_thread
     # As on CUDA, moving a module must leave its parameters the same objects.
     torch.__future__.set_swap_module_params_on_conversion(True)
     _KERNELS.impl(aten._copy_from.default, _copy_from, "PrivateUse1")

@@ -144,8 +144,7 @@ def test_a_logit_lens_through_the_bridge(model):
     same(model, work)
 
 
-def test_a_circuit_is_found_and_tested():
-    """It needs an autograd thread for its device, which only the first stand-in device has."""
+def test_a_circuit_is_found_and_tested(model):
     task = {
         "clean": [[5, 6, 7, 8], [9, 7]],
         "corrupted": [[5, 16, 7, 8], [3, 7]],
@@ -157,7 +156,7 @@ def test_a_circuit_is_found_and_tested():
         kept = bl.faithfulness(model, edges=edges[::2], **task)
         return torch.tensor(edges["score"].tolist()), torch.tensor(kept)
 
-    same(on(FIRST), work)
+    same(model, work)
 
 
 def test_a_subspace_is_trained(model):
