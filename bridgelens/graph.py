@@ -90,6 +90,13 @@ class Graph:
 
         Args:
             ctx: A `bl.Context` whose agents have been fed.
+
+        Returns:
+            A table with the columns `edge`, `row`, `reads` and `writes`.
+
+        Example:
+            >>> bl.Graph(bl.Mask("A", bl.Span("Tuesday"))).describe(fed)["writes"].tolist()
+            ["A: 2 ' Tuesday'"]
         """
         if not hasattr(ctx, "_state"):
             raise BridgelensError("describe takes a Context whose agents have been fed.")

@@ -46,6 +46,14 @@ class Mark(nn.Module):
         models: The model that it fits, twice.
         tags: For each row's owner, the directions that tell that name from others.
         seat: Theirs.
+
+    Example:
+        >>> from transformers import GPT2Config, GPT2LMHeadModel
+        >>> tiny = GPT2LMHeadModel(GPT2Config(n_layer=2, n_head=2, n_embd=16))  # It is untrained.
+        >>> small = bl.load(tiny, tokenizer=model.tokenizer)
+        >>> texts = ["I like chess, and Kim likes golf."]
+        >>> mark = bl.Mark.blank(small, texts, [["chess"]], [["golf"]], ["Sam", "Kim"])
+        >>> edge = bl.Splice("B", "A", transform=mark.of(small, "Sam"))  # Then use bl.train.
     """
 
     readout: Tensor

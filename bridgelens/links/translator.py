@@ -39,6 +39,14 @@ class Translator(nn.Module):
         models: The source and the target that it fits.
         known: The values of each of the source's tokens in its layer 0.
         embedded: The target's embedding of each, standardised. It follows the layers as an input.
+
+    Example:
+        >>> from transformers import GPT2Config, GPT2LMHeadModel
+        >>> tiny = GPT2LMHeadModel(GPT2Config(n_layer=2, n_head=2, n_embd=16))  # It is untrained.
+        >>> small = bl.load(tiny, tokenizer=model.tokenizer)
+        >>> texts = [f"We met on day {n}, and talked for hours." for n in range(20)]
+        >>> translator = bl.Translator.fit(small, small.untrained(seed=1), texts, progress=False)
+        >>> edge = bl.Splice("B", "A", transform=translator)
     """
 
     inputs: Tensor

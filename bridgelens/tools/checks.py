@@ -53,6 +53,14 @@ def check(model: Model) -> DataFrame:
 
     Args:
         model: From `bl.load`.
+
+    Example:
+        >>> from transformers import GPT2Config, GPT2LMHeadModel
+        >>> tiny = GPT2LMHeadModel(GPT2Config(n_layer=2, n_head=2, n_embd=16))  # It is untrained.
+        >>> small = bl.load(tiny, tokenizer=model.tokenizer)
+        >>> status = bl.check(small).set_index("check")["status"]
+        >>> status["Steer"], status["PatchState"]  # GPT-2 has no recurrent state.
+        ('exact', 'refused')
     """
     lines: list[Line] = []
     evaluate(model.module)
