@@ -66,17 +66,22 @@ class Analysis:
         contrasts: Iterable[Contrast] = (),
         level: float = 0.95,
     ) -> None:
+        if not isinstance(measures, Mapping):
+            raise BridgelensError(
+                "Analysis takes its measures in a dict by name, as in {'right': Measure('right', "
+                "'is right')}. The trial rows are kept."
+            )
         self.measures, self.values, self.level = measures, values, level
         self.gates, self.contrasts = list(gates), list(contrasts)
 
     def guards(self, measure: str, *conditions: str) -> Iterable[Gate]:
-        """The gates that a measure rests on. By default, those of these conditions or of none.
+        """The gates that a measure rests on. By default, all of them.
 
         Args:
             measure: The measure's name.
             *conditions: The condition of an estimate, or the two of a contrast.
         """
-        return [gate for gate in self.gates if gate.condition in ("", *conditions)]
+        return self.gates
 
     def doubts(self, contrast: Contrast) -> list[str]:
         """The reasons why a contrast cannot be tested. By default, its gates that did not pass.

@@ -7,7 +7,7 @@ and the interval that a test stops with is valid whichever look that is.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -36,6 +36,9 @@ class SequentialAnalysis(Analysis, ABC):
     size: int
     n_looks: int
     needed_gates: Sequence[Gate] = ()
+
+    def guards(self, measure: str, *conditions: str) -> Iterable[Gate]:
+        return [gate for gate in self.gates if gate.condition in ("", *conditions)]
 
     @abstractmethod
     def deciding_effects(self) -> Mapping[tuple[str, str], Effect]:

@@ -69,9 +69,6 @@ class _ThreePartners(Analysis):
         values = {name: arm.measures for name, arm in arms.items()}
         super().__init__(MEASURES, values, gates, level=study.level)
 
-    def guards(self, measure: str, *conditions: str) -> list[Gate]:
-        return self.gates
-
 
 class AuditAnalysis(_OnePartner):
     """The channels over all episodes, then their controls, and then each kind of content apart.

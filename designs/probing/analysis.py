@@ -138,7 +138,7 @@ def parts(test: pd.DataFrame) -> Iterator[tuple[str, np.ndarray]]:
         yield f"{FILE} {number}", files == number
     quarters = np.searchsorted(np.quantile(lengths, [0.25, 0.5, 0.75]), lengths)
     for some in (quarters == quarter for quarter in np.unique(quarters) if np.ptp(quarters)):
-        yield f"{lengths[some].min()} to {lengths[some].max()} {LENGTH}", some
+        yield f"test texts of {lengths[some].min()} to {lengths[some].max()} {LENGTH}", some
 
 
 def _guesses(

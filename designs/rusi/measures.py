@@ -26,7 +26,8 @@ def measure(name: str) -> Measure:
     feature, _, bare = name.removesuffix("_written").rpartition(" ")
     known = [(labels[bare], unit) for unit, labels in _BY_UNIT if bare in labels]
     if step := re.fullmatch(r"step_(\d+)_in_order", bare):
-        known = [(f"cases in which step {step[1]} of the axis rises along the probe", "rate")]
+        earlier = int(step[1])
+        known = [(f"cases in which the probe puts time {earlier + 1} after time {earlier}", "rate")]
     label, unit = known[0]
     label += ", with the thought written out" if name.endswith("_written") else ""
     return Measure(name, f"{label} in {feature}" if feature else label, unit)

@@ -103,7 +103,7 @@ def _section(key: Key, found: CellResult, estimates: pd.DataFrame) -> Section:
         elif kind == "layers" and "subspace" in rows:
             figure = _layer_figure(by_seed(rows)[0])
         elif kind in ("patch", "controls") and "layer" in rows:
-            why = "it did most" if kind == "patch" else "it led the sham's"
+            why = "it did most" if kind == "patch" else "it did best against the sham"
             text.append(f"The direction is that of {_sites(rows)}, where on validation {why}.")
         elif kind == "gate" and not sample:
             shown = next(filter(None, rows["episodes"]), ())

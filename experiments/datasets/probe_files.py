@@ -251,5 +251,6 @@ def _describe(columns: dict[str, str], example: Example) -> str:
     groups = f"the column {columns['group']!r}" if "group" in columns else groups
     chat = "The texts are chats, probed in the assistant's last turn. " if example.chat else ""
     span = f"The column {columns['span']!r} says where to probe. " if "span" in columns else ""
-    control = f"Types are {types}." if example.type else "There are no types; --types names them."
+    shuffled = "Control tasks shuffle the labels. For a random label for each word, give --types."
+    control = f"Types are {types}." if example.type else shuffled
     return f"{chat}{span}{control} Groups are {groups}."

@@ -130,13 +130,18 @@ def test_a_study_that_reads_its_own_rows_gets_the_results_of_one_that_declares_t
     wide = table.pivot_table("right", "episode", "condition", sort=False)
     found, report = analysed(Chosen(contrasts=[FALLS.model_dump()]), wide)
     expected, declared = analysed(declaring([RIGHT], [Gate("right", 0.9, "plain")]), table)
-    pd.testing.assert_frame_equal(found.drop("note"), expected.drop("note"))
+    pd.testing.assert_frame_equal(found, expected)
     assert report.finding == declared.finding
 
 
 def test_a_contrast_without_values_is_explained():
     with pytest.raises(BridgelensError, match="needs 'right' in the condition 'noisy'"):
         Analysis({"right": RIGHT}, {"plain": {"right": [1, 0]}}, contrasts=[FALLS]).estimates()
+
+
+def test_measures_in_a_list_are_explained():
+    with pytest.raises(BridgelensError, match="dict by name"):
+        Analysis([RIGHT], {"plain": {"right": [1, 0]}})
 
 
 def test_values_in_different_orders_are_not_paired():

@@ -42,7 +42,7 @@ def brief(examples):
 def test_a_plain_table_labels_whole_texts_and_says_that_it_has_no_types(read):
     examples, source = read("t.csv", "Text;Label\nSo good;NA\nSo bad;no\n")
     assert brief(examples) == [(2, "So good", "NA", None), (3, "So bad", "no", None)]
-    assert "There are no types" in source
+    assert "Control tasks shuffle the labels" in source
 
 
 def test_columns_can_have_other_names(read):
