@@ -19,10 +19,11 @@ test: setup docs
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 3 --dist loadfile --ignore tests/devices
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 3 -p stand_in tests/devices
 
-# The engine and the probes on tiny models. It downloads nothing.
+# The engine and the probes on tiny models, without the longest cross-checks. It downloads nothing.
+LONG := random_graphs finite_differences layer_kinds
 test-fast: setup
 	$(BIN)/ruff check .
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 3 --dist loadfile -m "not real" tests/core tests/probes
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 3 --dist loadfile -m "not real" $(LONG:%=--ignore tests/core/test_%.py) tests/core tests/probes
 
 # Tries every family of the installed transformers, and rewrites the table in docs/models.md.
 models: setup

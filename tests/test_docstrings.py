@@ -85,7 +85,7 @@ def test_every_public_name_has_an_example_that_holds(package, names, tmp_path, m
     monkeypatch.chdir(tmp_path)
     module = import_module(package)
     finder, runner = doctest.DocTestFinder(), doctest.DocTestRunner()
-    too_slow, without, failures = {"Mark", "Translator", "check"}, set(), []
+    without, failures = set(), []
     for name in module.__all__:
         if callable(thing := getattr(module, name)):
             tests = finder.find(thing, name, globs=names)
@@ -93,7 +93,7 @@ def test_every_public_name_has_an_example_that_holds(package, names, tmp_path, m
             for test in tests:
                 runner.run(test, out=failures.append)
     assert not failures, "".join(failures)
-    assert without <= too_slow  # The manual's pages show these.
+    assert not without
 
 
 def test_what_is_left_out_is_found():
