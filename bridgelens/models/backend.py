@@ -65,6 +65,8 @@ class Callbacks(ABC):
     depth: int | None = None
     """If given, the pass ends after so many layers, and has no logits."""
     grad: bool = False
+    is_decoding: bool = False
+    """Whether each row has one new token, and no hook of the user's watches the pass."""
     is_step: bool = False
     """Whether `attend` takes `[rows, head, 1, d]`, and gives `[rows, 1, head, d]`."""
 

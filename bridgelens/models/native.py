@@ -13,16 +13,11 @@ from transformers import AttentionInterface
 
 from ..errors import BridgelensError
 from .backend import RUNNING, Backend, Callbacks, Finished, Running, Scoring, only_reads
-from .cpu_optimisations import (
-    faster_products,
-    fused_norms,
-    lean_mlp,
-    linear_layers,
-    replace_forwards,
-)
+from .cpu_optimisations import fused_norms, lean_mlp, replace_forwards
 from .model_map import ModelMap
 from .module_map import device_of, layer_stack
 from .places import VIEW, Place
+from .products import faster_products, linear_layers
 from .recurrent import RecurrentMixer
 from .restoring import add_hook, restoring, set_attribute, set_item
 from .sites import site_name

@@ -15,7 +15,7 @@ from jaxtyping import Float
 from safetensors import safe_open
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from ..errors import BridgelensError
@@ -71,6 +71,11 @@ class Float32Products(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         return (_linear if func is functional.linear else func)(*args, **kwargs or {})
+
+
+def is_widening() -> bool:
+    """Whether linear layers must now give a float32 output."""
+    return isinstance(_get_current_function_mode(), Float32Products)
 
 
 def _linear(

@@ -93,7 +93,7 @@ class _Products(TorchFunctionMode):
     def __init__(self, model: bl.Model) -> None:
         super().__init__()
         self._weights = {_storage(x) for x in model.module.parameters() if x.ndim == 2}
-        self._inputs: dict[tuple[int, ...], Tensor] = {}
+        self._inputs: dict[object, Tensor] = {}
         self.calls: list[tuple[Callable[..., Tensor], list[Any]]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -103,14 +103,17 @@ class _Products(TorchFunctionMode):
             "addmm",
             "bmm",
         )
-        if is_product and any(_storage(x) in self._weights for x in args):
+        if is_product and any(map(self._is_weight, args)):
             self.calls.append((func, list(map(self._kept, args))))
         return func(*args, **kwargs or {})
 
+    def _is_weight(self, x: object) -> bool:
+        return isinstance(x, Tensor) and (x.is_mkldnn or _storage(x) in self._weights)
+
     def _kept(self, x: Any) -> Any:
         """One input of each shape stands for all."""
-        is_input = isinstance(x, Tensor) and x.ndim > 1 and _storage(x) not in self._weights
-        return self._inputs.setdefault(tuple(x.shape), x) if is_input else x
+        is_input = isinstance(x, Tensor) and x.ndim > 1 and not self._is_weight(x)
+        return self._inputs.setdefault((x.shape, x.dtype), x) if is_input else x
 
     def replay(self) -> Tensor:
         for func, args in self.calls:
@@ -118,5 +121,5 @@ class _Products(TorchFunctionMode):
         return last.flatten()[:1]
 
 
-def _storage(x: object) -> int | None:
-    return x.untyped_storage().data_ptr() if isinstance(x, Tensor) else None
+def _storage(x: Tensor) -> int:
+    return x.untyped_storage().data_ptr()

@@ -13,8 +13,9 @@ from transformers.pytorch_utils import Conv1D
 
 import bridgelens as bl
 from bridgelens.engine.passes import kernel
-from bridgelens.models import cpu_optimisations
+from bridgelens.models import products
 from bridgelens.models.backend import Scoring
+from bridgelens.models.cpu_optimisations import replace_forwards
 from bridgelens.models.restoring import restoring
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -75,20 +76,18 @@ def test_the_fused_kernel_of_other_devices_agrees_with_the_cpus(llama, monkeypat
     close(whole_run(llama[1], graph), expected)
 
 
-@pytest.mark.parametrize(
-    "wide", [None, cpu_optimisations.wide_product()], ids=["sliced", "this CPU's"]
-)
+@pytest.mark.parametrize("wide", [None, products.wide_product()], ids=["sliced", "this CPU's"])
 @pytest.mark.parametrize("layer", [torch.nn.Linear(300, 256), Conv1D(256, 300)])
 def test_faster_products_equal_plain_ones_and_are_taken_off_again(monkeypatch, layer, wide):
-    monkeypatch.setattr(cpu_optimisations, "mkl_on_amd", lambda: True)
-    monkeypatch.setattr(cpu_optimisations, "wide_product", lambda: wide)
+    monkeypatch.setattr(products, "mkl_on_amd", lambda: True)
+    monkeypatch.setattr(products, "wide_product", lambda: wide)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
     x = torch.randn(2, 3, 600)[..., ::2].contiguous()
 
     @restoring
     @torch.no_grad()
     def faster():
-        cpu_optimisations.replace_forwards(cpu_optimisations.faster_products([layer]))
+        replace_forwards(products.faster_products([layer]))
         layer.bias.normal_()
         assert "forward" in vars(layer)
         return layer(x)
@@ -98,15 +97,15 @@ def test_faster_products_equal_plain_ones_and_are_taken_off_again(monkeypatch, l
     close(found, layer(x).detach(), atol=1e-5)
 
 
-needs_onednn = pytest.mark.skipif(not cpu_optimisations.wide_product(), reason="needs AVX-512")
+needs_onednn = pytest.mark.skipif(not products.wide_product(), reason="needs AVX-512")
 
 
 @needs_onednn
 @pytest.mark.parametrize("layer", [torch.nn.Linear(300, 256), Conv1D(256, 300)])
 def test_a_faster_product_with_frozen_weights_has_the_plain_ones_gradients(monkeypatch, layer):
-    monkeypatch.setattr(cpu_optimisations, "mkl_on_amd", lambda: True)
+    monkeypatch.setattr(products, "mkl_on_amd", lambda: True)
     x = torch.randn(2, 3, 300, generator=torch.manual_seed(0), requires_grad=True)
-    faster = cpu_optimisations.faster_products([layer.requires_grad_(False)])[layer]
+    faster = products.faster_products([layer.requires_grad_(False)])[layer]
 
     def gradients(forward):
         y = forward(x).mul_(2)
@@ -134,17 +133,17 @@ def test_attention_by_onednn_agrees_with_the_flash_kernel(llama, monkeypatch):
     expected = scored()
     monkeypatch.setattr(kernel, "attend_with_onednn", lambda *a: calls.append(a) or attend(*a))
     for name, value in {"mkl_on_amd": lambda: True, "_FEWEST_SCORES": 0, "_MOST_SCORES": 0}.items():
-        monkeypatch.setattr(cpu_optimisations, name, value)
+        monkeypatch.setattr(products, name, value)
     close(scored(), expected)
     assert calls
 
 
 @pytest.mark.parametrize("tokens", [1, 3])
 def test_a_bfloat16_product_is_rounded_once_and_leaves_onednn_on(monkeypatch, tokens):
-    monkeypatch.setattr(cpu_optimisations, "mkl_on_amd", lambda: True)
+    monkeypatch.setattr(products, "mkl_on_amd", lambda: True)
     torch.manual_seed(0)
     layer, x = torch.nn.Linear(300, 256).bfloat16(), torch.randn(1, tokens, 300).bfloat16()
-    found = cpu_optimisations.faster_products([layer])[layer](x)
+    found = products.faster_products([layer])[layer](x)
     assert torch.backends.mkldnn.enabled
     exact = x.double() @ layer.weight.double().T + layer.bias.double()
     torch.testing.assert_close(found.double(), exact, rtol=2**-8, atol=1e-5)

@@ -11,7 +11,7 @@ from oracle import close
 
 import bridgelens as bl
 from bridgelens.engine.passes import planned
-from bridgelens.models import cpu_optimisations
+from bridgelens.models import products
 
 RESID, Z = "blocks.1.hook_resid_post", "blocks.0.attn.hook_z"
 PROMPTS = {"A": [[5, 6, 7, 8], [9, 10], [11, 12, 13]], "B": [[20, 21, 22]]}
@@ -62,6 +62,31 @@ def test_a_plan_equals_single_passes_when_rows_end_at_different_steps(family, st
     assert plans and len({*map(len, expected[0])}) > 1
 
 
+@pytest.mark.skipif(not products.wide_product(), reason="needs AVX-512")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_packed_weights_change_no_result_and_do_not_outlast_a_call(family, dtype, monkeypatch):
+    monkeypatch.setattr(products, "mkl_on_amd", lambda: True)
+    monkeypatch.setattr(products, "_SMALL_WEIGHT", 0)
+    model, packed = bl.load(copy.deepcopy(tiny.hf(family)).to(dtype)), []
+    pack = torch.ops.mkldnn._reorder_linear_weight
+    monkeypatch.setattr(torch.ops.mkldnn, pack.__name__, lambda *a: packed.append(a) or pack(*a))
+
+    def written(after):
+        monkeypatch.setattr(products, "_PACK_AFTER", after)
+        ctx = bl.Context(model)
+        ctx.feed(PROMPTS)
+        ctx.generate("A", max_tokens=8, stop=[], temperature=1.0)
+        return ctx.logits("A")
+
+    for _ in range(2):
+        found = written(after=2)
+        close(found, written(after=0), atol=1e-4 if dtype == torch.float32 else 0.05)
+        assert packed and not torch.equal(found, found.bfloat16().float())
+        for weight in model.module.parameters():
+            weight.data.neg_()  # torch does not count this edit.
+
+
 @pytest.fixture
 def compilations(monkeypatch):
     """Dynamo takes each graph whole, but no machine code is made of it."""
@@ -81,8 +106,8 @@ def test_a_compiled_step_is_one_graph_for_any_vectors_gains_and_weights(family, 
 
 
 def test_a_compiled_step_has_no_product_that_inductor_cannot_lower(compilations, monkeypatch):
-    monkeypatch.setattr(cpu_optimisations, "mkl_on_amd", lambda: True)
-    monkeypatch.setattr(cpu_optimisations, "_SMALL_WEIGHT", 0)  # As in a model of real size.
+    monkeypatch.setattr(products, "mkl_on_amd", lambda: True)
+    monkeypatch.setattr(products, "_SMALL_WEIGHT", 0)  # As in a model of real size.
     stock, model = tiny.pair("llama")
     agree(outcome(bl.load(stock, compile=True), graph(model)), outcome(model, graph(model)))
     assert "mkldnn" not in compilations[0].code and "aten" in compilations[0].code

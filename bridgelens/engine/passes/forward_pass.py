@@ -131,7 +131,7 @@ class ForwardPass(Callbacks):
         self.reads = tensor(unembedded)
         self._reads = [[np.searchsorted(unembedded, read) for read in batch] for batch in reads]
         # A slice would keep all of a long input's activations alive, so only decoding takes one.
-        self._is_decoding = not plain and all(batch.shape[1] == 1 for batch in batches)
+        self.is_decoding = not plain and all(batch.shape[1] == 1 for batch in batches)
         self.sites = frozenset(self._watched)
         for part, batch in zip(parts, batches, strict=True):
             if store and any(seq.reads for seq in batch.seqs):
@@ -144,7 +144,7 @@ class ForwardPass(Callbacks):
         self.sites |= sites.residual if self.joining else frozenset()
         self._layer = 0
         self._regroup(len(first))
-        self._is_bare_decoding = self._is_decoding and not any(
+        self._is_bare_decoding = self.is_decoding and not any(
             kind_of(site) in IN_ATTENTION for site in self._watched
         )
         """Whether each row has one token, and no edge looks inside attention."""
@@ -166,7 +166,7 @@ class ForwardPass(Callbacks):
             part.flat, part.gathers = flat, {}
             if part.last is not None:
                 ends = _at_end(flat, part.effects.batch).clip(min=0)
-                part.ending = (picker if self._is_decoding else send)(ends, device)
+                part.ending = (picker if self.is_decoding else send)(ends, device)
         # A bucket need not attend while all of its tokens are computed in other buckets.
         sizes = np.array([view.batch.valid.size for _, view in self._buckets])
         buckets = np.searchsorted(sizes.cumsum(), self._cells[:count], side="right")

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from ...models.backend import Scoring
-from ...models.cpu_optimisations import attend_with_onednn, suits_onednn
+from ...models.products import attend_with_onednn, suits_onednn
 from ...utils.devices import needs_gradient
 
 Queries = Float[Tensor, "rows head query d"]
@@ -32,9 +32,8 @@ _JOIN_FROM = 128
 """From this many queries a key head on, copying blocks together costs less than it saves."""
 _CPU_SCORES, _GPU_SCORES = 2**20, 2**27
 """How many scores to hold at once: on a CPU, few enough for its cache."""
-_CPU_KEYS, _CPU_NARROW_KEYS, _GPU_KEYS = 2**18, 2**16, 2**22
-"""Up to so many numbers, a decoding step joins its blocks of keys for the fused kernel, to save
-operations. On a CPU that kernel is slow in 16 bits."""
+_CPU_KEYS, _GPU_KEYS = 2**18, 2**22
+"""Up to so many numbers, a decoding step joins its blocks of keys, to save operations."""
 _QUERIES = 96
 _CPU_FLASH = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu", None)
 """Unlike the public function, this returns the log-sum-exp, by which blocks can be merged."""
@@ -177,8 +176,8 @@ def attend(
 def attend_step(q: Queries, reading: KeyBlocks, scoring: Scoring) -> Float[Tensor, "rows 1 head d"]:
     """One query a row. With few keys, issuing operations takes longer than their arithmetic."""
     bias, (rows, groups, _, d) = reading.bias, reading.keys[0].shape
-    most = (_CPU_KEYS if q.itemsize >= 4 else _CPU_NARROW_KEYS) if q.is_cpu else _GPU_KEYS
-    if rows * groups * bias.shape[3] * d > most or not _is_usual(reading, scoring):
+    is_few = rows * groups * bias.shape[3] * d <= (_CPU_KEYS if q.is_cpu else _GPU_KEYS)
+    if not (is_few and _is_usual(reading, scoring)):
         return mix(weights(q, reading, scoring), reading).transpose(1, 2)
     if not reading.folded:
         reading.folded.append(_fold(bias.to(q.dtype), q.shape[1] // groups))

@@ -51,7 +51,7 @@ class Step(Callbacks):
     edits: Mapping[str, Edit]
     keeps: Sequence[str]
     kept: dict[str, Tensor] = field(default_factory=dict)
-    is_step = True
+    is_decoding = is_step = True
 
     def __post_init__(self) -> None:
         self.sites = frozenset([*self.edits, *self.keeps])
