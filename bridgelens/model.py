@@ -124,13 +124,14 @@ class Model(Loaded):
 
     def _attach(self) -> None:
         """Readies the model for a call, until the caller ends."""
+        is_shared = may_wait(self)
         self._catch_up()
         if self._bridged and len(user_hooks(self._bridged[0])) > self._bridge_hooks:
             raise BridgelensError(
                 "model.bridge() carries a hook, which only the bridge's own calls would run. Take "
                 "it off with reset_hooks(), and add it to ctx.hooks(agent) or as a bl.Hook edge."
             )
-        if not may_wait(self):
+        if not is_shared:
             self._backend.attach()
 
     @restoring

@@ -106,4 +106,4 @@ def _grid(setup: Setup) -> DataFrame:
                 found.append(envoy.output.logits[:, -1, 100].save())
         return torch.cat(found)
 
-    return race(model, ours, {}, {"nnsight, batched by hand": batched}, 1)
+    return race(model, ours, {"nnsight, batched by hand": batched}, {}, setup.repeats)
