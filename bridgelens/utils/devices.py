@@ -33,9 +33,16 @@ def take_at(x: Tensor, *arrays: Int[np.ndarray, " entry"]) -> Tensor:
 
 
 def take_along(x: Tensor, at: Int[np.ndarray, ...], dim: int) -> Tensor:
-    """As `take_along_dim`, which is many times slower where it must broadcast the indices."""
+    """As `take_along_dim`, which is many times slower where it must broadcast the indices.
+
+    If the indices would move nothing, it returns `x` itself.
+    """
+    if (size := at.shape[dim]) == x.shape[dim] and (
+        np.moveaxis(at, dim, -1) == np.arange(size)
+    ).all():
+        return x
     shape = [*x.shape]
-    shape[dim] = at.shape[dim]
+    shape[dim] = size
     return x.gather(dim, send(at, x.device).expand(shape))
 
 

@@ -40,8 +40,12 @@ def pad_kept(
     parts = [widen(part.values.to_dense(), width) for part in kept]
     values = (torch.cat(parts) if parts[1:] else parts[0]).to(device)
     values = layout.align_keys(pick_rows(values, picker(tokens, device)), tokens, no_key(site))
-    whole = values.new_zeros(*layout.positions.shape, *values.shape[1:])
-    whole[index(whole, layout.row[tokens], layout.column[tokens])] = values
+    places, grid = (layout.row[tokens], layout.column[tokens]), layout.positions.shape
+    if by_key(site) and np.array_equal(places, np.indices(grid).reshape(2, -1)):
+        whole = values.unflatten(0, grid)  # Aligning has made a copy already, and a large one.
+    else:
+        whole = values.new_zeros(*grid, *values.shape[1:])
+        whole[index(whole, *places)] = values
     whole = gradients.track_backward(layout.swap_head_axis(whole))
 
     ends = np.cumsum([len(part.rows) for part in kept])
@@ -89,7 +93,7 @@ class _Layout:
         column = np.arange((self._own[self.row] + self._index).max() + 1)
         source = np.where(column < own, column, column - own + spliced)
         real = (column < spliced) | ((column >= own) & (column <= own + self._index[tokens, None]))
-        found = take_along(x, (source * real)[:, None], -1)
+        found = take_along(x, source.clip(max=x.shape[-1] - 1)[:, None], -1)
         return found.where(send(real, x.device)[:, None], fill)
 
     def take_gradient(
