@@ -19,6 +19,7 @@ from torch import Tensor
 
 import bridgelens as bl
 from bridgelens.tools.identity import digest
+from bridgelens.utils.devices import release
 from bridgelens.utils.progress import tracked
 
 from .activations import Activations, Inputs
@@ -129,6 +130,8 @@ def collect(
                     raise DataError(f"In {rows[n].name}: {error}") from None
             raise
         store.write(blocks, [runs[n] for n in batch])
+        if out is not None:
+            release()  # Batches of ever new shapes leave holes in the heap.
     return Activations(store, given, model.device)
 
 

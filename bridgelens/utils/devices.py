@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -90,6 +92,14 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
 def with_gradient_of(rough: Tensor, exact: Tensor) -> Tensor:
     """The values of `exact`, with the gradient of `rough`, which equals it but for rounding."""
     return exact.detach() + (rough - rough.detach()) if needs_gradient(rough) else exact
+
+
+def release(*devices: torch.device) -> None:
+    """Hand back the memory that allocators keep for later, on the host and on these devices."""
+    for kind in {device.type for device in devices} & {"cuda", "mps"}:
+        torch.get_device_module(kind).empty_cache()
+    with suppress(AttributeError, OSError, TypeError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def cpu_features() -> Mapping[str, Any]:

@@ -47,7 +47,7 @@ def main(
     rows: Annotated[int, typer.Option(min=1)] = 8,
     repeats: Annotated[int, typer.Option(min=1)] = 3,
 ) -> None:
-    """Times bridgelens and its peers in turn. `difference` is the largest from our numbers."""
+    """Times bridgelens and its peers in turn. `difference` is how far their results differ."""
     setup = Setup(model, dtype, device, rows, repeats)
     try:
         for name in names or Name:

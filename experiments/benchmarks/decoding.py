@@ -20,7 +20,7 @@ def benchmark(setup: Setup) -> DataFrame:
     peer = {"stock, joined caches": lambda: own.linked(other, WEIGHT).generate(TOKENS, ())[1]}
     tables = {"linked": race(setup.model, lambda: _ours(ctx.fork(LINK)), peer, {}, setup.repeats)}
     for rows in (1, setup.rows):
-        tables[f"empty graph, {rows} x {PROMPT}"] = _race_unlinked(setup, setup.ids(rows, PROMPT))
+        tables[f"empty graph, rows: {rows}"] = _race_unlinked(setup, setup.ids(rows, PROMPT))
     return concat(tables)
 
 

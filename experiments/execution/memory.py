@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +12,7 @@ import psutil
 import torch
 
 import bridgelens as bl
+from bridgelens.utils.devices import release
 
 _EXHAUSTED = re.compile(
     "can't allocate memory|not enough memory|out of memory|bad_alloc|STATUS_ALLOC_FAILED"
@@ -79,14 +79,6 @@ class Meter:
             sampler.join()
         peaks |= {gpu: torch.cuda.max_memory_allocated(gpu) for gpu in gpus}
         self.growth = max(0, *(peak - self._levels[device] for device, peak in peaks.items()))
-
-
-def release(*devices: torch.device) -> None:
-    """Hand back the memory that allocators keep for later, on the host and on these devices."""
-    for kind in {device.type for device in devices} & {"cuda", "mps"}:
-        torch.get_device_module(kind).empty_cache()
-    with suppress(AttributeError, OSError, TypeError):  # only glibc has it
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _usage(device: torch.device) -> int:
