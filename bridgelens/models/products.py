@@ -31,6 +31,10 @@ def linear_layers(model: nn.Module) -> list[nn.Module]:
     return [part for part in model.modules() if type(part) in (nn.Linear, Conv1D)]
 
 
+def _weight_of(layer: Any) -> Float[Tensor, "output width"]:
+    return layer.weight.T if type(layer) is Conv1D else layer.weight
+
+
 def faster_products(layers: list[Any]) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
     """Forward functions for these linear layers, which must be used for one call only."""
     packed = _PackedWeights()
@@ -74,7 +78,7 @@ class _PackedWeights:
 
     def _pack(self, layer: Any, tokens: int) -> None:
         """The unembedding's copy is in float32, as the logits must be."""
-        weight = layer.weight.T if type(layer) is Conv1D else layer.weight
+        weight = _weight_of(layer)
         dtype = torch.float32 if is_widening() else weight.dtype
         if (size := weight.numel() * dtype.itemsize) <= self._room:
             packed = torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype), tokens)
@@ -123,7 +127,7 @@ def _float32_product(layer: Any, x: Tensor) -> Tensor:
     """
     if needs_gradient(layer.weight, layer.bias):
         return type(layer).forward(layer, x)
-    weight, bias = layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias
+    weight, bias = _weight_of(layer), layer.bias
     (outputs, width), threads = weight.shape, torch.get_num_threads()
     tokens = x.numel() // width
     if tokens and (wide := wide_product()) is not None:

@@ -39,9 +39,8 @@ def take_along(x: Tensor, at: Int[np.ndarray, ...], dim: int) -> Tensor:
 
     If the indices would move nothing, it returns `x` itself.
     """
-    if (size := at.shape[dim]) == x.shape[dim] and (
-        np.moveaxis(at, dim, -1) == np.arange(size)
-    ).all():
+    size = at.shape[dim]
+    if size == x.shape[dim] and (np.moveaxis(at, dim, -1) == np.arange(size)).all():
         return x
     shape = [*x.shape]
     shape[dim] = size

@@ -11,10 +11,11 @@ from pandas import DataFrame
 
 import bridgelens as bl
 from bridgelens.designs import Artifact
+from bridgelens.utils.devices import release
 
 from ..config import study_code
 from ..config.protocol import Plan
-from ..execution import memory, scheduling
+from ..execution import scheduling
 from ..execution.pool import Pool
 from ..execution.progress import Bar, Clock
 from ..execution.resources import Resources
@@ -54,7 +55,7 @@ def execute(
         del writer  # The model and the items make room for the report.
         if time.monotonic() > started + 10:  # In a short run, collecting costs more than it frees.
             gc.collect()
-        memory.release()
+        release()
         result = Run(path, plan.study)
         result._write()
     return result
