@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,24 +13,11 @@ import torch
 
 from .inputs import DataError, MissingKey
 from .sequences import Sequences
-from .store import EXAMPLES, Store
+from .store import Inputs, Store, read_inputs
 from .tasks import within_parts
 from .texts import text_groups
 
 FEWEST_GROUPS = 10
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """What the model read, and the examples in it."""
-
-    texts: list[str]
-    ids: list[list[int]]
-    examples: list[tuple[int, int, str]]
-    """For each example, its input, the position of its last token, and its text."""
-    read: list[list[int]]
-    """For each example, the positions whose activations it is made of."""
-    pool: str
 
 
 class Activations(Mapping[str, Any]):
@@ -72,12 +57,8 @@ class Activations(Mapping[str, Any]):
         layout = (store := Store.open(folder)).layout
         if layout.done != layout.inputs:
             raise DataError(f"{folder} is unfinished. Call probes.collect again to resume it.")
-        try:
-            inputs = Inputs(**json.loads((folder / EXAMPLES).read_bytes()))
-        except (OSError, ValueError, TypeError):
-            raise DataError(f"{folder / EXAMPLES} is damaged. Collect into a new folder.") from None
         accelerator = torch.accelerator.current_accelerator(check_available=True)
-        return cls(store, inputs, device or accelerator or "cpu")
+        return cls(store, read_inputs(folder), device or accelerator or "cpu")
 
     @cached_property
     def groups(self) -> Any:

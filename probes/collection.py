@@ -19,13 +19,13 @@ from torch import Tensor
 
 import bridgelens as bl
 from bridgelens.tools.identity import digest
-from bridgelens.utils.devices import release
+from bridgelens.utils.devices import release, round_length
 from bridgelens.utils.progress import tracked
 
-from .activations import Activations, Inputs
+from .activations import Activations
 from .inputs import DataError
 from .sequences import POOLS, pool_tokens
-from .store import DTYPES, Layout, Store
+from .store import DTYPES, Inputs, Layout, Store
 from .tokens import chat_text, of_chat, of_text
 
 AGENT = "probed"
@@ -112,13 +112,13 @@ def collect(
             raise DataError("A model with hooks on it cannot be recognised later. Leave `out` out.")
         job = [model.fingerprint, sites, dtype, vars(given)]
         store.layout.job = digest(None, json.dumps(job).encode())
-        store = Store.resume(Path(out).expanduser(), store.layout, vars(given))
+        store = Store.resume(Path(out).expanduser(), store.layout, given)
 
     def record(batch: Sequence[int]) -> dict[str, Tensor]:
         return _record(model, [ids[n] for n in batch], [read[n] for n in batch], sites, pool)
 
     left = sorted(range(len(rows)), key=lambda n: -len(ids[n]))[store.layout.done :]
-    planned = list(batches(left, batch_tokens, lambda n: len(ids[n])))
+    planned = list(batches(left, batch_tokens, lambda n: round_length(len(ids[n]))))
     for batch in tracked(planned, "Collecting", shown=out is not None):
         try:
             blocks = record(batch)
@@ -131,7 +131,7 @@ def collect(
             raise
         store.write(blocks, [runs[n] for n in batch])
         if out is not None:
-            release()  # Batches of ever new shapes leave holes in the heap.
+            release()  # Batches of different shapes leave holes in the heap.
     return Activations(store, given, model.device)
 
 

@@ -16,9 +16,10 @@ from torch import Tensor
 import bridgelens as bl
 
 from . import scores
-from .activations import Activations, Inputs
+from .activations import Activations
 from .collection import AGENT, batches
 from .inputs import DataError, TaskName, as_features, as_targets
+from .store import Inputs
 from .tasks import generator
 from .training import Task
 

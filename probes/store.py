@@ -24,7 +24,20 @@ from .inputs import DataError
 
 FORMAT = 1
 DTYPES = ("float32", "float16", "bfloat16")
-EXAMPLES, _LAYOUT, _NUMBERS = "examples.json", "layout.json", "activations.bin"
+_EXAMPLES, _LAYOUT, _NUMBERS = "examples.json", "layout.json", "activations.bin"
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What the model read, and the examples in it."""
+
+    texts: list[str]
+    ids: list[list[int]]
+    examples: list[tuple[int, int, str]]
+    """For each example, its input, the position of its last token, and its text."""
+    read: list[list[int]]
+    """For each example, the positions whose activations it is made of."""
+    pool: str
 
 
 @dataclass
@@ -40,6 +53,30 @@ class Layout:
     """How many of the inputs are stored, counted from the longest."""
     widths: dict[str, int] = field(default_factory=dict)
     format: int = FORMAT
+
+
+def read_inputs(folder: Path) -> Inputs:
+    try:
+        return Inputs(**json.loads((folder / _EXAMPLES).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        raise DataError(f"{folder / _EXAMPLES} is damaged. Collect into a new folder.") from None
+
+
+def _difference(old: Layout, new: Layout, before: Inputs, now: Inputs) -> str:
+    """How an earlier collection differs from this one."""
+    if before.texts != now.texts:
+        return "from other inputs, or from these in another order"
+    if before.ids != now.ids:
+        return "with another tokenizer, chat template or value of `literal`"
+    if before.pool != now.pool:
+        return f"with pool={before.pool!r}"
+    if before.read != now.read:
+        return "with another value of `at`"
+    if old.dtype != new.dtype:
+        return f"with dtype={old.dtype!r}"
+    first, *others = old.widths
+    sites = f"{first} and {len(others)} more" if others else first
+    return f"from another model, or with `sites` given in another way (it has {sites})"
 
 
 class Store:
@@ -68,24 +105,25 @@ class Store:
         )
 
     @classmethod
-    def resume(cls, folder: Path, layout: Layout, examples: Mapping[str, Any]) -> Store:
+    def resume(cls, folder: Path, layout: Layout, inputs: Inputs) -> Store:
         """Goes on with the same job in a folder, or begins it there."""
         names = {path.name for path in folder.glob("*") if not path.match(UNFINISHED)}
-        if names - {EXAMPLES, _NUMBERS} or names == {_NUMBERS}:
+        if names - {_EXAMPLES, _NUMBERS} or names == {_NUMBERS}:
             if (store := cls.open(folder)).layout.job == layout.job:
                 return store
+            how = _difference(store.layout, layout, read_inputs(folder), inputs)
             raise DataError(
-                f"{folder} holds the activations of other inputs, or of another model, or with "
-                "other sites, tokens, pooling or dtype. Give `out` a new folder."
+                f"{folder} holds activations that were collected {how}. Make the same call as "
+                "before to use them, or give `out` a new folder."
             )
-        content = json.dumps(examples).encode()
+        content = json.dumps(vars(inputs)).encode()
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            if names and (folder / EXAMPLES).read_bytes() != content:
+            if names and (folder / _EXAMPLES).read_bytes() != content:
                 return cls.open(folder)
         except OSError as error:
             raise cannot_write(folder, error) from None
-        write_whole(folder / EXAMPLES, content)
+        write_whole(folder / _EXAMPLES, content)
         return cls(layout, folder)
 
     def write(self, blocks: Mapping[str, Tensor], runs: Iterable[tuple[int, int]]) -> None:

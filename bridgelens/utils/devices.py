@@ -93,6 +93,15 @@ def with_gradient_of(rough: Tensor, exact: Tensor) -> Tensor:
     return exact.detach() + (rough - rough.detach()) if needs_gradient(rough) else exact
 
 
+def round_length(length: int, per_doubling: int = 8) -> int:
+    """The next of a few lengths, so that the shapes of passes repeat.
+
+    On a CPU, oneDNN compiles kernels for each new shape and keeps them, at about 2 MB a shape of
+    pass. So batches of ever new shapes would take more and more memory.
+    """
+    return length + -length % 2 ** max(0, length.bit_length() - per_doubling.bit_length())
+
+
 def release(*devices: torch.device) -> None:
     """Hand back the memory that allocators keep for later, on the host and on these devices."""
     for kind in {device.type for device in devices} & {"cuda", "mps"}:

@@ -41,6 +41,19 @@ def test_feeding_in_parts_equals_one_stock_pass(family):
     assert every_model.error(*pair(family)) < 1e-4
 
 
+@pytest.mark.parametrize("family", [*NINE, *OWN_ATTENTION, "mamba", "jamba"])
+def test_reading_lengths_that_get_padded_equals_the_stock_model(family):
+    stock, model = pair(family)
+    ids = torch.randint(3, tiny.VOCAB, (3, 19), generator=torch.manual_seed(0))
+    with torch.no_grad():
+        expected = stock(ids, use_cache=False).logits
+    found = bl.Context(model).read("A", ids, "unembed.hook_in")["unembed.hook_in"]
+    recording = bl.Context(model, bl.Graph(bl.Record("A", "unembed.hook_in")))
+    recording.feed({"A": ids})
+    close(recording.logits("A"), expected[:, -1])
+    close(found, recording.cache("A")["unembed.hook_in"])
+
+
 @pytest.mark.parametrize("family", [*NINE, "jamba"])
 @pytest.mark.parametrize("seed", range(2))
 def test_a_random_graph_equals_the_oracle_in_values_and_gradients(family, seed):

@@ -10,6 +10,7 @@ from tokenizers.processors import TemplateProcessing
 
 import bridgelens as bl
 from bridgelens import probes
+from bridgelens.engine.passes.forward_pass import ForwardPass
 
 SITE = "blocks.2.hook_resid_pre"
 TEXTS = ["apple", "The zebra, naïvely, crossed 船 twice", "queen of the river tower", "a b"]
@@ -221,10 +222,31 @@ def test_a_folder_resumes_after_a_crash_and_refuses_another_job(
         np.testing.assert_allclose(
             loaded[site], held[site], atol=1e-5, rtol=0 if "32" in dtype else 1e-2
         )
-    with pytest.raises(bl.BridgelensError, match="other inputs"):
-        probes.collect(model, TEXTS[::-1], **options)
+    for change, cause in [
+        ({"inputs": TEXTS[::-1]}, "other inputs"),
+        ({"pool": "mean"}, "pool='last'"),
+        ({"at": -1}, "value of `at`"),
+        ({"dtype": "float32" if "16" in dtype else "float16"}, f"dtype='{dtype}'"),
+        ({"sites": "hook_embed"}, "`sites`.*it has blocks.0.hook_resid_post"),
+    ]:
+        with pytest.raises(bl.BridgelensError, match=cause):
+            probes.collect(model, **{"inputs": TEXTS, **options, **change})
     with pytest.raises(bl.BridgelensError, match="other files"):
         probes.collect(model, TEXTS, out=tmp_path)
+
+
+def test_batches_repeat_their_shapes_so_that_cached_kernels_do_not_pile_up(model, monkeypatch):
+    texts = [np.random.default_rng(n).integers(3, 200, 64 + n // 10).tolist() for n in range(640)]
+    tokens, grids, run = [], [], ForwardPass.run
+
+    def noted(self):
+        tokens.append(self.ids.numel())
+        grids.append(self.view.batch.shape)
+        return run(self)
+
+    monkeypatch.setattr(ForwardPass, "run", noted)
+    probes.collect(model, texts, "hook_embed")
+    assert len(tokens) > 30 and len(set(tokens)) <= 5 and len(set(grids)) <= 10
 
 
 def test_a_folder_of_format_1_still_opens():

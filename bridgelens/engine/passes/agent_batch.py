@@ -15,6 +15,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from ...errors import BridgelensError
+from ...utils.devices import round_length
 from ..state.edge import Edge, EdgeState
 from ..state.kv_cache import History, Rows, length
 from ..state.state import State
@@ -64,6 +65,8 @@ class AgentBatch:
         """For how long edges may reuse what they derive from tensors that can change. With
         gradients each pass needs its own, since a backward pass frees what it goes through."""
         self.rows: Rows = np.arange(state.rows)
+        self.is_rounded = state.depth is not None and not state.plain
+        """Whether its sizes are padded to round ones. `read` is what goes through data sets."""
         self.markers = [bound for bound in state.acting(Marker, name) if bound.edge._has_marks]
         offset = self.agent.next_position - self.agent.lengths
         needed = max(length(seq.history) + offset[seq.row] for seq in seqs)
@@ -103,7 +106,9 @@ class AgentBatch:
                     self.vectors[seq.row, column] = vector
             self.paths.append(np.array(path, dtype=np.int64))
 
-        cells = np.full((len(trees), max(map(len, trees)), 4 + len(self.markers)), -1)
+        width = max(map(len, trees))
+        width = round_length(width) if self.is_rounded else width
+        cells = np.full((len(trees), width, 4 + len(self.markers)), -1)
         for row, tree in enumerate(trees):
             if tree:
                 cells[row, : len(tree)] = list(tree)

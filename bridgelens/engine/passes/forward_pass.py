@@ -20,7 +20,7 @@ from ...errors import BridgelensError
 from ...models.backend import Callbacks, Scoring, Tokens
 from ...models.recurrent import RecurrentMixer, States
 from ...models.sites import EMBED, IN_ATTENTION, by_key, kind_of, layer_of, on_demand
-from ...utils.devices import Gather, index, pick_rows, picker, send, take_at
+from ...utils.devices import Gather, index, pick_rows, picker, round_length, send, take_at
 from ..state.edge import EdgeState
 from ..state.kv_cache import Agent, Kept, Replay, compact
 from ..state.recurrence import Chains, Row, gather
@@ -110,8 +110,12 @@ class ForwardPass(Callbacks):
         cells = by_bucket(lambda part: part.places)
         real = np.flatnonzero(cells >= 0)
         self._cells = real[np.unique(cells[real], return_index=True)[1]]
-        first = self._cells[: sequence.count(0)]
-        self.joining = len(self._cells) - len(first)
+        self._tokens = len(self._cells)
+        self.joining = self._tokens - sequence.count(0)
+        if batches[0].is_rounded and not self.joining:  # Nothing reads the spare tokens.
+            spare = round_length(self._tokens, 16) - self._tokens
+            self._cells = np.pad(self._cells, (0, spare), mode="edge")
+        first = self._cells[: len(self._cells) - self.joining]
         shape = batches[0].shape if plain else (-1, 1) if self.joining else (1, -1)
         ids, positions = (
             by_bucket(lambda p: p.effects.batch.ids),
@@ -188,7 +192,7 @@ class ForwardPass(Callbacks):
         if missed := [s for s in self.demanded if s not in self._reached and not by_key(s)]:
             raise BridgelensError(f"This model's forward pass never reaches {missed[0]}.")
         usage = self._model.usage
-        usage.tokens += self.ids.numel() + self.joining
+        usage.tokens += self._tokens
         usage.passes += 1
         usage.stored_bytes += sum(view.stored_bytes for _, view in self._buckets)
         return [
