@@ -113,6 +113,21 @@ def test_equal_prefixes_are_computed_once_and_only_read_positions_are_unembedded
     assert work(lambda: ctx.score_many("A", questions)) == (2 * 5, 2 * 3)
 
 
+@pytest.mark.parametrize("passages", [1, 2])
+def test_long_passages_that_questions_share_are_read_once(llama, passages):
+    stock, model = llama
+    asked = 60 // passages
+    prompts = [[5 + n % passages] * 400 + [20 + n] * 10 for n in range(60)]
+    ctx = bl.Context(model)
+    ctx.feed({"A": [9]})
+    before = model.usage.tokens
+    scores = ctx.score_many("A", [(prompt, [[7]]) for prompt in prompts])
+    assert model.usage.tokens - before == passages * (400 + asked * 10)
+    with torch.no_grad():
+        logits = stock(torch.tensor([[9, *prompt] for prompt in prompts[::7]])).logits
+    close(torch.cat(scores[::7])[:, 0], logits[:, -1].log_softmax(-1)[:, 7])
+
+
 def test_a_partner_is_decoded_once_for_all_questions_and_only_if_it_is_read(llama):
     ctx = fed(llama[1], {"A": LONG, "B": [3, 4]})
     questions = [([first, 8, 9, 10], [[1]]) for first in (5, 6, 7)]

@@ -8,6 +8,7 @@ from oracle import close
 from random_graphs import AGENTS, ROWS, Case
 
 import bridgelens as bl
+from bridgelens.engine.calls import packing, scoring
 from bridgelens.engine.passes import buckets, interleaving
 from bridgelens.models.sites import on_demand
 
@@ -24,6 +25,21 @@ def test_a_batch_equals_its_rows_alone_and_packing_equals_plain_passes(case, mon
     monkeypatch.setattr(buckets, "_GAP", 1)
     monkeypatch.setattr(buckets, "_MANY", 1)
     close(together, case.results([0, 1, 2]))
+
+
+def test_questions_in_several_passes_after_a_stored_opening_equal_each_alone(case, monkeypatch):
+    openings = case.rows(0, 4)
+    questions = [
+        ([[*a, *b] for a, b in zip(openings, prompts, strict=True)], choices)
+        for prompts, choices in case.questions
+    ]
+    recorded = bl.Record("A", "blocks.2.hook_resid_post", "blocks.1.attn.hook_pattern")
+    ctx = case.start([0, 1, 2], recorded)
+    alone = [ctx.score("A", *question, alongside=["B"], cache=True) for question in questions]
+    monkeypatch.setattr(packing, "_COLUMNS", 4)
+    monkeypatch.setattr(scoring, "_REPEATED", 1)
+    found = ctx.score_many("A", questions, alongside=["B"], cache=True)
+    close(*([[scores, *cache.values()] for scores, cache in each] for each in (found, alone)))
 
 
 def test_cached_decoding_equals_reading_the_same_tokens_in_one_feed(case):
