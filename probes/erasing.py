@@ -24,7 +24,7 @@ from .tasks import generator
 from .training import Task
 
 EFFECTS = ("divergence", "changed", "loss", "moved")
-_BATCH_TOKENS = 512
+_BATCH_TOKENS, _TOGETHER = 512, 8
 
 
 class NothingToErase(DataError):
@@ -168,10 +168,10 @@ def _behaviour(
         read = [sorted({at for i in examples.index for at in inputs.read[i]}) for examples in batch]
         pairs = zip(whole, ends, strict=True)
         following = torch.tensor([(ids[at + 1 :] or [-1])[0] for ids, x in pairs for at in x])
-        before = _predictions(model, bl.Graph(), whole, ends)
+        graphs = [bl.Graph(), *(bl.Graph(replace(edge, positions=read)) for edge in edges)]
+        before = next(predictions := _predictions(model, graphs, whole, ends))
         following, rows = following.to(before.device), {}
-        for number, edge in enumerate(edges):
-            after = _predictions(model, bl.Graph(replace(edge, positions=read)), whole, ends)
+        for number, after in enumerate(predictions):
             fall = (before - after).nan_to_num()  # a token that the model rules out
             loss = fall.gather(1, following.clamp(min=0)[:, None])[:, 0]
             rows["divergence", number] = (before.exp() * fall).sum(dim=1)
@@ -185,13 +185,16 @@ def _behaviour(
 
 
 def _predictions(
-    model: bl.Model, graph: bl.Graph, ids: list[list[int]], ends: list[list[int]]
-) -> Float[Tensor, "example vocab"]:
-    """The log-probabilities after each row's tokens at `ends`."""
-    ctx = bl.Context(model, graph)
+    model: bl.Model, graphs: Sequence[bl.Graph], ids: list[list[int]], ends: list[list[int]]
+) -> Iterator[Float[Tensor, "example vocab"]]:
+    """Under each graph, the log-probabilities after each row's tokens at `ends`."""
     fed = [row[: max(places) + 1] for row, places in zip(ids, ends, strict=True)]
-    if all(len(places) == 1 for places in ends):  # No logits are needed at other tokens.
-        ctx.feed({AGENT: fed})
-        return ctx.logits(AGENT).log_softmax(dim=1)
-    logits = ctx.logits(AGENT, fed)
-    return torch.cat([row[at] for row, at in zip(logits, ends, strict=True)]).log_softmax(dim=1)
+    for first in range(0, len(graphs), _TOGETHER):
+        contexts = [bl.Context(model, graph) for graph in graphs[first : first + _TOGETHER]]
+        if all(len(places) == 1 for places in ends):  # No logits are needed at other tokens.
+            bl.together(*contexts).feed({AGENT: fed})
+            yield from (ctx.logits(AGENT).log_softmax(dim=1) for ctx in contexts)
+            continue
+        for ctx in contexts:
+            rows = zip(ctx.logits(AGENT, fed), ends, strict=True)
+            yield torch.cat([row[at] for row, at in rows]).log_softmax(dim=1)

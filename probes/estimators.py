@@ -12,7 +12,6 @@ import scipy.special
 import torch
 from jaxtyping import Float, Int
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.linear_model import Ridge
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
@@ -44,11 +43,15 @@ def require_positive(probe: BaseEstimator, *names: str) -> None:
             raise DataError(f"{name} is {value}. Give a finite number above 0.")
 
 
-def fit_ridge(x: Features, targets: np.ndarray, alpha: float) -> tuple[np.ndarray, np.ndarray]:
+def fit_linear(
+    probe: BaseEstimator, solver: Any, x: Features, y: np.ndarray, penalty: float
+) -> solvers.Solution:
     """Weights and biases in the model's coordinates, from a fit on standardised activations."""
-    scaler = Scaler(x)
-    ridge = Ridge(alpha).fit(scaler(x).astype(np.float64), targets)
-    return scaler.undo(ridge.coef_, ridge.intercept_)
+    # A caller that fits many probes to the same activations gives them one list to share.
+    if not (shared := vars(probe).get("_shared", [])):
+        shared += [scaler := Scaler(x), solvers.Design(scaler(x))]
+    scaler, design = shared
+    return scaler.undo(*solver(design, y, penalty))
 
 
 class Probe(ClassifierMixin, BaseEstimator, ABC):
@@ -203,13 +206,9 @@ class LogisticProbe(LinearProbe, SoftmaxProbe):
 
     def _fit(self, x: Features, codes: Codes) -> None:
         require_positive(self, "C")
-        # A caller that fits many probes to the same activations gives them one list to share.
-        if not (shared := vars(self).get("_shared", [])):
-            shared += [scaler := Scaler(x), solvers.Design(scaler(x))]
-        scaler, design = shared
         # Two softmax rows of ±w/2 bear half the penalty of scikit-learn's one row w.
         penalty = (2 if len(self.classes_) == 2 else 1) / self.C
-        self.coef_, self.intercept_ = scaler.undo(*solvers.logistic(design, codes, penalty))
+        self.coef_, self.intercept_ = fit_linear(self, solvers.logistic, x, codes, penalty)
 
 
 class RidgeProbe(LinearProbe):
@@ -231,7 +230,7 @@ class RidgeProbe(LinearProbe):
         targets = 2 * np.eye(len(self.classes_))[codes] - 1
         if len(self.classes_) == 2:
             targets /= 2  # the two rows' difference is what is kept
-        self.coef_, self.intercept_ = fit_ridge(x, targets, self.alpha)
+        self.coef_, self.intercept_ = fit_linear(self, solvers.ridge, x, targets, self.alpha)
 
 
 class MeanDifferenceProbe(LinearProbe):

@@ -11,7 +11,8 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from .estimators import fit_ridge, require_positive, validate
+from . import solvers
+from .estimators import fit_linear, require_positive, validate
 from .inputs import DataError
 
 
@@ -41,7 +42,7 @@ class RegressionProbe(RegressorMixin, BaseEstimator):
         """
         require_positive(self, "alpha")
         x, y = validate(self, X, y, dtype=[np.float32, np.float64], y_numeric=True)
-        self.coef_, self.intercept_ = fit_ridge(x, y, self.alpha)
+        self.coef_, self.intercept_ = fit_linear(self, solvers.ridge, x, y, self.alpha)
         return self
 
     def predict(self, X: Any) -> Float[np.ndarray, " example"]:

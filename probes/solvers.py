@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 
 import numpy as np
+import scipy.linalg
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
@@ -14,19 +16,50 @@ from .inputs import DataError
 MAX_EVALUATIONS = 2000
 BATCH_SIZE = 256
 
+Solution = tuple[Float[np.ndarray, "*label width"], Float[np.ndarray, " *label"]]
+
 
 class Design:
-    """Features with a column of ones, and what all logistic fits to them have in common."""
+    """Features with a column of ones, and what all linear fits to them have in common.
+
+    Under an L2 penalty, weights lie in the span of the examples. So if there are fewer examples
+    than features, `x` has their coordinates in that span.
+    """
 
     def __init__(self, features: Float[np.ndarray, "example width"]) -> None:
-        self.x = nn.functional.pad(torch.from_numpy(features), (0, 1), value=1.0)
+        x, self._axes = torch.from_numpy(features), None
+        if len(x) < x.shape[1]:
+            self._axes, coordinates = torch.linalg.qr(x.double().T)
+            x = coordinates.T.to(x.dtype)
+        self.x = nn.functional.pad(x, (0, 1), value=1.0)
+
+    @cached_property
+    def moments(self) -> Float[Tensor, "column column"]:
+        """From a sample of the examples."""
         sample = self.x[:: max(1, len(self.x) // 4096)].double()
-        self.moments = sample.T @ sample / len(sample)
+        return sample.T @ sample / len(sample)
+
+    @cached_property
+    def gram(self) -> Float[np.ndarray, "column column"]:
+        x = self.x.double().numpy()
+        return x.T @ x
+
+    def solution(self, weights: Float[np.ndarray, "*label column"]) -> Solution:
+        """Weights on the features themselves, and biases."""
+        own, bias = weights[..., :-1], weights[..., -1]
+        return own if self._axes is None else own @ self._axes.numpy().T, bias
 
 
-def logistic(
-    design: Design, codes: Int[np.ndarray, " example"], penalty: float
-) -> tuple[Float[np.ndarray, "label width"], Float[np.ndarray, " label"]]:
+def ridge(design: Design, targets: Float[np.ndarray, "example *label"], penalty: float) -> Solution:
+    """The weights and biases that minimise summed squared error + penalty * |weights|²."""
+    penalties = np.diag([*[penalty] * (len(design.gram) - 1), 0])
+    mean = targets.mean(axis=0, dtype=np.float64)
+    products = design.x.double().numpy().T @ (targets - mean)
+    weights, bias = design.solution(scipy.linalg.solve(design.gram + penalties, products).T)
+    return weights, bias + mean
+
+
+def logistic(design: Design, codes: Int[np.ndarray, " example"], penalty: float) -> Solution:
     """The weights and biases that minimise summed cross-entropy + penalty * |weights|² / 2."""
     # Under a weak penalty the loss is nearly flat far from its minimum. The tolerances must then
     # shrink with the penalty, to less than float32 can resolve.
@@ -64,8 +97,7 @@ def logistic(
             f"The logistic probe did not converge in {MAX_EVALUATIONS} steps. Give it a lower C, "
             "as in LogisticProbe(C=0.01), or use the ridge probe, which is solved exactly."
         )
-    weights = (point @ basis).double().numpy()
-    return weights[:, :-1], weights[:, -1]
+    return design.solution((point @ basis).double().numpy())
 
 
 @torch.inference_mode(False)

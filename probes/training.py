@@ -181,13 +181,14 @@ class Task:
         if len({*(y := y[self.train])}) == 1:  # Every type may happen to draw the same label.
             probe = DummyRegressor() if self.is_regression else DummyClassifier()
         positive = self.positive if self.positive is not None and self.positive in y else None
+        fitted = clone(probe)
+        fitted._shared = shared
         if isinstance(probe, Probe):
-            fitted = clone(probe)
-            fitted._shared = shared
-            del fitted.fit(x, y, positive)._shared
-            return fitted
-        fitted = clone(probe).fit(x, y)
-        fitted.positive_ = positive
+            fitted.fit(x, y, positive)
+        else:
+            fitted.fit(x, y)
+            fitted.positive_ = positive
+        del fitted._shared
         return fitted
 
     def detection(self, probe: Any, x: Features, y: np.ndarray) -> Detection | None:

@@ -63,7 +63,7 @@ class Attention:
 
 def key(x: Tensor | None) -> int | None:
     """Equal for tensors with the same numbers in the same order, whatever their shapes."""
-    return None if x is None else hash(x.float().numpy().tobytes())
+    return None if x is None else hash((x if x.is_complex() else x.float()).numpy().tobytes())
 
 
 class Watch:

@@ -190,11 +190,9 @@ def token_map(tokens: Sequence[str], values: Any) -> str:
         or not np.isnan(numbers[0, len(tokens) :]).all()
     ):
         raise BridgelensError(f"Give one value for each of the {len(tokens)} tokens.")
-    spans = []
-    for token, value, share in zip(tokens, numbers[0], numbers[0] / _limit(numbers), strict=False):
-        colour = (
-            "none" if np.isnan(value) else to_hex(colormaps["RdBu"](0.5 + 0.3 * share.clip(-1, 1)))
-        )
+    spans, shades = [], colormaps["RdBu"](0.5 + 0.3 * (numbers[0] / _limit(numbers)).clip(-1, 1))
+    for token, value, shade in zip(tokens, numbers[0], shades, strict=False):
+        colour = "none" if np.isnan(value) else to_hex(shade)
         spans.append(
             f'<span title="{value:.4g}" style="background:{colour}">{escape(str(token))}</span>'
         )

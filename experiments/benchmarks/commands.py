@@ -5,23 +5,31 @@ from __future__ import annotations
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import chdir
 from functools import partial
+from itertools import chain, product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-from pandas import DataFrame
+from pandas import DataFrame, read_csv
 
 import bridgelens as bl
 from bridgelens import experiments
 
+from ..cli.running import BREACHED
 from .setup import RANDOM, Setup
 
-TEXTS, EPISODES = (100, 2000), (2, 16)
+TEXTS, EPISODES, SAMPLES = (100, 2000), (4, 16), (2000, 10_000)
+STEPS, PASSAGE_WORDS = (2, 20), (5000, 20_000)
+STUDIES = ("channels", "localize", "repair", "predictions", "addressed", "rusi-quick")
+STUDIES += ("cue-mediation-quick", "conflict-patching-quick")
 WORDS = "red old small cold green new large warm house tree river road stone bird door field"
 _PROBING: dict[str, Any] = {"probes": "logistic", "baselines": False, "erase": 0}
+_COLUMNS = ("command", "Python call", "transformers and scikit-learn")
+TRAINED = ("mark --no-audit", "fuser --no-audit", "organism faithful")
 _MAIN = "from bridgelens.experiments.cli.app import main; main()"
 
 _PEER = """
@@ -48,62 +56,107 @@ for x in layers.float().cpu().numpy():
 """Probes every layer beside three control tasks, with no intervals, checks or report."""
 
 
+Job = tuple[str, list[Any], *tuple[Callable[[], object], ...]]
+"""A name, the command's arguments, and then any Python call and any peer that do the same."""
+
+
 def benchmark(setup: Setup) -> DataFrame:
     """Every call loads its model. The script draws other splits, so only times are compared."""
     gpt2 = setup.on_gpt2(f" {WORDS}")
     chat = gpt2 if setup.name == RANDOM else setup
-    how: dict[str, Any] = {"dtype": str(setup.dtype), "device": setup.device}
-    flags = [f"--{name}={value}" for name, value in how.items()]
-    found: dict[str, dict[str, float]] = {}
-
-    def job(name: str, command: list[Any], call: Callable[[], object], *peer: Any) -> None:
-        ways: dict[str, Any] = {"command": partial(_python, _MAIN, *command), "Python call": call}
-        if peer:
-            ways["transformers and scikit-learn"] = partial(_python, *peer)
-        found[name] = {kind: _seconds(way) for kind, way in ways.items()}
-
-    with TemporaryDirectory() as scratch:
-        job("check", ["check", chat.name, *flags], lambda: bl.check(bl.load(chat.name, **how)))
-        for count in TEXTS:
-            file, out = _labelled_texts(Path(scratch), count), f"{scratch}/probe-{count}"
-            quick = "--probe=logistic", "--no-baselines", "--erase=0"
-            job(
-                f"probe, {count} texts",
-                ["probe", file, f"--model={gpt2.name}", f"--out={out}", *quick, *flags],
-                partial(experiments.probe, file, model=gpt2.name, out=f"{out}b", **_PROBING, **how),
-                *(_PEER, file, gpt2.name, *how.values()),
-            )
-            job(
-                f"apply, {count} texts",
-                ["apply", out, file, f"--out={out}.csv", f"--device={setup.device}"],
-                partial(experiments.apply_probe, out, file, device=setup.device),
-            )
-        for n in EPISODES:
-            out = f"{scratch}/run-{n}"
-            job(
-                f"run ownership, {n} episodes",
-                ["run", "ownership", f"--model={chat.name}", f"--n={n}", f"--out={out}", *flags],
-                partial(experiments.run, "ownership", model=chat.name, n=n, out=f"{out}b", **how),
-            )
-            job(f"report, {n} episodes", ["report", out], experiments.Run(out).recompute)
-        both = [out, f"{out}b"]
-        job("compare", ["compare", *both, f"--out={out}.html"], partial(experiments.compare, *both))
-    found["list"] = {"command": _seconds(partial(_python, _MAIN, "list"))}
+    found = {}
+    with TemporaryDirectory() as scratch, chdir(scratch):
+        for name, command, *others in chain(_probing(gpt2), _studies(chat), _training(chat)):
+            ways = [partial(_python, _MAIN, *command), *others]
+            found[name] = dict(zip(_COLUMNS, map(_seconds, ways), strict=False))
     return DataFrame(found).T
 
 
-def _labelled_texts(folder: Path, count: int) -> Path:
+def _options(setup: Setup) -> tuple[dict[str, Any], list[str]]:
+    """The model, as keyword arguments and as flags."""
+    how = {"model": setup.name, "dtype": str(setup.dtype), "device": setup.device}
+    return how, [f"--{name}={value}" for name, value in how.items()]
+
+
+def _probing(setup: Setup) -> Iterator[Job]:
+    how, flags = _options(setup)
+    for count in TEXTS:
+        file, out = _labelled_texts(count), f"probe-{count}"
+        yield (
+            f"probe, {count} texts",
+            [
+                "probe",
+                file,
+                f"--out={out}",
+                "--probe=logistic",
+                "--no-baselines",
+                "--erase=0",
+                *flags,
+            ],
+            partial(experiments.probe, file, out=f"{out}b", **_PROBING, **how),
+            partial(_python, _PEER, file, *how.values()),
+        )
+        yield (
+            f"apply, {count} texts",
+            ["apply", out, file, f"--out={out}.csv", flags[-1]],
+            partial(experiments.apply_probe, out, file, device=setup.device),
+        )
+
+
+def _studies(setup: Setup) -> Iterator[Job]:
+    how, flags = _options(setup)
+
+    def run(protocol: str, n: int, out: str) -> Job:
+        command = ["run", protocol, f"--n={n}", f"--out={out}", *flags]
+        call = partial(experiments.run, protocol, n=n, out=f"{out}b", **how)
+        return f"run {protocol}, {n} episodes", command, call
+
+    def check() -> object:
+        return bl.check(bl.load(setup.name, dtype=how["dtype"], device=setup.device))
+
+    yield "list", ["list"]
+    yield "show", ["show", "ownership"]
+    yield "freeze", ["freeze", "ownership"]
+    yield "check", ["check", setup.name, *flags[1:]], check
+    for n in EPISODES:
+        yield run("ownership", n, out := f"run-{n}")
+        yield f"report, {n} episodes", ["report", out], experiments.Run(out).recompute
+        ready = [f"--n={n}", f"--out=pilot-{n}", f"--write={n}.toml"]
+        yield f"pilot ownership, {n} episodes", ["pilot", "ownership", *ready, *flags]
+    yield "compare", ["compare", out, f"{out}b"], partial(experiments.compare, out, f"{out}b")
+    for protocol in ("paper-dose", *STUDIES):
+        yield run(protocol, EPISODES[0], protocol)
+    yield "labels export", ["labels", "export", "paper-dose"]
+    read_csv("blinded.csv").fillna(0).to_csv("labelled.csv", index=False, float_format="%d")
+    yield "labels import", ["labels", "import", "paper-dose", "labelled.csv"]
+    for samples in SAMPLES:
+        yield f"calibrate, {samples} samples", ["calibrate", f"--samples={samples}"]
+
+
+def _training(setup: Setup) -> Iterator[Job]:
+    flags = _options(setup)[1]
+    for steps, kind in product(STEPS, TRAINED):
+        given = [*kind.split(), f"--steps={steps}", f"--out={kind.split()[0]}-{steps}"]
+        yield f"train {kind}, {steps} steps", ["train", *given, *flags]
+    for count in PASSAGE_WORDS:
+        Path("text").write_text(" ".join(np.random.default_rng(0).choice(WORDS.split(), count)))
+        given = [f"--sender={setup.name}", "--texts=text", f"--out=translator-{count}"]
+        yield f"train translator, {count} words", ["train", "translator", *given, *flags]
+
+
+def _labelled_texts(count: int) -> str:
     """Twelve random words each. The label depends on the last but one."""
     words = np.random.default_rng(0).choice(WORDS.split(), (count, 12))
     labels = np.isin(words[:, -2], WORDS.split()[::2])
     table = DataFrame({"text": ["A " + " ".join(row) for row in words], "label": labels})
-    table.to_csv(file := folder / f"{count}.csv", index=False)
+    table.to_csv(file := f"{count}.csv", index=False)
     return file
 
 
 def _python(code: str, *arguments: Any) -> None:
     command = [sys.executable, "-c", code, *map(str, arguments)]
-    if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode not in (0, BREACHED):  # So small a run may well miss a gate.
         raise bl.BridgelensError(f"A timed command failed: {done.stderr[-500:]}")
 
 

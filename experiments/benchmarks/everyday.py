@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,59 +12,60 @@ from torch import Tensor
 
 import bridgelens as bl
 
+from .peers import Edit, Peer, peers
 from .race import Way, race
 from .setup import Setup
 
 SHAPES, FEATURES = ((1, 16), (8, 256)), 8192
-Ways = tuple[Way, Way]
+Ways = tuple[Way, dict[str, Way]]
 
 
 def benchmark(setup: Setup) -> DataFrame:
-    """The peer is the stock model with PyTorch's own hooks, which nnsight and TransformerLens wrap.
-
-    It computes no KV cache, and only the logits that the job needs.
-    """
-    tables = {}
+    """A job that only passes arguments to the transformers model has that as its one peer."""
+    tables, others = {}, peers(setup)
     for rows, length in SHAPES:
-        jobs = _Jobs(setup, setup.ids(2, rows, length).to(setup.model.device))
+        jobs = _Jobs(setup, others, setup.ids(2, rows, length).to(setup.model.device))
         for name in (name for name in vars(_Jobs) if not name.startswith("_")):
-            ours, stock = getattr(jobs, name)()
-            found = race(setup.model, ours, {"stock": stock}, {}, setup.repeats, limit=False)
+            found = race(setup.model, *getattr(jobs, name)(), {}, setup.repeats, limit=False)
             tables[name, f"{rows} x {length}"] = found
     return concat(tables).sort_index(level=0, sort_remaining=False)
 
 
 class _Jobs:
-    """Each public method gives our way to do a job, and the stock model's."""
+    """Each public method gives our way to do a job, and the peers' ways."""
 
-    def __init__(self, setup: Setup, both: Tensor) -> None:
+    def __init__(self, setup: Setup, others: dict[str, Peer], both: Tensor) -> None:
         self._model, self._stock, (self._ids, self._other) = setup.model, setup.stock, both
-        self._layer, self._blocks = setup.model.n_layers // 2, setup.stock.get_decoder().layers
+        self._peers, self._layer = others, setup.model.n_layers // 2
         self._site = f"blocks.{self._layer}.hook_resid_post"
-        self._block = self._blocks[self._layer]
         self._choices = setup.ids(4, 3).to(both.device)
 
-    def _ours(self, *edges: Any, grad: bool = False, **others: Tensor) -> Tensor:
+    def _ours(self, *edges: Any, grad: bool = False) -> Tensor:
         ctx = bl.Context(self._model, bl.Graph(*edges), grad=grad)
-        ctx.feed({"A": self._ids, **others})
+        ctx.feed({"A": self._ids})
         return ctx.logits("A")
 
-    def _plain(self, **options: Any) -> Tensor:
-        return self._stock(self._ids, logits_to_keep=1, use_cache=False, **options).logits[:, -1]
+    def _read(self, site: str, ids: Tensor | None = None, **options: Any) -> Any:
+        return bl.Context(self._model).read("A", self._ids if ids is None else ids, site, **options)
 
-    def _hooked(self, edit: Callable[[Tensor], Tensor]) -> Tensor:
-        with self._block.register_forward_hook(lambda _, __, x: edit(x)):
-            return self._plain()
+    def _each(self, way: Callable[[Peer], Tensor]) -> dict[str, Way]:
+        return {name: partial(way, peer) for name, peer in self._peers.items()}
+
+    def _edited(self, peer: Peer, change: Callable[[Tensor], Tensor], *site: Any) -> Tensor:
+        return peer.logits(self._ids, Edit(self._layer, change, *site))[:, -1]
+
+    def _edit(self, edges: list[Any], change: Callable[[Tensor], Tensor], *site: Any) -> Ways:
+        return partial(self._ours, *edges), self._each(lambda p: self._edited(p, change, *site))
 
     def next_token(self) -> Ways:
-        return self._ours, self._plain
+        return self._ours, self._each(lambda peer: peer.logits(self._ids)[:, -1])
 
     def log_probabilities(self) -> Ways:
-        def stock() -> Tensor:
-            logits = self._stock(self._ids, use_cache=False).logits[:, :-1].float()
+        def theirs(peer: Peer) -> Tensor:
+            logits = peer.logits(self._ids, keep=0)[:, :-1].float()
             return logits.log_softmax(-1).take_along_dim(self._ids[:, 1:, None], 2)[..., 0]
 
-        return lambda: bl.Context(self._model).logprobs("A", self._ids)[:, 1:], stock
+        return lambda: bl.Context(self._model).logprobs("A", self._ids)[:, 1:], self._each(theirs)
 
     def four_choices(self) -> Ways:
         rows, choices = len(self._ids), self._choices
@@ -82,72 +84,95 @@ class _Jobs:
             logs = self._stock(ids[:, :-1], past_key_values=cache).logits.float().log_softmax(-1)
             return logs.take_along_dim(wanted[..., None], 2).sum((1, 2)).view(rows, -1)
 
-        return ours, stock
+        return ours, {"stock": stock}
+
+    def sampling(self) -> Ways:
+        """So low a `top_p` leaves one token, and both must then write the same text."""
+        how: dict[str, Any] = {"temperature": 0.7, "top_p": 1e-6, "repetition_penalty": 1.2}
+
+        def ours() -> Tensor:
+            ctx = bl.Context(self._model)
+            ctx.feed({"A": self._ids})
+            return torch.tensor(ctx.generate("A", max_tokens=16, stop=[], **how)["A"].tokens)
+
+        def stock() -> Tensor:
+            more = {"do_sample": True, "max_new_tokens": 16, "top_k": 0, "eos_token_id": None}
+            mask = torch.ones_like(self._ids)
+            return self._stock.generate(self._ids, attention_mask=mask, **how, **more)[:, -16:]
+
+        return ours, {"stock": stock}
 
     def residual_stream(self) -> Ways:
-        def ours() -> Tensor:
-            cache = bl.Context(self._model).read("A", self._ids, "blocks.*.hook_resid_pre")
-            return torch.stack([x[:, -1, 0] for x in cache.values()])
+        def some(found: Any) -> Tensor:
+            return torch.stack([x[:, -1, 0] for x in found])
 
-        def stock() -> Tensor:
-            found = self._stock.get_decoder()(self._ids, use_cache=False, output_hidden_states=True)
-            return torch.stack([x[:, -1, 0] for x in found.hidden_states[:-1]])
-
-        return ours, stock
+        theirs = self._each(lambda peer: some(peer.read(self._ids, range(self._model.n_layers))))
+        return lambda: some(self._read("blocks.*.hook_resid_post").values()), theirs
 
     def attention_patterns(self) -> Ways:
-        def ours() -> Tensor:
-            cache = bl.Context(self._model).read("A", self._ids, "blocks.*.attn.hook_pattern")
-            return torch.stack([x[:, :, -1] for x in cache.values()])
+        def some(found: Any) -> Tensor:
+            return torch.stack([x[:, :, -1] for x in found])
 
-        def stock() -> Tensor:
-            decoder, usual = self._stock.get_decoder(), self._stock.config._attn_implementation
-            self._stock.set_attn_implementation("eager")
-            found = decoder(self._ids, use_cache=False, output_attentions=True)
-            self._stock.set_attn_implementation(usual)
-            return torch.stack([x[:, :, -1] for x in found.attentions])
+        theirs = self._each(lambda peer: some(peer.patterns(self._ids)))
+        return lambda: some(self._read("blocks.*.attn.hook_pattern").values()), theirs
 
-        return ours, stock
+    def steering_vector(self) -> Ways:
+        def theirs(peer: Peer) -> Tensor:
+            [x] = peer.read(torch.cat([self._ids, self._other]), [self._layer])
+            positive, negative = x[:, -1].chunk(2)
+            return (positive - negative).mean(0)
+
+        ours = partial(bl.steering_vector, self._model, self._ids, self._other, self._site)
+        return ours, self._each(theirs)
 
     def head_ablation(self) -> Ways:
-        attention = self._block.self_attn
-
-        def ablate(_: Any, given: tuple[Tensor]) -> None:
-            given[0][..., : attention.head_dim] = 0
-
-        def stock() -> Tensor:
-            with attention.o_proj.register_forward_pre_hook(ablate):
-                return self._plain()
-
+        width = self._stock.get_decoder().layers[self._layer].self_attn.head_dim
+        head = torch.arange(width, device=self._ids.device)
         edge = bl.Ablate("A", f"blocks.{self._layer}.attn.hook_z", heads=0)
-        return lambda: self._ours(edge), stock
+        return self._edit([edge], lambda z: z.index_fill(2, head, 0), "attn.hook_z")
+
+    def erasure(self) -> Ways:
+        axes = torch.eye(4, self._model.width).to(self._model.device, self._model.dtype)
+        edge = bl.Erase("A", self._site, axes[:2], axes[2:], axes[0])
+        return self._edit([edge], lambda x: x - (x - axes[0]) @ axes[2:].T @ axes[:2])
 
     def activation_patch(self) -> Ways:
         def ours() -> Tensor:
-            source = bl.Context(self._model).read("A", self._other, self._site)
+            source = self._read(self._site, self._other)
             return self._ours(bl.Patch(source, "A", self._site, positions=3))
 
-        def stock() -> Tensor:
-            """The other prompt, too, goes only as far as the layer."""
-            decoder = self._stock.get_decoder()
-            x, at = decoder.embed_tokens(self._other), torch.arange(self._other.shape[1])
-            turns = decoder.rotary_emb(x, at[None].to(x.device))
-            for block in self._blocks[: self._layer + 1]:
-                x = block(x, position_embeddings=turns)
-            return self._hooked(lambda own: torch.cat([own[:, :3], x[:, 3:4], own[:, 4:]], 1))
+        def theirs(peer: Peer) -> Tensor:
+            [x] = peer.read(self._other, [self._layer])
+            return self._edited(peer, lambda own: torch.cat([own[:, :3], x[:, 3:4], own[:, 4:]], 1))
 
-        return ours, stock
+        return ours, self._each(theirs)
+
+    def injection(self) -> Ways:
+        """The peers read the sender only as far as the layer. We keep it able to go on."""
+
+        def ours() -> Tensor:
+            ctx = bl.Context(self._model)
+            ctx.feed({"B": self._other})
+            ctx = ctx.fork(bl.Graph(bl.Inject("B", "A", read=self._site, write=self._site)))
+            ctx.feed({"A": self._ids})
+            return ctx.logits("A")
+
+        def theirs(peer: Peer) -> Tensor:
+            [x] = peer.read(self._other, [self._layer])
+            return self._edited(peer, lambda own: own + x[:, -1:])
+
+        return ours, self._each(theirs)
 
     def attention_knockout(self) -> Ways:
         length = self._ids.shape[1]
         mask = torch.ones(1, 1, length, length, dtype=torch.bool, device=self._ids.device).tril()
         mask[..., -1, 1:4] = False
+        run = partial(self._stock, self._ids, mask, logits_to_keep=1, use_cache=False)
         edge = bl.Mask("A", [1, 2, 3], positions=-1)
-        return lambda: self._ours(edge), lambda: self._plain(attention_mask=mask)
+        return lambda: self._ours(edge), {"stock": lambda: run().logits[:, -1]}
 
     def own_hook(self) -> Ways:
-        edge = bl.Hook("A", self._site, lambda x, hook: x / 2)
-        return lambda: self._ours(edge), lambda: self._hooked(lambda x: x / 2)
+        return self._edit([bl.Hook("A", self._site, lambda x, hook: x / 2)], lambda x: x / 2)
 
     def sae_feature(self) -> Ways:
         sae: Any = torch.nn.Module()
@@ -156,29 +181,22 @@ class _Jobs:
         sae.decode = layers.Linear(FEATURES, width)
         sae.to(self._model.device, self._model.dtype).requires_grad_(False)
         push = torch.eye(1, FEATURES)[0].to(self._model.device, self._model.dtype)
-        edges = (
-            bl.SAE("A", self._site, sae),
-            bl.Steer("A", f"{self._site}.hook_sae_acts_post", push),
-        )
 
         def steered(x: Tensor) -> Tensor:
             features = sae.encode(x)
             return sae.decode(features + push) + x - sae.decode(features)
 
-        return lambda: self._ours(*edges), lambda: self._hooked(steered)
+        steer = bl.Steer("A", f"{self._site}.hook_sae_acts_post", push)
+        return self._edit([bl.SAE("A", self._site, sae), steer], steered)
 
     def gradient_of_a_vector(self) -> Ways:
         vector = torch.zeros(self._model.width, device=self._model.device, requires_grad=True)
 
         @torch.enable_grad()
-        def ours() -> Tensor:
-            logits = self._ours(bl.Steer("A", self._site, vector), grad=True)
+        def gradient(way: Way) -> Tensor:
+            logits: Any = way()
             return torch.autograd.grad(logits[:, 100].mean(), vector)[0]
 
-        @torch.enable_grad()
-        def stock() -> Tensor:
-            self._stock.requires_grad_(False)
-            logits = self._hooked(lambda x: x + vector.to(x.dtype))
-            return torch.autograd.grad(logits[:, 100].mean(), vector)[0]
-
-        return ours, stock
+        theirs = self._each(lambda peer: self._edited(peer, lambda x: x + vector.to(x.dtype)))
+        ours = partial(self._ours, bl.Steer("A", self._site, vector), grad=True)
+        return partial(gradient, ours), {name: partial(gradient, x) for name, x in theirs.items()}

@@ -18,7 +18,6 @@ import bridgelens as bl
 from ..execution.memory import Meter
 
 OURS, LIMIT = "bridgelens", "its linear layers alone"
-_TOLERANCE = 2e-3
 
 
 @dataclass(frozen=True)
@@ -41,12 +40,13 @@ def race(
     slow: Mapping[str, Way],
     repeats: int,
     limit: bool = True,
+    tolerance: float = 2e-3,
 ) -> DataFrame:
     """The ways take turns, `repeats` times, and the `slow` ones run once.
 
     Each one's fastest time counts, since other work on the machine can only add to it. Its
     memory is the most that it took on top of what was in use before. With `limit`, our linear
-    layers are also timed alone.
+    layers are also timed alone. In float32, results must agree to within `tolerance`.
     """
     with torch.no_grad():
         with _Products(model) as products:  # This also warms up what all the ways share.
@@ -64,7 +64,7 @@ def race(
             if name not in (OURS, LIMIT):
                 compared = found.values - expected[found.ran]
                 difference[name] = float(compared.abs().max())
-                most = _TOLERANCE if model.dtype == torch.float32 else math.inf
+                most = tolerance if model.dtype == torch.float32 else math.inf
                 if not difference[name] < most:
                     raise bl.BridgelensError(
                         f"{name} differs from bridgelens by {difference[name]:.2g}, so their times "

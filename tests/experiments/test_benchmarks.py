@@ -52,9 +52,9 @@ def test_steering_equals_a_stock_hook_and_nnsight(setup, monkeypatch):
     assert (steering.benchmark(setup)["difference"] < 1e-4).sum() == 5
 
 
-def test_everyday_jobs_equal_stock_hooks(setup, monkeypatch):
+def test_everyday_jobs_equal_those_of_three_libraries(setup, monkeypatch):
     monkeypatch.setattr(everyday, "SHAPES", [(2, 6)])
-    assert (everyday.benchmark(setup)["difference"] < 1e-4).sum() == 11
+    assert (everyday.benchmark(setup)["difference"] < 1e-4).sum() == 12 * 3 + 3
 
 
 @pytest.fixture
