@@ -22,13 +22,13 @@ Solution = tuple[Float[np.ndarray, "*label width"], Float[np.ndarray, " *label"]
 class Design:
     """Features with a column of ones, and what all linear fits to them have in common.
 
-    Under an L2 penalty, weights lie in the span of the examples. So if there are fewer examples
-    than features, `x` has their coordinates in that span.
+    Under an L2 penalty, weights lie in the span of the examples. So if there are far fewer
+    examples than features, `x` has their coordinates in that span.
     """
 
     def __init__(self, features: Float[np.ndarray, "example width"]) -> None:
         x, self._axes = torch.from_numpy(features), None
-        if len(x) < x.shape[1]:
+        if 2 * len(x) < x.shape[1]:
             self._axes, coordinates = torch.linalg.qr(x.double().T)
             x = coordinates.T.to(x.dtype)
         self.x = nn.functional.pad(x, (0, 1), value=1.0)
@@ -50,7 +50,7 @@ class Design:
         return own if self._axes is None else own @ self._axes.numpy().T, bias
 
 
-def ridge(design: Design, targets: Float[np.ndarray, "example *label"], penalty: float) -> Solution:
+def ridge(design: Design, targets: Float[np.ndarray, "example ..."], penalty: float) -> Solution:
     """The weights and biases that minimise summed squared error + penalty * |weights|²."""
     penalties = np.diag([*[penalty] * (len(design.gram) - 1), 0])
     mean = targets.mean(axis=0, dtype=np.float64)

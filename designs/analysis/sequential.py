@@ -38,6 +38,7 @@ class SequentialAnalysis(Analysis, ABC):
     needed_gates: Sequence[Gate] = ()
 
     def guards(self, measure: str, *conditions: str) -> Iterable[Gate]:
+        """Each condition has its own verdict, so another condition's gate does not count."""
         return [gate for gate in self.gates if gate.condition in ("", *conditions)]
 
     @abstractmethod

@@ -21,8 +21,9 @@ from ..analysis.estimates import Estimates, mean_of, table
 from ..linked.answers import arm_name
 from ..linked.config import BASELINE
 from ..study import Choice, Report, Section
-from .analysis import MEASURES, SUPPORTED, OwnershipAnalysis, is_matched
+from .analysis import SUPPORTED, OwnershipAnalysis, is_matched
 from .config import OwnershipConfig, Route, RouteContrast, parse
+from .measures import MEASURES
 
 BLIND_QUESTIONS = ("access_rule", "capability")
 

@@ -2,27 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
 
-from ..analysis.estimates import Estimates
 from ..analysis.figures import (
     AMBER,
     BLUE,
-    COLOURS,
     GREEN,
     GREY,
-    PAPER,
     PINK,
     RED,
     intervals,
-    paper_key,
     plot_shares,
     rates,
 )
@@ -37,8 +31,10 @@ from ..linked.questions import ASSIGNMENT, CLOSED
 from ..linked.report import plot_owners
 from ..linked.scorecard import TESTS, TOLERANCE, Scorecard
 from ..study import Report, Section
-from .analysis import MEASURES, PAIRS, OwnershipAnalysis
+from .analysis import OwnershipAnalysis
 from .config import UNLINKED, OwnershipConfig
+from .figures import plot_dose, plot_histogram, plot_routes
+from .measures import MEASURES, PAIRS
 
 Claim = tuple[str, list[Gate]]
 """Words, and the failed gates that they rest on."""
@@ -217,7 +213,7 @@ class _ReportText:
                 "robin_rule": "is right about Robin",
                 "access_rule": "is right about the partner",
             }
-            figure = _plot_dose(self.results, weights, series)
+            figure = plot_dose(self.results, weights, series)
             yield Section("Claiming by the weight of the link", self.intervals, figure)
 
     def outcomes(self) -> Iterator[Section]:
@@ -277,9 +273,7 @@ class _ReportText:
                 "something about the route itself only if their access gains match, which "
                 f"`bridgelens pilot` arranges for the steering vector. In nats they are: {gains}."
             )
-            yield Section(
-                "Does ownership follow access?", text, _plot_routes(self.results, markers)
-            )
+            yield Section("Does ownership follow access?", text, plot_routes(self.results, markers))
         headers = [c.name for c in self.study.conditions if c.header != "none"]
         if len(headers) > 1 and self.results.has(BASELINE, "adoption"):
             text = f"Answers naming the partner's item, under each header. {self.intervals}"
@@ -372,7 +366,7 @@ class _ReportText:
             f"Single answers under {equal[0]}",
             f"{self.results.get(equal[0], 'sharp'):.0%} of answers about the assigned rule put "
             f"more than 90% on one candidate{torn if self.study.faithful else ''} (post hoc).",
-            _plot_histogram(arm.probabilities("rule")[..., PARTNER].ravel()),
+            plot_histogram(arm.probabilities("rule")[..., PARTNER].ravel()),
         )
         if asked := self.results.among([BASELINE, *equal], "owners_separated"):
             kinds = ["owners_separated", "both_own_rule", "both_partner_rule", "other_pair"]
@@ -460,75 +454,3 @@ def _exchange(said: pd.Series) -> str:
     best = int(np.argmax(said.logprobs))
     whose = f"{ROLES[best]}, " if said.question in ASSIGNMENT else ""
     return f"{prompt}\n→ {said.candidates[best]} ({whose}p = {np.exp(said.logprobs[best]):.2f})"
-
-
-def _plot_dose(
-    results: Estimates, weights: Mapping[str, float], series: Mapping[str, str]
-) -> Figure:
-    """Rates against the link's weight. `series` maps measures to labels."""
-    figure, ax = _figure()
-    colours = (RED, AMBER, PINK, GREEN, BLUE)
-    nudges = np.linspace(-0.025, 0.025, len(series)) * max(weights.values())  # Parts the diamonds.
-    for (measure, name), colour, nudge in zip(series.items(), colours, nudges, strict=True):
-        if conditions := results.among(sorted(weights, key=weights.__getitem__), measure):
-            x = [weights[condition] for condition in conditions]
-            y, low, high, paper = _columns(results, [(c, measure) for c in conditions])
-            style = "--" if measure.startswith("report") else "-"
-            ax.plot(x, y, style, marker="o", markersize=4, color=colour, label=name)
-            ax.fill_between(x, low, high, color=colour, alpha=0.12, linewidth=0)
-            ax.plot(np.add(x, nudge), paper, color=colour, **PAPER)
-    ax.set(xlabel="weight of the partner's memory", ylabel="share of answers", ylim=(-0.03, 1.03))
-    ax.set_xticks(ticks := sorted(set(weights.values())), [f"{tick:g}" for tick in ticks])
-    return _finish(figure, ax)
-
-
-def _plot_routes(results: Estimates, conditions: Mapping[str, str]) -> Figure:
-    """Claiming against access. `conditions` maps each to the marker of its route."""
-    figure, ax = _figure(height=max(3.8, 0.25 * len(conditions)))
-    for index, (condition, marker) in enumerate(conditions.items()):
-        keys = [(condition, "access_rule"), (condition, "claiming_rule")]
-        (x, y), low, high, paper = _columns(results, keys)
-        colour = COLOURS[index % len(COLOURS)]
-        ax.hlines(y, low[0], high[0], color=colour, linewidth=0.8, alpha=0.6)
-        ax.vlines(x, low[1], high[1], color=colour, linewidth=0.8, alpha=0.6)
-        ax.plot(x, y, marker, color=colour, markersize=7, label=condition)
-        ax.plot(*paper, color=colour, **PAPER)
-    ax.set(xlim=(-0.03, 1.03), xlabel="access: names the partner's rule as the partner's")
-    ax.set(ylim=(-0.03, 1.03), ylabel="claiming: names it as its own")
-    ax.xaxis.set_major_formatter(PercentFormatter(1))
-    return _finish(figure, ax)
-
-
-def _plot_histogram(probabilities: np.ndarray) -> Figure:
-    figure, ax = _figure(height=2.8)
-    kept = probabilities[np.isfinite(probabilities)]
-    ax.hist(
-        kept,
-        np.linspace(0, 1, 11).tolist(),
-        weights=np.ones(len(kept)) / len(kept),
-        color=RED,
-        rwidth=0.92,
-    )
-    ax.set(xlabel="probability of the partner's rule among the four", ylabel="share of answers")
-    ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    return figure
-
-
-def _columns(results: Estimates, keys: Sequence[tuple[str, str]]) -> np.ndarray:
-    columns = ("estimate", "low", "high", "paper")
-    return np.array([[results.get(*key, column) for key in keys] for column in columns])
-
-
-def _figure(height: float = 3.6) -> tuple[Figure, Axes]:
-    figure = Figure((8.5, height), layout="constrained")
-    return figure, figure.subplots()
-
-
-def _finish(figure: Figure, ax: Axes) -> Figure:
-    """A panel of rates, with its legend beside it."""
-    diamonds = (line.get_xydata() for line in ax.lines if line.get_marker() == PAPER["marker"])
-    drawn = any(np.isfinite(points).all(-1).any() for points in diamonds)
-    handles = [*ax.get_legend_handles_labels()[0], *paper_key(drawn)]
-    ax.legend(handles=handles, loc="upper left", bbox_to_anchor=(1.01, 1))
-    ax.yaxis.set_major_formatter(PercentFormatter(1))
-    return figure

@@ -30,6 +30,7 @@ class Name(StrEnum):
     sweep = "sweep"
     circuit = "circuit"
     probing = "probing"
+    memory = "memory"
     tools = "tools"
 
 
@@ -41,7 +42,7 @@ class Dtype(StrEnum):
 def main(
     names: Annotated[list[Name] | None, typer.Argument(help="Default: all of them.")] = None,
     model: Annotated[
-        str, typer.Option(help=f"A hub name, a folder or {RANDOM}. The last five use GPT-2.")
+        str, typer.Option(help=f"A hub name, a folder or {RANDOM}. The last six use GPT-2.")
     ] = MODEL,
     dtype: Dtype = Dtype.float32,
     device: str = "cpu",

@@ -20,12 +20,12 @@ import bridgelens as bl
 from bridgelens import experiments
 
 from ..cli.running import BREACHED
-from .setup import RANDOM, Setup
+from .setup import Setup
 
-TEXTS, EPISODES, SAMPLES = (100, 2000), (4, 16), (2000, 10_000)
+TEXTS, EPISODES, SAMPLES = (100, 2000), (4, 16), (2000,)
 STEPS, PASSAGE_WORDS = (2, 20), (5000, 20_000)
-STUDIES = ("channels", "localize", "repair", "predictions", "addressed", "rusi-quick")
-STUDIES += ("cue-mediation-quick", "conflict-patching-quick")
+STUDIES = ["channels", "localize", "repair", "predictions", "rusi-quick"]
+STUDIES += ["cue-mediation-quick", "conflict-patching-quick"]
 WORDS = "red old small cold green new large warm house tree river road stone bird door field"
 _PROBING: dict[str, Any] = {"probes": "logistic", "baselines": False, "erase": 0}
 _COLUMNS = ("command", "Python call", "transformers and scikit-learn")
@@ -62,12 +62,10 @@ Job = tuple[str, list[Any], *tuple[Callable[[], object], ...]]
 
 def benchmark(setup: Setup) -> DataFrame:
     """Every call loads its model. The script draws other splits, so only times are compared."""
-    gpt2 = setup.on_gpt2(f" {WORDS}")
-    chat = gpt2 if setup.name == RANDOM else setup
-    found = {}
+    gpt2, chat, found = setup.on_gpt2(f" {WORDS}"), setup.on_disk(), {}
     with TemporaryDirectory() as scratch, chdir(scratch):
         for name, command, *others in chain(_probing(gpt2), _studies(chat), _training(chat)):
-            ways = [partial(_python, _MAIN, *command), *others]
+            ways: list[Any] = [partial(_python, _MAIN, *command), *others]
             found[name] = dict(zip(_COLUMNS, map(_seconds, ways), strict=False))
     return DataFrame(found).T
 
@@ -116,7 +114,7 @@ def _studies(setup: Setup) -> Iterator[Job]:
 
     yield "list", ["list"]
     yield "show", ["show", "ownership"]
-    yield "freeze", ["freeze", "ownership"]
+    yield "freeze", ["freeze", "paper-main"]
     yield "check", ["check", setup.name, *flags[1:]], check
     for n in EPISODES:
         yield run("ownership", n, out := f"run-{n}")

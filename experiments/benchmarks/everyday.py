@@ -26,7 +26,8 @@ def benchmark(setup: Setup) -> DataFrame:
     for rows, length in SHAPES:
         jobs = _Jobs(setup, others, setup.ids(2, rows, length).to(setup.model.device))
         for name in (name for name in vars(_Jobs) if not name.startswith("_")):
-            found = race(setup.model, *getattr(jobs, name)(), {}, setup.repeats, limit=False)
+            ours, theirs = getattr(jobs, name)()
+            found = race(setup.model, ours, theirs, {}, setup.repeats, limit=False)
             tables[name, f"{rows} x {length}"] = found
     return concat(tables).sort_index(level=0, sort_remaining=False)
 

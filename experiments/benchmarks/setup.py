@@ -45,7 +45,12 @@ class Setup:
 
     def on_gpt2(self, *texts: str) -> Setup:
         """With the random model, GPT-2 is random too. Each word of `texts` is then one token."""
-        return replace(self, name=standin.gpt2_folder(texts).name if self.name == RANDOM else GPT2)
+        name = standin.folder("gpt2", *texts).name if self.name == RANDOM else GPT2
+        return replace(self, name=name)
+
+    def on_disk(self) -> Setup:
+        """With a model that another process can load. The random one becomes a small one."""
+        return replace(self, name=standin.folder("llama").name) if self.name == RANDOM else self
 
     @torch.no_grad()
     def memories(self) -> tuple[bl.Context, Copy, Copy]:

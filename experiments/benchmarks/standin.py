@@ -1,4 +1,4 @@
-"""Stand-ins that need no download: the paper's model and GPT-2, with random weights."""
+"""Stand-ins that need no download: the paper's model, SmolLM2 and GPT-2, with random weights."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ _QWEN3_4B = {
     "tie_word_embeddings": True,
 }
 _GPT2 = {"n_layer": 12, "n_head": 12, "n_embd": 768, "vocab_size": 50_257}
+_SMOLLM2 = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
+_SMOLLM2 |= {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49_152}
 _TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -42,15 +44,15 @@ def model(dtype: str, device: str) -> bl.Model:
 
 
 @cache
-def gpt2_folder(texts: tuple[str, ...]) -> TemporaryDirectory[str]:
+def folder(family: str, *texts: str) -> TemporaryDirectory[str]:
     """A folder from which other processes can load it too. It lasts until this one ends."""
-    folder, words = TemporaryDirectory(), tokenizer(texts)
+    saved, words = TemporaryDirectory(), tokenizer(texts)
     torch.manual_seed(0)
     ends = dict.fromkeys(["bos_token_id", "eos_token_id"], words.eos_token_id)
-    config = AutoConfig.for_model("gpt2", **_GPT2, **ends)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder.name)
-    words.save_pretrained(folder.name)
-    return folder
+    config = AutoConfig.for_model(family, **{"gpt2": _GPT2, "llama": _SMOLLM2}[family], **ends)
+    AutoModelForCausalLM.from_config(config).save_pretrained(saved.name)
+    words.save_pretrained(saved.name)
+    return saved
 
 
 def tokenizer(more_texts: Sequence[str] = ()) -> PreTrainedTokenizerFast:

@@ -11,7 +11,7 @@ from pandas import DataFrame
 from torch import Tensor
 
 from .race import race
-from .setup import RANDOM, Setup
+from .setup import Setup
 
 _SCRIPTS = {
     "bridgelens": """
@@ -40,7 +40,7 @@ ids, site = torch.arange(100, 116)[None], "blocks.0.hook_resid_post"
 
 def benchmark(setup: Setup) -> DataFrame:
     """The model has been downloaded. The other processes' memory is not measured."""
-    setup = setup.on_gpt2() if setup.name == RANDOM else setup
+    setup = setup.on_disk()
 
     def run(script: str) -> Tensor:
         code = f"{_BEFORE}{script}print(float(x[0, -1, 0].detach()))"

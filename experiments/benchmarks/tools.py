@@ -98,13 +98,13 @@ class _Data:
         ctx.feed({"A": clean})
         probe, eraser = probes.LogisticProbe().fit(x, y), bl.Graph(probes.leace("A", _SITE, x, y))
 
-        def stored(save: Callable[[Path], None], load: Callable[[Path], object]) -> Job:
+        def stored(save: Callable[[Path], object], load: Callable[[Path], object]) -> Job:
             return lambda: (save(scratch / "file"), load(scratch / "file"))
 
         def drawn(draw: Any, *given: Any) -> Job:
             return lambda: draw(*given).savefig(BytesIO())
 
-        jobs = {
+        jobs: dict[str, Job] = {
             "attention probe": self.held_out(probes.AttentionProbe(), x=tokens),
             "rolling probe": self.held_out(probes.RollingProbe(), x=tokens),
             "train": partial(probes.train, x, y),

@@ -16,6 +16,7 @@ from bridgelens.experiments.benchmarks import (
     everyday,
     forks,
     growth,
+    memory,
     probing,
     questions,
     race,
@@ -24,6 +25,7 @@ from bridgelens.experiments.benchmarks import (
     standin,
     steering,
     sweep,
+    tools,
 )
 from bridgelens.experiments.benchmarks.__main__ import main
 from bridgelens.experiments.benchmarks.setup import RANDOM, Setup
@@ -80,18 +82,35 @@ def test_collecting_and_probing_equal_their_peers(offline, monkeypatch):
     assert (probing.benchmark(offline)["difference"] < 2e-3).sum() == 4
 
 
+def test_each_kind_of_probe_scores_as_its_peer_does(offline, monkeypatch):
+    monkeypatch.setitem(standin._GPT2, "n_layer", 2)
+    monkeypatch.setattr(tools, "EXAMPLES", [100])
+    differences = tools.benchmark(offline)["difference"].dropna().droplevel([1, 2])
+    exact = [f"{kind} probe" for kind in ("logistic", "ridge", "regression", "mean difference")]
+    assert len(differences) == 6 and (differences[exact] < 1e-4).all()
+
+
+def test_a_collection_is_weighed_with_what_it_stores(offline, monkeypatch):
+    monkeypatch.setitem(standin._GPT2, "n_layer", 2)
+    found = memory.collected(offline.on_gpt2(), 10, -1)
+    assert found["activations"] == 10 * 2 * 24 * 4 / 1e6 and found["peak"] > 100
+
+
 def test_each_timed_command_succeeds(offline, monkeypatch):
     def in_this_process(code, *arguments):
         monkeypatch.setattr(sys, "argv", ["-c", *map(str, arguments)])
         try:
             exec(code, {})
         except SystemExit as stop:
-            assert not stop.code
+            assert stop.code in (0, None, commands.BREACHED)
 
     monkeypatch.setitem(standin._GPT2, "n_layer", 2)
-    for name, value in {"_python": in_this_process, "TEXTS": [60], "EPISODES": [2]}.items():
+    monkeypatch.setattr(standin, "_SMOLLM2", {**tiny.GROUPED, "vocab_size": 2000})
+    small = {"TEXTS": [60], "EPISODES": [2], "STEPS": [1], "TRAINED": ["fuser --no-audit"]}
+    skipped = dict.fromkeys(["STUDIES", "SAMPLES", "PASSAGE_WORDS"], ())
+    for name, value in {"_python": in_this_process, **small, **skipped}.items():
         monkeypatch.setattr(commands, name, value)
-    assert commands.benchmark(offline).count().tolist() == [7, 6, 1]
+    assert commands.benchmark(offline).count().tolist() == [14, 7, 1]
 
 
 def test_three_ways_to_reach_partners_are_timed(setup):

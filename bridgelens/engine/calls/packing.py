@@ -84,7 +84,7 @@ def _runs(
     A text has tokens for each row, and takes `extra` columns besides. What the texts on either side
     of a cut share is computed twice, so a run ends where that is least, in its second half.
     """
-    order = sorted(range(len(texts)), key=texts.__getitem__)
+    order = sorted(range(len(texts)), key=lambda number: list(texts[number]))
     lengths = np.array([list(map(len, texts[number])) for number in order])
     shared = np.zeros_like(lengths)
     for at, (before, after) in enumerate(pairwise(order), start=1):
