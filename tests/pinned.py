@@ -63,10 +63,11 @@ SMALL = {
 """The settings that make each protocol small. A quick preset has only its plan pinned."""
 
 
-def small_run(name, out):
-    return experiments.run(
-        name, model=tiny.chat_model(), n=4, settings=SMALL[name], out=out, progress=False
-    )
+def small_run(name, out, model=None):
+    # With its usual seed, R/U/S/I divides by a mean gap of 0.0007, which magnifies rounding.
+    seed = {"seed": 1} if name == "rusi" else {}
+    how = {"n": 4, "settings": SMALL[name], "out": out, "progress": False, **seed}
+    return experiments.run(name, model=model or tiny.chat_model(), **how)
 
 
 def _data(table):

@@ -355,8 +355,7 @@ STUDIES = ["ownership", "channels", "localize", "cue-mediation", "conflict-patch
 
 @pytest.mark.parametrize("name", STUDIES)
 def test_a_study_gives_its_pinned_rows(name, tmp_path):
-    how = {"n": 4, "settings": pinned.SMALL[name], "out": tmp_path, "progress": False}
-    rows = pinned.computed_by(experiments.run(name, model=on(FIRST, "qwen3"), **how))["rows"]
+    rows = pinned.computed_by(pinned.small_run(name, tmp_path, on(FIRST, "qwen3")))["rows"]
     assert list(pinned.differences(rows, pinned.read(name)["rows"]))[:10] == []
 
 
