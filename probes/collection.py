@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -33,7 +34,7 @@ _READ = {"last": slice(-1, None), "first": slice(0, 1)}
 _NAMED = ("tokens", "words", "message")
 
 Row = TypeVar("Row")
-Piece = tuple[str, list[int]]
+Piece = tuple[str, Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -159,14 +160,17 @@ def _rows(model: bl.Model, inputs: Any, at: Any, literal: bool) -> list[_Row]:
     if set(counts) - {len(inputs)}:
         raise DataError(f"There are {len(inputs)} inputs, but `at` has {counts[0]}. Give one each.")
 
-    rows = []
+    # Most ids, words and positions recur. Keeping one of each saves most of their memory.
+    rows, one = [], functools.cache(lambda value: value)
     for index, (label, given) in enumerate(inputs.items()):
         name = f"{inputs.index.name or 'input'} {label}"
         try:
             where = at[index] if isinstance(at, list | tuple) else at
             if isinstance(at, bl.Span):
                 where = [x[index] if isinstance(x, tuple) else x for x in (at.text, at.within)]
-            rows.append(_Row(name, *_prepare(model, given, where, at, literal)))
+            text, ids, pieces = _prepare(model, given, where, at, literal)
+            examples = [(one(words), one(tuple(tokens))) for words, tokens in pieces]
+            rows.append(_Row(name, text, list(map(one, ids)), examples))
         except bl.BridgelensError as error:
             raise DataError(f"In {name}: {error}") from None
     return rows
@@ -246,7 +250,7 @@ def batches(rows: Sequence[Row], tokens: int, length: Callable[[Row], int]) -> I
 
 
 def _record(
-    model: bl.Model, ids: list[list[int]], read: list[list[list[int]]], sites: Any, pool: str
+    model: bl.Model, ids: list[list[int]], read: list[list[Sequence[int]]], sites: Any, pool: str
 ) -> dict[str, Float[Tensor, "example width"]]:
     """Each site's rows for one batch. `read` has the tokens of each example of each input."""
     flat = [list(itertools.chain(*examples)) for examples in read]

@@ -1,4 +1,4 @@
-"""Fitting in torch. A sweep makes hundreds of fits, and scikit-learn's solvers take too long."""
+"""The probes' solvers. A sweep makes hundreds of fits, and scikit-learn's take too long."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import math
 from functools import cached_property
 
 import numpy as np
-import scipy.linalg
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
@@ -27,35 +26,37 @@ class Design:
     """
 
     def __init__(self, features: Float[np.ndarray, "example width"]) -> None:
-        x, self._axes = torch.from_numpy(features), None
-        if 2 * len(x) < x.shape[1]:
-            self._axes, coordinates = torch.linalg.qr(x.double().T)
-            x = coordinates.T.to(x.dtype)
-        self.x = nn.functional.pad(x, (0, 1), value=1.0)
+        self._axes = None
+        if 2 * len(features) < features.shape[1]:
+            factors = torch.linalg.qr(torch.from_numpy(features).T.double())
+            self._axes, coordinates = (factor.numpy() for factor in factors)
+            features = coordinates.T.astype(features.dtype)
+        self.x = np.pad(features, [(0, 0), (0, 1)], constant_values=1)
 
     @cached_property
     def moments(self) -> Float[Tensor, "column column"]:
         """From a sample of the examples."""
-        sample = self.x[:: max(1, len(self.x) // 4096)].double()
+        sample = torch.from_numpy(self.x)[:: max(1, len(self.x) // 4096)].double()
         return sample.T @ sample / len(sample)
 
     @cached_property
-    def gram(self) -> Float[np.ndarray, "column column"]:
-        x = self.x.double().numpy()
-        return x.T @ x
+    def gram(self) -> tuple[Float[np.ndarray, "example n"], Float[np.ndarray, "n n"]]:
+        """`x` in float64, and its product with itself."""
+        x = self.x.astype(np.float64)
+        return x, x.T @ x
 
     def solution(self, weights: Float[np.ndarray, "*label column"]) -> Solution:
         """Weights on the features themselves, and biases."""
         own, bias = weights[..., :-1], weights[..., -1]
-        return own if self._axes is None else own @ self._axes.numpy().T, bias
+        return own if self._axes is None else own @ self._axes.T, bias
 
 
 def ridge(design: Design, targets: Float[np.ndarray, "example ..."], penalty: float) -> Solution:
     """The weights and biases that minimise summed squared error + penalty * |weights|²."""
-    penalties = np.diag([*[penalty] * (len(design.gram) - 1), 0])
-    mean = targets.mean(axis=0, dtype=np.float64)
-    products = design.x.double().numpy().T @ (targets - mean)
-    weights, bias = design.solution(scipy.linalg.solve(design.gram + penalties, products).T)
+    (x, gram), mean = design.gram, targets.mean(axis=0, dtype=np.float64)
+    # A weaker penalty would let the weights fit the features' float32 rounding.
+    penalties = np.diag([*[max(penalty, 1e-12 * len(x))] * (len(gram) - 1), 0])
+    weights, bias = design.solution(np.linalg.solve(gram + penalties, x.T @ (targets - mean)).T)
     return weights, bias + mean
 
 
@@ -63,7 +64,8 @@ def logistic(design: Design, codes: Int[np.ndarray, " example"], penalty: float)
     """The weights and biases that minimise summed cross-entropy + penalty * |weights|² / 2."""
     # Under a weak penalty the loss is nearly flat far from its minimum. The tolerances must then
     # shrink with the penalty, to less than float32 can resolve.
-    x, fineness = (design.x, 1.0) if penalty >= 1 else (design.x.double(), penalty)
+    x = torch.from_numpy(design.x)
+    x, fineness = (x, 1.0) if penalty >= 1 else (x.double(), penalty)
     targets = nn.functional.one_hot(torch.from_numpy(codes)).T.to(x).contiguous()
     penalties = x.new_full(x.shape[1:], penalty / len(x))
     penalties[-1] = 0

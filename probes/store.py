@@ -8,7 +8,7 @@ import json
 import os
 import tempfile
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import IO, Any
@@ -35,7 +35,7 @@ class Inputs:
     ids: list[list[int]]
     examples: list[tuple[int, int, str]]
     """For each example, its input, the position of its last token, and its text."""
-    read: list[list[int]]
+    read: list[Sequence[int]]
     """For each example, the positions whose activations it is made of."""
     pool: str
 
@@ -70,7 +70,7 @@ def _difference(old: Layout, new: Layout, before: Inputs, now: Inputs) -> str:
         return "with another tokenizer, chat template or value of `literal`"
     if before.pool != now.pool:
         return f"with pool={before.pool!r}"
-    if before.read != now.read:
+    if before.read != list(map(list, now.read)):
         return "with another value of `at`"
     if old.dtype != new.dtype:
         return f"with dtype={old.dtype!r}"

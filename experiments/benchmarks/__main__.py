@@ -50,7 +50,7 @@ def main(
     repeats: Annotated[int, typer.Option(min=1)] = 3,
 ) -> None:
     """Times bridgelens and its peers in turn. `difference` is how far their results differ."""
-    setup = Setup(model, dtype, device, rows, repeats)
+    setup = Setup(model, str(dtype), device, rows, repeats)
     try:
         for name in names or Name:
             module = import_module(f"{__package__}.{name}")

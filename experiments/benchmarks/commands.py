@@ -72,7 +72,7 @@ def benchmark(setup: Setup) -> DataFrame:
 
 def _options(setup: Setup) -> tuple[dict[str, Any], list[str]]:
     """The model, as keyword arguments and as flags."""
-    how = {"model": setup.name, "dtype": str(setup.dtype), "device": setup.device}
+    how = {"model": setup.name, "dtype": setup.dtype, "device": setup.device}
     return how, [f"--{name}={value}" for name, value in how.items()]
 
 

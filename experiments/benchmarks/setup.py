@@ -33,7 +33,7 @@ class Setup:
     @cached_property
     def model(self) -> bl.Model:
         if self.name != RANDOM:
-            return bl.load(self.name, dtype=str(self.dtype), device=self.device)
+            return bl.load(self.name, dtype=self.dtype, device=self.device)
         return standin.model(
             self.dtype, resolve_device(None if self.device == "auto" else self.device)
         )

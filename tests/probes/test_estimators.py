@@ -36,7 +36,7 @@ def test_a_probe_passes_scikit_learns_own_checks(probe):
 
 @pytest.mark.parametrize("classes", [2, 5])
 @pytest.mark.parametrize("C", [0.003, 0.3])
-@pytest.mark.parametrize("width", [12, 400])
+@pytest.mark.parametrize("width", [12, 300, 500])
 def test_the_logistic_probe_equals_scikit_learns(classes, C, width):
     x, y = blobs(classes, width=width)
     theirs = make_pipeline(StandardScaler(), LogisticRegression(C=C, tol=1e-9, max_iter=5000))
@@ -46,10 +46,13 @@ def test_the_logistic_probe_equals_scikit_learns(classes, C, width):
 
 
 @pytest.mark.parametrize("classes", [2, 5])
-def test_the_ridge_probe_equals_scikit_learns(classes):
-    x, y = blobs(classes)
-    expected = make_pipeline(StandardScaler(), RidgeClassifier(7)).fit(x, y).decision_function(x)
-    np.testing.assert_allclose(RidgeProbe(7).fit(x, y).decision_function(x), expected, atol=1e-5)
+@pytest.mark.parametrize("width", [12, 500])
+def test_the_ridge_probe_equals_scikit_learns(classes, width):
+    x, y = blobs(classes, width=width)
+    some = [*range(150), *range(20)]  # Some examples come twice.
+    theirs = make_pipeline(StandardScaler(), RidgeClassifier(7)).fit(x[some], y[some])
+    found = RidgeProbe(7).fit(x[some], y[some]).decision_function(x)
+    np.testing.assert_allclose(found, theirs.decision_function(x), atol=1e-5)
 
 
 @pytest.mark.parametrize("classes", [2, 5])
