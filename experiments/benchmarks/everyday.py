@@ -175,6 +175,33 @@ class _Jobs:
     def own_hook(self) -> Ways:
         return self._edit([bl.Hook("A", self._site, lambda x, hook: x / 2)], lambda x: x / 2)
 
+    def nnsight_trace(self) -> Ways:
+        def ours() -> Tensor:
+            ctx = bl.Context(self._model)
+            with ctx.trace(ctx.feed, {"A": self._ids}) as tracer:
+                tracer["A"].blocks[self._layer].hook_resid_post.output /= 2
+            return ctx.logits("A")
+
+        return ours, self._each(lambda peer: self._edited(peer, lambda x: x / 2))
+
+    def cache_rewrite(self) -> Ways:
+        """The next token is read after the KV cache has taken another prompt's values."""
+        word = self._ids[:, :1]
+
+        def ours() -> Tensor:
+            edge = bl.Rewrite("B", "A", lambda own, other, layer: (own[0], other[1]))
+            ctx = bl.Context(self._model, bl.Graph(edge))
+            ctx.feed({"A": self._ids, "B": self._other})
+            return ctx.logits("A", word)
+
+        def stock() -> Tensor:
+            cache = self._stock.get_decoder()(torch.cat([self._ids, self._other])).past_key_values
+            for layer in cache.layers:
+                layer.keys, layer.values = layer.keys.chunk(2)[0], layer.values.chunk(2)[1]
+            return self._stock(word, past_key_values=cache).logits
+
+        return ours, {"stock": stock}
+
     def sae_feature(self) -> Ways:
         sae: Any = torch.nn.Module()
         width, layers = self._model.width, torch.nn

@@ -40,7 +40,7 @@ def benchmark(setup: Setup) -> DataFrame:
     tables = {
         name: _generation(*job, setup.repeats, name in COMPILED) for name, job in jobs.items()
     }
-    return concat(tables | {"grid": _grid(setup)})
+    return concat(tables | {"hybrid, states": _states(setup, hybrid), "grid": _grid(setup)})
 
 
 def _vector(model: bl.Model) -> Tensor:
@@ -77,6 +77,25 @@ def _generation(model: bl.Model, parts: Any, repeats: int, compiles: bool) -> Da
         peers["bridgelens, compiled"] = partial(ours, fast)
         ours(fast)
     return race(model, partial(ours, start), peers, {}, repeats)
+
+
+def _states(setup: Setup, model: bl.Model) -> DataFrame:
+    """The next token is read after the recurrent layers have taken another prompt's states."""
+    (own, other), stock = setup.ids(2, setup.rows, PROMPT).to(model.device), model.module
+
+    def ours() -> Tensor:
+        ctx = bl.Context(model)
+        ctx.feed({"A": own, "B": other})
+        return ctx.fork(bl.Graph(bl.PatchState("B", "A"))).logits("A", own[:, :1])
+
+    def swapped() -> Tensor:
+        cache, donor = (stock(ids, logits_to_keep=1).past_key_values for ids in (own, other))
+        for layer, kind in enumerate(stock.config.layer_types):
+            if kind == "linear_attention":
+                cache.layers[layer] = donor.layers[layer]
+        return stock(own[:, :1], past_key_values=cache).logits
+
+    return race(model, ours, {"stock": swapped}, {}, setup.repeats)
 
 
 def _grid(setup: Setup) -> DataFrame:

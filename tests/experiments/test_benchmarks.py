@@ -51,12 +51,12 @@ def test_steering_equals_a_stock_hook_and_nnsight(setup, monkeypatch):
     for name, size in {"TOKENS": 2, "ROWS": (2,), "FEEDS": 2, "COMPILED": ()}.items():
         monkeypatch.setattr(steering, name, size)
     monkeypatch.setitem(steering.HYBRID, "num_hidden_layers", 4)
-    assert (steering.benchmark(setup)["difference"] < 1e-4).sum() == 5
+    assert (steering.benchmark(setup)["difference"] < 1e-4).sum() == 6
 
 
 def test_everyday_jobs_equal_those_of_three_libraries(setup, monkeypatch):
     monkeypatch.setattr(everyday, "SHAPES", [(2, 6)])
-    assert (everyday.benchmark(setup)["difference"] < 1e-4).sum() == 12 * 3 + 3
+    assert (everyday.benchmark(setup)["difference"] < 1e-4).sum() == 13 * 3 + 4
 
 
 @pytest.fixture
