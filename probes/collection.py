@@ -228,7 +228,7 @@ def _by_characters(given: Any, text: str, offsets: Any, where: Any) -> list[Piec
     if ranges.shape[1:] != (2,) or not all(isinstance(end, Integral) for end in ranges.flat):
         raise DataError("there is no word or (start, stop) range to record. Give one or more.")
 
-    pieces = []
+    pieces: list[Piece] = []
     for start, stop in ranges:
         tokens = np.flatnonzero((offsets[:, 0] < stop) & (offsets[:, 1] > start)).tolist()
         if not (tokens and 0 <= start < stop <= len(text)):
