@@ -19,7 +19,6 @@ from pandas import DataFrame, read_csv
 import bridgelens as bl
 from bridgelens import experiments
 
-from ..cli.running import BREACHED
 from .setup import Setup
 
 TEXTS, EPISODES, SAMPLES = (100, 2000), (4, 16), (2000,)
@@ -30,6 +29,8 @@ WORDS = "red old small cold green new large warm house tree river road stone bir
 _PROBING: dict[str, Any] = {"probes": "logistic", "baselines": False, "erase": 0}
 _COLUMNS = ("command", "Python call", "transformers and scikit-learn")
 TRAINED = ("mark --no-audit", "fuser --no-audit", "organism faithful")
+BREACHED = 3
+"""The exit status of a run that missed a threshold."""
 _MAIN = "from bridgelens.experiments.cli.app import main; main()"
 
 _PEER = """
