@@ -76,7 +76,7 @@ def _difference(old: Layout, new: Layout, before: Inputs, now: Inputs) -> str:
         return f"with dtype={old.dtype!r}"
     first, *others = old.widths
     sites = f"{first} and {len(others)} more" if others else first
-    return f"from another model, or with `sites` given in another way (it has {sites})"
+    return f"from another model, or with another value of `sites` (it has {sites})"
 
 
 class Store:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..passes.agent_batch import Marker, TokenSeq
+from ..passes.agent_batch import Marker, TokenSeq, new_tokens
 from ..passes.view import Hider
 from ..state.edge import Recorder
 from ..state.kv_cache import History, PerRow, length
@@ -107,12 +107,11 @@ def _unread(state: State, name: str, question: Question) -> list[Tokens]:
     """Each row's prompt, from where its KV cache ends. Tokens that a pass can share are equal."""
     markers, found = [bound for bound in state.acting(Marker, name) if bound.edge._has_marks], []
     for row, history in enumerate(question.histories):
-        seq, prompt = TokenSeq(row, history, length(history)), history[-1]
-        held = int(state.agents[name].lengths[row])
-        first = len(prompt.ids) - (seq.stop - held)
-        vectors = (id(prompt.vectors.get(at)) for at in range(first, len(prompt.ids)))
+        seq, held = TokenSeq(row, history, length(history)), int(state.agents[name].lengths[row])
+        ids, vectors = new_tokens(seq, held)
+        identities = (id(vectors.get(at)) for at in range(held, seq.stop))
         marks = (bound.edge._marks(bound, state, seq)[held:].tolist() for bound in markers)
-        found.append(tuple(zip(prompt.ids[first:], vectors, *marks, strict=True)))
+        found.append(tuple(zip(ids, identities, *marks, strict=True)))
     return found
 
 

@@ -66,7 +66,7 @@ class AgentBatch:
         gradients each pass needs its own, since a backward pass frees what it goes through."""
         self.rows: Rows = np.arange(state.rows)
         self.is_rounded = state.depth is not None and not state.plain
-        """Whether its sizes are padded to round ones. `read` is what goes through data sets."""
+        """Whether it is padded to a `round_length`, as in `ctx.read`, which runs over data sets."""
         self.markers = [bound for bound in state.acting(Marker, name) if bound.edge._has_marks]
         offset = self.agent.next_position - self.agent.lengths
         needed = max(length(seq.history) + offset[seq.row] for seq in seqs)
@@ -94,7 +94,7 @@ class AgentBatch:
         self.vectors: dict[tuple[int, int], Tensor] = {}
         for seq, marks in zip(self.seqs, seq_marks, strict=True):
             tree, start = trees[seq.row], int(self.agent.lengths[seq.row])
-            ids, vectors = _new_tokens(seq, start)
+            ids, vectors = new_tokens(seq, start)
             path, column = [], -1
             tokens = zip(ids, *(m[start:].tolist() for m in marks), strict=True)
             for index, token in enumerate(tokens, start):
@@ -165,7 +165,7 @@ class AgentBatch:
         return {group: tuple(np.concatenate(cells, axis=1)) for group, cells in groups.items()}
 
 
-def _new_tokens(seq: TokenSeq, start: int) -> tuple[tuple[int, ...], dict[int, Tensor]]:
+def new_tokens(seq: TokenSeq, start: int) -> tuple[tuple[int, ...], dict[int, Tensor]]:
     """The ids of a sequence's tokens from `start` on, and the embeddings among them by index."""
     at = length(seq.history)
     ids: tuple[int, ...] = ()
