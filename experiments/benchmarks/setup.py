@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -49,7 +50,9 @@ class Setup:
         return replace(self, name=name)
 
     def on_disk(self) -> Setup:
-        """With a model that another process can load. The random one becomes a small one."""
+        """With a model that another process can load, from any folder. A random one is small."""
+        if Path(self.name).is_dir():
+            return replace(self, name=str(Path(self.name).resolve()))
         return replace(self, name=standin.folder("llama").name) if self.name == RANDOM else self
 
     @torch.no_grad()
